@@ -1,0 +1,7 @@
+"""Callbacks that work alone on any `transformers.Trainer`. Only the names below are public."""
+
+from callbacks.guards import DivergenceGuard, StopOnSignal
+from callbacks.perplexity import PerplexityCallback
+from callbacks.samples import SamplesCallback
+
+__all__ = ["DivergenceGuard", "PerplexityCallback", "SamplesCallback", "StopOnSignal"]

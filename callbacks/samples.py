@@ -1,0 +1,68 @@
+"""Generate during evaluation: a few answers to read, or many to check."""
+
+import json
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from callbacks.metric import MetricCallback, tensorboard_writer
+from trainers.console import say
+from trainers.generation import generate_answers, is_exact_match
+from trainers.processes import summed
+
+SAMPLES_FILE = "samples.jsonl"
+
+
+class SamplesCallback(TrainerCallback):
+    """Answers `prompts` (texts as the model should see them, or token ids) greedily at each evaluation.
+
+    The answers go to the console, to TensorBoard and to `samples.jsonl` in the output folder.
+    """
+
+    def __init__(self, prompts: Sequence[str | Sequence[int]], max_new_tokens: int = 64) -> None:
+        self.prompts, self.max_new_tokens = prompts, max_new_tokens
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        tokenizer = kwargs["processing_class"]
+        prompts = [tokenizer.encode(prompt) if isinstance(prompt, str) else prompt for prompt in self.prompts]
+        # Every process generates the same answers: a sharded model runs only when all of them call it.
+        answers = generate_answers(kwargs["model"], tokenizer, prompts, self.max_new_tokens, args.eval_batch_size)
+        if not state.is_world_process_zero:
+            return
+        step = state.global_step
+        samples = [
+            {"format_version": 1, "step": step, "prompt": tokenizer.decode(prompt), "answer": answer}
+            for prompt, answer in zip(prompts, answers, strict=True)
+        ]
+        with Path(args.output_dir, SAMPLES_FILE).open("a", encoding="utf-8") as file:
+            file.writelines(json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples)
+        for prompt, answer in zip(prompts, answers, strict=True):
+            shown = " ".join(tokenizer.decode(prompt, skip_special_tokens=True).split())
+            say(f"Sample at step {step}\n  prompt: {'...' * (len(shown) > 100)}{shown[-100:]}")
+            say("  answer: " + answer.strip().replace("\n", "\n" + " " * 10))
+        if "tensorboard" in args.report_to:
+            with tensorboard_writer(args) as writer:
+                for number, sample in enumerate(samples, 1):
+                    # Indented, so that Markdown shows it as it is.
+                    text = textwrap.indent(f"{sample['prompt']}{sample['answer']}", "    ")
+                    writer.add_text(f"samples/{number}", text, step)
+
+
+class ExactMatchCallback(MetricCallback):
+    """Adds `eval_exact_match`: the share of prompts whose greedy answer ends in the reference's value."""
+
+    def __init__(self, prompts: Sequence[Sequence[int]], references: Sequence[str], max_new_tokens: int) -> None:
+        self.prompts, self.references, self.max_new_tokens = prompts, references, max_new_tokens
+
+    def measure(self, args: TrainingArguments, **kwargs: Any) -> dict[str, float]:
+        is_sharded = args.fsdp or args.deepspeed_plugin or args.distributed_state.distributed_type == "FSDP"
+        own = slice(None) if is_sharded else slice(args.process_index, None, args.world_size)
+        model, tokenizer = kwargs["model"], kwargs["processing_class"]
+        answers = generate_answers(model, tokenizer, self.prompts[own], self.max_new_tokens, args.eval_batch_size)
+        right = sum(map(is_exact_match, answers, self.references[own]))
+        right, total = summed(torch.tensor([right, len(answers)])).tolist()
+        return {"exact_match": right / total}

@@ -1,0 +1,138 @@
+"""What the four trainers add to the stock ones. The loops and the losses stay the libraries' own."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from datasets import Dataset
+from peft import PeftModel
+from torch.utils.data import DataLoader
+from transformers import Trainer
+
+from trainers.compact.memory import keep_freed_memory
+from trainers.compact.path import CompactPath
+from trainers.compact.support import known_obstacle, observed_obstacle
+from trainers.console import notice
+from trainers.errors import Refusal
+from trainers.processes import random_state_kept, real_rows, summed, without_repeats
+
+Batch = dict[str, Any]
+
+
+class RecipeTrainer(Trainer):
+    """Takes tokenised rows. List it before the TRL trainer that it extends."""
+
+    head_statistics: tuple[str, ...] = ()
+    writes_model_card = True
+
+    def __init__(self, *, train_dataset: Any, compact: str = "auto", **kwargs: Any) -> None:
+        # TRL accepts only the classes of `datasets`, and looks at nothing but the first row's columns.
+        is_own = not isinstance(train_dataset, Dataset)
+        super().__init__(train_dataset=Dataset.from_list([{"input_ids": [0]}]) if is_own else train_dataset, **kwargs)
+        self.train_dataset = train_dataset
+        self.args.accelerator_config.dispatch_batches = self.accelerator.dataloader_config.dispatch_batches = False
+        self.loss_sum = torch.zeros((), dtype=torch.float64 if self.args.use_cpu else None, device=self.args.device)
+        self.step_rows: list[int] = []  # the real rows of each micro-batch still to come in this step
+        self.step_total_rows = 0  # and of the whole step, on all processes
+        self.compact: CompactPath | None = None
+        self._compact_mode, self._compact_is_decided = compact, compact == "off"
+        self._finish_setup()
+        if not self.is_sharded:
+            self._decide_compact(self.model)
+
+    def _finish_setup(self) -> None:
+        """A subclass's last changes to the model, before the compact path wraps it."""
+
+    @property
+    def is_sharded(self) -> bool:
+        return bool(self.is_fsdp_enabled or self.is_deepspeed_enabled)
+
+    def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        # Private in TRL, but the only way to give DPOTrainer tokens. Rows of text still go to TRL.
+        is_text = isinstance(dataset, Dataset) and not {"input_ids", "chosen_ids"} & set(dataset.column_names)
+        return super()._prepare_dataset(dataset, *args, **kwargs) if is_text else dataset
+
+    def _decide_compact(self, model: torch.nn.Module) -> None:
+        """Done at the first step for a sharded model, which can't run before."""
+        if self._compact_is_decided:
+            return
+        self._compact_is_decided = True
+        self.args.parallelism_config = self.accelerator.parallelism_config
+        obstacle = known_obstacle(self.model, self.args)
+        if obstacle is None:
+            autocast = bool(self.accelerator.native_amp)
+            self.compact = CompactPath(self.model, self.head_statistics, autocast)
+            is_exact = not autocast and all(p.dtype == torch.float32 for p in self.model.parameters())
+            with self.accelerator.autocast():
+                obstacle = observed_obstacle(self.compact, model, is_exact)
+        if obstacle is not None:
+            self.compact = None
+            report_obstacle(obstacle, self._compact_mode)
+        elif self.args.device.type == "cpu":
+            keep_freed_memory()
+
+    def compacted(self, log_probs_only: bool = False) -> AbstractContextManager:
+        return self.compact.active(log_probs_only) if self.compact else nullcontext()
+
+    def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
+        if self.state.global_step >= self.state.max_steps:
+            # Resumed from the last step's checkpoint, where Trainer would take one step more.
+            self.control.should_training_stop = True
+            return [], None
+        self.step_rows = []
+        batches = super().get_batch_samples(self._counted(epoch_iterator), num_batches, device)
+        self.step_total_rows = int(summed(torch.tensor(sum(self.step_rows))))
+        return batches
+
+    def _counted(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        size = self.args.per_device_train_batch_size
+        for batch in batches:
+            if "labels" in batch:
+                batch["labels"] = without_repeats(batch["labels"], batch.get("position_ids"), size)
+            self.step_rows.append(self.count_rows(batch, real_rows(size)))
+            yield batch
+
+    def count_rows(self, batch: Batch, at_most: int) -> int:
+        """The examples in a batch that count towards the loss."""
+        return min(len(batch["input_ids"]), at_most)
+
+    def training_step(self, model: torch.nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> torch.Tensor:
+        self._decide_compact(model)
+        with self.compacted():
+            loss = super().training_step(model, inputs, num_items_in_batch)
+        del self.step_rows[:1]
+        self.loss_sum += loss
+        return loss
+
+    def prediction_step(self, model: torch.nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
+        self._decide_compact(model)
+        with self.compacted():
+            return super().prediction_step(model, inputs, *args, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        # A DataLoader draws a seed, so evaluating would otherwise change the dropout masks that follow.
+        with random_state_kept():
+            return super().evaluate(*args, **kwargs)
+
+    def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> DataLoader:
+        if not hasattr(self.train_dataset, "skip_to"):
+            return super().get_resumed_dataloader(dataloader, num_batches)
+        self.train_dataset.skip_to(num_batches * self.args.train_batch_size * self.args.world_size)
+        return dataloader
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        if self.args.should_save and isinstance(self.model, PeftModel) and self.model.can_generate():
+            # PEFT leaves it out, and it holds the end token that was trained.
+            self.model.generation_config.save_pretrained(output_dir or self.args.output_dir)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        if self.writes_model_card:
+            super().create_model_card(*args, **kwargs)
+
+
+def report_obstacle(obstacle: str, mode: str) -> None:
+    if mode == "on":
+        raise Refusal(f"--compact on can't be exact for this run: {obstacle}. Use --compact auto.")
+    notice(f"using the stock forward, because {obstacle}")

@@ -1,0 +1,76 @@
+"""Whether the compact path is exact for a model: first from its config, then by trying it."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
+
+from trainers.compact.path import CompactPath
+from trainers.processes import on_any_process, random_state_kept
+
+
+def known_obstacle(model: PreTrainedModel | PeftModel, args: TrainingArguments) -> str | None:
+    """Why `model` needs the stock path, if that shows without running it. It may be on the meta device."""
+    config: PreTrainedConfig = model.config.get_text_config()
+    parallelism = args.parallelism_config
+    router_weight = getattr(args, "router_aux_loss_coef", None)
+    if router_weight is None:
+        router_weight = getattr(config, "router_aux_loss_coef", 0)
+    if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
+        return "prompt tuning puts its own tokens before each row"
+    if getattr(config, "alibi", False) or config.model_type in ("bloom", "mpt"):
+        return "ALiBi takes positions from the columns of the batch"
+    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return f"its {', '.join(sorted(others))} layers carry state along the row"
+    if not model.is_backend_compatible():
+        return "its layers don't use transformers' attention interface"
+    if hasattr(config, "output_router_logits") and (router_weight or config.output_router_logits):
+        return "the router loss counts the tokens of the batch"
+    if parallelism is not None and parallelism.non_data_parallel_size > 1:
+        return "sequence and tensor parallelism split the rows"
+    if args.torch_compile or args.use_liger_kernel:
+        return "--torch_compile and --use_liger_kernel replace the forward"
+    if args.neftune_noise_alpha:
+        return "NEFTune scales its noise by the padded length"
+    return None
+
+
+def observed_obstacle(path: CompactPath, forward: Callable[..., Any], is_exact_precision: bool) -> str | None:
+    """Run a small batch both ways and say how they differ, if they do. All processes get the same verdict."""
+    was_training = path.model.training
+    path.model.eval()
+    try:
+        with random_state_kept(), torch.no_grad():
+            stock, compact = (_outputs(path, forward, compact) for compact in (False, True))
+        error = max(float((ours - theirs).norm() / theirs.norm()) for ours, theirs in zip(compact, stock, strict=True))
+        # Half precision differs by a percent or two from rounding alone; wrong attention differs by tens.
+        is_close = error < (1e-3 if is_exact_precision else 0.08)
+        obstacle = None if is_close else f"its outputs differ from the stock forward's by {error:.1e}"
+    except Exception as error:  # whatever a model that no test has seen does, the stock path is still there
+        obstacle = str(error).partition("\n")[0] or type(error).__name__
+    finally:
+        path.model.train(was_training)
+    if on_any_process(obstacle is not None):
+        return obstacle or "it differs from the stock forward on another process"
+    return None
+
+
+def _outputs(path: CompactPath, forward: Callable[..., Any], compact: bool) -> list[torch.Tensor]:
+    embeddings = path.model.get_input_embeddings()
+    # Three rows: two share a prefix, and two are padded.
+    ids = torch.randint(3, min(embeddings.num_embeddings, 1000), (3, 12), generator=torch.Generator().manual_seed(0))
+    ids[1, :5] = ids[0, :5]
+    real = torch.arange(12) < torch.tensor([[12], [9], [6]])
+    device = next(path.model.parameters()).device
+    ids, real = ids.to(device), real.to(device)
+    inputs = {"input_ids": ids, "attention_mask": real.long(), "use_cache": False}
+    if path.scores_tokens:
+        inputs |= {"labels": ids.masked_fill(~real, -100), "fused_lm_head": True}
+    seen: list[torch.Tensor] = []
+    hook = path.backbone.register_forward_hook(lambda _, __, output: seen.append(output[0][real].float()))
+    with hook, path.active() if compact else nullcontext():
+        output = forward(**inputs)
+    return [*seen, output.log_probs.float()] if path.scores_tokens else seen

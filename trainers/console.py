@@ -1,0 +1,39 @@
+"""Messages for the user: printed once however many processes run, and never able to steer the terminal."""
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+
+from tqdm.auto import tqdm
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def is_main_process() -> bool:
+    # From the launcher's variable, because notices are given before the process group exists.
+    return os.environ.get("RANK", "0") == "0"
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that text from a data file or a model stays text."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def say(text: str = "") -> None:
+    if is_main_process():
+        tqdm.write(printable(text))
+        sys.stdout.flush()
+
+
+def notice(text: str) -> None:
+    if is_main_process():
+        tqdm.write(printable(f"note: {text}"), file=sys.stderr)
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Align the first column left and the others right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  " + "   ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for first, *rest in rows
+    )

@@ -1,0 +1,90 @@
+"""The trainers that predict tokens: on answers (sft) and on documents (clm)."""
+
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel, get_peft_model
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, set_seed
+from trl import SFTTrainer
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+from trl.trainer.utils import add_fused_lm_head
+
+from trainers.base import Batch, RecipeTrainer
+from trainers.tokens import normalized_loss
+
+
+class SFTRecipeTrainer(RecipeTrainer, SFTTrainer):
+    head_statistics = ("entropy", "is_top1")
+
+    def __init__(self, *, normalize_constant: float | None = None, **kwargs: Any) -> None:
+        self.normalize_constant = normalize_constant
+        args = kwargs["args"]
+        # The labels already say which tokens count, and TRL refuses this setting for tokenised rows.
+        args.assistant_only_loss = False
+        super().__init__(**kwargs)
+
+    def count_rows(self, batch: Batch, at_most: int) -> int:
+        if "attention_mask" in batch:
+            return super().count_rows(batch, at_most)
+        # Packed: each example restarts the positions, and padding has no labels.
+        example = (batch["position_ids"] == 0).flatten().cumsum(0)
+        return len(example[batch["labels"].flatten() != -100].unique())
+
+    def compute_loss(
+        self, model: torch.nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        if self.normalize_constant is None or not self.model.training:
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        outputs = []
+
+        def forward(**kwargs: Any) -> Any:
+            outputs.append(model(**kwargs))
+            return outputs[-1]
+
+        super().compute_loss(forward, inputs, False, num_items_in_batch)  # for its entropy and accuracy
+        rows = self.step_total_rows / self.args.world_size  # DDP averages over the processes
+        loss = normalized_loss(outputs[0].log_probs, outputs[0].label_mask, self.normalize_constant, rows)
+        # Trainer divides by the accumulation steps itself where it has no token count.
+        return loss * self.current_gradient_accumulation_steps if num_items_in_batch is None else loss
+
+
+class CLMRecipeTrainer(RecipeTrainer):
+    head_statistics = ("is_top1",)
+    _returns_predictions = False
+
+    def __init__(
+        self,
+        *,
+        model: PreTrainedModel | PeftModel,
+        args: TrainingArguments,
+        processing_class: PreTrainedTokenizerBase,
+        peft_config: PeftConfig | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if peft_config is not None:
+            set_seed(args.seed)
+            model = get_peft_model(model, peft_config)
+        # TRL's collator takes the labels as given. Transformers' masks EOS wherever that is the pad token too.
+        collator = DataCollatorForLanguageModeling(processing_class.pad_token_id)
+        super().__init__(model=model, args=args, processing_class=processing_class, data_collator=collator, **kwargs)
+
+    def _finish_setup(self) -> None:
+        model = self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
+        add_fused_lm_head(model, outputs=("log_probs", *self.head_statistics))
+
+    def compute_loss(
+        self, model: torch.nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        wants_logits = self.label_smoother or self._returns_predictions
+        if self.compact and not wants_logits:
+            inputs = {**inputs, "fused_lm_head": True}
+        return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+    def prediction_step(
+        self, model: torch.nn.Module, inputs: Batch, prediction_loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> Any:
+        self._returns_predictions = not prediction_loss_only
+        try:
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+        finally:
+            self._returns_predictions = False

@@ -1,0 +1,113 @@
+"""What a `--model_name_or_path` names, found out without loading any weights."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import xxhash
+from huggingface_hub import try_to_load_from_cache
+from peft import PeftConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
+from transformers.utils import cached_file
+
+from trainers.errors import Refusal
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A model, or an adapter together with the model that it adapts."""
+
+    name: str
+    revision: str | None
+    base: str  # `name`, unless that is an adapter
+    base_revision: str | None
+    config: PreTrainedConfig
+    adapter: PeftConfig | None
+    trust_remote_code: bool
+
+    @property
+    def is_reward_model(self) -> bool:
+        if self.adapter is not None:
+            return self.adapter.task_type == "SEQ_CLS"
+        return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
+
+    @property
+    def positions(self) -> int | None:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.get_text_config().vocab_size
+
+    def has_file(self, filename: str) -> bool:
+        return _find(self.name, filename, self.revision) is not None
+
+    def skeleton(self, scores: bool) -> PreTrainedModel:
+        """The architecture on the meta device."""
+        try:
+            with torch.device("meta"):
+                config = type(self.config).from_dict(self.config.to_dict())
+                return auto_class(scores).from_config(config, trust_remote_code=self.trust_remote_code)
+        except ValueError as error:
+            kind = "sequence classifier" if scores else "causal language model"
+            raise Refusal(f"{self.name}: transformers has no {kind} of type {self.config.model_type}.") from error
+
+    def identity(self) -> str:
+        """Changes when the weights do: a hub model's commit, or a digest of a folder's files."""
+        parts = dict.fromkeys([(self.base, self.base_revision), (self.name, self.revision)])
+        return " + ".join(_identity(name, revision) for name, revision in parts)
+
+
+def auto_class(scores: bool) -> type:
+    return AutoModelForSequenceClassification if scores else AutoModelForCausalLM
+
+
+def find_origin(name: str, revision: str | None = None, trust_remote_code: bool = False) -> Origin:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        name = str(path.resolve())  # an adapter records its base, and must find it from any working directory
+    elif name.startswith(("/", "./", "../", "~")) or path.exists():
+        raise Refusal(f"{name} is not a folder. Give a model's folder or its hub id.")
+    base, base_revision, adapter = name, revision, None
+    try:
+        if _find(name, "adapter_config.json", revision):
+            adapter = PeftConfig.from_pretrained(name, revision=revision)
+            base, base_revision = adapter.base_model_name_or_path, adapter.revision
+        config = AutoConfig.from_pretrained(base, revision=base_revision, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise Refusal(f"{base} comes with its own code. Read it, then pass --trust_remote_code.") from error
+        what = f"{base}, the base model of {name}" if adapter else f"the model {name}"
+        raise Refusal(
+            f"Can't open {what}: {str(error).splitlines()[0]}\n"
+            "Check the name and --model_revision; a private or gated model needs `hf auth login`."
+        ) from error
+    if config.is_encoder_decoder:
+        raise Refusal(f"{name} is an encoder-decoder model ({config.model_type}). Choose a decoder-only model.")
+    return Origin(name, revision, base, base_revision, config, adapter, trust_remote_code)
+
+
+def digest_files(paths: Iterable[Path]) -> str:
+    digest = xxhash.xxh3_128()
+    for path in paths:
+        with path.open("rb") as file:
+            while block := file.read(1 << 22):
+                digest.update(block)
+    return digest.hexdigest()
+
+
+def _find(name: str, filename: str, revision: str | None) -> str | None:
+    return cached_file(name, filename, revision=revision, _raise_exceptions_for_missing_entries=False)
+
+
+def _identity(name: str, revision: str | None) -> str:
+    folder = Path(name)
+    if folder.is_dir():
+        patterns = ("config.json", "*.safetensors", "*model*.bin")
+        return digest_files(sorted(path for pattern in patterns for path in folder.glob(pattern)))
+    for filename in ("adapter_config.json", "config.json"):
+        if isinstance(cached := try_to_load_from_cache(name, filename, revision=revision), str):
+            return f"{name}@{Path(cached).parent.name}"
+    return json.dumps([name, revision])

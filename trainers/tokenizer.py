@@ -1,0 +1,101 @@
+"""Load a tokenizer, and give it a pad token and the chat template asked for."""
+
+import re
+from pathlib import Path
+
+from jinja2 import TemplateError
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from trainers.errors import Refusal
+from trainers.origin import Origin
+
+TEMPLATES = {
+    "chatml": (
+        "{% for m in messages %}{{ '<|im_start|>' + m['role'] + '\\n' + m['content'] + '<|im_end|>\\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+    ),
+    "zephyr": (
+        "{% for m in messages %}{{ '<|' + m['role'] + '|>\\n' + m['content'] + eos_token + '\\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|assistant|>\\n' }}{% endif %}"
+    ),
+}
+PLACEHOLDER = "ZQXplaceholderXQZ"
+_MARKER = re.compile(r"<\|[^\s|<>]+\|>|<(?:start|end)_of_turn>")
+
+
+def load_tokenizer(
+    origin: Origin, chat_template: str = "auto", eos_token: str | None = None, pad_token: str | None = None
+) -> tuple[PreTrainedTokenizerBase, list[int]]:
+    """The tokenizer, and the ids of tokens that the model has yet to learn."""
+    name, revision = origin.name, origin.revision
+    if origin.adapter is not None and not origin.has_file("tokenizer_config.json"):
+        name, revision = origin.base, origin.base_revision
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=origin.trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise Refusal(f"Can't load the tokenizer of {name}: {str(error).splitlines()[0]}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise Refusal(f"{name} has no tokenizer files. Save the model's tokenizer into that folder.")
+    known = len(tokenizer)
+    new_ids = set()
+    if chat_template == "tokenizer" and not tokenizer.chat_template:
+        raise Refusal(f"{name} has no chat template. Pass --chat_template chatml, zephyr or a Jinja file.")
+    if chat_template not in ("auto", "none", "tokenizer"):
+        new_ids = _install_template(tokenizer, chat_template)
+    for role, token in (("eos_token", eos_token), ("pad_token", pad_token)):
+        if token is not None:
+            if token not in tokenizer.get_vocab():
+                raise Refusal(f"--{role} {token!r} is not a token of {name}. Name one that is.")
+            setattr(tokenizer, role, token)
+    if tokenizer.eos_token is None:
+        raise Refusal(f"The tokenizer of {name} has no end token. Name one with --eos_token.")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    if origin.adapter is None:
+        known = min(known, origin.vocab_size)
+    return tokenizer, sorted(new_ids | set(range(known, len(tokenizer))))
+
+
+def turn_ending(tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:
+    """What the template writes after an answer: up to and with its end token, and what follows that."""
+    messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": PLACEHOLDER}]
+    tail = tokenizer.apply_chat_template(messages, tokenize=False).partition(PLACEHOLDER)[2]
+    found = [(tail.find(token), token) for token in tokenizer.get_added_vocab() if token.strip() and token in tail]
+    if not found:
+        return "", tail
+    start, token = min(found, key=lambda place: (place[0], -len(place[1])))
+    return tail[: start + len(token)], tail[start + len(token) :]
+
+
+def end_token_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Where generation must stop: at the template's end of turn, and at EOS."""
+    closing = turn_ending(tokenizer)[0] if tokenizer.chat_template else ""
+    return list(dict.fromkeys([*tokenizer.encode(closing, add_special_tokens=False)[-1:], tokenizer.eos_token_id]))
+
+
+def _install_template(tokenizer: PreTrainedTokenizerBase, choice: str) -> set[int]:
+    if choice in TEMPLATES:
+        # Templates write BOS themselves, since `apply_chat_template` adds no special tokens.
+        adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
+        template = "{{ bos_token }}" * adds_bos + TEMPLATES[choice]
+    elif "{%" in choice or "{{" in choice:
+        template = choice
+    elif Path(choice).is_file():
+        template = Path(choice).read_text(encoding="utf-8-sig")
+    else:
+        raise Refusal(f"--chat_template {choice}: no such file. Give auto, none, tokenizer, chatml, zephyr or a file.")
+    previous, tokenizer.chat_template = str(tokenizer.chat_template), template
+    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": PLACEHOLDER}]
+    try:
+        text = tokenizer.apply_chat_template(chat, tokenize=False)
+    except (TemplateError, TypeError) as error:
+        raise Refusal(f"--chat_template can't render a question and its answer: {error}") from error
+    if PLACEHOLDER not in text:
+        raise Refusal("--chat_template leaves the assistant's answer out. It must render `messages`.")
+    # Zephyr's role names are ordinary text; its turns end with the EOS that the model knows.
+    markers = set(_MARKER.findall(text.partition(PLACEHOLDER)[2]))
+    if markers - {tokenizer.eos_token}:
+        markers = set(_MARKER.findall(text))
+    markers = {marker for marker in markers - {tokenizer.eos_token, tokenizer.bos_token} if marker not in previous}
+    tokenizer.add_tokens(sorted(markers), special_tokens=True)
+    return set(tokenizer.convert_tokens_to_ids(sorted(markers)))
