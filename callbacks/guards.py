@@ -42,18 +42,20 @@ class StopOnSignal(TrainerCallback):
         counts = summed(torch.tensor([int(self._pending == number) for number in STOP_SIGNALS]))
         if counts.any():
             self.received = int(STOP_SIGNALS[int(counts.argmax())])
-            control.should_training_stop, control.should_evaluate = True, False
-            self._wants_save(state, control)
+            control.should_training_stop = True
+            self._hurry(args, state, control)
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._saved_step = state.global_step
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self.received:
-            control.should_evaluate = False
-            self._wants_save(state, control)
+            control.should_evaluate &= float(state.epoch).is_integer()
+            self._hurry(args, state, control)
 
-    def _wants_save(self, state: TrainerState, control: TrainerControl) -> None:
+    def _hurry(self, args: TrainingArguments, state: TrainerState, control: TrainerControl) -> None:
+        # An evaluation that is due is skipped, unless the best model or the schedule depends on it.
+        control.should_evaluate &= args.metric_for_best_model is not None
         control.should_save = self._saved_step != state.global_step
 
     def on_train_end(self, *_: Any, **__: Any) -> None:

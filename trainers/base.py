@@ -25,6 +25,7 @@ class RecipeTrainer(Trainer):
 
     head_statistics: tuple[str, ...] = ()
     writes_model_card = True
+    evaluated_step: int | None = None
 
     def __init__(self, *, train_dataset: Any, compact: str = "auto", **kwargs: Any) -> None:
         # TRL accepts only the classes of `datasets`, and looks at nothing but the first row's columns.
@@ -112,6 +113,7 @@ class RecipeTrainer(Trainer):
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         # A DataLoader draws a seed, so evaluating would otherwise change the dropout masks that follow.
+        self.evaluated_step = self.state.global_step
         with random_state_kept():
             return super().evaluate(*args, **kwargs)
 

@@ -20,9 +20,9 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def say(text: str = "") -> None:
+def say(text: str = "", is_safe: bool = False) -> None:
     if is_main_process():
-        tqdm.write(printable(text))
+        tqdm.write(text if is_safe else printable(text))
         sys.stdout.flush()
 
 

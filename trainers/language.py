@@ -1,5 +1,6 @@
 """The trainers that predict tokens: on answers (sft) and on documents (clm)."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -46,6 +47,21 @@ class SFTRecipeTrainer(RecipeTrainer, SFTTrainer):
         loss = normalized_loss(outputs[0].log_probs, outputs[0].label_mask, self.normalize_constant, rows)
         # Trainer divides by the accumulation steps itself where it has no token count.
         return loss * self.current_gradient_accumulation_steps if num_items_in_batch is None else loss
+
+
+@dataclass
+class CLMConfig(TrainingArguments):
+    """`TrainingArguments`, and the settings that TRL's configs add under the same names."""
+
+    logging_steps: float = field(default=10, metadata={"help": "Log every N steps, or at this share of the run."})
+    max_length: int | None = field(default=1024, metadata={"help": "Tokens in a block."})
+    trust_remote_code: bool = field(default=False, metadata={"help": "Run the code that comes with the model."})
+    model_init_kwargs: dict[str, Any] | str | None = field(default=None, metadata={"help": "For `from_pretrained`."})
+    dataset_text_field: str = field(default="text", metadata={"help": "The column that holds the text."})
+    dataset_num_proc: int | None = field(default=None, metadata={"help": "Processes that tokenise."})
+    shuffle_dataset: bool = field(default=False, metadata={"help": "Shuffle the blocks once, before any sampling."})
+    eos_token: str | None = field(default=None, metadata={"help": "The token that ends a document."})
+    pad_token: str | None = field(default=None, metadata={"help": "The token to pad with."})
 
 
 class CLMRecipeTrainer(RecipeTrainer):

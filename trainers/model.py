@@ -84,6 +84,7 @@ def _load_pretrained(
 ) -> PreTrainedModel:
     if (quantization := get_quantization_config(options)) is not None:
         kwargs |= {"quantization_config": quantization, "device_map": device and {"": device}}
+    kwargs["cache_dir"] = origin.cache_dir
     if scores:
         kwargs["num_labels"] = 1
     # A classifier's head for several labels is replaced. Any other mismatch is refused below.
@@ -105,7 +106,7 @@ def _load_pretrained(
 def _with_adapter(model: PreTrainedModel, origin: Origin, scores: bool) -> PeftModel:
     if scores == origin.is_reward_model:
         return PeftModel.from_pretrained(
-            model, origin.name, revision=origin.revision, is_trainable=not origin.adapter.is_prompt_learning
+            model, origin.name, config=copy.deepcopy(origin.adapter), revision=origin.revision, cache_dir=origin.cache_dir, is_trainable=not origin.adapter.is_prompt_learning
         )
     # An adapter made for the other kind of head: all but that head carries over.
     config = copy.deepcopy(origin.adapter)
@@ -115,7 +116,7 @@ def _with_adapter(model: PreTrainedModel, origin: Origin, scores: bool) -> PeftM
     if isinstance(config.trainable_token_indices, dict):
         config.trainable_token_indices.pop("lm_head", None)
     adapted = get_peft_model(model, config)
-    weights = load_peft_weights(origin.name, device="cpu", revision=origin.revision)
+    weights = load_peft_weights(origin.name, device="cpu", revision=origin.revision, cache_dir=origin.cache_dir)
     weights = {key: value for key, value in weights.items() if not heads & set(key.split("."))}
     # PEFT expects a value for each module that it saves whole, so the new head is given its own.
     own = {key.replace("modules_to_save.default.", ""): value for key, value in adapted.state_dict().items()}

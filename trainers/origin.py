@@ -26,6 +26,7 @@ class Origin:
     config: PreTrainedConfig
     adapter: PeftConfig | None
     trust_remote_code: bool
+    cache_dir: str | None
 
     @property
     def is_reward_model(self) -> bool:
@@ -41,8 +42,8 @@ class Origin:
     def vocab_size(self) -> int:
         return self.config.get_text_config().vocab_size
 
-    def has_file(self, filename: str) -> bool:
-        return _find(self.name, filename, self.revision) is not None
+    def file(self, filename: str) -> str | None:
+        return _find(self.name, filename, self.revision, self.cache_dir)
 
     def skeleton(self, scores: bool) -> PreTrainedModel:
         """The architecture on the meta device."""
@@ -57,14 +58,14 @@ class Origin:
     def identity(self) -> str:
         """Changes when the weights do: a hub model's commit, or a digest of a folder's files."""
         parts = dict.fromkeys([(self.base, self.base_revision), (self.name, self.revision)])
-        return " + ".join(_identity(name, revision) for name, revision in parts)
+        return " + ".join(_identity(name, revision, self.cache_dir) for name, revision in parts)
 
 
 def auto_class(scores: bool) -> type:
     return AutoModelForSequenceClassification if scores else AutoModelForCausalLM
 
 
-def find_origin(name: str, revision: str | None = None, trust_remote_code: bool = False) -> Origin:
+def find_origin(name: str, revision: str | None = None, trust_remote_code: bool = False, cache_dir: str | None = None) -> Origin:
     path = Path(name).expanduser()
     if path.is_dir():
         name = str(path.resolve())  # an adapter records its base, and must find it from any working directory
@@ -72,10 +73,10 @@ def find_origin(name: str, revision: str | None = None, trust_remote_code: bool 
         raise Refusal(f"{name} is not a folder. Give a model's folder or its hub id.")
     base, base_revision, adapter = name, revision, None
     try:
-        if _find(name, "adapter_config.json", revision):
-            adapter = PeftConfig.from_pretrained(name, revision=revision)
+        if _find(name, "adapter_config.json", revision, cache_dir):
+            adapter = PeftConfig.from_pretrained(name, revision=revision, cache_dir=cache_dir)
             base, base_revision = adapter.base_model_name_or_path, adapter.revision
-        config = AutoConfig.from_pretrained(base, revision=base_revision, trust_remote_code=trust_remote_code)
+        config = AutoConfig.from_pretrained(base, revision=base_revision, cache_dir=cache_dir, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
             raise Refusal(f"{base} comes with its own code. Read it, then pass --trust_remote_code.") from error
@@ -86,28 +87,32 @@ def find_origin(name: str, revision: str | None = None, trust_remote_code: bool 
         ) from error
     if config.is_encoder_decoder:
         raise Refusal(f"{name} is an encoder-decoder model ({config.model_type}). Choose a decoder-only model.")
-    return Origin(name, revision, base, base_revision, config, adapter, trust_remote_code)
+    return Origin(name, revision, base, base_revision, config, adapter, trust_remote_code, cache_dir)
 
 
-def digest_files(paths: Iterable[Path]) -> str:
+def digest_files(paths: Iterable[Path], samples: int | None = None) -> str:
+    """A digest of the files' bytes, or of their sizes and that many evenly spaced blocks of each."""
     digest = xxhash.xxh3_128()
     for path in paths:
+        size = path.stat().st_size
+        digest.update(size.to_bytes(8))
         with path.open("rb") as file:
-            while block := file.read(1 << 22):
+            while block := file.read(1 << 20):
                 digest.update(block)
+                file.seek(size // samples if samples else 0, 1)
     return digest.hexdigest()
 
 
-def _find(name: str, filename: str, revision: str | None) -> str | None:
-    return cached_file(name, filename, revision=revision, _raise_exceptions_for_missing_entries=False)
+def _find(name: str, filename: str, revision: str | None, cache_dir: str | None) -> str | None:
+    return cached_file(name, filename, revision=revision, cache_dir=cache_dir, _raise_exceptions_for_missing_entries=False)
 
 
-def _identity(name: str, revision: str | None) -> str:
+def _identity(name: str, revision: str | None, cache_dir: str | None) -> str:
     folder = Path(name)
     if folder.is_dir():
         patterns = ("config.json", "*.safetensors", "*model*.bin")
         return digest_files(sorted(path for pattern in patterns for path in folder.glob(pattern)))
     for filename in ("adapter_config.json", "config.json"):
-        if isinstance(cached := try_to_load_from_cache(name, filename, revision=revision), str):
+        if isinstance(cached := try_to_load_from_cache(name, filename, cache_dir, revision), str):
             return f"{name}@{Path(cached).parent.name}"
     return json.dumps([name, revision])

@@ -66,6 +66,9 @@ class PairTrainer(RecipeTrainer):
 class RewardRecipeTrainer(PairTrainer, RewardTrainer):
     accuracy_metric, margin_metric = "accuracy", "margin"
 
+    def _finish_setup(self) -> None:
+        self.args.remove_unused_columns = False  # the rows' prompts are joined to their answers as they are read
+
     def row_scores(self, output: Any) -> torch.Tensor:
         return output.logits
 

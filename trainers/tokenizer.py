@@ -28,10 +28,10 @@ def load_tokenizer(
 ) -> tuple[PreTrainedTokenizerBase, list[int]]:
     """The tokenizer, and the ids of tokens that the model has yet to learn."""
     name, revision = origin.name, origin.revision
-    if origin.adapter is not None and not origin.has_file("tokenizer_config.json"):
+    if origin.adapter is not None and not origin.file("tokenizer_config.json"):
         name, revision = origin.base, origin.base_revision
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=origin.trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, cache_dir=origin.cache_dir, trust_remote_code=origin.trust_remote_code)
     except (OSError, ValueError) as error:
         raise Refusal(f"Can't load the tokenizer of {name}: {str(error).splitlines()[0]}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):

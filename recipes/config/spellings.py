@@ -1,0 +1,179 @@
+"""The one table of older spellings: transformers 4, early TRL, alignment-handbook and AutoTrain."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from recipes.config.values import coerce
+from trainers.console import notice
+from trainers.errors import Refusal
+
+
+class Spelling(NamedTuple):
+    today: str  # for the notice and the docs; where `convert` is None, why it has no effect
+    convert: Callable[[Any], dict[str, Any]] | None = None
+
+
+def _renamed(name: str) -> Spelling:
+    return Spelling(f"--{name}", lambda value: {name: value})
+
+
+def _is_on(value: Any) -> bool:
+    return coerce("this switch", value, bool)
+
+
+def _one_of(today: str, choices: dict[str, dict[str, Any]]) -> Spelling:
+    def convert(value: Any) -> dict[str, Any]:
+        key = "none" if value is False else str(value).lower()
+        if key not in choices:
+            raise Refusal(f"it takes one of {', '.join(choices)}, not {value!r}.")
+        return choices[key]
+
+    return Spelling(today, convert)
+
+
+def _column(field: str) -> Spelling:
+    return Spelling(f"--columns {field}=NAME", lambda value: {"columns": {field: str(value)}})
+
+
+def _modules(value: Any) -> dict[str, Any]:
+    return {"lora_target_modules": [name.strip() for name in value.split(",")] if isinstance(value, str) else value}
+
+
+def _warmup(value: Any) -> dict[str, Any]:
+    if not 0 <= (ratio := coerce("warmup_ratio", value, float)) <= 1:
+        raise Refusal("it takes a share from 0 to 1.")
+    return {"warmup_steps": min(ratio, 1 - 1e-9)} if ratio else {}  # exactly 1 would mean one step
+
+
+def _mixer(value: Any) -> dict[str, Any]:
+    weights = coerce("dataset_mixer", value, dict).items()
+    return {"dataset_mixture": {"datasets": [{"id": name, "weight": coerce(name, w, float)} for name, w in weights]}}
+
+
+def _splits(value: Any) -> dict[str, Any]:
+    names = coerce("dataset_splits", value, list[str])
+    by_use = {"train": [name for name in names if "train" in name], "eval": [name for name in names if "train" not in name]}
+    return {f"dataset_{use}_split": "+".join(splits) for use, splits in by_use.items() if splits}
+
+
+_RENAMED = {
+    "model_name_or_path": ("model", "model_path"),
+    "dataset_name": ("data_path", "dataset_path", "Dataset_path", "train_file"),
+    "eval_dataset_name": ("validation_file",),
+    "dataset_config": ("dataset_config_name",),
+    "dataset_train_split": ("train_split",),
+    "dataset_eval_split": ("valid_split", "dataset_test_split"),
+    "eval_fraction": ("test_split_size",),
+    "dataset_num_proc": ("preprocessing_num_workers",),
+    "output_dir": ("project_name",),
+    "dtype": ("torch_dtype",),
+    "max_length": ("max_seq_length", "block_size"),
+    "eval_strategy": ("evaluation_strategy",),
+    "activation_checkpointing": ("gradient_checkpointing",),
+    "activation_checkpointing_kwargs": ("gradient_checkpointing_kwargs",),
+    "use_cpu": ("no_cuda",),
+    "use_peft": ("peft", "is_lora"),
+    "lora_r": ("lora_rank",),
+    "learning_rate": ("lr",),
+    "num_train_epochs": ("epochs",),
+    "per_device_train_batch_size": ("batch_size",),
+    "gradient_accumulation_steps": ("gradient_accumulation",),
+    "optim": ("optimizer",),
+    "lr_scheduler_type": ("scheduler",),
+    "hub_revision": ("hub_model_revision",),
+}
+SPELLINGS = {old: _renamed(new) for new, olds in _RENAMED.items() for old in olds} | {
+    "warmup_ratio": Spelling("--warmup_steps, below 1", _warmup),
+    "target_modules": Spelling("--lora_target_modules", _modules),
+    "group_by_length": Spelling(
+        "--train_sampling_strategy group_by_length",
+        lambda on: {"train_sampling_strategy": "group_by_length"} if _is_on(on) else {},
+    ),
+    "shuffle": Spelling(
+        "the default, and --train_sampling_strategy sequential turns it off",
+        lambda on: {} if _is_on(on) else {"train_sampling_strategy": "sequential"},
+    ),
+    "use_flash_attention_2": Spelling(
+        "--attn_implementation flash_attention_2",
+        lambda on: {"attn_implementation": "flash_attention_2"} if _is_on(on) else {},
+    ),
+    "disable_gradient_checkpointing": Spelling(
+        "--activation_checkpointing, reversed", lambda off: {"activation_checkpointing": not _is_on(off)}
+    ),
+    "gradient_checkpointing_use_reentrant": Spelling(
+        "--activation_checkpointing_kwargs", lambda on: {"activation_checkpointing_kwargs": {"use_reentrant": _is_on(on)}}
+    ),
+    "fsdp_transformer_layer_cls_to_wrap": Spelling(
+        "--fsdp_config", lambda name: {"fsdp_config": {"transformer_layer_cls_to_wrap": str(name).split(",")}}
+    ),
+    "quantization": _one_of(
+        "--load_in_4bit or --load_in_8bit",
+        {
+            "int4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
+            "int8": {"load_in_8bit": True},
+            "none": {"load_in_4bit": False, "load_in_8bit": False},
+        },
+    ),
+    "mixed_precision": _one_of(
+        "--bf16 or --fp16",
+        {"bf16": {"bf16": True}, "fp16": {"fp16": True}, **{off: {"bf16": False, "fp16": False} for off in ("no", "none")}},
+    ),
+    "peft_mode": _one_of("--use_peft, which is always LoRA", {"lora": {}}),
+    "config_name": Spelling(
+        "--model_name_or_path with --from_scratch", lambda name: {"model_name_or_path": name, "from_scratch": True}
+    ),
+    "validation_split_percentage": Spelling(
+        "--eval_fraction", lambda share: {"eval_fraction": coerce("validation_split_percentage", share, float) / 100}
+    ),
+    "text_column": _column("text"),
+    "rejected_text_column": _column("rejected"),
+    "prompt_text_column": _column("prompt"),
+    "dataset_mixer": Spelling("dataset_mixture", _mixer),
+    "dataset_splits": Spelling("--dataset_train_split and --dataset_eval_split", _splits),
+    "max_target_length": Spelling("it applied only to encoder-decoder models"),
+    "logging_dir": Spelling("TensorBoard logs go to runs/ in the output folder"),
+    "save_safetensors": Spelling("weights are always saved as safetensors"),
+    "overwrite_cache": Spelling("changed data is noticed by its content"),
+}
+
+
+def translate(values: Mapping[str, Any], types: dict[str, Any], takes_pairs: bool) -> dict[str, Any]:
+    """Today's settings, in their fields' types. Unknown names are left for the caller to refuse."""
+    result = {
+        name: coerce(name, value, types[name]) if name in types else value
+        for name, value in values.items()
+        if name not in SPELLINGS
+    }
+    origins = {name: name for name in result}
+    for old, value in values.items():
+        if old not in SPELLINGS or value is None:
+            continue
+        today, convert = SPELLINGS[old]
+        if convert is None:
+            notice(f"{old} has no effect any more: {today}")
+            continue
+        try:
+            converted = convert(value)
+        except Refusal as error:
+            raise Refusal(f"--{old}: {error}") from None
+        if takes_pairs and "text" in converted.get("columns", ()):
+            today, converted = "--columns chosen=NAME", {"columns": {"chosen": converted["columns"]["text"]}}
+        if converted.keys() - types.keys():
+            raise Refusal(f"--{old} ({today}) is not a setting of this command. Leave it out.")
+        notice(f"{old} is now {today}")
+        for name, new in converted.items():
+            new = coerce(name, new, types[name])
+            known = result.get(name, new)
+            if isinstance(known, dict) and isinstance(new, dict):
+                known, new = new | known, known | new
+            if known != new:
+                raise Refusal(f"--{old} and --{origins[name]} set {name} to {new!r} and {known!r}. Give only one.")
+            result[name], origins[name] = new, origins.get(name, old)
+    if result.get("logging_steps") == -1:
+        notice("logging_steps -1 is now the default: the interval is chosen from the run's length")
+        del result["logging_steps"]
+    if isinstance(result.get("fsdp"), str) and result["fsdp"].lower() not in ("", "true", "false"):
+        notice(f"fsdp {result['fsdp']!r} is now --fsdp with --fsdp_config")
+    elif isinstance(result.get("fsdp"), str):
+        result["fsdp"] = result["fsdp"].lower() == "true"
+    return result

@@ -1,0 +1,99 @@
+"""Bring a value from a flag, YAML or Python to its field's type, the same way for all three."""
+
+import dataclasses
+import enum
+import json
+import math
+import os
+import types
+import typing
+from collections.abc import Iterable
+from functools import cache
+from typing import Any, Literal
+
+from trainers.errors import Refusal
+
+_BOOLEANS = {"true": True, "yes": True, "1": True, "on": True, "false": False, "no": False, "0": False, "off": False}
+_DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+@cache
+def field_types(classes: tuple[type, ...]) -> dict[str, Any]:
+    return {
+        field.name: hints[field.name]
+        for cls, hints in ((cls, typing.get_type_hints(cls)) for cls in classes)
+        for field in dataclasses.fields(cls)
+        if field.init
+    }
+
+
+def instantiate(cls: type, values: dict[str, Any]) -> Any:
+    return cls(**{name: value for name, value in values.items() if name in field_types((cls,))})
+
+
+def coerce(name: str, value: Any, kind: Any) -> Any:
+    options = list(_options(kind))
+    is_optional = type(None) in options
+    if is_optional and (value is None or (value in ("None", "null", "none") and str not in options)):
+        return None
+    if any(option in (str, bool) for option in options) and isinstance(value, list) and len(value) == 1:
+        value = value[0] if all(typing.get_origin(option) is not list for option in options) else value
+    # Text takes anything, so it is tried last; next to an enum it would take a misspelt choice.
+    has_enum = any(isinstance(option, enum.EnumMeta) for option in options)
+    options = [o for o in options if o is not type(None) and not (o is str and has_enum)]
+    if isinstance(value, str) and str in options and not value.lstrip().startswith("{") and int not in options:
+        return value
+    for option in sorted(options, key=lambda option: option is str):
+        try:
+            return _convert(name, value, option)
+        except (ValueError, TypeError, KeyError):
+            continue
+    raise Refusal(f"--{name} takes {' or '.join(dict.fromkeys(map(_describe, options)))}, not {value!r}.")
+
+
+def _options(kind: Any) -> Iterable[Any]:
+    return typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
+
+
+def _choices(kind: Any) -> list[Any]:
+    if isinstance(kind, enum.EnumMeta):
+        return [member.value for member in kind.__members__.values()]  # type: ignore[var-annotated]
+    return list(typing.get_args(kind)) if typing.get_origin(kind) is Literal else []
+
+
+def _convert(name: str, value: Any, kind: Any) -> Any:
+    base = typing.get_origin(kind) or kind
+    if choices := _choices(kind):
+        # YAML reads `no`, `on` and `off` as booleans.
+        spellings = [word for word, truth in _BOOLEANS.items() if truth is value] or [getattr(value, "value", value)]
+        return {True: choice for choice in choices if choice in spellings}[True]
+    if base is bool:
+        return _BOOLEANS[str(value).lower()]
+    if base in (int, float):
+        if isinstance(value, bool) or not math.isfinite(number := float(value)) or (base is int and number % 1):
+            raise ValueError
+        return base(number) if base is float or not str(value).lstrip("-").isdigit() else int(value)
+    if base is str:
+        if isinstance(value, bool) and name == "fsdp":
+            return value
+        if isinstance(value, dict | list | bool | None):
+            raise TypeError
+        return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+    if base is list:
+        items = list(value) if isinstance(value, list | tuple) else [value]
+        if len(items) == 1 and isinstance(items[0], str) and items[0].startswith(("[{", '["')):
+            items = json.loads(items[0])
+        return [_convert(name, item, typing.get_args(kind)[0]) for item in items]
+    if isinstance(value, str):
+        is_json = value.lstrip().startswith("{")
+        value = json.loads(value) if is_json else dict(map(str.strip, pair.split("=", 1)) for pair in value.split(","))
+    return value if isinstance(value, base) else base(**value)
+
+
+def _describe(kind: Any) -> str:
+    base = typing.get_origin(kind) or kind
+    if base is list:
+        return f"a list of {_describe(typing.get_args(kind)[0])}"
+    if choices := _choices(kind):
+        return "one of " + ", ".join(map(str, choices))
+    return "a JSON object or KEY=VALUE pairs" if base is dict else _DESCRIPTIONS.get(base, "a JSON object")

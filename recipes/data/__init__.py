@@ -1,0 +1,1 @@
+"""From files to tokens: `sources` -> `readers` -> `shapes` -> `selection` -> `encoders` -> `prepare` or `stream`."""

@@ -1,0 +1,164 @@
+"""Which rows make up a split: a mixture's shares, the rows held out, the first N."""
+
+import math
+import random
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, islice, zip_longest
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from recipes.config.arguments import DataArguments
+from recipes.data.rows import BadRow, Dropped, Example, Row
+from recipes.data.shapes import Recogniser
+from recipes.data.sources import EVAL_SPLITS, Source, find_collection
+from trainers.errors import Refusal
+
+_STREAMED_EVAL_ROWS = 1000
+_PART_KEYS = ("path", "id", "name", "config", "split", "data_dir", "data_files", "columns", "weight", "fraction")
+
+
+class Item(NamedTuple):
+    place: str
+    example: Example | Dropped | BadRow
+
+
+@dataclass
+class Selection:
+    sources: list[Source]
+    recogniser: Recogniser
+    seed: int
+    streaming: bool
+    limit: int | None = None
+    eval_fraction: float | None = None
+    takes_held_out: bool = False
+
+    @property
+    def label(self) -> str:
+        names = [s.collection.name + f" ({s.split})" * (s.split != "train" or len(s.collection.splits) > 1) for s in self.sources]
+        return " + ".join(names) + ", held out by prompt" * self.takes_held_out
+
+    def identity(self) -> list[Any]:
+        is_drawn = self.eval_fraction or any(source.weight not in (None, 1) for source in self.sources)
+        how = [self.recogniser.columns, self.recogniser.templating, self.recogniser.asks_questions, self.streaming]
+        which = [self.limit, self.eval_fraction, self.takes_held_out, self.seed if is_drawn else None]
+        return [[source.identity() for source in self.sources], how, which]
+
+    def items(self, notes: set[str]) -> Iterator[Item]:
+        items = self._all_items(notes)
+        if self.eval_fraction:
+            items = (item for item in items if self._is_held_out(item.example) == self.takes_held_out)
+        return islice(items, self.limit)
+
+    def _all_items(self, notes: set[str]) -> Iterator[Item]:
+        parts = [self._drawn(index, source, notes) for index, source in enumerate(self.sources)]
+        # In turns where only the start will be read, so that every part is in it.
+        rows = chain.from_iterable(zip_longest(*parts) if self.streaming or self.limit else parts)
+        for row in filter(None, rows):
+            try:
+                yield Item(row.place, row.fields if isinstance(row.fields, BadRow) else self.recogniser(row.fields, notes))
+            except BadRow as error:
+                yield Item(row.place, error)
+
+    def _drawn(self, index: int, source: Source, notes: set[str]) -> Iterable[Row | None]:
+        """The source's share of its rows. One that is passed over leaves a None, which keeps the parts in step."""
+        rows = source.rows(notes, self.recogniser.is_known)
+        draw = random.Random(f"{self.seed} {index}")
+        weight = source.weight
+        if source.fraction is not None:
+            shares = [s.fraction or 0 for s in self.sources]
+            if self.streaming:
+                weight = source.fraction / max(shares)
+            else:  # as in TRL: the largest mixture that has these shares, from the start of each part
+                total = min(size / share for size, share in zip(self._sizes, shares, strict=True) if share)
+                return islice(rows, round(source.fraction * total))
+        if weight is None or weight == 1:
+            return rows
+        whole, part = divmod(weight, 1)
+        return self._sampled(rows, int(whole), part, None if self.streaming else self._sizes[index], draw)
+
+    @staticmethod
+    def _sampled(rows: Iterator[Row], times: int, share: float, size: int | None, draw: random.Random) -> Iterator[Row | None]:
+        wanted = int(size * share + 1e-9) if size else 0
+        for seen, row in enumerate(rows):
+            # With the size known, this draws exactly `wanted` rows in one pass.
+            is_drawn = draw.random() < (wanted / (size - seen) if size else share)
+            wanted -= is_drawn
+            yield from [row] * (times + is_drawn) or [None]
+
+    @cached_property
+    def _sizes(self) -> list[int]:
+        return [sum(1 for _ in source.rows(set(), self.recogniser.is_known)) for source in self.sources]
+
+    def _lot(self, example: Example) -> int:
+        return xxhash.xxh3_64_intdigest(example.prompt_key().to_bytes(8), self.seed)
+
+    def _is_held_out(self, example: Example | Dropped | BadRow) -> bool:
+        return isinstance(example, Example) and self._lot(example) <= self._last_held_lot
+
+    @cached_property
+    def _last_held_lot(self) -> int:
+        """Each prompt draws a lot, and the lowest are held out: by rank where all rows can be counted first."""
+        fraction = self.eval_fraction or 0
+        if self.streaming:
+            return int(fraction * 2**64)
+        examples = (item.example for item in self._all_items(set()))
+        lots = np.sort(array("Q", (self._lot(example) for example in examples if isinstance(example, Example))))
+        wanted = int(fraction) if fraction >= 1 else math.ceil(round(fraction * len(lots), 6))
+        if len(lots) and (lots[0] == lots[-1] or wanted >= len(lots)):
+            raise Refusal("--eval_fraction would hold out every row. Lower it, or add rows with other prompts.")
+        return min(int(lots[wanted - 1]), int(lots[-1]) - 1) if len(lots) else -1
+
+
+def select(
+    args: DataArguments, recogniser: Recogniser, seed: int, cache_dir: str | None, finds_eval_split: bool
+) -> tuple[Selection | None, Selection | None]:
+    """The train and the eval rows that the settings name."""
+    common: dict[str, Any] = {"download": not args.streaming, "cache_dir": cache_dir}
+    mixture = dict(args.dataset_mixture or {})
+    parts = args.datasets or mixture.pop("datasets", None)
+    seed = mixture.pop("seed", seed)
+    fraction = mixture.pop("test_split_size", None) or args.eval_fraction
+    if mixture or (args.dataset_mixture is not None and not parts):
+        raise Refusal("dataset_mixture takes a list `datasets`, and may have `seed` and `test_split_size`. Nothing else.")
+    if parts:
+        sources = [_part(part, args.dataset_train_split, common) for part in parts]
+        if len({source.fraction is None for source in sources}) > 1:
+            raise Refusal("Give `fraction` for every data set of the mixture, or for none.")
+    elif args.dataset_name:
+        collection = find_collection(args.dataset_name, args.dataset_config)
+        sources = [Source(collection, args.dataset_train_split, **common)]
+    else:
+        sources = []
+    train = Selection(sources, recogniser, seed, args.streaming, args.max_train_samples, fraction)
+    limit = args.max_eval_samples or (_STREAMED_EVAL_ROWS if args.streaming else None)
+    if fraction:
+        return train, replace(train, limit=limit, takes_held_out=True)
+    collections = [source.collection for source in sources]
+    if args.eval_dataset_name:
+        is_same = args.eval_dataset_name == args.dataset_name or not args.dataset_name
+        collections = [find_collection(args.eval_dataset_name, args.eval_dataset_config or (args.dataset_config if is_same else None))]
+    split = args.dataset_eval_split
+    if args.eval_dataset_name and set(collections[0].splits) == {"train"} and split in EVAL_SPLITS:
+        split = "train"  # a file is its own only split
+    if split is None and (args.eval_dataset_name or (finds_eval_split and not parts)):
+        usable = [name for name in EVAL_SPLITS if args.eval_dataset_name or name not in args.dataset_train_split]
+        split = next((name for name in usable if name in collections[0].splits), "train" if args.eval_dataset_name else None)
+    held = [Source(collection, split, **common) for collection in collections] if split else []
+    return train if sources else None, Selection(held, recogniser, seed, args.streaming, limit) if held else None
+
+
+def _part(part: Any, default_split: str, common: dict[str, Any]) -> Source:
+    if not isinstance(part, dict) or not isinstance(name := part.get("path") or part.get("id"), str):
+        raise Refusal(f"Each data set of a mixture needs a `path` or an `id`, and this one is {part!r}.")
+    if unknown := part.keys() - set(_PART_KEYS):
+        raise Refusal(f"The mixture's {name} has the unknown key {min(unknown)}. The keys are {', '.join(_PART_KEYS)}.")
+    shares = {key: part[key] for key in ("weight", "fraction") if part.get(key) is not None}
+    if len(shares) > 1 or not all(isinstance(share, int | float) and share >= 0 for share in shares.values()):
+        raise Refusal(f"The mixture's {name} takes either a `weight` or a `fraction`, as a number from 0 up.")
+    collection = find_collection(name, part.get("name") or part.get("config"), part.get("data_dir"), part.get("data_files"))
+    return Source(collection, part.get("split") or default_split, keep_columns=part.get("columns"), **shares, **common)

@@ -1,0 +1,238 @@
+"""Recognise a row by its columns, and turn it into an `Example`."""
+
+import math
+import re
+from typing import Any, NamedTuple
+
+from trl import extract_prompt
+
+from recipes.data.messages import as_messages, as_structure, as_text, as_text_or_messages, as_tools
+from recipes.data.rows import BadRow, Dropped, Example, Message
+from trainers.errors import Refusal
+
+# Each field, and the column names that are taken for it, the preferred one first.
+FIELDS = {
+    "prompt": ("prompt", "question", "instruction", "query", "problem", "input"),
+    "completion": ("completion", "output", "response", "solution", "answer"),
+    "input": ("input", "context"),
+    "system": ("system", "system_prompt"),
+    "messages": ("messages", "conversations", "conversation"),
+    "chosen": ("chosen", "text"),
+    "rejected": ("rejected", "rejected_text"),
+    "text": ("text",),
+    "chosen_ids": ("chosen_ids", "chosen_input_ids"),
+    "rejected_ids": ("rejected_ids", "rejected_input_ids"),
+    **{name: (name,) for name in ("history", "tools", "chat_template_kwargs", "margin", "prompt_ids")},
+    **{name: (name,) for name in ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks")},
+}
+_CHAT_EXTRAS = ("system", "tools", "chat_template_kwargs")
+_KNOWN = {name for names in FIELDS.values() for name in names}
+
+
+class Shape(NamedTuple):
+    required: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+
+
+_PAIR_SHAPES = [
+    Shape(("chosen_ids", "rejected_ids"), ("prompt_ids", "margin")),
+    Shape(("messages", "chosen", "rejected"), ("margin", *_CHAT_EXTRAS)),
+    Shape(("chosen", "rejected"), ("prompt", "input", "history", "margin", *_CHAT_EXTRAS)),
+]
+_SINGLE_SHAPES = [
+    Shape(("input_ids",), ("labels", "attention_mask", "completion_mask", "assistant_masks")),
+    *_PAIR_SHAPES[:2],
+    Shape(("messages",), _CHAT_EXTRAS),
+    Shape(("prompt", "completion"), ("input", "history", *_CHAT_EXTRAS)),
+    _PAIR_SHAPES[2],
+    Shape(("text",)),
+]
+
+
+def normalised(column: str) -> str:
+    return re.sub(r"[\s-]+", "_", column.strip("\ufeff\u200b").strip().lower())
+
+
+class Recogniser:
+    """`templating` is "never", "roles" (only messages), "questions" (those and question-like columns) or "always"."""
+
+    def __init__(self, columns: dict[str, str], pairs: bool, templating: str) -> None:
+        self.columns = {}
+        for name, column in columns.items():
+            field = name if name in FIELDS else next((f for f, names in FIELDS.items() if name in names), None)
+            if field is None:
+                raise Refusal(f"--columns: {name!r} is not a field. Write FIELD=YOUR_COLUMN, with {', '.join(FIELDS)}.")
+            self.columns[field] = normalised(column)
+        self.pairs, self.templating = pairs, templating
+        self.asks_questions = bool({"question", "instruction"} & columns.keys())
+        self._matches: dict[tuple[str, ...], dict[str, str] | None] = {}
+
+    def is_known(self, column: str) -> bool:
+        return normalised(column) in _KNOWN or normalised(column) in self.columns.values()
+
+    def __call__(self, row: dict[str, Any], notes: set[str]) -> Example | Dropped:
+        # A table of mixed shapes has nulls where another shape's columns are, so filled columns are tried first.
+        found = self._match(tuple(key for key, value in row.items() if value is not None)) or self._match(tuple(row))
+        if found is None:
+            raise BadRow(self._unknown(list(row)))
+        if len(found) < len(row) and len(notes) < 20:
+            notes.add(f"columns not used: {', '.join(key for key in row if key not in found.values())}")
+        shape = "/".join(column for field, column in found.items() if field in ("prompt", "completion", *_MAIN))
+        values = {field: row[column] for field, column in found.items()}
+        if "input_ids" in found or "chosen_ids" in found:
+            example = _tokenised(shape, values, found)
+        else:
+            example = self._example(shape, values, found)
+        if len(example.answers) == 2 and not self.pairs:
+            notes.add("the rows are pairs: their chosen side is used")
+            del example.answers[1]
+        if "margin" in found and (margin := as_text(values["margin"], found["margin"]).strip()):
+            example.margin = _number(margin, found["margin"])
+        return _fault(example, has_prompt="prompt" in found) or example
+
+    def _match(self, keys: tuple[str, ...]) -> dict[str, str] | None:
+        if keys not in self._matches:
+            present = {normalised(key): key for key in reversed(keys)}
+            self._matches[keys] = None
+            for shape in _PAIR_SHAPES if self.pairs else _SINGLE_SHAPES:
+                found: dict[str, str] = {}
+                for field in shape.required + shape.optional:
+                    names = [self.columns[field]] if field in self.columns else FIELDS[field]
+                    free = [n for n in names if n in present and present[n] not in found.values()]
+                    if free := [n for n in free if field in self.columns or n not in self.columns.values()]:
+                        found[field] = present[free[0]]
+                if found.keys() >= {*shape.required, *self.columns}:
+                    self._matches[keys] = found
+                    break
+        return self._matches[keys]
+
+    def _unknown(self, columns: list[str]) -> str:
+        present = {normalised(column) for column in columns}
+        listed = ", ".join(columns[:20]) or "none"
+        if missing := [column for column in self.columns.values() if column not in present]:
+            return f"field {missing[0]}, which --columns names, is missing. The columns are: {listed}"
+        if self.pairs:
+            needs, flag = "chosen and rejected", "prompt=COLUMN,chosen=COLUMN,rejected=COLUMN"
+        else:
+            needs, flag = "text, messages, or prompt and completion", "prompt=COLUMN,completion=COLUMN or text=COLUMN"
+        return f"the columns are: {listed}. This recipe needs {needs}: add what is missing, or pass --columns {flag}"
+
+    def _example(self, shape: str, values: dict[str, Any], found: dict[str, str]) -> Example:
+        def read(field: str) -> Any:
+            return as_text_or_messages(values.get(field), found.get(field, field))
+
+        answers = [read(field) for field in ("completion", "text", "chosen", "rejected") if field in found]
+        prompt = as_messages(values["messages"], found["messages"]) if "messages" in found else read("prompt")
+        system = as_text(values.get("system"), "system")
+        history = _history(as_structure(values.get("history"), "history") or [])
+        if isinstance(prompt, str) and (extra := as_text(values.get("input"), "input")).strip():
+            prompt = f"{prompt}\n\n{extra}" if prompt else extra
+        is_question = "prompt" in found and (
+            self.asks_questions or ("prompt" not in self.columns and normalised(found["prompt"]) != "prompt")
+        )
+        has_roles = any(isinstance(value, list) for value in (prompt, *answers))
+        if has_roles and self.templating in ("never", "roles"):
+            cause = "--chat_template is none" if self.templating == "never" else "the model has no chat template"
+            raise Refusal(f"The rows are chats, and {cause}. Pass --chat_template chatml, zephyr or a Jinja file.")
+        if not has_roles and not (prompt and self.templating in ("always", "questions" if is_question else "")):
+            if prompt:
+                earlier = [text for text in (system, *(turn["content"] for turn in history)) if text]
+                prompt = "\n\n".join([*earlier, prompt]) + "\n" * is_question
+            elif len(answers) == 2 and all(answers) and "prompt" not in found:
+                split = extract_prompt({"chosen": answers[0], "rejected": answers[1]})
+                prompt, answers = split["prompt"], [split["chosen"], split["rejected"]]
+            return Example(shape, prompt, answers, is_question=is_question)
+        answers = [[_turn("assistant", answer)] if isinstance(answer, str) else answer for answer in answers]
+        if isinstance(prompt, str):
+            prompt = [*history, _turn("user", prompt)] if prompt else []
+        prompt, answers = _split_chat(prompt, answers)
+        if system and not any(message["role"] == "system" for message in prompt):
+            prompt = [_turn("system", system), *prompt]
+        kwargs = as_structure(values.get("chat_template_kwargs"), "chat_template_kwargs") or {}
+        if not isinstance(kwargs, dict):
+            raise BadRow("field chat_template_kwargs is not an object. Write it as {name: value}")
+        is_sharegpt = normalised(found.get("messages", "")).startswith("conversation")
+        if tools := as_tools(values.get("tools"), "tools", is_sharegpt):
+            kwargs = kwargs | {"tools": tools}
+        return Example(shape, prompt, answers, kwargs)
+
+
+_MAIN = ("messages", "chosen", "rejected", "text", "input_ids", "chosen_ids", "rejected_ids")
+
+
+def _turn(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def _history(pairs: Any) -> list[Message]:
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise BadRow("field history is not a list of [question, answer] pairs. Write it as one")
+    return [_turn(role, as_text(text, "history")) for pair in pairs for role, text in zip(("user", "assistant"), pair, strict=True)]
+
+
+def _split_chat(prompt: list[Message], answers: list[list[Message]]) -> tuple[list[Message], list[list[Message]]]:
+    """Move the boundary to where the answers begin: the first assistant turn, or for a pair the first difference."""
+    if not answers:
+        prompt, answers = [], [prompt]
+    elif not any(answer and answer[0]["role"] in ("system", "user") for answer in answers):
+        if prompt or len(answers) == 1:
+            return prompt, answers
+    # From here the answers are whole chats, which repeat any prompt.
+    first = answers[0]
+    if len(answers) == 1:
+        start = next((index for index, message in enumerate(first) if message["role"] == "assistant"), len(first))
+    else:
+        shortest = min(map(len, answers))
+        start = next((index for index in range(shortest) if first[index] != answers[1][index]), max(shortest - 1, 0))
+    if all(message["role"] == "system" for message in prompt):
+        return prompt + first[:start], [answer[start:] for answer in answers]
+    return first[:start], [answer[start:] for answer in answers]
+
+
+def _tokenised(shape: str, values: dict[str, Any], found: dict[str, str]) -> Example:
+    def ids(field: str) -> list[int]:
+        value = as_structure(values.get(field), found.get(field, field)) or []
+        if not isinstance(value, list) or not set(map(type, value)) <= {int, bool}:
+            raise BadRow(f"field {found[field]} is not a list of whole numbers. Write it as one")
+        if "input_ids" in found and field != "input_ids" and len(value) != len(tokens):
+            raise BadRow(f"field {found[field]} has {len(value)} items and input_ids {len(tokens)}. Make them equal")
+        return value
+
+    if "chosen_ids" in found:
+        return Example(shape, ids("prompt_ids"), [ids("chosen_ids"), ids("rejected_ids")], is_tokenised=True)
+    tokens = ids("input_ids")
+    labels = ids("labels") if "labels" in found else tokens
+    for mask in ("completion_mask", "assistant_masks"):
+        if mask in found:
+            labels = [label if bit else -100 for label, bit in zip(labels, ids(mask), strict=True)]
+    if "attention_mask" in found:
+        real = ids("attention_mask")
+        tokens, labels = ([item for item, bit in zip(row, real, strict=True) if bit] for row in (tokens, labels))
+    return Example(shape, [], [tokens], is_tokenised=True, labels=labels)
+
+
+def _number(text: str, field: str) -> float:
+    try:
+        if math.isfinite(number := float(text)):
+            return number
+    except ValueError:
+        pass
+    raise BadRow(f"field {field} is {text[:40]!r}, which is not a number. Write it as 0.5")
+
+
+def _fault(example: Example, has_prompt: bool) -> Dropped | None:
+    if example.is_chat:
+        replies = [[message for message in answer if message["role"] == "assistant"] for answer in example.answers]
+        if not all(replies):
+            return Dropped("no assistant turn")
+        if any(not reply["content"].strip() and "tool_calls" not in reply for turns in replies for reply in turns):
+            return Dropped("empty answer")
+        if not example.prompt or (has_prompt and not any(m["content"].strip() for m in example.prompt if m["role"] != "system")):
+            return Dropped("empty prompt")
+    elif not all(answer if example.is_tokenised else answer.strip() for answer in example.answers):
+        return Dropped("empty answer" if has_prompt or len(example.answers) == 2 else "empty text")
+    elif has_prompt and not example.prompt.strip():
+        return Dropped("empty prompt")
+    if len(example.answers) == 2 and example.answers[0] == example.answers[1]:
+        return Dropped("equal sides")
+    return None

@@ -1,0 +1,164 @@
+"""Turn a data set's name and split into the files that hold it."""
+
+import glob
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from datasets import load_dataset_builder
+from huggingface_hub import hf_hub_download
+
+from recipes.data.readers import FORMATS, file_format, read_file
+from recipes.data.rows import Row
+from recipes.data.tables import IsKnown
+from trainers.errors import Refusal
+from trainers.origin import digest_files
+
+EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
+_SLICE = re.compile(r"([\w.-]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
+_NOT_DATA = re.compile(r"readme|licen[sc]e|dataset_infos?\.json|[._~]", re.IGNORECASE)
+_HUB_FILE = re.compile(r"hf://datasets/([^@]+)@([^/]+)/(.+)")
+_HASH_WHOLE_BELOW = 1 << 30
+
+
+@dataclass
+class Collection:
+    """A data set's files by split."""
+
+    name: str
+    splits: dict[str, list[str]]
+    left_out: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Source:
+    """One split of a data set, or a slice or a sum of splits such as `train[:10%]+test`."""
+
+    collection: Collection
+    split: str
+    download: bool = True
+    cache_dir: str | None = None
+    keep_columns: list[str] | None = None
+    weight: float | None = None  # the share of its own rows that is used
+    fraction: float | None = None  # its share of the mixture
+
+    def __post_init__(self) -> None:
+        self._parts: list[tuple[list[str], str | None, str | None]] = []
+        for part in self.split.replace(" ", "").split("+"):
+            if not (match := _SLICE.fullmatch(part)):
+                raise Refusal(f"Can't read the split {self.split!r}. Write it as train, train[:500] or train[10%:].")
+            splits = self.collection.splits
+            if match[1] not in splits:
+                raise Refusal(
+                    f"{self.collection.name} has no split {match[1]!r}, only {', '.join(splits)}. Choose one with "
+                    "--dataset_train_split or --dataset_eval_split, or hold rows out with --eval_fraction."
+                )
+            self._parts.append((splits[match[1]], match[2], match[3]))
+
+    def rows(self, notes: set[str], is_known: IsKnown) -> Iterator[Row]:
+        if names := self.collection.left_out:
+            notes.add(f"not read, as their names give no split: {', '.join(names[:5])}")
+        for files, *bounds in self._parts:
+
+            def whole(files: list[str] = files) -> Iterator[Row]:
+                return chain.from_iterable(read_file(self._local(f), self._label(f), notes, is_known) for f in files)
+
+            is_relative = any(bound and (bound.endswith("%") or bound.startswith("-")) for bound in bounds)
+            total = sum(1 for _ in whole()) if is_relative else 0
+            for row in islice(whole(), *(_row_number(bound, total) for bound in bounds)):
+                if self.keep_columns and isinstance(row.fields, dict):
+                    row = Row(row.place, {key: row.fields[key] for key in self.keep_columns if key in row.fields})
+                yield row
+
+    def identity(self) -> list[Any]:
+        """Changes with the content, and not with where the files lie."""
+        parts = [([self._file_identity(file) for file in files], *bounds) for files, *bounds in self._parts]
+        return [parts, self.keep_columns, self.weight, self.fraction]
+
+    def labels(self) -> list[str]:
+        return [self._label(file) for files, *_ in self._parts for file in files]
+
+    def _file_identity(self, file: str) -> str:
+        if "://" in file:
+            return file  # a hub address holds the commit
+        path = Path(file)
+        try:
+            if self.download or path.stat().st_size < _HASH_WHOLE_BELOW:
+                return digest_files([path])
+            return digest_files([path], samples=256)  # reading all of a streamed corpus first would defeat streaming
+        except OSError as error:
+            raise Refusal(f"Can't read {file}: {error.strerror}.") from error
+
+    def _local(self, file: str) -> str:
+        if self.download and (match := _HUB_FILE.fullmatch(file)):
+            return hf_hub_download(match[1], match[3], revision=match[2], repo_type="dataset", cache_dir=self.cache_dir)
+        return file
+
+    def _label(self, file: str) -> str:
+        return f"{match[1]}/{match[3]}" if (match := _HUB_FILE.fullmatch(file)) else file
+
+
+def find_collection(name: str, config: str | None = None, data_dir: str | None = None, data_files: Any = None) -> Collection:
+    path = Path(name).expanduser()
+    if data_files is not None and f".{name}" in FORMATS:  # TRL's `path: json` with `data_files`
+        by_split = data_files if isinstance(data_files, dict) else {"train": data_files}
+        listed = {split: [files] if isinstance(files, str) else files for split, files in by_split.items()}
+        found = {s: [f for p in patterns for f in find_collection(p).splits["train"]] for s, patterns in listed.items()}
+        return Collection(name, found)
+    if path.is_file():
+        if config:
+            raise Refusal(f"--dataset_config has no effect on the file {name}. Leave it out.")
+        return Collection(name, {"train": [str(path)]})
+    if path.is_dir() and not (config or data_files):
+        return _folder(name, path / (data_dir or ""))
+    if not path.is_dir() and glob.has_magic(name):
+        if not (files := sorted(file for file in glob.glob(str(path), recursive=True) if Path(file).is_file())):
+            raise Refusal(f"No file matches {name}.")
+        return Collection(name, {"train": files})
+    if not path.is_dir() and (file_format(name) in FORMATS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)):
+        raise Refusal(f"{name}: no such file or folder.")
+    try:
+        builder = load_dataset_builder(name, config, data_dir=data_dir, data_files=data_files)
+    except Exception as error:  # `datasets` has a type of its own for each way that this fails
+        reason = " ".join(str(error).splitlines()[:2])
+        raise Refusal(f"{name} is no file or folder, and can't be opened as a hub data set: {reason}") from error
+    return Collection(name, {str(split): list(files) for split, files in builder.config.data_files.items()})
+
+
+def _folder(name: str, folder: Path) -> Collection:
+    if (folder / "dataset_dict.json").is_file():
+        splits = json.loads((folder / "dataset_dict.json").read_text())["splits"]
+        return Collection(name, {split: _saved_files(folder / split) for split in splits})
+    if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+        return Collection(name, {"train": _saved_files(folder)})
+    found = (file.relative_to(folder) for file in sorted(folder.rglob("*")) if file.is_file())
+    files = [f for f in found if file_format(f.name) in FORMATS and not any(map(_NOT_DATA.match, f.parts))]
+    if not files:
+        raise Refusal(f"The folder {name} holds no data files ({', '.join(FORMATS)}).")
+    by_split: dict[str, list[str]] = {}
+    for file in files:
+        words = re.split(r"[^a-z]+", str(file).lower().replace("training", "train").replace("testing", "test"))
+        by_split.setdefault(next((w for w in words if w in ("train", *EVAL_SPLITS)), ""), []).append(str(folder / file))
+    unnamed = by_split.pop("", [])
+    left_out = [Path(file).name for file in unnamed] if "train" in by_split else []
+    if unnamed:
+        by_split.setdefault("train", unnamed)
+    # A file can also be asked for by its own name: train_prefs for train_prefs.jsonl.
+    by_name = {file.name.partition(".")[0]: [str(folder / file)] for file in files if len(files) < 20}
+    return Collection(name, by_name | by_split, left_out)
+
+
+def _saved_files(folder: Path) -> list[str]:
+    """The files of a `save_to_disk` folder."""
+    return [str(folder / file["filename"]) for file in json.loads((folder / "state.json").read_text())["_data_files"]]
+
+
+def _row_number(bound: str | None, total: int) -> int | None:
+    if bound is None:
+        return None
+    number = round(int(bound[:-1]) * total / 100) if bound.endswith("%") else int(bound)
+    return max(0, total + number) if bound.startswith("-") else number

@@ -1,0 +1,29 @@
+"""Turn an adapter into a standalone model, with its tokenizer, template and generation config."""
+
+import argparse
+from pathlib import Path
+
+from recipes.command import command
+from recipes.run.about import as_trained
+from trainers.errors import Refusal
+from trainers.merging import write_merged
+from trainers.origin import find_origin
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("recipes merge", description=__doc__)
+    parser.add_argument("run_folder", help="a run folder, a checkpoint, or an adapter's hub id")
+    parser.add_argument("--output_dir", required=True, help="a new folder")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="float32 is exact")
+    parser.add_argument("--trust_remote_code", action="store_true")
+    args = parser.parse_args(argv)
+    with command():
+        destination = Path(args.output_dir).expanduser()
+        if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+            raise Refusal(f"{destination} is not an empty folder. Choose another --output_dir.")
+        origin = find_origin(args.run_folder, trust_remote_code=args.trust_remote_code)
+        write_merged(origin, destination, as_trained(origin), args.dtype)
+
+
+if __name__ == "__main__":
+    main()

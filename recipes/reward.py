@@ -1,0 +1,38 @@
+"""Reward modelling: train one score that is higher for the chosen answer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trl import RewardConfig, RewardTrainer
+
+from recipes.config.arguments import PairArguments
+from recipes.data.encoders import ScoredPairEncoder
+from recipes.recipe import Recipe
+from recipes.run.job import build_trainer
+from recipes.run.lifecycle import run_command
+from trainers.pairs import RewardRecipeTrainer
+
+RECIPE = Recipe(
+    name="reward",
+    summary="Reward modelling: train one score that is higher for the chosen answer of a pair.",
+    config=RewardConfig,
+    arguments=PairArguments,
+    encoder=ScoredPairEncoder,
+    make_trainer=lambda job: RewardRecipeTrainer(**job.trainer_arguments()),
+    learning_rates=(1e-5, 1e-4),
+    in_short_help=("max_prompt_length", "center_rewards_coefficient"),
+    scores=True,
+)
+
+
+def build(settings: Mapping[str, Any] | None = None, /, **overrides: Any) -> RewardTrainer:
+    """The trainer, ready to train. Settings have the names of the flags."""
+    return build_trainer(RECIPE, settings, **overrides)
+
+
+def main(argv: list[str] | None = None) -> None:
+    run_command(RECIPE, argv)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,168 @@
+"""The run folder: who holds it, what a run wrote there, and how far that run got."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from callbacks.samples import SAMPLES_FILE
+from trainers.dpo import REFERENCE_FOLDER
+from trainers.errors import Refusal, RunFailure
+from trainers.processes import on_main_process
+
+FORMAT_VERSION = 1
+STATE_FILE = "run_state.json"
+_SIDE_OUTPUTS = ("run.yaml", "data_report.json", SAMPLES_FILE, REFERENCE_FOLDER)
+_WOULD_BE_REPLACED = ("config.json", "adapter_config.json", "tokenizer_config.json", "README.md", "*.safetensors")
+
+
+@dataclass
+class RunState:
+    identity: dict[str, Any]  # see `resume.identity`
+    steps: int
+    finished: bool = False
+    resumed_from: str | None = None
+    results: list[str] = field(default_factory=list)  # the files of the final save
+    hub: dict[str, Any] = field(default_factory=dict)  # where the result is to go
+    pushed_to: list[Any] | None = None
+    format_version: int = FORMAT_VERSION
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.staging = self.path / ".staging"
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the folder's lock, which the system lets go of however the process ends."""
+        lock = FileLock(self.path / ".lock", thread_local=False)
+        is_new = not self.path.exists()
+
+        def claim() -> None:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                lock.acquire(timeout=0)
+            except Timeout:
+                raise Refusal(f"Another job is using {self.path}. Wait for it, or choose another --output_dir.") from None
+            except OSError as error:
+                raise Refusal(f"Can't write to {self.path}: {error.strerror}. Choose another --output_dir.") from error
+
+        on_main_process(claim)
+        try:
+            yield
+        finally:
+            if lock.is_locked and is_new and os.listdir(self.path) == [".lock"]:
+                shutil.rmtree(self.path, ignore_errors=True)  # refused before anything was written
+            lock.release()
+
+    def state(self) -> RunState | None:
+        if not (self.path / STATE_FILE).is_file():
+            return None
+        try:
+            return RunState(**read_versioned(self.path / STATE_FILE))
+        except (json.JSONDecodeError, TypeError) as error:
+            raise Refusal(
+                f"{self.path / STATE_FILE} is damaged. Remove it, and the run resumes from its checkpoints."
+            ) from error
+
+    def write_state(self, state: RunState) -> None:
+        write_json(self.path / STATE_FILE, asdict(state))
+
+    def checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        found = [path for path in self.path.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+        return sorted(found, key=checkpoint_step)
+
+    def foreign_file(self) -> Path | None:
+        """A file that a run would replace, in a folder that no run wrote."""
+        return next((path for pattern in _WOULD_BE_REPLACED for path in self.path.glob(pattern)), None)
+
+    def clear(self) -> None:
+        """Remove what a run wrote, and nothing else."""
+        state = self.state()
+        if state:
+            state.finished = False
+            self.write_state(state)
+        names = [*state.results, *_SIDE_OUTPUTS] if state else []
+        events = list(self.path.glob("runs/*/events.out.tfevents.*")) if state else []
+        for path in [*self.checkpoints(), *(self.path / name for name in names), *events, self.staging]:
+            remove(path)
+        for folder in {path.parent for path in events}:
+            with suppress(OSError):
+                folder.rmdir()
+
+    def adopt_staged(self, state: RunState) -> None:
+        """Move a whole result into place. The run counts as finished only once all of it is there."""
+        staged = sorted(os.listdir(self.staging))
+        sync_tree(self.staging)
+        stale = set(state.results) - set(staged)
+        state.finished, state.pushed_to, state.results = False, None, [*staged, *stale]
+        self.write_state(state)
+        for name in stale:
+            remove(self.path / name)
+        for name in staged:
+            if (self.path / name).is_dir():
+                remove(self.path / name)
+            os.replace(self.staging / name, self.path / name)
+        self.staging.rmdir()
+        state.finished, state.results = True, staged
+        self.write_state(state)
+
+    def write_failure(self, what: str, error: BaseException) -> RunFailure:
+        free = shutil.disk_usage(self.path).free / 1e6
+        return RunFailure(
+            f"Can't write {what} in {self.path} ({str(error).splitlines()[0]}); the disk has {free:,.0f} MB free. "
+            "What was saved before is kept. Make room, then run the same command again."
+        )
+
+
+def checkpoint_step(path: Path) -> int:
+    return int(path.name.rpartition("-")[2])
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    stored = json.loads(path.read_text(encoding="utf-8"))
+    if stored.get("format_version", 0) > FORMAT_VERSION:
+        raise Refusal(f"{path} was written by a newer release of finetune-recipes. Upgrade to read it.")
+    return stored
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    """Whole or not at all."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        _sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def sync_tree(folder: Path) -> None:
+    for path in folder.rglob("*"):
+        if path.is_file():
+            _sync(path)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())

@@ -1,0 +1,183 @@
+"""Publish a fixed list of files, in one commit, from one process."""
+
+import shlex
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any, TypeVar
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from recipes.run.checkpoints import MANIFEST, manifest
+from recipes.run.folder import RunFolder, RunState, remove
+from trainers.console import notice, say
+from trainers.errors import Refusal, RunFailure
+from trainers.processes import on_main_process
+
+T = TypeVar("T")
+LAST_CHECKPOINT = "last-checkpoint"
+_WEIGHTS = ("model*.safetensors", "model.safetensors.index.json", "config.json", "adapter_model.safetensors", "adapter_config.json")
+_PUBLISHED = (
+    *_WEIGHTS, "generation_config.json", "tokenizer*", "*.model", "vocab.*", "merges.txt", "special_tokens_map.json",
+    "added_tokens.json", "chat_template.jinja", "modeling_*.py", "configuration_*.py", "tokenization_*.py",
+    "recipe.json", "train_results.json", "eval_results.json", "all_results.json", "README.md", "curves.png",
+)  # fmt: skip
+_RETRY_SECONDS = (1, 2, 4)
+
+
+@dataclass
+class Publisher:
+    repo_id: str
+    revision: str | None = None
+    private: bool = True
+    token: str | None = None
+
+    def __post_init__(self) -> None:
+        self._api = HfApi(token=self.token)
+
+    @property
+    def target(self) -> dict[str, Any]:
+        return {"repo_id": self.repo_id, "revision": self.revision, "private": self.private}
+
+    def check(self) -> None:
+        """Make sure of the login, the repository, write access and the branch."""
+        if not (self.token or get_token()):
+            raise Refusal("Pushing needs a login. Run `hf auth login`, or set HF_TOKEN to a token with write access.")
+        try:
+            url = _retried(lambda: self._api.create_repo(self.repo_id, private=self.private, exist_ok=True))
+            self.repo_id = url.repo_id
+            _retried(lambda: self._api.auth_check(self.repo_id, write=True))
+            self._ensure_branch(self.revision)
+        except Exception as error:
+            remedy = {
+                401: "The token was not accepted: run `hf auth login`, or set HF_TOKEN.",
+                403: "Use a token with write access to it, or another --hub_model_id.",
+            }.get(_status(error) or 0, "Check --hub_model_id and --hub_revision, or try again later.")
+            kind = RunFailure if _is_passing(error) else Refusal
+            raise kind(f"Can't push to {self.repo_id}: {self._describe(error)}. {remedy}") from None
+
+    def push(self, files: dict[str, Path], message: str, branch: str | None = None) -> None:
+        """One commit. Weights and a last checkpoint that `files` replaces go with it, so no mix of two runs is left."""
+        revision = branch or self.revision
+
+        def commit() -> None:
+            self._ensure_branch(branch)
+            folders = {name.partition("/")[0] for name in files if "/" in name}
+            stale = [
+                name
+                for name in self._api.list_repo_files(self.repo_id, revision=revision)
+                if name not in files and (name.partition("/")[0] in folders or _matches(name, _WEIGHTS))
+            ]
+            operations = [CommitOperationAdd(name, path) for name, path in files.items()]
+            operations += [CommitOperationDelete(name) for name in stale]
+            self._api.create_commit(self.repo_id, operations, commit_message=message, revision=revision)
+
+        try:
+            _retried(commit)
+        except Exception as error:
+            raise RunFailure(f"The push to {self.repo_id} failed: {self._describe(error)}.") from None
+
+    def fetch_checkpoint(self, destination: Path) -> Path | None:
+        """Download the repository's newest checkpoint, if it has one."""
+        try:
+            names = _retried(lambda: self._api.list_repo_files(self.repo_id, revision=self.revision))
+            folders = [name.partition("/")[0] for name in names if name.endswith("/" + MANIFEST)]
+            numbered = sorted((f for f in folders if f.partition("checkpoint-")[2].isdigit()), key=lambda f: (len(f), f))
+            if not (newest := LAST_CHECKPOINT if LAST_CHECKPOINT in folders else numbered[-1] if numbered else None):
+                return None
+            options = {"revision": self.revision, "allow_patterns": f"{newest}/*", "local_dir": destination}
+            _retried(lambda: self._api.snapshot_download(self.repo_id, **options))
+        except Exception as error:
+            raise RunFailure(f"Can't look for a checkpoint in {self.repo_id}: {self._describe(error)}. Try again.") from None
+        return destination / newest
+
+    def _ensure_branch(self, branch: str | None) -> None:
+        if branch and branch != "main":
+            _retried(lambda: self._api.create_branch(self.repo_id, branch=branch, exist_ok=True))
+
+    def _describe(self, error: Exception) -> str:
+        text = f"HTTP {status}" if (status := _status(error)) else str(error).partition("\n")[0].rstrip(".")
+        return text.replace(self.token or get_token() or "\0", "***")
+
+
+def published(folder: Path, names: Iterable[str]) -> dict[str, Path]:
+    """Those of `names`, which a run itself wrote, that belong on the hub."""
+    return {name: folder / name for name in names if _matches(name, _PUBLISHED)}
+
+
+def push_result(publisher: Publisher, folder: RunFolder, state: RunState) -> None:
+    try:
+        publisher.push(published(folder.path, state.results), f"Train for {state.steps} steps")
+    except RunFailure as error:
+        raise RunFailure(owed_push(error, folder)) from None
+    state.hub, state.pushed_to = publisher.target, [publisher.repo_id, publisher.revision]
+    folder.write_state(state)
+    say(f"Pushed to {publisher.repo_id}" + (f", branch {publisher.revision}" if publisher.revision else ""))
+
+
+def owed_push(error: Exception, folder: RunFolder) -> str:
+    return f"{error}\nThe model is safe in {folder.path}. To finish the push:\n  python -m recipes.push {shlex.quote(str(folder.path))}"
+
+
+class PushDuringTraining(TrainerCallback):
+    """Honours `--hub_strategy` and `--push_each_evaluation`. A failure is reported, and training goes on."""
+
+    def __init__(self, trainer: Trainer, publisher: Publisher, folder: RunFolder, each_evaluation: bool) -> None:
+        self.trainer, self.publisher, self.folder, self.each_evaluation = trainer, publisher, folder, each_evaluation
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        def push() -> None:
+            checkpoint = self.folder.path / f"checkpoint-{state.global_step}"
+            names = list((manifest(checkpoint) or {})["files"])
+            files = published(checkpoint, names)
+            if args.hub_strategy != "every_save":
+                prefix = LAST_CHECKPOINT if args.hub_strategy == "checkpoint" else checkpoint.name
+                files |= {f"{prefix}/{name}": checkpoint / name for name in (*names, MANIFEST)}
+            self._push(files, state.global_step)
+
+        # At the last step the final push follows, unless the checkpoint itself is wanted.
+        if args.hub_strategy != "end" and (args.hub_strategy != "every_save" or state.global_step < state.max_steps):
+            on_main_process(push)
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        def push() -> None:
+            self._push(published(staging, [path.name for path in staging.iterdir()]), step, f"step{step}")
+            remove(staging)
+
+        staging, step = self.folder.staging, state.global_step
+        if self.each_evaluation and step:
+            self.trainer.save_model(str(staging))
+            on_main_process(push)
+
+    def _push(self, files: dict[str, Path], step: int, branch: str | None = None) -> None:
+        try:
+            self.publisher.push(files, f"Training in progress, step {step}", branch)
+        except RunFailure as error:
+            notice(f"{error} Training goes on.")
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return "/" not in name and any(fnmatch(name, pattern) for pattern in patterns)
+
+
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _is_passing(error: Exception) -> bool:
+    status = _status(error)
+    return status in (408, 429) or status >= 500 if status else not isinstance(error, ValueError | FileNotFoundError)
+
+
+def _retried(request: Callable[[], T]) -> T:
+    for seconds in _RETRY_SECONDS:
+        try:
+            return request()
+        except Exception as error:
+            if not _is_passing(error):
+                raise
+            time.sleep(seconds)
+    return request()

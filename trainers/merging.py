@@ -1,0 +1,65 @@
+"""Fold an adapter into its base, and measure what that changed."""
+
+import dataclasses
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+from peft.utils.integrations import dequantize_module_weight
+from transformers import PreTrainedModel
+from trl import ModelConfig
+
+from trainers.console import say
+from trainers.errors import Refusal
+from trainers.model import load_model, merge_adapter
+from trainers.origin import Origin
+from trainers.tokenizer import load_tokenizer
+
+_PROBE = "A train leaves at 9 and arrives at 11. How long is the journey? It takes 11 - 9 = 2 hours."
+
+
+def write_merged(
+    origin: Origin, destination: Path, trained_with: ModelConfig, dtype: str = "float32"
+) -> float:
+    """Save a standalone model, and return the largest difference between its outputs and the adapter's on a probe.
+
+    An adapter learns to suit the rounded weights that it was trained on. So the base is loaded as it was then, and a
+    quantized one is expanded and not quantized again.
+    """
+    if origin.adapter is None:
+        raise Refusal(f"{origin.name} is a whole model already: there is no adapter to merge.")
+    tokenizer, _ = load_tokenizer(origin)
+    is_quantized = trained_with.load_in_4bit or trained_with.load_in_8bit
+    options = dataclasses.replace(trained_with, use_peft=True, attn_implementation=None)
+    model = load_model(origin, options, tokenizer, scores=origin.is_reward_model, device=torch.device("cpu")).eval()
+    ids = torch.tensor([tokenizer.encode(_PROBE)[: origin.positions]])
+    with torch.no_grad():
+        expected = _outputs(model if is_quantized else model.float(), ids)
+        if is_quantized:
+            full = dataclasses.replace(options, load_in_4bit=False, load_in_8bit=False)
+            quantized, model = model, load_model(origin, full, tokenizer, scores=origin.is_reward_model).float().eval()
+            _copy_expanded(quantized, model)
+        merged = merge_adapter(model).to(getattr(torch, dtype))
+        difference = float((_outputs(merged, ids) - expected).abs().max())
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".merging") as staging:
+        merged.save_pretrained(written := Path(staging, "model"))
+        tokenizer.save_pretrained(written)
+        if about := origin.file("recipe.json"):
+            shutil.copyfile(about, written / "recipe.json")
+        written.replace(destination)
+    outputs = "score" if origin.is_reward_model else "logits"
+    say(f"Merged into {destination}. On a probe text its {outputs} and the adapter's differ by at most {difference:.2g} "
+        f"(the largest is {float(expected.abs().max()):.3g}).")
+    return difference
+
+
+def _outputs(model: PreTrainedModel, ids: torch.Tensor) -> torch.Tensor:
+    return model(input_ids=ids).logits.float()
+
+
+def _copy_expanded(quantized: torch.nn.Module, full: torch.nn.Module) -> None:
+    for name, module in quantized.named_modules():
+        if type(module).__name__ in ("Linear4bit", "Linear8bitLt") and "bitsandbytes" in type(module).__module__:
+            full.get_submodule(name).weight.copy_(dequantize_module_weight(module))
