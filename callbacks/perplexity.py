@@ -31,8 +31,9 @@ class PerplexityCallback(MetricCallback):
             self._hook.remove()
 
         def watch(model: torch.nn.Module, _: tuple, inputs: dict[str, Any], output: Any) -> None:
-            # A second pass over the same batch is DPO's reference.
-            if not model.training and inputs.get("labels") is not None and inputs.get("input_ids") is not self._batch_ids:
+            # DPO's reference passes over the same batch again, or asks the head for log-probabilities alone.
+            is_reference = inputs.get("input_ids") is self._batch_ids or getattr(output, "is_top1", True) is None
+            if not model.training and inputs.get("labels") is not None and not is_reference:
                 self._batch_ids, self._batch_sums = inputs.get("input_ids"), _token_sums(args, inputs, output)
 
         self._hook = kwargs["model"].register_forward_hook(watch, with_kwargs=True)

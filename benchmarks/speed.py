@@ -1,0 +1,217 @@
+"""Time a recipe against TRL at its defaults and TRL tuned: each in its own process, on the same batches.
+
+    python benchmarks/speed.py dpo --data pairs.jsonl --batch_size 4
+    python benchmarks/speed.py sft --random_1b      # on a GPU; only the tokenizer is downloaded
+"""
+
+import argparse
+import importlib
+import json
+import multiprocessing
+import random
+import resource
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+import trl
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig, TrainerCallback
+from trl.trainer.utils import pad
+
+from recipes.command import set_library_log_level
+from recipes.run import run
+from trainers.compact.layout import find_layout
+from trainers.console import table
+
+CONTENDERS = ("ours", "TRL default", "TRL tuned")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def now():
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+class StepTimer(TrainerCallback):
+    def __init__(self):
+        self.seconds = []
+
+    def on_train_begin(self, *_, **__):
+        self.loop_start = self.last = now()
+
+    def on_step_end(self, *_, **__):
+        self.seconds.append(now() - self.last)
+        self.last = now()
+
+
+def shared_settings(args, folder):
+    return {
+        "output_dir": str(folder / "run"),
+        "per_device_train_batch_size": args.batch_size,
+        "max_length": args.max_length,
+        "num_train_epochs": args.epochs,
+        "train_sampling_strategy": "sequential",
+        "save_strategy": "no",
+        "logging_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        "bf16": True,
+        "use_cpu": DEVICE == "cpu",
+    }
+
+
+def our_settings(args, folder, rows="rows.jsonl"):
+    data = {"model_name_or_path": args.model, "dataset_name": str(folder / rows)}
+    return shared_settings(args, folder) | data | {"use_peft": not args.full}
+
+
+def stock_trainer(args, folder, tuned):
+    settings = shared_settings(args, folder)
+    rows = [json.loads(line) for line in (folder / "rows.jsonl").open()]
+    if args.recipe == "sft":
+        rows = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in rows]
+    elif args.recipe == "clm":
+        rows = [{"input_ids": json.loads(line)["input_ids"]} for line in (folder / "tokens.jsonl").open()]
+    if tuned:
+        settings |= {"activation_checkpointing": False, "pad_to_multiple_of": None}
+        settings |= {"model_init_kwargs": {"dtype": "float32" if args.full else "bfloat16"}}
+        settings |= {"padding_free": True} if args.recipe == "sft" else {}
+    name = {"dpo": "DPO", "reward": "Reward"}.get(args.recipe, "SFT")
+    task = "SEQ_CLS" if args.recipe == "reward" else "CAUSAL_LM"
+    lora = None if args.full else LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type=task)
+    config = getattr(trl, f"{name}Config")(**settings)
+    return getattr(trl, f"{name}Trainer")(args.model, args=config, train_dataset=Dataset.from_list(rows), peft_config=lora)
+
+
+def measure(contender, args, folder):
+    set_library_log_level(40)
+    if contender == "ours":
+        trainer = importlib.import_module(f"recipes.{args.recipe}").build(our_settings(args, folder))
+        if args.recipe == "clm":
+            trainer.train_dataset = trainer.train_dataset.select(range(args.steps * args.batch_size))
+    else:
+        trainer = stock_trainer(args, folder, tuned=contender == "TRL tuned")
+    trainer.add_callback(timer := StepTimer())
+    start = now()
+    loss = trainer.train().training_loss
+    peak = torch.cuda.max_memory_allocated() if DEVICE == "cuda" else peak_resident_bytes()
+    return {"steps": timer.seconds, "before": timer.loop_start - start, "whole": now() - start, "peak": peak, "loss": loss}
+
+
+def peak_resident_bytes():
+    # Linux's ru_maxrss starts from the parent's peak, and VmHWM doesn't.
+    status = Path("/proc/self/status")
+    if status.exists():
+        return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def write_rows(args, folder):
+    """As many rows as the steps take, and their tokens."""
+    draw, count = random.Random(0), args.steps * args.batch_size
+    words = "the a of seven apples train river because twice remains green window sum after each".split()
+
+    def text(low, high):
+        return " ".join(draw.choices(words, k=draw.randint(low, high)))
+
+    if args.data:
+        rows = [json.loads(line) for line in Path(args.data).open(encoding="utf-8")]
+        draw.shuffle(rows)
+    elif args.recipe == "clm":
+        rows = [{"text": text(args.max_length, 2 * args.max_length)} for _ in range(count)]
+    else:
+        sides = {"prompt": ("user", 30, 300), "chosen": ("assistant", 30, 200), "rejected": ("assistant", 30, 200)}
+        rows = [{k: [{"role": role, "content": text(*n)}] for k, (role, *n) in sides.items()} for _ in range(count)]
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows[: None if args.recipe == "clm" else count]))
+    recipe = importlib.import_module(f"recipes.{args.recipe}").RECIPE
+    run(recipe, our_settings(args, folder), dry_run=True, dump_tokens=str(folder / "tokens.jsonl"))
+    lines = (folder / "tokens.jsonl").read_text().splitlines(keepends=True)[:count]
+    (folder / "tokens.jsonl").write_text("".join(lines))
+    return [json.loads(line) for line in lines]
+
+
+def useful_flops(args, records):
+    """The products that no method can skip: each distinct prefix once, and the head where a token is scored."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config := AutoConfig.from_pretrained(args.model))
+    body = sum(p.numel() for name, p in model.base_model.named_parameters() if "embed" not in name)
+    products = attention = distinct = padded = 0
+    for start in range(0, len(records), args.batch_size):
+        batch = records[start : start + args.batch_size]
+        if "labels" in batch[0]:
+            rows = [record["input_ids"] for record in batch]
+            scored = sum(label != -100 for record in batch for label in record["labels"][1:])
+        else:
+            rows = [record["prompt_ids"] + record[side] for record in batch for side in ("chosen_ids", "rejected_ids")]
+            scored = (args.recipe == "dpo") * sum(len(r["chosen_ids"]) + len(r["rejected_ids"]) for r in batch)
+        ids = pad([torch.tensor(row) for row in rows], -1)
+        positions = find_layout(ids, ids >= 0).position_ids
+        distinct, padded = distinct + positions.numel(), padded + ids.numel()
+        products += 2 * (body * positions.numel() + config.vocab_size * config.hidden_size * scored)
+        attention += 4 * config.num_hidden_layers * config.hidden_size * int((positions + 1).sum())
+    training = products * (3 if args.full else 2) + attention * 3
+    return args.epochs * training + (args.recipe == "dpo") * (products + attention), distinct / padded
+
+
+def matrix_rate():
+    size = 8192 if DEVICE == "cuda" else 2048
+    matrix = torch.randn(size, size, dtype=torch.bfloat16, device=DEVICE)
+    best = float("inf")
+    for _ in range(10):
+        start = now()
+        matrix @ matrix
+        best = min(best, now() - start)
+    return 2 * size**3 / best
+
+
+def save_random_1b(tokenizer_name, folder):
+    shape = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
+    config = LlamaConfig(**shape, num_key_value_heads=8, vocab_size=128256, tie_word_embeddings=True, max_position_embeddings=8192)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(tokenizer_name).save_pretrained(folder)
+    return str(folder)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("recipe", choices=("sft", "dpo", "reward", "clm"))
+    parser.add_argument("--data", help="JSON Lines of chat pairs, or of text for clm; by default seeded synthetic rows")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--random_1b", action="store_true", help="random weights of a 1B Llama, with --model's tokenizer")
+    parser.add_argument("--full", action="store_true", help="train all weights, not LoRA of rank 16")
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    for name, default in (("batch_size", 4), ("steps", 5), ("epochs", 1), ("max_length", 1536)):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        if args.random_1b:
+            args.model = save_random_1b(args.model, folder / "model")
+        flops, distinct = useful_flops(args, write_rows(args, folder))
+        rows = [["", "s/step (range)", "reference pass", "whole run", "peak GB", "GFLOP/s", "useful", "mean loss"]]
+        for contender in args.contenders:
+            rate = matrix_rate()  # each time, as a shared machine's speed drifts
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                result = pool.submit(measure, contender, args, folder).result()
+            steps = result["steps"][1:] or result["steps"]  # the first one warms up
+            rows.append([
+                contender,
+                f"{statistics.median(steps):.2f} ({min(steps):.2f}-{max(steps):.2f})",
+                f"{result['before']:.1f}",
+                f"{result['whole']:.1f}",
+                f"{result['peak'] / 1e9:.2f}",
+                f"{rate / 1e9:.0f}",
+                f"{flops / result['whole'] / rate:.0%}",
+                f"{result['loss']:.4f}",
+            ])  # fmt: skip
+    print(f"\n{args.recipe} on {DEVICE}: {distinct:.0%} of the padded positions are distinct\n{table(rows)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,13 @@
+# accelerate: weights, gradients and optimizer sharded (FSDP2). Not run by the project.
+compute_environment: LOCAL_MACHINE
+num_machines: 1
+distributed_type: FSDP
+num_processes: 8  # the number of GPUs
+mixed_precision: bf16
+fsdp_config:
+  fsdp_version: 2
+  fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
+  fsdp_reshard_after_forward: true
+  fsdp_offload_params: false
+  fsdp_state_dict_type: FULL_STATE_DICT  # the run folder must be a plain model folder
+  fsdp_cpu_ram_efficient_loading: true

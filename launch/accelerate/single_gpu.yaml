@@ -1,0 +1,5 @@
+# accelerate: one GPU. Not run by the project.
+compute_environment: LOCAL_MACHINE
+num_machines: 1
+distributed_type: 'NO'
+num_processes: 1

@@ -1,0 +1,12 @@
+# accelerate: DeepSpeed ZeRO-2; needs the deepspeed extra. Not run by the project.
+compute_environment: LOCAL_MACHINE
+num_machines: 1
+distributed_type: DEEPSPEED
+num_processes: 8  # the number of GPUs
+mixed_precision: bf16
+deepspeed_config:
+  offload_optimizer_device: none
+  offload_param_device: none
+  gradient_accumulation_steps: auto
+  gradient_clipping: auto
+  zero_stage: 2

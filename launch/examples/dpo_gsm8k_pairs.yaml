@@ -1,0 +1,11 @@
+# dpo: trains the adapter of sft_gsm8k.yaml further. Its results are in docs/results.md.
+recipe: dpo
+model_name_or_path: outputs/sft_gsm8k
+dataset_name: data/gsm8k_pairs
+max_eval_samples: 32
+use_peft: true
+learning_rate: 1.0e-4
+max_steps: 30
+per_device_train_batch_size: 4
+eval_steps: 15
+output_dir: outputs/dpo_gsm8k_pairs

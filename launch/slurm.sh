@@ -1,0 +1,45 @@
+#!/bin/bash
+# Slurm: several nodes, requeued when preempted or out of time. Not run on a cluster by the project.
+#
+#   sbatch --nodes 2 slurm.sh fsdp2.yaml sft --config my_run.yaml
+#
+# All nodes must see the same output folder. A requeued job runs the same command, and so resumes.
+#SBATCH --job-name=finetune
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --time=24:00:00
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@600
+set -euo pipefail
+
+if [ "${1:-}" = --on-node ]; then
+  config=$2 recipe=$3
+  shift 3
+  # Only the workers are told to stop: a launcher that is signalled kills them 30 seconds later, saved or not.
+  accelerate launch --config_file "$config" --num_machines "$SLURM_NNODES" --machine_rank "$SLURM_NODEID" \
+    --num_processes $((SLURM_NNODES * SLURM_GPUS_ON_NODE)) --main_process_ip "$MASTER_ADDR" \
+    --main_process_port "${MASTER_PORT:-29500}" -m "recipes.$recipe" "$@" &
+  launcher=$!
+  trap 'pkill -USR1 -P $launcher || true' USR1 TERM
+  while kill -0 $launcher 2>/dev/null; do wait $launcher || true; done
+  wait $launcher
+  exit
+fi
+
+MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+export MASTER_ADDR
+stopped=
+trap 'stopped=yes; scancel --signal=USR1 "$SLURM_JOB_ID.0"' USR1
+trap 'scancel --signal=USR1 "$SLURM_JOB_ID.0"' TERM  # preemption, which Slurm requeues itself, or scancel
+
+# Slurm's own copy of this script is on the first node only.
+srun bash -c "$(cat "$0")" slurm.sh --on-node "$@" &
+step=$!
+while kill -0 $step 2>/dev/null; do wait $step || true; done
+status=0
+wait $step || status=$?
+if [ -n "$stopped" ] && [ $status -ne 0 ]; then
+  scontrol requeue "$SLURM_JOB_ID"
+fi
+exit $status

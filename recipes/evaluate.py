@@ -1,0 +1,115 @@
+"""Compare models on a data set, with 95% intervals over prompts."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from recipes.command import command
+from recipes.config.arguments import DataArguments, setting
+from recipes.config.flags import describe_flags, given_settings, parse_flags
+from recipes.config.values import instantiate
+from recipes.data.report import describe
+from recipes.measure.rows import Rows, add_answers, add_reference, figures, read_rows, score_rows
+from recipes.measure.subject import Subject, UseArguments
+from recipes.run.folder import write_json, write_text
+from trainers.console import say, table
+from trainers.errors import Refusal
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class EvaluateArguments:
+    model_name_or_path: list[str] | None = setting(None, "One or more models, adapters, runs or checkpoints.")
+    metrics: list[Literal["exact_match"]] | None = setting(None, "exact_match: also answer each prompt and check it.")
+    ref_model_name_or_path: str | None = setting(None, "The reference for preference accuracy. By default a DPO run's own.")
+    output_dir: str = setting("outputs/evaluation", "Gets evaluation.json and evaluation_rows.jsonl (outputs/evaluation).")
+
+
+_CLASSES = (EvaluateArguments, UseArguments, DataArguments)
+_SHOWN = (
+    "model_name_or_path", "dataset_name", "dataset_eval_split", "max_eval_samples", "metrics", "max_new_tokens",
+    "ref_model_name_or_path", "max_length", "per_device_eval_batch_size", "columns", "chat_template", "dtype", "output_dir",
+)  # fmt: skip
+_HELP = f"""usage: recipes evaluate [--config FILE.yaml] [--name value ...]
+
+{__doc__}
+
+Example:
+  recipes evaluate --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct outputs/sft --dataset_name test.jsonl
+
+{describe_flags(_CLASSES, dict.fromkeys(_SHOWN))}
+
+--help-all lists the other data settings."""
+
+
+def _evaluate(options: EvaluateArguments, use: UseArguments, data: DataArguments) -> None:
+    if not options.model_name_or_path:
+        raise Refusal("Name one or more models with --model_name_or_path.")
+    # All that can be refused, for every model, before any weights load.
+    waiting = [_planned(Subject(name, use, data), options) for name in dict.fromkeys(options.model_name_or_path)]
+    folder = Path(options.output_dir).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Refusal(f"Can't write to {folder}: {error.strerror}. Choose another --output_dir.") from error
+    models: dict[str, Any] = {}
+    lines = []
+    while waiting:  # one at a time, so that each model's memory is free for the next
+        name, rows = _measured(*waiting.pop(0), wants_answers=bool(options.metrics))
+        metrics = {metric: estimate._asdict() for metric, estimate in figures(rows.results, use.seed).items()}
+        prompts = len({result["prompt_key"] for result in rows.results})
+        models[name] = {"metrics": metrics, "prompts": prompts, "data": {"source": rows.source, **rows.tally.summary()}}
+        lines += [json.dumps({"model": name, **r, "prompt_key": f"{r['prompt_key']:016x}"}) + "\n" for r in rows.results]
+        write_json(folder / "evaluation.json", {"format_version": FORMAT_VERSION, "models": models})
+        write_text(folder / "evaluation_rows.jsonl", "".join(lines))
+    say(f"\n{_table(models)}\n\nIn brackets, 95% intervals over prompts. Saved to {folder}")
+
+
+def _planned(subject: Subject, options: EvaluateArguments) -> tuple[Subject, Subject | None, Rows]:
+    rows = read_rows(subject)
+    say(f"{subject.name}\n" + describe({"eval": {"source": rows.source, **rows.tally.summary()}}))
+    if options.metrics and (subject.origin.is_reward_model or rows.is_documents):
+        raise Refusal("--metrics exact_match needs a language model, and rows with a prompt and an answer.")
+    compares = "chosen_ids" in rows.records[0] and not subject.origin.is_reward_model
+    if options.ref_model_name_or_path and not compares:
+        raise Refusal("--ref_model_name_or_path has no effect but on a language model and pairs. Leave it out.")
+    name = compares and (options.ref_model_name_or_path or subject.about.get("reference"))
+    if not name or name == subject.name:
+        return subject, None, rows
+    reference = Subject(name, dataclasses.replace(subject.use, model_revision=None), subject.data)
+    # Alike in precision, so that the margin holds no difference of rounding.
+    reference.use = dataclasses.replace(reference.use, dtype=subject.use.dtype or subject.about.get("base", {}).get("dtype"))
+    reference.tokenizer = subject.tokenizer
+    return subject, reference, rows
+
+
+def _measured(subject: Subject, reference: Subject | None, rows: Rows, wants_answers: bool) -> tuple[str, Rows]:
+    score_rows(subject, rows)
+    if wants_answers:
+        add_answers(subject, rows)
+    if reference:
+        del subject.scorer, subject.model
+        add_reference(reference, rows)
+    return subject.name, rows
+
+
+def _table(models: dict[str, Any]) -> str:
+    def cell(estimate: dict[str, float] | None) -> str:
+        return "{value:.3f} [{low:.3f}, {high:.3f}]".format(**estimate) if estimate else "-"
+
+    names = dict.fromkeys(metric for model in models.values() for metric in model["metrics"])
+    rows = [[name, *(cell(model["metrics"].get(name)) for model in models.values())] for name in names]
+    return table([["", *models], *rows, ["prompts", *(f"{model['prompts']:,}" for model in models.values())]])
+
+
+def main(argv: list[str] | None = None) -> None:
+    with command():
+        given = given_settings(_CLASSES, parse_flags(_CLASSES, argv, _HELP), "evaluate")
+        _evaluate(*(instantiate(cls, given) for cls in _CLASSES))
+
+
+if __name__ == "__main__":
+    main()

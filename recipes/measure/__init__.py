@@ -1,0 +1,1 @@
+"""What `recipes evaluate` and `recipes generate` are made of."""
