@@ -1,11 +1,13 @@
 """Time a recipe against TRL at its defaults and TRL tuned: each in its own process, on the same batches.
 
-    python benchmarks/speed.py dpo --data pairs.jsonl --batch_size 4
-    python benchmarks/speed.py sft --random_1b      # on a GPU; only the tokenizer is downloaded
+python benchmarks/speed.py dpo --data pairs.jsonl --batch_size 4
+python benchmarks/speed.py sft --random_1b      # on a GPU; only the tokenizer is downloaded
 """
 
 import argparse
+import contextlib
 import importlib
+import io
 import json
 import multiprocessing
 import random
@@ -86,7 +88,9 @@ def stock_trainer(args, folder, tuned):
     task = "SEQ_CLS" if args.recipe == "reward" else "CAUSAL_LM"
     lora = None if args.full else LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type=task)
     config = getattr(trl, f"{name}Config")(**settings)
-    return getattr(trl, f"{name}Trainer")(args.model, args=config, train_dataset=Dataset.from_list(rows), peft_config=lora)
+    return getattr(trl, f"{name}Trainer")(
+        args.model, args=config, train_dataset=Dataset.from_list(rows), peft_config=lora
+    )
 
 
 def measure(contender, args, folder):
@@ -101,7 +105,13 @@ def measure(contender, args, folder):
     start = now()
     loss = trainer.train().training_loss
     peak = torch.cuda.max_memory_allocated() if DEVICE == "cuda" else peak_resident_bytes()
-    return {"steps": timer.seconds, "before": timer.loop_start - start, "whole": now() - start, "peak": peak, "loss": loss}
+    return {
+        "steps": timer.seconds,
+        "before": timer.loop_start - start,
+        "whole": now() - start,
+        "peak": peak,
+        "loss": loss,
+    }
 
 
 def peak_resident_bytes():
@@ -128,9 +138,12 @@ def write_rows(args, folder):
     else:
         sides = {"prompt": ("user", 30, 300), "chosen": ("assistant", 30, 200), "rejected": ("assistant", 30, 200)}
         rows = [{k: [{"role": role, "content": text(*n)}] for k, (role, *n) in sides.items()} for _ in range(count)]
-    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows[: None if args.recipe == "clm" else count]))
+    (folder / "rows.jsonl").write_text(
+        "".join(json.dumps(row) + "\n" for row in rows[: None if args.recipe == "clm" else count])
+    )
     recipe = importlib.import_module(f"recipes.{args.recipe}").RECIPE
-    run(recipe, our_settings(args, folder), dry_run=True, dump_tokens=str(folder / "tokens.jsonl"))
+    with contextlib.redirect_stdout(io.StringIO()):
+        run(recipe, our_settings(args, folder), dry_run=True, dump_tokens=str(folder / "tokens.jsonl"))
     lines = (folder / "tokens.jsonl").read_text().splitlines(keepends=True)[:count]
     (folder / "tokens.jsonl").write_text("".join(lines))
     return [json.loads(line) for line in lines]
@@ -172,7 +185,9 @@ def matrix_rate():
 
 def save_random_1b(tokenizer_name, folder):
     shape = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
-    config = LlamaConfig(**shape, num_key_value_heads=8, vocab_size=128256, tie_word_embeddings=True, max_position_embeddings=8192)
+    config = LlamaConfig(
+        **shape, num_key_value_heads=8, vocab_size=128256, tie_word_embeddings=True, max_position_embeddings=8192
+    )
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     AutoTokenizer.from_pretrained(tokenizer_name).save_pretrained(folder)
     return str(folder)
@@ -183,7 +198,9 @@ def main():
     parser.add_argument("recipe", choices=("sft", "dpo", "reward", "clm"))
     parser.add_argument("--data", help="JSON Lines of chat pairs, or of text for clm; by default seeded synthetic rows")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--random_1b", action="store_true", help="random weights of a 1B Llama, with --model's tokenizer")
+    parser.add_argument(
+        "--random_1b", action="store_true", help="random weights of a 1B Llama, with --model's tokenizer"
+    )
     parser.add_argument("--full", action="store_true", help="train all weights, not LoRA of rank 16")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     for name, default in (("batch_size", 4), ("steps", 5), ("epochs", 1), ("max_length", 1536)):

@@ -120,7 +120,9 @@ class DivergenceGuard(TrainerCallback):
 
     on_epoch_end = on_step_end
 
-    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict, **_: Any) -> None:
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict, **_: Any
+    ) -> None:
         for name in ("loss", "eval_loss"):
             if not math.isfinite(logs.get(name, 0)):
                 raise _diverged(name, state.global_step)

@@ -38,7 +38,9 @@ class PerplexityCallback(MetricCallback):
 
         self._hook = kwargs["model"].register_forward_hook(watch, with_kwargs=True)
 
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         self.on_init_end(args, state, control, **kwargs)
         if (args.metric_for_best_model or "").endswith("perplexity"):
             args.greater_is_better = False  # Trainer assumes that of any name but "loss"

@@ -14,6 +14,7 @@ COMMANDS = {
     "merge": "turn an adapter into a standalone model",
     "push": "upload a finished run to the hub",
     "launch": "list and copy launcher configs and example settings",
+    "demo": "fine-tune a small model on the bundled sample",
 }
 
 

@@ -24,8 +24,12 @@ FORMAT_VERSION = 1
 class EvaluateArguments:
     model_name_or_path: list[str] | None = setting(None, "One or more models, adapters, runs or checkpoints.")
     metrics: list[Literal["exact_match"]] | None = setting(None, "exact_match: also answer each prompt and check it.")
-    ref_model_name_or_path: str | None = setting(None, "The reference for preference accuracy. By default a DPO run's own.")
-    output_dir: str = setting("outputs/evaluation", "Gets evaluation.json and evaluation_rows.jsonl (outputs/evaluation).")
+    ref_model_name_or_path: str | None = setting(
+        None, "The reference for preference accuracy. By default a DPO run's own."
+    )
+    output_dir: str = setting(
+        "outputs/evaluation", "Gets evaluation.json and evaluation_rows.jsonl (outputs/evaluation)."
+    )
 
 
 _CLASSES = (EvaluateArguments, UseArguments, DataArguments)
@@ -62,7 +66,9 @@ def _evaluate(options: EvaluateArguments, use: UseArguments, data: DataArguments
         metrics = {metric: estimate._asdict() for metric, estimate in figures(rows.results, use.seed).items()}
         prompts = len({result["prompt_key"] for result in rows.results})
         models[name] = {"metrics": metrics, "prompts": prompts, "data": {"source": rows.source, **rows.tally.summary()}}
-        lines += [json.dumps({"model": name, **r, "prompt_key": f"{r['prompt_key']:016x}"}) + "\n" for r in rows.results]
+        lines += [
+            json.dumps({"model": name, **r, "prompt_key": f"{r['prompt_key']:016x}"}) + "\n" for r in rows.results
+        ]
         write_json(folder / "evaluation.json", {"format_version": FORMAT_VERSION, "models": models})
         write_text(folder / "evaluation_rows.jsonl", "".join(lines))
     say(f"\n{_table(models)}\n\nIn brackets, 95% intervals over prompts. Saved to {folder}")
@@ -81,7 +87,9 @@ def _planned(subject: Subject, options: EvaluateArguments) -> tuple[Subject, Sub
         return subject, None, rows
     reference = Subject(name, dataclasses.replace(subject.use, model_revision=None), subject.data)
     # Alike in precision, so that the margin holds no difference of rounding.
-    reference.use = dataclasses.replace(reference.use, dtype=subject.use.dtype or subject.about.get("base", {}).get("dtype"))
+    reference.use = dataclasses.replace(
+        reference.use, dtype=subject.use.dtype or subject.about.get("base", {}).get("dtype")
+    )
     reference.tokenizer = subject.tokenizer
     return subject, reference, rows
 

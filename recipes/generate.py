@@ -25,7 +25,9 @@ class GenerateArguments:
     model_name_or_path: str | None = setting(None, "A model, an adapter, a run or a checkpoint.")
     prompt: list[str] | None = setting(None, "One or more prompts.")
     answer: list[str] | None = setting(None, "For a reward model: one or more answers to the one prompt.")
-    dataset_name: str | None = setting(None, "A file of rows as in training, with or without answers, or of one prompt a line.")
+    dataset_name: str | None = setting(
+        None, "A file of rows as in training, with or without answers, or of one prompt a line."
+    )
     dataset_eval_split: str = setting("train", "The split, in a folder or on the hub.")
     max_eval_samples: int | None = setting(None, "Read only the first N rows.")
     columns: dict | None = setting(None, "Columns that aren't recognised: prompt=question.")
@@ -83,7 +85,9 @@ def _examples(subject: Subject, options: GenerateArguments) -> Iterator[tuple[st
         rows = list(islice(source.rows(set(), recognise.is_known), options.max_eval_samples))
     else:
         answers = [{"completion": answer} for answer in options.answer or ()] or [{}]
-        rows = [Row("--prompt", {prompt_column: prompt, **answer}) for prompt in options.prompt or () for answer in answers]
+        rows = [
+            Row("--prompt", {prompt_column: prompt, **answer}) for prompt in options.prompt or () for answer in answers
+        ]
     for place, fields in rows:
         try:
             if isinstance(fields, BadRow):
@@ -109,7 +113,9 @@ def _answers(subject: Subject, examples: list[tuple[str, Example]], temperature:
             raise Refusal(f"{place}: the prompt has {len(prompts[-1]):,} tokens, which leaves the model nothing to do.")
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {}
     use = subject.use
-    answers = generate_answers(subject.model, subject.tokenizer, prompts, use.max_new_tokens, use.per_device_eval_batch_size, **sampling)
+    answers = generate_answers(
+        subject.model, subject.tokenizer, prompts, use.max_new_tokens, use.per_device_eval_batch_size, **sampling
+    )
     for (place, example), answer in zip(examples, answers, strict=True):
         yield {"row": place, "prompt": example.prompt, "answer": answer}
 
@@ -119,7 +125,9 @@ def _scores(subject: Subject, examples: list[tuple[str, Example]]) -> Iterator[d
     rows, results = [], []
     for (place, example), outcome in zip(examples, outcomes, strict=True):
         if not isinstance(outcome, Encoded):
-            raise Refusal(f"{place}: {outcome.reason + '. Raise --max_length' if isinstance(outcome, Dropped) else outcome}.")
+            raise Refusal(
+                f"{place}: {outcome.reason + '. Raise --max_length' if isinstance(outcome, Dropped) else outcome}."
+            )
         for answer, side in zip(example.answers, ("chosen_ids", "rejected_ids"), strict=False):
             rows.append(outcome.record["prompt_ids"] + outcome.record[side])
             results.append({"row": place, "prompt": example.prompt, "answer": answer, "cut": outcome.cut})
@@ -127,7 +135,9 @@ def _scores(subject: Subject, examples: list[tuple[str, Example]]) -> Iterator[d
 
 
 def _gist(value: Any) -> str:
-    text = " ".join((value[-1]["content"] if isinstance(value, list) and isinstance(value[-1], dict) else str(value)).split())
+    text = " ".join(
+        (value[-1]["content"] if isinstance(value, list) and isinstance(value[-1], dict) else str(value)).split()
+    )
     return text if len(text) <= 100 else text[:97] + "..."
 
 

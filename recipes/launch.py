@@ -11,11 +11,17 @@ def launch_files() -> dict[str, Path]:
     return {path.name: path for path in sorted(folder.rglob("*")) if path.is_file()}
 
 
-def main(argv: list[str] | None = None) -> None:
-    files = launch_files()
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("recipes launch", description=__doc__)
-    parser.add_argument("name", nargs="?", choices=files, metavar="NAME", help="the file to copy; none lists them")
+    parser.add_argument(
+        "name", nargs="?", choices=launch_files(), metavar="NAME", help="the file to copy; none lists them"
+    )
     parser.add_argument("destination", nargs="?", default=".", help="a folder or a new file (the working directory)")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> None:
+    files, parser = launch_files(), _parser()
     args = parser.parse_args(argv)
     if args.name is None:
         for name, path in files.items():

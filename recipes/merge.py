@@ -10,13 +10,19 @@ from trainers.merging import write_merged
 from trainers.origin import find_origin
 
 
-def main(argv: list[str] | None = None) -> None:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("recipes merge", description=__doc__)
     parser.add_argument("run_folder", help="a run folder, a checkpoint, or an adapter's hub id")
     parser.add_argument("--output_dir", required=True, help="a new folder")
-    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="float32 is exact")
+    parser.add_argument(
+        "--dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="float32 is exact"
+    )
     parser.add_argument("--trust_remote_code", action="store_true")
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
     with command():
         destination = Path(args.output_dir).expanduser()
         if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):

@@ -8,14 +8,20 @@ from recipes.run.hub import Publisher, push_result
 from trainers.errors import Refusal
 
 
-def main(argv: list[str] | None = None) -> None:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("recipes push", description=__doc__)
     parser.add_argument("run_folder")
     parser.add_argument("--hub_model_id", help="by default the run's own, or else the folder's name")
     parser.add_argument("--hub_revision", help="the branch")
-    parser.add_argument("--hub_private_repo", choices=("true", "false"), type=str.lower, help="for a new repository (true)")
+    parser.add_argument(
+        "--hub_private_repo", choices=("true", "false"), type=str.lower, help="for a new repository (true)"
+    )
     parser.add_argument("--hub_token", help="by default HF_TOKEN, or the token of `hf auth login`")
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
     with command():
         folder = RunFolder(args.run_folder)
         with folder.claimed():

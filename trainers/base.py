@@ -64,9 +64,8 @@ class RecipeTrainer(Trainer):
         if obstacle is None:
             autocast = bool(self.accelerator.native_amp)
             self.compact = CompactPath(self.model, self.head_statistics, autocast)
-            is_exact = not autocast and all(p.dtype == torch.float32 for p in self.model.parameters())
             with self.accelerator.autocast():
-                obstacle = observed_obstacle(self.compact, model, is_exact)
+                obstacle = observed_obstacle(self.compact, model, autocast)
         if obstacle is not None:
             self.compact = None
             report_obstacle(obstacle, self._compact_mode)

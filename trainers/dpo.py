@@ -46,7 +46,9 @@ class ReferenceTable:
     @staticmethod
     def keys(batch: Batch) -> list[int]:
         marked = (2 * batch["input_ids"] + batch["completion_mask"]).cpu().numpy()
-        rows = [row[:length].tobytes() for row, length in zip(marked, batch["attention_mask"].sum(1).tolist(), strict=True)]
+        rows = [
+            row[:length].tobytes() for row, length in zip(marked, batch["attention_mask"].sum(1).tolist(), strict=True)
+        ]
         half = len(rows) // 2
         return [xxhash.xxh3_64_intdigest(rows[i] + b"|" + rows[half + i]) >> 1 for i in range(half)]
 
@@ -74,7 +76,13 @@ class DPORecipeTrainer(PairTrainer, DPOTrainer):
             self.model._ddp_params_and_buffers_to_ignore = names
         if args.precompute_ref_log_probs:
             # TRL's digest of the reference's weights, and what else decides the values.
-            key = (_FORMAT_VERSION, self._precompute_model_hash, args.mixed_precision, args.ld_alpha, bool(self.compact))
+            key = (
+                _FORMAT_VERSION,
+                self._precompute_model_hash,
+                args.mixed_precision,
+                args.ld_alpha,
+                bool(self.compact),
+            )
             folder = Path(args.output_dir, REFERENCE_FOLDER)
             for training, split in ((True, "train"), (False, "eval")):
                 name = f"{split}-{xxhash.xxh3_64_hexdigest(repr(key).encode())}.safetensors"
@@ -144,7 +152,9 @@ class DPORecipeTrainer(PairTrainer, DPOTrainer):
         elif self._has_reference:
             chosen, rejected = self._reference_log_probs(inputs)
         else:
-            raise RunFailure("The reference is gone once training starts. Give all eval data when building the trainer.")
+            raise RunFailure(
+                "The reference is gone once training starts. Give all eval data when building the trainer."
+            )
         inputs = {**inputs, "ref_chosen_logps": chosen, "ref_rejected_logps": rejected}
         return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 

@@ -19,9 +19,7 @@ from trainers.tokenizer import load_tokenizer
 _PROBE = "A train leaves at 9 and arrives at 11. How long is the journey? It takes 11 - 9 = 2 hours."
 
 
-def write_merged(
-    origin: Origin, destination: Path, trained_with: ModelConfig, dtype: str = "float32"
-) -> float:
+def write_merged(origin: Origin, destination: Path, trained_with: ModelConfig, dtype: str = "float32") -> float:
     """Save a standalone model, and return the largest difference between its outputs and the adapter's on a probe.
 
     An adapter learns to suit the rounded weights that it was trained on. So the base is loaded as it was then, and a
@@ -50,8 +48,10 @@ def write_merged(
             shutil.copyfile(about, written / "recipe.json")
         written.replace(destination)
     outputs = "score" if origin.is_reward_model else "logits"
-    say(f"Merged into {destination}. On a probe text its {outputs} and the adapter's differ by at most {difference:.2g} "
-        f"(the largest is {float(expected.abs().max()):.3g}).")
+    say(
+        f"Merged into {destination}. On a probe text its {outputs} and the adapter's differ by at most {difference:.2g} "
+        f"(the largest is {float(expected.abs().max()):.3g})."
+    )
     return difference
 
 

@@ -106,7 +106,12 @@ def _load_pretrained(
 def _with_adapter(model: PreTrainedModel, origin: Origin, scores: bool) -> PeftModel:
     if scores == origin.is_reward_model:
         return PeftModel.from_pretrained(
-            model, origin.name, config=copy.deepcopy(origin.adapter), revision=origin.revision, cache_dir=origin.cache_dir, is_trainable=not origin.adapter.is_prompt_learning
+            model,
+            origin.name,
+            config=copy.deepcopy(origin.adapter),
+            revision=origin.revision,
+            cache_dir=origin.cache_dir,
+            is_trainable=not origin.adapter.is_prompt_learning,
         )
     # An adapter made for the other kind of head: all but that head carries over.
     config = copy.deepcopy(origin.adapter)

@@ -9,7 +9,13 @@ import torch
 import xxhash
 from huggingface_hub import try_to_load_from_cache
 from peft import PeftConfig
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.utils import cached_file
 
 from trainers.errors import Refusal
@@ -65,7 +71,9 @@ def auto_class(scores: bool) -> type:
     return AutoModelForSequenceClassification if scores else AutoModelForCausalLM
 
 
-def find_origin(name: str, revision: str | None = None, trust_remote_code: bool = False, cache_dir: str | None = None) -> Origin:
+def find_origin(
+    name: str, revision: str | None = None, trust_remote_code: bool = False, cache_dir: str | None = None
+) -> Origin:
     path = Path(name).expanduser()
     if path.is_dir():
         name = str(path.resolve())  # an adapter records its base, and must find it from any working directory
@@ -76,7 +84,9 @@ def find_origin(name: str, revision: str | None = None, trust_remote_code: bool 
         if _find(name, "adapter_config.json", revision, cache_dir):
             adapter = PeftConfig.from_pretrained(name, revision=revision, cache_dir=cache_dir)
             base, base_revision = adapter.base_model_name_or_path, adapter.revision
-        config = AutoConfig.from_pretrained(base, revision=base_revision, cache_dir=cache_dir, trust_remote_code=trust_remote_code)
+        config = AutoConfig.from_pretrained(
+            base, revision=base_revision, cache_dir=cache_dir, trust_remote_code=trust_remote_code
+        )
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
             raise Refusal(f"{base} comes with its own code. Read it, then pass --trust_remote_code.") from error
@@ -104,7 +114,9 @@ def digest_files(paths: Iterable[Path], samples: int | None = None) -> str:
 
 
 def _find(name: str, filename: str, revision: str | None, cache_dir: str | None) -> str | None:
-    return cached_file(name, filename, revision=revision, cache_dir=cache_dir, _raise_exceptions_for_missing_entries=False)
+    return cached_file(
+        name, filename, revision=revision, cache_dir=cache_dir, _raise_exceptions_for_missing_entries=False
+    )
 
 
 def _identity(name: str, revision: str | None, cache_dir: str | None) -> str:

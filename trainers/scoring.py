@@ -21,7 +21,9 @@ class Scorer:
     def __init__(self, model: PreTrainedModel | PeftModel, pad_id: int, batch_size: int, scores: bool) -> None:
         self.model, self.pad_id, self.batch_size = model.eval(), pad_id, batch_size
         if not scores:
-            add_fused_lm_head(model.get_base_model() if isinstance(model, PeftModel) else model, outputs=("log_probs", *_STATISTICS))
+            add_fused_lm_head(
+                model.get_base_model() if isinstance(model, PeftModel) else model, outputs=("log_probs", *_STATISTICS)
+            )
         self._path = None
         if model_obstacle(model) is None:
             path = CompactPath(model, () if scores else _STATISTICS, autocast=False)

@@ -31,7 +31,9 @@ def load_tokenizer(
     if origin.adapter is not None and not origin.file("tokenizer_config.json"):
         name, revision = origin.base, origin.base_revision
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, cache_dir=origin.cache_dir, trust_remote_code=origin.trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, revision=revision, cache_dir=origin.cache_dir, trust_remote_code=origin.trust_remote_code
+        )
     except (OSError, ValueError) as error:
         raise Refusal(f"Can't load the tokenizer of {name}: {str(error).splitlines()[0]}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):

@@ -55,7 +55,9 @@ def masked_normalize(
     return torch.where(mask.bool(), tensor, 0).sum(dim) / normalize_constant
 
 
-def normalized_loss(log_probs: torch.Tensor, mask: torch.Tensor, normalize_constant: float, rows: float) -> torch.Tensor:
+def normalized_loss(
+    log_probs: torch.Tensor, mask: torch.Tensor, normalize_constant: float, rows: float
+) -> torch.Tensor:
     """Minus each row's masked sum over the constant, averaged over the `rows` of a whole optimizer step."""
     return -masked_normalize(log_probs, mask, normalize_constant=normalize_constant) / rows
 

@@ -105,7 +105,9 @@ def _read_yaml(path: Path, command: str) -> dict[str, Any]:
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}" if mark else ""
-        raise Refusal(f"{path}{place}: not valid YAML ({getattr(error, 'problem', error)}). Correct it there.") from error
+        raise Refusal(
+            f"{path}{place}: not valid YAML ({getattr(error, 'problem', error)}). Correct it there."
+        ) from error
     if not isinstance(values, dict):
         raise Refusal(f"{path} must hold one `name: value` line for each setting.")
     if values.pop("format_version", FORMAT_VERSION) != FORMAT_VERSION:
@@ -113,7 +115,9 @@ def _read_yaml(path: Path, command: str) -> dict[str, Any]:
     if (recipe := values.pop("recipe", command)) != command:
         raise Refusal(f"{path} holds settings of the {recipe} recipe. Run `recipes {recipe} --config {path}`.")
     if "env" in values:
-        raise Refusal(f"{path}: `env` is not applied, as the libraries have read theirs by now. Export it in the shell.")
+        raise Refusal(
+            f"{path}: `env` is not applied, as the libraries have read theirs by now. Export it in the shell."
+        )
     return values
 
 

@@ -51,7 +51,9 @@ def refuse_unavailable(values: Mapping[str, Any], device: str) -> None:
             "FSDP needs GPUs and a launcher (accelerate launch or torchrun); here nothing would be sharded. "
             "Leave FSDP out, or check the settings with --dry_run."
         )
-    if device == "cpu" and (values.get("deepspeed") or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"):
+    if device == "cpu" and (
+        values.get("deepspeed") or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
+    ):
         raise Refusal("DeepSpeed needs GPUs. Leave it out, or check the settings with --dry_run.")
     if device == "cpu" and values.get("fp16"):
         raise Refusal("--fp16 needs a GPU. Leave it out, and the precision is picked for this machine.")

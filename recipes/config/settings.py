@@ -75,7 +75,9 @@ class Settings:
         usual = {name: defaults[name] for name in _ALWAYS_RECORDED if name in defaults and not is_idle(name, self.get)}
         if self.get("max_steps") > 0:
             del usual["num_train_epochs"]
-        return _plain({name: value for name, value in (self.values | usual | self.values).items() if name not in _MOMENTARY})
+        return _plain(
+            {name: value for name, value in (self.values | usual | self.values).items() if name not in _MOMENTARY}
+        )
 
     def to_yaml(self) -> str:
         head = {"format_version": FORMAT_VERSION, "recipe": self.recipe.name}

@@ -52,7 +52,10 @@ def _mixer(value: Any) -> dict[str, Any]:
 
 def _splits(value: Any) -> dict[str, Any]:
     names = coerce("dataset_splits", value, list[str])
-    by_use = {"train": [name for name in names if "train" in name], "eval": [name for name in names if "train" not in name]}
+    by_use = {
+        "train": [name for name in names if "train" in name],
+        "eval": [name for name in names if "train" not in name],
+    }
     return {f"dataset_{use}_split": "+".join(splits) for use, splits in by_use.items() if splits}
 
 
@@ -101,7 +104,8 @@ SPELLINGS = {old: _renamed(new) for new, olds in _RENAMED.items() for old in old
         "--activation_checkpointing, reversed", lambda off: {"activation_checkpointing": not _is_on(off)}
     ),
     "gradient_checkpointing_use_reentrant": Spelling(
-        "--activation_checkpointing_kwargs", lambda on: {"activation_checkpointing_kwargs": {"use_reentrant": _is_on(on)}}
+        "--activation_checkpointing_kwargs",
+        lambda on: {"activation_checkpointing_kwargs": {"use_reentrant": _is_on(on)}},
     ),
     "fsdp_transformer_layer_cls_to_wrap": Spelling(
         "--fsdp_config", lambda name: {"fsdp_config": {"transformer_layer_cls_to_wrap": str(name).split(",")}}
@@ -116,7 +120,11 @@ SPELLINGS = {old: _renamed(new) for new, olds in _RENAMED.items() for old in old
     ),
     "mixed_precision": _one_of(
         "--bf16 or --fp16",
-        {"bf16": {"bf16": True}, "fp16": {"fp16": True}, **{off: {"bf16": False, "fp16": False} for off in ("no", "none")}},
+        {
+            "bf16": {"bf16": True},
+            "fp16": {"fp16": True},
+            **{off: {"bf16": False, "fp16": False} for off in ("no", "none")},
+        },
     ),
     "peft_mode": _one_of("--use_peft, which is always LoRA", {"lora": {}}),
     "config_name": Spelling(

@@ -31,9 +31,13 @@ class ChatFormat:
 
     def render(self, messages: list[Message], kwargs: dict[str, Any], prompting: bool = False) -> str:
         try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompting, **kwargs)
+            return self.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=prompting, **kwargs
+            )
         except (TemplateError, TypeError, ValueError, LookupError) as error:
-            raise BadRow(f"the chat template refuses these messages ({error}). Change them or --chat_template") from None
+            raise BadRow(
+                f"the chat template refuses these messages ({error}). Change them or --chat_template"
+            ) from None
 
     def fitted(self, example: Example, notes: set[str]) -> Example:
         """`example` with whatever the template would leave out or refuse written as plain text."""
@@ -42,7 +46,9 @@ class ChatFormat:
             notes.add("the chat template has no place for tools: they are listed as JSON in the system message")
             kwargs = dict(kwargs)
             listing = "Tools:\n" + "\n".join(_json(tool.get("function", tool)) for tool in kwargs.pop("tools"))
-            system, rest = (prompt[0]["content"] + "\n\n", prompt[1:]) if prompt[0]["role"] == "system" else ("", prompt)
+            system, rest = (
+                (prompt[0]["content"] + "\n\n", prompt[1:]) if prompt[0]["role"] == "system" else ("", prompt)
+            )
             prompt = [{"role": "system", "content": system + listing}, *rest]
         if not self._has_system and len(prompt) > 1 and prompt[0]["role"] == "system":
             notes.add("the chat template has no system role: that text opens the first user turn")

@@ -65,7 +65,9 @@ class WindowDataset(torch.utils.data.Dataset, TrainerCallback):
             else:
                 tally.keep(self.names[index], "token arrays", Encoded(record, len(document)))
         tally.examples = len(self)
-        tally.notes.add(f"{int(self.ids_left_out):,} ids beyond the vocabulary were left out of these {tally.read:,} documents")
+        tally.notes.add(
+            f"{int(self.ids_left_out):,} ids beyond the vocabulary were left out of these {tally.read:,} documents"
+        )
         self.ids_left_out.zero_()
         return tally, digest([self.names, contents])
 
@@ -74,7 +76,9 @@ class WindowDataset(torch.utils.data.Dataset, TrainerCallback):
         try:
             document = np.load(path, mmap_mode="r", allow_pickle=False)
         except (OSError, ValueError, EOFError) as error:
-            raise Refusal(f"{path} is not a plain array ({str(error).partition('.')[0]}). Save the ids with numpy.save.") from error
+            raise Refusal(
+                f"{path} is not a plain array ({str(error).partition('.')[0]}). Save the ids with numpy.save."
+            ) from error
         if not isinstance(document, np.ndarray) or document.dtype.kind not in "iu" or document.squeeze().ndim > 1:
             raise Refusal(f"{path} is not one row of whole numbers. Save each document's token ids as such a row.")
         return document.reshape(-1)

@@ -78,7 +78,9 @@ class Encoder:
             tokens = [self._started(ids, example.is_chat) for ids in bare]
             if spans:
                 added = len(tokens[0]) - len(bare[0])
-                spans = [(start + added, stop + added) for start, stop in self._token_spans(batch, place, own[0], spans)]
+                spans = [
+                    (start + added, stop + added) for start, stop in self._token_spans(batch, place, own[0], spans)
+                ]
             outcomes.append(self.finish(example, tokens, spans))
             place += len(own)
         return outcomes
@@ -120,7 +122,9 @@ class Encoder:
         for ids in (example.prompt, *example.answers, labels):
             if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
                 wrong = min(ids) if min(ids) < 0 else max(ids)
-                raise BadRow(f"the id {wrong} is outside the model's {self.vocab_size:,} tokens. Tokenise it for this model")
+                raise BadRow(
+                    f"the id {wrong} is outside the model's {self.vocab_size:,} tokens. Tokenise it for this model"
+                )
         return [], []
 
 

@@ -66,8 +66,11 @@ def _is_line_based(path: str) -> bool:
     if start and start[0].startswith("["):
         return len(start) == 2 and start[0].endswith("]") and start[1].startswith("[")
     # A whole object on either line: the other may be the broken one.
-    return not start or not start[0].startswith("{") or not start[0].endswith(("{", "[")) and (
-        len(start) == 1 or any(line.startswith("{") and line.endswith("}") for line in start)
+    return (
+        not start
+        or not start[0].startswith("{")
+        or (not start[0].endswith(("{", "["))
+        and (len(start) == 1 or any(line.startswith("{") and line.endswith("}") for line in start)))
     )
 
 
@@ -131,7 +134,9 @@ def _checked(value: Any, text: str) -> Any:
     if text.count("{") + text.count("[") > MAX_DEPTH:
         level = [value]
         for _ in range(MAX_DEPTH):
-            children = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+            children = (
+                item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+            )
             level = [child for group in children for child in group if isinstance(child, dict | list)]
         if level:
             raise BadRow(_TOO_DEEP)
@@ -141,5 +146,7 @@ def _checked(value: Any, text: str) -> Any:
 
 
 def _invalid(error: ValueError) -> str:
-    detail = f"{error.msg.removesuffix(' at')} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+    detail = (
+        f"{error.msg.removesuffix(' at')} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+    )
     return f"not valid JSON ({detail}). Correct it there"

@@ -56,15 +56,24 @@ class Data:
             if isinstance(split.rows, RowStream):
                 tally, extras = split.rows.latest.tally, {"partial": split.rows.latest.pass_number == 0}
             elif isinstance(split.rows, WindowDataset):
-                extras = {"partial": tally.read < len(split.rows), "ids_left_out_since_start": int(split.rows.ids_left_out)}
+                extras = {
+                    "partial": tally.read < len(split.rows),
+                    "ids_left_out_since_start": int(split.rows.ids_left_out),
+                }
             report[name] = {"source": split.source, **tally.summary(), **extras}
         if self.train and self.eval:
-            shared = self.stream.latest.shared_keys if self.stream else np.intersect1d(self.train.prompt_keys, self.eval.prompt_keys)
+            shared = (
+                self.stream.latest.shared_keys
+                if self.stream
+                else np.intersect1d(self.train.prompt_keys, self.eval.prompt_keys)
+            )
             report["shared_prompts"] = len(shared)
         return report
 
 
-def make_encoder(kind: type[Encoder], settings: Settings, tokenizer: PreTrainedTokenizerBase, vocab_size: int) -> Encoder:
+def make_encoder(
+    kind: type[Encoder], settings: Settings, tokenizer: PreTrainedTokenizerBase, vocab_size: int
+) -> Encoder:
     options = {f.name: value for f in fields(kind)[2:] if (value := settings.get(f.name)) is not None}
     if settings.get("packing") and settings.get("packing_strategy") == "bfd_split":
         del options["max_length"]  # the packer splits long rows, so they stay whole
@@ -72,11 +81,10 @@ def make_encoder(kind: type[Encoder], settings: Settings, tokenizer: PreTrainedT
 
 
 def make_recogniser(settings: Settings, tokenizer: PreTrainedTokenizerBase, pairs: bool) -> Recogniser:
-    by_choice = {"none": "never", "auto": "questions" if tokenizer.chat_template else "roles"}
     columns = dict(settings.data.columns or {})
     if (text_column := settings.get("dataset_text_field") or "text") != "text":
         columns["text"] = text_column
-    return Recogniser(columns, pairs, by_choice.get(settings.data.chat_template, "always"))
+    return Recogniser(columns, pairs, settings.data.chat_template, bool(tokenizer.chat_template))
 
 
 def load_data(settings: Settings, encoder: Encoder) -> Data:
@@ -95,7 +103,9 @@ def load_data(settings: Settings, encoder: Encoder) -> Data:
 
     train = held = None
     if eval_rows and settings.evaluates is not False:
-        held = prepared("eval", eval_rows, _for_split(replace(encoder, max_length=training.max_length), settings, "eval"))
+        held = prepared(
+            "eval", eval_rows, _for_split(replace(encoder, max_length=training.max_length), settings, "eval")
+        )
     encoder = _for_split(encoder, settings, "train")
     if train_rows and settings.trains and args.streaming and training.max_steps > 0:
         stream = RowStream(
@@ -149,13 +159,22 @@ def _load_corpus(settings: Settings, encoder: Encoder, lists: dict, seed: int) -
     args = settings.data
     if not isinstance(encoder, DocumentEncoder):
         raise Refusal(f"{args.dataset_name} is a tokenised corpus, which only the clm recipe trains on.")
-    others = ("streaming", "eval_fraction", "eval_dataset_name", "columns", "min_train_seq_length", "min_eval_seq_length")
+    others = (
+        "streaming",
+        "eval_fraction",
+        "eval_dataset_name",
+        "columns",
+        "min_train_seq_length",
+        "min_eval_seq_length",
+    )
     if name := next((name for name in others if settings.get(name)), None):
         raise Refusal(f"--{name} has no effect on a tokenised corpus, whose rows are those of Train.csv and Eval.csv.")
     splits = {}
     for name, is_wanted in (("train", settings.trains), ("eval", settings.evaluates or settings.finds_eval_split)):
         if is_wanted and name in lists:
-            windows = WindowDataset(lists[name], encoder.limit, encoder.vocab_size, seed, settings.get(f"max_{name}_samples"))
+            windows = WindowDataset(
+                lists[name], encoder.limit, encoder.vocab_size, seed, settings.get(f"max_{name}_samples")
+            )
             tally, identity = windows.survey()
             tally.check(name, args.max_dropped_fraction)
             splits[name] = Split(str(lists[name]), windows, tally, identity, windows)

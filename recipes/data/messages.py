@@ -74,8 +74,14 @@ def _message(item: Any, field: str) -> Message:
         calls = [_as_function(call) for call in (called if isinstance(called, list) else [called])]
         content = content if "function_call" in item else None
     if calls:
-        functions = [call.get("function", call) for call in calls if isinstance(call, dict)] if isinstance(calls, list) else []
-        if not functions or len(functions) < len(calls) or not all(isinstance(f, dict) and "name" in f for f in functions):
+        functions = (
+            [call.get("function", call) for call in calls if isinstance(call, dict)] if isinstance(calls, list) else []
+        )
+        if (
+            not functions
+            or len(functions) < len(calls)
+            or not all(isinstance(f, dict) and "name" in f for f in functions)
+        ):
             raise BadRow(f"field {field} has a tool call without a name. Give each call a name and arguments")
         message["tool_calls"] = calls
     if isinstance(content, list):

@@ -44,7 +44,9 @@ def prepare(
 ) -> Prepared:
     source_code = digest_files(sorted(Path(__file__).parent.glob("*.py")))
     labels = [source.labels() for source in selection.sources]  # the report names them
-    key = digest([selection.identity(), encoder_identity(encoder), skip_bad_rows, labels, source_code, transformers.__version__])
+    key = digest(
+        [selection.identity(), encoder_identity(encoder), skip_bad_rows, labels, source_code, transformers.__version__]
+    )
     folder = Path(cache_dir or datasets.config.HF_DATASETS_CACHE).expanduser() / "finetune-recipes" / key
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -56,7 +58,9 @@ def prepare(
                 _write(folder, selection, encoder, skip_bad_rows, workers)
                 return _load(folder)
     except OSError as error:
-        raise RunFailure(f"Can't write tokenised data to {folder.parent}: {error}. Choose another --cache_dir.") from error
+        raise RunFailure(
+            f"Can't write tokenised data to {folder.parent}: {error}. Choose another --cache_dir."
+        ) from error
 
 
 def digest(value: Any) -> str:
@@ -67,7 +71,11 @@ def encoder_identity(encoder: Encoder) -> list[Any]:
     tokenizer = encoder.tokenizer
     vocabulary = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
     options = {field.name: getattr(encoder, field.name) for field in fields(encoder)[1:]}
-    return [type(encoder).__name__, options, digest([vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map])]
+    return [
+        type(encoder).__name__,
+        options,
+        digest([vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map]),
+    ]
 
 
 def chunks(items: Iterable[Item]) -> Iterator[list[Item]]:
@@ -78,7 +86,9 @@ def chunks(items: Iterable[Item]) -> Iterator[list[Item]]:
         chunk.append(item)
         if isinstance(item.example, Example):
             parts = [item.example.prompt, *item.example.answers]
-            size += sum(len(m["content"]) for part in parts for m in part) if item.example.is_chat else sum(map(len, parts))
+            size += (
+                sum(len(m["content"]) for part in parts for m in part) if item.example.is_chat else sum(map(len, parts))
+            )
         if len(chunk) == CHUNK_ROWS or size > _CHUNK_CHARACTERS:
             yield chunk
             chunk, size = [], 0
@@ -111,7 +121,14 @@ def _write(folder: Path, selection: Selection, encoder: Encoder, skip_bad_rows: 
     tally, keys, token_digest = Tally(), array("Q"), xxhash.xxh3_128()
 
     def records() -> Iterator[Record]:
-        items = tqdm(selection.items(tally.notes), "tokenising", unit=" rows", leave=False, delay=1, disable=not is_main_process())
+        items = tqdm(
+            selection.items(tally.notes),
+            "tokenising",
+            unit=" rows",
+            leave=False,
+            delay=1,
+            disable=not is_main_process(),
+        )
         for chunk, encoded in _encoded_chunks(encoder, chunks(items), workers):
             for record, key in kept_rows(chunk, encoded, tally, skip_bad_rows):
                 keys.append(key)

@@ -48,7 +48,15 @@ def read_file(path: str, name: str, notes: set[str], is_known: IsKnown) -> Itera
                         yield Row(f"{name}, line {number}", fields)
             case _:
                 raise Refusal(f"{name}: unknown kind of file. Save it as one of {', '.join(FORMATS)}.")
-    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException) as error:
+    except (
+        OSError,
+        EOFError,
+        UnicodeError,
+        zlib.error,
+        lzma.LZMAError,
+        zipfile.BadZipFile,
+        pa.ArrowException,
+    ) as error:
         raise Refusal(f"Can't read {name}: {error}. Is the file whole, and of the kind that its name says?") from error
 
 

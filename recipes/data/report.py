@@ -66,7 +66,11 @@ class Tally:
         if self.kept and lost <= max_dropped_fraction * self.read:
             return
         reason = max(self.dropped, key=lambda name: self.dropped[name]["count"])
-        remedy = f"The first is {self.first_bad_row} Correct them" if reason == BAD_ROW else _REMEDIES.get(reason, "Correct them")
+        remedy = (
+            f"The first is {self.first_bad_row} Correct them"
+            if reason == BAD_ROW
+            else _REMEDIES.get(reason, "Correct them")
+        )
         allow = f", or allow it with --max_dropped_fraction {-(-100 * lost // self.read) / 100:g}" if self.kept else ""
         reasons = "\n".join(_reason_lines("dropped", self.dropped))
         raise Refusal(f"{lost:,} of {self.read:,} {split} rows would be dropped:\n{reasons}\n{remedy}{allow}.")

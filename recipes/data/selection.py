@@ -39,7 +39,10 @@ class Selection:
 
     @property
     def label(self) -> str:
-        names = [s.collection.name + f" ({s.split})" * (s.split != "train" or len(s.collection.splits) > 1) for s in self.sources]
+        names = [
+            s.collection.name + f" ({s.split})" * (s.split != "train" or len(s.collection.splits) > 1)
+            for s in self.sources
+        ]
         return " + ".join(names) + ", held out by prompt" * self.takes_held_out
 
     def identity(self) -> list[Any]:
@@ -60,7 +63,9 @@ class Selection:
         rows = chain.from_iterable(zip_longest(*parts) if self.streaming or self.limit else parts)
         for row in filter(None, rows):
             try:
-                yield Item(row.place, row.fields if isinstance(row.fields, BadRow) else self.recogniser(row.fields, notes))
+                yield Item(
+                    row.place, row.fields if isinstance(row.fields, BadRow) else self.recogniser(row.fields, notes)
+                )
             except BadRow as error:
                 yield Item(row.place, error)
 
@@ -82,7 +87,9 @@ class Selection:
         return self._sampled(rows, int(whole), part, None if self.streaming else self._sizes[index], draw)
 
     @staticmethod
-    def _sampled(rows: Iterator[Row], times: int, share: float, size: int | None, draw: random.Random) -> Iterator[Row | None]:
+    def _sampled(
+        rows: Iterator[Row], times: int, share: float, size: int | None, draw: random.Random
+    ) -> Iterator[Row | None]:
         wanted = int(size * share + 1e-9) if size else 0
         for seen, row in enumerate(rows):
             # With the size known, this draws exactly `wanted` rows in one pass.
@@ -124,7 +131,9 @@ def select(
     seed = mixture.pop("seed", seed)
     fraction = mixture.pop("test_split_size", None) or args.eval_fraction
     if mixture or (args.dataset_mixture is not None and not parts):
-        raise Refusal("dataset_mixture takes a list `datasets`, and may have `seed` and `test_split_size`. Nothing else.")
+        raise Refusal(
+            "dataset_mixture takes a list `datasets`, and may have `seed` and `test_split_size`. Nothing else."
+        )
     if parts:
         sources = [_part(part, args.dataset_train_split, common) for part in parts]
         if len({source.fraction is None for source in sources}) > 1:
@@ -141,13 +150,19 @@ def select(
     collections = [source.collection for source in sources]
     if args.eval_dataset_name:
         is_same = args.eval_dataset_name == args.dataset_name or not args.dataset_name
-        collections = [find_collection(args.eval_dataset_name, args.eval_dataset_config or (args.dataset_config if is_same else None))]
+        collections = [
+            find_collection(
+                args.eval_dataset_name, args.eval_dataset_config or (args.dataset_config if is_same else None)
+            )
+        ]
     split = args.dataset_eval_split
     if args.eval_dataset_name and set(collections[0].splits) == {"train"} and split in EVAL_SPLITS:
         split = "train"  # a file is its own only split
     if split is None and (args.eval_dataset_name or (finds_eval_split and not parts)):
         usable = [name for name in EVAL_SPLITS if args.eval_dataset_name or name not in args.dataset_train_split]
-        split = next((name for name in usable if name in collections[0].splits), "train" if args.eval_dataset_name else None)
+        split = next(
+            (name for name in usable if name in collections[0].splits), "train" if args.eval_dataset_name else None
+        )
     held = [Source(collection, split, **common) for collection in collections] if split else []
     return train if sources else None, Selection(held, recogniser, seed, args.streaming, limit) if held else None
 
@@ -160,5 +175,7 @@ def _part(part: Any, default_split: str, common: dict[str, Any]) -> Source:
     shares = {key: part[key] for key in ("weight", "fraction") if part.get(key) is not None}
     if len(shares) > 1 or not all(isinstance(share, int | float) and share >= 0 for share in shares.values()):
         raise Refusal(f"The mixture's {name} takes either a `weight` or a `fraction`, as a number from 0 up.")
-    collection = find_collection(name, part.get("name") or part.get("config"), part.get("data_dir"), part.get("data_files"))
+    collection = find_collection(
+        name, part.get("name") or part.get("config"), part.get("data_dir"), part.get("data_files")
+    )
     return Source(collection, part.get("split") or default_split, keep_columns=part.get("columns"), **shares, **common)

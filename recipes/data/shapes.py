@@ -54,23 +54,29 @@ def normalised(column: str) -> str:
 
 
 class Recogniser:
-    """`templating` is "never", "roles" (only messages), "questions" (those and question-like columns) or "always"."""
-
-    def __init__(self, columns: dict[str, str], pairs: bool, templating: str) -> None:
+    def __init__(self, columns: dict[str, str], pairs: bool, chat_template: str, has_template: bool) -> None:
         self.columns = {}
         for name, column in columns.items():
             field = name if name in FIELDS else next((f for f, names in FIELDS.items() if name in names), None)
             if field is None:
                 raise Refusal(f"--columns: {name!r} is not a field. Write FIELD=YOUR_COLUMN, with {', '.join(FIELDS)}.")
             self.columns[field] = normalised(column)
-        self.pairs, self.templating = pairs, templating
+        self.pairs = pairs
+        # What goes through the template: nothing, rows with roles, those and question-like columns, or everything.
+        by_choice = {"none": "never", "auto": "questions" if has_template else "roles"}
+        self.templating = by_choice.get(chat_template, "always")
         self.asks_questions = bool({"question", "instruction"} & columns.keys())
         self._matches: dict[tuple[str, ...], dict[str, str] | None] = {}
 
     def is_known(self, column: str) -> bool:
         return normalised(column) in _KNOWN or normalised(column) in self.columns.values()
 
-    def __call__(self, row: dict[str, Any], notes: set[str]) -> Example | Dropped:
+    def fits(self, row: dict[str, Any]) -> bool:
+        return self._match(tuple(row)) is not None
+
+    def __call__(self, row: dict[str, Any], notes: set[str], needs_answer: bool = True) -> Example | Dropped:
+        if not needs_answer and not self.fits(row):
+            row = row | {"completion": ""}
         # A table of mixed shapes has nulls where another shape's columns are, so filled columns are tried first.
         found = self._match(tuple(key for key, value in row.items() if value is not None)) or self._match(tuple(row))
         if found is None:
@@ -83,6 +89,8 @@ class Recogniser:
             example = _tokenised(shape, values, found)
         else:
             example = self._example(shape, values, found)
+        if not needs_answer:
+            return _up_to_last_answer(example)
         if len(example.answers) == 2 and not self.pairs:
             notes.add("the rows are pairs: their chosen side is used")
             del example.answers[1]
@@ -167,7 +175,11 @@ def _turn(role: str, content: str) -> Message:
 def _history(pairs: Any) -> list[Message]:
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise BadRow("field history is not a list of [question, answer] pairs. Write it as one")
-    return [_turn(role, as_text(text, "history")) for pair in pairs for role, text in zip(("user", "assistant"), pair, strict=True)]
+    return [
+        _turn(role, as_text(text, "history"))
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
 
 
 def _split_chat(prompt: list[Message], answers: list[list[Message]]) -> tuple[list[Message], list[list[Message]]]:
@@ -187,6 +199,14 @@ def _split_chat(prompt: list[Message], answers: list[list[Message]]) -> tuple[li
     if all(message["role"] == "system" for message in prompt):
         return prompt + first[:start], [answer[start:] for answer in answers]
     return first[:start], [answer[start:] for answer in answers]
+
+
+def _up_to_last_answer(example: Example) -> Example | Dropped:
+    if example.is_chat:
+        chat = example.prompt + example.answers[0]
+        example.prompt = chat[:-1] if chat and chat[-1]["role"] == "assistant" else chat
+    example.answers = []
+    return example if example.prompt else Dropped("empty prompt")
 
 
 def _tokenised(shape: str, values: dict[str, Any], found: dict[str, str]) -> Example:
@@ -227,7 +247,9 @@ def _fault(example: Example, has_prompt: bool) -> Dropped | None:
             return Dropped("no assistant turn")
         if any(not reply["content"].strip() and "tool_calls" not in reply for turns in replies for reply in turns):
             return Dropped("empty answer")
-        if not example.prompt or (has_prompt and not any(m["content"].strip() for m in example.prompt if m["role"] != "system")):
+        if not example.prompt or (
+            has_prompt and not any(m["content"].strip() for m in example.prompt if m["role"] != "system")
+        ):
             return Dropped("empty prompt")
     elif not all(answer if example.is_tokenised else answer.strip() for answer in example.answers):
         return Dropped("empty answer" if has_prompt or len(example.answers) == 2 else "empty text")

@@ -31,7 +31,9 @@ def dump_tokens(records: Iterable[Record], path: str) -> None:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         with open(path, "w", encoding="utf-8") as file:
             for record in records:
-                file.write(json.dumps({name: value for name, value in record.items() if name != "margin" or value}) + "\n")
+                file.write(
+                    json.dumps({name: value for name, value in record.items() if name != "margin" or value}) + "\n"
+                )
     except OSError as error:
         raise Refusal(f"--dump_tokens: can't write {path}: {error.strerror}.") from error
 

@@ -102,7 +102,9 @@ class Source:
         return f"{match[1]}/{match[3]}" if (match := _HUB_FILE.fullmatch(file)) else file
 
 
-def find_collection(name: str, config: str | None = None, data_dir: str | None = None, data_files: Any = None) -> Collection:
+def find_collection(
+    name: str, config: str | None = None, data_dir: str | None = None, data_files: Any = None
+) -> Collection:
     path = Path(name).expanduser()
     if data_files is not None and f".{name}" in FORMATS:  # TRL's `path: json` with `data_files`
         by_split = data_files if isinstance(data_files, dict) else {"train": data_files}

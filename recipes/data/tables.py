@@ -42,7 +42,11 @@ def read_csv(path: str, name: str, notes: set[str], is_known: IsKnown) -> Iterat
     delimiter = max(delimiters, key=lambda mark: header(mark)[0])
     skipped = header(delimiter)[1]
     # A file typed as `a, b` has that space in its header too. Elsewhere a leading space belongs to the text.
-    spaced = bool(start) and delimiter in start[skipped] and start[skipped].count(delimiter) == start[skipped].count(delimiter + " ")
+    spaced = (
+        bool(start)
+        and delimiter in start[skipped]
+        and start[skipped].count(delimiter) == start[skipped].count(delimiter + " ")
+    )
     reader = csv.reader(chain(start[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=spaced)
 
     def cells() -> Iterator[Cells]:
@@ -53,7 +57,9 @@ def read_csv(path: str, name: str, notes: set[str], is_known: IsKnown) -> Iterat
             except StopIteration:
                 return
             except csv.Error as error:
-                problem = f'a quote is misplaced or never closed ({error}). Quote the whole cell, and double each " in it'
+                problem = (
+                    f'a quote is misplaced or never closed ({error}). Quote the whole cell, and double each " in it'
+                )
                 if skipped + reader.line_num > number:  # it swallowed other rows, which skipping would lose uncounted
                     raise Refusal(f"{name}, line {number}: {problem}.") from None
                 yield number, BadRow(problem)
@@ -86,7 +92,9 @@ def _find_header(rows: list[list[str]], is_known: IsKnown) -> tuple[tuple[int, i
     # A title may be a known name too, but a header of several columns comes before any data.
     index = next((i for i, (known, filled) in enumerate(scores) if known and filled > 1), None)
     lone = next((i for i, (known, _) in enumerate(scores) if known), None)
-    if index is None or (lone is not None and lone < index and scores[index][0] < 2 and scores[index][1] != len(rows[-1])):
+    if index is None or (
+        lone is not None and lone < index and scores[index][0] < 2 and scores[index][1] != len(rows[-1])
+    ):
         index = lone
     if index is None:
         index = max(range(len(scores)), key=lambda i: min(scores[i][1], 2), default=0)

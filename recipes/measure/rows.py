@@ -5,7 +5,14 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from recipes.data.encoders import AnswerEncoder, DocumentEncoder, Encoder, PairEncoder, ScoredPairEncoder, prompt_and_answer
+from recipes.data.encoders import (
+    AnswerEncoder,
+    DocumentEncoder,
+    Encoder,
+    PairEncoder,
+    ScoredPairEncoder,
+    prompt_and_answer,
+)
 from recipes.data.prepare import chunks, encode_chunk, kept_rows
 from recipes.data.report import Tally
 from recipes.data.rows import Encoded, Example, Record
@@ -54,7 +61,9 @@ def read_rows(subject: Subject) -> Rows:
     for chunk in chunks(rows.items(read.tally.notes)):
         encoded = encode_chunk(encoder, chunk)
         kept = [item for item, outcome in zip(chunk, encoded[0], strict=True) if isinstance(outcome, Encoded)]
-        for (record, key), item in zip(kept_rows(chunk, encoded, read.tally, subject.data.skip_bad_rows), kept, strict=True):
+        for (record, key), item in zip(
+            kept_rows(chunk, encoded, read.tally, subject.data.skip_bad_rows), kept, strict=True
+        ):
             assert isinstance(item.example, Example)
             for block in encoder.assemble([record]):  # each document by itself, so that it is one unit of the intervals
                 read.records.append(block)
@@ -85,13 +94,17 @@ def add_reference(reference: Subject, rows: Rows) -> None:
     """DPO's margin: how much more the model prefers the chosen side than its reference does."""
     for result, (chosen, rejected) in zip(rows.results, _sides(reference, rows.records), strict=True):
         result |= {"reference_log_prob": chosen["log_prob"], "reference_rejected_log_prob": rejected["log_prob"]}
-        result["margin"] = (result["log_prob"] - chosen["log_prob"]) - (result["rejected_log_prob"] - rejected["log_prob"])
+        result["margin"] = (result["log_prob"] - chosen["log_prob"]) - (
+            result["rejected_log_prob"] - rejected["log_prob"]
+        )
 
 
 def add_answers(subject: Subject, rows: Rows) -> None:
     prompts = [prompt_and_answer(record)[0] for record in rows.records]
     use = subject.use
-    answers = generate_answers(subject.model, subject.tokenizer, prompts, use.max_new_tokens, use.per_device_eval_batch_size)
+    answers = generate_answers(
+        subject.model, subject.tokenizer, prompts, use.max_new_tokens, use.per_device_eval_batch_size
+    )
     for result, example, record, answer in zip(rows.results, rows.examples, rows.records, answers, strict=True):
         reference = example.answers[0]  # not the record's, whose end may be cut
         if example.is_tokenised:

@@ -24,11 +24,15 @@ from trainers.tokenizer import load_tokenizer
 @dataclass
 class UseArguments:
     model_revision: str | None = setting(None, "A branch, tag or commit on the hub.")
-    dtype: Literal["bfloat16", "float16", "float32"] | None = setting(None, "By default float32, or an adapter's base as trained.")
+    dtype: Literal["bfloat16", "float16", "float32"] | None = setting(
+        None, "By default float32, or an adapter's base as trained."
+    )
     attn_implementation: str | None = setting(None, "As in transformers.")
     trust_remote_code: bool = setting(False, "Run the code that comes with the model.")
     use_cpu: bool = setting(False, "Stay on the CPU.")
-    max_length: int | None = setting(None, "The most tokens in a row: by default 1024, or the model's positions if fewer.")
+    max_length: int | None = setting(
+        None, "The most tokens in a row: by default 1024, or the model's positions if fewer."
+    )
     max_new_tokens: int = setting(256, "The longest answer.")
     per_device_eval_batch_size: int = setting(8, "Rows in a forward pass.")
     seed: int = setting(42, "For sampling, intervals and --eval_fraction.")
@@ -49,7 +53,9 @@ class Subject:
         self.tokenizer, _ = load_tokenizer(self.origin, data.chat_template)
         positions = self.origin.positions or 1 << 30
         if (use.max_length or 0) > positions:
-            raise Refusal(f"--max_length {use.max_length} is beyond the {positions} positions of {name}. Give at most that.")
+            raise Refusal(
+                f"--max_length {use.max_length} is beyond the {positions} positions of {name}. Give at most that."
+            )
         self.max_length = use.max_length or min(1024, positions)
 
     def encoder(self, kind: type[Encoder]) -> Encoder:
@@ -61,7 +67,9 @@ class Subject:
 
     @cached_property
     def model(self) -> Any:
-        options = dataclasses.replace(as_trained(self.origin, self.use.dtype), attn_implementation=self.use.attn_implementation)
+        options = dataclasses.replace(
+            as_trained(self.origin, self.use.dtype), attn_implementation=self.use.attn_implementation
+        )
         device = torch.device(device_type(self.use.use_cpu))
         set_seed(self.use.seed)
         model = load_model(self.origin, options, self.tokenizer, scores=self.origin.is_reward_model, device=device)
@@ -69,4 +77,6 @@ class Subject:
 
     @cached_property
     def scorer(self) -> Scorer:
-        return Scorer(self.model, self.tokenizer.pad_token_id, self.use.per_device_eval_batch_size, self.origin.is_reward_model)
+        return Scorer(
+            self.model, self.tokenizer.pad_token_id, self.use.per_device_eval_batch_size, self.origin.is_reward_model
+        )

@@ -41,7 +41,10 @@ def write_card(folder: Path, job: Job, report: dict[str, Any], history: list[dic
         *(["![Training loss and evaluation by step](curves.png)"] * _draw_curves(history, folder / "curves.png")),
         "## Data",
         _table(_data_rows(job, report)),
-        *([f"{report['shared_prompts']:,} eval prompts are in the train data too."] * bool(report.get("shared_prompts"))),
+        *(
+            [f"{report['shared_prompts']:,} eval prompts are in the train data too."]
+            * bool(report.get("shared_prompts"))
+        ),
         "## Use",
         _block("python", _snippet(job, settings.get("hub_model_id") or name, report["train"]["prompt_format"])),
         "## Reproduce",
@@ -60,7 +63,11 @@ def _is_hub_id(name: str) -> bool:
 def _public(value: Any) -> Any:
     """`value` with each path that leads out of the working directory cut to its last part."""
     if isinstance(value, dict):
-        return {key: _public(item) for key, item in value.items() if "token" not in key.split("_") or key.startswith(("eos", "pad"))}
+        return {
+            key: _public(item)
+            for key, item in value.items()
+            if "token" not in key.split("_") or key.startswith(("eos", "pad"))
+        }
     if isinstance(value, list):
         return [_public(item) for item in value]
     is_outside = isinstance(value, str) and (_ABSOLUTE_PATH.fullmatch(value) or value.startswith("../"))
@@ -72,8 +79,19 @@ def _data_rows(job: Job, report: dict[str, Any]) -> list[list[str]]:
     for split in ("train", "eval"):
         if entry := report.get(split):
             source = " + ".join(map(_public, entry["source"].split(" + ")))
-            counts = [", ".join(f"{e['count']:,} {why}" for why, e in entry[kind].items()) or "0" for kind in ("cut", "dropped")]
-            rows.append([split, _code(source).replace("|", "\\|"), f"{entry['rows_read']:,}", f"{entry['rows_kept']:,}", *counts])
+            counts = [
+                ", ".join(f"{e['count']:,} {why}" for why, e in entry[kind].items()) or "0"
+                for kind in ("cut", "dropped")
+            ]
+            rows.append(
+                [
+                    split,
+                    _code(source).replace("|", "\\|"),
+                    f"{entry['rows_read']:,}",
+                    f"{entry['rows_kept']:,}",
+                    *counts,
+                ]
+            )
     return rows
 
 
@@ -85,7 +103,9 @@ def _command(job: Job) -> str:
             continue
         words = value if isinstance(value, list) and all(isinstance(item, str | float) for item in value) else [value]
         if value is not None and value != []:
-            lines.append(f"--{flag} {shlex.join(word if isinstance(word, str) else json.dumps(word) for word in words)}")
+            lines.append(
+                f"--{flag} {shlex.join(word if isinstance(word, str) else json.dumps(word) for word in words)}"
+            )
     return " \\\n  ".join(lines)
 
 
@@ -94,7 +114,9 @@ def _snippet(job: Job, name: str, prompt_format: str) -> str:
     auto = f"Auto{'Peft' * options.use_peft}ModelFor{'SequenceClassification' if scores else 'CausalLM'}"
     imports = [f"from peft import {auto}", "from transformers import AutoTokenizer"]
     imports = imports if options.use_peft else [f"from transformers import {auto}, AutoTokenizer"]
-    arguments = ", num_labels=1" * (scores and options.use_peft) + ", trust_remote_code=True" * job.origin.trust_remote_code
+    arguments = (
+        ", num_labels=1" * (scores and options.use_peft) + ", trust_remote_code=True" * job.origin.trust_remote_code
+    )
     lines = [
         *imports,
         "",
@@ -108,7 +130,10 @@ def _snippet(job: Job, name: str, prompt_format: str) -> str:
     if prompt_format == "chat":
         chat = [{"role": "user", "content": question}, *[{"role": "assistant", "content": answer}] * scores]
         prompting = "" if scores else "add_generation_prompt=True, "
-        lines += [f"chat = {json.dumps(chat)}", f'inputs = tokenizer.apply_chat_template(chat, {prompting}return_tensors="pt")']
+        lines += [
+            f"chat = {json.dumps(chat)}",
+            f'inputs = tokenizer.apply_chat_template(chat, {prompting}return_tensors="pt")',
+        ]
     else:
         text = question + ("\n" if prompt_format == "question" else " " * scores) + answer * scores
         lines.append(f'inputs = tokenizer({json.dumps(text)}{" + tokenizer.eos_token" * scores}, return_tensors="pt")')
@@ -117,7 +142,10 @@ def _snippet(job: Job, name: str, prompt_format: str) -> str:
     if options.use_peft:  # PEFT takes the base model's generation config, which may stop at another token
         lines[len(imports) - 1] += ", GenerationConfig"
         lines.append("model.generation_config = GenerationConfig.from_pretrained(name)")
-    lines += ["output = model.generate(**inputs, max_new_tokens=32)", 'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :]))']
+    lines += [
+        "output = model.generate(**inputs, max_new_tokens=32)",
+        'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :]))',
+    ]
     return "\n".join(lines)
 
 
@@ -129,7 +157,12 @@ def _draw_curves(history: list[dict], path: Path) -> bool:
     figure = Figure(figsize=(4 * len(series), 3), layout="constrained")
     for axes, (name, points) in zip(figure.subplots(1, len(series), squeeze=False)[0], series.items(), strict=True):
         is_training = name == "loss"
-        axes.plot(list(points), list(points.values()), marker="o" if len(points) < 15 else None, color="C0" if is_training else "C1")
+        axes.plot(
+            list(points),
+            list(points.values()),
+            marker="o" if len(points) < 15 else None,
+            color="C0" if is_training else "C1",
+        )
         axes.set(title="training loss" if is_training else name.replace("_", " "), xlabel="step")
         axes.locator_params(axis="x", integer=True)
         axes.spines[["top", "right"]].set_visible(False)

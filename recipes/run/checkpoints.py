@@ -45,7 +45,9 @@ class CheckpointKeeper(TrainerCallback):
         sync_tree(path)
         files = [file for file in path.rglob("*") if file.is_file() and file.name not in _NOT_NEEDED]
         sizes = {file.relative_to(path).as_posix(): file.stat().st_size for file in sorted(files)}
-        write_json(path / MANIFEST, {"format_version": FORMAT_VERSION, "step": state.global_step, "files": sizes, **details})
+        write_json(
+            path / MANIFEST, {"format_version": FORMAT_VERSION, "step": state.global_step, "files": sizes, **details}
+        )
         if not self.limit or self.limit < 0:
             return
         best = Path(state.best_model_checkpoint or "").name
@@ -78,7 +80,11 @@ def damage(checkpoint: Path, may_be_stock: bool) -> str | None:
 
 def _stock_damage(checkpoint: Path) -> str | None:
     """Trainer writes no manifest, so each file that resuming needs must be there and must open."""
-    needed = {"trainer_state.json": "trainer_state.json", "the weights file": "*model*", "rng_state.pth": "rng_state*.pth"}
+    needed = {
+        "trainer_state.json": "trainer_state.json",
+        "the weights file": "*model*",
+        "rng_state.pth": "rng_state*.pth",
+    }
     if not any(checkpoint.glob("global_step*")):  # where DeepSpeed keeps both
         needed |= {"optimizer.pt": "optimizer*", "scheduler.pt": "scheduler.pt"}
     for name, pattern in needed.items():

@@ -51,7 +51,9 @@ class RunFolder:
                 self.path.mkdir(parents=True, exist_ok=True)
                 lock.acquire(timeout=0)
             except Timeout:
-                raise Refusal(f"Another job is using {self.path}. Wait for it, or choose another --output_dir.") from None
+                raise Refusal(
+                    f"Another job is using {self.path}. Wait for it, or choose another --output_dir."
+                ) from None
             except OSError as error:
                 raise Refusal(f"Can't write to {self.path}: {error.strerror}. Choose another --output_dir.") from error
 

@@ -19,7 +19,13 @@ from trainers.processes import on_main_process
 
 T = TypeVar("T")
 LAST_CHECKPOINT = "last-checkpoint"
-_WEIGHTS = ("model*.safetensors", "model.safetensors.index.json", "config.json", "adapter_model.safetensors", "adapter_config.json")
+_WEIGHTS = (
+    "model*.safetensors",
+    "model.safetensors.index.json",
+    "config.json",
+    "adapter_model.safetensors",
+    "adapter_config.json",
+)
 _PUBLISHED = (
     *_WEIGHTS, "generation_config.json", "tokenizer*", "*.model", "vocab.*", "merges.txt", "special_tokens_map.json",
     "added_tokens.json", "chat_template.jinja", "modeling_*.py", "configuration_*.py", "tokenization_*.py",
@@ -85,13 +91,17 @@ class Publisher:
         try:
             names = _retried(lambda: self._api.list_repo_files(self.repo_id, revision=self.revision))
             folders = [name.partition("/")[0] for name in names if name.endswith("/" + MANIFEST)]
-            numbered = sorted((f for f in folders if f.partition("checkpoint-")[2].isdigit()), key=lambda f: (len(f), f))
+            numbered = sorted(
+                (f for f in folders if f.partition("checkpoint-")[2].isdigit()), key=lambda f: (len(f), f)
+            )
             if not (newest := LAST_CHECKPOINT if LAST_CHECKPOINT in folders else numbered[-1] if numbered else None):
                 return None
             options = {"revision": self.revision, "allow_patterns": f"{newest}/*", "local_dir": destination}
             _retried(lambda: self._api.snapshot_download(self.repo_id, **options))
         except Exception as error:
-            raise RunFailure(f"Can't look for a checkpoint in {self.repo_id}: {self._describe(error)}. Try again.") from None
+            raise RunFailure(
+                f"Can't look for a checkpoint in {self.repo_id}: {self._describe(error)}. Try again."
+            ) from None
         return destination / newest
 
     def _ensure_branch(self, branch: str | None) -> None:

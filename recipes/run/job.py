@@ -32,7 +32,14 @@ from trainers.tokenizer import load_tokenizer
 
 _SAMPLE_PROMPTS = 3
 _ONLY_IN_RUN = ("push_to_hub", "dry_run", "dump_tokens", "merge_adapter", "overwrite_output_dir")
-_NEED_EVAL_DATA = ("do_eval", "generate_during_eval", "metrics", "push_each_evaluation", "metric_for_best_model", "eval_on_start")
+_NEED_EVAL_DATA = (
+    "do_eval",
+    "generate_during_eval",
+    "metrics",
+    "push_each_evaluation",
+    "metric_for_best_model",
+    "eval_on_start",
+)
 
 
 @dataclass
@@ -99,7 +106,9 @@ class Job:
         if self.data.eval and settings.get("metrics"):
             rows = [prompt_and_answer(record) for record in self.data.eval.records()]
             references = [self.tokenizer.decode(answer, skip_special_tokens=True) for _, answer in rows]
-            ExactMatchCallback([prompt for prompt, _ in rows], references, settings.get("max_new_tokens") or 256).attach(trainer)
+            ExactMatchCallback(
+                [prompt for prompt, _ in rows], references, settings.get("max_new_tokens") or 256
+            ).attach(trainer)
         return trainer
 
 
@@ -119,11 +128,17 @@ def plan_job(settings: Settings) -> Job:
         return find_origin(name, revision, get("trust_remote_code"), get("cache_dir"))
 
     origin = find(get("model_name_or_path"), get("model_revision"))
-    tokenizer_origin = dataclasses.replace(origin, name=get("tokenizer_name"), revision=None) if get("tokenizer_name") else origin
-    tokenizer, new_token_ids = load_tokenizer(tokenizer_origin, get("chat_template"), get("eos_token"), get("pad_token"))
+    tokenizer_origin = (
+        dataclasses.replace(origin, name=get("tokenizer_name"), revision=None) if get("tokenizer_name") else origin
+    )
+    tokenizer, new_token_ids = load_tokenizer(
+        tokenizer_origin, get("chat_template"), get("eos_token"), get("pad_token")
+    )
     reference = find(get("ref_model_name_or_path")) if get("ref_model_name_or_path") else None
     if reference and not load_tokenizer(reference)[0].get_vocab().items() <= tokenizer.get_vocab().items():
-        raise Refusal(f"The reference {reference.name} has another vocabulary than the model. Choose one with the same.")
+        raise Refusal(
+            f"The reference {reference.name} has another vocabulary than the model. Choose one with the same."
+        )
     skeleton = origin.skeleton(settings.recipe.scores)
     _fit_to_model(settings, origin, skeleton, tokenizer, new_token_ids)
     data = load_data(settings, make_encoder(settings.recipe.encoder, settings, tokenizer, origin.vocab_size))
@@ -140,7 +155,11 @@ def plan_job(settings: Settings) -> Job:
 
 
 def _fit_to_model(
-    settings: Settings, origin: Origin, skeleton: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, new_ids: list[int]
+    settings: Settings,
+    origin: Origin,
+    skeleton: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    new_ids: list[int],
 ) -> None:
     positions, length = origin.positions, settings.get("max_length")
     if length == -1:
@@ -149,7 +168,9 @@ def _fit_to_model(
         if length and "max_length" in settings.given:
             raise Refusal(f"--max_length {length} is beyond the model's {positions} positions. Give at most that.")
         settings.pick(max_length=positions)
-    takes_positions = "position_ids" in inspect.signature(skeleton.forward).parameters and not getattr(origin.config, "alibi", False)
+    takes_positions = "position_ids" in inspect.signature(skeleton.forward).parameters and not getattr(
+        origin.config, "alibi", False
+    )
     if not takes_positions and any(map(settings.get, ("packing", "eval_packing", "padding_free"))):
         raise Refusal(f"A {origin.config.model_type} model can't keep packed examples apart. Leave packing out.")
     if origin.adapter is None or not settings.model.use_peft:
@@ -157,7 +178,9 @@ def _fit_to_model(
     merge_first = f"merge it first: recipes merge {origin.name} --output_dir DIR"
     # The adapter itself is trained further, so that the result still loads on the same base.
     if new_ids:
-        raise Refusal(f"The adapter {origin.name} can't take a template's new tokens. Keep its template, or {merge_first}")
+        raise Refusal(
+            f"The adapter {origin.name} can't take a template's new tokens. Keep its template, or {merge_first}"
+        )
     for name in (*LORA_SHAPE, "lora_dropout"):
         stored = getattr(origin.adapter, name, getattr(origin.adapter, name.removeprefix("lora_"), None))
         stored = sorted(stored) if isinstance(stored, set) else stored
@@ -167,7 +190,9 @@ def _fit_to_model(
         elif name == "lora_target_modules" and asked in (None, ["all-linear"]):
             continue
         elif asked is not None and (sorted(asked) if isinstance(asked, list) else asked) not in (stored, [stored]):
-            raise Refusal(f"--{name} is {asked}, and the adapter {origin.name} has {stored}. Leave the setting out, or {merge_first}")
+            raise Refusal(
+                f"--{name} is {asked}, and the adapter {origin.name} has {stored}. Leave the setting out, or {merge_first}"
+            )
         elif name in ("lora_r", "lora_alpha", "lora_dropout", "use_rslora", "use_dora") and stored is not None:
             settings.pick(**{name: stored})
 
@@ -179,7 +204,9 @@ def _fit_to_data(settings: Settings, data: Data) -> None:
     if not data.eval and (needs or not settings.trains):
         asked = "eval_strategy" if settings.get("eval_strategy") != "no" else needs or "do_train false"
         raise Refusal(f"--{asked} needs eval data. Add --eval_dataset_name, --dataset_eval_split or --eval_fraction.")
-    if settings.evaluates is False and any(map(settings.get, ("eval_dataset_name", "dataset_eval_split", "eval_fraction"))):
+    if settings.evaluates is False and any(
+        map(settings.get, ("eval_dataset_name", "dataset_eval_split", "eval_fraction"))
+    ):
         notice("the eval data is not used: that takes --do_eval")
     best = (settings.training.metric_for_best_model or "loss").removeprefix("eval_")
     known = ["loss", *(["accuracy", "margin"] if settings.recipe.scores else ["perplexity", "token_accuracy"])]
@@ -208,7 +235,9 @@ def _fit_to_memory(job: Job, skeleton: PreTrainedModel) -> None:
     settings, args, model = job.settings, job.settings.training, job.settings.model
     tokens = _batch_tokens(job)
     weight_bytes = 0.6 if model.load_in_4bit else 1.1 if model.load_in_8bit else 4 if model.dtype == "float32" else 2
-    keeps_reference = "beta" in vars(args) and (job.data.stream or args.sync_ref_model) and (job.reference or not model.use_peft)
+    keeps_reference = (
+        "beta" in vars(args) and (job.data.stream or args.sync_ref_model) and (job.reference or not model.use_peft)
+    )
 
     def peak(checkpointing: bool) -> float:
         return estimate_peak_bytes(
@@ -239,5 +268,9 @@ def _batch_tokens(job: Job) -> int:
         return args.per_device_train_batch_size * sides * (args.max_length or 1024)
     columns = [name for name in split.rows.column_names if name.endswith("_ids")]
     lengths = sum(pc.list_value_length(split.rows.data.column(name)).to_numpy() for name in columns)
-    row = sorted(lengths)[len(lengths) * 95 // 100] if job.is_compact else sides * min(lengths.max(), args.max_length or 1 << 30)
+    row = (
+        sorted(lengths)[len(lengths) * 95 // 100]
+        if job.is_compact
+        else sides * min(lengths.max(), args.max_length or 1 << 30)
+    )
     return int(row) * args.per_device_train_batch_size

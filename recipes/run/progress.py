@@ -8,7 +8,15 @@ from transformers import ProgressCallback, TrainerControl, TrainerState, Trainin
 from recipes.run.job import Job
 from trainers.console import say, table
 
-_HEADLINE = ("perplexity", "token_accuracy", "exact_match", "accuracy", "rewards/accuracies", "margin", "rewards/margins")
+_HEADLINE = (
+    "perplexity",
+    "token_accuracy",
+    "exact_match",
+    "accuracy",
+    "rewards/accuracies",
+    "margin",
+    "rewards/margins",
+)
 _LOGGED = ("loss", "grad_norm", "learning_rate", "entropy", *_HEADLINE)
 
 
@@ -37,8 +45,12 @@ def header(job: Job) -> str:
             + marked("learning_rate", f"learning rate {args.learning_rate:g}")
             + f", max_length {args.max_length}"
         )
-        checkpointing = marked("activation_checkpointing", f"activation checkpointing {'on' if args.activation_checkpointing else 'off'}")
-        lines["memory"] = f"about {job.peak_bytes / 1e9:.1f} GB a process, {checkpointing}, {'compact' if job.is_compact else 'stock'} path"
+        checkpointing = marked(
+            "activation_checkpointing", f"activation checkpointing {'on' if args.activation_checkpointing else 'off'}"
+        )
+        lines["memory"] = (
+            f"about {job.peak_bytes / 1e9:.1f} GB a process, {checkpointing}, {'compact' if job.is_compact else 'stock'} path"
+        )
         saving = {"steps": f"every {args.save_steps:g} steps", "no": "only when stopped"}.get(args.save_strategy.value)
         lines["output"] = f"{settings.get('output_dir')}, checkpoints {saving or 'by ' + args.save_strategy.value}"
     return "\n".join([f"recipes {settings.recipe.name}", *(f"  {name:10} {text}" for name, text in lines.items())])
@@ -50,7 +62,9 @@ def comparison(before: dict[str, Any], after: dict[str, Any]) -> list[list[str]]
     if {"eval_margin", "eval_rewards/margins"} & after.keys():
         names.append("eval_loss")  # a language model's is a mean of batch means; its perplexity is the exact figure
     columns = {"before": before, "after": after} if before else {"value": after}
-    cells = [[name, *(f"{values[name]:.4f}" if name in values else "-" for values in columns.values())] for name in names]
+    cells = [
+        [name, *(f"{values[name]:.4f}" if name in values else "-" for values in columns.values())] for name in names
+    ]
     return [["metric", *columns], *cells]
 
 
@@ -68,7 +82,9 @@ class BriefProgress(ProgressCallback):
             for event in ("on_train_begin", "on_step_end", "on_prediction_step", "on_train_end"):
                 setattr(self, event, lambda *_, **__: None)
 
-    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict, **_: Any) -> None:
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict, **_: Any
+    ) -> None:
         names = [name for short in _LOGGED for name in (short, f"eval_{short}") if name in logs]
         if names:
             say(f"step {state.global_step}: " + ", ".join(f"{name} {logs[name]:.4g}" for name in names))

@@ -66,13 +66,19 @@ def find_start(folder: RunFolder, job: Job) -> Start:
     chosen = None if str(chosen).lower() in ("none", "true", "false") else str(Path(chosen).expanduser().resolve())
     root = folder.path.resolve()
     for source in (job.origin.name, job.origin.base, chosen if settings.run.overwrite_output_dir else None):
-        if source and Path(source).is_dir() and root in (Path(source), Path(source).parent if "checkpoint-" in source else None):
+        if (
+            source
+            and Path(source).is_dir()
+            and root in (Path(source), Path(source).parent if "checkpoint-" in source else None)
+        ):
             raise Refusal(f"This run starts from {source}, which it would replace. Choose another --output_dir.")
     start = Start(RunState(current, job.steps, resumed_from=chosen))
     if settings.run.overwrite_output_dir:
         start.clears, earlier = True, None
     elif (earlier := folder.state()) is None and not folder.checkpoints() and (file := folder.foreign_file()):
-        raise Refusal(f"{file} would be replaced. Choose another --output_dir, or allow it with --overwrite_output_dir.")
+        raise Refusal(
+            f"{file} would be replaced. Choose another --output_dir, or allow it with --overwrite_output_dir."
+        )
     if earlier:
         start.state.results = earlier.results
         start.state.resumed_from = chosen or earlier.resumed_from
@@ -99,7 +105,9 @@ def find_start(folder: RunFolder, job: Job) -> Start:
     if start.damaged:
         notice("no checkpoint is whole, so training starts from the beginning")
     elif earlier and earlier.finished and earlier.steps != job.steps:
-        raise Refusal(f"The run in {folder.path} kept no checkpoint to go on from. Start anew with --overwrite_output_dir.")
+        raise Refusal(
+            f"The run in {folder.path} kept no checkpoint to go on from. Start anew with --overwrite_output_dir."
+        )
     return start
 
 
@@ -108,7 +116,9 @@ def from_checkpoint(start: Start, checkpoint: Path, job: Job) -> Start:
     if start.details:
         _compare(start.details["identity"], start.details["steps"], start.state.identity, job.steps, checkpoint)
         if job.steps > start.details["steps"]:
-            notice(f"lengthening the run from {start.details['steps']} to {job.steps} steps; the learning rate's schedule stretches from here")
+            notice(
+                f"lengthening the run from {start.details['steps']} to {job.steps} steps; the learning rate's schedule stretches from here"
+            )
     else:
         _check_stock(checkpoint, job)
         start.state.resumed_from = start.state.resumed_from or str(checkpoint.resolve())
@@ -145,7 +155,9 @@ def _compare(earlier: dict[str, Any], earlier_steps: int, current: dict[str, Any
     changed = [name for name in current if name in earlier and earlier[name] != current[name]]
     rounding = [name for name in changed if name.removeprefix("--") in _ROUNDING_ONLY]
     differences = [
-        "  train data: its tokens differ" if name == "train data" else f"  {name}: was {earlier[name]}, is now {current[name]}"
+        "  train data: its tokens differ"
+        if name == "train data"
+        else f"  {name}: was {earlier[name]}, is now {current[name]}"
         for name in changed
         if name not in rounding
     ]

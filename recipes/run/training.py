@@ -11,6 +11,7 @@ from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCall
 from transformers.integrations import TensorBoardCallback
 
 from callbacks.guards import DivergenceGuard, StopOnSignal
+from recipes.run.about import write_about
 from recipes.run.card import write_card
 from recipes.run.checkpoints import CheckpointKeeper, damage
 from recipes.run.folder import RunFolder, remove, write_json, write_text
@@ -18,7 +19,6 @@ from recipes.run.hub import Publisher, PushDuringTraining
 from recipes.run.job import Job
 from recipes.run.progress import BriefProgress, say_comparison
 from recipes.run.resume import Start
-from recipes.run.about import write_about
 from trainers.console import say
 from trainers.errors import Refusal, RunFailure
 from trainers.processes import on_any_process, on_main_process, summed
@@ -36,7 +36,9 @@ def train(job: Job, folder: RunFolder, start: Start, publisher: Publisher | None
             trainer.add_callback(PushDuringTraining(trainer, publisher, folder, job.settings.run.push_each_evaluation))
         if start.checkpoint:
             say(f"Resuming from {start.checkpoint}")
-        trainer.args.eval_on_start = bool(job.data.eval) and not start.checkpoint and job.settings.given.get("eval_on_start", True)
+        trainer.args.eval_on_start = (
+            bool(job.data.eval) and not start.checkpoint and job.settings.given.get("eval_on_start", True)
+        )
         try:
             trained = trainer.train(resume_from_checkpoint=start.checkpoint and str(start.checkpoint)).metrics
         finally:
@@ -191,7 +193,11 @@ def _explained(job: Job, folder: RunFolder) -> Iterator[None]:
         raise
     except (OSError, RuntimeError, MemoryError, SafetensorError) as error:
         text = str(error).lower()
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in text or "out of memory" in text:
+        if (
+            isinstance(error, MemoryError | torch.OutOfMemoryError)
+            or "allocate memory" in text
+            or "out of memory" in text
+        ):
             raise RunFailure(
                 "Out of memory. These help, in this order: --activation_checkpointing (the run resumes with it); a "
                 "lower --per_device_train_batch_size with a higher --gradient_accumulation_steps; a lower "

@@ -73,7 +73,11 @@ def fused_attention(
         seen = branch.shared + branch.length
         mask: Any = causal_lower_right(branch.length, seen)
         if window and seen > window:
-            mask = q.new_ones(branch.length, seen, dtype=torch.bool).tril(branch.shared).triu(seen - branch.length - window + 1)
+            mask = (
+                q.new_ones(branch.length, seen, dtype=torch.bool)
+                .tril(branch.shared)
+                .triu(seen - branch.length - window + 1)
+            )
         outputs.append(F.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale)[0].transpose(0, 1))
     return torch.cat(outputs)
 

@@ -12,13 +12,9 @@ from trainers.compact.path import CompactPath
 from trainers.processes import on_any_process, random_state_kept
 
 
-def known_obstacle(model: PreTrainedModel | PeftModel, args: TrainingArguments) -> str | None:
+def model_obstacle(model: PreTrainedModel | PeftModel) -> str | None:
     """Why `model` needs the stock path, if that shows without running it. It may be on the meta device."""
     config: PreTrainedConfig = model.config.get_text_config()
-    parallelism = args.parallelism_config
-    router_weight = getattr(args, "router_aux_loss_coef", None)
-    if router_weight is None:
-        router_weight = getattr(config, "router_aux_loss_coef", 0)
     if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
         return "prompt tuning puts its own tokens before each row"
     if getattr(config, "alibi", False) or config.model_type in ("bloom", "mpt"):
@@ -27,6 +23,17 @@ def known_obstacle(model: PreTrainedModel | PeftModel, args: TrainingArguments) 
         return f"its {', '.join(sorted(others))} layers carry state along the row"
     if not model.is_backend_compatible():
         return "its layers don't use transformers' attention interface"
+    return None
+
+
+def known_obstacle(model: PreTrainedModel | PeftModel, args: TrainingArguments) -> str | None:
+    """The same for training it with `args`."""
+    config, parallelism = model.config.get_text_config(), args.parallelism_config
+    router_weight = getattr(args, "router_aux_loss_coef", None)
+    if router_weight is None:
+        router_weight = getattr(config, "router_aux_loss_coef", 0)
+    if obstacle := model_obstacle(model):
+        return obstacle
     if hasattr(config, "output_router_logits") and (router_weight or config.output_router_logits):
         return "the router loss counts the tokens of the batch"
     if parallelism is not None and parallelism.non_data_parallel_size > 1:
@@ -38,8 +45,9 @@ def known_obstacle(model: PreTrainedModel | PeftModel, args: TrainingArguments) 
     return None
 
 
-def observed_obstacle(path: CompactPath, forward: Callable[..., Any], is_exact_precision: bool) -> str | None:
+def observed_obstacle(path: CompactPath, forward: Callable[..., Any], autocast: bool) -> str | None:
     """Run a small batch both ways and say how they differ, if they do. All processes get the same verdict."""
+    is_exact_precision = not autocast and all(p.dtype == torch.float32 for p in path.model.parameters())
     was_training = path.model.training
     path.model.eval()
     try:

@@ -1,0 +1,81 @@
+"""Time the preparation of seeded synthetic chats against TRL's own, with cold caches, each in its own process.
+
+python benchmarks/preparation.py --rows 10000 100000
+"""
+
+import argparse
+import json
+import multiprocessing
+import random
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import datasets
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from trl import SFTConfig, SFTTrainer
+
+from recipes import sft
+from recipes.command import set_library_log_level
+from recipes.config.settings import resolve
+from recipes.data.load import load_data, make_encoder
+from trainers.console import table
+
+from speed import peak_resident_bytes
+
+
+def write_chats(path, count):
+    draw = random.Random(0)
+    words = "the a of seven apples train river because twice remains green window sum after each".split()
+    with path.open("w") as file:
+        for _ in range(count):
+            roles = ("user", "assistant") * draw.randint(1, 3)
+            chat = [{"role": role, "content": " ".join(draw.choices(words, k=draw.randint(5, 40)))} for role in roles]
+            file.write(json.dumps({"messages": chat}) + "\n")
+
+
+def measure(contender, name, path, cache):
+    set_library_log_level(40)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    values = {
+        "model_name_or_path": name,
+        "dataset_name": path,
+        "output_dir": cache,
+        "cache_dir": cache,
+        "use_cpu": True,
+    }
+    settings = resolve(sft.RECIPE, values)
+    # TRL prepares data only as a trainer is made, so it gets a model too small to matter.
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt2", n_embd=8, n_head=1, n_layer=1))
+    start = time.perf_counter()
+    if contender == "ours":
+        load_data(settings, make_encoder(sft.RECIPE.encoder, settings, tokenizer, len(tokenizer)))
+    else:
+        rows = datasets.load_dataset("json", data_files=path, split="train", cache_dir=cache)
+        config = SFTConfig(cache, use_cpu=True, assistant_only_loss=True)
+        SFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer)
+    return time.perf_counter() - start, peak_resident_bytes()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rows", type=int, nargs="+", default=[10_000, 100_000])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--contenders", nargs="+", choices=("ours", "TRL"), default=("ours", "TRL"))
+    args = parser.parse_args()
+    rows = [["", "rows", "seconds", "rows/s", "peak GB"]]
+    for count in args.rows:
+        with tempfile.TemporaryDirectory() as folder:
+            write_chats(path := Path(folder, "chats.jsonl"), count)
+            for contender in args.contenders:
+                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                    seconds, peak = pool.submit(
+                        measure, contender, args.model, str(path), f"{folder}/{contender}"
+                    ).result()
+                rows.append([contender, f"{count:,}", f"{seconds:.1f}", f"{count / seconds:,.0f}", f"{peak / 1e9:.2f}"])
+    print(table(rows))
+
+
+if __name__ == "__main__":
+    main()

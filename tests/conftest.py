@@ -1,0 +1,112 @@
+import os
+import tempfile
+
+from stand_in_hub import Hub
+
+# Before the libraries are imported: they read these once. Nothing in the tests can then reach another host.
+_HUB = Hub()
+_HOME = tempfile.TemporaryDirectory()
+for name in ("HF_TOKEN", "HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_DATASETS_CACHE"):
+    os.environ.pop(name, None)
+os.environ.update(
+    HF_ENDPOINT=_HUB.url,
+    HF_HOME=_HOME.name,
+    HF_HUB_DISABLE_XET="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    OMP_NUM_THREADS="1",
+    TOKENIZERS_PARALLELISM="false",
+)
+
+import hypothesis  # noqa: E402
+import pytest  # noqa: E402
+
+from recipes.__main__ import main  # noqa: E402
+
+import tiny  # noqa: E402
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def hub():
+    _HUB.reset()
+    return _HUB
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """models("gpt2") is the folder of a tiny random model of that architecture."""
+    made = {}
+
+    def folder(kind="llama", **options):
+        key = repr((kind, options))
+        if key not in made:
+            made[key] = tiny.save_model(tmp_path_factory.mktemp(kind), kind, **options)
+        return made[key]
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """For each recipe, a folder with 22 train rows and 7 test rows."""
+    return {recipe: tiny.save_data(tmp_path_factory.mktemp(recipe), recipe) for recipe in tiny.RECIPES}
+
+
+@pytest.fixture
+def settings(models, data, tmp_path):
+    """A short fp32 run on the CPU. An override of None removes a setting."""
+
+    def make(recipe, **overrides):
+        values = {
+            "model_name_or_path": models(),
+            "dataset_name": data[recipe],
+            "output_dir": tmp_path / "run",
+            "per_device_train_batch_size": 4,
+            "max_steps": 4,
+            "max_length": 48 if recipe == "clm" else 128,
+            "learning_rate": 1e-3,
+            "logging_steps": 1,
+            "bf16": False,
+            "use_cpu": True,
+        }
+        return {name: value for name, value in (values | overrides).items() if value is not None}
+
+    return make
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command, check its exit status, and return all that it printed."""
+
+    def run(*words, status=0, **values):
+        capsys.readouterr()
+        code = 0
+        try:
+            main([*map(str, words), *tiny.flags(values)])
+        except SystemExit as stop:
+            code = stop.code
+        printed = "".join(capsys.readouterr())
+        assert code == status, printed
+        assert "Traceback" not in printed
+        return printed
+
+    return run
+
+
+@pytest.fixture
+def train(cli, settings):
+    return lambda recipe, status=0, **overrides: cli(recipe, status=status, **settings(recipe, **overrides))
+
+
+@pytest.fixture
+def tokens(train, tmp_path):
+    """What a recipe would train on, given rows or a path."""
+
+    def dump(source, recipe="sft", **overrides):
+        path = tiny.write_rows(tmp_path / "rows.jsonl", source) if isinstance(source, list) else source
+        train(recipe, dataset_name=path, dry_run=True, dump_tokens=tmp_path / "dump.jsonl", **overrides)
+        return tiny.read_rows(tmp_path / "dump.jsonl")
+
+    return dump

@@ -1,0 +1,92 @@
+"""Run a command in real processes, one or several, and make something happen to one at an exact moment.
+
+They are forked from a server that has done the imports, which saves each several seconds.
+"""
+
+import multiprocessing
+import os
+import resource
+import signal
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+import transformers
+
+from recipes.__main__ import main
+
+import tiny
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    [f"recipes.{name}" for name in tiny.RECIPES] + ["transformers.models.llama.modeling_llama"]
+)
+MOMENTS = {
+    "step": (transformers.Trainer, "training_step"),
+    "checkpoint": (transformers.Trainer, "_save_optimizer_and_scheduler"),  # the weights are written, the rest is not
+    "result": (transformers.TrainerState, "save_to_json"),
+}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def spawn(recipe, values, processes=1, fault=None):
+    """Each process's exit status, and all output. `fault` is (moment, its nth time, actions), for the last process."""
+    group = {
+        "WORLD_SIZE": processes,
+        "LOCAL_WORLD_SIZE": processes,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": free_port(),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "log")
+        children = [
+            _CONTEXT.Process(
+                target=_child,
+                args=(
+                    [recipe, *tiny.flags(values)],
+                    group | {"RANK": rank, "LOCAL_RANK": rank} if processes > 1 else {},
+                    log,
+                    fault if rank == processes - 1 else None,
+                ),
+            )
+            for rank in range(processes)
+        ]
+        for child in children:
+            child.start()
+        try:
+            for child in children:
+                child.join(120)
+            statuses = [child.exitcode for child in children]
+        finally:
+            for child in children:
+                child.kill()
+        return statuses, log.read_text()
+
+
+def _child(argv, environment, log, fault):
+    os.environ.update({name: str(value) for name, value in environment.items()})
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(descriptor, stream.fileno())
+    if fault:
+        moment, nth, actions = fault
+        owner, name = MOMENTS[moment]
+        original, calls = getattr(owner, name), []
+
+        def patched(*args, **kwargs):
+            calls.append(None)
+            for action in actions if len(calls) == nth else ():
+                if action == "full disk":
+                    resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
+                else:
+                    signal.raise_signal(action)
+            return original(*args, **kwargs)
+
+        setattr(owner, name, patched)
+    main(argv)

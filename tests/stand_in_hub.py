@@ -1,0 +1,137 @@
+"""As much of the hub's HTTP interface as the real client uses here, on loopback."""
+
+import base64
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+
+WRITE_TOKEN, READ_TOKEN = "hf_writeSECRET", "hf_readSECRET"
+
+
+class Hub:
+    def __init__(self):
+        self.reset()
+        hub = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def respond(self):
+                body = self.rfile.read(int(self.headers.get("Content-Length") or 0))
+                token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+                status, content, headers = hub.answer(self.command, urlsplit(self.path), body, token)
+                content = content if isinstance(content, bytes) else json.dumps(content).encode()
+                self.send_response(status)
+                for name, value in {"Content-Length": len(content), **headers}.items():
+                    self.send_header(name, str(value))
+                self.end_headers()
+                if self.command != "HEAD":
+                    self.wfile.write(content)
+
+            do_GET = do_HEAD = do_POST = do_PUT = respond
+
+            def log_message(self, *_):
+                pass
+
+        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+
+    def reset(self):
+        self.repos, self.private, self.blobs = {}, {}, {}  # repos[id][branch][path] is a file's bytes
+        self.commits = []  # (id, branch)
+        self.failing_commits = 0
+
+    def answer(self, method, url, body, token):
+        path = url.path
+        if path == "/api/validate-yaml":
+            return 200, {}, {}
+        if method == "PUT":
+            self.blobs[path.rpartition("/")[2]] = body
+            return 200, {}, {}
+        if (method == "POST" and "paths-info" not in path) or path.endswith("/auth-check/write"):
+            if token not in (WRITE_TOKEN, READ_TOKEN):
+                return 401, {"error": "Invalid credentials in Authorization header"}, {}
+            if token == READ_TOKEN:
+                return 403, {"error": "read only"}, {}
+        if path == "/api/repos/create":
+            asked = json.loads(body)
+            name = f"{asked.get('organization') or 'me'}/{asked['name']}"
+            status = 409 if name in self.repos else 200
+            self.private.setdefault(name, asked.get("private", asked.get("visibility") == "private"))
+            self.repos.setdefault(name, {"main": {}})
+            return status, {"url": f"{self.url}/{name}"}, {}
+        if path.endswith(".git/info/lfs/objects/batch"):
+            objects = json.loads(body)["objects"]
+            return (
+                200,
+                {"objects": [o | {"actions": {"upload": {"href": f"{self.url}/lfs/{o['oid']}"}}} for o in objects]},
+                {},
+            )
+        match = re.fullmatch(
+            r"(?:/api/models|/api/datasets|/datasets)?/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", path
+        )
+        if not match or match[1] not in self.repos:
+            return 404, {"error": "no repository"}, {"X-Error-Code": "RepoNotFound"}
+        return self._repo(
+            method, match[1], match[2], unquote(match[3] or "main"), unquote(match[4] or ""), body, url.query
+        )
+
+    def _repo(self, method, name, action, revision, file, body, query):
+        branches = self.repos[name]
+        if action == "auth-check":
+            return 200, {}, {}
+        if action == "branch":
+            status = 409 if revision in branches else 200
+            branches.setdefault(revision, dict(branches["main"]))
+            return status, {}, {}
+        files = branches.get(revision, next((f for f in branches.values() if _sha(f) == revision), None))
+        if files is None:
+            return 404, {"error": "no revision"}, {"X-Error-Code": "RevisionNotFound"}
+        if action == "preupload":
+            modes = {
+                f["path"]: "lfs" if f["path"].endswith(".safetensors") else "regular" for f in json.loads(body)["files"]
+            }
+            return 200, {"files": [{"path": p, "uploadMode": m, "shouldIgnore": False} for p, m in modes.items()]}, {}
+        if action == "commit":
+            return self._commit(name, revision, files, body)
+        if action == "resolve" and file in files:
+            return (
+                200,
+                files[file],
+                {"ETag": f'"{hashlib.sha1(files[file]).hexdigest()}"', "X-Repo-Commit": _sha(files)},
+            )
+        entries = [
+            {"type": "file", "path": p, "size": len(c), "oid": hashlib.sha1(c).hexdigest()} for p, c in files.items()
+        ]
+        if action == "paths-info":
+            return 200, [entry for entry in entries if entry["path"] in parse_qs(body.decode()).get("paths", [])], {}
+        if (
+            (action == "tree"
+            and (found := [e for e in entries if e["path"].startswith(file + "/" * bool(file))]))
+            or (action == "tree" and not file)
+        ):
+            return 200, found, {}
+        if action in (None, "revision"):
+            return 200, {"id": name, "sha": _sha(files), "siblings": [{"rfilename": path} for path in files]}, {}
+        return 404, {"error": "no file"}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": _sha(files)}
+
+    def _commit(self, name, revision, files, body):
+        if self.failing_commits:
+            self.failing_commits -= 1
+            return 500, {"error": "try again"}, {}
+        for line in map(json.loads, body.splitlines()):
+            kind, value = line["key"], line["value"]
+            if kind == "deletedFile":
+                del files[value["path"]]
+            elif kind != "header":
+                files[value["path"]] = (
+                    self.blobs[value["oid"]] if kind == "lfsFile" else base64.b64decode(value["content"])
+                )
+        self.commits.append((name, revision))
+        return 200, {"commitUrl": f"{self.url}/{name}/commit/{_sha(files)}", "commitOid": _sha(files)}, {}
+
+
+def _sha(files):
+    return hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()

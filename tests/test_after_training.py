@@ -1,0 +1,195 @@
+"""Chained stages, evaluate, generate, merge and the model card."""
+
+import math
+import re
+import shlex
+
+import numpy as np
+import pytest
+import torch
+from huggingface_hub import ModelCard
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
+
+from recipes.measure.intervals import ratio, share
+from trainers.generation import is_exact_match
+
+import tiny
+from test_recipes import load, reward_margins
+
+IDS = torch.tensor([[5, 40, 300, 7, 90]])
+
+
+def test_stages_chain_and_dpo_starts_at_the_sft_adapter(train, tokens, data, models, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lora = {"use_peft": True, "learning_rate": 1e-2}
+    train("clm", output_dir="clm")
+    train("sft", model_name_or_path="clm/checkpoint-4", output_dir="sft", lora_r=4, **lora)
+    assert "merge it first" in train("dpo", status=2, model_name_or_path="sft", lora_r=8, **lora)
+    stages = {
+        "dpo": lora,
+        "dpo_streamed": lora | {"streaming": True},
+        "dpo_full": {},
+        "reward": lora,
+        "reward_full": {},
+    }
+    for name, options in stages.items():
+        train(name.partition("_")[0], model_name_or_path="sft", output_dir=name, **options)
+    train("sft", model_name_or_path="reward", output_dir="back", **lora)
+
+    monkeypatch.chdir(models())
+    pairs = tokens(data["dpo"] / "test.jsonl", "dpo")
+    start = load("sft", tmp_path / "sft")
+    for name in ("dpo", "dpo_streamed", "dpo_full"):
+        model, results = load("dpo", tmp_path / name), tiny.read_json(tmp_path, name, "eval_results.json")
+        assert tiny.logged(tmp_path / name)[0] == pytest.approx(math.log(2), abs=1e-6)
+        assert tiny.logged(tmp_path / name, "eval_perplexity")[0] == pytest.approx(
+            tiny.perplexity(start, pairs), rel=1e-4
+        )
+
+        def gain(row, side, model=model):
+            return (
+                tiny.log_prob(model, *tiny.labelled(row, side))[0] - tiny.log_prob(start, *tiny.labelled(row, side))[0]
+            )
+
+        margins = np.array([0.1 * (gain(row, "chosen_ids") - gain(row, "rejected_ids")) for row in pairs])
+        assert results["eval_rewards/margins"] == pytest.approx(margins.mean(), abs=1e-4)
+        assert results["eval_rewards/accuracies"] == pytest.approx((margins > 0).mean())
+    for name in ("reward", "reward_full"):
+        margins = reward_margins(load("reward", tmp_path / name), tokens(data["dpo"] / "test.jsonl", "reward"))
+        assert tiny.read_json(tmp_path, name, "eval_results.json")["eval_margin"] == pytest.approx(
+            margins.mean().item(), abs=1e-4
+        )
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"use_dora": True}, {"chat_template": "chatml"}, {"lora_modules_to_save": "lm_head"}]
+)
+def test_a_merged_model_has_the_adapters_logits(options, train, cli, models, tmp_path):
+    base = models(template=None, markers=()) if "chat_template" in options else models()
+    train("sft", model_name_or_path=base, use_peft=True, learning_rate=1e-2, **options)
+    cli("merge", tmp_path / "run", output_dir=tmp_path / "merged")
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(merged(IDS).logits, load("sft", tmp_path / "run")(IDS).logits, rtol=0, atol=1e-4)
+    made = AutoTokenizer.from_pretrained(tmp_path / "merged")
+    assert made.chat_template and made.convert_tokens_to_ids("<|im_end|>") in merged.generation_config.eos_token_id
+    assert "not an empty folder" in cli("merge", tmp_path / "run", output_dir=tmp_path / "merged", status=2)
+
+
+@pytest.mark.parametrize(("bits", "tolerance"), [("load_in_4bit", 1e-4), ("load_in_8bit", 2e-2)])
+def test_a_qlora_merge_is_the_model_that_was_trained(bits, tolerance, train, tokens, data, tmp_path):
+    assert "differ by at most" in train("sft", use_peft=True, merge_adapter=True, **{bits: True})
+    merged = tiny.perplexity(load("sft", tmp_path / "run/merged"), tokens(data["sft"] / "test.jsonl"))
+    assert merged == pytest.approx(tiny.read_json(tmp_path, "run/eval_results.json")["eval_perplexity"], rel=tolerance)
+
+
+def test_a_reward_model_scores_alike_alone_in_a_batch_in_a_pipeline_and_by_command(train, cli, tmp_path):
+    train("reward", use_peft=True, merge_adapter=True, learning_rate=1e-2)
+    answers = ["cat", "dog runs one two"]
+    chats = [
+        tiny.tokenizer().apply_chat_template([tiny.turn("user", "why"), tiny.turn("assistant", a)], tokenize=False)
+        for a in answers
+    ]
+    classify = pipeline("text-classification", str(tmp_path / "run/merged"), function_to_apply="none")
+    alone, batched = ([result["score"] for result in classify(chats, batch_size=size)] for size in (1, 2))
+    cli("generate", model_name_or_path=tmp_path / "run", prompt="why", answer=answers, output_file=tmp_path / "s.jsonl")
+    assert batched == pytest.approx(alone, abs=1e-5)
+    assert [row["score"] for row in tiny.read_rows(tmp_path / "s.jsonl")] == pytest.approx(alone, abs=1e-4)
+
+
+@pytest.mark.parametrize("columns", [("question", "answer"), ("prompt", "completion")], ids=["chat", "plain"])
+def test_a_model_answers_as_it_was_taught_and_stops(columns, train, cli, tmp_path):
+    taught = {"why:": "#### 1", "how cat runs:": "#### 22"}
+    path = tiny.write_rows(tmp_path / "a.jsonl", [dict(zip(columns, row, strict=True)) for row in taught.items()])
+    train(
+        "sft",
+        dataset_name=path,
+        eval_dataset_name=path,
+        metrics="exact_match",
+        max_new_tokens=9,
+        max_steps=50,
+        learning_rate=2e-2,
+        save_strategy="no",
+    )
+    assert tiny.logged(tmp_path / "run", "eval_exact_match") == [0, 1]
+    assert cli("generate", model_name_or_path=tmp_path / "run", prompt="why:").strip() == "#### 1"
+    (tmp_path / "prompts.txt").write_text("\n".join(taught))
+    for source in (path, tmp_path / "prompts.txt"):
+        cli("generate", model_name_or_path=tmp_path / "run", dataset_name=source, output_file=tmp_path / "out.jsonl")
+        assert [row["answer"] for row in tiny.read_rows(tmp_path / "out.jsonl")] == list(taught.values())
+    cli("evaluate", model_name_or_path=tmp_path / "run", dataset_name=path, metrics="exact_match", output_dir=tmp_path)
+    assert [row["exact_match"] for row in tiny.read_rows(tmp_path / "evaluation_rows.jsonl")] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "metric", "logged"),
+    [
+        ("sft", "perplexity", "perplexity"),
+        ("dpo", "preference_accuracy", "rewards/accuracies"),
+        ("reward", "preference_accuracy", "accuracy"),
+    ],
+)
+def test_evaluate_agrees_with_training_side_by_side(recipe, metric, logged, train, cli, models, data, tmp_path):
+    train(recipe, use_peft=True)
+    names = [models(), str(tmp_path / "run")]
+    printed = cli("evaluate", model_name_or_path=names, dataset_name=data[recipe], output_dir=tmp_path)
+    base, trained = (tiny.read_json(tmp_path, "evaluation.json")["models"][name]["metrics"] for name in names)
+    assert trained[metric]["value"] == pytest.approx(tiny.logged(tmp_path / "run", f"eval_{logged}")[-1], rel=1e-4)
+    assert base["perplexity"]["low"] < base["perplexity"]["value"] < base["perplexity"]["high"]
+    assert metric in printed and len(tiny.read_rows(tmp_path / "evaluation_rows.jsonl")) == 14
+
+
+def test_evaluate_uses_long_documents_whole(cli, models, data, tokens, tmp_path):
+    cli("evaluate", model_name_or_path=models(), dataset_name=data["clm"], max_length=256, output_dir=tmp_path)
+    measured = tiny.read_json(tmp_path, "evaluation.json")["models"][models()]["metrics"]["perplexity"]["value"]
+    assert measured == pytest.approx(
+        tiny.perplexity(AutoModelForCausalLM.from_pretrained(models()), tokens(data["clm"] / "test.jsonl")), rel=1e-4
+    )
+
+
+def test_intervals_count_prompts_and_not_rows():
+    hits = [1] * 30 + [0] * 70
+    assert share(hits, range(100), 0) == pytest.approx((0.3, 0.2189, 0.3958), abs=1e-4)  # Wilson's, from a table
+    once, repeated = ratio(hits, [1] * 100, range(100), 0), share(hits * 6, [*range(100)] * 6, 0)
+    assert repeated == pytest.approx(once) and once.high - once.low == pytest.approx(
+        2 * 1.96 * math.sqrt(0.21 / 100), rel=0.1
+    )
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_right"),
+    [
+        ("3 and 4\n#### 1200", True),
+        ("so \\boxed{1200}, from 5", True),
+        ("It is $1,200.00.", True),
+        ("1200 - 1\n#### 1199", False),
+        ("", False),
+    ],
+)
+def test_final_answers(answer, is_right):
+    assert is_exact_match(answer, "5 * 240 = 1200\n#### 1,200") == is_right
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("recipe", tiny.RECIPES)
+def test_the_cards_snippet_runs(recipe, lora, train, tmp_path, monkeypatch, capsys):
+    train(recipe, use_peft=lora, max_steps=1)
+    card = ModelCard.load(tmp_path / "run/README.md")
+    assert card.data.library_name == ("peft" if lora else "transformers") and card.data.base_model is None
+    assert str(tmp_path.parent) not in card.content and "| before | after |" in card.text
+    assert (tmp_path / "run/curves.png").read_bytes().startswith(b"\x89PNG")
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1], {})
+    assert capsys.readouterr().out
+
+
+def test_the_cards_command_reproduces_the_run_whatever_a_file_is_called(train, cli, models, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "base").symlink_to(models())
+    name = "a b; `x` $(y) <b>.jsonl"
+    tiny.write_rows(tmp_path / name, tiny.rows("sft", 9))
+    train("sft", model_name_or_path="base", dataset_name=name, use_peft=True, lora_target_modules=["q_proj", "v_proj"])
+    card = (tmp_path / "run/README.md").read_text()
+    assert f"`` {name} ``" in card
+    command = shlex.split(re.search(r"```bash\n(.*?)\n```", card, re.DOTALL)[1].replace("\\\n", ""))
+    cli(*command[1:], output_dir="again")
+    tiny.assert_same_weights(tmp_path / "run", tmp_path / "again")

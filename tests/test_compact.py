@@ -1,0 +1,188 @@
+"""The compact path gives the stock path's losses and gradients, or steps aside."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from peft import PromptTuningConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+from trl.trainer.utils import add_fused_lm_head, pad
+
+from recipes import clm, dpo, reward, sft
+from recipes.run import job
+from trainers.compact import attention
+from trainers.compact.layout import Layout, find_layout
+from trainers.compact.path import CompactPath
+from trainers.compact.support import model_obstacle, observed_obstacle
+from trainers.dpo import DPORecipeTrainer
+
+EXACT = ["llama", "qwen2", "qwen3", "phi3", "gpt2", "mistral", "gemma3_text"]
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+def gradients(model):
+    return torch.cat([p.grad.flatten().float() for p in model.parameters() if p.grad is not None])
+
+
+def assert_close(ours, stock, tolerance=1e-5):
+    assert stock.norm() > 0 and (ours - stock).norm() <= tolerance * stock.norm()
+
+
+def one_step(module, values):
+    """The loss and gradients of one optimizer step, away from LoRA's zero start and from the reference."""
+    trainer = module.build(values)
+    assert (trainer.compact is not None) == (values["compact"] == "on")
+    getattr(trainer, "tabulate_reference", lambda: None)()
+    torch.manual_seed(1)
+    for parameter in trainer.model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.02 * torch.randn_like(parameter)
+    seen = []
+    trainer.create_optimizer().register_step_pre_hook(lambda *_: seen.append(gradients(trainer.model)))
+    return torch.tensor(trainer.train().training_loss), seen[0]
+
+
+def compare(module, settings, tmp_path, tolerance=1e-5, **options):
+    name = module.RECIPE.name
+    ours, stock = (
+        one_step(
+            module,
+            settings(
+                name,
+                compact=mode,
+                max_steps=1,
+                save_strategy="no",
+                report_to="none",
+                output_dir=tmp_path / mode,
+                **options,
+            ),
+        )
+        for mode in ("on", "off")
+    )
+    for mine, theirs in zip(ours, stock, strict=True):
+        assert_close(mine, theirs, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("module", "options"),
+    [
+        (sft, {"packing": True, "activation_checkpointing": True}),
+        (dpo, {"use_peft": True, "gradient_accumulation_steps": 2, "use_weighting": True}),
+        (reward, {"use_peft": True, "activation_checkpointing": True}),
+        (clm, {"gradient_accumulation_steps": 2}),
+        (sft, {"use_peft": True, "load_in_4bit": True}),
+    ],
+    ids=["sft-packed", "dpo-lora", "reward-lora", "clm", "sft-4bit"],
+)
+@pytest.mark.parametrize("kind", EXACT)
+def test_a_step_equals_the_stock_paths(kind, module, options, settings, models, tmp_path):
+    compare(module, settings, tmp_path, model_name_or_path=models(kind), **options)
+
+
+@needs_cuda
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+@pytest.mark.parametrize("module", [sft, dpo, reward, clm])
+def test_a_step_on_cuda(module, kind, bf16, settings, models, tmp_path):
+    compare(
+        module, settings, tmp_path, 0.1 if bf16 else 1e-4, model_name_or_path=models(kind), use_cpu=False, bf16=bf16
+    )
+
+
+@needs_cuda
+def test_attention_never_waits_for_the_host():
+    layout = find_layout(torch.tensor([[1, 2, 3, 4], [1, 2, 5, 6]], device="cuda"))
+    states = torch.randn(3, 4, 6, 16, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        attention.fused_attention(*states, layout, 0.25, None).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert states.grad.isfinite().all()
+
+
+# Few distinct tokens, so that rows share prefixes, repeat, and contain each other.
+BATCHES = st.lists(st.lists(st.integers(3, 5), min_size=2, max_size=12), min_size=1, max_size=5)
+
+
+@given(BATCHES)
+def test_each_distinct_prefix_is_kept_once(rows):
+    ids = pad([torch.tensor(row) for row in rows], 0)
+    layout = find_layout(ids, ids != 0)
+    assert layout.input_ids.numel() == len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
+    assert torch.equal(layout.restore(layout.input_ids[..., None])[..., 0][ids != 0], ids[ids != 0])
+
+
+@pytest.mark.parametrize("kernel", ["blocks", "fused"])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma3_text"])
+def test_random_batches(kind, kernel, models, monkeypatch):
+    monkeypatch.setattr(attention, "_BLOCK", 4)
+    if kernel == "fused":  # the code that GPUs run
+        monkeypatch.setattr(attention._BlockAttention, "apply", attention.fused_attention)
+    model = AutoModelForCausalLM.from_pretrained(models(kind))
+    add_fused_lm_head(model)
+    path = CompactPath(model, ("is_top1",), autocast=False)
+
+    def step(ids, **head):
+        model.zero_grad()
+        loss = model(
+            input_ids=ids, attention_mask=(ids != 0).long(), labels=ids.masked_fill(ids == 0, -100), **head
+        ).loss
+        loss.backward()
+        return loss.detach(), gradients(model)
+
+    @given(BATCHES)
+    def check(rows):
+        ids = pad([torch.tensor(row) for row in rows], 0)
+        stock = step(ids)
+        with path.active():
+            ours = step(ids, fused_lm_head=True)
+        for mine, theirs in zip(ours, stock, strict=True):
+            assert_close(mine, theirs)
+
+    check()
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [("bloom", "ALiBi"), ("lfm2", "conv layers"), ("qwen3_moe", "router loss"), ("gemma2", "capped")],
+)
+def test_where_it_cant_be_exact_auto_says_why_and_on_refuses(kind, reason, train, models):
+    assert reason in train("sft", status=2, model_name_or_path=models(kind), compact="on")
+    assert train("sft", model_name_or_path=models(kind), max_steps=1).count(reason) == 1
+
+
+def test_prompt_tuning_is_an_obstacle(models):
+    config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    assert "prompt tuning" in model_obstacle(get_peft_model(AutoModelForCausalLM.from_pretrained(models()), config))
+
+
+def test_the_start_up_comparison_notices_a_wrong_result_and_draws_nothing(models, monkeypatch):
+    model = AutoModelForCausalLM.from_pretrained(models()).train()
+    path, state = CompactPath(model, (), autocast=False), torch.get_rng_state()
+    assert observed_obstacle(path, model, autocast=False) is None
+    restore = Layout.restore
+    monkeypatch.setattr(Layout, "restore", lambda self, flat: restore(self, flat.roll(1, 1)))
+    assert "differ" in observed_obstacle(path, model, autocast=False)
+    assert torch.equal(state, torch.get_rng_state()) and model.training and model.config._attn_implementation == "sdpa"
+
+
+def test_the_reference_scores_each_pair_once_and_is_not_kept(train, settings, monkeypatch):
+    scored, compute = [], DPORecipeTrainer.compute_ref_log_probs
+    monkeypatch.setattr(
+        DPORecipeTrainer,
+        "compute_ref_log_probs",
+        lambda self, model, batch: scored.append(len(batch["input_ids"]) // 2) or compute(self, model, batch),
+    )
+    train("dpo", max_steps=2)
+    assert sum(scored) == 8 + 7
+    train("dpo", max_steps=18, eval_steps=6)
+    assert sum(scored) == 22 + 7
+    assert dpo.build(settings("dpo")).ref_model is None
+
+
+def test_activation_checkpointing_follows_the_estimate_unless_it_is_given(train, monkeypatch):
+    assert "activation checkpointing off (picked)" in train("sft", dry_run=True)
+    monkeypatch.setattr(job, "available_bytes", lambda args: 1e6)
+    assert "activation checkpointing on (picked)" in train("sft", dry_run=True)
+    assert "activation checkpointing off," in train("sft", dry_run=True, activation_checkpointing=False)

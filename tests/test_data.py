@@ -1,0 +1,161 @@
+"""Sources, mixtures, held-out rows, the report, the cache and streams."""
+
+import json
+from itertools import islice
+
+import pytest
+
+from recipes import sft
+from recipes.data import prepare
+from recipes.data.encoders import Encoder
+
+import tiny
+
+MADE = tiny.tokenizer()
+
+
+def numbered(count, word="red"):
+    return [{"text": f"{word} {number}"} for number in range(count)]
+
+
+def texts(records):
+    return [MADE.decode(record["input_ids"], skip_special_tokens=True) for record in records]
+
+
+@pytest.mark.parametrize(
+    ("split", "expected"), [("train[:3]", [0, 1, 2]), ("train[80%:]", [8, 9]), ("train[-1:]+train[1:2]", [9, 1])]
+)
+def test_slices(split, expected, tokens):
+    assert texts(tokens(numbered(10), dataset_train_split=split)) == [f"red {number}" for number in expected]
+
+
+def test_globs_and_folders_of_split_files(tokens, tmp_path):
+    (folder := tmp_path / "set").mkdir()
+    for name in ("train-1", "train-2", "test"):
+        tiny.write_rows(folder / f"{name}.jsonl", numbered(1, name))
+    assert texts(tokens(folder)) == texts(tokens(folder / "train*")) == ["train-1 0", "train-2 0"]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_hub_data_sets_with_configs_keep_their_text(streaming, hub, tokens):
+    card = (
+        "---\nconfigs:\n- config_name: small\n  data_files: small.csv\n- config_name: big\n  data_files: big.csv\n---\n"
+    )
+    files = {"README.md": card.encode(), "small.csv": b"text\n007\n1.10\nNA\n", "big.csv": b"text\nother\n"}
+    hub.repos["me/set"] = {"main": files}
+    assert texts(tokens("me/set", dataset_config="small", dataset_train_split="train[:2]", streaming=streaming)) == [
+        "007",
+        "1.10",
+    ]
+
+
+def test_mixtures_of_different_shapes(tokens, tmp_path):
+    plain = str(tiny.write_rows(tmp_path / "a.jsonl", numbered(20, "plain")))
+    chats = str(tiny.write_rows(tmp_path / "b.jsonl", tiny.rows("sft", 10)))
+
+    def counts(**mixture):
+        found = texts(tokens(None, **mixture))
+        return sum("plain" in text for text in found), sum("plain" not in text for text in found)
+
+    assert counts(dataset_mixture={"datasets": [{"id": plain, "weight": 0.25}, {"id": chats, "weight": 2}]}) == (5, 20)
+    assert counts(datasets=[{"path": plain, "fraction": 1}, {"path": "json", "data_files": chats, "fraction": 2}]) == (
+        5,
+        10,
+    )
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_held_out_rows_share_no_prompt_with_the_rest(streaming, settings, tmp_path):
+    rows = [{"prompt": f"why {number % 20}\n", "completion": f"red {number}"} for number in range(60)]
+    trainer = sft.build(
+        settings(
+            "sft", dataset_name=tiny.write_rows(tmp_path / "a.jsonl", rows), eval_fraction=0.25, streaming=streaming
+        )
+    )
+    held, rest = (
+        {text.partition("\n")[0] for text in texts(islice(part, 60))}
+        for part in (trainer.eval_dataset, trainer.train_dataset)
+    )
+    assert held and not held & rest and len(held | rest) == 20
+    assert streaming or len(trainer.eval_dataset) == 15
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_the_report_accounts_for_every_row(streaming, train, tmp_path):
+    good = [{"prompt": f"why {number}", "chosen": " red", "rejected": " blue"} for number in range(20)]
+    odd = [
+        good[0] | {"chosen": None},
+        good[0] | {"rejected": " red"},
+        good[0] | {"prompt": "cat " * 200},
+        {"prompt": "x"},
+    ]
+    path, held = tiny.write_rows(tmp_path / "a.jsonl", odd + good), tiny.write_rows(tmp_path / "b.jsonl", good[:2])
+    printed = train(
+        "dpo", dataset_name=path, eval_dataset_name=held, skip_bad_rows=True, streaming=streaming, max_steps=12
+    )
+    report = tiny.read_json(tmp_path, "run/data_report.json")
+    places = {why: entry["examples"] for why, entry in (report["train"]["dropped"] | report["train"]["cut"]).items()}
+    reasons = ("empty answer", "equal sides", "prompt cut", "bad row")
+    assert places == {why: [f"{path}, line {line}"] for line, why in enumerate(reasons, 1)}
+    assert (report["train"]["rows_read"], report["train"]["rows_kept"], report["shared_prompts"]) == (24, 21, 2)
+    assert report["train"]["length_percentiles"]["max"] > 200 and "1 equal sides" in printed
+
+
+def test_dropping_over_a_fifth_stops_and_names_the_flags(train, tokens, tmp_path):
+    rows = [{"prompt": "cat " * 200 * (number < 2) + "why", "completion": " red"} for number in range(5)]
+    printed = train("sft", status=2, dataset_name=tiny.write_rows(tmp_path / "a.jsonl", rows))
+    assert "2 of 5" in printed and "--max_length" in printed and "--max_dropped_fraction 0.4" in printed
+    assert len(tokens(rows, max_dropped_fraction=0.4)) == 3
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(7, 7), (80, 50)])
+def test_sanity_check(rows, expected, tokens):
+    assert len(tokens(numbered(rows), sanity_check=True)) == expected
+
+
+@pytest.fixture
+def tokenised(monkeypatch):
+    """The sizes of the chunks that reach the tokenizer."""
+    sizes, encode = [], Encoder.encode
+    monkeypatch.setattr(
+        Encoder, "encode", lambda self, rows, notes: sizes.append(len(rows)) or encode(self, rows, notes)
+    )
+    return sizes
+
+
+def test_the_cache_is_used_and_an_edit_is_noticed(tokens, tokenised):
+    assert tokens(numbered(3)) == tokens(numbered(3)) and tokenised == [3]
+    assert texts(tokens(numbered(3, "cat")))[0] == "cat 0"
+
+
+def test_several_workers_give_the_same_tokens(tokens, monkeypatch, tmp_path):
+    monkeypatch.setattr(prepare, "CHUNK_ROWS", 3)
+    assert tokens(numbered(20), dataset_num_proc=2, cache_dir=tmp_path / "other") == tokens(numbered(20))
+
+
+def test_a_stream_is_shuffled_by_its_seed_and_resumes_without_tokenising_all_again(
+    settings, tokenised, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(prepare, "CHUNK_ROWS", 10)
+    path = tiny.write_rows(tmp_path / "a.jsonl", numbered(100))
+
+    def stream(seed):
+        return sft.build(
+            settings("sft", dataset_name=path, streaming=True, shuffle_buffer_size=30, seed=seed)
+        ).train_dataset
+
+    first, resumed = stream(1), stream(1)
+    order = texts(islice(first, 200))
+    assert sorted(order[:100]) == sorted(order[100:]) == sorted(row["text"] for row in numbered(100))
+    assert order[:100] != order[100:] and order[:100] != texts(islice(stream(2), 100))
+    resumed.restore(json.loads(json.dumps(first.position(175))))
+    resumed.skip_to(175)
+    tokenised.clear()
+    assert texts(islice(resumed, 25)) == order[175:] and sum(tokenised) == 30
+
+
+def test_control_characters_in_data_never_reach_the_terminal(train, tmp_path):
+    printed = train(
+        "sft", dry_run=True, dataset_name=tiny.write_rows(tmp_path / "a.jsonl", [{"text": "a\x1b[2Jb", "\x1b[1m": 1}])
+    )
+    assert "\x1b" not in printed and "a\\x1b[2Jb" in printed

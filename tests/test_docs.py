@@ -1,0 +1,81 @@
+"""Each command in the docs and each example config parses, and the docs' rows and recipe work."""
+
+import importlib
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import yaml
+
+from recipes.__main__ import COMMANDS
+from recipes.config.flags import given_settings, parse_flags
+from recipes.config.settings import resolve
+from recipes.config.spellings import SPELLINGS
+from recipes.launch import launch_files
+from recipes.run import run
+
+import tiny
+
+ROOT = Path(__file__).parent.parent
+PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+
+
+def blocks(language, text):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+LINES = [
+    line
+    for text in PAGES.values()
+    for block in blocks("bash", text)
+    for line in block.replace("\\\n", " ").splitlines()
+]
+
+
+@pytest.mark.parametrize("line", [line for line in LINES if line.strip() and not line.startswith("#")])
+def test_commands_parse(line, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    words = shlex.split(line, comments=True)
+    if words[0] == "make":
+        assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
+    elif script := next((word for word in words if word.startswith("benchmarks/")), None):
+        source = (ROOT / script).read_text()
+        assert all(word[2:] in source for word in words if word.startswith("--"))
+    elif words[0] == "sbatch":
+        assert {Path(word).name for word in words[3:5]} <= launch_files().keys()
+    elif words[0] not in ("pip", "source", "tensorboard"):
+        start = next(index for index, word in enumerate(words) if word.startswith("recipes"))
+        name, *flags = words[start + 1 :] if words[start] == "recipes" else [words[start][8:], *words[start + 1 :]]
+        assert name in COMMANDS
+        module = importlib.import_module(f"recipes.{name}")
+        if name in tiny.RECIPES:
+            resolve(module.RECIPE, parse_flags(module.RECIPE.dataclasses, flags, "") | {"dry_run": True})
+        elif name in ("evaluate", "generate"):
+            assert given_settings(module._CLASSES, parse_flags(module._CLASSES, flags, ""), name)
+        else:
+            assert module._parser().parse_args(flags)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "launch/examples").iterdir()), ids=lambda path: path.name)
+def test_example_configs_parse(path):
+    values = yaml.safe_load(path.read_text())
+    settings = resolve(importlib.import_module(f"recipes.{values['recipe']}").RECIPE, {"config": path, "dry_run": True})
+    assert settings.training.output_dir == values["output_dir"]
+    assert ("7b" in path.name) == ("Not run" in path.read_text())
+
+
+@pytest.mark.parametrize("line", [line for block in blocks("json", PAGES["data.md"]) for line in block.splitlines()])
+def test_each_documented_shape_trains(line, tokens):
+    assert len(tokens([json.loads(line)], "dpo" if "rejected" in line else "sft", max_length=512)) == 1
+
+
+def test_every_older_spelling_is_documented():
+    assert [name for name in SPELLINGS if f"`{name}`" not in PAGES["migrating.md"]] == []
+
+
+def test_the_documented_recipe_trains(settings):
+    namespace = {"__name__": "mine"}
+    exec(blocks("python", PAGES["architecture.md"])[0], namespace)
+    assert run(namespace["RECIPE"], settings("sft"))["eval_perplexity"] > 1

@@ -1,0 +1,94 @@
+"""The real huggingface_hub client against the stand-in hub."""
+
+import shutil
+import signal
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from recipes.run import hub as publishing
+
+import tiny
+from processes import spawn
+from stand_in_hub import READ_TOKEN, WRITE_TOKEN
+
+PUSH = {"push_to_hub": True, "hub_model_id": "me/model", "hub_token": WRITE_TOKEN}
+
+
+@pytest.fixture(autouse=True)
+def no_waiting(monkeypatch):
+    monkeypatch.setattr(publishing, "_RETRY_SECONDS", (0, 0, 0))
+
+
+def test_one_private_commit_of_a_fixed_list_that_loads(hub, train, tmp_path):
+    (tmp_path / "run").mkdir()
+    for name in (".env", "tokenizer_notes.txt"):
+        (tmp_path / "run" / name).write_text("stray")
+    train("sft", generate_during_eval=True, max_new_tokens=2, **PUSH)
+    assert hub.commits == [("me/model", "main")] and hub.private["me/model"]
+    assert set(hub.repos["me/model"]["main"]) == {
+        "model.safetensors", "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
+        "chat_template.jinja", "recipe.json", "README.md", "curves.png", "train_results.json", "eval_results.json",
+        "all_results.json",
+    }  # fmt: skip
+    assert not [path for path in (tmp_path / "run").rglob("*") if path.is_file() and b"SECRET" in path.read_bytes()]
+    assert not [
+        name for name, content in hub.repos["me/model"]["main"].items() if str(tmp_path.parent).encode() in content
+    ]
+    remote, local = (AutoModelForCausalLM.from_pretrained(name).state_dict() for name in ("me/model", tmp_path / "run"))
+    torch.testing.assert_close(remote, local, rtol=0, atol=0)
+    assert AutoTokenizer.from_pretrained("me/model").chat_template == tiny.CHATML
+    train("sft", generate_during_eval=True, **PUSH)
+    assert len(hub.commits) == 1
+
+
+@pytest.mark.parametrize(
+    ("token", "expected"), [(None, "needs a login"), ("hf_wrong", "HTTP 401"), (READ_TOKEN, "HTTP 403")]
+)
+def test_access_is_checked_before_training(token, expected, hub, train, tmp_path):
+    hub.repos["me/model"] = {"main": {}}
+    assert expected in train("sft", status=2, **PUSH | {"hub_token": token})
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_passing_fault_is_retried_on_a_new_public_branch(hub, train):
+    hub.failing_commits = 2
+    train("sft", hub_revision="trial", hub_private_repo=False, **PUSH)
+    assert hub.commits == [("me/model", "trial")] and not hub.private["me/model"]
+
+
+@pytest.mark.parametrize("finish_with", ["push", "the same command"])
+def test_a_failed_push_keeps_the_model_and_can_be_finished(finish_with, hub, train, cli, tmp_path):
+    hub.failing_commits = 1000
+    options = PUSH | {"hub_strategy": "every_save", "save_steps": 2}
+    printed = train("sft", status=1, **options)
+    assert "Training goes on" in printed and f"python -m recipes.push {tmp_path / 'run'}" in printed
+    hub.failing_commits = 0
+    cli("push", tmp_path / "run", hub_token=WRITE_TOKEN) if finish_with == "push" else train("sft", **options)
+    assert hub.repos["me/model"]["main"]["model.safetensors"] == (tmp_path / "run/model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("strategy", ["checkpoint", "all_checkpoints"])
+def test_a_new_machine_resumes_from_the_hub(strategy, hub, train, settings, tmp_path):
+    options = PUSH | {"hub_strategy": strategy, "save_steps": 1}
+    spawn("dpo", settings("dpo", **options), fault=("step", 3, [signal.SIGKILL]))
+    shutil.rmtree(tmp_path / "run")
+    assert "belongs to a different run" in train("dpo", status=2, seed=1, **options)
+    assert "checkpoint-2" in train("dpo", **options)
+    train("dpo", output_dir=tmp_path / "whole")
+    tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
+
+
+def test_each_evaluation_gets_a_branch_and_a_hub_adapter_trains_on(hub, train, tmp_path):
+    train("sft", use_peft=True, eval_steps=2, save_steps=2, push_each_evaluation=True, **PUSH)
+    branches = hub.repos["me/model"]
+    assert set(branches) == {"main", "step2", "step4"}
+    assert (
+        branches["step2"]["adapter_model.safetensors"]
+        == (tmp_path / "run/checkpoint-2/adapter_model.safetensors").read_bytes()
+    )
+    train("sft", model_name_or_path="me/model", model_revision="step2", use_peft=True, output_dir=tmp_path / "next")
+    assert tiny.logged(tmp_path / "next", "eval_perplexity")[0] == pytest.approx(
+        tiny.logged(tmp_path / "run", "eval_perplexity")[1]
+    )

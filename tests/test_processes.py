@@ -1,0 +1,101 @@
+"""Two real CPU processes over gloo."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from recipes.launch import launch_files
+
+import tiny
+from processes import free_port, spawn
+from stand_in_hub import WRITE_TOKEN
+
+# Adam would blow rounding up; 22 rows in steps of 4 leave the second process none in an epoch's last step.
+EXACT = {"optim": "sgd", "learning_rate": 0.05, "max_steps": 7}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "options"),
+    [
+        ("sft", {"generate_during_eval": True, "max_new_tokens": 2, "metrics": "exact_match"}),
+        ("sft", {"streaming": True, "normalize_constant": 10}),
+        ("dpo", {"use_peft": True, "max_train_samples": 21}),
+        ("reward", {"max_train_samples": 19}),
+        ("clm", {"activation_checkpointing": True}),
+    ],
+)
+def test_two_processes_equal_one_at_the_same_global_batch(recipe, options, train, settings, tmp_path):
+    train(recipe, output_dir=tmp_path / "one", **EXACT, **options)
+    statuses, printed = spawn(recipe, settings(recipe, per_device_train_batch_size=2, **EXACT, **options), processes=2)
+    assert statuses == [0, 0], printed
+    assert printed.count("Saved to") == 1
+    tiny.assert_same_weights(tmp_path / "one", tmp_path / "run", 1e-5)
+    one, two = (tiny.read_json(tmp_path, name, "eval_results.json") for name in ("one", "run"))
+    names = one.keys() & {
+        "eval_perplexity",
+        "eval_accuracy",
+        "eval_margin",
+        "eval_rewards/accuracies",
+        "eval_exact_match",
+    }
+    assert names and {name: two[name] for name in names} == pytest.approx({name: one[name] for name in names}, rel=1e-4)
+
+
+def test_a_signal_to_one_then_a_kill_then_one_upload(hub, settings, tmp_path):
+    values = settings("dpo", max_steps=6, save_steps=2, per_device_train_batch_size=2)
+    assert spawn("dpo", values | {"output_dir": tmp_path / "whole"}, processes=2)[0] == [0, 0]
+    values |= {"push_to_hub": True, "hub_token": WRITE_TOKEN}
+    assert spawn("dpo", values, processes=2, fault=("step", 1, [signal.SIGUSR1]))[0] == [128 + signal.SIGUSR1] * 2
+    # The main process writes all of its part of checkpoint-4, and the other none of its own.
+    assert spawn("dpo", values, processes=2, fault=("checkpoint", 2, [signal.SIGKILL]))[0] == [1, -signal.SIGKILL]
+    statuses, printed = spawn("dpo", values, processes=2)
+    assert statuses == [0, 0] and f"Resuming from {tmp_path / 'run/checkpoint-2'}" in printed
+    tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
+    assert hub.commits == [("me/run", "main")]
+
+
+def test_a_data_error_ends_both(settings, tmp_path):
+    (path := tmp_path / "bad.jsonl").write_text("{broken\n")
+    statuses, printed = spawn("sft", settings("sft", dataset_name=path), processes=2)
+    assert statuses == [2, 2] and "bad.jsonl, line 1" in printed
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
+def test_launchers(launcher, settings, tmp_path):
+    start = {
+        "torchrun": [
+            "torch.distributed.run",
+            "--nproc_per_node",
+            2,
+            "--master_addr",
+            "127.0.0.1",
+            "--master_port",
+            free_port(),
+        ],
+        "accelerate": [
+            "accelerate.commands.launch",
+            "--config_file",
+            launch_files()["cpu_2.yaml"],
+            "--main_process_port",
+            free_port(),
+        ],
+    }[launcher]
+    command = [sys.executable, "-m", *map(str, start), "-m", "recipes.reward", *tiny.flags(settings("reward"))]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert "cpu x 2" in done.stdout and (tmp_path / "run/checkpoint-4/rng_state_1.pth").exists()
+
+
+def test_launch_files_are_listed_copied_and_valid(cli, tmp_path):
+    from accelerate.commands.config.config_args import load_config_from_file
+
+    listed = cli("launch")
+    for name, path in launch_files().items():
+        assert name in listed
+        if path.parent.name == "accelerate":
+            assert load_config_from_file(str(path)).num_processes >= 1
+    cli("launch", "slurm.sh", tmp_path)
+    subprocess.run(["bash", "-n", tmp_path / "slurm.sh"], check=True)
+    assert "exists already" in cli("launch", "slurm.sh", tmp_path, status=2)

@@ -1,0 +1,145 @@
+"""Files as people save them give the same rows as a clean one, or a message that names the place."""
+
+import bz2
+import csv
+import datetime
+import gzip
+import io
+import json
+import lzma
+
+import openpyxl
+import pyarrow as pa
+import pytest
+from datasets import Dataset, DatasetDict
+from hypothesis import given
+from hypothesis import strategies as st
+
+from recipes.data.readers import read_file
+from recipes.data.rows import BadRow
+from recipes.data.text import MAX_ROW_CHARACTERS
+
+import tiny
+
+ROWS = [
+    {"prompt": "007", "completion": "1.10"},
+    {"prompt": "NA", "completion": "null"},
+    {"prompt": "2020-01-02", "completion": ' café, "quoted"; and\na second line €'},
+]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def as_csv(rows=ROWS, delimiter=",", header=("prompt", "completion"), suffix=()):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows(
+        [header, *([*r.values(), *suffix] for r in rows)]
+    )
+    return text.getvalue()
+
+
+def read(path):
+    return [row.fields for row in read_file(str(path), path.name, set(), lambda name: name in ("prompt", "completion"))]
+
+
+FILES = {
+    "bom.jsonl": LINES.encode("utf-8-sig"),
+    "utf16.jsonl": LINES.encode("utf-16"),
+    "crlf_and_blanks.jsonl": LINES.replace("\n", "\r\n\r\n").encode(),
+    "array.jsonl": json.dumps(ROWS, indent=2).encode(),
+    "lines.json": LINES.encode(),
+    "objects.json": "".join(json.dumps(row, indent=1) for row in ROWS).encode(),
+    "wrapped.json": json.dumps({"data": ROWS}).encode(),
+    "bare_number.jsonl": LINES.replace('"1.10"', "1.10").encode(),
+    "a.jsonl.gz": gzip.compress(LINES.encode()),
+    "a.csv.bz2": bz2.compress(as_csv().encode()),
+    "a.jsonl.xz": lzma.compress(LINES.encode()),
+    "a.jsonl.zst": pa.compress(LINES.encode(), "zstd", asbytes=True),
+    "windows.CSV": as_csv(delimiter=";").replace("\n", "\r\n").encode("cp1252"),
+    "unicode.tsv": as_csv(delimiter="\t").encode("utf-16"),
+    "title.csv": ("My data,\n,\n" + as_csv(header=(" Prompt ", "COMPLETION")) + ",\n").encode(),
+    "hint.csv": ("sep=|\n" + as_csv(delimiter="|")).encode(),
+    "trailing_comma.csv": as_csv(suffix=[""]).encode(),
+}
+
+
+@pytest.mark.parametrize("name", [*FILES, "a.xlsx", "a.parquet", "saved", "saved_splits"])
+def test_text_reaches_the_tokenizer_as_typed(name, tokens, tmp_path):
+    path = tmp_path / name
+    if name in FILES:
+        path.write_bytes(FILES[name])
+    elif name == "a.xlsx":
+        book = openpyxl.Workbook()
+        cells = [
+            ["A title"],
+            [],
+            ["Prompt", "Completion"],
+            [7, 1.1],
+            ["NA", "null"],
+            [datetime.date(2020, 1, 2), ROWS[2]["completion"]],
+        ]
+        for row in cells:
+            book.active.append(row)
+        book.active["A4"].number_format, book.active["B4"].number_format = "000", "0.00"
+        book.save(path)
+    elif name == "a.parquet":
+        Dataset.from_list(ROWS).to_parquet(path)
+    else:
+        rows = Dataset.from_list(ROWS)
+        (rows if name == "saved" else DatasetDict(train=rows)).save_to_disk(path)
+    texts = [tiny.tokenizer().decode(record["input_ids"]) for record in tokens(path)]
+    assert texts == [row["prompt"] + row["completion"] + "</s>" for row in ROWS]
+
+
+TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\r\0\ufeff"), min_size=1, max_size=20).filter(str.strip)
+TABLES = st.lists(st.fixed_dictionaries({"prompt": TEXT, "completion": TEXT}), min_size=1, max_size=5)
+
+
+@given(
+    TABLES,
+    st.sampled_from([",", ";", "\t", "lines", "array"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.booleans(),
+)
+def test_any_text_survives_any_container(tmp_path_factory, rows, form, encoding, crlf):
+    rows = [{"prompt": row["prompt"], "completion": row["completion"]} for row in rows]
+    texts = {
+        "lines": "\n".join(json.dumps(row, ensure_ascii=False) for row in rows),
+        "array": json.dumps(rows, indent=1),
+    }
+    path = tmp_path_factory.mktemp("any") / ("a.json" if form in texts else "a.csv")
+    text = texts[form] if form in texts else as_csv(rows, form)
+    path.write_bytes(text.replace("\n", "\r\n" if crlf else "\n").encode(encoding))
+    assert read(path) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.jsonl", LINES + '{"prompt": "x", "compl\n', "a.jsonl, line 4: not valid JSON"),
+        ("a.jsonl", '{"prompt": oops\n' + LINES, "a.jsonl, line 1: not valid JSON"),
+        ("a.jsonl", LINES + '{"prompt": "x", "completion": {"a": 1}}', "line 4: field completion"),
+        ("a.jsonl", '{"messages": [{"role": "narrator", "content": "x"}]}', "line 1: field messages[0] has the role"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "line 1: the row holds half of a character"),
+        ("a.jsonl", '{"frage": "x", "antwort": "y"}', "frage, antwort. This recipe needs"),
+        ("a.jsonl", '{"input_ids": [1, 99999]}', "line 1: the id 99999"),
+        ("a.jsonl", '{"text": ' + "[" * 100_000, "nested more than 64"),
+        ("a.jsonl", '{"text": "a", "b": ' + "[" * 70 + "]" * 70 + "}", "nested more than 64"),
+        ("a.json", json.dumps(ROWS, indent=1)[:-1], "never closed"),
+        ("a.csv", "prompt,completion\na,b\nc,d,e\n", "a.csv, line 3: the row has more cells"),
+        ("a.csv", 'prompt,completion\na,"b\nc,d\n', "a.csv, line 2: a quote"),
+        ("a.csv", "prompt,completion\né,b\n".encode() + b"caf\xe9,d\n", "a.csv, line 3: the file is neither"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "Can't read"),
+        ("a.xlsx", "not a workbook", "Can't read"),
+        ("a.jsonl", "", "has no rows"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_fault_is_named_with_its_place(name, content, expected, train, tmp_path):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    assert expected in train("sft", status=2, dataset_name=tmp_path / name)
+
+
+def test_a_row_beyond_the_size_limit_is_bad_and_the_next_is_read(tmp_path):
+    (path := tmp_path / "a.txt").write_text("a" * (MAX_ROW_CHARACTERS + 5) + "\nnext\n")
+    large, following = read(path)
+    assert isinstance(large, BadRow) and following == {"text": "next"}

@@ -1,0 +1,164 @@
+"""Whatever happens to a run, the same command again gives the model of an uninterrupted one."""
+
+import shutil
+import signal
+
+import pytest
+import torch
+from filelock import FileLock
+
+from recipes import sft
+from trainers.base import RecipeTrainer
+
+import tiny
+from processes import spawn
+from test_recipes import stock_trainer
+
+KILL = [signal.SIGKILL]
+LONG = {"max_steps": 9, "save_steps": 2}  # into a second epoch
+
+
+@pytest.mark.parametrize(
+    ("recipe", "options", "fault"),
+    [
+        ("sft", {}, ("checkpoint", 4, KILL)),
+        ("sft", {"use_peft": True, "lora_dropout": 0.2, "eval_steps": 3}, ("step", 8, KILL)),
+        ("sft", {"streaming": True, "packing": True}, ("step", 8, KILL)),
+        ("dpo", {}, ("step", 7, KILL)),
+        ("dpo", {"use_peft": True, "bf16": True}, ("checkpoint", 2, KILL)),
+        ("dpo", {"streaming": True}, ("step", 8, KILL)),
+        ("reward", {"gradient_accumulation_steps": 2}, ("step", 10, KILL)),
+        ("reward", {"use_peft": True, "streaming": True}, ("result", 6, KILL)),
+        ("clm", {"streaming": True}, ("checkpoint", 1, KILL)),
+        ("clm", {"use_peft": True}, ("result", 6, KILL)),
+    ],
+)
+def test_a_killed_run_ends_bit_identical(recipe, options, fault, train, settings, tmp_path):
+    train(recipe, output_dir=tmp_path / "whole", **LONG, **options)
+    statuses, printed = spawn(recipe, settings(recipe, **LONG, **options), fault=fault)
+    assert statuses == [-signal.SIGKILL], printed
+    printed = train(recipe, **LONG, **options)
+    assert ("passing over" in printed) == (fault[0] == "checkpoint")
+    tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
+    whole, resumed = (tiny.read_json(tmp_path, name, "train_results.json")["train_loss"] for name in ("whole", "run"))
+    assert resumed == pytest.approx(whole)
+    assert sorted(path.name for path in (tmp_path / "run").glob("checkpoint-*")) == ["checkpoint-8", "checkpoint-9"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+def test_a_signal_finishes_the_step_and_saves(number, train, settings, tmp_path):
+    options = {"gradient_accumulation_steps": 2, "save_strategy": "epoch"}
+    assert spawn("sft", settings("sft", **options), fault=("step", 3, [number]))[0] == [128 + number]
+    assert not tiny.read_json(tmp_path, "run/run_state.json")["finished"]
+    assert "checkpoint-2" in train("sft", **options)
+    train("sft", output_dir=tmp_path / "whole", **options)
+    tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
+
+
+def test_a_second_ctrl_c_stops_at_once(settings, tmp_path):
+    assert spawn("sft", settings("sft"), fault=("step", 2, [signal.SIGINT] * 2))[0] == [130]
+    assert not list((tmp_path / "run").glob("checkpoint-*"))
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(train, settings, tmp_path):
+    options = {"save_steps": 1, "save_total_limit": 1}
+    statuses, printed = spawn("sft", settings("sft", **options), fault=("checkpoint", 2, ["full disk"]))
+    assert statuses == [1] and "Make room" in printed and "Traceback" not in printed
+    assert "checkpoint-1" in train("sft", **options)
+
+
+@pytest.mark.parametrize("name", ["optimizer.pt", "model.safetensors", "checkpoint.json"])
+def test_a_damaged_checkpoint_is_passed_over(name, train, tmp_path):
+    train("sft", save_steps=2)
+    shutil.copytree(tmp_path / "run", tmp_path / "whole")
+    (tmp_path / "run/model.safetensors").unlink()
+    damaged = tmp_path / "run/checkpoint-4" / name
+    damaged.unlink() if name == "optimizer.pt" else damaged.write_bytes(damaged.read_bytes()[:100])
+    printed = train("sft", save_steps=2)
+    assert f"checkpoint-4: {name}" in printed.replace("it was never finished (", "") and "checkpoint-2" in printed
+    tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
+
+
+def test_a_finished_run_is_left_alone_and_another_run_is_refused(train, models, data, tmp_path):
+    train("sft")
+    written = (tmp_path / "run/model.safetensors").stat().st_mtime_ns
+    moved = shutil.copytree(data["sft"], tmp_path / "moved")
+    assert "nothing to train" in train("sft", dataset_name=moved, logging_steps=3, eval_steps=2, save_steps=3)
+    tiny.write_rows(moved / "train.jsonl", tiny.rows("sft", 22, seed=9))
+    changes = {
+        "--learning_rate: was 0.001, is now 0.5": {"learning_rate": 0.5},
+        "train data": {"dataset_name": moved},
+        "model: was": {"model_name_or_path": models(seed=5)},
+        "only be lengthened": {"max_steps": 2},
+    }
+    for expected, change in changes.items():
+        printed = train("sft", status=2, **change)
+        assert expected in printed and "--overwrite_output_dir" in printed
+    assert (tmp_path / "run/model.safetensors").stat().st_mtime_ns == written
+
+
+@pytest.mark.parametrize("recipe", ["sft", "dpo"])
+def test_a_lengthened_run_equals_a_long_one_with_new_intervals(recipe, train, tmp_path):
+    train(recipe, lr_scheduler_type="constant", max_steps=3, logging_steps=3)
+    train(recipe, lr_scheduler_type="constant", max_steps=8)
+    train(recipe, lr_scheduler_type="constant", max_steps=8, output_dir=tmp_path / "whole")
+    tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
+    assert len(tiny.logged(tmp_path / "run")) == 1 + 5
+
+
+def test_resuming_from_a_chosen_checkpoint_ours_or_a_stock_trainers(train, settings, tmp_path):
+    train("sft", save_steps=2, output_dir=tmp_path / "whole", dump_tokens=tmp_path / "t.jsonl")
+    train("sft", resume_from_checkpoint=tmp_path / "whole/checkpoint-2")
+    tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
+    assert "nothing to train" in train("sft", resume_from_checkpoint=tmp_path / "whole/checkpoint-2")
+
+    stock_trainer("sft", settings("sft"), tiny.read_rows(tmp_path / "t.jsonl"), False, save_steps=2).train()
+    options = {"resume_from_checkpoint": tmp_path / "run-stock/checkpoint-2", "output_dir": tmp_path / "from_stock"}
+    assert "stock Trainer" in train("sft", **options)
+    tiny.assert_same_weights(tmp_path / "run-stock/checkpoint-4", tmp_path / "from_stock", 1e-4)
+    (tmp_path / "run-stock/checkpoint-2/optimizer.pt").write_bytes(b"PK")
+    assert "optimizer.pt is cut short" in train("sft", status=2, **options | {"output_dir": tmp_path / "other"})
+
+
+def test_overwriting_removes_only_what_a_run_wrote(train, tmp_path):
+    train("sft")
+    (tmp_path / "run/notes.txt").write_text("mine")
+    train("sft", status=2, overwrite_output_dir=True, loss_type="nonsense")
+    assert (tmp_path / "run/model.safetensors").exists()
+    train("sft", overwrite_output_dir=True, use_peft=True, max_steps=2)
+    names = {path.name for path in (tmp_path / "run").iterdir()}
+    assert {"notes.txt", "checkpoint-2"} <= names and not {"model.safetensors", "config.json", "checkpoint-4"} & names
+
+
+def test_folders_that_are_in_use_or_hold_another_model_are_refused(train, models, tmp_path):
+    with FileLock(tmp_path / "run/.lock"):
+        assert "Another job" in train("sft", status=2)
+    other = shutil.copytree(models(), tmp_path / "other")
+    assert "would be replaced" in train("sft", status=2, output_dir=other)
+    assert "starts from" in train(
+        "sft", status=2, model_name_or_path=other, output_dir=other, overwrite_output_dir=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("spoil", "expected", "kept"),
+    [
+        (lambda loss: loss * torch.nan, "loss is not finite at step 3", 2),
+        (lambda loss: loss + (loss - loss.detach()).sqrt(), "gradient is not finite at step 3", 2),
+        (lambda loss: loss.detach().requires_grad_(), "exactly zero", 6),
+        (lambda loss: torch.empty(1 << 50), "--per_device_train_batch_size", 2),
+    ],
+)
+def test_a_broken_run_stops_before_it_saves(spoil, expected, kept, train, monkeypatch, tmp_path):
+    kind = sft.SFTRecipeTrainer
+    compute = kind.compute_loss
+
+    def spoiled(self: RecipeTrainer, *args, **kwargs):
+        loss = compute(self, *args, **kwargs)
+        return spoil(loss) if self.state.global_step >= 2 else loss
+
+    monkeypatch.setattr(kind, "compute_loss", spoiled)
+    assert expected in train("sft", status=1, max_steps=9, save_steps=1, save_total_limit=1)
+    assert [path.name for path in (tmp_path / "run").glob("checkpoint-*")] == [f"checkpoint-{kept}"]
+    assert all(tensor.isfinite().all() for tensor in tiny.weights(tmp_path / f"run/checkpoint-{kept}").values())
+    assert not (tmp_path / "run/model.safetensors").exists()

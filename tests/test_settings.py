@@ -1,0 +1,120 @@
+import dataclasses
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import yaml
+from transformers import T5Config
+from trl import ModelConfig
+
+from recipes import clm, dpo, reward, sft
+from recipes.config.settings import resolve
+
+import tiny
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.mark.parametrize(
+    ("recipe", "options", "expected"),
+    [
+        ("sft", {"learning_rat": 1}, "Did you mean --learning_rate"),
+        ("sft", {"lora_r": 8}, "--lora_r has no effect without --use_peft"),
+        ("sft", {"hub_model_id": "me/x"}, "without --push_to_hub"),
+        ("sft", {"load_in_4bit": True}, "Add --use_peft"),
+        ("sft", {"max_length": 513}, "512 positions"),
+        ("sft", {"max_steps": "many"}, "--max_steps takes a whole number"),
+        ("sft", {"lr_scheduler_type": "cosin"}, "one of linear, cosine"),
+        ("sft", {"fsdp": True}, "nothing would be sharded"),
+        ("sft", {"beta": 0.1}, "Unknown flag --beta"),
+        ("sft", {"model_name_or_path": "me/absent"}, "Can't open the model me/absent"),
+        ("sft", {"metric_for_best_model": "bleu"}, "bleu is not measured"),
+        ("sft", {"lr": 0.5}, "Give only one"),
+        ("dpo", {"loss_type": "sigmod"}, "Unknown --loss_type sigmod"),
+        ("dpo", {"loss_type": "exo_pair"}, "Label smoothing"),
+        ("clm", {"streaming": True, "max_steps": None}, "--max_steps or --max_train_samples"),
+    ],
+)
+def test_refusals_name_the_cause_and_write_nothing(recipe, options, expected, train, tmp_path):
+    assert expected in train(recipe, status=2, **options)
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_encoder_decoder_model_is_refused(train, tmp_path):
+    T5Config().save_pretrained(tmp_path / "t5")
+    assert "encoder-decoder" in train("sft", status=2, model_name_or_path=tmp_path / "t5")
+
+
+def test_a_models_own_code_is_not_run_unasked(train, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}')
+    assert "--trust_remote_code" in train("sft", status=2, model_name_or_path=tmp_path)
+
+
+def test_evaluation_without_eval_data_is_refused(train, data):
+    assert "needs eval data" in train("sft", status=2, dataset_name=data["sft"] / "train.jsonl", eval_steps=2)
+
+
+def test_yaml_is_read_as_people_write_it_and_flags_win(settings, tmp_path):
+    config = tmp_path / "c.yaml"
+    config.write_text("weight_decay: 2e-5\neval_strategy: no\ncompact: off\nseed: 1\nlearning_rate: 9\n")
+    resolved = resolve(sft.RECIPE, settings("sft", config=config))
+    args = resolved.training
+    assert (args.weight_decay, args.eval_strategy, resolved.run.compact, args.seed) == (2e-5, "no", "off", 1)
+    assert args.learning_rate == 1e-3
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("seeed: 1", "Did you mean seed"),
+        ("seed: 1\nseed: 2", "line 2"),
+        ("a: [", "not valid YAML"),
+        ("format_version: 9", "newer"),
+    ],
+)
+def test_bad_yaml_is_refused(text, expected, train, tmp_path):
+    (tmp_path / "c.yaml").write_text(text)
+    assert expected in train("sft", status=2, config=tmp_path / "c.yaml")
+
+
+@pytest.mark.parametrize("recipe", tiny.RECIPES)
+def test_run_yaml_reproduces_the_run(recipe, train, cli, tmp_path):
+    train(recipe, use_peft=True, lora_r=4, learning_rate=None, eval_steps=2)
+    assert yaml.safe_load((tmp_path / "run/run.yaml").read_text())["format_version"] == 1
+    cli(recipe, config=tmp_path / "run/run.yaml", output_dir=tmp_path / "again")
+    tiny.assert_same_weights(tmp_path / "run", tmp_path / "again")
+    assert "nothing to train" in cli(recipe, config=tmp_path / "run/run.yaml")
+
+
+@pytest.mark.parametrize("module", [sft, dpo, reward, clm])
+def test_help_is_short_and_help_all_has_every_field(module, cli):
+    short, whole = cli(module.RECIPE.name, "--help"), cli(module.RECIPE.name, "--help-all")
+    assert "Example" in short and len(short.splitlines()) < 60
+    names = {
+        field.name for cls in (module.RECIPE.config, ModelConfig) for field in dataclasses.fields(cls) if field.init
+    }
+    assert {name for name in names if f"--{name}" not in whole} <= {
+        "gradient_checkpointing",
+        "gradient_checkpointing_kwargs",
+    }
+
+
+def test_a_wheel_runs_in_any_folder_and_survives_a_users_own_callbacks_file(settings, tmp_path):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site := tmp_path / "site")
+    assert (site / "recipes/data/sample/train.jsonl").exists() and (site / "recipes/launch_files/slurm.sh").exists()
+    (home := tmp_path / "home").mkdir()
+    (home / "callbacks.py").write_text("raise SystemExit('the wrong file')")
+
+    def run(*words):
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (home, site)))}
+        return subprocess.run(words, cwd=home, env=environment, capture_output=True, text=True)
+
+    shadowed = run(sys.executable, "-m", "recipes.sft", "--help")
+    assert shadowed.returncode == 2 and str(home / "callbacks.py") in shadowed.stderr
+    trained = run(Path(sys.executable).with_name("recipes"), "sft", *tiny.flags(settings("sft")))
+    assert trained.returncode == 0, trained.stderr
+    assert "warn" not in trained.stderr.lower() and (tmp_path / "run/model.safetensors").exists()
