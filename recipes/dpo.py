@@ -23,7 +23,9 @@ class DPOArguments(AnswerArguments, PairArguments):
 def _make_trainer(job: Job) -> DPOTrainer:
     settings = job.settings
     # An adapter is switched off to give the reference, and a table made before training needs no second model.
-    is_own_reference = settings.model.use_peft or reference_is_tabulated(settings.training, bool(job.data.stream))
+    # PEFT can't switch new tokens off in TRL's head.
+    can_switch_off = settings.model.use_peft and not job.new_token_ids
+    is_own_reference = can_switch_off or reference_is_tabulated(settings.training, bool(job.data.stream))
     origin = job.reference or (None if is_own_reference else job.origin)
     return DPORecipeTrainer(
         ref_model=job.load_frozen(origin) if origin else None,

@@ -107,10 +107,8 @@ class Hub:
         ]
         if action == "paths-info":
             return 200, [entry for entry in entries if entry["path"] in parse_qs(body.decode()).get("paths", [])], {}
-        if (
-            (action == "tree"
-            and (found := [e for e in entries if e["path"].startswith(file + "/" * bool(file))]))
-            or (action == "tree" and not file)
+        if (action == "tree" and (found := [e for e in entries if e["path"].startswith(file + "/" * bool(file))])) or (
+            action == "tree" and not file
         ):
             return 200, found, {}
         if action in (None, "revision"):

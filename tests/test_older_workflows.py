@@ -28,8 +28,8 @@ def test_sft_yaml_with_model_path_and_dataset_path(cli, models, data, tmp_path):
 
 def test_an_early_dpo_command_line_and_samples_that_change_nothing(cli, settings, tmp_path):
     older = (
-        "--max_prompt_length 64 --max_target_length 32 --torch_dtype float32 --evaluation_strategy steps --eval_steps 2 "
-        "--warmup_ratio 0.5 --gradient_checkpointing --gradient_checkpointing_use_reentrant False "
+        "--max_prompt_length 64 --max_target_length 32 --torch_dtype float32 --evaluation_strategy steps "
+        "--eval_steps 2 --warmup_ratio 0.5 --gradient_checkpointing --gradient_checkpointing_use_reentrant False "
         "--dataset_eval_split test --sanity_check --ignore_bias_buffers --generate_during_eval --max_new_tokens 3"
     )
     lora = {"use_peft": True, "lora_dropout": 0.3, "disable_dropout": False}
@@ -156,11 +156,14 @@ def test_a_gpu_jobs_handbook_yaml_passes_a_dry_run_and_trains_without_its_gpu_se
     recipe, cli, models, data, tmp_path
 ):
     shared = {
-        "model_name_or_path": models(), "model_revision": "main", "torch_dtype": "bfloat16", "bf16": True, "do_eval": True,
+        "model_name_or_path": models(), "model_revision": "main", "torch_dtype": "bfloat16", "bf16": True,
+        "do_eval": True,
         "chat_template": tiny.CHATML.replace("\n", " "), "dataset_mixer": {str(data[recipe]): 0.5},
         "dataset_splits": ["train", "test"], "preprocessing_num_workers": 1, "evaluation_strategy": "epoch",
-        "gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False}, "max_seq_length": 128,
-        "log_level": "error", "max_steps": -1, "num_train_epochs": 1, "output_dir": str(tmp_path / "run"), "eval_steps": 100,
+        "gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False},
+        "max_seq_length": 128,
+        "log_level": "error", "max_steps": -1, "num_train_epochs": 1, "output_dir": str(tmp_path / "run"),
+        "eval_steps": 100,
         "overwrite_output_dir": True, "report_to": ["tensorboard"], "save_strategy": "no", "save_total_limit": None,
         "warmup_ratio": 0.1, "logging_dir": "logs", "save_safetensors": True, "no_cuda": False,
     }  # fmt: skip

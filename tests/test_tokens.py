@@ -27,6 +27,7 @@ END_TOKENS = {
     "gemma3": "<end_of_turn>",
     "mistral": "</s>",
     "mistral_v3": "</s>",
+    "mistral_medium_3_5": "</s>",
     "phi3": "<|end|>",
     "qwen2_5_training": "<|im_end|>",
 }
@@ -133,7 +134,7 @@ def test_every_assistant_turn_and_its_end_token_and_nothing_else(name, style):
 
     @given(st.lists(st.tuples(CONTENT, CONTENT), min_size=1, max_size=3), st.booleans())
     def check(exchanges, has_system):
-        system = [turn("system", "be brief")] * (has_system and name != "gemma")
+        system = [turn("system", "be brief")] * (has_system and name not in ("gemma", "mistral_v3"))
         chat = [turn(role, text) for pair in exchanges for role, text in zip(("user", "assistant"), pair, strict=True)]
         record = encoder.encode([Example("messages", system + chat[:1], [chat[1:]])], set())[0].record
         assert record["input_ids"] == made.apply_chat_template(system + chat)["input_ids"]
@@ -150,7 +151,7 @@ def tool_chat(arguments):
     return [CHAT[0], {"role": "assistant", "content": "", "tool_calls": [call]}, result, CHAT[1]]
 
 
-@pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "qwen3", "mistral_v3"])
+@pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "qwen3", "mistral_medium_3_5"])
 def test_tool_calls_render_as_the_raw_json_does(name, tokens, models, tmp_path):
     tools = [{"type": "function", "function": WEATHER}]
     rows = [{"messages": tool_chat(arguments), "tools": tools} for arguments in ({"city": "007"}, {"days": 1.5})]

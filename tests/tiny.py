@@ -57,7 +57,7 @@ def _trained(style):
     else:  # like SentencePiece: spaces become a mark, and BOS is added
         backend = Tokenizer(models.BPE(unk_token="<unk>"))
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-        backend.decoder = decoders.Metaspace(prepend_scheme="first")
+        backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.Fuse()])
         backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
         alphabet = [chr(code) for code in (10, *range(33, 127))]
     special = ["<unk>", "<s>", "</s>"]

@@ -15,6 +15,7 @@ from trainers.compact.path import CompactPath
 from trainers.compact.support import known_obstacle, observed_obstacle
 from trainers.console import notice
 from trainers.errors import Refusal
+from trainers.model import expose_head_bias
 from trainers.processes import random_state_kept, real_rows, summed, without_repeats
 
 Batch = dict[str, Any]
@@ -39,6 +40,7 @@ class RecipeTrainer(Trainer):
         self.compact: CompactPath | None = None
         self._compact_mode, self._compact_is_decided = compact, compact == "off"
         self._finish_setup()
+        expose_head_bias(self.model)
         if not self.is_sharded:
             self._decide_compact(self.model)
 

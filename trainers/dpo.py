@@ -66,6 +66,8 @@ class DPORecipeTrainer(PairTrainer, DPOTrainer):
         self.head_statistics = ("entropy", "mean_logits", "is_top1", *("log_sum_sq_probs",) * args.use_weighting)
         # With this set, TRL loads no second model.
         args.precompute_ref_log_probs = reference_is_tabulated(args, not isinstance(kwargs["train_dataset"], Dataset))
+        # The order of the rows must be the same for the table and for training, whoever reseeds in between.
+        args.data_seed = args.seed if args.data_seed is None else args.data_seed
         self._tables: dict[bool, ReferenceTable] = {}  # training's is apart, so evaluating can't change a result
         super().__init__(args=args, **kwargs)
         self.precompute_ref_logps = True  # TRL's loss then reads the values that `compute_loss` puts in the batch

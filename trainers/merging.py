@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+from peft import PeftModel
 from peft.utils.integrations import dequantize_module_weight
 from transformers import PreTrainedModel
 from trl import ModelConfig
@@ -49,8 +50,8 @@ def write_merged(origin: Origin, destination: Path, trained_with: ModelConfig, d
         written.replace(destination)
     outputs = "score" if origin.is_reward_model else "logits"
     say(
-        f"Merged into {destination}. On a probe text its {outputs} and the adapter's differ by at most {difference:.2g} "
-        f"(the largest is {float(expected.abs().max()):.3g})."
+        f"Merged into {destination}. On a probe text its {outputs} and the adapter's differ by at most "
+        f"{difference:.2g} (the largest is {float(expected.abs().max()):.3g})."
     )
     return difference
 
@@ -59,7 +60,7 @@ def _outputs(model: PreTrainedModel, ids: torch.Tensor) -> torch.Tensor:
     return model(input_ids=ids).logits.float()
 
 
-def _copy_expanded(quantized: torch.nn.Module, full: torch.nn.Module) -> None:
+def _copy_expanded(quantized: PeftModel, full: PeftModel) -> None:
     for name, module in quantized.named_modules():
         if type(module).__name__ in ("Linear4bit", "Linear8bitLt") and "bitsandbytes" in type(module).__module__:
             full.get_submodule(name).weight.copy_(dequantize_module_weight(module))

@@ -67,8 +67,15 @@ def lora_config(options: ModelConfig, model: PreTrainedModel, new_token_ids: Seq
     saved_whole = tuple(config.modules_to_save or ())
     layer_names = [names[layer] for layer in layers if not names[layer].endswith(saved_whole)]
     if new_token_ids and layer_names:
-        config.trainable_token_indices = dict.fromkeys(layer_names, list(new_token_ids))
+        config.trainable_token_indices = {name: list(new_token_ids) for name in layer_names}
     return config
+
+
+def expose_head_bias(model: PreTrainedModel | PeftModel) -> None:
+    """TRL's fused head reads the bias, and PEFT's wrapper for new tokens passes on only the weight."""
+    head = model.get_output_embeddings()
+    if head is not None and not hasattr(head, "bias"):
+        vars(head)["bias"] = head.original_module.bias
 
 
 def merge_adapter(model: PeftModel) -> PreTrainedModel:
@@ -104,17 +111,17 @@ def _load_pretrained(
 
 
 def _with_adapter(model: PreTrainedModel, origin: Origin, scores: bool) -> PeftModel:
+    config: PeftConfig = copy.deepcopy(origin.adapter)
     if scores == origin.is_reward_model:
         return PeftModel.from_pretrained(
             model,
             origin.name,
-            config=copy.deepcopy(origin.adapter),
+            config=config,
             revision=origin.revision,
             cache_dir=origin.cache_dir,
-            is_trainable=not origin.adapter.is_prompt_learning,
+            is_trainable=not config.is_prompt_learning,
         )
     # An adapter made for the other kind of head: all but that head carries over.
-    config = copy.deepcopy(origin.adapter)
     config.task_type, config.inference_mode = "SEQ_CLS" if scores else "CAUSAL_LM", False
     heads = {"score", "classifier", "lm_head"}
     config.modules_to_save = [name for name in config.modules_to_save or () if name not in heads] or None

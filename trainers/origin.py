@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import xxhash
@@ -67,7 +68,7 @@ class Origin:
         return " + ".join(_identity(name, revision, self.cache_dir) for name, revision in parts)
 
 
-def auto_class(scores: bool) -> type:
+def auto_class(scores: bool) -> Any:
     return AutoModelForSequenceClassification if scores else AutoModelForCausalLM
 
 

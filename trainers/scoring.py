@@ -12,6 +12,7 @@ from trl.trainer.utils import add_fused_lm_head, pad
 
 from trainers.compact.path import CompactPath
 from trainers.compact.support import model_obstacle, observed_obstacle
+from trainers.model import expose_head_bias
 
 Rows = Sequence[Sequence[int]]
 _STATISTICS = ("entropy", "is_top1")
@@ -24,6 +25,7 @@ class Scorer:
             add_fused_lm_head(
                 model.get_base_model() if isinstance(model, PeftModel) else model, outputs=("log_probs", *_STATISTICS)
             )
+        expose_head_bias(model)
         self._path = None
         if model_obstacle(model) is None:
             path = CompactPath(model, () if scores else _STATISTICS, autocast=False)

@@ -7,6 +7,6 @@ max_length: 1536  # no prompt is cut, as each opens with its question
 max_eval_samples: 24
 use_peft: true
 learning_rate: 2.0e-4
-max_steps: 50
+max_steps: 40
 per_device_train_batch_size: 2
 output_dir: outputs/reward_qa_pairs

@@ -3,11 +3,11 @@ recipe: sft
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 dataset_name: data/gsm8k  # train.jsonl and test.jsonl
 chat_template: chatml
-max_eval_samples: 64
+max_eval_samples: 32
 use_peft: true
 learning_rate: 1.0e-3
 warmup_steps: 5
-max_steps: 60
+max_steps: 40
 per_device_train_batch_size: 8
 eval_steps: 20
 output_dir: outputs/sft_gsm8k

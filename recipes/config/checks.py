@@ -102,7 +102,7 @@ def check_together(get: Lookup, scores: bool, takes_pairs: bool) -> None:
         (unknown_losses, f"Unknown --loss_type {', '.join(unknown_losses)}. Choose from {', '.join(known_losses)}."),
         (
             (get("load_in_4bit") or get("load_in_8bit")) and not get("use_peft"),
-            "Quantized weights can't be trained. Add --use_peft to train an adapter on them, or leave quantization out.",
+            "Quantized weights can't be trained. Add --use_peft to train an adapter, or leave quantization out.",
         ),
         (
             get("use_peft") and get("lora_task_type") != task_type,
@@ -127,7 +127,7 @@ def check_together(get: Lookup, scores: bool, takes_pairs: bool) -> None:
         ),
         (
             streams and get("dataloader_num_workers"),
-            "A stream is read in the training process, which knows where to resume. Leave --dataloader_num_workers out.",
+            "A stream is read in the training process, to resume exactly. Leave --dataloader_num_workers out.",
         ),
         (
             streams and "epoch" in (get("save_strategy"), get("eval_strategy"), get("logging_strategy")),

@@ -42,7 +42,7 @@ def parse_flags(classes: tuple[type, ...], argv: Sequence[str] | None, short_hel
             action.type = action.choices = None  # `coerce` does this, for YAML too
             if bool in options or action.dest == "fsdp":
                 action.nargs, action.const = "?", True
-            elif list in map(typing.get_origin, options):
+            elif any(typing.get_origin(option) is list for option in options):
                 action.nargs = "+"
     parser.add_argument("--config", default=argparse.SUPPRESS, help="A YAML file of settings. Flags win over it.")
     for old in SPELLINGS.keys() - types.keys():
@@ -91,8 +91,8 @@ def describe_flags(classes: tuple[type, ...], descriptions: Mapping[str, str | N
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         keys = [key.value for key, _ in node.value]
-        for key, _ in node.value:
-            if keys.count(key.value) > 1:
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
         return super().construct_mapping(node, deep)
 

@@ -48,6 +48,6 @@ def short_help(recipe: Recipe) -> str:
             f"Example:\n  recipes {recipe.name} --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct \\\n"
             f"    --dataset_name data.jsonl --eval_fraction 0.05 --use_peft --output_dir outputs/{recipe.name}",
             *(f"{title}:\n{describe_flags(recipe.dataclasses, flags)}" for title, flags in groups.items()),
-            f"Every field of {recipe.config.__name__} and of TRL's ModelConfig is a flag and a YAML key too: see --help-all.",
+            f"Every field of {recipe.config.__name__} and of TRL's ModelConfig is a setting too: see --help-all.",
         ]
     )

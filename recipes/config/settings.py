@@ -94,16 +94,13 @@ def resolve(recipe: Recipe, values: Mapping[str, Any]) -> Settings:
     resolved |= pick_precision(given, device)
     if resolved.get("sanity_check"):
         resolved |= {name: min(resolved.get(name) or 50, 50) for name in ("max_train_samples", "max_eval_samples")}
-    if path := resolved.pop("chat_template_path", None):
-        if resolved.setdefault("chat_template", path) != path:
-            raise Refusal("--chat_template and --chat_template_path name different templates. Give only one.")
+    if (path := resolved.pop("chat_template_path", None)) and resolved.setdefault("chat_template", path) != path:
+        raise Refusal("--chat_template and --chat_template_path name different templates. Give only one.")
     check_together((defaults | resolved).get, recipe.scores, recipe.encoder.takes_pairs)
 
-    for_trainer = {"use_cpu": device == "cpu", "disable_tqdm": False, "log_level_replica": "error"} | resolved
-    if device == "cpu":
-        for_trainer["use_cpu"] = True
+    for_trainer = {"disable_tqdm": False, "log_level_replica": "error"} | resolved | {"use_cpu": device == "cpu"}
     if resolved.get("dry_run"):
-        for_trainer |= _NEEDS_GPU | {"use_cpu": device == "cpu", "report_to": "none"}
+        for_trainer |= _NEEDS_GPU | {"report_to": "none"}
     else:
         refuse_unavailable(resolved, device)
     try:

@@ -46,7 +46,7 @@ def coerce(name: str, value: Any, kind: Any) -> Any:
     for option in sorted(options, key=lambda option: option is str):
         try:
             return _convert(name, value, option)
-        except (ValueError, TypeError, KeyError):
+        except (ValueError, TypeError, KeyError, StopIteration):
             continue
     raise Refusal(f"--{name} takes {' or '.join(dict.fromkeys(map(_describe, options)))}, not {value!r}.")
 
@@ -66,7 +66,7 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
     if choices := _choices(kind):
         # YAML reads `no`, `on` and `off` as booleans.
         spellings = [word for word, truth in _BOOLEANS.items() if truth is value] or [getattr(value, "value", value)]
-        return {True: choice for choice in choices if choice in spellings}[True]
+        return next(choice for choice in choices if choice in spellings)
     if base is bool:
         return _BOOLEANS[str(value).lower()]
     if base in (int, float):
@@ -85,8 +85,8 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
             items = json.loads(items[0])
         return [_convert(name, item, typing.get_args(kind)[0]) for item in items]
     if isinstance(value, str):
-        is_json = value.lstrip().startswith("{")
-        value = json.loads(value) if is_json else dict(map(str.strip, pair.split("=", 1)) for pair in value.split(","))
+        pairs = (pair.split("=", 1) for pair in value.split(","))
+        value = json.loads(value) if value.lstrip().startswith("{") else {k.strip(): v.strip() for k, v in pairs}
     return value if isinstance(value, base) else base(**value)
 
 

@@ -69,8 +69,10 @@ def _is_line_based(path: str) -> bool:
     return (
         not start
         or not start[0].startswith("{")
-        or (not start[0].endswith(("{", "["))
-        and (len(start) == 1 or any(line.startswith("{") and line.endswith("}") for line in start)))
+        or (
+            not start[0].endswith(("{", "["))
+            and (len(start) == 1 or any(line.startswith("{") and line.endswith("}") for line in start))
+        )
     )
 
 

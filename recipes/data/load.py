@@ -52,7 +52,8 @@ class Data:
         for name, split in (("train", self.train), ("eval", self.eval)):
             if split is None:
                 continue
-            tally, extras = split.tally, {}
+            tally = split.tally
+            extras: dict[str, Any] = {}
             if isinstance(split.rows, RowStream):
                 tally, extras = split.rows.latest.tally, {"partial": split.rows.latest.pass_number == 0}
             elif isinstance(split.rows, WindowDataset):

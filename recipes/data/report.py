@@ -103,7 +103,8 @@ class Tally:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Tally":
         counters = {name: Counter(dict(stored[name])) for name in ("shapes", "prompt_formats", "lengths")}
-        return cls(**stored | counters | {"notes": set(stored["notes"])})
+        values: dict[str, Any] = stored | counters | {"notes": set(stored["notes"])}
+        return cls(**values)
 
 
 def describe(report: dict[str, Any]) -> str:

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, islice, zip_longest
+from itertools import chain, islice, repeat, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -95,7 +95,7 @@ class Selection:
             # With the size known, this draws exactly `wanted` rows in one pass.
             is_drawn = draw.random() < (wanted / (size - seen) if size else share)
             wanted -= is_drawn
-            yield from [row] * (times + is_drawn) or [None]
+            yield from repeat(row, times + is_drawn) if times + is_drawn else (None,)
 
     @cached_property
     def _sizes(self) -> list[int]:

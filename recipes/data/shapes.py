@@ -130,7 +130,7 @@ class Recogniser:
             return as_text_or_messages(values.get(field), found.get(field, field))
 
         answers = [read(field) for field in ("completion", "text", "chosen", "rejected") if field in found]
-        prompt = as_messages(values["messages"], found["messages"]) if "messages" in found else read("prompt")
+        prompt: Any = as_messages(values["messages"], found["messages"]) if "messages" in found else read("prompt")
         system = as_text(values.get("system"), "system")
         history = _history(as_structure(values.get("history"), "history") or [])
         if isinstance(prompt, str) and (extra := as_text(values.get("input"), "input")).strip():
@@ -186,9 +186,8 @@ def _split_chat(prompt: list[Message], answers: list[list[Message]]) -> tuple[li
     """Move the boundary to where the answers begin: the first assistant turn, or for a pair the first difference."""
     if not answers:
         prompt, answers = [], [prompt]
-    elif not any(answer and answer[0]["role"] in ("system", "user") for answer in answers):
-        if prompt or len(answers) == 1:
-            return prompt, answers
+    elif (prompt or len(answers) == 1) and not any(a and a[0]["role"] in ("system", "user") for a in answers):
+        return prompt, answers
     # From here the answers are whole chats, which repeat any prompt.
     first = answers[0]
     if len(answers) == 1:

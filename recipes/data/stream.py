@@ -79,7 +79,10 @@ class RowStream(IterableDataset):
         return vars(mark) | {"tally": mark.tally.to_json(), "shared_keys": sorted(mark.shared_keys)}
 
     def restore(self, position: dict[str, Any]) -> None:
-        parts = {"tally": Tally.from_json(position["tally"]), "shared_keys": set(position["shared_keys"])}
+        parts: dict[str, Any] = {
+            "tally": Tally.from_json(position["tally"]),
+            "shared_keys": set(position["shared_keys"]),
+        }
         self.latest = Mark(**position | parts)
         self._marks.append(self.latest)
 

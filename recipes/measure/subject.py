@@ -67,9 +67,8 @@ class Subject:
 
     @cached_property
     def model(self) -> Any:
-        options = dataclasses.replace(
-            as_trained(self.origin, self.use.dtype), attn_implementation=self.use.attn_implementation
-        )
+        options = as_trained(self.origin, self.use.dtype)
+        options.attn_implementation = self.use.attn_implementation
         device = torch.device(device_type(self.use.use_cpu))
         set_seed(self.use.seed)
         model = load_model(self.origin, options, self.tokenizer, scores=self.origin.is_reward_model, device=device)

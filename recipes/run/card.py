@@ -42,7 +42,7 @@ def write_card(folder: Path, job: Job, report: dict[str, Any], history: list[dic
         "## Data",
         _table(_data_rows(job, report)),
         *(
-            [f"{report['shared_prompts']:,} eval prompts are in the train data too."]
+            [f"{report.get('shared_prompts', 0):,} eval prompts are in the train data too."]
             * bool(report.get("shared_prompts"))
         ),
         "## Use",

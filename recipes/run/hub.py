@@ -77,7 +77,7 @@ class Publisher:
                 for name in self._api.list_repo_files(self.repo_id, revision=revision)
                 if name not in files and (name.partition("/")[0] in folders or _matches(name, _WEIGHTS))
             ]
-            operations = [CommitOperationAdd(name, path) for name, path in files.items()]
+            operations: list[Any] = [CommitOperationAdd(name, path) for name, path in files.items()]
             operations += [CommitOperationDelete(name) for name in stale]
             self._api.create_commit(self.repo_id, operations, commit_message=message, revision=revision)
 
@@ -96,7 +96,11 @@ class Publisher:
             )
             if not (newest := LAST_CHECKPOINT if LAST_CHECKPOINT in folders else numbered[-1] if numbered else None):
                 return None
-            options = {"revision": self.revision, "allow_patterns": f"{newest}/*", "local_dir": destination}
+            options: dict[str, Any] = {
+                "revision": self.revision,
+                "allow_patterns": f"{newest}/*",
+                "local_dir": destination,
+            }
             _retried(lambda: self._api.snapshot_download(self.repo_id, **options))
         except Exception as error:
             raise RunFailure(
@@ -129,7 +133,8 @@ def push_result(publisher: Publisher, folder: RunFolder, state: RunState) -> Non
 
 
 def owed_push(error: Exception, folder: RunFolder) -> str:
-    return f"{error}\nThe model is safe in {folder.path}. To finish the push:\n  python -m recipes.push {shlex.quote(str(folder.path))}"
+    command = f"python -m recipes.push {shlex.quote(str(folder.path))}"
+    return f"{error}\nThe model is safe in {folder.path}. To finish the push:\n  {command}"
 
 
 class PushDuringTraining(TrainerCallback):

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, set_
 from callbacks.perplexity import PerplexityCallback
 from callbacks.samples import ExactMatchCallback, SamplesCallback
 from recipes.command import set_library_log_level
+from recipes.config.arguments import ModelArguments
 from recipes.config.checks import LORA_SHAPE
 from recipes.config.settings import Settings, resolve
 from recipes.data.corpus import WindowDataset
@@ -75,7 +76,8 @@ class Job:
         }
 
     def load_frozen(self, origin: Origin) -> PreTrainedModel:
-        return self._load(origin, dataclasses.replace(self.settings.model, use_peft=False)).requires_grad_(False)
+        without_adapter = ModelArguments(**vars(self.settings.model) | {"use_peft": False})
+        return self._load(origin, without_adapter).requires_grad_(False)
 
     def _load(self, origin: Origin, options: Any) -> PreTrainedModel:
         settings = self.settings
@@ -191,7 +193,7 @@ def _fit_to_model(
             continue
         elif asked is not None and (sorted(asked) if isinstance(asked, list) else asked) not in (stored, [stored]):
             raise Refusal(
-                f"--{name} is {asked}, and the adapter {origin.name} has {stored}. Leave the setting out, or {merge_first}"
+                f"--{name} is {asked}, and the adapter {origin.name} has {stored}. Leave it out, or {merge_first}"
             )
         elif name in ("lora_r", "lora_alpha", "lora_dropout", "use_rslora", "use_dora") and stored is not None:
             settings.pick(**{name: stored})
@@ -267,7 +269,7 @@ def _batch_tokens(job: Job) -> int:
     if not isinstance(split.rows, Dataset) or job.settings.get("packing"):
         return args.per_device_train_batch_size * sides * (args.max_length or 1024)
     columns = [name for name in split.rows.column_names if name.endswith("_ids")]
-    lengths = sum(pc.list_value_length(split.rows.data.column(name)).to_numpy() for name in columns)
+    lengths: Any = sum(pc.list_value_length(split.rows.data.column(name)).to_numpy() for name in columns)
     row = (
         sorted(lengths)[len(lengths) * 95 // 100]
         if job.is_compact

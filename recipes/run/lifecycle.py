@@ -76,9 +76,9 @@ def _prepare(job: Job, folder: RunFolder) -> tuple[Start, Publisher | None]:
         return start, None
     name = get("hub_model_id") or folder.path.resolve().name
     publisher = Publisher(name, get("hub_revision"), get("hub_private_repo") is not False, get("hub_token"))
-    if start.state.finished and (pushed := start.state.pushed_to):
-        if name in (pushed[0], pushed[0].partition("/")[2]) and pushed[1] == publisher.revision:
-            return start, None
+    repo_id, revision = start.state.pushed_to or ("", None)
+    if name in (repo_id, repo_id.partition("/")[2]) and revision == publisher.revision:
+        return start, None
     try:
         publisher.check()
     except RunFailure as error:

@@ -48,9 +48,8 @@ def header(job: Job) -> str:
         checkpointing = marked(
             "activation_checkpointing", f"activation checkpointing {'on' if args.activation_checkpointing else 'off'}"
         )
-        lines["memory"] = (
-            f"about {job.peak_bytes / 1e9:.1f} GB a process, {checkpointing}, {'compact' if job.is_compact else 'stock'} path"
-        )
+        path = "compact" if job.is_compact else "stock"
+        lines["memory"] = f"about {job.peak_bytes / 1e9:.1f} GB a process, {checkpointing}, {path} path"
         saving = {"steps": f"every {args.save_steps:g} steps", "no": "only when stopped"}.get(args.save_strategy.value)
         lines["output"] = f"{settings.get('output_dir')}, checkpoints {saving or 'by ' + args.save_strategy.value}"
     return "\n".join([f"recipes {settings.recipe.name}", *(f"  {name:10} {text}" for name, text in lines.items())])

@@ -21,9 +21,10 @@ _FREE = {
     "model_name_or_path", "model_revision", "ref_model_name_or_path", "tokenizer_name", "trust_remote_code",
     "output_dir", "resume_from_checkpoint", "max_steps", "num_train_epochs", "push_to_hub", "report_to", "run_name",
     "project", "disable_tqdm", "per_device_eval_batch_size", "prediction_loss_only", "bf16_full_eval", "fp16_full_eval",
-    "generate_during_eval", "max_new_tokens", "metrics", "dataset_num_proc", "dataset_text_field", "local_rank", "debug",
+    "generate_during_eval", "max_new_tokens", "metrics", "dataset_num_proc", "dataset_text_field", "local_rank",
     "activation_checkpointing", "activation_checkpointing_kwargs", "activation_offloading", "torch_empty_cache_steps",
     "skip_memory_metrics", "ignore_bias_buffers", "precompute_ref_log_probs", "use_cpu", "remove_unused_columns",
+    "debug",
 }  # fmt: skip
 _BOUND = ("dataloader_drop_last", "shuffle_buffer_size", "compact")
 _ROUNDING_ONLY = ("compact", "attn_implementation", "device")
@@ -116,9 +117,7 @@ def from_checkpoint(start: Start, checkpoint: Path, job: Job) -> Start:
     if start.details:
         _compare(start.details["identity"], start.details["steps"], start.state.identity, job.steps, checkpoint)
         if job.steps > start.details["steps"]:
-            notice(
-                f"lengthening the run from {start.details['steps']} to {job.steps} steps; the learning rate's schedule stretches from here"
-            )
+            notice(f"lengthening the run to {job.steps} steps; the learning rate's schedule stretches from here")
     else:
         _check_stock(checkpoint, job)
         start.state.resumed_from = start.state.resumed_from or str(checkpoint.resolve())

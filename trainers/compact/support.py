@@ -67,9 +67,9 @@ def observed_obstacle(path: CompactPath, forward: Callable[..., Any], autocast: 
 
 
 def _outputs(path: CompactPath, forward: Callable[..., Any], compact: bool) -> list[torch.Tensor]:
-    embeddings = path.model.get_input_embeddings()
+    vocab_size = path.model.config.get_text_config().vocab_size
     # Three rows: two share a prefix, and two are padded.
-    ids = torch.randint(3, min(embeddings.num_embeddings, 1000), (3, 12), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(3, min(vocab_size, 1000), (3, 12), generator=torch.Generator().manual_seed(0))
     ids[1, :5] = ids[0, :5]
     real = torch.arange(12) < torch.tensor([[12], [9], [6]])
     device = next(path.model.parameters()).device
