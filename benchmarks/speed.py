@@ -131,7 +131,7 @@ def write_rows(args, folder):
         return " ".join(draw.choices(words, k=draw.randint(low, high)))
 
     if args.data:
-        rows = [json.loads(line) for line in Path(args.data).open(encoding="utf-8")]
+        rows = [json.loads(line) for line in Path(args.data).read_bytes().splitlines()]
         draw.shuffle(rows)
     elif args.recipe == "clm":
         rows = [{"text": text(args.max_length, 2 * args.max_length)} for _ in range(count)]

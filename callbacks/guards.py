@@ -136,5 +136,5 @@ def _norm(tensors: list[torch.Tensor]) -> float:
 def _diverged(what: str, step: int) -> RunFailure:
     return RunFailure(
         f"The run diverged: the {what} is not finite at step {step}. These weights were not saved, and earlier "
-        "checkpoints are kept. Start anew with a lower --learning_rate or some --warmup_steps, or bf16 in place of fp16."
+        "checkpoints are kept. Start anew with a lower --learning_rate or some --warmup_steps, or bf16 for fp16."
     )

@@ -35,7 +35,7 @@ class EvaluateArguments:
 _CLASSES = (EvaluateArguments, UseArguments, DataArguments)
 _SHOWN = (
     "model_name_or_path", "dataset_name", "dataset_eval_split", "max_eval_samples", "metrics", "max_new_tokens",
-    "ref_model_name_or_path", "max_length", "per_device_eval_batch_size", "columns", "chat_template", "dtype", 
+    "ref_model_name_or_path", "max_length", "per_device_eval_batch_size", "columns", "chat_template", "dtype",
     "output_dir",
 )  # fmt: skip
 _HELP = f"""usage: recipes evaluate [--config FILE.yaml] [--name value ...]

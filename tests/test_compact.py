@@ -79,6 +79,12 @@ def test_a_step_equals_the_stock_paths(kind, module, options, settings, models, 
     compare(module, settings, tmp_path, model_name_or_path=models(kind), **options)
 
 
+@pytest.mark.parametrize("module", [sft, dpo, reward])
+def test_bf16_with_new_tokens_agrees_to_rounding(module, settings, models, tmp_path):
+    options = {"model_name_or_path": models(template=None, markers=()), "chat_template": "chatml"}
+    compare(module, settings, tmp_path, 0.1, use_peft=True, bf16=True, **options)
+
+
 @needs_cuda
 @pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize("kind", ["llama", "mistral"])

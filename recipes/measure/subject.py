@@ -1,6 +1,5 @@
 """A saved model, opened for use in the format that it was trained in."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property

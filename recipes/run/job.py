@@ -1,5 +1,6 @@
 """Everything that is known before any weights load, and the trainer that is built from it."""
 
+import copy
 import dataclasses
 import inspect
 import math
@@ -14,7 +15,6 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, set_
 from callbacks.perplexity import PerplexityCallback
 from callbacks.samples import ExactMatchCallback, SamplesCallback
 from recipes.command import set_library_log_level
-from recipes.config.arguments import ModelArguments
 from recipes.config.checks import LORA_SHAPE
 from recipes.config.settings import Settings, resolve
 from recipes.data.corpus import WindowDataset
@@ -76,7 +76,8 @@ class Job:
         }
 
     def load_frozen(self, origin: Origin) -> PreTrainedModel:
-        without_adapter = ModelArguments(**vars(self.settings.model) | {"use_peft": False})
+        without_adapter = copy.copy(self.settings.model)
+        without_adapter.use_peft = False
         return self._load(origin, without_adapter).requires_grad_(False)
 
     def _load(self, origin: Origin, options: Any) -> PreTrainedModel:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from peft.helpers import disable_input_dtype_casting
+from peft.tuners.lora import LoraLayer
 from transformers import PreTrainedModel
 
 from trainers.compact.attention import IMPLEMENTATION
@@ -29,7 +29,9 @@ class CompactPath:
         self.backbone = self.model.base_model
         self.statistics = statistics  # what the head reports beside log-probabilities; none for a reward model
         self.scores_tokens = bool(statistics)
-        self._autocast = autocast
+        # PEFT copies each LoRA input to fp32, which autocast then rounds back to the very same values. Its own
+        # switch for that, `disable_input_dtype_casting`, fails on a model with trainable tokens.
+        self._needless_casts = [layer for layer in self.model.modules() if autocast and isinstance(layer, LoraLayer)]
         self._config = self.backbone.config.get_text_config()
         self._stock_attention = self._config._attn_implementation
         self._is_active = False
@@ -42,13 +44,17 @@ class CompactPath:
         """Keep the backward pass inside the block too: activation checkpointing runs the layers again there."""
         before = self._is_active, self.statistics
         self._is_active, self.statistics = True, () if log_probs_only else self.statistics
+        self._cast_lora_inputs(False)
         try:
-            # PEFT copies each LoRA input to fp32, which autocast then rounds back to the very same values.
-            with disable_input_dtype_casting(self.model, active=self._autocast):
-                yield
+            yield
         finally:
             self._is_active, self.statistics = before
+            self._cast_lora_inputs(not self._is_active)
             self._use_attention(self._stock_attention)
+
+    def _cast_lora_inputs(self, enabled: bool) -> None:
+        for layer in self._needless_casts:
+            layer.cast_input_dtype_enabled = enabled
 
     def _wrap(self, module: torch.nn.Module, compact_forward: Callable) -> None:
         stock = module.forward
