@@ -3,6 +3,7 @@
 import math
 import os
 import signal
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -29,7 +30,8 @@ class StopOnSignal(TrainerCallback):
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.received = self._pending = self._saved_step = None
-        self._previous = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
+        if threading.current_thread() is threading.main_thread():  # no other may handle signals
+            self._previous = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
 
     def _handle(self, number: int, _: Any) -> None:
         if number == signal.SIGINT and self._pending == signal.SIGINT:

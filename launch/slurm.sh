@@ -17,6 +17,7 @@ if [ "${1:-}" = --on-node ]; then
   config=$2 recipe=$3
   shift 3
   # Only the workers are told to stop: a launcher that is signalled kills them 30 seconds later, saved or not.
+  trap '' USR1  # the launcher inherits this; the workers set their own handler
   accelerate launch --config_file "$config" --num_machines "$SLURM_NNODES" --machine_rank "$SLURM_NODEID" \
     --num_processes $((SLURM_NNODES * SLURM_GPUS_ON_NODE)) --main_process_ip "$MASTER_ADDR" \
     --main_process_port "${MASTER_PORT:-29500}" -m "recipes.$recipe" "$@" &

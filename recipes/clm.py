@@ -9,8 +9,8 @@ from transformers import Trainer
 from recipes.config.arguments import SampleArguments, setting
 from recipes.data.encoders import DocumentEncoder
 from recipes.recipe import Recipe
-from recipes.run.job import build_trainer
 from recipes.run.lifecycle import run_command
+from recipes.run.plan import build_trainer
 from trainers.language import CLMConfig, CLMRecipeTrainer
 
 

@@ -9,8 +9,9 @@ from trl import DPOConfig, DPOTrainer
 from recipes.config.arguments import AnswerArguments, PairArguments, setting
 from recipes.data.encoders import PairEncoder
 from recipes.recipe import Recipe
-from recipes.run.job import Job, build_trainer
+from recipes.run.job import Job
 from recipes.run.lifecycle import run_command
+from recipes.run.plan import build_trainer
 from trainers.dpo import DPORecipeTrainer, reference_is_tabulated
 
 

@@ -13,6 +13,7 @@ from recipes.config.flags import describe_flags, given_settings, parse_flags
 from recipes.config.values import instantiate
 from recipes.data.encoders import AnswerEncoder, ScoredPairEncoder
 from recipes.data.rows import BadRow, Dropped, Encoded, Example, Row
+from recipes.data.show import refuse_unless_replaceable
 from recipes.data.sources import Source, find_collection
 from recipes.measure.subject import Subject, UseArguments
 from trainers.console import say
@@ -60,6 +61,8 @@ def _generate(options: GenerateArguments, use: UseArguments) -> None:
         raise Refusal("--temperature takes a number from 0 up, and only for a language model.")
     if options.output_file and not Path(options.output_file).absolute().parent.is_dir():
         raise Refusal(f"The folder of {options.output_file} doesn't exist. Make it first.")
+    if options.output_file:
+        refuse_unless_replaceable("--output_file", options.output_file, ("row",))
     examples = list(_examples(subject, options))
     results = list(_scores(subject, examples) if scores else _answers(subject, examples, options.temperature))
     if options.output_file:
@@ -77,7 +80,7 @@ def _examples(subject: Subject, options: GenerateArguments) -> Iterator[tuple[st
     trained_as = subject.about.get("prompt_format", "chat" if subject.tokenizer.chat_template else "plain")
     choice = options.chat_template
     if choice == "auto":
-        choice = "tokenizer" if trained_as == "chat" else "none"
+        choice = "tokenizer" if trained_as == "chat" else "messages"
     recognise, pairs = subject.recogniser(False, choice), subject.recogniser(True, choice)
     prompt_column = "question" if trained_as == "question" else "prompt"
     if options.dataset_name:

@@ -8,8 +8,8 @@ from trl import RewardConfig, RewardTrainer
 from recipes.config.arguments import PairArguments
 from recipes.data.encoders import ScoredPairEncoder
 from recipes.recipe import Recipe
-from recipes.run.job import build_trainer
 from recipes.run.lifecycle import run_command
+from recipes.run.plan import build_trainer
 from trainers.pairs import RewardRecipeTrainer
 
 RECIPE = Recipe(

@@ -9,8 +9,9 @@ from trl import SFTConfig, SFTTrainer
 from recipes.config.arguments import AnswerArguments, setting
 from recipes.data.encoders import AnswerEncoder
 from recipes.recipe import Recipe
-from recipes.run.job import Job, build_trainer
+from recipes.run.job import Job
 from recipes.run.lifecycle import run_command
+from recipes.run.plan import build_trainer
 from trainers.language import SFTRecipeTrainer
 
 

@@ -22,8 +22,8 @@ IDS = torch.tensor([[5, 40, 300, 7, 90]])
 def test_stages_chain_and_dpo_starts_at_the_sft_adapter(train, tokens, data, models, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     lora = {"use_peft": True, "learning_rate": 1e-2}
-    train("clm", output_dir="clm")
-    train("sft", model_name_or_path="clm/checkpoint-4", output_dir="sft", lora_r=4, **lora)
+    train("clm", model_name_or_path=models(template=None, markers=()), output_dir="clm")
+    train("sft", model_name_or_path="clm/checkpoint-4", output_dir="sft", chat_template="chatml", lora_r=4, **lora)
     assert "merge it first" in train("dpo", status=2, model_name_or_path="sft", lora_r=8, **lora)
     stages = {
         "dpo": lora,
@@ -37,7 +37,7 @@ def test_stages_chain_and_dpo_starts_at_the_sft_adapter(train, tokens, data, mod
     train("sft", model_name_or_path="reward", output_dir="back", **lora)
 
     monkeypatch.chdir(models())
-    pairs = tokens(data["dpo"] / "test.jsonl", "dpo")
+    pairs = tokens(data["dpo"] / "test.jsonl", "dpo", model_name_or_path=tmp_path / "sft")
     start = load("sft", tmp_path / "sft")
     for name in ("dpo", "dpo_streamed", "dpo_full"):
         model, results = load("dpo", tmp_path / name), tiny.read_json(tmp_path, name, "eval_results.json")
@@ -55,7 +55,10 @@ def test_stages_chain_and_dpo_starts_at_the_sft_adapter(train, tokens, data, mod
         assert results["eval_rewards/margins"] == pytest.approx(margins.mean(), abs=1e-4)
         assert results["eval_rewards/accuracies"] == pytest.approx((margins > 0).mean())
     for name in ("reward", "reward_full"):
-        margins = reward_margins(load("reward", tmp_path / name), tokens(data["dpo"] / "test.jsonl", "reward"))
+        margins = reward_margins(
+            load("reward", tmp_path / name),
+            tokens(data["dpo"] / "test.jsonl", "reward", model_name_or_path=tmp_path / "sft"),
+        )
         assert tiny.read_json(tmp_path, name, "eval_results.json")["eval_margin"] == pytest.approx(
             margins.mean().item(), abs=1e-4
         )
@@ -163,6 +166,9 @@ def test_intervals_count_prompts_and_not_rows():
         ("It is $1,200.00.", True),
         ("1200 - 1\n#### 1199", False),
         ("", False),
+        ("#### Step 1\n#### 2. Add them\n#### 1200", True),
+        ("#### Step 1200\nso \\boxed{42}", False),
+        ("#### 1200.5", False),
     ],
 )
 def test_final_answers(answer, is_right):

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from trl.trainer.utils import add_fused_lm_head, pad
 
 from recipes import clm, dpo, reward, sft
-from recipes.run import job
+from recipes.run import plan
 from trainers.compact import attention
 from trainers.compact.layout import Layout, find_layout
 from trainers.compact.path import CompactPath
@@ -189,6 +189,6 @@ def test_the_reference_scores_each_pair_once_and_is_not_kept(train, settings, mo
 
 def test_activation_checkpointing_follows_the_estimate_unless_it_is_given(train, monkeypatch):
     assert "activation checkpointing off (picked)" in train("sft", dry_run=True)
-    monkeypatch.setattr(job, "available_bytes", lambda args: 1e6)
+    monkeypatch.setattr(plan, "available_bytes", lambda args: 1e6)
     assert "activation checkpointing on (picked)" in train("sft", dry_run=True)
     assert "activation checkpointing off," in train("sft", dry_run=True, activation_checkpointing=False)

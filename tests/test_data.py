@@ -1,6 +1,7 @@
 """Sources, mixtures, held-out rows, the report, the cache and streams."""
 
 import json
+import shutil
 from itertools import islice
 
 import pytest
@@ -159,3 +160,28 @@ def test_control_characters_in_data_never_reach_the_terminal(train, tmp_path):
         "sft", dry_run=True, dataset_name=tiny.write_rows(tmp_path / "a.jsonl", [{"text": "a\x1b[2Jb", "\x1b[1m": 1}])
     )
     assert "\x1b" not in printed and "a\\x1b[2Jb" in printed
+
+
+def test_an_output_file_never_replaces_data(train, cli, models, tmp_path):
+    for rows in (numbered(2), [{"input_ids": [5, 6]}]):
+        path = tiny.write_rows(tmp_path / "mine.jsonl", rows)
+        assert "would replace" in train("sft", status=2, dataset_name=path, dry_run=True, dump_tokens=path)
+        assert "would replace" in cli("generate", status=2, model_name_or_path=models(), prompt="a", output_file=path)
+        assert tiny.read_rows(path) == rows
+
+
+def test_no_file_of_a_folder_or_an_archive_goes_unnoticed(tokens, train, tmp_path):
+    (folder := tmp_path / "set").mkdir()
+    for name in ("blood-test.txt", "license_plates.txt", "LICENSE.txt", "notes.md"):
+        (folder / name).write_text(name)
+    assert texts(tokens(folder)) == ["blood-test.txt", "license_plates.txt"]
+    assert "notes.md" in train("sft", dataset_name=folder, dry_run=True)
+    assert "holds 4 files" in train(
+        "sft", status=2, dataset_name=shutil.make_archive(tmp_path / "a.txt", "zip", folder)
+    )
+
+
+def test_exact_match_gets_whole_references_from_rows_that_were_cut(settings, tmp_path):
+    path = tiny.write_rows(tmp_path / "a.jsonl", [{"question": "why", "answer": "red " * 50 + "#### 42"}])
+    trainer = sft.build(settings("sft", eval_dataset_name=path, max_length=32, metrics="exact_match"))
+    assert trainer.callback_handler.callbacks[0].references == ["red " * 50 + "#### 42"]

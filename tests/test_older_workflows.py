@@ -47,8 +47,7 @@ def test_pretraining_trains_alone_then_evaluates_a_checkpoint_at_its_step(train,
         "streaming": True,
         "max_train_samples": 20,
         "shuffle": True,
-        "min_train_seq_length": 30,
-        "max_dropped_fraction": 0.9,
+        "min_train_seq_length": 45,
     }
     train(
         "clm",

@@ -162,3 +162,18 @@ def test_a_broken_run_stops_before_it_saves(spoil, expected, kept, train, monkey
     assert [path.name for path in (tmp_path / "run").glob("checkpoint-*")] == [f"checkpoint-{kept}"]
     assert all(tensor.isfinite().all() for tensor in tiny.weights(tmp_path / f"run/checkpoint-{kept}").values())
     assert not (tmp_path / "run/model.safetensors").exists()
+
+
+def test_another_trainers_work_is_neither_taken_over_nor_removed(train, settings, tokens, data, tmp_path):
+    stock = stock_trainer("sft", settings("sft"), tokens(data["sft"]), False, save_steps=2)
+    stock.train()
+    folder = tmp_path / "run-stock"
+    unusable = shutil.copytree(
+        folder, tmp_path / "unusable", ignore=shutil.ignore_patterns("optimizer.pt", "README.md")
+    )
+    assert "checkpoint-2 would be replaced" in train("sft", status=2, output_dir=unusable)
+    interrupted = shutil.copytree(folder, tmp_path / "interrupted")
+    assert "stock Trainer" in train("sft", output_dir=interrupted, max_steps=8, save_steps=1)
+    assert (interrupted / "checkpoint-2").exists()
+    stock.save_model()
+    assert "--resume_from_checkpoint" in train("clm", status=2, output_dir=folder)

@@ -32,6 +32,11 @@ ROOT = Path(__file__).parent.parent
         ("sft", {"beta": 0.1}, "Unknown flag --beta"),
         ("sft", {"model_name_or_path": "me/absent"}, "Can't open the model me/absent"),
         ("sft", {"metric_for_best_model": "bleu"}, "bleu is not measured"),
+        ("sft", {"use_peft": True, "lora_target_modules": "q_proj,v_prj"}, "Did you mean v_proj"),
+        ("sft", {"lr_scheduler_type": "cosine_with_min_lr"}, "--lr_scheduler_kwargs"),
+        ("sft", {"report_to": "wandb"}, "not installed"),
+        ("sft", {"do_train": False, "push_to_hub": True}, "nothing to push"),
+        ("clm", {"metric_for_best_model": "entropy"}, "entropy is not measured"),
         ("sft", {"lr": 0.5}, "Give only one"),
         ("dpo", {"loss_type": "sigmod"}, "Unknown --loss_type sigmod"),
         ("dpo", {"loss_type": "exo_pair"}, "Label smoothing"),
@@ -82,10 +87,11 @@ def test_bad_yaml_is_refused(text, expected, train, tmp_path):
 
 @pytest.mark.parametrize("recipe", tiny.RECIPES)
 def test_run_yaml_reproduces_the_run(recipe, train, cli, tmp_path):
-    train(recipe, use_peft=True, lora_r=4, learning_rate=None, eval_steps=2)
+    train(recipe, use_peft=True, lora_r=4, learning_rate=None)
     assert yaml.safe_load((tmp_path / "run/run.yaml").read_text())["format_version"] == 1
     cli(recipe, config=tmp_path / "run/run.yaml", output_dir=tmp_path / "again")
     tiny.assert_same_weights(tmp_path / "run", tmp_path / "again")
+    assert (tmp_path / "again/eval_results.json").exists()
     assert "nothing to train" in cli(recipe, config=tmp_path / "run/run.yaml")
 
 
@@ -99,6 +105,7 @@ def test_help_is_short_and_help_all_has_every_field(module, cli):
     assert {name for name in names if f"--{name}" not in whole} <= {
         "gradient_checkpointing",
         "gradient_checkpointing_kwargs",
+        "dataset_kwargs",
     }
 
 

@@ -99,6 +99,8 @@ PLAIN_PAIR = ("why", " blue</s>", " green</s>")
             CHAT_PAIR,
         ),
         ({"prompt": "why", "chosen": " blue", "rejected": " green"}, PLAIN_PAIR),
+        ({"messages": CHAT, "chosen": "blue", "rejected": "green"}, CHAT_PAIR),
+        ({"chosen": "red ", "rejected": "dog"}, ("", "red </s>", "dog</s>")),
         ({"chosen": "why blue", "rejected": "why green"}, PLAIN_PAIR),
         ({"text": "why blue", "rejected_text": "why green"}, PLAIN_PAIR),
         (
@@ -178,6 +180,8 @@ def test_switches_for_columns_templates_and_the_mask(tokens, train, models):
         [{"Frage": "why", "Antwort": "red"}], columns="prompt=frage,completion=antwort", chat_template="zephyr"
     )
     assert MADE.decode(record["input_ids"]) == "<|user|>\nwhy</s>\n<|assistant|>\nred</s>\n"
+    (record,) = tokens([{"messages": CHAT}], model_name_or_path=models(template=None), chat_template_path=models())
+    assert MADE.decode(record["input_ids"]) == rendered(CHAT)
     (record,) = tokens([{"messages": CHAT}], assistant_only_loss=False)
     assert record["labels"] == record["input_ids"]
     assert "--chat_template chatml" in train("dpo", status=2, model_name_or_path=models(template=None))

@@ -1,6 +1,7 @@
 """DPO, with each pair's reference log-probabilities computed once."""
 
 import os
+import shutil
 from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
@@ -89,6 +90,18 @@ class DPORecipeTrainer(PairTrainer, DPOTrainer):
             for training, split in ((True, "train"), (False, "eval")):
                 name = f"{split}-{xxhash.xxh3_64_hexdigest(repr(key).encode())}.safetensors"
                 self._tables[training] = ReferenceTable(folder / name)
+
+    def _finish_setup(self) -> None:
+        # TRL's frozen copy of an adapter that is trained further misses the rows of its trained tokens.
+        parameters = dict(self.model.named_parameters())
+        for name, parameter in parameters.items():
+            if name.endswith(".ref"):
+                parameter.data.copy_(parameters[name.removesuffix("ref") + "default"])
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        if self.args.should_save and "ref" in getattr(self.model, "peft_config", ()):
+            shutil.rmtree(Path(output_dir or self.args.output_dir, "ref"))  # building the trainer makes it again
 
     def _precompute_ref_logps(self, dataset: Dataset, *args: Any) -> Dataset:
         return dataset  # TRL's private pass takes every row on the stock path; `tabulate_reference` replaces it

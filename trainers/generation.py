@@ -13,7 +13,10 @@ from trainers.console import is_main_process
 from trainers.processes import random_state_kept
 from trainers.tokenizer import end_token_ids
 
-_FINAL_ANSWER = re.compile(r"(?:####|^A:)[ \t]*(\S.*)", re.MULTILINE)
+# A marker before a value or a single word. Before other text it is a Markdown heading.
+_FINAL_ANSWER = re.compile(
+    r"(?:####|^A:)[ \t]*([-$]*\d(?:[\d,/]|\.\d)*(?![\d,/]|\.\d|\. +\S)|\S+[ \t]*$)", re.MULTILINE
+)
 
 
 def generate_answers(
@@ -44,7 +47,13 @@ def generate_answers(
                 eos_token_id=ends,
                 pad_token_id=tokenizer.pad_token_id,
                 use_cache=True,
-                **{"do_sample": False, **sampling},
+                **{
+                    "do_sample": False,
+                    "repetition_penalty": 1.0,
+                    "no_repeat_ngram_size": 0,
+                    "num_beams": 1,
+                    **sampling,
+                },
             )
             for index, ids in zip(batch, output[:, input_ids.shape[1] :].tolist(), strict=True):
                 length = next((place for place, token in enumerate(ids) if token in ends), len(ids))

@@ -1,6 +1,7 @@
 """Load a tokenizer, and give it a pad token and the chat template asked for."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from jinja2 import TemplateError
@@ -75,6 +76,13 @@ def end_token_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     return list(dict.fromkeys([*tokenizer.encode(closing, add_special_tokens=False)[-1:], tokenizer.eos_token_id]))
 
 
+def _template_of_model(name: str) -> str:
+    with suppress(OSError, ValueError):
+        if "/" in name and isinstance(template := AutoTokenizer.from_pretrained(name).chat_template, str):
+            return template
+    raise Refusal(f"--chat_template {name} is no file, and no model with a template. Give one, or chatml or zephyr.")
+
+
 def _install_template(tokenizer: PreTrainedTokenizerBase, choice: str) -> set[int]:
     if choice in TEMPLATES:
         # Templates write BOS themselves, since `apply_chat_template` adds no special tokens.
@@ -85,7 +93,7 @@ def _install_template(tokenizer: PreTrainedTokenizerBase, choice: str) -> set[in
     elif Path(choice).is_file():
         template = Path(choice).read_text(encoding="utf-8-sig")
     else:
-        raise Refusal(f"--chat_template {choice}: no such file. Give auto, none, tokenizer, chatml, zephyr or a file.")
+        template = _template_of_model(choice)
     previous, tokenizer.chat_template = str(tokenizer.chat_template), template
     chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": PLACEHOLDER}]
     try:

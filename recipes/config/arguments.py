@@ -29,7 +29,7 @@ class DataArguments:
     eval_fraction: float | None = setting(None, "Hold out this share of the rows, by prompt.")
     datasets: list[dict] | None = setting(None, "A mixture in TRL's form.")
     dataset_mixture: dict | None = setting(None, "A mixture in alignment-handbook's form.")
-    columns: dict | None = setting(None, "Columns that aren't recognised: prompt=question,completion=answer.")
+    columns: dict | None = setting(None, "Columns that aren't recognised: question=frage,answer=antwort.")
     chat_template: str = setting("auto", "auto, none, tokenizer, chatml, zephyr, a Jinja file or the template itself.")
     max_train_samples: int | None = setting(None, "Read only the first N train rows.")
     max_eval_samples: int | None = setting(None, "Read only the first N eval rows.")

@@ -43,7 +43,6 @@ _NEVER_USED = {
     "save_on_each_node": "The output folder must be one that all nodes share",
     "hub_always_push": "Pushes are never skipped",
     "precompute_ref_batch_size": "The reference is scored in the batches of training",
-    "dataset_kwargs": "The recipe prepares the data itself",
     "batch_eval_metrics": "Metrics are always summed batch by batch",
 }
 _POSITIVE = (
@@ -107,6 +106,10 @@ def check_together(get: Lookup, scores: bool, takes_pairs: bool) -> None:
         (
             get("use_peft") and get("lora_task_type") != task_type,
             f"This recipe's --lora_task_type is {task_type}. Leave the setting out.",
+        ),
+        (
+            not get("do_train") and (get("push_to_hub") or get("merge_adapter")),
+            "Without training there is nothing to push or merge. Use `recipes push` or `recipes merge`.",
         ),
         (get("from_scratch") and get("use_peft"), "--from_scratch trains every weight. Leave --use_peft out."),
         (

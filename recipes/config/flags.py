@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import os
 import sys
 import textwrap
 import typing
@@ -13,7 +14,8 @@ import yaml
 from transformers import HfArgumentParser
 
 from recipes.config.spellings import SPELLINGS, translate
-from recipes.config.values import field_types
+from recipes.config.values import coerce, field_types
+from trainers.console import notice
 from trainers.errors import Refusal
 
 FORMAT_VERSION = 1  # of run.yaml
@@ -114,10 +116,9 @@ def _read_yaml(path: Path, command: str) -> dict[str, Any]:
         raise Refusal(f"{path} was written by a newer release of finetune-recipes. Upgrade to read it.")
     if (recipe := values.pop("recipe", command)) != command:
         raise Refusal(f"{path} holds settings of the {recipe} recipe. Run `recipes {recipe} --config {path}`.")
-    if "env" in values:
-        raise Refusal(
-            f"{path}: `env` is not applied, as the libraries have read theirs by now. Export it in the shell."
-        )
+    if environment := coerce("env", values.pop("env", {}), dict):  # as in TRL
+        os.environ.update({str(name): str(value) for name, value in environment.items()})
+        notice(f"set {', '.join(environment)}; a variable that the libraries read on import must be set in the shell")
     return values
 
 

@@ -2,12 +2,14 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import yaml
 from transformers import TrainingArguments
+from transformers.integrations import get_available_reporting_integrations
 
 from recipes.config.arguments import DataArguments, ModelArguments, RunArguments
 from recipes.config.checks import check_together, is_idle, without_idle
@@ -75,8 +77,10 @@ class Settings:
         usual = {name: defaults[name] for name in _ALWAYS_RECORDED if name in defaults and not is_idle(name, self.get)}
         if self.get("max_steps") > 0:
             del usual["num_train_epochs"]
+        # Given alone, `do_train` means more to clm than its default does.
+        left_out = (*_MOMENTARY, *["do_train"] * (self.trains and self.evaluates is None))
         return _plain(
-            {name: value for name, value in (self.values | usual | self.values).items() if name not in _MOMENTARY}
+            {name: value for name, value in (self.values | usual | self.values).items() if name not in left_out}
         )
 
     def to_yaml(self) -> str:
@@ -96,6 +100,10 @@ def resolve(recipe: Recipe, values: Mapping[str, Any]) -> Settings:
         resolved |= {name: min(resolved.get(name) or 50, 50) for name in ("max_train_samples", "max_eval_samples")}
     if (path := resolved.pop("chat_template_path", None)) and resolved.setdefault("chat_template", path) != path:
         raise Refusal("--chat_template and --chat_template_path name different templates. Give only one.")
+    if "num_train_epochs" in given and given.get("max_steps", -1) > 0:
+        notice("num_train_epochs: no effect, as max_steps is given; --max_steps -1 goes by epochs")
+    if isinstance(modules := resolved.get("lora_target_modules"), list) and re.fullmatch(r"[\w., ]+", modules[0]):
+        resolved["lora_target_modules"] = [name.strip() for item in modules for name in item.split(",")]
     check_together((defaults | resolved).get, recipe.scores, recipe.encoder.takes_pairs)
 
     for_trainer = {"disable_tqdm": False, "log_level_replica": "error"} | resolved | {"use_cpu": device == "cpu"}
@@ -108,6 +116,8 @@ def resolve(recipe: Recipe, values: Mapping[str, Any]) -> Settings:
         training = instantiate(recipe.config, for_trainer | _KEPT_FROM_TRAINER)
     except (ValueError, ImportError, OSError, TypeError) as error:
         raise Refusal(str(error)) from error
+    if missing := set(training.report_to) - set(get_available_reporting_integrations()):
+        raise Refusal(f"--report_to {min(missing)} is unknown or not installed. Install it, or use tensorboard.")
     if training.n_gpu > 1:
         notice(f"using one of {training.n_gpu} GPUs; start with `accelerate launch` to use them all")
         training._n_gpu = 1  # as Trainer itself does to turn DataParallel off, which TRL refuses

@@ -68,6 +68,7 @@ _RENAMED = {
     "dataset_eval_split": ("valid_split", "dataset_test_split"),
     "eval_fraction": ("test_split_size",),
     "dataset_num_proc": ("preprocessing_num_workers",),
+    "streaming": ("dataset_streaming",),
     "output_dir": ("project_name",),
     "dtype": ("torch_dtype",),
     "max_length": ("max_seq_length", "block_size"),
@@ -141,6 +142,7 @@ SPELLINGS = {old: _renamed(new) for new, olds in _RENAMED.items() for old in old
     "max_target_length": Spelling("it applied only to encoder-decoder models"),
     "logging_dir": Spelling("TensorBoard logs go to runs/ in the output folder"),
     "save_safetensors": Spelling("weights are always saved as safetensors"),
+    "dataset_kwargs": Spelling("the recipe tokenises the rows itself, with one BOS and one end token"),
     "overwrite_cache": Spelling("changed data is noticed by its content"),
 }
 

@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import Any, ClassVar
 
 import pyarrow as pa
@@ -260,3 +261,14 @@ def prompt_and_answer(record: Record) -> tuple[list[int], list[int]]:
     stop = max(index for index, label in enumerate(labels) if label != -100) + 1
     start = next((index + 1 for index in reversed(range(stop)) if labels[index] == -100), min(32, stop // 2))
     return ids[:start], ids[start:stop]
+
+
+def reference_answer(example: Example, record: Record, tokenizer: PreTrainedTokenizerBase) -> str:
+    """The answer that `prompt_and_answer` leaves off, whole: the record's may have lost its end."""
+    if example.is_tokenised or not example.prompt:
+        return tokenizer.decode(prompt_and_answer(record)[1], skip_special_tokens=True)
+    if not example.is_chat:
+        return example.answers[0]
+    replies = [m["content"] for m in example.answers[0] if m["role"] == "assistant" and m.get("weight") != 0]
+    turns = sum(trained for trained, _ in groupby(label != -100 for label in record.get("labels", ())))
+    return replies[min(turns, len(replies)) - 1]

@@ -12,11 +12,11 @@ from trl import pack_dataset
 
 from recipes.config.settings import Settings
 from recipes.data.corpus import WindowDataset, corpus_lists
-from recipes.data.encoders import DocumentEncoder, Encoder, ScoredPairEncoder
-from recipes.data.prepare import digest, encoder_identity, prepare
+from recipes.data.encoders import DocumentEncoder, Encoder, ScoredPairEncoder, reference_answer
+from recipes.data.prepare import chunks, digest, encode_chunk, encoder_identity, prepare
 from recipes.data.report import FORMAT_VERSION, Tally
-from recipes.data.rows import Record
-from recipes.data.selection import select
+from recipes.data.rows import Encoded, Record
+from recipes.data.selection import Selection, select
 from recipes.data.shapes import Recogniser
 from recipes.data.stream import RowStream
 from trainers.errors import Refusal
@@ -42,6 +42,8 @@ class Split:
 class Data:
     train: Split | None
     eval: Split | None
+    files: list[str] = field(default_factory=list)
+    references: list[str] = field(default_factory=list)  # each eval row's whole answer, where exact match wants them
 
     @property
     def stream(self) -> RowStream | None:
@@ -103,10 +105,12 @@ def load_data(settings: Settings, encoder: Encoder) -> Data:
         return Split(selection.label, result.dataset, result.tally, result.digest, arranged, result.prompt_keys)
 
     train = held = None
+    references: list[str] = []
     if eval_rows and settings.evaluates is not False:
-        held = prepared(
-            "eval", eval_rows, _for_split(replace(encoder, max_length=training.max_length), settings, "eval")
-        )
+        eval_encoder = _for_split(replace(encoder, max_length=training.max_length), settings, "eval")
+        held = prepared("eval", eval_rows, eval_encoder)
+        if settings.get("metrics"):
+            references = [reference_answer(*row, encoder.tokenizer) for row in _kept_examples(eval_rows, eval_encoder)]
     encoder = _for_split(encoder, settings, "train")
     if train_rows and settings.trains and args.streaming and training.max_steps > 0:
         stream = RowStream(
@@ -124,7 +128,15 @@ def load_data(settings: Settings, encoder: Encoder) -> Data:
         train = Split(f"{train_rows.label}, streamed", stream, Tally(), identity, stream)
     elif train_rows and settings.trains:
         train = prepared("train", train_rows, encoder)
-    return Data(train, held)
+    sources = [source for rows in (train_rows, eval_rows) if rows for source in rows.sources]
+    return Data(train, held, [file for source in sources for file in source.labels()], references)
+
+
+def _kept_examples(selection: Selection, encoder: Encoder) -> Iterator[tuple[Any, Record]]:
+    for chunk in chunks(selection.items(set())):
+        for item, outcome in zip(chunk, encode_chunk(encoder, chunk)[0], strict=True):
+            if isinstance(outcome, Encoded):
+                yield item.example, outcome.record
 
 
 def _for_split(encoder: Encoder, settings: Settings, split: str) -> Encoder:

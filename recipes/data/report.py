@@ -60,7 +60,8 @@ class Tally:
         self.drop(place, BAD_ROW)
 
     def check(self, split: str, max_dropped_fraction: float) -> None:
-        lost = self.read - self.kept
+        # Rows below a minimum length are left out on purpose.
+        lost = self.read - self.kept - self.dropped.get("too short", {"count": 0})["count"] * bool(self.kept)
         if not self.read:
             raise Refusal(f"The {split} data has no rows. Check the file, the split and --eval_fraction.")
         if self.kept and lost <= max_dropped_fraction * self.read:

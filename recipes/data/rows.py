@@ -52,6 +52,8 @@ class Example:
             text = "\n".join(turns or [self.answers[0][0]["content"]])
         else:
             text = str(self.prompt or self.answers[0])
+            if len(self.answers) == 2:  # an implicit prompt takes in the words that both answers open with
+                text = text.rpartition("Assistant:")[0] or text
         return xxhash.xxh3_64_intdigest(text.strip().encode())
 
 

@@ -2,9 +2,8 @@
 
 import math
 import re
+from os.path import commonprefix
 from typing import Any, NamedTuple
-
-from trl import extract_prompt
 
 from recipes.data.messages import as_messages, as_structure, as_text, as_text_or_messages, as_tools
 from recipes.data.rows import BadRow, Dropped, Example, Message
@@ -63,7 +62,8 @@ class Recogniser:
             self.columns[field] = normalised(column)
         self.pairs = pairs
         # What goes through the template: nothing, rows with roles, those and question-like columns, or everything.
-        by_choice = {"none": "never", "auto": "questions" if has_template else "roles"}
+        self._takes_chats = chat_template != "none" and has_template
+        by_choice = {"none": "never", "messages": "roles", "auto": "questions" if has_template else "roles"}
         self.templating = by_choice.get(chat_template, "always")
         self.asks_questions = bool({"question", "instruction"} & columns.keys())
         self._matches: dict[tuple[str, ...], dict[str, str] | None] = {}
@@ -89,6 +89,8 @@ class Recogniser:
             example = _tokenised(shape, values, found)
         else:
             example = self._example(shape, values, found)
+        if self.columns and self.templating == "questions" and "prompt" in found and not example.is_chat:
+            notes.add("these strings are joined as they are; --chat_template tokenizer makes them a chat")
         if not needs_answer:
             return _up_to_last_answer(example)
         if len(example.answers) == 2 and not self.pairs:
@@ -122,7 +124,7 @@ class Recogniser:
         if self.pairs:
             needs, flag = "chosen and rejected", "prompt=COLUMN,chosen=COLUMN,rejected=COLUMN"
         else:
-            needs, flag = "text, messages, or prompt and completion", "prompt=COLUMN,completion=COLUMN or text=COLUMN"
+            needs, flag = "text, messages, or prompt and completion", "question=COLUMN,answer=COLUMN or text=COLUMN"
         return f"the columns are: {listed}. This recipe needs {needs}: add what is missing, or pass --columns {flag}"
 
     def _example(self, shape: str, values: dict[str, Any], found: dict[str, str]) -> Example:
@@ -133,13 +135,17 @@ class Recogniser:
         prompt: Any = as_messages(values["messages"], found["messages"]) if "messages" in found else read("prompt")
         system = as_text(values.get("system"), "system")
         history = _history(as_structure(values.get("history"), "history") or [])
-        if isinstance(prompt, str) and (extra := as_text(values.get("input"), "input")).strip():
+        extra = as_text(values.get("input"), "input")
+        if isinstance(prompt, list) and (extra.strip() or history):
+            column = found["input" if extra.strip() else "history"]
+            raise BadRow(f"field {column} can't be joined to a prompt of messages. Put its text into them")
+        if extra.strip():
             prompt = f"{prompt}\n\n{extra}" if prompt else extra
         is_question = "prompt" in found and (
             self.asks_questions or ("prompt" not in self.columns and normalised(found["prompt"]) != "prompt")
         )
         has_roles = any(isinstance(value, list) for value in (prompt, *answers))
-        if has_roles and self.templating in ("never", "roles"):
+        if has_roles and not self._takes_chats:
             cause = "--chat_template is none" if self.templating == "never" else "the model has no chat template"
             raise Refusal(f"The rows are chats, and {cause}. Pass --chat_template chatml, zephyr or a Jinja file.")
         if not has_roles and not (prompt and self.templating in ("always", "questions" if is_question else "")):
@@ -147,12 +153,15 @@ class Recogniser:
                 earlier = [text for text in (system, *(turn["content"] for turn in history)) if text]
                 prompt = "\n\n".join([*earlier, prompt]) + "\n" * is_question
             elif len(answers) == 2 and all(answers) and "prompt" not in found:
-                split = extract_prompt({"chosen": answers[0], "rejected": answers[1]})
-                prompt, answers = split["prompt"], [split["chosen"], split["rejected"]]
+                # As in TRL, a space before the first difference goes with the answers.
+                prompt = commonprefix([answer.rstrip()[:-1] for answer in answers]).removesuffix(" ")
+                answers = [answer[len(prompt) :] for answer in answers]
             return Example(shape, prompt, answers, is_question=is_question)
         answers = [[_turn("assistant", answer)] if isinstance(answer, str) else answer for answer in answers]
         if isinstance(prompt, str):
             prompt = [*history, _turn("user", prompt)] if prompt else []
+        if len(answers) == 2 and prompt[-1:] in answers:  # `messages` holds an answer too
+            prompt = prompt[:-1]
         prompt, answers = _split_chat(prompt, answers)
         if system and not any(message["role"] == "system" for message in prompt):
             prompt = [_turn("system", system), *prompt]

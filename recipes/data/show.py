@@ -26,7 +26,19 @@ def show_record(record: Record, tokenizer: PreTrainedTokenizerBase) -> str:
     return "\n".join(f"{name}: {_run(record[f'{name}_ids'], name != 'prompt', tokenizer)}" for name in names)
 
 
+def refuse_unless_replaceable(flag: str, path: str, first_keys: tuple[str, ...]) -> None:
+    """An output file may replace an earlier output of its kind, known by its first key, and nothing else."""
+    if Path(path).is_dir():
+        raise Refusal(f"{flag} {path} is a folder. Name a file.")
+    if Path(path).is_file():
+        with open(path, "rb") as file:
+            start = file.read(64)
+        if start and not start.startswith(tuple(f'{{"{key}": '.encode() for key in first_keys)):
+            raise Refusal(f"{flag} would replace {path}, which holds something else. Name another file.")
+
+
 def dump_tokens(records: Iterable[Record], path: str) -> None:
+    refuse_unless_replaceable("--dump_tokens", path, ("input_ids", "prompt_ids"))
     try:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         with open(path, "w", encoding="utf-8") as file:

@@ -20,7 +20,7 @@ from trainers.origin import digest_files
 
 EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 _SLICE = re.compile(r"([\w.-]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
-_NOT_DATA = re.compile(r"readme|licen[sc]e|dataset_infos?\.json|[._~]", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(readme|licen[sc]es?|dataset_infos?)(\.|$)|\.|~\$|__", re.IGNORECASE)
 _HUB_FILE = re.compile(r"hf://datasets/([^@]+)@([^/]+)/(.+)")
 _HASH_WHOLE_BELOW = 1 << 30
 
@@ -61,7 +61,9 @@ class Source:
 
     def rows(self, notes: set[str], is_known: IsKnown) -> Iterator[Row]:
         if names := self.collection.left_out:
-            notes.add(f"not read, as their names give no split: {', '.join(names[:5])}")
+            notes.add(
+                f"{len(names)} files were not read, for their kind or for naming no split: {', '.join(names[:5])}"
+            )
         for files, *bounds in self._parts:
 
             def whole(files: list[str] = files) -> Iterator[Row]:
@@ -137,8 +139,9 @@ def _folder(name: str, folder: Path) -> Collection:
         return Collection(name, {split: _saved_files(folder / split) for split in splits})
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
         return Collection(name, {"train": _saved_files(folder)})
-    found = (file.relative_to(folder) for file in sorted(folder.rglob("*")) if file.is_file())
-    files = [f for f in found if file_format(f.name) in FORMATS and not any(map(_NOT_DATA.match, f.parts))]
+    found = [file.relative_to(folder) for file in sorted(folder.rglob("*")) if file.is_file()]
+    found = [file for file in found if not any(map(_NOT_DATA.match, file.parts))]
+    files = [file for file in found if file_format(file.name) in FORMATS]
     if not files:
         raise Refusal(f"The folder {name} holds no data files ({', '.join(FORMATS)}).")
     by_split: dict[str, list[str]] = {}
@@ -146,12 +149,22 @@ def _folder(name: str, folder: Path) -> Collection:
         words = re.split(r"[^a-z]+", str(file).lower().replace("training", "train").replace("testing", "test"))
         by_split.setdefault(next((w for w in words if w in ("train", *EVAL_SPLITS)), ""), []).append(str(folder / file))
     unnamed = by_split.pop("", [])
-    left_out = [Path(file).name for file in unnamed] if "train" in by_split else []
+    left_out = [file.name for file in found if file_format(file.name) not in FORMATS]
+    if "train" in by_split:
+        left_out += [Path(file).name for file in unnamed]
+    elif unnamed:  # among files that name no split, one called blood-test.txt is no test split
+        by_split = {split: paths for split, paths in by_split.items() if _starts_with(paths[0], folder, split)}
+        named = {path for paths in by_split.values() for path in paths}
+        unnamed = [str(folder / file) for file in files if str(folder / file) not in named]
     if unnamed:
         by_split.setdefault("train", unnamed)
     # A file can also be asked for by its own name: train_prefs for train_prefs.jsonl.
     by_name = {file.name.partition(".")[0]: [str(folder / file)] for file in files if len(files) < 20}
     return Collection(name, by_name | by_split, left_out)
+
+
+def _starts_with(path: str, folder: Path, word: str) -> bool:
+    return any(part.lower().startswith(word) for part in Path(path).relative_to(folder).parts)
 
 
 def _saved_files(folder: Path) -> list[str]:

@@ -3,6 +3,7 @@
 import codecs
 import io
 import re
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
@@ -31,6 +32,12 @@ def open_bytes(path: str) -> Iterator[IO[bytes]]:
     if path.lower().endswith(".zst"):
         with filesystem.open(path, "rb") as file:
             yield io.BufferedReader(pa.CompressedInputStream(file, "zstd"))
+    elif path.lower().endswith(".zip"):
+        with filesystem.open(path, "rb") as file, zipfile.ZipFile(file) as archive:
+            members = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX/" not in name]
+            if len(members) != 1:
+                raise Refusal(f"{path} holds {len(members)} files. Unpack it, and name the folder.")
+            yield archive.open(members[0])
     else:
         with filesystem.open(path, "rb", compression="infer") as file:
             yield file

@@ -12,6 +12,7 @@ from recipes.data.encoders import (
     PairEncoder,
     ScoredPairEncoder,
     prompt_and_answer,
+    reference_answer,
 )
 from recipes.data.prepare import chunks, encode_chunk, kept_rows
 from recipes.data.report import Tally
@@ -40,8 +41,9 @@ def read_rows(subject: Subject) -> Rows:
 
     def selection(pairs: bool) -> Selection:
         args = subject.data
-        # A model that was trained on templated strings is asked in the same way.
-        choice = "tokenizer" if args.chat_template == "auto" and subject.about.get("prompt_format") == "chat" else None
+        # Strings are templated, or not, as they were in training.
+        trained_as = subject.about.get("prompt_format") if args.chat_template == "auto" else None
+        choice = {"chat": "tokenizer", "question": "messages"}.get(trained_as or "")
         train, held = select(args, subject.recogniser(pairs, choice), subject.use.seed, args.cache_dir, True)
         if not (chosen := held or train):
             raise Refusal("Name the data with --dataset_name.")
@@ -106,11 +108,7 @@ def add_answers(subject: Subject, rows: Rows) -> None:
         subject.model, subject.tokenizer, prompts, use.max_new_tokens, use.per_device_eval_batch_size
     )
     for result, example, record, answer in zip(rows.results, rows.examples, rows.records, answers, strict=True):
-        reference = example.answers[0]  # not the record's, whose end may be cut
-        if example.is_tokenised:
-            reference = subject.tokenizer.decode(prompt_and_answer(record)[1], skip_special_tokens=True)
-        elif example.is_chat:
-            reference = [message["content"] for message in reference if message["role"] == "assistant"][-1]
+        reference = reference_answer(example, record, subject.tokenizer)
         result |= {"answer": answer, "exact_match": is_exact_match(answer, reference)}
 
 

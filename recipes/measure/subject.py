@@ -47,6 +47,8 @@ class Subject:
 
     def __init__(self, name: str, use: UseArguments, data: DataArguments) -> None:
         self.name, self.use, self.data = name, use, data
+        if min(data.max_eval_samples or 1, data.max_train_samples or 1) < 1:
+            raise Refusal("--max_eval_samples and --max_train_samples must be above 0.")
         self.origin = find_origin(name, use.model_revision, use.trust_remote_code, data.cache_dir)
         self.about: Mapping[str, Any] = read_about(self.origin)
         self.tokenizer, _ = load_tokenizer(self.origin, data.chat_template)

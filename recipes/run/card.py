@@ -14,7 +14,7 @@ from recipes.run.job import Job
 from recipes.run.progress import comparison
 
 _LIBRARIES = ("finetune-recipes", "transformers", "trl", "peft", "datasets", "accelerate", "torch")
-_NOT_IN_COMMAND = ("push_to_hub", "hub_", "push_each_evaluation", "cache_dir", "report_to", "do_train")
+_NOT_IN_COMMAND = ("push_to_hub", "hub_", "push_each_evaluation", "cache_dir", "report_to")
 _ABSOLUTE_PATH = re.compile(r"(?:~|[A-Za-z]:)?[/\\].*", re.DOTALL)
 
 
@@ -99,7 +99,7 @@ def _command(job: Job) -> str:
     processes, name = job.settings.training.world_size, job.settings.recipe.name
     lines = [f"torchrun --nproc_per_node {processes} -m recipes.{name}" if processes > 1 else f"recipes {name}"]
     for flag, value in _public(job.settings.recorded()).items():
-        if flag.startswith(_NOT_IN_COMMAND) and not (flag == "do_train" and job.settings.get("do_eval")):
+        if flag.startswith(_NOT_IN_COMMAND):
             continue
         words = value if isinstance(value, list) and all(isinstance(item, str | float) for item in value) else [value]
         if value is not None and value != []:

@@ -52,10 +52,11 @@ class CheckpointKeeper(TrainerCallback):
             return
         best = Path(state.best_model_checkpoint or "").name
         older = [other for other in self.folder.checkpoints() if checkpoint_step(other) < state.global_step]
+        older = [other for other in older if (other / MANIFEST).exists()]  # a stock Trainer's stay
         spare = [other for other in older if other.name != best]
         for other in spare[: max(0, len(older) + 1 - self.limit)]:
-            (other / MANIFEST).unlink(missing_ok=True)
-            remove(other)
+            remove(self.folder.staging)
+            remove(other.replace(self.folder.staging))  # moved first, so that a kill leaves no half of it
 
 
 def manifest(checkpoint: Path) -> dict[str, Any] | None:

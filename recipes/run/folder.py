@@ -83,9 +83,9 @@ class RunFolder:
         found = [path for path in self.path.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
         return sorted(found, key=checkpoint_step)
 
-    def foreign_file(self) -> Path | None:
-        """A file that a run would replace, in a folder that no run wrote."""
-        return next((path for pattern in _WOULD_BE_REPLACED for path in self.path.glob(pattern)), None)
+    def foreign_files(self) -> list[Path]:
+        """The files that a run would replace, in a folder that no run wrote."""
+        return [path for pattern in _WOULD_BE_REPLACED for path in self.path.glob(pattern)]
 
     def clear(self) -> None:
         """Remove what a run wrote, and nothing else."""

@@ -1,46 +1,23 @@
-"""Everything that is known before any weights load, and the trainer that is built from it."""
+"""A planned job, and the trainer that is built from it."""
 
 import copy
-import dataclasses
-import inspect
-import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import pyarrow.compute as pc
-from datasets import Dataset
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, set_seed
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, get_scheduler, set_seed
 
 from callbacks.perplexity import PerplexityCallback
 from callbacks.samples import ExactMatchCallback, SamplesCallback
-from recipes.command import set_library_log_level
-from recipes.config.checks import LORA_SHAPE
-from recipes.config.settings import Settings, resolve
+from recipes.config.settings import Settings
 from recipes.data.corpus import WindowDataset
 from recipes.data.encoders import prompt_and_answer
-from recipes.data.load import Data, load_data, make_encoder
-from recipes.recipe import Recipe
-from trainers.base import report_obstacle
-from trainers.compact.memory import available_bytes, estimate_peak_bytes
-from trainers.compact.support import known_obstacle
-from trainers.console import notice
+from recipes.data.load import Data
 from trainers.errors import Refusal
 from trainers.model import load_model, lora_config
-from trainers.origin import Origin, find_origin
-from trainers.processes import on_any_process
-from trainers.tokenizer import load_tokenizer
+from trainers.origin import Origin
 
 _SAMPLE_PROMPTS = 3
-_ONLY_IN_RUN = ("push_to_hub", "dry_run", "dump_tokens", "merge_adapter", "overwrite_output_dir")
-_NEED_EVAL_DATA = (
-    "do_eval",
-    "generate_during_eval",
-    "metrics",
-    "push_each_evaluation",
-    "metric_for_best_model",
-    "eval_on_start",
-)
 
 
 @dataclass
@@ -93,10 +70,24 @@ class Job:
             **settings.get("model_init_kwargs") or {},
         )
 
+    def _try_optimizer_settings(self, trainer: Trainer) -> None:
+        """Trainer would find fault with these only once training starts, and the run folder has changed."""
+        args = trainer.args
+        trainer.get_optimizer_cls_and_kwargs(args, trainer.model)
+        try:
+            stand_in = torch.optim.SGD([torch.zeros(1)], args.learning_rate)
+            steps = max(self.steps, 1)
+            get_scheduler(
+                args.lr_scheduler_type, stand_in, args.get_warmup_steps(steps), steps, args.lr_scheduler_kwargs
+            )
+        except (ValueError, TypeError) as error:
+            raise Refusal(f"--lr_scheduler_type and --lr_scheduler_kwargs don't fit: {error}") from error
+
     def make_trainer(self) -> Trainer:
         settings = self.settings
         try:
             trainer = settings.recipe.make_trainer(self)
+            self._try_optimizer_settings(trainer)
         except (ValueError, NotImplementedError, ImportError) as error:  # how the libraries refuse settings
             raise Refusal(str(error)) from error
         if isinstance(trainer.train_dataset, WindowDataset):
@@ -106,174 +97,7 @@ class Job:
         if self.data.eval and settings.get("generate_during_eval"):
             prompts = [prompt_and_answer(record)[0] for record in self.data.eval.records(_SAMPLE_PROMPTS)]
             trainer.add_callback(SamplesCallback(prompts, settings.get("max_new_tokens") or 64))
-        if self.data.eval and settings.get("metrics"):
-            rows = [prompt_and_answer(record) for record in self.data.eval.records()]
-            references = [self.tokenizer.decode(answer, skip_special_tokens=True) for _, answer in rows]
-            ExactMatchCallback(
-                [prompt for prompt, _ in rows], references, settings.get("max_new_tokens") or 256
-            ).attach(trainer)
+        if self.data.eval and self.data.references:
+            prompts = [prompt_and_answer(record)[0] for record in self.data.eval.records()]
+            ExactMatchCallback(prompts, self.data.references, settings.get("max_new_tokens") or 256).attach(trainer)
         return trainer
-
-
-def build_trainer(recipe: Recipe, settings: Mapping[str, Any] | None = None, /, **overrides: Any) -> Trainer:
-    resolved = resolve(recipe, {**(settings or {}), **overrides})
-    if name := next((name for name in _ONLY_IN_RUN if resolved.get(name)), None):
-        raise Refusal(f"{name} has no effect on the trainer that build() returns. Use recipes.run.run for a whole run.")
-    return plan_job(resolved).make_trainer()
-
-
-def plan_job(settings: Settings) -> Job:
-    """Read the configs and the data, refuse what can be refused, and settle what was left open."""
-    get = settings.get
-    set_library_log_level(settings.training.get_process_log_level())
-
-    def find(name: str, revision: str | None = None) -> Origin:
-        return find_origin(name, revision, get("trust_remote_code"), get("cache_dir"))
-
-    origin = find(get("model_name_or_path"), get("model_revision"))
-    tokenizer_origin = (
-        dataclasses.replace(origin, name=get("tokenizer_name"), revision=None) if get("tokenizer_name") else origin
-    )
-    tokenizer, new_token_ids = load_tokenizer(
-        tokenizer_origin, get("chat_template"), get("eos_token"), get("pad_token")
-    )
-    reference = find(get("ref_model_name_or_path")) if get("ref_model_name_or_path") else None
-    if reference and not load_tokenizer(reference)[0].get_vocab().items() <= tokenizer.get_vocab().items():
-        raise Refusal(
-            f"The reference {reference.name} has another vocabulary than the model. Choose one with the same."
-        )
-    skeleton = origin.skeleton(settings.recipe.scores)
-    _fit_to_model(settings, origin, skeleton, tokenizer, new_token_ids)
-    data = load_data(settings, make_encoder(settings.recipe.encoder, settings, tokenizer, origin.vocab_size))
-    _fit_to_data(settings, data)
-    job = Job(settings, origin, reference, tokenizer, new_token_ids, data)
-    if settings.run.compact != "off":
-        if obstacle := known_obstacle(skeleton, settings.training):
-            report_obstacle(obstacle, settings.run.compact)
-        job.is_compact = obstacle is None
-    if data.train:
-        _schedule(job, data.train.for_trainer)
-        _fit_to_memory(job, skeleton)
-    return job
-
-
-def _fit_to_model(
-    settings: Settings,
-    origin: Origin,
-    skeleton: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    new_ids: list[int],
-) -> None:
-    positions, length = origin.positions, settings.get("max_length")
-    if length == -1:
-        settings.pick(max_length=min(1024, tokenizer.model_max_length, positions or 1024))
-    elif positions and (length is None or length > positions):
-        if length and "max_length" in settings.given:
-            raise Refusal(f"--max_length {length} is beyond the model's {positions} positions. Give at most that.")
-        settings.pick(max_length=positions)
-    takes_positions = "position_ids" in inspect.signature(skeleton.forward).parameters and not getattr(
-        origin.config, "alibi", False
-    )
-    if not takes_positions and any(map(settings.get, ("packing", "eval_packing", "padding_free"))):
-        raise Refusal(f"A {origin.config.model_type} model can't keep packed examples apart. Leave packing out.")
-    if origin.adapter is None or not settings.model.use_peft:
-        return
-    merge_first = f"merge it first: recipes merge {origin.name} --output_dir DIR"
-    # The adapter itself is trained further, so that the result still loads on the same base.
-    if new_ids:
-        raise Refusal(
-            f"The adapter {origin.name} can't take a template's new tokens. Keep its template, or {merge_first}"
-        )
-    for name in (*LORA_SHAPE, "lora_dropout"):
-        stored = getattr(origin.adapter, name, getattr(origin.adapter, name.removeprefix("lora_"), None))
-        stored = sorted(stored) if isinstance(stored, set) else stored
-        asked = settings.given.get(name)
-        if name == "lora_dropout" and asked is not None:
-            origin.adapter.lora_dropout = asked
-        elif name == "lora_target_modules" and asked in (None, ["all-linear"]):
-            continue
-        elif asked is not None and (sorted(asked) if isinstance(asked, list) else asked) not in (stored, [stored]):
-            raise Refusal(
-                f"--{name} is {asked}, and the adapter {origin.name} has {stored}. Leave it out, or {merge_first}"
-            )
-        elif name in ("lora_r", "lora_alpha", "lora_dropout", "use_rslora", "use_dora") and stored is not None:
-            settings.pick(**{name: stored})
-
-
-def _fit_to_data(settings: Settings, data: Data) -> None:
-    if settings.trains and not data.train:
-        raise Refusal("There is no train data. Name it with --dataset_name.")
-    needs = next((name for name in _NEED_EVAL_DATA if settings.get(name)), None)
-    if not data.eval and (needs or not settings.trains):
-        asked = "eval_strategy" if settings.get("eval_strategy") != "no" else needs or "do_train false"
-        raise Refusal(f"--{asked} needs eval data. Add --eval_dataset_name, --dataset_eval_split or --eval_fraction.")
-    if settings.evaluates is False and any(
-        map(settings.get, ("eval_dataset_name", "dataset_eval_split", "eval_fraction"))
-    ):
-        notice("the eval data is not used: that takes --do_eval")
-    best = (settings.training.metric_for_best_model or "loss").removeprefix("eval_")
-    known = ["loss", *(["accuracy", "margin"] if settings.recipe.scores else ["perplexity", "token_accuracy"])]
-    known += ["exact_match"] * bool(settings.get("metrics"))
-    if best not in (*known, "entropy", "mean_token_accuracy") and not best.startswith(("rewards/", "logps/")):
-        raise Refusal(f"--metric_for_best_model {best} is not measured in this run. Choose from {', '.join(known)}.")
-
-
-def _schedule(job: Job, rows: Any) -> None:
-    settings, args = job.settings, job.settings.training
-    job.steps = args.max_steps
-    if not job.data.stream:
-        batches = len(rows) / (args.per_device_train_batch_size * args.world_size)
-        if not (batches := math.floor(batches) if args.dataloader_drop_last else math.ceil(batches)):
-            raise Refusal(f"--dataloader_drop_last leaves no batch of the {len(rows)} examples. Leave it out.")
-        if args.max_steps < 0:
-            job.steps = math.ceil(args.num_train_epochs * math.ceil(batches / args.gradient_accumulation_steps))
-    if args.save_strategy == "steps" and "save_steps" not in settings.values:
-        follows_eval = args.load_best_model_at_end and args.eval_steps
-        settings.pick(save_steps=follows_eval or min(500, max(10, job.steps // 10)))
-    if args.logging_strategy == "steps" and "logging_steps" not in settings.values:
-        settings.pick(logging_steps=min(25, max(1, job.steps // 20)))
-
-
-def _fit_to_memory(job: Job, skeleton: PreTrainedModel) -> None:
-    settings, args, model = job.settings, job.settings.training, job.settings.model
-    tokens = _batch_tokens(job)
-    weight_bytes = 0.6 if model.load_in_4bit else 1.1 if model.load_in_8bit else 4 if model.dtype == "float32" else 2
-    keeps_reference = (
-        "beta" in vars(args) and (job.data.stream or args.sync_ref_model) and (job.reference or not model.use_peft)
-    )
-
-    def peak(checkpointing: bool) -> float:
-        return estimate_peak_bytes(
-            skeleton,
-            args,
-            tokens=tokens,
-            weight_bytes=weight_bytes,
-            lora_rank=model.lora_r if model.use_peft else None,
-            model_copies=2 if keeps_reference else 1,
-            checkpointing=checkpointing,
-        )
-
-    checkpointing = settings.given.get("activation_checkpointing")
-    if checkpointing is None:
-        is_tight = on_any_process(peak(False) > 0.8 * available_bytes(args))
-        checkpointing = is_tight and skeleton.supports_gradient_checkpointing
-    # Not recorded in run.yaml: it follows the machine, and changes no result.
-    args.activation_checkpointing = args.gradient_checkpointing = checkpointing
-    job.peak_bytes = peak(checkpointing)
-
-
-def _batch_tokens(job: Job) -> int:
-    """The tokens of a batch of long rows: all at the 95th percentile, or padded to the longest."""
-    args, split = job.settings.training, job.data.train
-    assert split is not None
-    sides = 2 if job.settings.recipe.encoder.takes_pairs else 1
-    if not isinstance(split.rows, Dataset) or job.settings.get("packing"):
-        return args.per_device_train_batch_size * sides * (args.max_length or 1024)
-    columns = [name for name in split.rows.column_names if name.endswith("_ids")]
-    lengths: Any = sum(pc.list_value_length(split.rows.data.column(name)).to_numpy() for name in columns)
-    row = (
-        sorted(lengths)[len(lengths) * 95 // 100]
-        if job.is_compact
-        else sides * min(lengths.max(), args.max_length or 1 << 30)
-    )
-    return int(row) * args.per_device_train_batch_size

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from recipes.command import command
@@ -15,7 +16,8 @@ from recipes.recipe import Recipe
 from recipes.run.checkpoints import damage, manifest
 from recipes.run.folder import RunFolder, remove
 from recipes.run.hub import Publisher, owed_push, push_result
-from recipes.run.job import Job, plan_job
+from recipes.run.job import Job
+from recipes.run.plan import plan_job
 from recipes.run.progress import header
 from recipes.run.resume import Start, find_start, from_checkpoint
 from recipes.run.training import evaluate_only, train
@@ -45,6 +47,8 @@ def run(recipe: Recipe, settings: Mapping[str, Any] | None = None, /, **override
         start, publisher = on_main_process(lambda: _prepare(job, folder))
         if start.state.finished:
             say(f"The run in {folder.path} is finished: there is nothing to train.")
+            if job.data.eval:
+                say("Its metrics are those of its own eval data; `recipes evaluate` measures it on other data.")
         else:
             train(job, folder, start, publisher)
         return on_main_process(lambda: _deliver(job, folder, publisher))
@@ -61,6 +65,8 @@ def _show(job: Job) -> None:
     say(header(job))
     say(describe(job.data.report()))
     if path := options.dump_tokens:
+        if any(Path(file).resolve() == Path(path).resolve() for file in job.data.files):
+            raise Refusal(f"--dump_tokens would replace the data in {path}. Name another file.")
         needed = job.steps * job.examples_per_step if job.data.stream else None  # a stream may have no end
         on_main_process(lambda: dump_tokens(split.records(needed), path))
     if options.dry_run:

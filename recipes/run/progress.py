@@ -51,13 +51,17 @@ def header(job: Job) -> str:
         path = "compact" if job.is_compact else "stock"
         lines["memory"] = f"about {job.peak_bytes / 1e9:.1f} GB a process, {checkpointing}, {path} path"
         saving = {"steps": f"every {args.save_steps:g} steps", "no": "only when stopped"}.get(args.save_strategy.value)
-        lines["output"] = f"{settings.get('output_dir')}, checkpoints {saving or 'by ' + args.save_strategy.value}"
+        lines["output"] = (
+            f"{settings.get('output_dir') or 'none given'}, checkpoints {saving or 'by ' + args.save_strategy.value}"
+        )
     return "\n".join([f"recipes {settings.recipe.name}", *(f"  {name:10} {text}" for name, text in lines.items())])
 
 
 def comparison(before: dict[str, Any], after: dict[str, Any]) -> list[list[str]]:
     """The rows of the before/after table, with its head."""
     names = [f"eval_{name}" for name in _HEADLINE if f"eval_{name}" in after]
+    if "eval_token_accuracy" in names and "eval_accuracy" in names:
+        names.remove("eval_accuracy")  # clm's second name for it
     if {"eval_margin", "eval_rewards/margins"} & after.keys():
         names.append("eval_loss")  # a language model's is a mean of batch means; its perplexity is the exact figure
     columns = {"before": before, "after": after} if before else {"value": after}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from recipes.config.arguments import DataArguments, RunArguments
-from recipes.run.checkpoints import damage, manifest
+from recipes.run.checkpoints import MANIFEST, damage, manifest
 from recipes.run.folder import RunFolder, RunState
 from recipes.run.job import Job
 from trainers.console import notice
@@ -76,10 +76,8 @@ def find_start(folder: RunFolder, job: Job) -> Start:
     start = Start(RunState(current, job.steps, resumed_from=chosen))
     if settings.run.overwrite_output_dir:
         start.clears, earlier = True, None
-    elif (earlier := folder.state()) is None and not folder.checkpoints() and (file := folder.foreign_file()):
-        raise Refusal(
-            f"{file} would be replaced. Choose another --output_dir, or allow it with --overwrite_output_dir."
-        )
+    elif (earlier := folder.state()) is None and not chosen:
+        _refuse_foreign(folder)
     if earlier:
         start.state.results = earlier.results
         start.state.resumed_from = chosen or earlier.resumed_from
@@ -96,7 +94,8 @@ def find_start(folder: RunFolder, job: Job) -> Start:
             if (problem := damage(checkpoint, may_be_stock)) is None:
                 return from_checkpoint(start, checkpoint, job)
             notice(f"passing over {checkpoint}: {problem}")
-            start.damaged.append(checkpoint)
+            if earlier or (checkpoint / MANIFEST).exists():  # another trainer's is not ours to remove
+                start.damaged.append(checkpoint)
     if chosen:
         if problem := damage(Path(chosen), may_be_stock=True) if Path(chosen).is_dir() else "there is no such folder":
             raise Refusal(f"Can't resume from {chosen}: {problem}. Choose a whole checkpoint.")
@@ -110,6 +109,21 @@ def find_start(folder: RunFolder, job: Job) -> Start:
             f"The run in {folder.path} kept no checkpoint to go on from. Start anew with --overwrite_output_dir."
         )
     return start
+
+
+def _refuse_foreign(folder: RunFolder) -> None:
+    """A folder that no run of ours wrote may be continued only if all it holds is an interrupted Trainer's work."""
+    checkpoints = folder.checkpoints()
+    if any(map(manifest, checkpoints)):
+        return
+    whole = [checkpoint for checkpoint in checkpoints if not damage(checkpoint, may_be_stock=True)]
+    # TRL writes a README.md at each checkpoint.
+    files = [file for file in folder.foreign_files() if not (whole and file.name == "README.md")]
+    if files := files or ([] if whole else checkpoints):
+        resuming = f", or go on from it with --resume_from_checkpoint {whole[-1]}" if whole else ""
+        raise Refusal(
+            f"{files[0]} would be replaced. Choose another --output_dir, or pass --overwrite_output_dir{resuming}."
+        )
 
 
 def from_checkpoint(start: Start, checkpoint: Path, job: Job) -> Start:

@@ -82,7 +82,7 @@ def evaluate_only(job: Job, folder: RunFolder) -> dict[str, Any]:
     if trainer.is_world_process_zero():
         for name in names:
             write_json(folder.path / name, metrics)
-        if not is_a_run and not folder.foreign_file():
+        if not is_a_run and not folder.foreign_files():
             trainer.state.save_to_json(folder.path / "trainer_state.json")
     say_comparison({}, metrics)
     say(f"Saved to {folder.path / names[0]}")
