@@ -42,6 +42,7 @@ def test_a_killed_run_ends_bit_identical(recipe, options, fault, train, settings
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
     whole, resumed = (tiny.read_json(tmp_path, name, "train_results.json")["train_loss"] for name in ("whole", "run"))
     assert resumed == pytest.approx(whole)
+    assert tiny.read_json(tmp_path, "run/recipe.json") == tiny.read_json(tmp_path, "whole/recipe.json")
     assert sorted(path.name for path in (tmp_path / "run").glob("checkpoint-*")) == ["checkpoint-8", "checkpoint-9"]
 
 
@@ -82,6 +83,8 @@ def test_a_damaged_checkpoint_is_passed_over(name, train, tmp_path):
 def test_a_finished_run_is_left_alone_and_another_run_is_refused(train, models, data, tmp_path):
     train("sft")
     written = (tmp_path / "run/model.safetensors").stat().st_mtime_ns
+    for path in (tmp_path / "run/README.md", tmp_path / "run/checkpoint-4/optimizer.pt"):
+        path.unlink()
     moved = shutil.copytree(data["sft"], tmp_path / "moved")
     assert "nothing to train" in train("sft", dataset_name=moved, logging_steps=3, eval_steps=2, save_steps=3)
     tiny.write_rows(moved / "train.jsonl", tiny.rows("sft", 22, seed=9))

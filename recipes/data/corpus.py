@@ -21,10 +21,9 @@ _SURVEYED = 1000  # documents opened before training; the rest only when their t
 def corpus_lists(name: str | None) -> dict[str, Path]:
     """The lists of a corpus by split, or nothing if `name` is something else."""
     folder = Path(name or "").expanduser()
-    if not name or not folder.is_dir() or next(folder.rglob("*.npy"), None) is None:
-        return {}
     candidates = {split: [folder / f"{stem}.csv" for stem in (split.title(), split)] for split in ("train", "eval")}
-    return {split: path for split, paths in candidates.items() for path in paths if path.is_file()}
+    lists = {split: path for split, paths in candidates.items() for path in paths if path.is_file()}
+    return lists if name and lists and next(folder.rglob("*.npy"), None) else {}
 
 
 class WindowDataset(torch.utils.data.Dataset, TrainerCallback):

@@ -83,8 +83,9 @@ class RowStream(IterableDataset):
             "tally": Tally.from_json(position["tally"]),
             "shared_keys": set(position["shared_keys"]),
         }
-        self.latest = Mark(**position | parts)
-        self._marks.append(self.latest)
+        self._marks.append(mark := Mark(**position | parts))
+        if mark.tally.read >= self.latest.tally.read:  # a run resumed at its last step reads no further
+            self.latest = mark
 
     def _mark_before(self, examples: int) -> Mark:
         return next((mark for mark in reversed(self._marks) if examples and mark.examples <= examples), Mark())

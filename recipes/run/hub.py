@@ -119,7 +119,7 @@ class Publisher:
 
 def published(folder: Path, names: Iterable[str]) -> dict[str, Path]:
     """Those of `names`, which a run itself wrote, that belong on the hub."""
-    return {name: folder / name for name in names if _matches(name, _PUBLISHED)}
+    return {name: folder / name for name in names if _matches(name, _PUBLISHED) and (folder / name).is_file()}
 
 
 def push_result(publisher: Publisher, folder: RunFolder, state: RunState) -> None:

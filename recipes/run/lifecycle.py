@@ -121,14 +121,15 @@ def _deliver(job: Job, folder: RunFolder, publisher: Publisher | None) -> dict[s
     """What follows the final save, and may be all that is left to do."""
     state = folder.state()
     assert state is not None
-    if job.settings.run.merge_adapter and "merged" not in state.results:
-        if (folder.path / "merged").exists():
-            notice(f"{folder.path / 'merged'} was not written by this run, and is left as it is")
-        else:
-            origin = find_origin(str(folder.path), None, job.origin.trust_remote_code, job.origin.cache_dir)
-            write_merged(origin, folder.path / "merged", job.settings.model)
-            state.results.append("merged")
-            folder.write_state(state)
+    merged = folder.path / "merged"
+    if job.settings.run.merge_adapter and not merged.exists():
+        state.results = sorted({*state.results, merged.name})
+        folder.write_state(state)
+        origin = find_origin(str(folder.path), None, job.origin.trust_remote_code, job.origin.cache_dir)
+        write_merged(origin, merged, job.settings.model)
+    elif job.settings.run.merge_adapter and merged.name not in state.results:
+        notice(f"{merged} was not written by this run, and is left as it is")
     if publisher:
         push_result(publisher, folder, state)
-    return json.loads((folder.path / "all_results.json").read_text())
+    results = folder.path / "all_results.json"
+    return json.loads(results.read_text()) if results.is_file() else {}

@@ -89,5 +89,5 @@ class BriefProgress(ProgressCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict, **_: Any
     ) -> None:
         names = [name for short in _LOGGED for name in (short, f"eval_{short}") if name in logs]
-        if names:
+        if names and "train_runtime" not in logs:
             say(f"step {state.global_step}: " + ", ".join(f"{name} {logs[name]:.4g}" for name in names))

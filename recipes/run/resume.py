@@ -84,7 +84,8 @@ def find_start(folder: RunFolder, job: Job) -> Start:
         if earlier.finished and start.state.resumed_from == earlier.resumed_from:
             _compare(earlier.identity, earlier.steps, current, job.steps, folder.path)
             if earlier.steps == job.steps:
-                if missing := [name for name in earlier.results if not (folder.path / name).exists()]:
+                weights = [name for name in earlier.results if name.endswith(".safetensors")]
+                if missing := [name for name in weights if not (folder.path / name).exists()]:
                     notice(f"{missing[0]} is missing from the finished run, so its result is saved again")
                 else:
                     return Start(earlier)
