@@ -41,6 +41,11 @@ class RecipeTrainer(Trainer):
         self._compact_mode, self._compact_is_decided = compact, compact == "off"
         self._finish_setup()
         expose_head_bias(self.model)
+        if isinstance(self.model, PeftModel) and self.accelerator.native_amp and not self.is_sharded:
+            # PEFT leaves a score head, or any module that it trains whole, in the base's bf16, where updates vanish.
+            for name, parameter in self.model.named_parameters():
+                if ".modules_to_save." in name:
+                    parameter.data = parameter.data.float()
         if not self.is_sharded:
             self._decide_compact(self.model)
 
