@@ -1,4 +1,4 @@
-# clm: SmolLM2-135M reads long articles. Its results are in docs/results.md.
+# clm: SmolLM2-135M reads long articles. It has no recorded results.
 recipe: clm
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 dataset_name: data/formats/wiki.txt

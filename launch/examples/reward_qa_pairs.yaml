@@ -1,4 +1,4 @@
-# reward: SmolLM2-135M learns people's preferences among answers. Its results are in docs/results.md.
+# reward: SmolLM2-135M learns people's preferences among answers. It has no recorded results.
 recipe: reward
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 dataset_name: data/qa_pairs
