@@ -30,6 +30,9 @@ class StopOnSignal(TrainerCallback):
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.received = self._pending = self._saved_step = None
+        self.catch_signals()
+
+    def catch_signals(self) -> None:
         if threading.current_thread() is threading.main_thread():  # no other may handle signals
             self._previous = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
 
@@ -61,7 +64,6 @@ class StopOnSignal(TrainerCallback):
         control.should_save = self._saved_step != state.global_step
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self.received = self.received or self._pending
         self.restore_handlers()
 
     def restore_handlers(self) -> None:

@@ -34,6 +34,10 @@ stopped=
 trap 'stopped=yes; scancel --signal=USR1 "$SLURM_JOB_ID.0"' USR1
 trap 'scancel --signal=USR1 "$SLURM_JOB_ID.0"' TERM  # preemption, which Slurm requeues itself, or scancel
 
+if [ "${SLURM_RESTART_COUNT:-0}" -gt 0 ]; then
+  set -- "$@" --overwrite_output_dir false
+fi
+
 # Slurm's own copy of this script is on the first node only.
 srun bash -c "$(cat "$0")" slurm.sh --on-node "$@" &
 step=$!

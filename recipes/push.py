@@ -35,6 +35,8 @@ def main(argv: list[str] | None = None) -> None:
                 args.hub_token,
             )
             publisher.check()
+            state.hub = publisher.target  # where a second try goes, should this one fail
+            folder.write_state(state)
             push_result(publisher, folder, state)
 
 

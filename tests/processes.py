@@ -25,6 +25,7 @@ _CONTEXT.set_forkserver_preload(
 MOMENTS = {
     "step": (transformers.Trainer, "training_step"),
     "checkpoint": (transformers.Trainer, "_save_optimizer_and_scheduler"),  # the weights are written, the rest is not
+    "evaluation": (transformers.Trainer, "evaluation_loop"),
     "result": (transformers.TrainerState, "save_to_json"),
 }
 

@@ -192,3 +192,8 @@ def test_activation_checkpointing_follows_the_estimate_unless_it_is_given(train,
     monkeypatch.setattr(plan, "available_bytes", lambda args: 1e6)
     assert "activation checkpointing on (picked)" in train("sft", dry_run=True)
     assert "activation checkpointing off," in train("sft", dry_run=True, activation_checkpointing=False)
+
+
+def test_an_adapter_on_the_head_is_trained(train, models, tmp_path):
+    train("clm", model_name_or_path=models("qwen3"), use_peft=True, lora_target_modules=["q_proj", "lm_head"])
+    assert tiny.weights(tmp_path / "run")["base_model.model.lm_head.lora_B.weight"].abs().max() > 0

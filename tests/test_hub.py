@@ -92,3 +92,12 @@ def test_each_evaluation_gets_a_branch_and_a_hub_adapter_trains_on(hub, train, t
     assert tiny.logged(tmp_path / "next", "eval_perplexity")[0] == pytest.approx(
         tiny.logged(tmp_path / "run", "eval_perplexity")[1]
     )
+
+
+def test_a_failed_push_is_finished_in_the_repository_that_it_was_meant_for(hub, train, cli, tmp_path):
+    train("sft", model_init_kwargs={"token": "hf_otherSECRET"})
+    assert not [path for path in (tmp_path / "run").rglob("*.json") if b"SECRET" in path.read_bytes()]
+    hub.failing_commits = 4
+    cli("push", tmp_path / "run", hub_model_id="org/wanted", hub_token=WRITE_TOKEN, status=1)
+    cli("push", tmp_path / "run", hub_token=WRITE_TOKEN)
+    assert hub.commits == [("org/wanted", "main")]

@@ -180,3 +180,17 @@ def test_another_trainers_work_is_neither_taken_over_nor_removed(train, settings
     assert (interrupted / "checkpoint-2").exists()
     stock.save_model()
     assert "--resume_from_checkpoint" in train("clm", status=2, output_dir=folder)
+
+
+@pytest.mark.parametrize("schedule", [None, 2])
+def test_a_signal_after_the_last_step_lets_the_run_finish(schedule, settings, tmp_path):
+    values = settings("sft", save_strategy="no", eval_steps=schedule)
+    statuses, printed = spawn("sft", values, fault=("evaluation", 3 if schedule else 2, [signal.SIGTERM]))
+    assert statuses == [0] and "SIGTERM" in printed and (tmp_path / "run/model.safetensors").exists()
+
+
+def test_a_run_never_replaces_the_merged_model_that_it_starts_from(train, tmp_path):
+    train("sft", use_peft=True, merge_adapter=True)
+    assert "starts from" in train(
+        "dpo", status=2, model_name_or_path=tmp_path / "run/merged", overwrite_output_dir=True
+    )

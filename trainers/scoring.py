@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from peft import PeftModel
+from peft.tuners.lora import LoraLayer
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 from trl.trainer.utils import add_fused_lm_head, pad
 
 from trainers.compact.path import CompactPath
 from trainers.compact.support import model_obstacle, observed_obstacle
+from trainers.errors import Refusal
 from trainers.model import expose_head_bias
 
 Rows = Sequence[Sequence[int]]
@@ -21,6 +23,8 @@ _STATISTICS = ("entropy", "is_top1")
 class Scorer:
     def __init__(self, model: PreTrainedModel | PeftModel, pad_id: int, batch_size: int, scores: bool) -> None:
         self.model, self.pad_id, self.batch_size = model.eval(), pad_id, batch_size
+        if isinstance(model.get_output_embeddings(), LoraLayer):  # the fused head would leave the adapter out
+            raise Refusal("An adapter on the LM head can't be scored as it is. Merge it first, with `recipes merge`.")
         if not scores:
             add_fused_lm_head(
                 model.get_base_model() if isinstance(model, PeftModel) else model, outputs=("log_probs", *_STATISTICS)

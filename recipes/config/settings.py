@@ -172,4 +172,7 @@ def _plain(values: dict[str, Any]) -> dict[str, Any]:
         is_config = dataclasses.is_dataclass(value)
         return {k: v for k, v in vars(value).items() if isinstance(v, int | str)} if is_config else str(value)
 
-    return json.loads(json.dumps(values, default=as_json))
+    def without_secrets(entries: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in entries.items() if name not in ("token", "use_auth_token")}
+
+    return json.loads(json.dumps(values, default=as_json), object_hook=without_secrets)

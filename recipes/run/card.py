@@ -63,11 +63,7 @@ def _is_hub_id(name: str) -> bool:
 def _public(value: Any) -> Any:
     """`value` with each path that leads out of the working directory cut to its last part."""
     if isinstance(value, dict):
-        return {
-            key: _public(item)
-            for key, item in value.items()
-            if "token" not in key.split("_") or key.startswith(("eos", "pad"))
-        }
+        return {key: _public(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_public(item) for item in value]
     is_outside = isinstance(value, str) and (_ABSOLUTE_PATH.fullmatch(value) or value.startswith("../"))

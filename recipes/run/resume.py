@@ -66,12 +66,10 @@ def find_start(folder: RunFolder, job: Job) -> Start:
     chosen = settings.get("resume_from_checkpoint")
     chosen = None if str(chosen).lower() in ("none", "true", "false") else str(Path(chosen).expanduser().resolve())
     root = folder.path.resolve()
-    for source in (job.origin.name, job.origin.base, chosen if settings.run.overwrite_output_dir else None):
-        if (
-            source
-            and Path(source).is_dir()
-            and root in (Path(source), Path(source).parent if "checkpoint-" in source else None)
-        ):
+    names = [name for origin in (job.origin, job.reference) if origin for name in (origin.name, origin.base)]
+    for source in map(Path, [*names, *([chosen] if chosen and settings.run.overwrite_output_dir else [])]):
+        is_written_by_runs = source.name == "merged" or source.name.startswith("checkpoint-")
+        if source == root or (source.parent == root and is_written_by_runs):
             raise Refusal(f"This run starts from {source}, which it would replace. Choose another --output_dir.")
     start = Start(RunState(current, job.steps, resumed_from=chosen))
     if settings.run.overwrite_output_dir:
@@ -95,7 +93,8 @@ def find_start(folder: RunFolder, job: Job) -> Start:
             if (problem := damage(checkpoint, may_be_stock)) is None:
                 return from_checkpoint(start, checkpoint, job)
             notice(f"passing over {checkpoint}: {problem}")
-            if earlier or (checkpoint / MANIFEST).exists():  # another trainer's is not ours to remove
+            # Another trainer's is not ours to remove.
+            if (checkpoint / MANIFEST).exists() or (earlier and damage(checkpoint, may_be_stock=True)):
                 start.damaged.append(checkpoint)
     if chosen:
         if problem := damage(Path(chosen), may_be_stock=True) if Path(chosen).is_dir() else "there is no such folder":

@@ -19,7 +19,7 @@ from recipes.run.hub import Publisher, PushDuringTraining
 from recipes.run.job import Job
 from recipes.run.progress import BriefProgress, say_comparison
 from recipes.run.resume import Start
-from trainers.console import say
+from trainers.console import notice, say
 from trainers.errors import Refusal, RunFailure
 from trainers.processes import on_any_process, on_main_process, summed
 
@@ -44,19 +44,28 @@ def train(job: Job, folder: RunFolder, start: Start, publisher: Publisher | None
         finally:
             stopper.restore_handlers()
         if stopper.received:
-            say(f"Stopped at step {trainer.state.global_step}, with a checkpoint. Run the same command to resume.")
+            again = "the same command" + " without --overwrite_output_dir" * start.clears
+            say(f"Stopped at step {trainer.state.global_step}, with a checkpoint. Run {again} to resume.")
             on_any_process(True)  # a launcher ends the others once one exits
             raise SystemExit(128 + stopper.received)
-        if start.details or not start.checkpoint:  # Trainer's own covers only the steps since resuming
-            trained["train_loss"] = _loss_sum(trainer) / trainer.state.global_step
-        after = _final_evaluation(trainer, job) if job.data.eval else {}
-        _close_loggers(trainer)
-        before = _evaluation_at(trainer.state, 0)
-        on_main_process(lambda: remove(folder.staging))
-        trainer.save_model(str(folder.staging))  # on all processes, which gather a sharded model together
-        on_main_process(lambda: _finish(job, folder, start, trainer.state, trained, before, after))
-        say_comparison(before, after)
-        say(f"Saved to {folder.path}")
+        stopper.catch_signals()  # training is done, so the best answer to a signal is to finish
+        try:
+            _save_result(trainer, job, folder, start, trained)
+        finally:
+            stopper.restore_handlers()
+
+
+def _save_result(trainer: Trainer, job: Job, folder: RunFolder, start: Start, trained: dict[str, Any]) -> None:
+    if start.details or not start.checkpoint:  # Trainer's own covers only the steps since resuming
+        trained["train_loss"] = _loss_sum(trainer) / trainer.state.global_step
+    after = _final_evaluation(trainer, job) if job.data.eval else {}
+    _close_loggers(trainer)
+    before = _evaluation_at(trainer.state, 0)
+    on_main_process(lambda: remove(folder.staging))
+    trainer.save_model(str(folder.staging))  # on all processes, which gather a sharded model together
+    on_main_process(lambda: _finish(job, folder, start, trainer.state, trained, before, after))
+    say_comparison(before, after)
+    say(f"Saved to {folder.path}")
 
 
 def evaluate_only(job: Job, folder: RunFolder) -> dict[str, Any]:
@@ -115,6 +124,9 @@ class _FindBestCheckpoint(TrainerCallback):
             best = Path(args.output_dir, f"checkpoint-{state.best_global_step}")
             if best.is_dir():
                 state.best_model_checkpoint = str(best)
+            else:
+                notice(f"the best checkpoint so far, {best.name}, is not here; the best is chosen among later ones")
+                state.best_metric = state.best_global_step = None
 
 
 def _add_guards(trainer: Trainer, job: Job, folder: RunFolder, start: Start) -> StopOnSignal:

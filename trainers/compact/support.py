@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel
+from peft.tuners.lora import LoraLayer
 from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
 
 from trainers.compact.path import CompactPath
@@ -17,6 +18,8 @@ def model_obstacle(model: PreTrainedModel | PeftModel) -> str | None:
     config: PreTrainedConfig = model.config.get_text_config()
     if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
         return "prompt tuning puts its own tokens before each row"
+    if isinstance(model.get_output_embeddings(), LoraLayer):
+        return "its LM head has an adapter"
     if getattr(config, "alibi", False) or config.model_type in ("bloom", "mpt"):
         return "ALiBi takes positions from the columns of the batch"
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
