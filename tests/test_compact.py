@@ -16,6 +16,8 @@ from trainers.compact.path import CompactPath
 from trainers.compact.support import model_obstacle, observed_obstacle
 from trainers.dpo import DPORecipeTrainer
 
+import tiny
+
 EXACT = ["llama", "qwen2", "qwen3", "phi3", "gpt2", "mistral", "gemma3_text"]
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
