@@ -140,6 +140,17 @@ class RecipeTrainer(Trainer):
             super().create_model_card(*args, **kwargs)
 
 
+def recording(model: torch.nn.Module) -> tuple[Any, list[Any]]:
+    """A stand-in for `model` to hand to TRL's loss, and the list that gets each of its outputs."""
+    outputs: list[Any] = []
+
+    def forward(**kwargs: Any) -> Any:
+        outputs.append(model(**kwargs))
+        return outputs[-1]
+
+    return forward, outputs
+
+
 def report_obstacle(obstacle: str, mode: str) -> None:
     if mode == "on":
         raise Refusal(f"--compact on can't be exact for this run: {obstacle}. Use --compact auto.")

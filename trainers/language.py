@@ -10,7 +10,7 @@ from trl import SFTTrainer
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from trl.trainer.utils import add_fused_lm_head
 
-from trainers.base import Batch, RecipeTrainer
+from trainers.base import Batch, RecipeTrainer, recording
 from trainers.tokens import normalized_loss
 
 
@@ -36,12 +36,7 @@ class SFTRecipeTrainer(RecipeTrainer, SFTTrainer):
     ) -> Any:
         if self.normalize_constant is None or not self.model.training:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        outputs = []
-
-        def forward(**kwargs: Any) -> Any:
-            outputs.append(model(**kwargs))
-            return outputs[-1]
-
+        forward, outputs = recording(model)
         super().compute_loss(forward, inputs, False, num_items_in_batch)  # for its entropy and accuracy
         rows = self.step_total_rows / self.args.world_size  # DDP averages over the processes
         loss = normalized_loss(outputs[0].log_probs, outputs[0].label_mask, self.normalize_constant, rows)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from trl import RewardTrainer
 
-from trainers.base import Batch, RecipeTrainer
+from trainers.base import Batch, RecipeTrainer, recording
 from trainers.processes import real_rows, summed
 
 
@@ -28,12 +28,7 @@ class PairTrainer(RecipeTrainer):
     def compute_loss(
         self, model: torch.nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        outputs = []
-
-        def forward(**kwargs: Any) -> Any:
-            outputs.append(model(**kwargs))
-            return outputs[-1]
-
+        forward, outputs = recording(model)
         result = super().compute_loss(forward, inputs, return_outputs, num_items_in_batch)
         scores, pairs = self.row_scores(outputs[0]), len(inputs["input_ids"]) // 2
         if self._eval_margins is not None:

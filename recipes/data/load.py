@@ -13,10 +13,10 @@ from trl import pack_dataset
 from recipes.config.settings import Settings
 from recipes.data.corpus import WindowDataset, corpus_lists
 from recipes.data.encoders import DocumentEncoder, Encoder, ScoredPairEncoder, reference_answer
-from recipes.data.prepare import chunks, digest, encode_chunk, encoder_identity, prepare
+from recipes.data.prepare import all_kept_rows, digest, encoder_identity, prepare
 from recipes.data.report import FORMAT_VERSION, Tally
-from recipes.data.rows import Encoded, Record
-from recipes.data.selection import Selection, select
+from recipes.data.rows import Record
+from recipes.data.selection import select
 from recipes.data.shapes import Recogniser
 from recipes.data.stream import RowStream
 from trainers.errors import Refusal
@@ -110,7 +110,8 @@ def load_data(settings: Settings, encoder: Encoder) -> Data:
         eval_encoder = _for_split(replace(encoder, max_length=training.max_length), settings, "eval")
         held = prepared("eval", eval_rows, eval_encoder)
         if settings.get("metrics"):
-            references = [reference_answer(*row, encoder.tokenizer) for row in _kept_examples(eval_rows, eval_encoder)]
+            kept = all_kept_rows(eval_rows, eval_encoder, Tally(), args.skip_bad_rows)
+            references = [reference_answer(example, record, encoder.tokenizer) for _, example, record in kept]
     encoder = _for_split(encoder, settings, "train")
     if train_rows and settings.trains and args.streaming and training.max_steps > 0:
         stream = RowStream(
@@ -130,13 +131,6 @@ def load_data(settings: Settings, encoder: Encoder) -> Data:
         train = prepared("train", train_rows, encoder)
     sources = [source for rows in (train_rows, eval_rows) if rows for source in rows.sources]
     return Data(train, held, [file for source in sources for file in source.labels()], references)
-
-
-def _kept_examples(selection: Selection, encoder: Encoder) -> Iterator[tuple[Any, Record]]:
-    for chunk in chunks(selection.items(set())):
-        for item, outcome in zip(chunk, encode_chunk(encoder, chunk)[0], strict=True):
-            if isinstance(outcome, Encoded):
-                yield item.example, outcome.record
 
 
 def _for_split(encoder: Encoder, settings: Settings, split: str) -> Encoder:
@@ -183,7 +177,7 @@ def _load_corpus(settings: Settings, encoder: Encoder, lists: dict, seed: int) -
     if name := next((name for name in others if settings.get(name)), None):
         raise Refusal(f"--{name} has no effect on a tokenised corpus, whose rows are those of Train.csv and Eval.csv.")
     splits = {}
-    for name, is_wanted in (("train", settings.trains), ("eval", settings.evaluates or settings.finds_eval_split)):
+    for name, is_wanted in (("train", settings.trains), ("eval", settings.finds_eval_split)):
         if is_wanted and name in lists:
             windows = WindowDataset(
                 lists[name], encoder.limit, encoder.vocab_size, seed, settings.get(f"max_{name}_samples")

@@ -104,8 +104,8 @@ def encode_chunk(encoder: Encoder, chunk: list[Item]) -> tuple[list[Outcome], se
 
 def kept_rows(
     chunk: list[Item], encoded: tuple[list[Outcome], set[str]], tally: Tally, skip_bad_rows: bool
-) -> Iterator[tuple[Record, int]]:
-    """Count every outcome, and give the record and the prompt's key of each row that is kept."""
+) -> Iterator[tuple[str, Example, Record]]:
+    """Count every outcome, and give the place, the example and the record of each row that is kept."""
     tally.notes |= encoded[1]
     for (place, example), outcome in zip(chunk, encoded[0], strict=True):
         if isinstance(outcome, BadRow):
@@ -114,7 +114,15 @@ def kept_rows(
             tally.drop(place, outcome.reason)
         elif isinstance(example, Example):
             tally.keep(place, example.shape, outcome, example.prompt_format)
-            yield outcome.record, example.prompt_key()
+            yield place, example, outcome.record
+
+
+def all_kept_rows(
+    selection: Selection, encoder: Encoder, tally: Tally, skip_bad_rows: bool
+) -> Iterator[tuple[str, Example, Record]]:
+    """`kept_rows` over a whole selection, without the cache."""
+    for chunk in chunks(selection.items(tally.notes)):
+        yield from kept_rows(chunk, encode_chunk(encoder, chunk), tally, skip_bad_rows)
 
 
 def _write(folder: Path, selection: Selection, encoder: Encoder, skip_bad_rows: bool, workers: int | None) -> None:
@@ -130,8 +138,8 @@ def _write(folder: Path, selection: Selection, encoder: Encoder, skip_bad_rows: 
             disable=not is_main_process(),
         )
         for chunk, encoded in _encoded_chunks(encoder, chunks(items), workers):
-            for record, key in kept_rows(chunk, encoded, tally, skip_bad_rows):
-                keys.append(key)
+            for _, example, record in kept_rows(chunk, encoded, tally, skip_bad_rows):
+                keys.append(example.prompt_key())
                 yield record
 
     shutil.rmtree(folder, ignore_errors=True)

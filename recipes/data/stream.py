@@ -92,8 +92,8 @@ class RowStream(IterableDataset):
 
     def _examples(self, chunk: list[Item], counts: Mark) -> list[Record]:
         rows = list(kept_rows(chunk, encode_chunk(self.encoder, chunk), counts.tally, self.skip_bad_rows))
-        counts.shared_keys |= {key for _, key in rows} & self.eval_keys
-        examples = list(self.encoder.assemble(record for record, _ in rows))
+        counts.shared_keys |= {example.prompt_key() for _, example, _ in rows} & self.eval_keys
+        examples = list(self.encoder.assemble(record for *_, record in rows))
         counts.tally.examples += len(examples)
         return examples
 

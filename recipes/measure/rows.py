@@ -14,9 +14,9 @@ from recipes.data.encoders import (
     prompt_and_answer,
     reference_answer,
 )
-from recipes.data.prepare import chunks, encode_chunk, kept_rows
+from recipes.data.prepare import all_kept_rows
 from recipes.data.report import Tally
-from recipes.data.rows import Encoded, Example, Record
+from recipes.data.rows import Example, Record
 from recipes.data.selection import Selection, select
 from recipes.measure.intervals import Estimate, ratio, share
 from recipes.measure.subject import Subject
@@ -60,17 +60,11 @@ def read_rows(subject: Subject) -> Rows:
         first = first_example(rows := selection(pairs=False))
         kind = DocumentEncoder if first and not first.prompt and not first.is_tokenised else AnswerEncoder
     encoder, read = subject.encoder(kind), Rows(rows.label, Tally(), [], [], [], kind is DocumentEncoder)
-    for chunk in chunks(rows.items(read.tally.notes)):
-        encoded = encode_chunk(encoder, chunk)
-        kept = [item for item, outcome in zip(chunk, encoded[0], strict=True) if isinstance(outcome, Encoded)]
-        for (record, key), item in zip(
-            kept_rows(chunk, encoded, read.tally, subject.data.skip_bad_rows), kept, strict=True
-        ):
-            assert isinstance(item.example, Example)
-            for block in encoder.assemble([record]):  # each document by itself, so that it is one unit of the intervals
-                read.records.append(block)
-                read.results.append({"row": item.place, "prompt_key": key})
-                read.examples.append(item.example)
+    for place, example, record in all_kept_rows(rows, encoder, read.tally, subject.data.skip_bad_rows):
+        for block in encoder.assemble([record]):  # each document by itself, so that it is one unit of the intervals
+            read.records.append(block)
+            read.results.append({"row": place, "prompt_key": example.prompt_key()})
+            read.examples.append(example)
     read.tally.examples = len(read.records)
     read.tally.check("eval", subject.data.max_dropped_fraction)
     return read
