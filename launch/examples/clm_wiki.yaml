@@ -1,11 +1,12 @@
-# clm: SmolLM2-135M reads long articles. It has no recorded results.
+# clm: SmolLM2-135M reads long articles. Its results are in docs/results.md.
 recipe: clm
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 dataset_name: data/formats/wiki.txt
-eval_fraction: 0.1
+eval_fraction: 0.2
 max_length: 512
 use_peft: true
 learning_rate: 5.0e-4
-max_steps: 30
+warmup_steps: 5
+max_steps: 80
 per_device_train_batch_size: 2
 output_dir: outputs/clm_wiki

@@ -5,7 +5,8 @@ dataset_name: data/gsm8k_pairs
 max_eval_samples: 32
 use_peft: true
 learning_rate: 1.0e-4
-max_steps: 30
+warmup_steps: 5
+max_steps: 80
 per_device_train_batch_size: 4
-eval_steps: 15
+eval_steps: 40
 output_dir: outputs/dpo_gsm8k_pairs

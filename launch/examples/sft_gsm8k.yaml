@@ -6,8 +6,8 @@ chat_template: chatml
 max_eval_samples: 32
 use_peft: true
 learning_rate: 1.0e-3
-warmup_steps: 5
-max_steps: 40
+warmup_steps: 10
+max_steps: 130
 per_device_train_batch_size: 8
-eval_steps: 20
+eval_steps: 65
 output_dir: outputs/sft_gsm8k
