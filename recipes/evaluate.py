@@ -11,9 +11,9 @@ from recipes.config.arguments import DataArguments, setting
 from recipes.config.flags import describe_flags, given_settings, parse_flags
 from recipes.config.values import instantiate
 from recipes.data.report import describe
+from recipes.files import write_json, write_text
 from recipes.measure.rows import Rows, add_answers, add_reference, figures, read_rows, score_rows
 from recipes.measure.subject import Subject, UseArguments
-from recipes.run.folder import write_json, write_text
 from trainers.console import say, table
 from trainers.errors import Refusal
 

@@ -13,8 +13,8 @@ from recipes.config.flags import describe_flags, given_settings, parse_flags
 from recipes.config.values import instantiate
 from recipes.data.encoders import AnswerEncoder, ScoredPairEncoder
 from recipes.data.rows import BadRow, Dropped, Encoded, Example, Row
-from recipes.data.show import refuse_unless_replaceable
 from recipes.data.sources import Source, find_collection
+from recipes.files import refuse_unless_replaceable, write_text
 from recipes.measure.subject import Subject, UseArguments
 from trainers.console import say
 from trainers.errors import Refusal
@@ -67,7 +67,7 @@ def _generate(options: GenerateArguments, use: UseArguments) -> None:
     results = list(_scores(subject, examples) if scores else _answers(subject, examples, options.temperature))
     if options.output_file:
         lines = (json.dumps(result, ensure_ascii=False) + "\n" for result in results)
-        Path(options.output_file).write_text("".join(lines), encoding="utf-8")
+        write_text(Path(options.output_file), "".join(lines))
     for result in results:
         if scores:
             say(f"{result['score']:+.4f}  {_gist(result['answer'])}")

@@ -10,11 +10,9 @@ from peft import PeftModel
 from torch.utils.data import DataLoader
 from transformers import Trainer
 
-from trainers.compact.memory import keep_freed_memory
 from trainers.compact.path import CompactPath
-from trainers.compact.support import known_obstacle, observed_obstacle
-from trainers.console import notice
-from trainers.errors import Refusal
+from trainers.compact.support import known_obstacle, observed_obstacle, report_obstacle
+from trainers.memory import keep_freed_memory
 from trainers.model import expose_head_bias
 from trainers.processes import random_state_kept, real_rows, summed, without_repeats
 
@@ -149,9 +147,3 @@ def recording(model: torch.nn.Module) -> tuple[Any, list[Any]]:
         return outputs[-1]
 
     return forward, outputs
-
-
-def report_obstacle(obstacle: str, mode: str) -> None:
-    if mode == "on":
-        raise Refusal(f"--compact on can't be exact for this run: {obstacle}. Use --compact auto.")
-    notice(f"using the stock forward, because {obstacle}")

@@ -10,6 +10,7 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from recipes.data.rows import Record
+from recipes.files import refuse_unless_replaceable
 from trainers.console import printable
 from trainers.errors import Refusal
 
@@ -24,17 +25,6 @@ def show_record(record: Record, tokenizer: PreTrainedTokenizerBase) -> str:
         return "".join(_run([token for token, _ in run], trained, tokenizer) for trained, run in runs)
     names = ("prompt", "chosen", "rejected")
     return "\n".join(f"{name}: {_run(record[f'{name}_ids'], name != 'prompt', tokenizer)}" for name in names)
-
-
-def refuse_unless_replaceable(flag: str, path: str, first_keys: tuple[str, ...]) -> None:
-    """An output file may replace an earlier output of its kind, known by its first key, and nothing else."""
-    if Path(path).is_dir():
-        raise Refusal(f"{flag} {path} is a folder. Name a file.")
-    if Path(path).is_file():
-        with open(path, "rb") as file:
-            start = file.read(64)
-        if start and not start.startswith(tuple(f'{{"{key}": '.encode() for key in first_keys)):
-            raise Refusal(f"{flag} would replace {path}, which holds something else. Name another file.")
 
 
 def dump_tokens(records: Iterable[Record], path: str) -> None:

@@ -5,7 +5,8 @@ from typing import Any
 
 from recipes.config.arguments import ModelArguments
 from recipes.config.settings import Settings
-from recipes.run.folder import FORMAT_VERSION, read_versioned, write_json
+from recipes.files import write_json
+from recipes.run.folder import FORMAT_VERSION, read_versioned
 from trainers.origin import Origin
 
 ABOUT_FILE = "recipe.json"

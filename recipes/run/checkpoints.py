@@ -9,7 +9,9 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from recipes.run.folder import FORMAT_VERSION, RunFolder, checkpoint_step, read_versioned, remove, sync_tree, write_json
+from recipes.files import remove, sync_tree, write_json
+from recipes.run.folder import FORMAT_VERSION, RunFolder, checkpoint_step, read_versioned
+from trainers.console import notice
 from trainers.processes import on_any_process, on_main_process
 
 MANIFEST = "checkpoint.json"
@@ -57,6 +59,19 @@ class CheckpointKeeper(TrainerCallback):
         for other in spare[: max(0, len(older) + 1 - self.limit)]:
             remove(self.folder.staging)
             remove(other.replace(self.folder.staging))  # moved first, so that a kill leaves no half of it
+
+
+class FindBestCheckpoint(TrainerCallback):
+    """The state names the best checkpoint by a path, which moving the run folder leaves pointing nowhere."""
+
+    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        if state.best_global_step:
+            best = Path(args.output_dir, f"checkpoint-{state.best_global_step}")
+            if best.is_dir():
+                state.best_model_checkpoint = str(best)
+            else:
+                notice(f"the best checkpoint so far, {best.name}, is not here; the best is chosen among later ones")
+                state.best_metric = state.best_global_step = None
 
 
 def manifest(checkpoint: Path) -> dict[str, Any] | None:

@@ -13,6 +13,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from callbacks.samples import SAMPLES_FILE
+from recipes.files import remove, sync_tree, write_json
 from trainers.dpo import REFERENCE_FOLDER
 from trainers.errors import Refusal, RunFailure
 from trainers.processes import on_main_process
@@ -25,7 +26,7 @@ _WOULD_BE_REPLACED = ("config.json", "adapter_config.json", "tokenizer_config.js
 
 @dataclass
 class RunState:
-    identity: dict[str, Any]  # see `resume.identity`
+    identity: dict[str, Any]  # see identity.py
     steps: int
     finished: bool = False
     resumed_from: str | None = None
@@ -135,36 +136,3 @@ def read_versioned(path: Path) -> dict[str, Any]:
     if stored.get("format_version", 0) > FORMAT_VERSION:
         raise Refusal(f"{path} was written by a newer release of finetune-recipes. Upgrade to read it.")
     return stored
-
-
-def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2) + "\n")
-
-
-def write_text(path: Path, text: str) -> None:
-    """Whole or not at all."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        partial.write_text(text, encoding="utf-8")
-        _sync(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def sync_tree(folder: Path) -> None:
-    for path in folder.rglob("*"):
-        if path.is_file():
-            _sync(path)
-
-
-def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
-def _sync(path: Path) -> None:
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())

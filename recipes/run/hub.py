@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from recipes.files import remove
 from recipes.run.checkpoints import MANIFEST, manifest
-from recipes.run.folder import RunFolder, RunState, remove
+from recipes.run.folder import RunFolder, RunState
 from trainers.console import notice, say
 from trainers.errors import Refusal, RunFailure
 from trainers.processes import on_main_process

@@ -12,15 +12,17 @@ from recipes.config.help import short_help
 from recipes.config.settings import resolve
 from recipes.data.report import describe
 from recipes.data.show import LEGEND, dump_tokens, show_record
+from recipes.files import remove
 from recipes.recipe import Recipe
 from recipes.run.checkpoints import damage, manifest
-from recipes.run.folder import RunFolder, remove
+from recipes.run.evaluation import evaluate_only
+from recipes.run.folder import RunFolder
 from recipes.run.hub import Publisher, owed_push, push_result
 from recipes.run.job import Job
 from recipes.run.plan import plan_job
 from recipes.run.progress import header
 from recipes.run.resume import Start, find_start, from_checkpoint
-from recipes.run.training import evaluate_only, train
+from recipes.run.training import train
 from trainers.console import notice, say
 from trainers.errors import Refusal, RunFailure
 from trainers.merging import write_merged

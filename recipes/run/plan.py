@@ -17,11 +17,10 @@ from recipes.config.settings import Settings, resolve
 from recipes.data.load import Data, load_data, make_encoder
 from recipes.recipe import Recipe
 from recipes.run.job import Job
-from trainers.base import report_obstacle
-from trainers.compact.memory import available_bytes, estimate_peak_bytes
-from trainers.compact.support import known_obstacle
+from trainers.compact.support import known_obstacle, report_obstacle
 from trainers.console import notice
 from trainers.errors import Refusal
+from trainers.memory import available_bytes, estimate_peak_bytes
 from trainers.origin import Origin, find_origin
 from trainers.processes import on_any_process
 from trainers.tokenizer import load_tokenizer

@@ -3,7 +3,8 @@
 from typing import Any
 
 import torch
-from transformers import ProgressCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerControl, TrainerState, TrainingArguments
+from transformers.integrations import TensorBoardCallback
 
 from recipes.run.job import Job
 from trainers.console import say, table
@@ -91,3 +92,17 @@ class BriefProgress(ProgressCallback):
         names = [name for short in _LOGGED for name in (short, f"eval_{short}") if name in logs]
         if names and "train_runtime" not in logs:
             say(f"step {state.global_step}: " + ", ".join(f"{name} {logs[name]:.4g}" for name in names))
+
+
+def quiet_trainer(job: Job) -> Trainer:
+    trainer = job.make_trainer()
+    trainer.writes_model_card = False  # TRL would write its own over the run's at each checkpoint
+    trainer.remove_callback(PrinterCallback if trainer.args.disable_tqdm else ProgressCallback)
+    trainer.add_callback(BriefProgress(with_bars=not trainer.args.disable_tqdm))
+    return trainer
+
+
+def close_loggers(trainer: Trainer) -> None:
+    for callback in trainer.callback_handler.callbacks:
+        if isinstance(callback, TensorBoardCallback):
+            callback.on_train_end(trainer.args, trainer.state, trainer.control)

@@ -1,33 +1,18 @@
 """Decide where a run starts: anew, from a checkpoint, or not at all."""
 
 import json
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from recipes.config.arguments import DataArguments, RunArguments
 from recipes.run.checkpoints import MANIFEST, damage, manifest
 from recipes.run.folder import RunFolder, RunState
+from recipes.run.identity import identity, refuse_if_different
 from recipes.run.job import Job
 from trainers.console import notice
 from trainers.errors import Refusal
-
-# Settings that don't change the weights. The data's own are here too, since the tokens are compared instead.
-_FREE_PREFIXES = ("log", "eval_", "save_", "hub_", "ddp_", "dataloader_", "trackio_", "include_", "do_", "min_")
-_FREE = {
-    *(field.name for cls in (DataArguments, RunArguments) for field in fields(cls)),
-    "model_name_or_path", "model_revision", "ref_model_name_or_path", "tokenizer_name", "trust_remote_code",
-    "output_dir", "resume_from_checkpoint", "max_steps", "num_train_epochs", "push_to_hub", "report_to", "run_name",
-    "project", "disable_tqdm", "per_device_eval_batch_size", "prediction_loss_only", "bf16_full_eval", "fp16_full_eval",
-    "generate_during_eval", "max_new_tokens", "metrics", "dataset_num_proc", "dataset_text_field", "local_rank",
-    "activation_checkpointing", "activation_checkpointing_kwargs", "activation_offloading", "torch_empty_cache_steps",
-    "skip_memory_metrics", "ignore_bias_buffers", "precompute_ref_log_probs", "use_cpu", "remove_unused_columns",
-    "debug",
-}  # fmt: skip
-_BOUND = ("dataloader_drop_last", "shuffle_buffer_size", "compact")
-_ROUNDING_ONLY = ("compact", "attn_implementation", "device")
 
 
 @dataclass
@@ -39,69 +24,28 @@ class Start:
     clears: bool = False
 
 
-def identity(job: Job) -> dict[str, Any]:
-    """All that decides the weights, but for the run's length."""
-    settings = job.settings
-    bound = list(_BOUND)
-    if settings.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy"):
-        bound += ["eval_strategy", "eval_steps", "eval_delay"]
-    assert job.data.train is not None
-    return {
-        "recipe": settings.recipe.name,
-        "model": job.origin.identity(),
-        "reference model": job.reference and job.reference.identity(),
-        "train data": job.data.train.digest,
-        "processes": settings.training.world_size,
-        "device": settings.training.device.type,
-    } | {
-        f"--{name}": value
-        for name, value in settings.everything().items()
-        if name in bound or not (name in _FREE or name.startswith(_FREE_PREFIXES))
-    }
-
-
 def find_start(folder: RunFolder, job: Job) -> Start:
     """Reads the folder and changes nothing in it."""
-    settings, current = job.settings, identity(job)
-    chosen = settings.get("resume_from_checkpoint")
-    chosen = None if str(chosen).lower() in ("none", "true", "false") else str(Path(chosen).expanduser().resolve())
-    root = folder.path.resolve()
-    names = [name for origin in (job.origin, job.reference) if origin for name in (origin.name, origin.base)]
-    for source in map(Path, [*names, *([chosen] if chosen and settings.run.overwrite_output_dir else [])]):
-        is_written_by_runs = source.name == "merged" or source.name.startswith("checkpoint-")
-        if source == root or (source.parent == root and is_written_by_runs):
-            raise Refusal(f"This run starts from {source}, which it would replace. Choose another --output_dir.")
-    start = Start(RunState(current, job.steps, resumed_from=chosen))
-    if settings.run.overwrite_output_dir:
-        start.clears, earlier = True, None
-    elif (earlier := folder.state()) is None and not chosen:
-        _refuse_foreign(folder)
+    chosen, clears = _chosen_checkpoint(job), job.settings.run.overwrite_output_dir
+    _refuse_replacing_sources(folder, job, chosen if clears else None)
+    start = Start(RunState(identity(job), job.steps, resumed_from=chosen), clears=clears)
+    if clears:
+        return _from_chosen(start, chosen, job) if chosen else start
+    earlier = folder.state()
     if earlier:
-        start.state.results = earlier.results
-        start.state.resumed_from = chosen or earlier.resumed_from
-        if earlier.finished and start.state.resumed_from == earlier.resumed_from:
-            _compare(earlier.identity, earlier.steps, current, job.steps, folder.path)
-            if earlier.steps == job.steps:
-                weights = [name for name in earlier.results if name.endswith(".safetensors")]
-                if missing := [name for name in weights if not (folder.path / name).exists()]:
-                    notice(f"{missing[0]} is missing from the finished run, so its result is saved again")
-                else:
-                    return Start(earlier)
-    if not start.clears and (not chosen or (earlier and chosen == earlier.resumed_from)):
-        for checkpoint in reversed(folder.checkpoints()):
-            may_be_stock = earlier is None or str(checkpoint.resolve()) == earlier.resumed_from
-            if (problem := damage(checkpoint, may_be_stock)) is None:
-                return from_checkpoint(start, checkpoint, job)
-            notice(f"passing over {checkpoint}: {problem}")
-            # Another trainer's is not ours to remove.
-            if (checkpoint / MANIFEST).exists() or (earlier and damage(checkpoint, may_be_stock=True)):
-                start.damaged.append(checkpoint)
+        start.state.results, start.state.resumed_from = earlier.results, chosen or earlier.resumed_from
+    elif not chosen:
+        _refuse_foreign(folder)
+    # A chosen checkpoint counts once: when the same command comes again, the folder has got further.
+    if not chosen or (earlier and chosen == earlier.resumed_from):
+        if earlier and _is_done(earlier, start.state, folder):
+            return Start(earlier)
+        if checkpoint := _newest_whole(folder, earlier, start.damaged):
+            return from_checkpoint(start, checkpoint, job)
     if chosen:
-        if problem := damage(Path(chosen), may_be_stock=True) if Path(chosen).is_dir() else "there is no such folder":
-            raise Refusal(f"Can't resume from {chosen}: {problem}. Choose a whole checkpoint.")
         if earlier and (earlier.finished or folder.checkpoints()):
-            _compare(earlier.identity, 0, current, job.steps, folder.path)
-        return from_checkpoint(start, Path(chosen), job)
+            refuse_if_different(earlier.identity, 0, start.state.identity, job.steps, folder.path)
+        return _from_chosen(start, chosen, job)
     if start.damaged:
         notice("no checkpoint is whole, so training starts from the beginning")
     elif earlier and earlier.finished and earlier.steps != job.steps:
@@ -109,6 +53,50 @@ def find_start(folder: RunFolder, job: Job) -> Start:
             f"The run in {folder.path} kept no checkpoint to go on from. Start anew with --overwrite_output_dir."
         )
     return start
+
+
+def _chosen_checkpoint(job: Job) -> str | None:
+    name = job.settings.get("resume_from_checkpoint")
+    return None if str(name).lower() in ("none", "true", "false") else str(Path(name).expanduser().resolve())
+
+
+def _refuse_replacing_sources(folder: RunFolder, job: Job, checkpoint: str | None) -> None:
+    root = folder.path.resolve()
+    names = [name for origin in (job.origin, job.reference) if origin for name in (origin.name, origin.base)]
+    for source in map(Path, filter(None, [*names, checkpoint])):
+        is_written_by_runs = source.name == "merged" or source.name.startswith("checkpoint-")
+        if source == root or (source.parent == root and is_written_by_runs):
+            raise Refusal(f"This run starts from {source}, which it would replace. Choose another --output_dir.")
+
+
+def _is_done(earlier: RunState, current: RunState, folder: RunFolder) -> bool:
+    if not earlier.finished:
+        return False
+    refuse_if_different(earlier.identity, earlier.steps, current.identity, current.steps, folder.path)
+    if earlier.steps != current.steps:
+        return False
+    weights = [name for name in earlier.results if name.endswith(".safetensors")]
+    if missing := [name for name in weights if not (folder.path / name).exists()]:
+        notice(f"{missing[0]} is missing from the finished run, so its result is saved again")
+    return not missing
+
+
+def _newest_whole(folder: RunFolder, earlier: RunState | None, damaged: list[Path]) -> Path | None:
+    """Those that it passes over are added to `damaged`, if they are ours to remove."""
+    for checkpoint in reversed(folder.checkpoints()):
+        may_be_stock = earlier is None or str(checkpoint.resolve()) == earlier.resumed_from
+        if (problem := damage(checkpoint, may_be_stock)) is None:
+            return checkpoint
+        notice(f"passing over {checkpoint}: {problem}")
+        if (checkpoint / MANIFEST).exists() or (earlier and damage(checkpoint, may_be_stock=True)):
+            damaged.append(checkpoint)
+    return None
+
+
+def _from_chosen(start: Start, chosen: str, job: Job) -> Start:
+    if problem := damage(Path(chosen), may_be_stock=True) if Path(chosen).is_dir() else "there is no such folder":
+        raise Refusal(f"Can't resume from {chosen}: {problem}. Choose a whole checkpoint.")
+    return from_checkpoint(start, Path(chosen), job)
 
 
 def _refuse_foreign(folder: RunFolder) -> None:
@@ -129,7 +117,9 @@ def _refuse_foreign(folder: RunFolder) -> None:
 def from_checkpoint(start: Start, checkpoint: Path, job: Job) -> Start:
     start.checkpoint, start.details = checkpoint, manifest(checkpoint) or {}
     if start.details:
-        _compare(start.details["identity"], start.details["steps"], start.state.identity, job.steps, checkpoint)
+        refuse_if_different(
+            start.details["identity"], start.details["steps"], start.state.identity, job.steps, checkpoint
+        )
         if job.steps > start.details["steps"]:
             notice(f"lengthening the run to {job.steps} steps; the learning rate's schedule stretches from here")
     else:
@@ -161,26 +151,3 @@ def _check_stock(checkpoint: Path, job: Job) -> None:
         if rates and rates[0] != job.settings.training.learning_rate:
             notice(f"its learning rate of {rates[0]:g} stays in force")
             job.settings.pick(learning_rate=rates[0])
-
-
-def _compare(earlier: dict[str, Any], earlier_steps: int, current: dict[str, Any], steps: int, where: Path) -> None:
-    # A setting that only one side knows came with another release, and is not a difference.
-    changed = [name for name in current if name in earlier and earlier[name] != current[name]]
-    rounding = [name for name in changed if name.removeprefix("--") in _ROUNDING_ONLY]
-    differences = [
-        "  train data: its tokens differ"
-        if name == "train data"
-        else f"  {name}: was {earlier[name]}, is now {current[name]}"
-        for name in changed
-        if name not in rounding
-    ]
-    if steps < earlier_steps:
-        differences.append(f"  steps: was {earlier_steps}, is now {steps} (a run can only be lengthened)")
-    if differences:
-        raise Refusal(
-            "\n".join([f"{where} belongs to a different run:", *differences])
-            + "\nTo resume it, restore these (its run.yaml works as --config). To keep it and start another, choose a "
-            "new --output_dir. To replace it, pass --overwrite_output_dir."
-        )
-    if rounding:
-        notice(f"{', '.join(rounding)} changed, so results will round differently from here on")

@@ -10,6 +10,8 @@ from peft.tuners.lora import LoraLayer
 from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
 
 from trainers.compact.path import CompactPath
+from trainers.console import notice
+from trainers.errors import Refusal
 from trainers.processes import on_any_process, random_state_kept
 
 
@@ -85,3 +87,9 @@ def _outputs(path: CompactPath, forward: Callable[..., Any], compact: bool) -> l
     with hook, path.active() if compact else nullcontext():
         output = forward(**inputs)
     return [*seen, output.log_probs.float()] if path.scores_tokens else seen
+
+
+def report_obstacle(obstacle: str, mode: str) -> None:
+    if mode == "on":
+        raise Refusal(f"--compact on can't be exact for this run: {obstacle}. Use --compact auto.")
+    notice(f"using the stock forward, because {obstacle}")

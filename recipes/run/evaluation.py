@@ -1,0 +1,62 @@
+"""A run's own evaluations: before and after training, or in place of it."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer, TrainerState
+from transformers.integrations import TensorBoardCallback
+
+from recipes.files import write_json
+from recipes.run.failures import failures_explained
+from recipes.run.folder import RunFolder
+from recipes.run.job import Job
+from recipes.run.progress import close_loggers, quiet_trainer, say_comparison
+from trainers.console import say
+from trainers.errors import Refusal
+
+
+def evaluate_only(job: Job, folder: RunFolder) -> dict[str, Any]:
+    """`--do_eval` without training. In the folder of a run it adds a file, and replaces none."""
+    state_file = Path(job.origin.name, "trainer_state.json")
+    loads_state = job.settings.get("load_states_in_eval_from_model_path")
+    if loads_state and not state_file.is_file():
+        raise Refusal(f"{job.origin.name} has no trainer_state.json. Name a checkpoint with --model_name_or_path.")
+    with failures_explained(folder):
+        trainer = quiet_trainer(job)
+        if loads_state:
+            trainer.state = TrainerState.load_from_json(state_file)
+            trainer.state.is_world_process_zero = trainer.is_world_process_zero()
+        for callback in trainer.callback_handler.callbacks:
+            if isinstance(callback, TensorBoardCallback):  # it would write to the working directory
+                callback.logging_dir = callback.logging_dir or str(folder.path / "runs" / "evaluation")
+        if hasattr(trainer, "tabulate_reference"):
+            trainer.tabulate_reference()
+        metrics = final_evaluation(trainer, job) | {"step": trainer.state.global_step}
+        close_loggers(trainer)
+    is_a_run = folder.state() is not None or folder.checkpoints()
+    names = [f"eval_results_step{metrics['step']}.json"] if is_a_run else ["eval_results.json", "all_results.json"]
+    if trainer.is_world_process_zero():
+        for name in names:
+            write_json(folder.path / name, metrics)
+        if not is_a_run and not folder.foreign_files():
+            trainer.state.save_to_json(folder.path / "trainer_state.json")
+    say_comparison({}, metrics)
+    say(f"Saved to {folder.path / names[0]}")
+    return metrics
+
+
+def evaluation_at(state: TrainerState, step: int) -> dict[str, Any]:
+    entries = [entry for entry in state.log_history if entry["step"] == step and "eval_runtime" in entry]
+    return {name: value for name, value in entries[-1].items() if name != "step"} if entries else {}
+
+
+def final_evaluation(trainer: Trainer, job: Job) -> dict[str, Any]:
+    """Of the weights that are saved. The schedule's last evaluation serves, where it saw those."""
+    state = trainer.state
+    is_best = trainer.args.load_best_model_at_end and state.best_model_checkpoint
+    is_fresh = job.settings.trains and not is_best and trainer.evaluated_step == state.global_step
+    metrics = evaluation_at(state, state.global_step) if is_fresh else trainer.evaluate()
+    if job.settings.recipe.name == "clm":
+        metrics["eval_accuracy"] = metrics["eval_token_accuracy"]  # the name that pretraining scripts read
+    assert job.data.eval is not None
+    return metrics | {"eval_samples": job.data.eval.tally.examples}
