@@ -9,8 +9,7 @@ from transformers import Trainer
 from recipes.config.arguments import SampleArguments, setting
 from recipes.data.encoders import DocumentEncoder
 from recipes.recipe import Recipe
-from recipes.run.lifecycle import run_command
-from recipes.run.plan import build_trainer
+from recipes.run.lifecycle import build_trainer, run_command
 from trainers.language import CLMConfig, CLMRecipeTrainer
 
 
@@ -31,7 +30,11 @@ RECIPE = Recipe(
     encoder=DocumentEncoder,
     make_trainer=lambda job: CLMRecipeTrainer(**job.trainer_arguments()),
     learning_rates=(5e-5, 2e-4),
-    in_short_help=("from_scratch",),
+    metrics=("perplexity", "token_accuracy"),
+    in_short_help={"from_scratch": None},
+    # As in pretraining scripts.
+    metric_aliases={"eval_accuracy": "eval_token_accuracy"},
+    switches_stand_alone=True,
 )
 
 

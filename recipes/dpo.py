@@ -10,8 +10,7 @@ from recipes.config.arguments import AnswerArguments, PairArguments, setting
 from recipes.data.encoders import PairEncoder
 from recipes.recipe import Recipe
 from recipes.run.job import Job
-from recipes.run.lifecycle import run_command
-from recipes.run.plan import build_trainer
+from recipes.run.lifecycle import build_trainer, run_command
 from trainers.dpo import DPORecipeTrainer, reference_is_tabulated
 
 
@@ -43,7 +42,17 @@ RECIPE = Recipe(
     encoder=PairEncoder,
     make_trainer=_make_trainer,
     learning_rates=(1e-6, 2e-5),
-    in_short_help=("beta", "loss_type", "ref_model_name_or_path", "max_prompt_length"),
+    metrics=(
+        *("perplexity", "token_accuracy", "entropy", "mean_token_accuracy"),
+        *("rewards/accuracies", "rewards/margins", "rewards/chosen", "logps/chosen"),
+    ),
+    in_short_help={
+        "beta": "How closely the model is held to the reference (0.1).",
+        "loss_type": "One or more of TRL's losses (sigmoid).",
+        "ref_model_name_or_path": None,
+        "max_prompt_length": None,
+    },
+    has_reference=True,
 )
 
 

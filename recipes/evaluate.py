@@ -8,8 +8,7 @@ from typing import Any, Literal
 
 from recipes.command import command
 from recipes.config.arguments import DataArguments, setting
-from recipes.config.flags import describe_flags, given_settings, parse_flags
-from recipes.config.values import instantiate
+from recipes.config.flags import describe_flags, parse_dataclasses
 from recipes.data.report import describe
 from recipes.files import write_json, write_text
 from recipes.measure.rows import Rows, add_answers, add_reference, figures, read_rows, score_rows
@@ -116,8 +115,7 @@ def _table(models: dict[str, Any]) -> str:
 
 def main(argv: list[str] | None = None) -> None:
     with command():
-        given = given_settings(_CLASSES, parse_flags(_CLASSES, argv, _HELP), "evaluate")
-        _evaluate(*(instantiate(cls, given) for cls in _CLASSES))
+        _evaluate(*parse_dataclasses(_CLASSES, argv, _HELP, "evaluate"))
 
 
 if __name__ == "__main__":

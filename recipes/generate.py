@@ -9,7 +9,7 @@ from typing import Any
 
 from recipes.command import command
 from recipes.config.arguments import DataArguments, setting
-from recipes.config.flags import describe_flags, given_settings, parse_flags
+from recipes.config.flags import describe_flags, parse_dataclasses
 from recipes.config.values import instantiate
 from recipes.data.encoders import AnswerEncoder, ScoredPairEncoder
 from recipes.data.rows import BadRow, Dropped, Encoded, Example, Row
@@ -146,8 +146,7 @@ def _gist(value: Any) -> str:
 
 def main(argv: list[str] | None = None) -> None:
     with command():
-        given = given_settings(_CLASSES, parse_flags(_CLASSES, argv, _HELP), "generate")
-        _generate(*(instantiate(cls, given) for cls in _CLASSES))
+        _generate(*parse_dataclasses(_CLASSES, argv, _HELP, "generate"))
 
 
 if __name__ == "__main__":

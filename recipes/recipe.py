@@ -22,9 +22,13 @@ class Recipe:
     encoder: type[Encoder]
     make_trainer: Callable[["Job"], Trainer]
     learning_rates: tuple[float, float]  # for full training, and for LoRA
-    in_short_help: tuple[str, ...] = ()
+    metrics: tuple[str, ...]  # what its evaluations report beside the loss
+    in_short_help: dict[str, str | None] = field(default_factory=dict)  # None takes the field's own description
     defaults: dict[str, Any] = field(default_factory=dict)
     scores: bool = False  # the model gives one score, not tokens
+    has_reference: bool = False
+    metric_aliases: dict[str, str] = field(default_factory=dict)  # further names in the results, and what they repeat
+    switches_stand_alone: bool = False  # --do_train or --do_eval alone means only that
 
     @property
     def dataclasses(self) -> tuple[type, ...]:

@@ -8,8 +8,7 @@ from trl import RewardConfig, RewardTrainer
 from recipes.config.arguments import PairArguments
 from recipes.data.encoders import ScoredPairEncoder
 from recipes.recipe import Recipe
-from recipes.run.lifecycle import run_command
-from recipes.run.plan import build_trainer
+from recipes.run.lifecycle import build_trainer, run_command
 from trainers.pairs import RewardRecipeTrainer
 
 RECIPE = Recipe(
@@ -20,7 +19,11 @@ RECIPE = Recipe(
     encoder=ScoredPairEncoder,
     make_trainer=lambda job: RewardRecipeTrainer(**job.trainer_arguments()),
     learning_rates=(1e-5, 1e-4),
-    in_short_help=("max_prompt_length", "center_rewards_coefficient"),
+    metrics=("accuracy", "margin"),
+    in_short_help={
+        "max_prompt_length": None,
+        "center_rewards_coefficient": "The weight of a term that keeps scores near zero.",
+    },
     scores=True,
 )
 

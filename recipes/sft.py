@@ -10,8 +10,7 @@ from recipes.config.arguments import AnswerArguments, setting
 from recipes.data.encoders import AnswerEncoder
 from recipes.recipe import Recipe
 from recipes.run.job import Job
-from recipes.run.lifecycle import run_command
-from recipes.run.plan import build_trainer
+from recipes.run.lifecycle import build_trainer, run_command
 from trainers.language import SFTRecipeTrainer
 
 
@@ -32,7 +31,11 @@ RECIPE = Recipe(
     encoder=AnswerEncoder,
     make_trainer=_make_trainer,
     learning_rates=(2e-5, 2e-4),
-    in_short_help=("packing", "assistant_only_loss"),
+    metrics=("perplexity", "token_accuracy", "entropy", "mean_token_accuracy"),
+    in_short_help={
+        "packing": "Join short examples into rows of --max_length.",
+        "assistant_only_loss": "false trains on the whole chat, not only the assistant's turns.",
+    },
     defaults={"assistant_only_loss": True},
 )
 

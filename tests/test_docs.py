@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from recipes.__main__ import COMMANDS
-from recipes.config.flags import given_settings, parse_flags
+from recipes.config.flags import parse_dataclasses, parse_flags
 from recipes.config.settings import resolve
 from recipes.config.spellings import SPELLINGS
 from recipes.launch import launch_files
@@ -53,7 +53,7 @@ def test_commands_parse(line, monkeypatch):
         if name in tiny.RECIPES:
             resolve(module.RECIPE, parse_flags(module.RECIPE.dataclasses, flags, "") | {"dry_run": True})
         elif name in ("evaluate", "generate"):
-            assert given_settings(module._CLASSES, parse_flags(module._CLASSES, flags, ""), name)
+            assert parse_dataclasses(module._CLASSES, flags, "", name)[0].model_name_or_path
         else:
             assert module._parser().parse_args(flags)
 

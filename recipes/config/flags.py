@@ -14,7 +14,7 @@ import yaml
 from transformers import HfArgumentParser
 
 from recipes.config.spellings import SPELLINGS, translate
-from recipes.config.values import coerce, field_types
+from recipes.config.values import coerce, field_types, instantiate
 from trainers.console import notice
 from trainers.errors import Refusal
 
@@ -78,6 +78,14 @@ def given_settings(
             raise _unknown(str(name), types, label)
         given |= translate(layer, types, takes_pairs)
     return given
+
+
+def parse_dataclasses(
+    classes: tuple[type, ...], argv: Sequence[str] | None, short_help: str, command: str
+) -> list[Any]:
+    """For a command that needs no defaults but its dataclasses' own."""
+    given = given_settings(classes, parse_flags(classes, argv, short_help), command)
+    return [instantiate(cls, given) for cls in classes]
 
 
 def describe_flags(classes: tuple[type, ...], descriptions: Mapping[str, str | None]) -> str:

@@ -30,17 +30,10 @@ _GROUPS: dict[str, dict[str, str | None]] = {
         "push_to_hub": "Upload the result to the private repository --hub_model_id.",
     },
 }
-_OWN = {
-    "packing": "Join short examples into rows of --max_length.",
-    "assistant_only_loss": "false trains on the whole chat, not only the assistant's turns.",
-    "beta": "How closely the model is held to the reference (0.1).",
-    "loss_type": "One or more of TRL's losses (sigmoid).",
-    "center_rewards_coefficient": "The weight of a term that keeps scores near zero.",
-}
 
 
 def short_help(recipe: Recipe) -> str:
-    groups = _GROUPS | {f"Only in {recipe.name}": {name: _OWN.get(name) for name in recipe.in_short_help}}
+    groups = _GROUPS | {f"Only in {recipe.name}": recipe.in_short_help}
     return "\n\n".join(
         [
             f"usage: recipes {recipe.name} [--config FILE.yaml] [--name value ...]",

@@ -151,9 +151,9 @@ def _implied(recipe: Recipe, given: Mapping[str, Any]) -> dict[str, Any]:
         implied["shuffle_buffer_size"] = 1
     if schedule != "no":
         implied["do_eval"] = True
-    elif recipe.name == "clm" and given.get("do_train") and "do_eval" not in given:
-        implied["do_eval"] = False  # pretraining scripts take each switch alone to mean only that
-    if recipe.name == "clm" and given.get("do_eval") and schedule == "no":
+    elif recipe.switches_stand_alone and given.get("do_train") and "do_eval" not in given:
+        implied["do_eval"] = False
+    elif recipe.switches_stand_alone and given.get("do_eval"):
         implied["do_train"] = False
     return implied
 

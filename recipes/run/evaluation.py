@@ -56,7 +56,6 @@ def final_evaluation(trainer: Trainer, job: Job) -> dict[str, Any]:
     is_best = trainer.args.load_best_model_at_end and state.best_model_checkpoint
     is_fresh = job.settings.trains and not is_best and trainer.evaluated_step == state.global_step
     metrics = evaluation_at(state, state.global_step) if is_fresh else trainer.evaluate()
-    if job.settings.recipe.name == "clm":
-        metrics["eval_accuracy"] = metrics["eval_token_accuracy"]  # the name that pretraining scripts read
+    metrics |= {alias: metrics[name] for alias, name in job.settings.recipe.metric_aliases.items()}
     assert job.data.eval is not None
     return metrics | {"eval_samples": job.data.eval.tally.examples}

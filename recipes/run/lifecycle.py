@@ -6,6 +6,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from transformers import Trainer
+
 from recipes.command import command
 from recipes.config.flags import parse_flags
 from recipes.config.help import short_help
@@ -30,6 +32,7 @@ from trainers.origin import find_origin
 from trainers.processes import on_main_process
 
 _EXAMPLES_SHOWN = 3
+_ONLY_IN_RUN = ("push_to_hub", "dry_run", "dump_tokens", "merge_adapter", "overwrite_output_dir")
 
 
 def run(recipe: Recipe, settings: Mapping[str, Any] | None = None, /, **overrides: Any) -> dict[str, Any]:
@@ -54,6 +57,13 @@ def run(recipe: Recipe, settings: Mapping[str, Any] | None = None, /, **override
         else:
             train(job, folder, start, publisher)
         return on_main_process(lambda: _deliver(job, folder, publisher))
+
+
+def build_trainer(recipe: Recipe, settings: Mapping[str, Any] | None = None, /, **overrides: Any) -> Trainer:
+    resolved = resolve(recipe, {**(settings or {}), **overrides})
+    if name := next((name for name in _ONLY_IN_RUN if resolved.get(name)), None):
+        raise Refusal(f"{name} has no effect on the trainer that build() returns. Use recipes.run.run for a whole run.")
+    return plan_job(resolved).make_trainer()
 
 
 def run_command(recipe: Recipe, argv: Sequence[str] | None) -> None:

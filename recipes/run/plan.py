@@ -4,18 +4,16 @@ import dataclasses
 import difflib
 import inspect
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import pyarrow.compute as pc
 from datasets import Dataset
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from recipes.command import set_library_log_level
 from recipes.config.checks import LORA_SHAPE
-from recipes.config.settings import Settings, resolve
+from recipes.config.settings import Settings
 from recipes.data.load import Data, load_data, make_encoder
-from recipes.recipe import Recipe
 from recipes.run.job import Job
 from trainers.compact.support import known_obstacle, report_obstacle
 from trainers.console import notice
@@ -25,18 +23,6 @@ from trainers.origin import Origin, find_origin
 from trainers.processes import on_any_process
 from trainers.tokenizer import load_tokenizer
 
-_MEASURED = {
-    "SFTConfig": ("entropy", "mean_token_accuracy"),
-    "DPOConfig": (
-        "entropy",
-        "mean_token_accuracy",
-        "rewards/accuracies",
-        "rewards/margins",
-        "rewards/chosen",
-        "logps/chosen",
-    ),
-}
-_ONLY_IN_RUN = ("push_to_hub", "dry_run", "dump_tokens", "merge_adapter", "overwrite_output_dir")
 _NEED_EVAL_DATA = (
     "do_eval",
     "generate_during_eval",
@@ -45,13 +31,6 @@ _NEED_EVAL_DATA = (
     "metric_for_best_model",
     "eval_on_start",
 )
-
-
-def build_trainer(recipe: Recipe, settings: Mapping[str, Any] | None = None, /, **overrides: Any) -> Trainer:
-    resolved = resolve(recipe, {**(settings or {}), **overrides})
-    if name := next((name for name in _ONLY_IN_RUN if resolved.get(name)), None):
-        raise Refusal(f"{name} has no effect on the trainer that build() returns. Use recipes.run.run for a whole run.")
-    return plan_job(resolved).make_trainer()
 
 
 def plan_job(settings: Settings) -> Job:
@@ -150,8 +129,7 @@ def _fit_to_data(settings: Settings, data: Data) -> None:
     ):
         notice("the eval data is not used: that takes --do_eval")
     best = (settings.training.metric_for_best_model or "loss").removeprefix("eval_")
-    known = ["loss", *_MEASURED.get(settings.recipe.config.__name__, ()), *(settings.get("metrics") or ())]
-    known += ["accuracy", "margin"] if settings.recipe.scores else ["perplexity", "token_accuracy"]
+    known = ["loss", *settings.recipe.metrics, *(settings.get("metrics") or ())]
     if best not in known:
         raise Refusal(f"--metric_for_best_model {best} is not measured in this run. Choose from {', '.join(known)}.")
 
@@ -177,7 +155,9 @@ def _fit_to_memory(job: Job, skeleton: PreTrainedModel) -> None:
     tokens = _batch_tokens(job)
     weight_bytes = 0.6 if model.load_in_4bit else 1.1 if model.load_in_8bit else 4 if model.dtype == "float32" else 2
     keeps_reference = (
-        "beta" in vars(args) and (job.data.stream or args.sync_ref_model) and (job.reference or not model.use_peft)
+        settings.recipe.has_reference
+        and (job.data.stream or args.sync_ref_model)
+        and (job.reference or not model.use_peft)
     )
 
     def peak(checkpointing: bool) -> float:
