@@ -1,6 +1,5 @@
 """Compare models on a data set, with 95% intervals over prompts."""
 
-import dataclasses
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,16 +81,7 @@ def _planned(subject: Subject, options: EvaluateArguments) -> tuple[Subject, Sub
     compares = "chosen_ids" in rows.records[0] and not subject.origin.is_reward_model
     if options.ref_model_name_or_path and not compares:
         raise Refusal("--ref_model_name_or_path has no effect but on a language model and pairs. Leave it out.")
-    name = compares and (options.ref_model_name_or_path or subject.about.get("reference"))
-    if not name or name == subject.name:
-        return subject, None, rows
-    reference = Subject(name, dataclasses.replace(subject.use, model_revision=None), subject.data)
-    # Alike in precision, so that the margin holds no difference of rounding.
-    reference.use = dataclasses.replace(
-        reference.use, dtype=subject.use.dtype or subject.about.get("base", {}).get("dtype")
-    )
-    reference.tokenizer = subject.tokenizer
-    return subject, reference, rows
+    return subject, subject.reference(options.ref_model_name_or_path) if compares else None, rows
 
 
 def _measured(subject: Subject, reference: Subject | None, rows: Rows, wants_answers: bool) -> tuple[str, Rows]:

@@ -1,10 +1,9 @@
-"""Chained stages, evaluate, generate, merge and the model card."""
+"""Evaluate, generate, merge and the model card."""
 
 import math
 import re
 import shlex
 
-import numpy as np
 import pytest
 import torch
 from huggingface_hub import ModelCard
@@ -14,54 +13,9 @@ from recipes.measure.intervals import ratio, share
 from trainers.generation import is_exact_match
 
 import tiny
-from test_recipes import load, reward_margins
+from test_recipes import load
 
 IDS = torch.tensor([[5, 40, 300, 7, 90]])
-
-
-def test_stages_chain_and_dpo_starts_at_the_sft_adapter(train, tokens, data, models, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    lora = {"use_peft": True, "learning_rate": 1e-2}
-    train("clm", model_name_or_path=models(template=None, markers=()), output_dir="clm")
-    train("sft", model_name_or_path="clm/checkpoint-4", output_dir="sft", chat_template="chatml", lora_r=4, **lora)
-    assert "merge it first" in train("dpo", status=2, model_name_or_path="sft", lora_r=8, **lora)
-    stages = {
-        "dpo": lora,
-        "dpo_streamed": lora | {"streaming": True},
-        "dpo_full": {},
-        "reward": lora,
-        "reward_full": {},
-    }
-    for name, options in stages.items():
-        train(name.partition("_")[0], model_name_or_path="sft", output_dir=name, **options)
-    train("sft", model_name_or_path="reward", output_dir="back", **lora)
-
-    monkeypatch.chdir(models())
-    pairs = tokens(data["dpo"] / "test.jsonl", "dpo", model_name_or_path=tmp_path / "sft")
-    start = load("sft", tmp_path / "sft")
-    for name in ("dpo", "dpo_streamed", "dpo_full"):
-        model, results = load("dpo", tmp_path / name), tiny.read_json(tmp_path, name, "eval_results.json")
-        assert tiny.logged(tmp_path / name)[0] == pytest.approx(math.log(2), abs=1e-6)
-        assert tiny.logged(tmp_path / name, "eval_perplexity")[0] == pytest.approx(
-            tiny.perplexity(start, pairs), rel=1e-4
-        )
-
-        def gain(row, side, model=model):
-            return (
-                tiny.log_prob(model, *tiny.labelled(row, side))[0] - tiny.log_prob(start, *tiny.labelled(row, side))[0]
-            )
-
-        margins = np.array([0.1 * (gain(row, "chosen_ids") - gain(row, "rejected_ids")) for row in pairs])
-        assert results["eval_rewards/margins"] == pytest.approx(margins.mean(), abs=1e-4)
-        assert results["eval_rewards/accuracies"] == pytest.approx((margins > 0).mean())
-    for name in ("reward", "reward_full"):
-        margins = reward_margins(
-            load("reward", tmp_path / name),
-            tokens(data["dpo"] / "test.jsonl", "reward", model_name_or_path=tmp_path / "sft"),
-        )
-        assert tiny.read_json(tmp_path, name, "eval_results.json")["eval_margin"] == pytest.approx(
-            margins.mean().item(), abs=1e-4
-        )
 
 
 @pytest.mark.parametrize(

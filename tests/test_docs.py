@@ -79,3 +79,13 @@ def test_the_documented_recipe_trains(settings):
     namespace = {"__name__": "mine"}
     exec(blocks("python", PAGES["architecture.md"])[0], namespace)
     assert run(namespace["RECIPE"], settings("sft"))["eval_perplexity"] > 1
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_and_named_files_exist(page):
+    folder = ROOT if page == "README.md" else ROOT / "docs"
+    for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", PAGES[page]):
+        headings = re.findall(r"^#+ (.*)", (folder / (target or page)).read_text(), re.MULTILINE)
+        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (target, anchor)
+    for path in re.findall(r"`((?:recipes|trainers|callbacks|launch)/[\w./]*)`", PAGES[page]):
+        assert (ROOT / path).exists(), path

@@ -11,9 +11,10 @@ from peft.utils.integrations import dequantize_module_weight
 from transformers import PreTrainedModel
 from trl import ModelConfig
 
+from trainers.adapters import merge_adapter
 from trainers.console import say
 from trainers.errors import Refusal
-from trainers.model import load_model, merge_adapter
+from trainers.model import load_model
 from trainers.origin import Origin
 from trainers.tokenizer import load_tokenizer
 

@@ -9,13 +9,13 @@ from trainers.errors import Refusal
 
 Lookup = Callable[[str], Any]
 
-LORA_SHAPE = (
+_LORA = (
     "lora_r", "lora_alpha", "lora_target_modules", "lora_target_parameters", "lora_modules_to_save", "use_rslora",
-    "use_dora",
+    "use_dora", "lora_dropout", "lora_task_type",
 )  # fmt: skip
 # A switch, the values that turn it on (None: any true one), and the settings that do nothing while it is off.
 _DEPENDENTS: list[tuple[str, tuple | None, tuple[str, ...]]] = [
-    ("use_peft", None, (*LORA_SHAPE, "lora_dropout", "lora_task_type", "merge_adapter")),
+    ("use_peft", None, (*_LORA, "merge_adapter")),
     ("load_in_4bit", None, ("bnb_4bit_quant_type", "use_bnb_nested_quant", "bnb_4bit_quant_storage")),
     ("packing", None, ("packing_strategy",)),
     ("streaming", None, ("shuffle_buffer_size",)),

@@ -1,8 +1,9 @@
 """A saved model, opened for use in the format that it was trained in."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -13,6 +14,7 @@ from recipes.config.hardware import device_type
 from recipes.data.encoders import Encoder
 from recipes.data.shapes import Recogniser
 from recipes.run.about import as_trained, read_about
+from trainers.console import notice
 from trainers.errors import Refusal
 from trainers.model import load_model
 from trainers.origin import find_origin
@@ -52,12 +54,39 @@ class Subject:
         self.origin = find_origin(name, use.model_revision, use.trust_remote_code, data.cache_dir)
         self.about: Mapping[str, Any] = read_about(self.origin)
         self.tokenizer, _ = load_tokenizer(self.origin, data.chat_template)
+        self.options = as_trained(self.origin, use.dtype)
+        self.options.attn_implementation = use.attn_implementation
         positions = self.origin.positions or 1 << 30
         if (use.max_length or 0) > positions:
             raise Refusal(
                 f"--max_length {use.max_length} is beyond the {positions} positions of {name}. Give at most that."
             )
         self.max_length = use.max_length or min(1024, positions)
+
+    def reference(self, chosen: str | None) -> "Subject | None":
+        """The model that this one's preferences are measured against: the one chosen, or else its DPO run's own."""
+        if not (name := chosen or self.about.get("reference")):
+            return None
+        unmeasured = "so preference accuracy is left out; --ref_model_name_or_path names one"
+        if not chosen and Path(name).is_absolute() and not Path(name).is_dir():
+            notice(f"the reference of {self.name}, {name}, is not here, {unmeasured}")
+            return None
+        revision = None if chosen else self.about.get("reference_revision")
+        other = Subject(name, replace(self.use, model_revision=revision), self.data)
+        if not chosen and (weights := self.about.get("reference_weights")) and weights != other.origin.identity():
+            notice(f"the reference of {self.name}, {name}, has changed since that was trained, {unmeasured}")
+            return None
+        if (other.origin.name, revision) == (self.origin.name, self.origin.revision):
+            return None
+        if (
+            other.origin.is_reward_model
+            or not other.tokenizer.get_vocab().items() <= self.tokenizer.get_vocab().items()
+        ):
+            raise Refusal(f"The reference {name} is not a language model with the vocabulary of {self.name}. Name one.")
+        # As in training: the same tokens, precision and quantization, so that the margin holds no other difference.
+        other.tokenizer = self.tokenizer
+        other.options = replace(self.options, **self.about.get("base", {}) | {"dtype": self.options.dtype})
+        return other
 
     def encoder(self, kind: type[Encoder]) -> Encoder:
         return kind(self.tokenizer, max(self.origin.vocab_size, len(self.tokenizer)), self.max_length)
@@ -68,9 +97,7 @@ class Subject:
 
     @cached_property
     def model(self) -> Any:
-        options = as_trained(self.origin, self.use.dtype)
-        options.attn_implementation = self.use.attn_implementation
-        device = torch.device(device_type(self.use.use_cpu))
+        options, device = self.options, torch.device(device_type(self.use.use_cpu))
         set_seed(self.use.seed)
         model = load_model(self.origin, options, self.tokenizer, scores=self.origin.is_reward_model, device=device)
         return (model if options.load_in_4bit or options.load_in_8bit else model.to(device)).eval()

@@ -13,12 +13,13 @@ ABOUT_FILE = "recipe.json"
 _BASE_LOADING = ("dtype", "load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
 
 
-def write_about(folder: Path, settings: Settings, prompt_format: str, reference: Origin) -> None:
+def write_about(folder: Path, settings: Settings, prompt_format: str, reference: Origin, weights: str) -> None:
+    """`weights` is the reference's `identity()`."""
     about = {"format_version": FORMAT_VERSION, "recipe": settings.recipe.name, "prompt_format": prompt_format}
     if settings.model.use_peft:
         about["base"] = {name: settings.get(name) for name in _BASE_LOADING}
-    if settings.recipe.name == "dpo":
-        about["reference"] = reference.name
+    if settings.recipe.has_reference:
+        about |= {"reference": reference.name, "reference_revision": reference.revision, "reference_weights": weights}
     write_json(folder / ABOUT_FILE, about)
 
 

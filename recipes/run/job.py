@@ -5,16 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from peft import PeftConfig
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, get_scheduler, set_seed
 
 from callbacks.perplexity import PerplexityCallback
 from callbacks.samples import ExactMatchCallback, SamplesCallback
+from recipes.config.arguments import ModelArguments
 from recipes.config.settings import Settings
 from recipes.data.corpus import WindowDataset
 from recipes.data.encoders import prompt_and_answer
 from recipes.data.load import Data
+from trainers.adapters import lora_config
 from trainers.errors import Refusal
-from trainers.model import load_model, lora_config
+from trainers.model import load_model
 from trainers.origin import Origin
 
 _SAMPLE_PROMPTS = 3
@@ -28,6 +31,7 @@ class Job:
     tokenizer: PreTrainedTokenizerBase
     new_token_ids: list[int]
     data: Data
+    grown_adapter: PeftConfig | None = None
     steps: int = 0
     is_compact: bool = False
     peak_bytes: float = 0
@@ -39,7 +43,7 @@ class Job:
 
     def trainer_arguments(self) -> dict[str, Any]:
         """What every trainer takes. This is where the weights load."""
-        model = self._load(self.origin, self.settings.model)
+        model = self._load(self.origin, self.settings.model, self.grown_adapter)
         train = self.data.train or self.data.eval  # TRL wants train rows even to evaluate
         assert train is not None
         return {
@@ -57,7 +61,9 @@ class Job:
         without_adapter.use_peft = False
         return self._load(origin, without_adapter).requires_grad_(False)
 
-    def _load(self, origin: Origin, options: Any) -> PreTrainedModel:
+    def _load(
+        self, origin: Origin, options: ModelArguments, grown_adapter: PeftConfig | None = None
+    ) -> PreTrainedModel:
         settings = self.settings
         set_seed(settings.training.seed)  # for a score head, new embeddings or fresh weights
         return load_model(
@@ -67,6 +73,7 @@ class Job:
             scores=settings.recipe.scores,
             device=settings.training.device,
             fresh_weights=bool(settings.get("from_scratch")),
+            grown_adapter=grown_adapter,
             **settings.get("model_init_kwargs") or {},
         )
 

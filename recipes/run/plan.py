@@ -11,9 +11,9 @@ from datasets import Dataset
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from recipes.command import set_library_log_level
-from recipes.config.checks import LORA_SHAPE
 from recipes.config.settings import Settings
 from recipes.data.load import Data, load_data, make_encoder
+from recipes.run.chaining import continue_adapter
 from recipes.run.job import Job
 from trainers.compact.support import known_obstacle, report_obstacle
 from trainers.console import notice
@@ -54,10 +54,11 @@ def plan_job(settings: Settings) -> Job:
             f"The reference {reference.name} has another vocabulary than the model. Choose one with the same."
         )
     skeleton = origin.skeleton(settings.recipe.scores)
-    _fit_to_model(settings, origin, skeleton, tokenizer, new_token_ids)
+    _fit_to_model(settings, origin, skeleton, tokenizer)
+    grown_adapter = continue_adapter(settings, origin, skeleton, new_token_ids) if origin.adapter else None
     data = load_data(settings, make_encoder(settings.recipe.encoder, settings, tokenizer, origin.vocab_size))
     _fit_to_data(settings, data)
-    job = Job(settings, origin, reference, tokenizer, new_token_ids, data)
+    job = Job(settings, origin, reference, tokenizer, new_token_ids, data, grown_adapter)
     if settings.run.compact != "off":
         if obstacle := known_obstacle(skeleton, settings.training):
             report_obstacle(obstacle, settings.run.compact)
@@ -69,11 +70,7 @@ def plan_job(settings: Settings) -> Job:
 
 
 def _fit_to_model(
-    settings: Settings,
-    origin: Origin,
-    skeleton: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    new_ids: list[int],
+    settings: Settings, origin: Origin, skeleton: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
 ) -> None:
     positions, length = origin.positions, settings.get("max_length")
     if length == -1:
@@ -93,28 +90,6 @@ def _fit_to_model(
         if not any(layer.endswith(f".{target}") for layer in layers):
             nearest = difflib.get_close_matches(target, {layer.rpartition(".")[2] for layer in layers}, 1, 0)[0]
             raise Refusal(f"--lora_target_modules: the model has no layer {target}. Did you mean {nearest}?")
-    if origin.adapter is None or not settings.model.use_peft:
-        return
-    merge_first = f"merge it first: recipes merge {origin.name} --output_dir DIR"
-    # The adapter itself is trained further, so that the result still loads on the same base.
-    if new_ids:
-        raise Refusal(
-            f"The adapter {origin.name} can't take a template's new tokens. Keep its template, or {merge_first}"
-        )
-    for name in (*LORA_SHAPE, "lora_dropout"):
-        stored = getattr(origin.adapter, name, getattr(origin.adapter, name.removeprefix("lora_"), None))
-        stored = sorted(stored) if isinstance(stored, set) else stored
-        asked = settings.given.get(name)
-        if name == "lora_dropout" and asked is not None:
-            origin.adapter.lora_dropout = asked
-        elif name == "lora_target_modules" and asked in (None, ["all-linear"]):
-            continue
-        elif asked is not None and (sorted(asked) if isinstance(asked, list) else asked) not in (stored, [stored]):
-            raise Refusal(
-                f"--{name} is {asked}, and the adapter {origin.name} has {stored}. Leave it out, or {merge_first}"
-            )
-        elif name in ("lora_r", "lora_alpha", "lora_dropout", "use_rslora", "use_dora") and stored is not None:
-            settings.pick(**{name: stored})
 
 
 def _fit_to_data(settings: Settings, data: Data) -> None:

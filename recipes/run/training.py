@@ -81,7 +81,7 @@ def _add_guards(trainer: Trainer, job: Job, folder: RunFolder, start: Start) -> 
 
     def describe() -> dict[str, Any]:
         details = {"identity": start.state.identity, "steps": job.steps, "loss_sum": _loss_sum(trainer)}
-        on_main_process(lambda: _write_about(job, folder.path / f"checkpoint-{trainer.state.global_step}"))
+        on_main_process(lambda: _write_about(job, start, folder.path / f"checkpoint-{trainer.state.global_step}"))
         if stream:
             details["stream"] = stream.position(trainer.state.global_step * job.examples_per_step)
             on_main_process(lambda: write_json(folder.path / "data_report.json", job.data.report()))
@@ -95,8 +95,9 @@ def _add_guards(trainer: Trainer, job: Job, folder: RunFolder, start: Start) -> 
     return stopper
 
 
-def _write_about(job: Job, folder: Path) -> None:
-    write_about(folder, job.settings, job.data.report()["train"]["prompt_format"], job.reference or job.origin)
+def _write_about(job: Job, start: Start, folder: Path) -> None:
+    weights = start.state.identity["reference model" if job.reference else "model"]
+    write_about(folder, job.settings, job.data.report()["train"]["prompt_format"], job.reference or job.origin, weights)
 
 
 def _loss_sum(trainer: Trainer) -> float:
@@ -112,6 +113,6 @@ def _finish(
         if results:
             write_json(folder.staging / f"{name}_results.json", results)
     state.save_to_json(folder.staging / "trainer_state.json")
-    _write_about(job, folder.staging)
+    _write_about(job, start, folder.staging)
     write_card(folder.staging, job, report, state.log_history, before, after)
     folder.adopt_staged(start.state)

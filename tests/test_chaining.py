@@ -1,0 +1,149 @@
+"""Each stage starts from exactly the model that the one before it saved."""
+
+import math
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from peft import IA3Config, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from recipes import sft
+
+import tiny
+from test_recipes import load, reward_margins
+
+IDS = torch.tensor([[5, 40, 300, 7, 90]])
+LORA = {"use_peft": True, "learning_rate": 1e-2}
+OTHER_TEMPLATE = tiny.CHATML.replace("im_start", "open").replace("im_end", "close")
+
+
+def test_stages_chain_and_dpo_starts_at_the_sft_adapter(train, tokens, data, models, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train("clm", model_name_or_path=models(template=None, markers=()), output_dir="clm")
+    train("sft", model_name_or_path="clm/checkpoint-4", output_dir="sft", chat_template="chatml", lora_r=4, **LORA)
+    stages = {
+        "dpo": LORA,
+        "dpo_streamed": LORA | {"streaming": True},
+        "dpo_full": {},
+        "reward": LORA,
+        "reward_full": {},
+    }
+    for name, options in stages.items():
+        train(name.partition("_")[0], model_name_or_path="sft", output_dir=name, **options)
+    train("sft", model_name_or_path="reward", output_dir="back", **LORA)
+
+    monkeypatch.chdir(models())
+    pairs = tokens(data["dpo"] / "test.jsonl", "dpo", model_name_or_path=tmp_path / "sft")
+    start = load("sft", tmp_path / "sft")
+    for name in ("dpo", "dpo_streamed", "dpo_full"):
+        model, results = load("dpo", tmp_path / name), tiny.read_json(tmp_path, name, "eval_results.json")
+        assert tiny.logged(tmp_path / name)[0] == pytest.approx(math.log(2), abs=1e-6)
+        assert tiny.logged(tmp_path / name, "eval_perplexity")[0] == pytest.approx(
+            tiny.perplexity(start, pairs), rel=1e-4
+        )
+
+        def gain(row, side, model=model):
+            return (
+                tiny.log_prob(model, *tiny.labelled(row, side))[0] - tiny.log_prob(start, *tiny.labelled(row, side))[0]
+            )
+
+        margins = np.array([0.1 * (gain(row, "chosen_ids") - gain(row, "rejected_ids")) for row in pairs])
+        assert results["eval_rewards/margins"] == pytest.approx(margins.mean(), abs=1e-4)
+        assert results["eval_rewards/accuracies"] == pytest.approx((margins > 0).mean())
+    for name in ("reward", "reward_full"):
+        margins = reward_margins(
+            load("reward", tmp_path / name),
+            tokens(data["dpo"] / "test.jsonl", "reward", model_name_or_path=tmp_path / "sft"),
+        )
+        assert tiny.read_json(tmp_path, name, "eval_results.json")["eval_margin"] == pytest.approx(
+            margins.mean().item(), abs=1e-4
+        )
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3"], ids=["tied", "untied"])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({}, {"chat_template": "chatml"}),
+        ({"lora_r": 4}, {"lora_r": 12}),
+        (
+            {"use_dora": True, "lora_r": 4, "lora_target_modules": "q_proj"},
+            {"lora_r": 6, "lora_target_modules": "all-linear"},
+        ),
+        ({}, {"lora_alpha": 5, "use_rslora": True}),
+        ({"chat_template": "chatml"}, {"chat_template": OTHER_TEMPLATE, "lora_r": 20}),
+        ({"chat_template": "chatml"}, {"chat_template": OTHER_TEMPLATE, "use_peft": False}),
+    ],
+    ids=["tokens", "rank", "layers", "scale", "more tokens", "all weights"],
+)
+def test_an_adapter_grows_without_changing_its_logits(
+    kind, first, second, train, settings, tokens, models, data, tmp_path
+):
+    train("sft", model_name_or_path=models(kind, template=None, markers=()), output_dir=tmp_path / "a", **LORA, **first)
+    earlier = load("sft", tmp_path / "a")
+    # Tokens that the first stage trained are among the inputs.
+    ids = torch.cat([IDS, torch.tensor([[earlier.config.vocab_size - 1]])], 1)
+    expected = earlier(ids).logits
+    options = {"model_name_or_path": tmp_path / "a", **LORA, **second}
+    start = sft.build(settings("sft", **options)).model.eval()
+    torch.testing.assert_close(start(input_ids=ids).logits[..., : expected.shape[-1]], expected, rtol=0, atol=1e-4)
+
+    train("sft", **options)
+    rows = tokens(data["sft"] / "test.jsonl", model_name_or_path=tmp_path / "run")
+    saved = load("sft", tmp_path / "run")
+    assert tiny.perplexity(saved, rows) == pytest.approx(tiny.logged(tmp_path / "run", "eval_perplexity")[-1], rel=1e-4)
+    if options["use_peft"]:
+        assert saved.active_peft_config.r == second.get("lora_r", 16)
+        learnt = [value for key, value in tiny.weights(tmp_path / "run").items() if "lora_B" in key]
+        assert len(learnt) == 14 and all(value[:, -1].any() for value in learnt)
+
+
+@pytest.mark.parametrize("options", [{}, {"streaming": True}])
+def test_dpo_from_an_adapter_that_grows_has_that_adapter_as_its_reference(options, train, cli, models, data, tmp_path):
+    train("clm", model_name_or_path=models(template=None, markers=()), output_dir=tmp_path / "a", lora_r=4, **LORA)
+    train("dpo", model_name_or_path=tmp_path / "a", chat_template="chatml", lora_r=8, **LORA, **options)
+    assert tiny.logged(tmp_path / "run")[0] == pytest.approx(math.log(2), abs=1e-5)
+    cli("evaluate", model_name_or_path=tmp_path / "run", dataset_name=data["dpo"], output_dir=tmp_path)
+    margins = [0.1 * row["margin"] for row in tiny.read_rows(tmp_path / "evaluation_rows.jsonl")]
+    assert np.mean(margins) == pytest.approx(tiny.logged(tmp_path / "run", "eval_rewards/margins")[-1], abs=1e-3)
+
+
+def test_what_an_adapter_cant_become_is_refused(train, models, tmp_path):
+    train("sft", output_dir=tmp_path / "a", max_steps=1, **LORA)
+    for change in ({"lora_r": 8}, {"lora_target_modules": "q_proj"}, {"use_dora": True}):
+        assert "merge it first" in train("dpo", status=2, model_name_or_path=tmp_path / "a", **LORA, **change)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(models()), IA3Config(task_type="CAUSAL_LM")).save_pretrained(
+        tmp_path / "b"
+    )
+    printed = train("sft", status=2, model_name_or_path=tmp_path / "b", chat_template=OTHER_TEMPLATE, **LORA)
+    assert "merge it first" in printed and not (tmp_path / "run").exists()
+
+
+def test_a_qlora_runs_reference_is_quantized_too(train, cli, data, tmp_path):
+    train("dpo", load_in_4bit=True, **LORA)
+    cli("evaluate", model_name_or_path=tmp_path / "run", dataset_name=data["dpo"], output_dir=tmp_path)
+    margins = [0.1 * row["margin"] for row in tiny.read_rows(tmp_path / "evaluation_rows.jsonl")]
+    assert np.mean(margins) == pytest.approx(tiny.logged(tmp_path / "run", "eval_rewards/margins")[-1], abs=1e-3)
+    assert "trained with --load_in_4bit" in train(
+        "sft", model_name_or_path=tmp_path / "run", output_dir=None, dry_run=True
+    )
+
+
+def test_a_reference_that_changed_or_is_gone_gives_no_preference_accuracy(train, cli, models, data, tmp_path):
+    def evaluate(**options):
+        printed = cli(
+            "evaluate", model_name_or_path=tmp_path / "run", dataset_name=data["dpo"], output_dir=tmp_path, **options
+        )
+        return printed, "margin" in tiny.read_rows(tmp_path / "evaluation_rows.jsonl")[0]
+
+    train("dpo", model_name_or_path=shutil.copytree(models(), tmp_path / "start"))
+    assert evaluate()[1]
+    shutil.copytree(models(seed=5), tmp_path / "start", dirs_exist_ok=True)
+    printed, has_margin = evaluate()
+    assert "has changed" in printed and not has_margin
+    shutil.rmtree(tmp_path / "start")
+    printed, has_margin = evaluate()
+    assert "is not here" in printed and not has_margin
+    assert evaluate(ref_model_name_or_path=models())[1]

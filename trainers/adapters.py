@@ -1,0 +1,113 @@
+"""LoRA adapters: a new one, a saved one put back on its base, and merging."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import torch
+from peft import (
+    LoraConfig,
+    PeftConfig,
+    PeftModel,
+    get_peft_model,
+    get_peft_model_state_dict,
+    load_peft_weights,
+    set_peft_model_state_dict,
+)
+from transformers import PreTrainedModel
+from trl import ModelConfig, get_peft_config
+
+from trainers.errors import Refusal
+from trainers.origin import Origin
+
+_HEADS = {"score", "classifier", "lm_head"}
+
+
+def lora_config(options: ModelConfig, model: PreTrainedModel, new_token_ids: Sequence[int]) -> PeftConfig | None:
+    """The adapter that the trainer is to add: none for full training, or where `model` has one already."""
+    if not options.use_peft or isinstance(model, PeftModel):
+        return None
+    config = get_peft_config(
+        dataclasses.replace(options, lora_target_modules=options.lora_target_modules or "all-linear")
+    )
+    config.revision = options.model_revision
+    train_tokens(config, model, new_token_ids)
+    return config
+
+
+def train_tokens(config: LoraConfig, model: PreTrainedModel, token_ids: Sequence[int]) -> None:
+    """Have `config` train these tokens' embeddings too, after any that it trains already."""
+    if not token_ids:
+        return
+    names = {module: name for name, module in model.named_modules()}
+    layers = [model.get_input_embeddings(), model.get_output_embeddings()]
+    if layers[1] is None or layers[1].weight is layers[0].weight:
+        layers.pop()  # PEFT keeps a tied head in step with the embeddings
+    earlier = config.trainable_token_indices or {}
+    earlier = earlier if isinstance(earlier, dict) else {names[layers[0]]: earlier}
+    indices = {}
+    for name in (names[layer] for layer in layers if not names[layer].endswith(tuple(config.modules_to_save or ()))):
+        known = next((ids for ending, ids in earlier.items() if name.endswith(ending)), [])
+        indices[name] = list(dict.fromkeys([*known, *token_ids]))
+    config.trainable_token_indices = indices or None
+
+
+def with_saved_adapter(model: PreTrainedModel, origin: Origin, scores: bool, grown: PeftConfig | None) -> PeftModel:
+    """`origin`'s adapter on `model`, trainable. `grown` is a config with more rank, layers or tokens to put it in."""
+    config = copy.deepcopy(grown or origin.adapter)
+    is_resized = isinstance(config, LoraConfig) and model.config.get_text_config().vocab_size != origin.vocab_size
+    has_other_head = scores != origin.is_reward_model
+    if not (grown or is_resized or has_other_head):
+        return PeftModel.from_pretrained(
+            model,
+            origin.name,
+            config=config,
+            revision=origin.revision,
+            cache_dir=origin.cache_dir,
+            is_trainable=not config.is_prompt_learning,
+        )
+    saved = load_peft_weights(origin.name, device="cpu", revision=origin.revision, cache_dir=origin.cache_dir)
+    if has_other_head:  # all but the head carries over
+        config.task_type = "SEQ_CLS" if scores else "CAUSAL_LM"
+        config.modules_to_save = [name for name in config.modules_to_save or () if name not in _HEADS] or None
+        if isinstance(getattr(config, "trainable_token_indices", None), dict):
+            config.trainable_token_indices.pop("lm_head", None)
+        saved = {key: value for key, value in saved.items() if not _HEADS & set(key.split("."))}
+    if grown and (factor := _scale(origin.adapter) / _scale(grown)) != 1:
+        saved |= {
+            key: value.float() * factor for key, value in saved.items() if "lora_B" in key or "embedding_B" in key
+        }
+    config.inference_mode = False
+    adapted = get_peft_model(model, config)
+    _lay_over(adapted, saved, origin.name)
+    return adapted
+
+
+def merge_adapter(model: PeftModel) -> PreTrainedModel:
+    merged = model.merge_and_unload(safe_merge=True)
+    head, embeddings = merged.get_output_embeddings(), merged.get_input_embeddings()
+    if head is not None and not torch.equal(head.weight, embeddings.weight):
+        merged.config.get_text_config().tie_word_embeddings = False  # or loading would overwrite a trained head
+    return merged
+
+
+def _scale(config: LoraConfig) -> float:
+    return config.lora_alpha / (math.sqrt(config.r) if config.use_rslora else config.r)
+
+
+def _lay_over(model: PeftModel, saved: dict[str, torch.Tensor], name: str) -> None:
+    """Each saved tensor fills the start of its fresh one. The rest of a fresh adapter adds nothing to the output."""
+
+    def unwrapped(key: str) -> str:
+        return key.replace(".token_adapter.base_layer", "")
+
+    waiting = {unwrapped(key): value for key, value in saved.items()}
+    weights = get_peft_model_state_dict(model, save_embedding_layers=True)
+    for key, fresh in weights.items():
+        if (value := waiting.pop(unwrapped(key), None)) is not None:
+            shared = tuple(slice(min(sizes)) for sizes in zip(fresh.shape, value.shape, strict=True))
+            fresh[shared] = value[shared].to(fresh)
+    if waiting:
+        raise Refusal(f"The weight {min(waiting)} of the adapter {name} has no place in this model. Merge it first.")
+    set_peft_model_state_dict(model, weights)
