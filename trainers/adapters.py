@@ -48,14 +48,14 @@ def train_tokens(config: LoraConfig, model: PreTrainedModel, token_ids: Sequence
     earlier = earlier if isinstance(earlier, dict) else {names[layers[0]]: earlier}
     indices = {}
     for name in (names[layer] for layer in layers if not names[layer].endswith(tuple(config.modules_to_save or ()))):
-        known = next((ids for ending, ids in earlier.items() if name.endswith(ending)), [])
+        known: list[int] = next((ids for ending, ids in earlier.items() if name.endswith(ending)), [])
         indices[name] = list(dict.fromkeys([*known, *token_ids]))
     config.trainable_token_indices = indices or None
 
 
 def with_saved_adapter(model: PreTrainedModel, origin: Origin, scores: bool, grown: PeftConfig | None) -> PeftModel:
     """`origin`'s adapter on `model`, trainable. `grown` is a config with more rank, layers or tokens to put it in."""
-    config = copy.deepcopy(grown or origin.adapter)
+    config: PeftConfig = copy.deepcopy(grown or origin.adapter)
     is_resized = isinstance(config, LoraConfig) and model.config.get_text_config().vocab_size != origin.vocab_size
     has_other_head = scores != origin.is_reward_model
     if not (grown or is_resized or has_other_head):
