@@ -21,7 +21,9 @@ FORMAT_VERSION = 1
 @dataclass
 class EvaluateArguments:
     model_name_or_path: list[str] | None = setting(None, "One or more models, adapters, runs or checkpoints.")
-    metrics: list[Literal["exact_match"]] | None = setting(None, "exact_match: also answer each prompt and check it.")
+    metrics: list[Literal["exact_match"]] | None = setting(
+        None, "exact_match: also answer and check each prompt. The other figures are always given."
+    )
     ref_model_name_or_path: str | None = setting(
         None, "The reference for preference accuracy. By default a DPO run's own."
     )
@@ -51,8 +53,11 @@ Example:
 def _evaluate(options: EvaluateArguments, use: UseArguments, data: DataArguments) -> None:
     if not options.model_name_or_path:
         raise Refusal("Name one or more models with --model_name_or_path.")
+    if not (data.dataset_name or data.eval_dataset_name or data.datasets or data.dataset_mixture):
+        raise Refusal("Name the data with --dataset_name.")
+    use.dtype = use.dtype or "float32"  # half precision moves a long answer's log-probability by about a nat
     # All that can be refused, for every model, before any weights load.
-    waiting = [_planned(Subject(name, use, data), options) for name in dict.fromkeys(options.model_name_or_path)]
+    waiting = [_planned(subject, options) for subject in _side_by_side(options.model_name_or_path, use, data)]
     folder = Path(options.output_dir).expanduser()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -68,9 +73,17 @@ def _evaluate(options: EvaluateArguments, use: UseArguments, data: DataArguments
         lines += [
             json.dumps({"model": name, **r, "prompt_key": f"{r['prompt_key']:016x}"}) + "\n" for r in rows.results
         ]
-        write_json(folder / "evaluation.json", {"format_version": FORMAT_VERSION, "models": models})
+        write_json(folder / "evaluation.json", {"format_version": FORMAT_VERSION, "dtype": use.dtype, "models": models})
         write_text(folder / "evaluation_rows.jsonl", "".join(lines))
-    say(f"\n{_table(models)}\n\nIn brackets, 95% intervals over prompts. Saved to {folder}")
+    say(f"\n{_table(models)}\n\nIn brackets, 95% intervals over prompts. Computed in {use.dtype}. Saved to {folder}")
+
+
+def _side_by_side(names: list[str], use: UseArguments, data: DataArguments) -> list[Subject]:
+    subjects = [Subject(name, use, data) for name in dict.fromkeys(names)]
+    longest = max(subject.max_length for subject in subjects)
+    for subject in subjects:  # so that no model's rows are cut sooner than another's
+        subject.max_length = min(longest, subject.positions)
+    return subjects
 
 
 def _planned(subject: Subject, options: EvaluateArguments) -> tuple[Subject, Subject | None, Rows]:

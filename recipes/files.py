@@ -1,4 +1,4 @@
-"""Write and remove files so that an interruption or a mistyped name loses nothing."""
+"""Read our own files, and write files so that an interruption or a mistyped name loses nothing."""
 
 import json
 import os
@@ -7,6 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from trainers.errors import Refusal
+
+FORMAT_VERSION = 1  # of the JSON files that a run is resumed or opened from
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    stored = json.loads(path.read_text(encoding="utf-8"))
+    if stored.get("format_version", 0) > FORMAT_VERSION:
+        raise Refusal(f"{path} was written by a newer release of finetune-recipes. Upgrade to read it.")
+    return stored
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -24,7 +24,7 @@ from trainers.generation import generate_answers
 @dataclass
 class GenerateArguments:
     model_name_or_path: str | None = setting(None, "A model, an adapter, a run or a checkpoint.")
-    prompt: list[str] | None = setting(None, "One or more prompts.")
+    prompt: list[str] | None = setting(None, "One or more prompts, each in quotes.")
     answer: list[str] | None = setting(None, "For a reward model: one or more answers to the one prompt.")
     dataset_name: str | None = setting(
         None, "A file of rows as in training, with or without answers, or of one prompt a line."
@@ -112,7 +112,7 @@ def _answers(subject: Subject, examples: list[tuple[str, Example]], temperature:
             prompts.append(encoder.prompt_ids(example))
         except BadRow as error:
             raise Refusal(f"{place}: {error}.") from None
-        if not 0 < len(prompts[-1]) < (subject.origin.positions or 1 << 30):
+        if not 0 < len(prompts[-1]) < subject.positions:
             raise Refusal(f"{place}: the prompt has {len(prompts[-1]):,} tokens, which leaves the model nothing to do.")
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {}
     use = subject.use

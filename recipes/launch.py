@@ -32,7 +32,7 @@ def main(argv: list[str] | None = None) -> None:
     destination = destination / args.name if destination.is_dir() else destination
     if destination.exists() or not destination.parent.is_dir():
         parser.error(f"{destination} exists already, or its folder doesn't. Choose another destination")
-    shutil.copyfile(files[args.name], destination)
+    shutil.copy(files[args.name], destination)
     print(f"Copied to {destination}")
 
 

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
+from recipes.about import ABOUT_FILE, as_trained
 from recipes.command import command
-from recipes.run.about import as_trained
 from trainers.errors import Refusal
 from trainers.merging import write_merged
 from trainers.origin import find_origin
@@ -27,8 +27,14 @@ def main(argv: list[str] | None = None) -> None:
         destination = Path(args.output_dir).expanduser()
         if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
             raise Refusal(f"{destination} is not an empty folder. Choose another --output_dir.")
+        if destination.resolve() == Path.cwd():
+            raise Refusal("The merged model is moved into place whole. Name a folder inside the working directory.")
         origin = find_origin(args.run_folder, trust_remote_code=args.trust_remote_code)
-        write_merged(origin, destination, as_trained(origin), args.dtype)
+        try:
+            destination.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise Refusal(f"Can't write to {destination}: {error.strerror}. Choose another --output_dir.") from error
+        write_merged(origin, destination, as_trained(origin), ABOUT_FILE, args.dtype)
 
 
 if __name__ == "__main__":

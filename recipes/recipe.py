@@ -16,17 +16,17 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Recipe:
     name: str
-    summary: str
-    config: type[TrainingArguments]
+    summary: str  # for --help
+    config: type[TrainingArguments]  # the trainer's; each of its fields becomes a flag
     arguments: type  # a dataclass of the recipe's own settings
-    encoder: type[Encoder]
+    encoder: type[Encoder]  # from rows to tokens
     make_trainer: Callable[["Job"], Trainer]
     learning_rates: tuple[float, float]  # for full training, and for LoRA
     metrics: tuple[str, ...]  # what its evaluations report beside the loss
     in_short_help: dict[str, str | None] = field(default_factory=dict)  # None takes the field's own description
-    defaults: dict[str, Any] = field(default_factory=dict)
+    defaults: dict[str, Any] = field(default_factory=dict)  # where they differ from the config's
     scores: bool = False  # the model gives one score, not tokens
-    has_reference: bool = False
+    has_reference: bool = False  # it is measured against a frozen model, as in DPO
     metric_aliases: dict[str, str] = field(default_factory=dict)  # further names in the results, and what they repeat
     switches_stand_alone: bool = False  # --do_train or --do_eval alone means only that
 

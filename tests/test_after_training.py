@@ -123,10 +123,65 @@ def test_intervals_count_prompts_and_not_rows():
         ("#### Step 1\n#### 2. Add them\n#### 1200", True),
         ("#### Step 1200\nso \\boxed{42}", False),
         ("#### 1200.5", False),
+        ("#### 1200 apples.\n#### 7", True),
+        ("#### 1000 + 200 = 1200", True),
+        ("#### 1200\\sqrt{3}", False),
+        ("#### 1200x+1", False),
+        ("#### 1200:30", False),
+        ("#### 1200e5", False),
+        ("A: 3 boxes of 400 make 1200.\n#### 1200", True),
+        ("A: 1200 boxes and 4 more make 1204.", False),
+        ("so 3 * 400\nA: 1200", True),
+        ("#### \\frac{2400}{2}", True),
+        ("#### $1,200", True),
     ],
 )
 def test_final_answers(answer, is_right):
     assert is_exact_match(answer, "5 * 240 = 1200\n#### 1,200") == is_right
+
+
+def test_final_answers_that_are_no_plain_numbers():
+    for text in ("#### 2x+1", "#### Paris", "#### 3:30"):
+        assert is_exact_match(f"So:\n{text}", text)
+    for answer, reference in (("2x+1", "2x+5"), ("Paris", "Prais"), ("3:30", "3:45"), ("1e5", "1e6")):
+        assert not is_exact_match(f"#### {answer}", f"#### {reference}")
+
+
+def test_evaluate_computes_in_float32_and_at_the_longest_training_length(train, cli, models, tokens, tmp_path):
+    base = models(max_position_embeddings=2048)
+    train("sft", model_name_or_path=base, use_peft=True, bf16=True, max_length=1500)
+    path = tiny.write_rows(tmp_path / "long.jsonl", [{"question": "why", "answer": "~" * 1100}])
+    names = [base, str(tmp_path / "run")]
+    assert "float32" in cli("evaluate", model_name_or_path=names, dataset_name=path, output_dir=tmp_path)
+    rows = tokens(path, model_name_or_path=base, max_length=1500)
+    for name, result in zip(names, tiny.read_rows(tmp_path / "evaluation_rows.jsonl"), strict=True):
+        expected = tiny.log_prob(load("sft", tmp_path / name), *tiny.labelled(rows[0]))
+        assert (result["log_prob"], result["tokens"]) == pytest.approx(expected, rel=1e-5)
+
+
+def test_mistakes_after_training_get_a_message(train, cli, models, tmp_path, monkeypatch):
+    train("sft", use_peft=True, max_steps=1)
+    assert "--dataset_name" in cli("evaluate", model_name_or_path=models(), status=2)
+    assert "Can't write" in cli("merge", tmp_path / "run", output_dir=tmp_path / "run/run.yaml/merged", status=2)
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path / "empty")
+    assert "Name a folder inside" in cli("merge", tmp_path / "run", output_dir=".", status=2)
+    assert "no folder has that name" in cli("merge", "outputs/rnu", output_dir="m", status=2)
+    for path in (tmp_path / "run").glob("*config.json"):
+        path.unlink()
+    assert "checkpoint" in cli("generate", model_name_or_path=tmp_path / "run", prompt="why", status=2)
+
+
+@pytest.mark.parametrize("bits", ["load_in_4bit", "load_in_8bit"])
+def test_a_qlora_cards_snippet_loads_the_model_that_was_trained(
+    bits, train, tokens, data, models, tmp_path, monkeypatch
+):
+    train("sft", model_name_or_path=models(hidden_size=64, intermediate_size=64), use_peft=True, **{bits: True})
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", (tmp_path / "run/README.md").read_text(), re.DOTALL)[1], loaded := {})
+    assert getattr(loaded["model"], bits.replace("load", "is_loaded"))
+    measured = tiny.perplexity(loaded["model"], tokens(data["sft"] / "test.jsonl"))
+    assert measured == pytest.approx(tiny.logged(tmp_path / "run", "eval_perplexity")[-1], rel=2e-2)
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from recipes import sft
 
 import tiny
+from stand_in_hub import WRITE_TOKEN
 from test_recipes import load, reward_margins
 
 IDS = torch.tensor([[5, 40, 300, 7, 90]])
@@ -145,5 +146,66 @@ def test_a_reference_that_changed_or_is_gone_gives_no_preference_accuracy(train,
     assert "has changed" in printed and not has_margin
     shutil.rmtree(tmp_path / "start")
     printed, has_margin = evaluate()
-    assert "is not here" in printed and not has_margin
+    assert "can't be opened" in printed and not has_margin
     assert evaluate(ref_model_name_or_path=models())[1]
+
+
+@pytest.mark.parametrize(
+    "second", [{"ref_model_name_or_path": "a"}, {"streaming": True, "chat_template": OTHER_TEMPLATE}]
+)
+def test_a_qlora_adapter_serves_as_a_separate_reference(second, train, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train("sft", output_dir="a", load_in_4bit=True, chat_template=tiny.CHATML.replace("im_end", "end"), **LORA)
+    train("dpo", model_name_or_path="a", load_in_4bit=True, **LORA, **second)
+    assert tiny.logged(tmp_path / "run")[0] == pytest.approx(math.log(2), abs=1e-5)
+
+
+def test_a_base_that_changed_or_moved_is_named(train, cli, models, tmp_path):
+    train("sft", model_name_or_path=shutil.copytree(models(), tmp_path / "base"), max_steps=1, **LORA)
+    asking = {"model_name_or_path": tmp_path / "run", "prompt": "why", "max_new_tokens": 1}
+    assert "have changed" not in cli("generate", **asking)
+    shutil.copytree(models(seed=5), tmp_path / "base", dirs_exist_ok=True)
+    assert "have changed" in cli("generate", **asking)
+    assert "have changed" in cli("merge", tmp_path / "run", output_dir=tmp_path / "merged")
+    shutil.rmtree(tmp_path / "base")
+    assert "is not here" in cli("generate", status=2, **asking)
+
+
+def test_a_change_of_prompt_format_between_stages_is_pointed_out(train, tmp_path):
+    train("sft", max_steps=1)
+    pairs = tiny.write_rows(tmp_path / "p.jsonl", [{"prompt": "why", "chosen": "cat", "rejected": "dog"}])
+    options = {"model_name_or_path": tmp_path / "run", "dataset_name": pairs, "dry_run": True}
+    assert "stay raw" in train("dpo", **options)
+    assert "stay raw" not in train("dpo", chat_template="tokenizer", **options)
+
+
+def test_a_reward_adapter_goes_on_in_reward_but_is_no_reference(train, tmp_path):
+    options = {"lora_modules_to_save": "embed_tokens", "max_steps": 1, **LORA}
+    train("reward", output_dir=tmp_path / "a", **options)
+    assert "is a reward model" in train("dpo", status=2, ref_model_name_or_path=tmp_path / "a")
+    train("reward", model_name_or_path=tmp_path / "a", lora_dropout=0.1, **options)
+    assert tiny.logged(tmp_path / "run", "eval_margin")[0] == pytest.approx(
+        tiny.logged(tmp_path / "a", "eval_margin")[-1]
+    )
+    assert tiny.read_json(tmp_path, "run/adapter_config.json")["lora_dropout"] == 0.1
+
+
+def test_lora_on_the_embeddings_takes_no_new_tokens(train):
+    options = {"lora_target_modules": ["q_proj", "embed_tokens"], "chat_template": OTHER_TEMPLATE, "dry_run": True}
+    assert "Take embed_tokens out" in train("sft", status=2, **LORA, **options)
+
+
+def test_a_hub_reference_is_pinned_to_its_commit(train, cli, hub, data, tmp_path):
+    train(
+        "sft",
+        output_dir=tmp_path / "a",
+        push_to_hub=True,
+        hub_model_id="me/start",
+        hub_token=WRITE_TOKEN,
+        hub_private_repo=False,
+    )
+    train("dpo", model_name_or_path="me/start", **LORA)
+    assert len(tiny.read_json(tmp_path, "run/recipe.json")["reference_revision"]) == 40
+    assert "preference_accuracy" in cli(
+        "evaluate", model_name_or_path=tmp_path / "run", dataset_name=data["dpo"], output_dir=tmp_path
+    )

@@ -75,10 +75,15 @@ def test_every_older_spelling_is_documented():
     assert [name for name in SPELLINGS if f"`{name}`" not in PAGES["migrating.md"]] == []
 
 
-def test_the_documented_recipe_trains(settings):
+def test_the_documented_recipe_trains(settings, tmp_path):
     namespace = {"__name__": "mine"}
     exec(blocks("python", PAGES["architecture.md"])[0], namespace)
-    assert run(namespace["RECIPE"], settings("sft"))["eval_perplexity"] > 1
+    plain, curious = (
+        run(namespace["RECIPE"], settings("sft", entropy_bonus=bonus, output_dir=tmp_path / str(bonus)))
+        for bonus in (0, 5)
+    )
+    assert curious["eval_entropy"] > plain["eval_entropy"]
+    assert "python curious.py" in (tmp_path / "5/README.md").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES)

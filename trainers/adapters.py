@@ -15,22 +15,26 @@ from peft import (
     load_peft_weights,
     set_peft_model_state_dict,
 )
+from peft.tuners.tuners_utils import check_target_module_exists
 from transformers import PreTrainedModel
 from trl import ModelConfig, get_peft_config
 
 from trainers.errors import Refusal
 from trainers.origin import Origin
 
-_HEADS = {"score", "classifier", "lm_head"}
+SCORE_HEADS = {"score", "classifier", "pre_classifier"}
+_HEADS = SCORE_HEADS | {"lm_head"}
 
 
 def lora_config(options: ModelConfig, model: PreTrainedModel, new_token_ids: Sequence[int]) -> PeftConfig | None:
     """The adapter that the trainer is to add: none for full training, or where `model` has one already."""
     if not options.use_peft or isinstance(model, PeftModel):
         return None
-    config = get_peft_config(
-        dataclasses.replace(options, lora_target_modules=options.lora_target_modules or "all-linear")
-    )
+    targets = options.lora_target_modules or "all-linear"
+    try:
+        config = get_peft_config(dataclasses.replace(options, lora_target_modules=targets))
+    except ValueError as error:
+        raise Refusal(str(error)) from error
     config.revision = options.model_revision
     train_tokens(config, model, new_token_ids)
     return config
@@ -48,6 +52,12 @@ def train_tokens(config: LoraConfig, model: PreTrainedModel, token_ids: Sequence
     earlier = earlier if isinstance(earlier, dict) else {names[layers[0]]: earlier}
     indices = {}
     for name in (names[layer] for layer in layers if not names[layer].endswith(tuple(config.modules_to_save or ()))):
+        if check_target_module_exists(config, name):
+            layer = name.rpartition(".")[2]
+            raise Refusal(
+                f"LoRA on {layer} can't be combined with a template's new tokens. Take {layer} out of "
+                "--lora_target_modules: those tokens are trained anyway."
+            )
         known: list[int] = next((ids for ending, ids in earlier.items() if name.endswith(ending)), [])
         indices[name] = list(dict.fromkeys([*known, *token_ids]))
     config.trainable_token_indices = indices or None
@@ -71,8 +81,8 @@ def with_saved_adapter(model: PreTrainedModel, origin: Origin, scores: bool, gro
     if has_other_head:  # all but the head carries over
         config.task_type = "SEQ_CLS" if scores else "CAUSAL_LM"
         config.modules_to_save = [name for name in config.modules_to_save or () if name not in _HEADS] or None
-        if isinstance(getattr(config, "trainable_token_indices", None), dict):
-            config.trainable_token_indices.pop("lm_head", None)
+        if isinstance(indices := getattr(config, "trainable_token_indices", None), dict):
+            train_tokens(config, model, [token for tokens in indices.values() for token in tokens])
         saved = {key: value for key, value in saved.items() if not _HEADS & set(key.split("."))}
     if grown and (factor := _scale(origin.adapter) / _scale(grown)) != 1:
         saved |= {

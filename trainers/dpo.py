@@ -15,16 +15,28 @@ from peft import PeftModel
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from tqdm.auto import tqdm
+from transformers import PreTrainedTokenizerBase
 from trl import DPOConfig, DPOTrainer
 
 from trainers.base import Batch
-from trainers.errors import RunFailure
+from trainers.errors import Refusal, RunFailure
+from trainers.origin import Origin
 from trainers.pairs import PairTrainer
 from trainers.processes import on_any_process, random_state_kept
+from trainers.tokenizer import load_tokenizer
 
 REFERENCE_FOLDER = "reference_log_probs"
 _FORMAT_VERSION = 1
 _SAVE_EVERY = 200  # batches
+
+
+def refuse_unfit_reference(reference: Origin, tokenizer: PreTrainedTokenizerBase) -> None:
+    if reference.is_reward_model:
+        raise Refusal(f"The reference {reference.name} is a reward model. Choose a language model.")
+    if not load_tokenizer(reference)[0].get_vocab().items() <= tokenizer.get_vocab().items():
+        raise Refusal(
+            f"The reference {reference.name} has another vocabulary than the model. Choose one with the same."
+        )
 
 
 def reference_is_tabulated(args: DPOConfig, streaming: bool) -> bool:

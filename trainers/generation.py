@@ -13,10 +13,8 @@ from trainers.console import is_main_process
 from trainers.processes import random_state_kept
 from trainers.tokenizer import end_token_ids
 
-# A marker before a value or a single word. Before other text it is a Markdown heading.
-_FINAL_ANSWER = re.compile(
-    r"(?:####|^A:)[ \t]*([-$]*\d(?:[\d,/]|\.\d)*(?![\d,/]|\.\d|\. +\S)|\S+[ \t]*$)", re.MULTILINE
-)
+_NUMBER = re.compile(r"([-$]*\d(?:[\d,/]|\.\d)*)(?:[.%]| [^\d=+*/^\\-]*)?")  # with a full stop, or with its unit
+_HEADING = re.compile(r"(\d+\. +\S|[^\W\d][\w:.]+ +\S).*")
 
 
 def generate_answers(
@@ -66,5 +64,20 @@ def is_exact_match(answer: str, reference: str) -> bool:
     """Whether two solutions end in the same value: what follows `####`, else `\\boxed{}`, else the last number."""
     from math_verify import parse, verify  # it imports SymPy's LaTeX parser, which takes a second
 
-    answer, reference = (found[1] if (found := _FINAL_ANSWER.search(text)) else text for text in (answer, reference))
-    return answer.strip() == reference.strip() or verify(parse(reference), parse(answer))
+    answer, reference = _final_answer(answer), _final_answer(reference)
+    return answer == reference or verify(parse(reference), parse(answer))
+
+
+def _final_answer(text: str) -> str:
+    """The first marked value, since a model that doesn't stop goes on to other questions. Without one, the text."""
+    for line in map(str.strip, re.findall(r"####(.*)", text)):
+        if line and not _HEADING.fullmatch(line):  # Markdown's headings have the same marker
+            if number := _NUMBER.fullmatch(line):
+                return number[1]
+            return f"\\boxed{{{line.strip('$')}}}" if re.search(r"[\d\\]", line) else line
+    for line in map(str.strip, re.findall(r"^A:(.*)", text, re.MULTILINE)):
+        if number := _NUMBER.fullmatch(line):
+            return number[1]
+        if len(line.split()) == 1:
+            return line
+    return text.strip()

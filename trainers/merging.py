@@ -21,8 +21,10 @@ from trainers.tokenizer import load_tokenizer
 _PROBE = "A train leaves at 9 and arrives at 11. How long is the journey? It takes 11 - 9 = 2 hours."
 
 
-def write_merged(origin: Origin, destination: Path, trained_with: ModelConfig, dtype: str = "float32") -> float:
-    """Save a standalone model, and return the largest difference between its outputs and the adapter's on a probe.
+def write_merged(
+    origin: Origin, destination: Path, trained_with: ModelConfig, keep: str, dtype: str = "float32"
+) -> None:
+    """Save a standalone model, with the adapter's file `keep`, and say how far its outputs are from the adapter's.
 
     An adapter learns to suit the rounded weights that it was trained on. So the base is loaded as it was then, and a
     quantized one is expanded and not quantized again.
@@ -42,19 +44,17 @@ def write_merged(origin: Origin, destination: Path, trained_with: ModelConfig, d
             _copy_expanded(quantized, model)
         merged = merge_adapter(model).to(getattr(torch, dtype))
         difference = float((_outputs(merged, ids) - expected).abs().max())
-    destination.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".merging") as staging:
         merged.save_pretrained(written := Path(staging, "model"))
         tokenizer.save_pretrained(written)
-        if about := origin.file("recipe.json"):
-            shutil.copyfile(about, written / "recipe.json")
+        if kept := origin.file(keep):
+            shutil.copyfile(kept, written / keep)
         written.replace(destination)
     outputs = "score" if origin.is_reward_model else "logits"
     say(
         f"Merged into {destination}. On a probe text its {outputs} and the adapter's differ by at most "
         f"{difference:.2g} (the largest is {float(expected.abs().max()):.3g})."
     )
-    return difference
 
 
 def _outputs(model: PreTrainedModel, ids: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,5 @@
 """What a `--model_name_or_path` names, found out without loading any weights."""
 
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,6 +48,13 @@ class Origin:
     def vocab_size(self) -> int:
         return self.config.get_text_config().vocab_size
 
+    def commit(self) -> str | None:
+        return _commit(self.name, self.revision, self.cache_dir)
+
+    def base_digest(self) -> str | None:
+        """Quick, and enough to tell that a local base was trained further."""
+        return digest_files(_weight_files(Path(self.base)), samples=16) if Path(self.base).is_dir() else None
+
     def file(self, filename: str) -> str | None:
         return _find(self.name, filename, self.revision, self.cache_dir)
 
@@ -78,6 +84,8 @@ def find_origin(
     path = Path(name).expanduser()
     if path.is_dir():
         name = str(path.resolve())  # an adapter records its base, and must find it from any working directory
+        if not any(path.glob("*config.json")) and any(path.glob("checkpoint-*")):
+            raise Refusal(f"The run in {name} isn't finished. Finish it, or name one of its checkpoint folders.")
     elif name.startswith(("/", "./", "../", "~")) or path.exists():
         raise Refusal(f"{name} is not a folder. Give a model's folder or its hub id.")
     base, base_revision, adapter = name, revision, None
@@ -85,13 +93,21 @@ def find_origin(
         if _find(name, "adapter_config.json", revision, cache_dir):
             adapter = PeftConfig.from_pretrained(name, revision=revision, cache_dir=cache_dir)
             base, base_revision = adapter.base_model_name_or_path, adapter.revision
+            if Path(base or "").is_absolute() and not Path(base).is_dir():
+                raise Refusal(
+                    f"{base}, the base model of {name}, is not here. Restore it, or write its new place into the "
+                    "adapter's adapter_config.json."
+                )
         config = AutoConfig.from_pretrained(
             base, revision=base_revision, cache_dir=cache_dir, trust_remote_code=trust_remote_code
         )
+    except Refusal:
+        raise
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
             raise Refusal(f"{base} comes with its own code. Read it, then pass --trust_remote_code.") from error
         what = f"{base}, the base model of {name}" if adapter else f"the model {name}"
+        what += "" if Path(base or "").is_dir() else " (no folder has that name, so the hub was asked)"
         raise Refusal(
             f"Can't open {what}: {str(error).splitlines()[0]}\n"
             "Check the name and --model_revision; a private or gated model needs `hf auth login`."
@@ -120,12 +136,18 @@ def _find(name: str, filename: str, revision: str | None, cache_dir: str | None)
     )
 
 
-def _identity(name: str, revision: str | None, cache_dir: str | None) -> str:
-    folder = Path(name)
-    if folder.is_dir():
-        patterns = ("config.json", "*.safetensors", "*model*.bin")
-        return digest_files(sorted(path for pattern in patterns for path in folder.glob(pattern)))
-    for filename in ("adapter_config.json", "config.json"):
+def _weight_files(folder: Path) -> list[Path]:
+    return sorted(path for pattern in ("config.json", "*.safetensors", "*model*.bin") for path in folder.glob(pattern))
+
+
+def _commit(name: str, revision: str | None, cache_dir: str | None) -> str | None:
+    for filename in () if Path(name).is_dir() else ("adapter_config.json", "config.json"):
         if isinstance(cached := try_to_load_from_cache(name, filename, cache_dir, revision), str):
-            return f"{name}@{Path(cached).parent.name}"
-    return json.dumps([name, revision])
+            return Path(cached).parent.name
+    return revision
+
+
+def _identity(name: str, revision: str | None, cache_dir: str | None) -> str:
+    if Path(name).is_dir():
+        return digest_files(_weight_files(Path(name)))
+    return f"{name}@{_commit(name, revision, cache_dir)}"

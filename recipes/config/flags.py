@@ -58,7 +58,7 @@ def parse_flags(classes: tuple[type, ...], argv: Sequence[str] | None, short_hel
     namespace, unknown = parser.parse_known_args(argv)
     if unknown:
         if not unknown[0].startswith("--"):
-            raise Refusal(f"{unknown[0]!r} belongs to no flag. Write settings as --name value.")
+            raise Refusal(f"{unknown[0]!r} belongs to no flag. Write each setting as --name value, a model too.")
         raise _unknown(unknown[0].partition("=")[0][2:].replace("-", "_"), types, "flag --")
     flags = vars(namespace)
     for old in flags.keys() & SPELLINGS.keys() - types.keys():
@@ -131,5 +131,6 @@ def _read_yaml(path: Path, command: str) -> dict[str, Any]:
 
 
 def _unknown(name: str, known: Iterable[str], label: str) -> Refusal:
-    nearest = difflib.get_close_matches(name, [*set(known) - SPELLINGS.keys(), "config"], 1, 0)[0]
-    return Refusal(f"Unknown {label}{name}. Did you mean {'--' * label.endswith('--')}{nearest}? --help-all lists all.")
+    nearest = difflib.get_close_matches(name, [*set(known) - SPELLINGS.keys(), "config"], 1)
+    guess = f" Did you mean {'--' * label.endswith('--')}{nearest[0]}?" if nearest else ""
+    return Refusal(f"Unknown {label}{name}.{guess} --help-all lists all.")

@@ -93,7 +93,8 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
 def _describe(kind: Any) -> str:
     base = typing.get_origin(kind) or kind
     if base is list:
-        return f"a list of {_describe(typing.get_args(kind)[0])}"
+        item = typing.get_args(kind)[0]
+        return f"any of: {', '.join(_choices(item))}" if _choices(item) else f"a list of {_describe(item)}"
     if choices := _choices(kind):
         return "one of " + ", ".join(map(str, choices))
     return "a JSON object or KEY=VALUE pairs" if base is dict else _DESCRIPTIONS.get(base, "a JSON object")

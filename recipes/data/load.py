@@ -49,6 +49,10 @@ class Data:
     def stream(self) -> RowStream | None:
         return self.train.rows if self.train and isinstance(self.train.rows, RowStream) else None
 
+    @property
+    def prompt_format(self) -> str:
+        return self.report()["train" if self.train else "eval"]["prompt_format"]
+
     def report(self) -> dict[str, Any]:
         report: dict[str, Any] = {"format_version": FORMAT_VERSION}
         for name, split in (("train", self.train), ("eval", self.eval)):

@@ -1,20 +1,21 @@
 """A saved model, opened for use in the format that it was trained in."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from transformers import set_seed
 
+from recipes.about import as_trained, read_about
 from recipes.config.arguments import DataArguments, setting
 from recipes.config.hardware import device_type
 from recipes.data.encoders import Encoder
 from recipes.data.shapes import Recogniser
-from recipes.run.about import as_trained, read_about
 from trainers.console import notice
+from trainers.dpo import refuse_unfit_reference
 from trainers.errors import Refusal
 from trainers.model import load_model
 from trainers.origin import find_origin
@@ -26,14 +27,12 @@ from trainers.tokenizer import load_tokenizer
 class UseArguments:
     model_revision: str | None = setting(None, "A branch, tag or commit on the hub.")
     dtype: Literal["bfloat16", "float16", "float32"] | None = setting(
-        None, "By default float32, or an adapter's base as trained."
+        None, "By default float32; for generate, an adapter's base as trained."
     )
     attn_implementation: str | None = setting(None, "As in transformers.")
     trust_remote_code: bool = setting(False, "Run the code that comes with the model.")
     use_cpu: bool = setting(False, "Stay on the CPU.")
-    max_length: int | None = setting(
-        None, "The most tokens in a row: by default 1024, or the model's positions if fewer."
-    )
+    max_length: int | None = setting(None, "The most tokens in a row: by default 1024, or a longer training length.")
     max_new_tokens: int = setting(256, "The longest answer.")
     per_device_eval_batch_size: int = setting(8, "Rows in a forward pass.")
     seed: int = setting(42, "For sampling, intervals and --eval_fraction.")
@@ -56,37 +55,42 @@ class Subject:
         self.tokenizer, _ = load_tokenizer(self.origin, data.chat_template)
         self.options = as_trained(self.origin, use.dtype)
         self.options.attn_implementation = use.attn_implementation
-        positions = self.origin.positions or 1 << 30
-        if (use.max_length or 0) > positions:
+        self.positions = self.origin.positions or sys.maxsize
+        if (use.max_length or 0) > self.positions:
             raise Refusal(
-                f"--max_length {use.max_length} is beyond the {positions} positions of {name}. Give at most that."
+                f"--max_length {use.max_length} is beyond the {self.positions} positions of {name}. Give at most that."
             )
-        self.max_length = use.max_length or min(1024, positions)
+        self.max_length = use.max_length or min(max(1024, self.about.get("max_length") or 0), self.positions)
 
     def reference(self, chosen: str | None) -> "Subject | None":
         """The model that this one's preferences are measured against: the one chosen, or else its DPO run's own."""
-        if not (name := chosen or self.about.get("reference")):
+        other = Subject(chosen, replace(self.use, model_revision=None), self.data) if chosen else self._own_reference()
+        if other is None:
             return None
-        unmeasured = "so preference accuracy is left out; --ref_model_name_or_path names one"
-        if not chosen and Path(name).is_absolute() and not Path(name).is_dir():
-            notice(f"the reference of {self.name}, {name}, is not here, {unmeasured}")
+        if (other.origin.name, other.origin.commit()) == (self.origin.name, self.origin.commit()):
+            notice(f"{self.name} is the reference itself, so it has no preference accuracy")
             return None
-        revision = None if chosen else self.about.get("reference_revision")
-        other = Subject(name, replace(self.use, model_revision=revision), self.data)
-        if not chosen and (weights := self.about.get("reference_weights")) and weights != other.origin.identity():
-            notice(f"the reference of {self.name}, {name}, has changed since that was trained, {unmeasured}")
-            return None
-        if (other.origin.name, revision) == (self.origin.name, self.origin.revision):
-            return None
-        if (
-            other.origin.is_reward_model
-            or not other.tokenizer.get_vocab().items() <= self.tokenizer.get_vocab().items()
-        ):
-            raise Refusal(f"The reference {name} is not a language model with the vocabulary of {self.name}. Name one.")
+        refuse_unfit_reference(other.origin, self.tokenizer)
         # As in training: the same tokens, precision and quantization, so that the margin holds no other difference.
         other.tokenizer = self.tokenizer
         other.options = replace(self.options, **self.about.get("base", {}) | {"dtype": self.options.dtype})
         return other
+
+    def _own_reference(self) -> "Subject | None":
+        if not (name := self.about.get("reference")):
+            return None
+        try:
+            other = Subject(name, replace(self.use, model_revision=self.about.get("reference_revision")), self.data)
+            if "reference_weights" not in self.about or self.about["reference_weights"] == other.origin.identity():
+                return other
+            problem = "has changed since"
+        except Refusal:
+            problem = "can't be opened"
+        notice(
+            f"{self.name} was trained against {name}, which {problem}. Preference accuracy is left out unless "
+            "--ref_model_name_or_path names a reference"
+        )
+        return None
 
     def encoder(self, kind: type[Encoder]) -> Encoder:
         return kind(self.tokenizer, max(self.origin.vocab_size, len(self.tokenizer)), self.max_length)

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +94,9 @@ def _data_rows(job: Job, report: dict[str, Any]) -> list[list[str]]:
 
 def _command(job: Job) -> str:
     processes, name = job.settings.training.world_size, job.settings.recipe.name
-    lines = [f"torchrun --nproc_per_node {processes} -m recipes.{name}" if processes > 1 else f"recipes {name}"]
+    is_shipped = name.isidentifier() and find_spec(f"recipes.{name}")
+    alone, launched = (f"recipes {name}", f"-m recipes.{name}") if is_shipped else (f"python {name}.py", f"{name}.py")
+    lines = [f"torchrun --nproc_per_node {processes} {launched}" if processes > 1 else alone]
     for flag, value in _public(job.settings.recorded()).items():
         if flag.startswith(_NOT_IN_COMMAND):
             continue
@@ -108,41 +111,55 @@ def _command(job: Job) -> str:
 def _snippet(job: Job, name: str, prompt_format: str) -> str:
     scores, options = job.settings.recipe.scores, job.settings.model
     auto = f"Auto{'Peft' * options.use_peft}ModelFor{'SequenceClassification' if scores else 'CausalLM'}"
-    imports = [f"from peft import {auto}", "from transformers import AutoTokenizer"]
-    imports = imports if options.use_peft else [f"from transformers import {auto}, AutoTokenizer"]
-    arguments = (
-        ", num_labels=1" * (scores and options.use_peft) + ", trust_remote_code=True" * job.origin.trust_remote_code
-    )
+    imports, arguments, before, after = ["AutoTokenizer"], ["name"], [], []
+    if not options.use_peft:
+        imports.append(auto)
+    elif scores:
+        arguments.append("num_labels=1")
+        after.append("model.config.pad_token_id = tokenizer.pad_token_id")
+    else:  # PEFT takes the base model's generation config, which may stop at another token
+        imports.append("GenerationConfig")
+        after.append("model.generation_config = GenerationConfig.from_pretrained(name)")
+    if options.load_in_4bit or options.load_in_8bit:
+        four_bits = (
+            f'load_in_4bit=True, bnb_4bit_quant_type="{options.bnb_4bit_quant_type}", '
+            f'bnb_4bit_use_double_quant={options.use_bnb_nested_quant}, bnb_4bit_compute_dtype="{options.dtype}"'
+        )
+        imports.append("BitsAndBytesConfig")
+        before.append(f"as_trained = BitsAndBytesConfig({four_bits if options.load_in_4bit else 'load_in_8bit=True'})")
+        arguments.append("quantization_config=as_trained")
+    if job.origin.trust_remote_code:
+        arguments.append("trust_remote_code=True")
     lines = [
-        *imports,
+        *[f"from peft import {auto}"] * options.use_peft,
+        f"from transformers import {', '.join(sorted(imports))}",
         "",
         f"name = {json.dumps(name)}  # the hub id, or the folder",
         "tokenizer = AutoTokenizer.from_pretrained(name)",
-        f"model = {auto}.from_pretrained(name{arguments})",
+        *before,
+        f"model = {auto}.from_pretrained({', '.join(arguments)})",
+        *after,
     ]
-    if scores and options.use_peft:
-        lines.append("model.config.pad_token_id = tokenizer.pad_token_id")
-    question, answer = "What is 2 + 3?", "5"
+    return "\n".join(lines + _use_of_model(scores, prompt_format))
+
+
+def _use_of_model(scores: bool, prompt_format: str) -> list[str]:
+    question, answer, lines = "What is 2 + 3?", "5", []
     if prompt_format == "chat":
         chat = [{"role": "user", "content": question}, *[{"role": "assistant", "content": answer}] * scores]
-        prompting = "" if scores else "add_generation_prompt=True, "
-        lines += [
-            f"chat = {json.dumps(chat)}",
-            f'inputs = tokenizer.apply_chat_template(chat, {prompting}return_tensors="pt")',
-        ]
+        lines.append(f"chat = {json.dumps(chat)}")
+        call = "tokenizer.apply_chat_template(chat" + ", add_generation_prompt=True" * (not scores)
     else:
         text = question + ("\n" if prompt_format == "question" else " " * scores) + answer * scores
-        lines.append(f'inputs = tokenizer({json.dumps(text)}{" + tokenizer.eos_token" * scores}, return_tensors="pt")')
+        call = f"tokenizer({json.dumps(text)}" + " + tokenizer.eos_token" * scores
+    lines.append(f'inputs = {call}, return_tensors="pt").to(model.device)')
     if scores:
-        return "\n".join([*lines, "print(model(**inputs).logits.item())"])
-    if options.use_peft:  # PEFT takes the base model's generation config, which may stop at another token
-        lines[len(imports) - 1] += ", GenerationConfig"
-        lines.append("model.generation_config = GenerationConfig.from_pretrained(name)")
-    lines += [
+        return [*lines, "print(model(**inputs).logits.item())"]
+    return [
+        *lines,
         "output = model.generate(**inputs, max_new_tokens=32)",
         'print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :]))',
     ]
-    return "\n".join(lines)
 
 
 def _draw_curves(history: list[dict], path: Path) -> bool:
@@ -160,6 +177,8 @@ def _draw_curves(history: list[dict], path: Path) -> bool:
             color="C0" if is_training else "C1",
         )
         axes.set(title="training loss" if is_training else name.replace("_", " "), xlabel="step")
+        if "accurac" in name or "exact_match" in name:
+            axes.set_ylim(-0.02, 1.02)
         axes.locator_params(axis="x", integer=True)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.3)

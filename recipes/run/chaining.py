@@ -1,4 +1,4 @@
-"""Start a stage from an earlier stage's adapter. That adapter is trained further, so the result loads on its base."""
+"""Start from an earlier stage. Its adapter is trained further, so that the result loads on the same base."""
 
 import copy
 import shlex
@@ -8,15 +8,17 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import PreTrainedModel
 
+from recipes.about import QUANTIZATION, as_trained, read_about
 from recipes.config.settings import Settings
-from recipes.run.about import as_trained
-from trainers.adapters import train_tokens
+from recipes.data.encoders import DocumentEncoder
+from trainers.adapters import SCORE_HEADS, train_tokens
 from trainers.console import notice
 from trainers.errors import Refusal
 from trainers.origin import Origin
 
 # Each setting, and PEFT's name for it.
-_MAY_GROW = {
+_MAY_CHANGE = {
+    "lora_dropout": "lora_dropout",
     "lora_r": "r",
     "lora_alpha": "lora_alpha",
     "use_rslora": "use_rslora",
@@ -32,31 +34,47 @@ _FIXED = {
 def continue_adapter(
     settings: Settings, origin: Origin, skeleton: PreTrainedModel, new_token_ids: list[int]
 ) -> LoraConfig | None:
-    """Take over the adapter's settings that the user left open. Returns a config if they ask for a larger one."""
+    """Take over the adapter's settings that the user left open. Returns its config, if they ask for a change."""
     trained_with = as_trained(origin)
-    for name in ("load_in_4bit", "load_in_8bit"):
-        if getattr(trained_with, name) and name not in settings.given:
-            notice(f"{origin.name} was trained with --{name}; to start from exactly that model, give it too or merge")
+    if trained_with.load_in_4bit or trained_with.load_in_8bit:
+        other = [name for name in QUANTIZATION if getattr(trained_with, name) != getattr(settings.model, name)]
+        if flags := " ".join(f"--{name} {_shown(getattr(trained_with, name))}" for name in other):
+            notice(
+                f"{origin.name} was trained with {flags}; to start from exactly that model, give that too or merge it"
+            )
     if not settings.model.use_peft:
         return None
     saved: Any = origin.adapter
-    saved.lora_dropout = settings.given.get("lora_dropout", getattr(saved, "lora_dropout", 0.0))
     grown = copy.deepcopy(saved)
-    for name, field in (_MAY_GROW | _FIXED).items():
+    for name, field in (_MAY_CHANGE | _FIXED).items():
         has, wants = getattr(saved, field, None), getattr(settings.model, name)
         if settings.given.get(name) is None:
             if isinstance(has, int | float):
                 settings.pick(**{name: has})
         elif _as_set(wants) != _as_set(has):
-            if name in _FIXED or not _can_grow(saved) or _would_shrink(name, has, wants, skeleton):
-                shown = [", ".join(sorted(map(str, _as_set(value)))) for value in (wants, has)]
-                raise _merge_first(origin, f"has --{name} {shown[1]}, and can't change to {shown[0]}. Leave that out")
+            if name != "lora_dropout" and not _can_grow(saved):
+                raise _merge_first(origin, f"is not plain LoRA, so its --{name} can't change. Leave that out")
+            if name in _FIXED or _would_shrink(name, has, wants, skeleton):
+                change = f"has --{name} {_shown(has)}, and can't change to {_shown(wants)}"
+                raise _merge_first(origin, f"{change} and keep what it learnt. Leave that out")
             setattr(grown, field, set(wants) if isinstance(wants, list) else wants)
-    settings.pick(lora_dropout=saved.lora_dropout)
     if new_token_ids and not _can_grow(saved):
-        raise _merge_first(origin, "can't take a template's new tokens. Keep its template")
+        raise _merge_first(origin, "is not plain LoRA, so it can't take a template's new tokens. Keep its template")
     train_tokens(grown, skeleton, new_token_ids)
     return None if grown == saved else grown
+
+
+def notice_other_format(settings: Settings, origin: Origin, prompt_format: str) -> None:
+    earlier = read_about(origin).get("prompt_format")
+    is_left_open = settings.data.chat_template == "auto" and settings.recipe.encoder is not DocumentEncoder
+    if is_left_open and earlier == "chat" != prompt_format:
+        notice(
+            f"{origin.name} was trained on chats, and these rows stay raw; --chat_template tokenizer makes them chats"
+        )
+    elif is_left_open and earlier == "question" and prompt_format == "chat":
+        notice(
+            f"{origin.name} was trained without a template, and these rows get one; --chat_template none keeps it off"
+        )
 
 
 def _can_grow(config: Any) -> bool:
@@ -66,22 +84,28 @@ def _can_grow(config: Any) -> bool:
 
 
 def _would_shrink(name: str, has: Any, wants: Any, skeleton: PreTrainedModel) -> bool:
-    def layers(targets: Any) -> set[str]:
-        with torch.device("meta"):
-            config = LoraConfig(target_modules=targets, task_type=task)
-            return set(get_peft_model(copy.deepcopy(skeleton), config).targeted_module_names)
-
-    task = "CAUSAL_LM" if skeleton.can_generate() else "SEQ_CLS"
     if name == "lora_target_modules":
-        try:
-            return not layers(has) <= layers(wants)
-        except ValueError as error:
-            raise Refusal(f"--lora_target_modules: {error}") from error
+        return not _adapted_layers(skeleton, has) <= _adapted_layers(skeleton, wants)
     return name == "lora_r" and wants < has
 
 
+def _adapted_layers(skeleton: PreTrainedModel, targets: Any) -> set[str]:
+    config = LoraConfig(target_modules=targets, task_type="CAUSAL_LM" if skeleton.can_generate() else "SEQ_CLS")
+    try:
+        with torch.device("meta"):
+            return set(get_peft_model(copy.deepcopy(skeleton), config).targeted_module_names)
+    except ValueError as error:
+        raise Refusal(f"--lora_target_modules: {error}") from error
+
+
 def _as_set(value: Any) -> set[Any]:
-    return set(value) if isinstance(value, list | set) else {value}
+    """Less the score heads, which PEFT adds to a reward model's modules by itself."""
+    return (set(value) if isinstance(value, list | set) else {value}) - SCORE_HEADS - {None}
+
+
+def _shown(value: Any) -> str:
+    words = (str(item).lower() if isinstance(item, bool) else str(item) for item in _as_set(value))
+    return " ".join(sorted(words)) or "unset"
 
 
 def _merge_first(origin: Origin, problem: str) -> Refusal:

@@ -9,8 +9,8 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from recipes.files import remove, sync_tree, write_json
-from recipes.run.folder import FORMAT_VERSION, RunFolder, checkpoint_step, read_versioned
+from recipes.files import FORMAT_VERSION, read_versioned, remove, sync_tree, write_json
+from recipes.run.folder import RunFolder, checkpoint_step
 from trainers.console import notice
 from trainers.processes import on_any_process, on_main_process
 

@@ -13,12 +13,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from callbacks.samples import SAMPLES_FILE
-from recipes.files import remove, sync_tree, write_json
+from recipes.files import FORMAT_VERSION, read_versioned, remove, sync_tree, write_json
 from trainers.dpo import REFERENCE_FOLDER
 from trainers.errors import Refusal, RunFailure
 from trainers.processes import on_main_process
 
-FORMAT_VERSION = 1
 STATE_FILE = "run_state.json"
 _SIDE_OUTPUTS = ("run.yaml", "data_report.json", SAMPLES_FILE, REFERENCE_FOLDER)
 _WOULD_BE_REPLACED = ("config.json", "adapter_config.json", "tokenizer_config.json", "README.md", "*.safetensors")
@@ -129,10 +128,3 @@ class RunFolder:
 
 def checkpoint_step(path: Path) -> int:
     return int(path.name.rpartition("-")[2])
-
-
-def read_versioned(path: Path) -> dict[str, Any]:
-    stored = json.loads(path.read_text(encoding="utf-8"))
-    if stored.get("format_version", 0) > FORMAT_VERSION:
-        raise Refusal(f"{path} was written by a newer release of finetune-recipes. Upgrade to read it.")
-    return stored

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from recipes.about import ABOUT_FILE
 from recipes.files import remove
 from recipes.run.checkpoints import MANIFEST, manifest
 from recipes.run.folder import RunFolder, RunState
@@ -30,7 +31,7 @@ _WEIGHTS = (
 _PUBLISHED = (
     *_WEIGHTS, "generation_config.json", "tokenizer*", "*.model", "vocab.*", "merges.txt", "special_tokens_map.json",
     "added_tokens.json", "chat_template.jinja", "modeling_*.py", "configuration_*.py", "tokenization_*.py",
-    "recipe.json", "train_results.json", "eval_results.json", "all_results.json", "README.md", "curves.png",
+    ABOUT_FILE, "train_results.json", "eval_results.json", "all_results.json", "README.md", "curves.png",
 )  # fmt: skip
 _RETRY_SECONDS = (1, 2, 4)
 

@@ -1,23 +1,22 @@
 """A planned job, and the trainer that is built from it."""
 
-import copy
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from peft import PeftConfig
+from peft import PeftConfig, PeftModel
+from peft.tuners.lora import LoraLayer
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, get_scheduler, set_seed
 
 from callbacks.perplexity import PerplexityCallback
 from callbacks.samples import ExactMatchCallback, SamplesCallback
-from recipes.config.arguments import ModelArguments
 from recipes.config.settings import Settings
 from recipes.data.corpus import WindowDataset
 from recipes.data.encoders import prompt_and_answer
 from recipes.data.load import Data
 from trainers.adapters import lora_config
 from trainers.errors import Refusal
-from trainers.model import load_model
+from trainers.model import expose_head_bias, load_model
 from trainers.origin import Origin
 
 _SAMPLE_PROMPTS = 3
@@ -43,7 +42,7 @@ class Job:
 
     def trainer_arguments(self) -> dict[str, Any]:
         """What every trainer takes. This is where the weights load."""
-        model = self._load(self.origin, self.settings.model, self.grown_adapter)
+        model = self._load(self.origin, self.grown_adapter)
         train = self.data.train or self.data.eval  # TRL wants train rows even to evaluate
         assert train is not None
         return {
@@ -57,18 +56,21 @@ class Job:
         }
 
     def load_frozen(self, origin: Origin) -> PreTrainedModel:
-        without_adapter = copy.copy(self.settings.model)
-        without_adapter.use_peft = False
-        return self._load(origin, without_adapter).requires_grad_(False)
+        model = self._load(origin).requires_grad_(False).eval()
+        expose_head_bias(model)
+        if not isinstance(model, PeftModel):
+            return model
+        if model.active_peft_config.is_prompt_learning or isinstance(model.get_output_embeddings(), LoraLayer):
+            raise Refusal(f"The adapter {origin.name} can't be a reference as it is. Merge it first: `recipes merge`.")
+        # TRL takes no PeftModel here. The layers inside keep their adapters, and merging would round them.
+        return model.get_base_model()
 
-    def _load(
-        self, origin: Origin, options: ModelArguments, grown_adapter: PeftConfig | None = None
-    ) -> PreTrainedModel:
+    def _load(self, origin: Origin, grown_adapter: PeftConfig | None = None) -> PreTrainedModel:
         settings = self.settings
         set_seed(settings.training.seed)  # for a score head, new embeddings or fresh weights
         return load_model(
             origin,
-            options,
+            settings.model,
             self.tokenizer,
             scores=settings.recipe.scores,
             device=settings.training.device,

@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers import Trainer
 
+from recipes.about import ABOUT_FILE
 from recipes.command import command
 from recipes.config.flags import parse_flags
 from recipes.config.help import short_help
@@ -138,7 +139,7 @@ def _deliver(job: Job, folder: RunFolder, publisher: Publisher | None) -> dict[s
         state.results = sorted({*state.results, merged.name})
         folder.write_state(state)
         origin = find_origin(str(folder.path), None, job.origin.trust_remote_code, job.origin.cache_dir)
-        write_merged(origin, merged, job.settings.model)
+        write_merged(origin, merged, job.settings.model, ABOUT_FILE)
     elif job.settings.run.merge_adapter and merged.name not in state.results:
         notice(f"{merged} was not written by this run, and is left as it is")
     if publisher:

@@ -13,10 +13,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from recipes.command import set_library_log_level
 from recipes.config.settings import Settings
 from recipes.data.load import Data, load_data, make_encoder
-from recipes.run.chaining import continue_adapter
+from recipes.run.chaining import continue_adapter, notice_other_format
 from recipes.run.job import Job
+from trainers.adapters import lora_config
 from trainers.compact.support import known_obstacle, report_obstacle
 from trainers.console import notice
+from trainers.dpo import refuse_unfit_reference
 from trainers.errors import Refusal
 from trainers.memory import available_bytes, estimate_peak_bytes
 from trainers.origin import Origin, find_origin
@@ -49,15 +51,18 @@ def plan_job(settings: Settings) -> Job:
         tokenizer_origin, get("chat_template"), get("eos_token"), get("pad_token")
     )
     reference = find(get("ref_model_name_or_path")) if get("ref_model_name_or_path") else None
-    if reference and not load_tokenizer(reference)[0].get_vocab().items() <= tokenizer.get_vocab().items():
-        raise Refusal(
-            f"The reference {reference.name} has another vocabulary than the model. Choose one with the same."
-        )
+    if reference:
+        refuse_unfit_reference(reference, tokenizer)
     skeleton = origin.skeleton(settings.recipe.scores)
     _fit_to_model(settings, origin, skeleton, tokenizer)
-    grown_adapter = continue_adapter(settings, origin, skeleton, new_token_ids) if origin.adapter else None
+    grown_adapter = None
+    if origin.adapter:
+        grown_adapter = continue_adapter(settings, origin, skeleton, new_token_ids)
+    else:
+        lora_config(settings.model, skeleton, new_token_ids)  # for what it refuses
     data = load_data(settings, make_encoder(settings.recipe.encoder, settings, tokenizer, origin.vocab_size))
     _fit_to_data(settings, data)
+    notice_other_format(settings, origin, data.prompt_format)
     job = Job(settings, origin, reference, tokenizer, new_token_ids, data, grown_adapter)
     if settings.run.compact != "off":
         if obstacle := known_obstacle(skeleton, settings.training):

@@ -6,8 +6,8 @@ from typing import Any
 from transformers import Trainer, TrainerState
 
 from callbacks.guards import DivergenceGuard, StopOnSignal
+from recipes.about import write_about
 from recipes.files import remove, write_json, write_text
-from recipes.run.about import write_about
 from recipes.run.card import write_card
 from recipes.run.checkpoints import CheckpointKeeper, FindBestCheckpoint
 from recipes.run.evaluation import evaluation_at, final_evaluation
@@ -96,8 +96,11 @@ def _add_guards(trainer: Trainer, job: Job, folder: RunFolder, start: Start) -> 
 
 
 def _write_about(job: Job, start: Start, folder: Path) -> None:
-    weights = start.state.identity["reference model" if job.reference else "model"]
-    write_about(folder, job.settings, job.data.report()["train"]["prompt_format"], job.reference or job.origin, weights)
+    reference, entries = job.reference or job.origin, {}
+    if job.settings.recipe.has_reference:
+        weights = start.state.identity["reference model" if job.reference else "model"]
+        entries = {"reference": reference.name, "reference_revision": reference.commit(), "reference_weights": weights}
+    write_about(folder, job.settings, job.data.prompt_format, job.origin, entries)
 
 
 def _loss_sum(trainer: Trainer) -> float:
