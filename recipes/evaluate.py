@@ -9,7 +9,7 @@ from recipes.command import command
 from recipes.config.arguments import DataArguments, setting
 from recipes.config.flags import describe_flags, parse_dataclasses
 from recipes.data.report import describe
-from recipes.files import write_json, write_text
+from recipes.files import write_json, write_text, writing_to
 from recipes.measure.rows import Rows, add_answers, add_reference, figures, read_rows, score_rows
 from recipes.measure.subject import Subject, UseArguments
 from trainers.console import say, table
@@ -53,16 +53,12 @@ Example:
 def _evaluate(options: EvaluateArguments, use: UseArguments, data: DataArguments) -> None:
     if not options.model_name_or_path:
         raise Refusal("Name one or more models with --model_name_or_path.")
-    if not (data.dataset_name or data.eval_dataset_name or data.datasets or data.dataset_mixture):
-        raise Refusal("Name the data with --dataset_name.")
     use.dtype = use.dtype or "float32"  # half precision moves a long answer's log-probability by about a nat
     # All that can be refused, for every model, before any weights load.
     waiting = [_planned(subject, options) for subject in _side_by_side(options.model_name_or_path, use, data)]
     folder = Path(options.output_dir).expanduser()
-    try:
+    with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise Refusal(f"Can't write to {folder}: {error.strerror}. Choose another --output_dir.") from error
     models: dict[str, Any] = {}
     lines = []
     while waiting:  # one at a time, so that each model's memory is free for the next

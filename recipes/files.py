@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +46,15 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing_to(output_dir: Path) -> Iterator[None]:
+    """Around a command's first write, so that an unusable folder is refused before any work."""
+    try:
+        yield
+    except OSError as error:
+        raise Refusal(f"Can't write to {output_dir}: {error.strerror}. Choose another --output_dir.") from error
 
 
 def refuse_unless_replaceable(flag: str, path: str, first_keys: tuple[str, ...]) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from recipes.about import ABOUT_FILE, as_trained
 from recipes.command import command
+from recipes.files import writing_to
 from trainers.errors import Refusal
 from trainers.merging import write_merged
 from trainers.origin import find_origin
@@ -30,10 +31,8 @@ def main(argv: list[str] | None = None) -> None:
         if destination.resolve() == Path.cwd():
             raise Refusal("The merged model is moved into place whole. Name a folder inside the working directory.")
         origin = find_origin(args.run_folder, trust_remote_code=args.trust_remote_code)
-        try:
+        with writing_to(destination):
             destination.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise Refusal(f"Can't write to {destination}: {error.strerror}. Choose another --output_dir.") from error
         write_merged(origin, destination, as_trained(origin), ABOUT_FILE, args.dtype)
 
 

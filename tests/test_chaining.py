@@ -209,3 +209,13 @@ def test_a_hub_reference_is_pinned_to_its_commit(train, cli, hub, data, tmp_path
     assert "preference_accuracy" in cli(
         "evaluate", model_name_or_path=tmp_path / "run", dataset_name=data["dpo"], output_dir=tmp_path
     )
+
+
+def test_a_hub_adapter_starts_dpo_which_reports_exact_match(train, hub, tmp_path):
+    push = {"push_to_hub": True, "hub_model_id": "me/adapter", "hub_token": WRITE_TOKEN, "hub_private_repo": False}
+    train("sft", output_dir=tmp_path / "a", lora_r=4, **push, **LORA)
+    options = {"metrics": "exact_match", "max_new_tokens": 2, "lora_r": 8, **LORA}
+    train("dpo", model_name_or_path="me/adapter", **options)
+    train("dpo", model_name_or_path=tmp_path / "a", output_dir=tmp_path / "local", **options)
+    tiny.assert_same_weights(tmp_path / "run", tmp_path / "local")
+    assert len(tiny.logged(tmp_path / "run", "eval_exact_match")) == 2

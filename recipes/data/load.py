@@ -31,6 +31,11 @@ class Split:
     for_trainer: Any = None
     prompt_keys: np.ndarray = field(default_factory=lambda: np.array([], np.uint64))
 
+    @property
+    def counts(self) -> Tally:
+        """A stream's grow as it is read."""
+        return self.rows.latest.tally if isinstance(self.rows, RowStream) else self.tally
+
     def records(self, at_most: int | None = None) -> Iterator[Record]:
         if isinstance(self.rows, RowStream):
             return islice(self.rows.in_file_order(), at_most)
@@ -51,17 +56,19 @@ class Data:
 
     @property
     def prompt_format(self) -> str:
-        return self.report()["train" if self.train else "eval"]["prompt_format"]
+        split = self.train or self.eval
+        assert split is not None
+        return split.counts.prompt_format
 
     def report(self) -> dict[str, Any]:
         report: dict[str, Any] = {"format_version": FORMAT_VERSION}
         for name, split in (("train", self.train), ("eval", self.eval)):
             if split is None:
                 continue
-            tally = split.tally
+            tally = split.counts
             extras: dict[str, Any] = {}
             if isinstance(split.rows, RowStream):
-                tally, extras = split.rows.latest.tally, {"partial": split.rows.latest.pass_number == 0}
+                extras = {"partial": split.rows.latest.pass_number == 0}
             elif isinstance(split.rows, WindowDataset):
                 extras = {
                     "partial": tally.read < len(split.rows),

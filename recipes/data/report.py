@@ -32,6 +32,11 @@ class Tally:
     notes: set[str] = field(default_factory=set)
     first_bad_row: str = ""
 
+    @property
+    def prompt_format(self) -> str:
+        """That of most rows."""
+        return max(self.prompt_formats, key=self.prompt_formats.__getitem__, default="plain")
+
     def keep(self, place: str, shape: str, outcome: Encoded, prompt_format: str = "plain") -> None:
         self.read += 1
         self.kept += 1
@@ -86,7 +91,7 @@ class Tally:
             "rows_kept": self.kept,
             "examples": self.examples,
             "shapes": dict(self.shapes),
-            "prompt_format": max(self.prompt_formats, key=self.prompt_formats.__getitem__, default="plain"),
+            "prompt_format": self.prompt_format,
             "cut": self.cut,
             "dropped": self.dropped,
             "length_percentiles": {

@@ -158,7 +158,7 @@ def select(
     split = args.dataset_eval_split
     if args.eval_dataset_name and set(collections[0].splits) == {"train"} and split in EVAL_SPLITS:
         split = "train"  # a file is its own only split
-    if split is None and (args.eval_dataset_name or (finds_eval_split and not parts)):
+    if split is None and (args.eval_dataset_name or (finds_eval_split and sources and not parts)):
         usable = [name for name in EVAL_SPLITS if args.eval_dataset_name or name not in args.dataset_train_split]
         split = next(
             (name for name in usable if name in collections[0].splits), "train" if args.eval_dataset_name else None

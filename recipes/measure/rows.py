@@ -20,6 +20,7 @@ from recipes.data.rows import Example, Record
 from recipes.data.selection import Selection, select
 from recipes.measure.intervals import Estimate, ratio, share
 from recipes.measure.subject import Subject
+from trainers.errors import Refusal
 from trainers.generation import generate_answers, is_exact_match
 
 Result = dict[str, Any]
@@ -44,8 +45,8 @@ def read_rows(subject: Subject) -> Rows:
         trained_as = subject.about.get("prompt_format") if args.chat_template == "auto" else None
         choice = {"chat": "tokenizer", "question": "messages"}.get(trained_as or "")
         train, held = select(args, subject.recogniser(pairs, choice), subject.use.seed, args.cache_dir, True)
-        chosen = held or train
-        assert chosen is not None
+        if not (chosen := held or train):
+            raise Refusal("Name the data with --dataset_name.")
         limit = min(filter(None, (args.max_eval_samples, chosen.limit, 50 * args.sanity_check)), default=None)
         return dataclasses.replace(chosen, limit=limit)
 

@@ -13,7 +13,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from callbacks.samples import SAMPLES_FILE
-from recipes.files import FORMAT_VERSION, read_versioned, remove, sync_tree, write_json
+from recipes.files import FORMAT_VERSION, read_versioned, remove, sync_tree, write_json, writing_to
 from trainers.dpo import REFERENCE_FOLDER
 from trainers.errors import Refusal, RunFailure
 from trainers.processes import on_main_process
@@ -47,15 +47,14 @@ class RunFolder:
         is_new = not self.path.exists()
 
         def claim() -> None:
-            try:
+            with writing_to(self.path):
                 self.path.mkdir(parents=True, exist_ok=True)
-                lock.acquire(timeout=0)
-            except Timeout:
-                raise Refusal(
-                    f"Another job is using {self.path}. Wait for it, or choose another --output_dir."
-                ) from None
-            except OSError as error:
-                raise Refusal(f"Can't write to {self.path}: {error.strerror}. Choose another --output_dir.") from error
+                try:
+                    lock.acquire(timeout=0)
+                except Timeout:
+                    raise Refusal(
+                        f"Another job is using {self.path}. Wait for it, or choose another --output_dir."
+                    ) from None
 
         on_main_process(claim)
         try:
