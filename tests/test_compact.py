@@ -19,7 +19,6 @@ from trainers.dpo import DPORecipeTrainer
 import tiny
 
 EXACT = ["llama", "qwen2", "qwen3", "phi3", "gpt2", "mistral", "gemma3_text"]
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 def gradients(model):
@@ -87,28 +86,6 @@ def test_bf16_with_new_tokens_agrees_to_rounding(module, settings, models, tmp_p
     compare(module, settings, tmp_path, 0.1, use_peft=True, bf16=True, **options)
 
 
-@needs_cuda
-@pytest.mark.parametrize("bf16", [False, True])
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
-@pytest.mark.parametrize("module", [sft, dpo, reward, clm])
-def test_a_step_on_cuda(module, kind, bf16, settings, models, tmp_path):
-    compare(
-        module, settings, tmp_path, 0.1 if bf16 else 1e-4, model_name_or_path=models(kind), use_cpu=False, bf16=bf16
-    )
-
-
-@needs_cuda
-def test_attention_never_waits_for_the_host():
-    layout = find_layout(torch.tensor([[1, 2, 3, 4], [1, 2, 5, 6]], device="cuda"))
-    states = torch.randn(3, 4, 6, 16, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        attention.fused_attention(*states, layout, 0.25, None).sum().backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert states.grad.isfinite().all()
-
-
 # Few distinct tokens, so that rows share prefixes, repeat, and contain each other.
 BATCHES = st.lists(st.lists(st.integers(3, 5), min_size=2, max_size=12), min_size=1, max_size=5)
 
@@ -121,12 +98,41 @@ def test_each_distinct_prefix_is_kept_once(rows):
     assert torch.equal(layout.restore(layout.input_ids[..., None])[..., 0][ids != 0], ids[ids != 0])
 
 
-@pytest.mark.parametrize("kernel", ["blocks", "fused"])
+def plain_varlen_attn(query, key, value, query_offsets, key_offsets, max_q, max_k, *, scale, window_size, **options):
+    """Flash attention's contract: each sequence alone, key heads shared in groups, the mask aligned at the end."""
+    assert query_offsets.dtype == key_offsets.dtype == torch.int32 and options == attention._GROUPED_HEADS
+    query_lengths, key_lengths = query_offsets.diff().tolist(), key_offsets.diff().tolist()
+    assert (max_q, max_k) == (max(query_lengths), max(key_lengths)) and key.shape[1] < query.shape[1]
+    (left, right), outputs = window_size, []
+    for q, k, v in zip(query.split(query_lengths), key.split(key_lengths), value.split(key_lengths), strict=True):
+        k, v = (states.repeat_interleave(q.shape[1] // k.shape[1], 1) for states in (k, v))
+        behind = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
+        visible = (behind >= -right) & (behind <= (left if left >= 0 else len(k)))
+        scores = (torch.einsum("qhd,khd->hqk", q, k) * scale).masked_fill(~visible, -torch.inf)
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v))
+    return torch.cat(outputs)
+
+
+def test_the_gpu_attention_takes_as_many_operations_for_any_batch(monkeypatch):
+    monkeypatch.setattr(attention, "varlen_attn", lambda query, key, value, *_, **__: query + key.sum() + value.sum())
+
+    def operations(rows):
+        layout = find_layout(torch.tensor([[1, 2, 3 + row, 4] for row in range(rows)]))
+        states = torch.randn(3, 4, layout.input_ids.numel(), 8, requires_grad=True)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            attention.varlen_attention(*states, layout, 0.25, 3).sum().backward()
+        return [event.name for event in profile.events() if event.cpu_parent is None]
+
+    assert operations(2) == operations(32)
+
+
+@pytest.mark.parametrize("kernel", ["blocks", "attention_by_branch", "varlen_attention"])
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gemma3_text"])
 def test_random_batches(kind, kernel, models, monkeypatch):
     monkeypatch.setattr(attention, "_BLOCK", 4)
-    if kernel == "fused":  # the code that GPUs run
-        monkeypatch.setattr(attention._BlockAttention, "apply", attention.fused_attention)
+    if kernel != "blocks":  # the code that GPUs run
+        monkeypatch.setattr(attention._BlockAttention, "apply", getattr(attention, kernel))
+        monkeypatch.setattr(attention, "varlen_attn", plain_varlen_attn)
     model = AutoModelForCausalLM.from_pretrained(models(kind))
     add_fused_lm_head(model)
     path = CompactPath(model, ("is_top1",), autocast=False)

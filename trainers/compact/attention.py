@@ -1,17 +1,21 @@
 """Causal attention over a flat row: each branch's queries see the keys on its own path, and no others."""
 
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
 from trainers.compact.layout import Branch, Layout
 
 IMPLEMENTATION = "recipes_compact"
 _BLOCK = 128
+# torch 2.11 takes grouped key heads as they are. Later releases want to be told.
+_GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 class Unsupported(Exception):
@@ -44,15 +48,47 @@ def compact_attention(
     window = kwargs.get("sliding_window")
     if device == "cpu" and not dropout:
         output = _BlockAttention.apply(query, key, value, compact_layout, scale, window)
+    elif has_varlen_kernel(query.device, dtype) and not dropout and query.shape[-1] == value.shape[-1] <= 256:
+        output = varlen_attention(query, key, value, compact_layout, scale, window)
     else:
-        output = fused_attention(query, key, value, compact_layout, scale, window, dropout)
+        output = attention_by_branch(query, key, value, compact_layout, scale, window, dropout)
     return output[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, compact_attention)
 
 
-def fused_attention(
+def has_varlen_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """PyTorch's flash kernel needs half precision, and an Ampere GPU or a newer one."""
+    return device.type == "cuda" and dtype.itemsize == 2 and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def varlen_attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout, scale: float, window: int | None
+) -> torch.Tensor:
+    """One kernel call for the whole batch. Takes heads x tokens x width, gives tokens x heads x width.
+
+    A branch's queries are the last tokens of its path, which is where the kernel aligns its causal mask.
+    """
+    query, key, value = (states.transpose(0, 1) for states in (query, key, value))
+    if len(layout.paths) > len(key):  # some tokens are shared, and so lie on several paths
+        key, value = key.index_select(0, layout.paths), value.index_select(0, layout.paths)
+    output: Any = varlen_attn(
+        query,
+        key,
+        value,
+        layout.branch_offsets,
+        layout.path_offsets,
+        max(branch.length for branch in layout.branches),
+        max(layout.path_lengths),
+        scale=scale,
+        window_size=(window - 1 if window else -1, 0),
+        **_GROUPED_HEADS,
+    )
+    return output
+
+
+def attention_by_branch(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -61,7 +97,7 @@ def fused_attention(
     window: int | None,
     dropout: float = 0.0,
 ) -> torch.Tensor:
-    """One call of PyTorch's fused kernels a branch. Takes heads x tokens x width, gives tokens x heads x width."""
+    """The same with one call of SDPA a branch, for any device, precision and dropout."""
     paths, group = layout.paths.to(key.device), len(query) // len(key)
     keys, values = (
         states.index_select(1, paths).repeat_interleave(group, 0)[None].split(layout.path_lengths, 2)

@@ -46,6 +46,9 @@ class Layout:
         # For each branch in turn, the flat index of every token that it sees.
         self.paths = on_device(np.concatenate(paths))
         self.path_lengths = [len(path) for path in paths]
+        # Where each branch starts in the flat row, and each path in `paths`, as flash attention takes them.
+        self.branch_offsets = on_device(np.array([*(branch.start for branch in self.branches), size], np.int32))
+        self.path_offsets = on_device(np.cumsum([0, *self.path_lengths], dtype=np.int32))
         self._flat_index = on_device(flat_index)
         self._batch_shape = input_ids.shape
 
