@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 from recipes.__main__ import main as command
 
-import tiny
+from support import tiny
 
 VARIANTS = {"full": {}, "LoRA": {"use_peft": True, "lora_dropout": 0.1}, "streaming": {"streaming": True}}
 

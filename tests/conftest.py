@@ -1,7 +1,7 @@
 import os
 import tempfile
 
-from stand_in_hub import Hub
+from support.stand_in_hub import Hub
 
 # Before the libraries are imported: they read these once. Nothing in the tests can then reach another host.
 _HUB = Hub()
@@ -22,7 +22,7 @@ import pytest  # noqa: E402
 
 from recipes.__main__ import main  # noqa: E402
 
-import tiny  # noqa: E402
+from support import tiny  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")

@@ -16,7 +16,7 @@ from recipes.config.spellings import SPELLINGS
 from recipes.launch import launch_files
 from recipes.run import run
 
-import tiny
+from support import tiny
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}

@@ -11,9 +11,9 @@ from transformers import AutoModelForCausalLM
 
 from recipes import sft
 
-import tiny
-from stand_in_hub import WRITE_TOKEN
-from test_recipes import load, reward_margins
+from support import tiny
+from support.stand_in_hub import WRITE_TOKEN
+from support.stock import load, reward_margins
 
 IDS = torch.tensor([[5, 40, 300, 7, 90]])
 LORA = {"use_peft": True, "learning_rate": 1e-2}

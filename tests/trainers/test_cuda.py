@@ -8,9 +8,9 @@ from recipes import clm, dpo, reward, sft
 from trainers.compact import attention
 from trainers.compact.layout import find_layout
 
-import tiny
-from processes import spawn
-from test_compact import assert_close, compare
+from support import tiny
+from support.gradients import assert_close, compare
+from support.processes import spawn
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 ON_GPU = {"use_cpu": None, "bf16": None}

@@ -16,7 +16,7 @@ import transformers
 
 from recipes.__main__ import main
 
-import tiny
+from support import tiny
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(

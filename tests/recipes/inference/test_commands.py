@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 from recipes.measure.intervals import ratio, share
 from trainers.generation import is_exact_match
 
-import tiny
-from test_recipes import load
+from support import tiny
+from support.stock import load
 
 IDS = torch.tensor([[5, 40, 300, 7, 90]])
 

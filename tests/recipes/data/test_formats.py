@@ -14,8 +14,8 @@ from recipes import clm, dpo, reward, sft
 from recipes.data.encoders import AnswerEncoder
 from recipes.data.rows import Example
 
-import tiny
-from tiny import turn
+from support import tiny
+from support.tiny import turn
 
 MADE = tiny.tokenizer()
 END_TOKENS = {

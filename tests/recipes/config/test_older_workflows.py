@@ -10,8 +10,8 @@ from recipes import clm, reward
 from recipes.data.corpus import WindowDataset
 from recipes.run import run
 
-import tiny
-from processes import spawn
+from support import tiny
+from support.processes import spawn
 
 
 def test_sft_yaml_with_model_path_and_dataset_path(cli, models, data, tmp_path):

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 import trainers
 
-import tiny
+from support import tiny
 
 MADE = tiny.tokenizer()
 

@@ -13,9 +13,9 @@ from trl import ModelConfig
 from recipes import clm, dpo, reward, sft
 from recipes.config.settings import resolve
 
-import tiny
+from support import tiny
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[3]
 
 
 @pytest.mark.parametrize(

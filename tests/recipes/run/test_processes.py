@@ -8,9 +8,9 @@ import pytest
 
 from recipes.launch import launch_files
 
-import tiny
-from processes import free_port, spawn
-from stand_in_hub import WRITE_TOKEN
+from support import tiny
+from support.processes import free_port, spawn
+from support.stand_in_hub import WRITE_TOKEN
 
 # Adam would blow rounding up; 22 rows in steps of 4 leave the second process none in an epoch's last step.
 EXACT = {"optim": "sgd", "learning_rate": 0.05, "max_steps": 7}

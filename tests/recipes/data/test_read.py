@@ -19,7 +19,7 @@ from recipes.data.readers import read_file
 from recipes.data.rows import BadRow
 from recipes.data.text import MAX_ROW_CHARACTERS
 
-import tiny
+from support import tiny
 
 ROWS = [
     {"prompt": "007", "completion": "1.10"},

@@ -10,9 +10,9 @@ from filelock import FileLock
 from recipes import sft
 from trainers.base import RecipeTrainer
 
-import tiny
-from processes import spawn
-from test_recipes import stock_trainer
+from support import tiny
+from support.processes import spawn
+from support.stock import stock_trainer
 
 KILL = [signal.SIGKILL]
 LONG = {"max_steps": 9, "save_steps": 2}  # into a second epoch

@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from recipes.run import hub as publishing
 
-import tiny
-from processes import spawn
-from stand_in_hub import READ_TOKEN, WRITE_TOKEN
+from support import tiny
+from support.processes import spawn
+from support.stand_in_hub import READ_TOKEN, WRITE_TOKEN
 
 PUSH = {"push_to_hub": True, "hub_model_id": "me/model", "hub_token": WRITE_TOKEN}
 

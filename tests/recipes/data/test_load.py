@@ -10,7 +10,7 @@ from recipes import sft
 from recipes.data import prepare
 from recipes.data.encoders import Encoder
 
-import tiny
+from support import tiny
 
 MADE = tiny.tokenizer()
 

@@ -1,0 +1,135 @@
+"""What a release stored still opens, and what was written against it still runs. `record.py` made the archives."""
+
+import importlib
+import inspect
+import runpy
+import shutil
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import tiny
+from support.flags import flags_of
+from support.stock import load
+
+HERE = Path(__file__).parent
+RECIPES = ("sft", "dpo", "reward", "clm")
+RUNS = [f"{recipe}-{variant}" for recipe in RECIPES for variant in ("full", "lora", "streamed")]
+ROUNDING = 2e-5  # the runs were recorded on another CPU; a step moves a weight by up to 1e-2
+SIGNATURES = {
+    **{f"recipes.{recipe}.build": "settings overrides" for recipe in RECIPES},
+    "recipes.run.run": "recipe settings overrides",
+    "recipes.run.lifecycle.run_command": "recipe argv",
+    "callbacks.PerplexityCallback": "",
+    "callbacks.SamplesCallback": "prompts max_new_tokens",
+    "callbacks.StopOnSignal": "",
+    "callbacks.DivergenceGuard": "loss_sum",
+    "trainers.compute_entropy": "logits",
+    "trainers.get_response_log_probs": "model input_ids labels return_token_entropy",
+    "trainers.masked_normalize": "tensor mask dim normalize_constant",
+    "trainers.tokenize_prompt_and_output": "prompts outputs tokenizer",
+    "trainers.sft_microbatch_train_step": (
+        "policy_log_probs response_mask gradient_accumulation_steps normalize_constant"
+    ),
+}
+
+
+@pytest.fixture(scope="session")
+def unpacked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("version1")
+    with tarfile.open(HERE / "version1.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.fixture
+def stored(unpacked, hub, tmp_path, monkeypatch):
+    """Work in a copy of what the release wrote. Gives each run's flags."""
+    monkeypatch.chdir(shutil.copytree(unpacked, tmp_path / "stored"))
+    hub.repos["me/base"] = {"main": {path.name: path.read_bytes() for path in sorted(Path("base").iterdir())}}
+    return tiny.read_json("index.json")["runs"]
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_stopped_run_resumes_to_the_releases_weights(name, stored, cli):
+    printed = cli(name.partition("-")[0], *stored[name], output_dir=f"stopped/{name}")
+    assert f"Resuming from stopped/{name}/checkpoint-3" in printed
+    tiny.assert_same_weights(f"stopped/{name}", f"finished/{name}", ROUNDING)
+    resumed, whole = (tiny.read_json(state, name, "all_results.json") for state in ("stopped", "finished"))
+    names = [key for key in whole if not key.endswith(("runtime", "second", "flos", "num_tokens", "preparation_time"))]
+    assert {key: resumed[key] for key in names} == pytest.approx({key: whole[key] for key in names}, rel=1e-3, abs=1e-5)
+    for file in ("recipe.json", "data_report.json"):
+        assert tiny.read_json("stopped", name, file) == tiny.read_json("finished", name, file)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_run_yaml_finds_the_run_finished_repeats_it_and_lengthens_it(name, stored, cli):
+    recipe, config = name.partition("-")[0], f"finished/{name}/run.yaml"
+    assert "nothing to train" in cli(recipe, config=config)
+    cli(recipe, config=config, output_dir="again")
+    tiny.assert_same_weights("again", f"finished/{name}", ROUNDING)
+    # Whatever told two runs apart then still does.
+    then, now = (tiny.read_json(folder, "run_state.json")["identity"] for folder in (f"finished/{name}", "again"))
+    assert {key: now.get(key) for key in then} == then
+    assert "checkpoint-8" in cli(recipe, config=config, max_steps=9)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_finished_run_evaluates_as_it_did(name, stored, cli):
+    data = f"data/{name.partition('-')[0]}"
+    cli("evaluate", model_name_or_path=f"finished/{name}", dataset_name=data, max_length=48, output_dir="now")
+    then, now = (
+        tiny.read_json(folder, "evaluation.json")["models"][f"finished/{name}"]["metrics"]
+        for folder in (f"evaluated/{name}", "now")
+    )
+    for metric, estimate in then.items():
+        assert now[metric] == pytest.approx(estimate, rel=1e-4)
+    rows_then, rows_now = (tiny.read_rows(f"{folder}/evaluation_rows.jsonl") for folder in (f"evaluated/{name}", "now"))
+    for row_then, row_now in zip(rows_then, rows_now, strict=True):
+        for key, value in row_then.items():
+            assert row_now[key] == (pytest.approx(value, rel=1e-4, abs=1e-4) if isinstance(value, float) else value)
+
+
+@pytest.mark.parametrize("folder", ["finished/{}-lora", "stopped/{}-lora/checkpoint-3"])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_an_adapter_merges(recipe, folder, stored, cli):
+    adapter, ids = Path(folder.format(recipe)), torch.tensor([[5, 40, 300, 7]])
+    cli("merge", "--output", "merged", "--trust_remote_code", adapter)  # in any order, and abbreviated
+    torch.testing.assert_close(load(recipe, Path("merged"))(ids).logits, load(recipe, adapter)(ids).logits)
+
+
+def test_every_flag_is_still_accepted(unpacked):
+    for command, flags in tiny.read_json(unpacked, "index.json")["flags"].items():
+        assert set(flags) - flags_of(command) == set(), command
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_public_functions_keep_their_parameters(name):
+    module, _, attribute = name.rpartition(".")
+    parameters = list(inspect.signature(getattr(importlib.import_module(module), attribute)).parameters.values())
+    released = SIGNATURES[name].split()
+    assert [parameter.name for parameter in parameters[: len(released)]] == released
+    assert all(parameter.default is not parameter.empty for parameter in parameters[len(released) :])
+
+
+def test_the_errors_keep_their_kinds():
+    from trainers import Refusal, RunFailure
+
+    assert issubclass(Refusal, ValueError) and issubclass(RunFailure, RuntimeError)
+
+
+def test_the_example_recipe_runs_as_a_script(settings, tmp_path, monkeypatch, capsys):
+    def run_script(**options):
+        monkeypatch.setattr(sys, "argv", ["curious.py", *tiny.flags(settings("sft", **options))])
+        runpy.run_path(str(HERE / "curious.py"), run_name="__main__")
+        return tiny.read_json(options["output_dir"], "eval_results.json")["eval_entropy"]
+
+    plain = run_script(entropy_bonus=0, compact="off", output_dir=tmp_path / "plain")
+    assert run_script(entropy_bonus=5, output_dir=tmp_path / "curious") > plain
+    assert "python curious.py" in (tmp_path / "curious/README.md").read_text()
+    with pytest.raises(SystemExit):  # it has sft's checks too
+        run_script(packing=True, packing_strategy="wrapped", output_dir=tmp_path / "refused")
+    assert "attend to each other" in capsys.readouterr().err
