@@ -20,7 +20,7 @@ from recipes import sft
 from recipes.command import set_library_log_level
 from recipes.config.settings import resolve
 from recipes.data.load import load_data, make_encoder
-from trainers.console import table
+from trainers.runtime.console import table
 
 from speed import peak_resident_bytes
 

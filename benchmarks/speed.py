@@ -28,7 +28,7 @@ from trl.trainer.utils import pad
 from recipes.command import set_library_log_level
 from recipes.run import run
 from trainers.compact.layout import find_layout
-from trainers.console import table
+from trainers.runtime.console import table
 
 CONTENDERS = ("ours", "TRL default", "TRL tuned")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from trainers.errors import RunFailure
-from trainers.processes import on_any_process, summed
+from trainers.runtime.errors import RunFailure
+from trainers.runtime.processes import on_any_process, summed
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from trainers.console import say
+from trainers.runtime.console import say
 
 
 class MetricCallback(TrainerCallback):

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from callbacks.metric import MetricCallback
-from trainers.processes import random_state_kept, summed, without_repeats
+from trainers.runtime.processes import random_state_kept, summed, without_repeats
 from trainers.tokens import label_log_probs
 
 

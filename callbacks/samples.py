@@ -10,9 +10,9 @@ import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from callbacks.metric import MetricCallback, tensorboard_writer
-from trainers.console import say
 from trainers.generation import generate_answers, is_exact_match
-from trainers.processes import summed
+from trainers.runtime.console import say
+from trainers.runtime.processes import summed
 
 SAMPLES_FILE = "samples.jsonl"
 

@@ -16,8 +16,8 @@ import torch
 import transformers
 
 from callbacks.guards import STOP_SIGNALS
-from trainers.console import is_main_process, printable
-from trainers.errors import Refusal, RunFailure
+from trainers.runtime.console import is_main_process, printable
+from trainers.runtime.errors import Refusal, RunFailure
 
 
 def set_library_log_level(level: int) -> None:

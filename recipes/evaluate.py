@@ -10,10 +10,10 @@ from recipes.config.arguments import DataArguments, setting
 from recipes.config.flags import describe_flags, parse_dataclasses
 from recipes.data.report import describe
 from recipes.files import write_json, write_text, writing_to
-from recipes.measure.rows import Rows, add_answers, add_reference, figures, read_rows, score_rows
-from recipes.measure.subject import Subject, UseArguments
-from trainers.console import say, table
-from trainers.errors import Refusal
+from recipes.inference.measure import Rows, add_answers, add_reference, figures, read_rows, score_rows
+from recipes.inference.saved_model import SavedModel, UseArguments
+from trainers.runtime.console import say, table
+from trainers.runtime.errors import Refusal
 
 FORMAT_VERSION = 1
 
@@ -74,15 +74,15 @@ def _evaluate(options: EvaluateArguments, use: UseArguments, data: DataArguments
     say(f"\n{_table(models)}\n\nIn brackets, 95% intervals over prompts. Computed in {use.dtype}. Saved to {folder}")
 
 
-def _side_by_side(names: list[str], use: UseArguments, data: DataArguments) -> list[Subject]:
-    subjects = [Subject(name, use, data) for name in dict.fromkeys(names)]
+def _side_by_side(names: list[str], use: UseArguments, data: DataArguments) -> list[SavedModel]:
+    subjects = [SavedModel(name, use, data) for name in dict.fromkeys(names)]
     longest = max(subject.max_length for subject in subjects)
     for subject in subjects:  # so that no model's rows are cut sooner than another's
         subject.max_length = min(longest, subject.positions)
     return subjects
 
 
-def _planned(subject: Subject, options: EvaluateArguments) -> tuple[Subject, Subject | None, Rows]:
+def _planned(subject: SavedModel, options: EvaluateArguments) -> tuple[SavedModel, SavedModel | None, Rows]:
     rows = read_rows(subject)
     say(f"{subject.name}\n" + describe({"eval": {"source": rows.source, **rows.tally.summary()}}))
     if options.metrics and (subject.origin.is_reward_model or rows.is_documents):
@@ -93,7 +93,7 @@ def _planned(subject: Subject, options: EvaluateArguments) -> tuple[Subject, Sub
     return subject, subject.reference(options.ref_model_name_or_path) if compares else None, rows
 
 
-def _measured(subject: Subject, reference: Subject | None, rows: Rows, wants_answers: bool) -> tuple[str, Rows]:
+def _measured(subject: SavedModel, reference: SavedModel | None, rows: Rows, wants_answers: bool) -> tuple[str, Rows]:
     score_rows(subject, rows)
     if wants_answers:
         add_answers(subject, rows)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trainers.errors import Refusal
+from trainers.runtime.errors import Refusal
 
 FORMAT_VERSION = 1  # of the JSON files that a run is resumed or opened from
 

@@ -12,13 +12,13 @@ from recipes.config.arguments import DataArguments, setting
 from recipes.config.flags import describe_flags, parse_dataclasses
 from recipes.config.values import instantiate
 from recipes.data.encoders import AnswerEncoder, ScoredPairEncoder
+from recipes.data.read.sources import Source, find_collection
 from recipes.data.rows import BadRow, Dropped, Encoded, Example, Row
-from recipes.data.sources import Source, find_collection
 from recipes.files import refuse_unless_replaceable, write_text
-from recipes.measure.subject import Subject, UseArguments
-from trainers.console import say
-from trainers.errors import Refusal
+from recipes.inference.saved_model import SavedModel, UseArguments
 from trainers.generation import generate_answers
+from trainers.runtime.console import say
+from trainers.runtime.errors import Refusal
 
 
 @dataclass
@@ -53,7 +53,7 @@ Example:
 def _generate(options: GenerateArguments, use: UseArguments) -> None:
     if not options.model_name_or_path or bool(options.prompt) == bool(options.dataset_name):
         raise Refusal("Give --model_name_or_path, and either --prompt or --dataset_name.")
-    subject = Subject(options.model_name_or_path, use, instantiate(DataArguments, vars(options)))
+    subject = SavedModel(options.model_name_or_path, use, instantiate(DataArguments, vars(options)))
     scores = subject.origin.is_reward_model
     if options.prompt and (scores != bool(options.answer) or (scores and len(options.prompt) > 1)):
         raise Refusal("A reward model takes one --prompt and one or more --answer; a language model only --prompt.")
@@ -75,7 +75,7 @@ def _generate(options: GenerateArguments, use: UseArguments) -> None:
             say(result["answer"] if len(results) == 1 else f"> {_gist(result['prompt'])}\n{result['answer']}\n")
 
 
-def _examples(subject: Subject, options: GenerateArguments) -> Iterator[tuple[str, Example]]:
+def _examples(subject: SavedModel, options: GenerateArguments) -> Iterator[tuple[str, Example]]:
     scores = subject.origin.is_reward_model
     trained_as = subject.about.get("prompt_format", "chat" if subject.tokenizer.chat_template else "plain")
     choice = options.chat_template
@@ -105,7 +105,7 @@ def _examples(subject: Subject, options: GenerateArguments) -> Iterator[tuple[st
         yield place, example
 
 
-def _answers(subject: Subject, examples: list[tuple[str, Example]], temperature: float) -> Iterator[dict[str, Any]]:
+def _answers(subject: SavedModel, examples: list[tuple[str, Example]], temperature: float) -> Iterator[dict[str, Any]]:
     encoder, prompts = subject.encoder(AnswerEncoder), []
     for place, example in examples:
         try:
@@ -123,7 +123,7 @@ def _answers(subject: Subject, examples: list[tuple[str, Example]], temperature:
         yield {"row": place, "prompt": example.prompt, "answer": answer}
 
 
-def _scores(subject: Subject, examples: list[tuple[str, Example]]) -> Iterator[dict[str, Any]]:
+def _scores(subject: SavedModel, examples: list[tuple[str, Example]]) -> Iterator[dict[str, Any]]:
     outcomes = subject.encoder(ScoredPairEncoder).encode([example for _, example in examples], set())
     rows, results = [], []
     for (place, example), outcome in zip(examples, outcomes, strict=True):

@@ -3,12 +3,12 @@
 import argparse
 from pathlib import Path
 
-from recipes.about import ABOUT_FILE, as_trained
 from recipes.command import command
 from recipes.files import writing_to
-from trainers.errors import Refusal
-from trainers.merging import write_merged
-from trainers.origin import find_origin
+from recipes.inference.record import ABOUT_FILE, as_trained
+from trainers.models.merging import write_merged
+from trainers.models.source import find_model
+from trainers.runtime.errors import Refusal
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -30,7 +30,7 @@ def main(argv: list[str] | None = None) -> None:
             raise Refusal(f"{destination} is not an empty folder. Choose another --output_dir.")
         if destination.resolve() == Path.cwd():
             raise Refusal("The merged model is moved into place whole. Name a folder inside the working directory.")
-        origin = find_origin(args.run_folder, trust_remote_code=args.trust_remote_code)
+        origin = find_model(args.run_folder, trust_remote_code=args.trust_remote_code)
         with writing_to(destination):
             destination.parent.mkdir(parents=True, exist_ok=True)
         write_merged(origin, destination, as_trained(origin), ABOUT_FILE, args.dtype)

@@ -5,7 +5,7 @@ import argparse
 from recipes.command import command
 from recipes.run.folder import RunFolder
 from recipes.run.hub import Publisher, push_result
-from trainers.errors import Refusal
+from trainers.runtime.errors import Refusal
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,6 +1,6 @@
 """Models, tokenizers and trainers under the recipes. Only the names below are public."""
 
-from trainers.errors import Refusal, RunFailure
+from trainers.runtime.errors import Refusal, RunFailure
 from trainers.tokens import (
     compute_entropy,
     get_response_log_probs,

@@ -11,10 +11,10 @@ from torch.utils.data import DataLoader
 from transformers import Trainer
 
 from trainers.compact.path import CompactPath
-from trainers.compact.support import known_obstacle, observed_obstacle, report_obstacle
-from trainers.memory import keep_freed_memory
-from trainers.model import expose_head_bias
-from trainers.processes import random_state_kept, real_rows, summed, without_repeats
+from trainers.compact.support import mismatch_reason, report_unsupported, unsupported_in_training
+from trainers.models.loading import expose_head_bias
+from trainers.runtime.memory import keep_freed_memory
+from trainers.runtime.processes import random_state_kept, real_rows, summed, without_repeats
 
 Batch = dict[str, Any]
 
@@ -65,15 +65,15 @@ class RecipeTrainer(Trainer):
             return
         self._compact_is_decided = True
         self.args.parallelism_config = self.accelerator.parallelism_config
-        obstacle = known_obstacle(self.model, self.args)
-        if obstacle is None:
+        reason = unsupported_in_training(self.model, self.args)
+        if reason is None:
             autocast = bool(self.accelerator.native_amp)
             self.compact = CompactPath(self.model, self.head_statistics, autocast)
             with self.accelerator.autocast():
-                obstacle = observed_obstacle(self.compact, model, autocast)
-        if obstacle is not None:
+                reason = mismatch_reason(self.compact, model, autocast)
+        if reason is not None:
             self.compact = None
-            report_obstacle(obstacle, self._compact_mode)
+            report_unsupported(reason, self._compact_mode)
         elif self.args.device.type == "cpu":
             keep_freed_memory()
 

@@ -19,18 +19,18 @@ from transformers import PreTrainedTokenizerBase
 from trl import DPOConfig, DPOTrainer
 
 from trainers.base import Batch
-from trainers.errors import Refusal, RunFailure
-from trainers.origin import Origin
+from trainers.models.source import ModelSource
+from trainers.models.tokenizer import load_tokenizer
 from trainers.pairs import PairTrainer
-from trainers.processes import on_any_process, random_state_kept
-from trainers.tokenizer import load_tokenizer
+from trainers.runtime.errors import Refusal, RunFailure
+from trainers.runtime.processes import on_any_process, random_state_kept
 
 REFERENCE_FOLDER = "reference_log_probs"
 _FORMAT_VERSION = 1
 _SAVE_EVERY = 200  # batches
 
 
-def refuse_unfit_reference(reference: Origin, tokenizer: PreTrainedTokenizerBase) -> None:
+def refuse_unfit_reference(reference: ModelSource, tokenizer: PreTrainedTokenizerBase) -> None:
     if reference.is_reward_model:
         raise Refusal(f"The reference {reference.name} is a reward model. Choose a language model.")
     if not load_tokenizer(reference)[0].get_vocab().items() <= tokenizer.get_vocab().items():

@@ -9,9 +9,9 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl.trainer.utils import pad
 
-from trainers.console import is_main_process
-from trainers.processes import random_state_kept
-from trainers.tokenizer import end_token_ids
+from trainers.models.tokenizer import end_token_ids
+from trainers.runtime.console import is_main_process
+from trainers.runtime.processes import random_state_kept
 
 _NUMBER = re.compile(r"([-$]*\d(?:[\d,/]|\.\d)*)(?:[.%]| [^\d=+*/^\\-]*)?")  # with a full stop, or with its unit
 _HEADING = re.compile(r"(\d+\. +\S|[^\W\d][\w:.]+ +\S).*")

@@ -6,7 +6,7 @@ import torch
 from trl import RewardTrainer
 
 from trainers.base import Batch, RecipeTrainer, recording
-from trainers.processes import real_rows, summed
+from trainers.runtime.processes import real_rows, summed
 
 
 class PairTrainer(RecipeTrainer):

@@ -12,9 +12,9 @@ from transformers import PreTrainedModel
 from trl.trainer.utils import add_fused_lm_head, pad
 
 from trainers.compact.path import CompactPath
-from trainers.compact.support import model_obstacle, observed_obstacle
-from trainers.errors import Refusal
-from trainers.model import expose_head_bias
+from trainers.compact.support import mismatch_reason, unsupported_reason
+from trainers.models.loading import expose_head_bias
+from trainers.runtime.errors import Refusal
 
 Rows = Sequence[Sequence[int]]
 _STATISTICS = ("entropy", "is_top1")
@@ -31,9 +31,9 @@ class Scorer:
             )
         expose_head_bias(model)
         self._path = None
-        if model_obstacle(model) is None:
+        if unsupported_reason(model) is None:
             path = CompactPath(model, () if scores else _STATISTICS, autocast=False)
-            self._path = None if observed_obstacle(path, model, autocast=False) else path
+            self._path = None if mismatch_reason(path, model, autocast=False) else path
 
     def rewards(self, rows: Rows) -> list[float]:
         return [score for output in self._outputs(rows, None) for score in output.logits[:, 0].tolist()]

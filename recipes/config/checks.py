@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from trainers.console import notice
-from trainers.errors import Refusal
+from trainers.runtime.console import notice
+from trainers.runtime.errors import Refusal
 
 Lookup = Callable[[str], Any]
 

@@ -15,8 +15,8 @@ from transformers import HfArgumentParser
 
 from recipes.config.spellings import SPELLINGS, translate
 from recipes.config.values import coerce, field_types, instantiate
-from trainers.console import notice
-from trainers.errors import Refusal
+from trainers.runtime.console import notice
+from trainers.runtime.errors import Refusal
 
 FORMAT_VERSION = 1  # of run.yaml
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from trainers.errors import Refusal
+from trainers.runtime.errors import Refusal
 
 
 def device_type(use_cpu: bool = False) -> str:

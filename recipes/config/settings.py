@@ -17,8 +17,8 @@ from recipes.config.flags import FORMAT_VERSION, given_settings
 from recipes.config.hardware import device_type, pick_precision, refuse_unavailable
 from recipes.config.values import instantiate
 from recipes.recipe import Recipe
-from trainers.console import notice
-from trainers.errors import Refusal
+from trainers.runtime.console import notice
+from trainers.runtime.errors import Refusal
 
 # About this call and not about the run, so run.yaml and the model card leave them out.
 _MOMENTARY = ("hub_token", "overwrite_output_dir", "resume_from_checkpoint", "dry_run", "dump_tokens", "local_rank")

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from recipes.config.values import coerce
-from trainers.console import notice
-from trainers.errors import Refusal
+from trainers.runtime.console import notice
+from trainers.runtime.errors import Refusal
 
 
 class Spelling(NamedTuple):

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any, Literal
 
-from trainers.errors import Refusal
+from trainers.runtime.errors import Refusal
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "on": True, "false": False, "no": False, "0": False, "off": False}
 _DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}

@@ -11,7 +11,7 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from recipes.data.rows import BadRow, Example, Message
-from trainers.tokenizer import PLACEHOLDER, turn_ending
+from trainers.models.tokenizer import PLACEHOLDER, turn_ending
 
 _QUESTION = {"role": "user", "content": "?"}
 _CALL = {"type": "function", "id": "call00000", "function": {"name": PLACEHOLDER, "arguments": {"a": 1}}}

@@ -10,10 +10,10 @@ import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from recipes.data.prepare import digest
-from recipes.data.report import Tally
+from recipes.data.read.text import read_lines
+from recipes.data.report import RowCounts
 from recipes.data.rows import Encoded, Record
-from recipes.data.text import read_lines
-from trainers.errors import Refusal
+from trainers.runtime.errors import Refusal
 
 _SURVEYED = 1000  # documents opened before training; the rest only when their turn comes
 
@@ -53,9 +53,9 @@ class WindowDataset(torch.utils.data.Dataset, TrainerCallback):
     def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._epoch.fill_(int(state.epoch or 0))
 
-    def survey(self) -> tuple[Tally, str]:
+    def survey(self) -> tuple[RowCounts, str]:
         """Counts over the first documents, and a digest of them and of the list."""
-        tally, contents = Tally(), []
+        tally, contents = RowCounts(), []
         for index in range(min(len(self), _SURVEYED)):
             document, record = self._document(index), self[index]
             contents.append(digest([len(document), record["input_ids"]]))

@@ -14,25 +14,25 @@ from recipes.config.settings import Settings
 from recipes.data.corpus import WindowDataset, corpus_lists
 from recipes.data.encoders import DocumentEncoder, Encoder, ScoredPairEncoder, reference_answer
 from recipes.data.prepare import all_kept_rows, digest, encoder_identity, prepare
-from recipes.data.report import FORMAT_VERSION, Tally
+from recipes.data.report import FORMAT_VERSION, RowCounts
 from recipes.data.rows import Record
 from recipes.data.selection import select
 from recipes.data.shapes import Recogniser
 from recipes.data.stream import RowStream
-from trainers.errors import Refusal
+from trainers.runtime.errors import Refusal
 
 
 @dataclass
 class Split:
     source: str
     rows: Any  # in file order, before any shuffling or packing
-    tally: Tally
+    tally: RowCounts
     digest: str
     for_trainer: Any = None
     prompt_keys: np.ndarray = field(default_factory=lambda: np.array([], np.uint64))
 
     @property
-    def counts(self) -> Tally:
+    def counts(self) -> RowCounts:
         """A stream's grow as it is read."""
         return self.rows.latest.tally if isinstance(self.rows, RowStream) else self.tally
 
@@ -121,7 +121,7 @@ def load_data(settings: Settings, encoder: Encoder) -> Data:
         eval_encoder = _for_split(replace(encoder, max_length=training.max_length), settings, "eval")
         held = prepared("eval", eval_rows, eval_encoder)
         if settings.get("metrics"):
-            kept = all_kept_rows(eval_rows, eval_encoder, Tally(), args.skip_bad_rows)
+            kept = all_kept_rows(eval_rows, eval_encoder, RowCounts(), args.skip_bad_rows)
             references = [reference_answer(example, record, encoder.tokenizer) for _, example, record in kept]
     encoder = _for_split(encoder, settings, "train")
     if train_rows and settings.trains and args.streaming and training.max_steps > 0:
@@ -137,7 +137,7 @@ def load_data(settings: Settings, encoder: Encoder) -> Data:
         next(stream.in_file_order(), None)  # the first chunk, so that its faults show before the model loads
         stream.latest.tally.check("train", args.max_dropped_fraction)
         identity = digest([train_rows.identity(), encoder_identity(encoder)])
-        train = Split(f"{train_rows.label}, streamed", stream, Tally(), identity, stream)
+        train = Split(f"{train_rows.label}, streamed", stream, RowCounts(), identity, stream)
     elif train_rows and settings.trains:
         train = prepared("train", train_rows, encoder)
     sources = [source for rows in (train_rows, eval_rows) if rows for source in rows.sources]

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from recipes.data.json_files import SpelledFloat, parse_json
+from recipes.data.read.json_files import SpelledFloat, parse_json
 from recipes.data.rows import BadRow, Message
 
 _ROLES = {

@@ -20,12 +20,12 @@ from filelock import FileLock
 from tqdm.auto import tqdm
 
 from recipes.data.encoders import Encoder, Outcome
-from recipes.data.report import Tally
+from recipes.data.report import RowCounts
 from recipes.data.rows import BadRow, Dropped, Example, Record
 from recipes.data.selection import Item, Selection
-from trainers.console import is_main_process
-from trainers.errors import RunFailure
-from trainers.origin import digest_files
+from trainers.models.source import digest_files
+from trainers.runtime.console import is_main_process
+from trainers.runtime.errors import RunFailure
 
 CHUNK_ROWS = 1000
 _CHUNK_CHARACTERS = 4_000_000
@@ -34,7 +34,7 @@ _CHUNK_CHARACTERS = 4_000_000
 @dataclass
 class Prepared:
     dataset: datasets.Dataset
-    tally: Tally
+    tally: RowCounts
     prompt_keys: np.ndarray
     digest: str  # of the tokens
 
@@ -103,7 +103,7 @@ def encode_chunk(encoder: Encoder, chunk: list[Item]) -> tuple[list[Outcome], se
 
 
 def kept_rows(
-    chunk: list[Item], encoded: tuple[list[Outcome], set[str]], tally: Tally, skip_bad_rows: bool
+    chunk: list[Item], encoded: tuple[list[Outcome], set[str]], tally: RowCounts, skip_bad_rows: bool
 ) -> Iterator[tuple[str, Example, Record]]:
     """Count every outcome, and give the place, the example and the record of each row that is kept."""
     tally.notes |= encoded[1]
@@ -118,7 +118,7 @@ def kept_rows(
 
 
 def all_kept_rows(
-    selection: Selection, encoder: Encoder, tally: Tally, skip_bad_rows: bool
+    selection: Selection, encoder: Encoder, tally: RowCounts, skip_bad_rows: bool
 ) -> Iterator[tuple[str, Example, Record]]:
     """`kept_rows` over a whole selection, without the cache."""
     for chunk in chunks(selection.items(tally.notes)):
@@ -126,7 +126,7 @@ def all_kept_rows(
 
 
 def _write(folder: Path, selection: Selection, encoder: Encoder, skip_bad_rows: bool, workers: int | None) -> None:
-    tally, keys, token_digest = Tally(), array("Q"), xxhash.xxh3_128()
+    tally, keys, token_digest = RowCounts(), array("Q"), xxhash.xxh3_128()
 
     def records() -> Iterator[Record]:
         items = tqdm(
@@ -164,7 +164,7 @@ def _write(folder: Path, selection: Selection, encoder: Encoder, skip_bad_rows: 
 
 def _load(folder: Path) -> Prepared:
     stored = json.loads((folder / "tally.json").read_text())
-    dataset, tally = datasets.Dataset.from_file(str(folder / "tokens.arrow")), Tally.from_json(stored["tally"])
+    dataset, tally = datasets.Dataset.from_file(str(folder / "tokens.arrow")), RowCounts.from_json(stored["tally"])
     if len(dataset) != tally.examples:
         raise ValueError("the cached file is cut short")
     return Prepared(dataset, tally, np.load(folder / "prompts.npy"), stored["digest"])

@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from recipes.data.rows import BadRow, Encoded
-from trainers.errors import Refusal
+from trainers.runtime.errors import Refusal
 
 FORMAT_VERSION = 1
 BAD_ROW = "bad row"
@@ -18,7 +18,7 @@ _REMEDIES = {
 
 
 @dataclass
-class Tally:
+class RowCounts:
     read: int = 0
     kept: int = 0
     examples: int = 0
@@ -37,14 +37,14 @@ class Tally:
         """That of most rows."""
         return max(self.prompt_formats, key=self.prompt_formats.__getitem__, default="plain")
 
-    def keep(self, place: str, shape: str, outcome: Encoded, prompt_format: str = "plain") -> None:
+    def keep(self, location: str, shape: str, outcome: Encoded, prompt_format: str = "plain") -> None:
         self.read += 1
         self.kept += 1
         self.shapes[shape] += 1
         self.prompt_formats[prompt_format] += 1
         self.lengths[outcome.length] += 1
         if outcome.cut:
-            _count(self.cut, outcome.cut, place)
+            _count(self.cut, outcome.cut, location)
         record = outcome.record
         if "labels" in record:
             self.tokens += len(record["labels"])
@@ -54,15 +54,15 @@ class Tally:
             self.tokens += 2 * len(record["prompt_ids"]) + answers
             self.trained_tokens += answers
 
-    def drop(self, place: str, reason: str) -> None:
+    def drop(self, location: str, reason: str) -> None:
         self.read += 1
-        _count(self.dropped, reason, place)
+        _count(self.dropped, reason, location)
 
-    def bad(self, place: str, error: BadRow, skip: bool) -> None:
+    def bad(self, location: str, error: BadRow, skip: bool) -> None:
         if not skip:
-            raise Refusal(f"{place}: {error}. To leave such rows out, pass --skip_bad_rows.")
-        self.first_bad_row = self.first_bad_row or f"{place}: {error}."
-        self.drop(place, BAD_ROW)
+            raise Refusal(f"{location}: {error}. To leave such rows out, pass --skip_bad_rows.")
+        self.first_bad_row = self.first_bad_row or f"{location}: {error}."
+        self.drop(location, BAD_ROW)
 
     def check(self, split: str, max_dropped_fraction: float) -> None:
         # Rows below a minimum length are left out on purpose.
@@ -107,7 +107,7 @@ class Tally:
         return vars(self) | {"notes": sorted(self.notes), "lengths": list(self.lengths.items())}
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Tally":
+    def from_json(cls, stored: dict[str, Any]) -> "RowCounts":
         counters = {name: Counter(dict(stored[name])) for name in ("shapes", "prompt_formats", "lengths")}
         values: dict[str, Any] = stored | counters | {"notes": set(stored["notes"])}
         return cls(**values)
@@ -135,11 +135,11 @@ def describe(report: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _count(reasons: dict[str, dict[str, Any]], reason: str, place: str) -> None:
+def _count(reasons: dict[str, dict[str, Any]], reason: str, location: str) -> None:
     entry = reasons.setdefault(reason, {"count": 0, "examples": []})
     entry["count"] += 1
     if len(entry["examples"]) < _EXAMPLES:
-        entry["examples"].append(place)
+        entry["examples"].append(location)
 
 
 def _reason_lines(label: str, reasons: dict[str, dict[str, Any]]) -> list[str]:
@@ -147,6 +147,6 @@ def _reason_lines(label: str, reasons: dict[str, dict[str, Any]]) -> list[str]:
     for reason, entry in reasons.items():
         first, *others = entry["examples"][:3]
         file = first.rpartition(", ")[0] + ", "
-        places = ", ".join([first, *(place.removeprefix(file) for place in others)])
-        lines.append(f"  {label:8} {entry['count']:,} {reason}: {places}{', ...' * (entry['count'] > 3)}")
+        locations = ", ".join([first, *(location.removeprefix(file) for location in others)])
+        lines.append(f"  {label:8} {entry['count']:,} {reason}: {locations}{', ...' * (entry['count'] > 3)}")
     return lines

@@ -20,7 +20,7 @@ class Dropped(NamedTuple):
 
 
 class Row(NamedTuple):
-    place: str  # "train.jsonl, line 3"
+    location: str  # "train.jsonl, line 3"
     fields: dict[str, Any] | BadRow
 
 

@@ -13,17 +13,17 @@ import numpy as np
 import xxhash
 
 from recipes.config.arguments import DataArguments
+from recipes.data.read.sources import EVAL_SPLITS, Source, find_collection
 from recipes.data.rows import BadRow, Dropped, Example, Row
 from recipes.data.shapes import Recogniser
-from recipes.data.sources import EVAL_SPLITS, Source, find_collection
-from trainers.errors import Refusal
+from trainers.runtime.errors import Refusal
 
 _STREAMED_EVAL_ROWS = 1000
 _PART_KEYS = ("path", "id", "name", "config", "split", "data_dir", "data_files", "columns", "weight", "fraction")
 
 
 class Item(NamedTuple):
-    place: str
+    location: str
     example: Example | Dropped | BadRow
 
 
@@ -64,10 +64,10 @@ class Selection:
         for row in filter(None, rows):
             try:
                 yield Item(
-                    row.place, row.fields if isinstance(row.fields, BadRow) else self.recogniser(row.fields, notes)
+                    row.location, row.fields if isinstance(row.fields, BadRow) else self.recogniser(row.fields, notes)
                 )
             except BadRow as error:
-                yield Item(row.place, error)
+                yield Item(row.location, error)
 
     def _drawn(self, index: int, source: Source, notes: set[str]) -> Iterable[Row | None]:
         """The source's share of its rows. One that is passed over leaves a None, which keeps the parts in step."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from recipes.data.messages import as_messages, as_structure, as_text, as_text_or_messages, as_tools
 from recipes.data.rows import BadRow, Dropped, Example, Message
-from trainers.errors import Refusal
+from trainers.runtime.errors import Refusal
 
 # Each field, and the column names that are taken for it, the preferred one first.
 FIELDS = {

@@ -11,8 +11,8 @@ from transformers import PreTrainedTokenizerBase
 
 from recipes.data.rows import Record
 from recipes.files import refuse_unless_replaceable
-from trainers.console import printable
-from trainers.errors import Refusal
+from trainers.runtime.console import printable
+from trainers.runtime.errors import Refusal
 
 LEGEND = "Trained tokens stand between [[ and ]]."
 _LONGEST_RUN = 600  # characters

@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 
 from recipes.data.encoders import Encoder
 from recipes.data.prepare import chunks, encode_chunk, kept_rows
-from recipes.data.report import Tally
+from recipes.data.report import RowCounts
 from recipes.data.rows import Record
 from recipes.data.selection import Item, Selection
 
@@ -26,7 +26,7 @@ class Mark:
     examples: int = 0
     pass_number: int = 0
     chunk: int = 0
-    tally: Tally = field(default_factory=Tally)
+    tally: RowCounts = field(default_factory=RowCounts)
     shared_keys: set[int] = field(default_factory=set)
 
 
@@ -80,7 +80,7 @@ class RowStream(IterableDataset):
 
     def restore(self, position: dict[str, Any]) -> None:
         parts: dict[str, Any] = {
-            "tally": Tally.from_json(position["tally"]),
+            "tally": RowCounts.from_json(position["tally"]),
             "shared_keys": set(position["shared_keys"]),
         }
         self._marks.append(mark := Mark(**position | parts))

@@ -8,13 +8,13 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import PreTrainedModel
 
-from recipes.about import QUANTIZATION, as_trained, read_about
 from recipes.config.settings import Settings
 from recipes.data.encoders import DocumentEncoder
-from trainers.adapters import SCORE_HEADS, train_tokens
-from trainers.console import notice
-from trainers.errors import Refusal
-from trainers.origin import Origin
+from recipes.inference.record import QUANTIZATION, as_trained, read_about
+from trainers.models.adapters import SCORE_HEADS, train_tokens
+from trainers.models.source import ModelSource
+from trainers.runtime.console import notice
+from trainers.runtime.errors import Refusal
 
 # Each setting, and PEFT's name for it.
 _MAY_CHANGE = {
@@ -32,7 +32,7 @@ _FIXED = {
 
 
 def continue_adapter(
-    settings: Settings, origin: Origin, skeleton: PreTrainedModel, new_token_ids: list[int]
+    settings: Settings, origin: ModelSource, skeleton: PreTrainedModel, new_token_ids: list[int]
 ) -> LoraConfig | None:
     """Take over the adapter's settings that the user left open. Returns its config, if they ask for a change."""
     trained_with = as_trained(origin)
@@ -64,7 +64,7 @@ def continue_adapter(
     return None if grown == saved else grown
 
 
-def notice_other_format(settings: Settings, origin: Origin, prompt_format: str) -> None:
+def notice_other_format(settings: Settings, origin: ModelSource, prompt_format: str) -> None:
     earlier = read_about(origin).get("prompt_format")
     is_left_open = settings.data.chat_template == "auto" and settings.recipe.encoder is not DocumentEncoder
     if is_left_open and earlier == "chat" != prompt_format:
@@ -108,6 +108,6 @@ def _shown(value: Any) -> str:
     return " ".join(sorted(words)) or "unset"
 
 
-def _merge_first(origin: Origin, problem: str) -> Refusal:
+def _merge_first(origin: ModelSource, problem: str) -> Refusal:
     command = f"recipes merge {shlex.quote(origin.name)} --output_dir DIR"
     return Refusal(f"The adapter {origin.name} {problem}, or merge it first: {command}")

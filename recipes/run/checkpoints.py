@@ -11,8 +11,8 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from recipes.files import FORMAT_VERSION, read_versioned, remove, sync_tree, write_json
 from recipes.run.folder import RunFolder, checkpoint_step
-from trainers.console import notice
-from trainers.processes import on_any_process, on_main_process
+from trainers.runtime.console import notice
+from trainers.runtime.processes import on_any_process, on_main_process
 
 MANIFEST = "checkpoint.json"
 _NOT_NEEDED = ("training_args.bin", "README.md", MANIFEST)
@@ -81,11 +81,11 @@ def manifest(checkpoint: Path) -> dict[str, Any] | None:
         return None
 
 
-def damage(checkpoint: Path, may_be_stock: bool) -> str | None:
+def checkpoint_problem(checkpoint: Path, may_be_stock: bool) -> str | None:
     """What is wrong with a checkpoint, if anything."""
     if (listing := manifest(checkpoint)) is None:
         is_stock = may_be_stock and not (checkpoint / MANIFEST).exists()
-        return _stock_damage(checkpoint) if is_stock else f"it was never finished ({MANIFEST} is missing or cut short)"
+        return _stock_problem(checkpoint) if is_stock else f"it was never finished ({MANIFEST} is missing or cut short)"
     for name, size in listing["files"].items():
         if not (checkpoint / name).is_file():
             return f"{name} is missing"
@@ -94,7 +94,7 @@ def damage(checkpoint: Path, may_be_stock: bool) -> str | None:
     return None
 
 
-def _stock_damage(checkpoint: Path) -> str | None:
+def _stock_problem(checkpoint: Path) -> str | None:
     """Trainer writes no manifest, so each file that resuming needs must be there and must open."""
     needed = {
         "trainer_state.json": "trainer_state.json",

@@ -11,8 +11,8 @@ from recipes.run.failures import failures_explained
 from recipes.run.folder import RunFolder
 from recipes.run.job import Job
 from recipes.run.progress import close_loggers, quiet_trainer, say_comparison
-from trainers.console import say
-from trainers.errors import Refusal
+from trainers.runtime.console import say
+from trainers.runtime.errors import Refusal
 
 
 def evaluate_only(job: Job, folder: RunFolder) -> dict[str, Any]:

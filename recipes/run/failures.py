@@ -7,10 +7,10 @@ import torch
 from safetensors import SafetensorError
 
 from recipes.files import remove
-from recipes.run.checkpoints import damage
+from recipes.run.checkpoints import checkpoint_problem
 from recipes.run.folder import RunFolder
-from trainers.console import is_main_process
-from trainers.errors import Refusal, RunFailure
+from trainers.runtime.console import is_main_process
+from trainers.runtime.errors import Refusal, RunFailure
 
 _MEMORY_ERRORS = ("allocate memory", "out of memory")
 _WRITE_ERRORS = ("no space left", "file too large", "quota", "write failed", "unexpected pos", "iostream error")
@@ -36,6 +36,6 @@ def failures_explained(folder: RunFolder) -> Iterator[None]:
         if is_main_process():  # give the room back
             remove(folder.staging)
             for checkpoint in folder.checkpoints()[-1:]:
-                if damage(checkpoint, may_be_stock=True):
+                if checkpoint_problem(checkpoint, may_be_stock=True):
                     remove(checkpoint)
         raise failure from error

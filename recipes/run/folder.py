@@ -15,8 +15,8 @@ from filelock import FileLock, Timeout
 from callbacks.samples import SAMPLES_FILE
 from recipes.files import FORMAT_VERSION, read_versioned, remove, sync_tree, write_json, writing_to
 from trainers.dpo import REFERENCE_FOLDER
-from trainers.errors import Refusal, RunFailure
-from trainers.processes import on_main_process
+from trainers.runtime.errors import Refusal, RunFailure
+from trainers.runtime.processes import on_main_process
 
 STATE_FILE = "run_state.json"
 _SIDE_OUTPUTS = ("run.yaml", "data_report.json", SAMPLES_FILE, REFERENCE_FOLDER)

@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from recipes.about import ABOUT_FILE
 from recipes.files import remove
+from recipes.inference.record import ABOUT_FILE
 from recipes.run.checkpoints import MANIFEST, manifest
 from recipes.run.folder import RunFolder, RunState
-from trainers.console import notice, say
-from trainers.errors import Refusal, RunFailure
-from trainers.processes import on_main_process
+from trainers.runtime.console import notice, say
+from trainers.runtime.errors import Refusal, RunFailure
+from trainers.runtime.processes import on_main_process
 
 T = TypeVar("T")
 LAST_CHECKPOINT = "last-checkpoint"
@@ -64,7 +64,7 @@ class Publisher:
                 401: "The token was not accepted: run `hf auth login`, or set HF_TOKEN.",
                 403: "Use a token with write access to it, or another --hub_model_id.",
             }.get(_status(error) or 0, "Check --hub_model_id and --hub_revision, or try again later.")
-            kind = RunFailure if _is_passing(error) else Refusal
+            kind = RunFailure if _is_transient(error) else Refusal
             raise kind(f"Can't push to {self.repo_id}: {self._describe(error)}. {remedy}") from None
 
     def push(self, files: dict[str, Path], message: str, branch: str | None = None) -> None:
@@ -128,13 +128,13 @@ def push_result(publisher: Publisher, folder: RunFolder, state: RunState) -> Non
     try:
         publisher.push(published(folder.path, state.results), f"Train for {state.steps} steps")
     except RunFailure as error:
-        raise RunFailure(owed_push(error, folder)) from None
+        raise RunFailure(pending_upload_message(error, folder)) from None
     state.hub, state.pushed_to = publisher.target, [publisher.repo_id, publisher.revision]
     folder.write_state(state)
     say(f"Pushed to {publisher.repo_id}" + (f", branch {publisher.revision}" if publisher.revision else ""))
 
 
-def owed_push(error: Exception, folder: RunFolder) -> str:
+def pending_upload_message(error: Exception, folder: RunFolder) -> str:
     command = f"python -m recipes.push {shlex.quote(str(folder.path))}"
     return f"{error}\nThe model is safe in {folder.path}. To finish the push:\n  {command}"
 
@@ -184,7 +184,7 @@ def _status(error: Exception) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
-def _is_passing(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     status = _status(error)
     return status in (408, 429) or status >= 500 if status else not isinstance(error, ValueError | FileNotFoundError)
 
@@ -194,7 +194,7 @@ def _retried(request: Callable[[], T]) -> T:
         try:
             return request()
         except Exception as error:
-            if not _is_passing(error):
+            if not _is_transient(error):
                 raise
             time.sleep(seconds)
     return request()

@@ -6,8 +6,8 @@ from typing import Any
 
 from recipes.config.arguments import DataArguments, RunArguments
 from recipes.run.job import Job
-from trainers.console import notice
-from trainers.errors import Refusal
+from trainers.runtime.console import notice
+from trainers.runtime.errors import Refusal
 
 # Settings that don't change the weights. The data's own are here too, since the tokens are compared instead.
 _FREE_PREFIXES = ("log", "eval_", "save_", "hub_", "ddp_", "dataloader_", "trackio_", "include_", "do_", "min_")

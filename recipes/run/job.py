@@ -14,10 +14,10 @@ from recipes.config.settings import Settings
 from recipes.data.corpus import WindowDataset
 from recipes.data.encoders import prompt_and_answer
 from recipes.data.load import Data
-from trainers.adapters import lora_config
-from trainers.errors import Refusal
-from trainers.model import expose_head_bias, load_model
-from trainers.origin import Origin
+from trainers.models.adapters import lora_config
+from trainers.models.loading import expose_head_bias, load_model
+from trainers.models.source import ModelSource
+from trainers.runtime.errors import Refusal
 
 _SAMPLE_PROMPTS = 3
 
@@ -25,8 +25,8 @@ _SAMPLE_PROMPTS = 3
 @dataclass
 class Job:
     settings: Settings
-    origin: Origin
-    reference: Origin | None
+    origin: ModelSource
+    reference: ModelSource | None
     tokenizer: PreTrainedTokenizerBase
     new_token_ids: list[int]
     data: Data
@@ -55,7 +55,7 @@ class Job:
             "compact": self.settings.run.compact if self.is_compact else "off",
         }
 
-    def load_frozen(self, origin: Origin) -> PreTrainedModel:
+    def load_frozen(self, origin: ModelSource) -> PreTrainedModel:
         model = self._load(origin).requires_grad_(False).eval()
         expose_head_bias(model)
         if not isinstance(model, PeftModel):
@@ -65,7 +65,7 @@ class Job:
         # TRL takes no PeftModel here. The layers inside keep their adapters, and merging would round them.
         return model.get_base_model()
 
-    def _load(self, origin: Origin, grown_adapter: PeftConfig | None = None) -> PreTrainedModel:
+    def _load(self, origin: ModelSource, grown_adapter: PeftConfig | None = None) -> PreTrainedModel:
         settings = self.settings
         set_seed(settings.training.seed)  # for a score head, new embeddings or fresh weights
         return load_model(

@@ -8,7 +8,6 @@ from typing import Any
 
 from transformers import Trainer
 
-from recipes.about import ABOUT_FILE
 from recipes.command import command
 from recipes.config.flags import parse_flags
 from recipes.config.help import short_help
@@ -16,21 +15,22 @@ from recipes.config.settings import resolve
 from recipes.data.report import describe
 from recipes.data.show import LEGEND, dump_tokens, show_record
 from recipes.files import remove
+from recipes.inference.record import ABOUT_FILE
 from recipes.recipe import Recipe
-from recipes.run.checkpoints import damage, manifest
+from recipes.run.checkpoints import checkpoint_problem, manifest
 from recipes.run.evaluation import evaluate_only
 from recipes.run.folder import RunFolder
-from recipes.run.hub import Publisher, owed_push, push_result
+from recipes.run.hub import Publisher, pending_upload_message, push_result
 from recipes.run.job import Job
 from recipes.run.plan import plan_job
 from recipes.run.progress import header
-from recipes.run.resume import Start, find_start, from_checkpoint
+from recipes.run.resume import ResumePoint, find_resume_point, from_checkpoint
 from recipes.run.training import train
-from trainers.console import notice, say
-from trainers.errors import Refusal, RunFailure
-from trainers.merging import write_merged
-from trainers.origin import find_origin
-from trainers.processes import on_main_process
+from trainers.models.merging import write_merged
+from trainers.models.source import find_model
+from trainers.runtime.console import notice, say
+from trainers.runtime.errors import Refusal, RunFailure
+from trainers.runtime.processes import on_main_process
 
 _EXAMPLES_SHOWN = 3
 _ONLY_IN_RUN = ("push_to_hub", "dry_run", "dump_tokens", "merge_adapter", "overwrite_output_dir")
@@ -89,8 +89,8 @@ def _show(job: Job) -> None:
             say(show_record(record, job.tokenizer), is_safe=True)
 
 
-def _prepare(job: Job, folder: RunFolder) -> tuple[Start, Publisher | None]:
-    start, get = find_start(folder, job), job.settings.get
+def _prepare(job: Job, folder: RunFolder) -> tuple[ResumePoint, Publisher | None]:
+    start, get = find_resume_point(folder, job), job.settings.get
     if not get("push_to_hub"):
         return start, None
     name = get("hub_model_id") or folder.path.resolve().name
@@ -101,7 +101,7 @@ def _prepare(job: Job, folder: RunFolder) -> tuple[Start, Publisher | None]:
     try:
         publisher.check()
     except RunFailure as error:
-        raise RunFailure(owed_push(error, folder)) if start.state.finished else error from None
+        raise RunFailure(pending_upload_message(error, folder)) if start.state.finished else error from None
     start.state.hub = publisher.target
     if start.state.finished:
         folder.write_state(start.state)
@@ -110,11 +110,11 @@ def _prepare(job: Job, folder: RunFolder) -> tuple[Start, Publisher | None]:
     return start, publisher
 
 
-def _resume_from_hub(job: Job, folder: RunFolder, start: Start, publisher: Publisher) -> None:
+def _resume_from_hub(job: Job, folder: RunFolder, start: ResumePoint, publisher: Publisher) -> None:
     try:
         if (fetched := publisher.fetch_checkpoint(folder.staging)) is None:
             return
-        if problem := damage(fetched, may_be_stock=False):
+        if problem := checkpoint_problem(fetched, may_be_stock=False):
             notice(f"passing over the checkpoint in {publisher.repo_id}: {problem}")
             return
         try:
@@ -138,7 +138,7 @@ def _deliver(job: Job, folder: RunFolder, publisher: Publisher | None) -> dict[s
     if job.settings.run.merge_adapter and not merged.exists():
         state.results = sorted({*state.results, merged.name})
         folder.write_state(state)
-        origin = find_origin(str(folder.path), None, job.origin.trust_remote_code, job.origin.cache_dir)
+        origin = find_model(str(folder.path), None, job.origin.trust_remote_code, job.origin.cache_dir)
         write_merged(origin, merged, job.settings.model, ABOUT_FILE)
     elif job.settings.run.merge_adapter and merged.name not in state.results:
         notice(f"{merged} was not written by this run, and is left as it is")

@@ -15,15 +15,15 @@ from recipes.config.settings import Settings
 from recipes.data.load import Data, load_data, make_encoder
 from recipes.run.chaining import continue_adapter, notice_other_format
 from recipes.run.job import Job
-from trainers.adapters import lora_config
-from trainers.compact.support import known_obstacle, report_obstacle
-from trainers.console import notice
+from trainers.compact.support import report_unsupported, unsupported_in_training
 from trainers.dpo import refuse_unfit_reference
-from trainers.errors import Refusal
-from trainers.memory import available_bytes, estimate_peak_bytes
-from trainers.origin import Origin, find_origin
-from trainers.processes import on_any_process
-from trainers.tokenizer import load_tokenizer
+from trainers.models.adapters import lora_config
+from trainers.models.source import ModelSource, find_model
+from trainers.models.tokenizer import load_tokenizer
+from trainers.runtime.console import notice
+from trainers.runtime.errors import Refusal
+from trainers.runtime.memory import available_bytes, estimate_peak_bytes
+from trainers.runtime.processes import on_any_process
 
 _NEED_EVAL_DATA = (
     "do_eval",
@@ -40,8 +40,8 @@ def plan_job(settings: Settings) -> Job:
     get = settings.get
     set_library_log_level(settings.training.get_process_log_level())
 
-    def find(name: str, revision: str | None = None) -> Origin:
-        return find_origin(name, revision, get("trust_remote_code"), get("cache_dir"))
+    def find(name: str, revision: str | None = None) -> ModelSource:
+        return find_model(name, revision, get("trust_remote_code"), get("cache_dir"))
 
     origin = find(get("model_name_or_path"), get("model_revision"))
     tokenizer_origin = (
@@ -65,9 +65,9 @@ def plan_job(settings: Settings) -> Job:
     notice_other_format(settings, origin, data.prompt_format)
     job = Job(settings, origin, reference, tokenizer, new_token_ids, data, grown_adapter)
     if settings.run.compact != "off":
-        if obstacle := known_obstacle(skeleton, settings.training):
-            report_obstacle(obstacle, settings.run.compact)
-        job.is_compact = obstacle is None
+        if reason := unsupported_in_training(skeleton, settings.training):
+            report_unsupported(reason, settings.run.compact)
+        job.is_compact = reason is None
     if data.train:
         _schedule(job, data.train.for_trainer)
         _fit_to_memory(job, skeleton)
@@ -75,7 +75,7 @@ def plan_job(settings: Settings) -> Job:
 
 
 def _fit_to_model(
-    settings: Settings, origin: Origin, skeleton: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
+    settings: Settings, origin: ModelSource, skeleton: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
 ) -> None:
     positions, length = origin.positions, settings.get("max_length")
     if length == -1:

@@ -7,7 +7,7 @@ from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCont
 from transformers.integrations import TensorBoardCallback
 
 from recipes.run.job import Job
-from trainers.console import say, table
+from trainers.runtime.console import say, table
 
 _HEADLINE = (
     "perplexity",

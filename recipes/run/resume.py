@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from recipes.run.checkpoints import MANIFEST, damage, manifest
+from recipes.run.checkpoints import MANIFEST, checkpoint_problem, manifest
 from recipes.run.folder import RunFolder, RunState
 from recipes.run.identity import identity, refuse_if_different
 from recipes.run.job import Job
-from trainers.console import notice
-from trainers.errors import Refusal
+from trainers.runtime.console import notice
+from trainers.runtime.errors import Refusal
 
 
 @dataclass
-class Start:
+class ResumePoint:
     state: RunState
     checkpoint: Path | None = None
     details: dict[str, Any] = field(default_factory=dict)  # the checkpoint's manifest
@@ -24,11 +24,11 @@ class Start:
     clears: bool = False
 
 
-def find_start(folder: RunFolder, job: Job) -> Start:
+def find_resume_point(folder: RunFolder, job: Job) -> ResumePoint:
     """Reads the folder and changes nothing in it."""
     chosen, clears = _chosen_checkpoint(job), job.settings.run.overwrite_output_dir
     _refuse_replacing_sources(folder, job, chosen if clears else None)
-    start = Start(RunState(identity(job), job.steps, resumed_from=chosen), clears=clears)
+    start = ResumePoint(RunState(identity(job), job.steps, resumed_from=chosen), clears=clears)
     if clears:
         return _from_chosen(start, chosen, job) if chosen else start
     earlier = folder.state()
@@ -39,7 +39,7 @@ def find_start(folder: RunFolder, job: Job) -> Start:
     # A chosen checkpoint counts once: when the same command comes again, the folder has got further.
     if not chosen or (earlier and chosen == earlier.resumed_from):
         if earlier and _is_done(earlier, start.state, folder):
-            return Start(earlier)
+            return ResumePoint(earlier)
         if checkpoint := _newest_whole(folder, earlier, start.damaged):
             return from_checkpoint(start, checkpoint, job)
     if chosen:
@@ -85,16 +85,20 @@ def _newest_whole(folder: RunFolder, earlier: RunState | None, damaged: list[Pat
     """Those that it passes over are added to `damaged`, if they are ours to remove."""
     for checkpoint in reversed(folder.checkpoints()):
         may_be_stock = earlier is None or str(checkpoint.resolve()) == earlier.resumed_from
-        if (problem := damage(checkpoint, may_be_stock)) is None:
+        if (problem := checkpoint_problem(checkpoint, may_be_stock)) is None:
             return checkpoint
         notice(f"passing over {checkpoint}: {problem}")
-        if (checkpoint / MANIFEST).exists() or (earlier and damage(checkpoint, may_be_stock=True)):
+        if (checkpoint / MANIFEST).exists() or (earlier and checkpoint_problem(checkpoint, may_be_stock=True)):
             damaged.append(checkpoint)
     return None
 
 
-def _from_chosen(start: Start, chosen: str, job: Job) -> Start:
-    if problem := damage(Path(chosen), may_be_stock=True) if Path(chosen).is_dir() else "there is no such folder":
+def _from_chosen(start: ResumePoint, chosen: str, job: Job) -> ResumePoint:
+    if (
+        problem := checkpoint_problem(Path(chosen), may_be_stock=True)
+        if Path(chosen).is_dir()
+        else "there is no such folder"
+    ):
         raise Refusal(f"Can't resume from {chosen}: {problem}. Choose a whole checkpoint.")
     return from_checkpoint(start, Path(chosen), job)
 
@@ -104,7 +108,7 @@ def _refuse_foreign(folder: RunFolder) -> None:
     checkpoints = folder.checkpoints()
     if any(map(manifest, checkpoints)):
         return
-    whole = [checkpoint for checkpoint in checkpoints if not damage(checkpoint, may_be_stock=True)]
+    whole = [checkpoint for checkpoint in checkpoints if not checkpoint_problem(checkpoint, may_be_stock=True)]
     # TRL writes a README.md at each checkpoint.
     files = [file for file in folder.foreign_files() if not (whole and file.name == "README.md")]
     if files := files or ([] if whole else checkpoints):
@@ -114,7 +118,7 @@ def _refuse_foreign(folder: RunFolder) -> None:
         )
 
 
-def from_checkpoint(start: Start, checkpoint: Path, job: Job) -> Start:
+def from_checkpoint(start: ResumePoint, checkpoint: Path, job: Job) -> ResumePoint:
     start.checkpoint, start.details = checkpoint, manifest(checkpoint) or {}
     if start.details:
         refuse_if_different(

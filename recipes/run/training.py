@@ -1,4 +1,4 @@
-"""Train from a `Start` to a saved result, under the guards."""
+"""Train from a `ResumePoint` to a saved result, under the guards."""
 
 from pathlib import Path
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 from transformers import Trainer, TrainerState
 
 from callbacks.guards import DivergenceGuard, StopOnSignal
-from recipes.about import write_about
 from recipes.files import remove, write_json, write_text
+from recipes.inference.record import write_about
 from recipes.run.card import write_card
 from recipes.run.checkpoints import CheckpointKeeper, FindBestCheckpoint
 from recipes.run.evaluation import evaluation_at, final_evaluation
@@ -16,12 +16,12 @@ from recipes.run.folder import RunFolder
 from recipes.run.hub import Publisher, PushDuringTraining
 from recipes.run.job import Job
 from recipes.run.progress import close_loggers, quiet_trainer, say_comparison
-from recipes.run.resume import Start
-from trainers.console import say
-from trainers.processes import on_any_process, on_main_process, summed
+from recipes.run.resume import ResumePoint
+from trainers.runtime.console import say
+from trainers.runtime.processes import on_any_process, on_main_process, summed
 
 
-def train(job: Job, folder: RunFolder, start: Start, publisher: Publisher | None) -> None:
+def train(job: Job, folder: RunFolder, start: ResumePoint, publisher: Publisher | None) -> None:
     with failures_explained(folder):
         trainer = quiet_trainer(job)
         # Only now, with the model loaded and nothing left to refuse, does the folder change.
@@ -50,7 +50,7 @@ def train(job: Job, folder: RunFolder, start: Start, publisher: Publisher | None
             stopper.restore_handlers()
 
 
-def _save_result(trainer: Trainer, job: Job, folder: RunFolder, start: Start, trained: dict[str, Any]) -> None:
+def _save_result(trainer: Trainer, job: Job, folder: RunFolder, start: ResumePoint, trained: dict[str, Any]) -> None:
     if start.details or not start.checkpoint:  # Trainer's own covers only the steps since resuming
         trained["train_loss"] = _loss_sum(trainer) / trainer.state.global_step
     after = final_evaluation(trainer, job) if job.data.eval else {}
@@ -63,7 +63,7 @@ def _save_result(trainer: Trainer, job: Job, folder: RunFolder, start: Start, tr
     say(f"Saved to {folder.path}")
 
 
-def _begin(job: Job, folder: RunFolder, start: Start) -> None:
+def _begin(job: Job, folder: RunFolder, start: ResumePoint) -> None:
     if start.clears:
         folder.clear()
     for checkpoint in start.damaged:
@@ -73,7 +73,7 @@ def _begin(job: Job, folder: RunFolder, start: Start) -> None:
     write_json(folder.path / "data_report.json", job.data.report())
 
 
-def _add_guards(trainer: Trainer, job: Job, folder: RunFolder, start: Start) -> StopOnSignal:
+def _add_guards(trainer: Trainer, job: Job, folder: RunFolder, start: ResumePoint) -> StopOnSignal:
     stream = job.data.stream
     if stream and "stream" in start.details:
         stream.restore(start.details["stream"])
@@ -95,7 +95,7 @@ def _add_guards(trainer: Trainer, job: Job, folder: RunFolder, start: Start) -> 
     return stopper
 
 
-def _write_about(job: Job, start: Start, folder: Path) -> None:
+def _write_about(job: Job, start: ResumePoint, folder: Path) -> None:
     reference, entries = job.reference or job.origin, {}
     if job.settings.recipe.has_reference:
         weights = start.state.identity["reference model" if job.reference else "model"]
@@ -108,7 +108,7 @@ def _loss_sum(trainer: Trainer) -> float:
 
 
 def _finish(
-    job: Job, folder: RunFolder, start: Start, state: TrainerState, trained: dict, before: dict, after: dict
+    job: Job, folder: RunFolder, start: ResumePoint, state: TrainerState, trained: dict, before: dict, after: dict
 ) -> None:
     report = job.data.report()
     write_json(folder.path / "data_report.json", report)

@@ -13,7 +13,7 @@ from recipes.run import plan
 from trainers.compact import attention
 from trainers.compact.layout import Layout, find_layout
 from trainers.compact.path import CompactPath
-from trainers.compact.support import model_obstacle, observed_obstacle
+from trainers.compact.support import mismatch_reason, unsupported_reason
 from trainers.dpo import DPORecipeTrainer
 
 from support import tiny
@@ -124,18 +124,18 @@ def test_where_it_cant_be_exact_auto_says_why_and_on_refuses(kind, reason, train
     assert train("sft", model_name_or_path=models(kind), max_steps=1).count(reason) == 1
 
 
-def test_prompt_tuning_is_an_obstacle(models):
+def test_prompt_tuning_is_unsupported(models):
     config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
-    assert "prompt tuning" in model_obstacle(get_peft_model(AutoModelForCausalLM.from_pretrained(models()), config))
+    assert "prompt tuning" in unsupported_reason(get_peft_model(AutoModelForCausalLM.from_pretrained(models()), config))
 
 
 def test_the_start_up_comparison_notices_a_wrong_result_and_draws_nothing(models, monkeypatch):
     model = AutoModelForCausalLM.from_pretrained(models()).train()
     path, state = CompactPath(model, (), autocast=False), torch.get_rng_state()
-    assert observed_obstacle(path, model, autocast=False) is None
+    assert mismatch_reason(path, model, autocast=False) is None
     restore = Layout.restore
     monkeypatch.setattr(Layout, "restore", lambda self, flat: restore(self, flat.roll(1, 1)))
-    assert "differ" in observed_obstacle(path, model, autocast=False)
+    assert "differ" in mismatch_reason(path, model, autocast=False)
     assert torch.equal(state, torch.get_rng_state()) and model.training and model.config._attn_implementation == "sdpa"
 
 

@@ -15,7 +15,7 @@ from trainers.compact.layout import Branch, Layout
 IMPLEMENTATION = "recipes_compact"
 _BLOCK = 128
 # torch 2.11 takes grouped key heads as they are. Later releases want to be told.
-_GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+_GROUPED_HEADS: Any = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 class Unsupported(Exception):

@@ -10,12 +10,12 @@ from peft.tuners.lora import LoraLayer
 from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
 
 from trainers.compact.path import CompactPath
-from trainers.console import notice
-from trainers.errors import Refusal
-from trainers.processes import on_any_process, random_state_kept
+from trainers.runtime.console import notice
+from trainers.runtime.errors import Refusal
+from trainers.runtime.processes import on_any_process, random_state_kept
 
 
-def model_obstacle(model: PreTrainedModel | PeftModel) -> str | None:
+def unsupported_reason(model: PreTrainedModel | PeftModel) -> str | None:
     """Why `model` needs the stock path, if that shows without running it. It may be on the meta device."""
     config: PreTrainedConfig = model.config.get_text_config()
     if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
@@ -31,14 +31,14 @@ def model_obstacle(model: PreTrainedModel | PeftModel) -> str | None:
     return None
 
 
-def known_obstacle(model: PreTrainedModel | PeftModel, args: TrainingArguments) -> str | None:
+def unsupported_in_training(model: PreTrainedModel | PeftModel, args: TrainingArguments) -> str | None:
     """The same for training it with `args`."""
     config, parallelism = model.config.get_text_config(), args.parallelism_config
     router_weight = getattr(args, "router_aux_loss_coef", None)
     if router_weight is None:
         router_weight = getattr(config, "router_aux_loss_coef", 0)
-    if obstacle := model_obstacle(model):
-        return obstacle
+    if reason := unsupported_reason(model):
+        return reason
     if hasattr(config, "output_router_logits") and (router_weight or config.output_router_logits):
         return "the router loss counts the tokens of the batch"
     if parallelism is not None and parallelism.non_data_parallel_size > 1:
@@ -50,7 +50,7 @@ def known_obstacle(model: PreTrainedModel | PeftModel, args: TrainingArguments) 
     return None
 
 
-def observed_obstacle(path: CompactPath, forward: Callable[..., Any], autocast: bool) -> str | None:
+def mismatch_reason(path: CompactPath, forward: Callable[..., Any], autocast: bool) -> str | None:
     """Run a small batch both ways and say how they differ, if they do. All processes get the same verdict."""
     is_exact_precision = not autocast and all(p.dtype == torch.float32 for p in path.model.parameters())
     was_training = path.model.training
@@ -61,13 +61,13 @@ def observed_obstacle(path: CompactPath, forward: Callable[..., Any], autocast: 
         error = max(float((ours - theirs).norm() / theirs.norm()) for ours, theirs in zip(compact, stock, strict=True))
         # Half precision differs by a percent or two from rounding alone; wrong attention differs by tens.
         is_close = error < (1e-3 if is_exact_precision else 0.08)
-        obstacle = None if is_close else f"its outputs differ from the stock forward's by {error:.1e}"
+        reason = None if is_close else f"its outputs differ from the stock forward's by {error:.1e}"
     except Exception as error:  # whatever a model that no test has seen does, the stock path is still there
-        obstacle = str(error).partition("\n")[0] or type(error).__name__
+        reason = str(error).partition("\n")[0] or type(error).__name__
     finally:
         path.model.train(was_training)
-    if on_any_process(obstacle is not None):
-        return obstacle or "it differs from the stock forward on another process"
+    if on_any_process(reason is not None):
+        return reason or "it differs from the stock forward on another process"
     return None
 
 
@@ -89,7 +89,7 @@ def _outputs(path: CompactPath, forward: Callable[..., Any], compact: bool) -> l
     return [*seen, output.log_probs.float()] if path.scores_tokens else seen
 
 
-def report_obstacle(obstacle: str, mode: str) -> None:
+def report_unsupported(reason: str, mode: str) -> None:
     if mode == "on":
-        raise Refusal(f"--compact on can't be exact for this run: {obstacle}. Use --compact auto.")
-    notice(f"using the stock forward, because {obstacle}")
+        raise Refusal(f"--compact on can't be exact for this run: {reason}. Use --compact auto.")
+    notice(f"using the stock forward, because {reason}")

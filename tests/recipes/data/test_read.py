@@ -15,9 +15,9 @@ from datasets import Dataset, DatasetDict
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recipes.data.readers import read_file
+from recipes.data.read.readers import read_file
+from recipes.data.read.text import MAX_ROW_CHARACTERS
 from recipes.data.rows import BadRow
-from recipes.data.text import MAX_ROW_CHARACTERS
 
 from support import tiny
 

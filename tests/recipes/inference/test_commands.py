@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
-from recipes.measure.intervals import ratio, share
+from recipes.intervals import ratio, share
 from trainers.generation import is_exact_match
 
 from support import tiny

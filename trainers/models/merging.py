@@ -11,46 +11,46 @@ from peft.utils.integrations import dequantize_module_weight
 from transformers import PreTrainedModel
 from trl import ModelConfig
 
-from trainers.adapters import merge_adapter
-from trainers.console import say
-from trainers.errors import Refusal
-from trainers.model import load_model
-from trainers.origin import Origin
-from trainers.tokenizer import load_tokenizer
+from trainers.models.adapters import merge_adapter
+from trainers.models.loading import load_model
+from trainers.models.source import ModelSource
+from trainers.models.tokenizer import load_tokenizer
+from trainers.runtime.console import say
+from trainers.runtime.errors import Refusal
 
 _PROBE = "A train leaves at 9 and arrives at 11. How long is the journey? It takes 11 - 9 = 2 hours."
 
 
 def write_merged(
-    origin: Origin, destination: Path, trained_with: ModelConfig, keep: str, dtype: str = "float32"
+    source: ModelSource, destination: Path, trained_with: ModelConfig, keep: str, dtype: str = "float32"
 ) -> None:
     """Save a standalone model, with the adapter's file `keep`, and say how far its outputs are from the adapter's.
 
     An adapter learns to suit the rounded weights that it was trained on. So the base is loaded as it was then, and a
     quantized one is expanded and not quantized again.
     """
-    if origin.adapter is None:
-        raise Refusal(f"{origin.name} is a whole model already: there is no adapter to merge.")
-    tokenizer, _ = load_tokenizer(origin)
+    if source.adapter is None:
+        raise Refusal(f"{source.name} is a whole model already: there is no adapter to merge.")
+    tokenizer, _ = load_tokenizer(source)
     is_quantized = trained_with.load_in_4bit or trained_with.load_in_8bit
     options = dataclasses.replace(trained_with, use_peft=True, attn_implementation=None)
-    model = load_model(origin, options, tokenizer, scores=origin.is_reward_model, device=torch.device("cpu")).eval()
-    ids = torch.tensor([tokenizer.encode(_PROBE)[: origin.positions]])
+    model = load_model(source, options, tokenizer, scores=source.is_reward_model, device=torch.device("cpu")).eval()
+    ids = torch.tensor([tokenizer.encode(_PROBE)[: source.positions]])
     with torch.no_grad():
         expected = _outputs(model if is_quantized else model.float(), ids)
         if is_quantized:
             full = dataclasses.replace(options, load_in_4bit=False, load_in_8bit=False)
-            quantized, model = model, load_model(origin, full, tokenizer, scores=origin.is_reward_model).float().eval()
+            quantized, model = model, load_model(source, full, tokenizer, scores=source.is_reward_model).float().eval()
             _copy_expanded(quantized, model)
         merged = merge_adapter(model).to(getattr(torch, dtype))
         difference = float((_outputs(merged, ids) - expected).abs().max())
     with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".merging") as staging:
         merged.save_pretrained(written := Path(staging, "model"))
         tokenizer.save_pretrained(written)
-        if kept := origin.file(keep):
+        if kept := source.file(keep):
             shutil.copyfile(kept, written / keep)
         written.replace(destination)
-    outputs = "score" if origin.is_reward_model else "logits"
+    outputs = "score" if source.is_reward_model else "logits"
     say(
         f"Merged into {destination}. On a probe text its {outputs} and the adapter's differ by at most "
         f"{difference:.2g} (the largest is {float(expected.abs().max()):.3g})."

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from accelerate.state import GradientState, PartialState
 from accelerate.utils import broadcast_object_list
 
-from trainers.errors import Refusal, RunFailure
+from trainers.runtime.errors import Refusal, RunFailure
 
 T = TypeVar("T")
 

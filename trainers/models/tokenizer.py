@@ -7,8 +7,8 @@ from pathlib import Path
 from jinja2 import TemplateError
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from trainers.errors import Refusal
-from trainers.origin import Origin
+from trainers.models.source import ModelSource
+from trainers.runtime.errors import Refusal
 
 TEMPLATES = {
     "chatml": (
@@ -25,15 +25,15 @@ _MARKER = re.compile(r"<\|[^\s|<>]+\|>|<(?:start|end)_of_turn>")
 
 
 def load_tokenizer(
-    origin: Origin, chat_template: str = "auto", eos_token: str | None = None, pad_token: str | None = None
+    source: ModelSource, chat_template: str = "auto", eos_token: str | None = None, pad_token: str | None = None
 ) -> tuple[PreTrainedTokenizerBase, list[int]]:
     """The tokenizer, and the ids of tokens that the model has yet to learn."""
-    name, revision = origin.name, origin.revision
-    if origin.adapter is not None and not origin.file("tokenizer_config.json"):
-        name, revision = origin.base, origin.base_revision
+    name, revision = source.name, source.revision
+    if source.adapter is not None and not source.file("tokenizer_config.json"):
+        name, revision = source.base, source.base_revision
     try:
         tokenizer = AutoTokenizer.from_pretrained(
-            name, revision=revision, cache_dir=origin.cache_dir, trust_remote_code=origin.trust_remote_code
+            name, revision=revision, cache_dir=source.cache_dir, trust_remote_code=source.trust_remote_code
         )
     except (OSError, ValueError) as error:
         raise Refusal(f"Can't load the tokenizer of {name}: {str(error).splitlines()[0]}") from error
@@ -54,8 +54,8 @@ def load_tokenizer(
         raise Refusal(f"The tokenizer of {name} has no end token. Name one with --eos_token.")
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    if origin.adapter is None:
-        known = min(known, origin.vocab_size)
+    if source.adapter is None:
+        known = min(known, source.vocab_size)
     return tokenizer, sorted(new_ids | set(range(known, len(tokenizer))))
 
 

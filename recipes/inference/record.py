@@ -6,15 +6,15 @@ from typing import Any
 from recipes.config.arguments import ModelArguments
 from recipes.config.settings import Settings
 from recipes.files import FORMAT_VERSION, read_versioned, write_json
-from trainers.console import notice
-from trainers.origin import Origin
+from trainers.models.source import ModelSource
+from trainers.runtime.console import notice
 
 ABOUT_FILE = "recipe.json"
 QUANTIZATION = ("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
 
 
 def write_about(
-    folder: Path, settings: Settings, prompt_format: str, origin: Origin, reference: dict[str, Any]
+    folder: Path, settings: Settings, prompt_format: str, origin: ModelSource, reference: dict[str, Any]
 ) -> None:
     about = {
         "format_version": FORMAT_VERSION,
@@ -28,12 +28,12 @@ def write_about(
     write_json(folder / ABOUT_FILE, about | reference)
 
 
-def read_about(origin: Origin) -> dict[str, Any]:
+def read_about(origin: ModelSource) -> dict[str, Any]:
     """Empty for a model that these recipes didn't train."""
     return read_versioned(Path(path)) if (path := origin.file(ABOUT_FILE)) else {}
 
 
-def as_trained(origin: Origin, dtype: str | None = None) -> ModelArguments:
+def as_trained(origin: ModelSource, dtype: str | None = None) -> ModelArguments:
     """Options that load an adapter's base as it was loaded for training. It says so if that base has changed."""
     about = read_about(origin) if origin.adapter else {}
     if about.get("base_weights") and about["base_weights"] != origin.base_digest():

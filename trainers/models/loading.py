@@ -8,14 +8,14 @@ from peft import PeftConfig, PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl import ModelConfig, get_quantization_config
 
-from trainers.adapters import merge_adapter, with_saved_adapter
-from trainers.errors import Refusal
-from trainers.origin import Origin, auto_class
-from trainers.tokenizer import end_token_ids
+from trainers.models.adapters import merge_adapter, with_saved_adapter
+from trainers.models.source import ModelSource, auto_class
+from trainers.models.tokenizer import end_token_ids
+from trainers.runtime.errors import Refusal
 
 
 def load_model(
-    origin: Origin,
+    source: ModelSource,
     options: ModelConfig,
     tokenizer: PreTrainedTokenizerBase,
     *,
@@ -29,13 +29,13 @@ def load_model(
 
     An adapter comes back trainable on its base under `options.use_peft`, and merged into it otherwise.
     """
-    init_kwargs |= {"dtype": options.dtype, "trust_remote_code": origin.trust_remote_code}
+    init_kwargs |= {"dtype": options.dtype, "trust_remote_code": source.trust_remote_code}
     if options.attn_implementation:
         init_kwargs["attn_implementation"] = options.attn_implementation
     if fresh_weights:
-        model = auto_class(scores).from_config(copy.deepcopy(origin.config), **init_kwargs)
+        model = auto_class(scores).from_config(copy.deepcopy(source.config), **init_kwargs)
     else:
-        model = _load_pretrained(origin, options, scores, device, init_kwargs)
+        model = _load_pretrained(source, options, scores, device, init_kwargs)
     if len(tokenizer) > model.config.get_text_config().vocab_size:
         model.resize_token_embeddings(len(tokenizer))
     model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
@@ -44,9 +44,9 @@ def load_model(
         known = [known] if isinstance(known, int) else known or []
         model.generation_config.eos_token_id = list(dict.fromkeys([*end_token_ids(tokenizer), *known]))
         model.generation_config.pad_token_id = tokenizer.pad_token_id
-    if origin.adapter is None:
+    if source.adapter is None:
         return model
-    adapted = with_saved_adapter(model, origin, scores, grown_adapter)
+    adapted = with_saved_adapter(model, source, scores, grown_adapter)
     if options.use_peft:
         return adapted
     return merge_adapter(adapted).requires_grad_(True)
@@ -60,22 +60,22 @@ def expose_head_bias(model: PreTrainedModel | PeftModel) -> None:
 
 
 def _load_pretrained(
-    origin: Origin, options: ModelConfig, scores: bool, device: torch.device | None, kwargs: dict[str, Any]
+    source: ModelSource, options: ModelConfig, scores: bool, device: torch.device | None, kwargs: dict[str, Any]
 ) -> PreTrainedModel:
     if (quantization := get_quantization_config(options)) is not None:
         kwargs |= {"quantization_config": quantization, "device_map": device and {"": device}}
-    kwargs["cache_dir"] = origin.cache_dir
+    kwargs["cache_dir"] = source.cache_dir
     if scores:
         kwargs["num_labels"] = 1
     # A classifier's head for several labels is replaced. Any other mismatch is refused below.
-    kwargs |= {"revision": origin.base_revision, "output_loading_info": True, "ignore_mismatched_sizes": scores}
+    kwargs |= {"revision": source.base_revision, "output_loading_info": True, "ignore_mismatched_sizes": scores}
     try:
-        model, info = auto_class(scores).from_pretrained(origin.base, **kwargs)
+        model, info = auto_class(scores).from_pretrained(source.base, **kwargs)
     except (OSError, ValueError, ImportError) as error:
-        raise Refusal(f"Can't load {origin.base}: {str(error).splitlines()[0]}") from error
+        raise Refusal(f"Can't load {source.base}: {str(error).splitlines()[0]}") from error
     missing = [*info["missing_keys"], *(key[0] for key in info["mismatched_keys"])]
     if missing := [key for key in missing if not scores or key.startswith(model.base_model_prefix + ".")]:
-        raise Refusal(f"{origin.base} has no weights for {min(missing)}. Start from a model that has them all.")
+        raise Refusal(f"{source.base} has no weights for {min(missing)}. Start from a model that has them all.")
     for module in model.modules():
         # In eval mode bitsandbytes repacks 4-bit weights for a kernel with no backward, and training stops for good.
         if hasattr(module, "support_avx512bf16_for_cpu"):

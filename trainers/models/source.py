@@ -18,11 +18,11 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
-from trainers.errors import Refusal
+from trainers.runtime.errors import Refusal
 
 
 @dataclass(frozen=True)
-class Origin:
+class ModelSource:
     """A model, or an adapter together with the model that it adapts."""
 
     name: str
@@ -78,9 +78,9 @@ def auto_class(scores: bool) -> Any:
     return AutoModelForSequenceClassification if scores else AutoModelForCausalLM
 
 
-def find_origin(
+def find_model(
     name: str, revision: str | None = None, trust_remote_code: bool = False, cache_dir: str | None = None
-) -> Origin:
+) -> ModelSource:
     path = Path(name).expanduser()
     if path.is_dir():
         name = str(path.resolve())  # an adapter records its base, and must find it from any working directory
@@ -114,7 +114,7 @@ def find_origin(
         ) from error
     if config.is_encoder_decoder:
         raise Refusal(f"{name} is an encoder-decoder model ({config.model_type}). Choose a decoder-only model.")
-    return Origin(name, revision, base, base_revision, config, adapter, trust_remote_code, cache_dir)
+    return ModelSource(name, revision, base, base_revision, config, adapter, trust_remote_code, cache_dir)
 
 
 def digest_files(paths: Iterable[Path], samples: int | None = None) -> str:

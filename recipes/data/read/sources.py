@@ -12,11 +12,11 @@ from typing import Any
 from datasets import load_dataset_builder
 from huggingface_hub import hf_hub_download
 
-from recipes.data.readers import FORMATS, file_format, read_file
+from recipes.data.read.readers import FORMATS, file_format, read_file
+from recipes.data.read.tables import IsKnown
 from recipes.data.rows import Row
-from recipes.data.tables import IsKnown
-from trainers.errors import Refusal
-from trainers.origin import digest_files
+from trainers.models.source import digest_files
+from trainers.runtime.errors import Refusal
 
 EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 _SLICE = re.compile(r"([\w.-]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
@@ -73,7 +73,7 @@ class Source:
             total = sum(1 for _ in whole()) if is_relative else 0
             for row in islice(whole(), *(_row_number(bound, total) for bound in bounds)):
                 if self.keep_columns and isinstance(row.fields, dict):
-                    row = Row(row.place, {key: row.fields[key] for key in self.keep_columns if key in row.fields})
+                    row = Row(row.location, {key: row.fields[key] for key in self.keep_columns if key in row.fields})
                 yield row
 
     def identity(self) -> list[Any]:

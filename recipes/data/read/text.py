@@ -11,7 +11,7 @@ from typing import IO, Any
 import fsspec
 import pyarrow as pa
 
-from trainers.errors import Refusal
+from trainers.runtime.errors import Refusal
 
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zip")
 MAX_ROW_CHARACTERS = 16_000_000

@@ -7,9 +7,9 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from recipes.data.read.text import MAX_ROW_CHARACTERS, TOO_LARGE, Decoder, open_text, read_lines
 from recipes.data.rows import BadRow, Row
-from recipes.data.text import MAX_ROW_CHARACTERS, TOO_LARGE, Decoder, open_text, read_lines
-from trainers.errors import Refusal
+from trainers.runtime.errors import Refusal
 
 MAX_DEPTH = 64
 _TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep. Flatten it"
@@ -108,16 +108,16 @@ def _read_document(path: str, name: str, notes: set[str]) -> Iterator[Row]:
         raise Refusal(f"{name}, line {text.count(chr(10), 0, position) + 1}: {problem}. Is the file whole?")
 
 
-def _rows(value: Any, place: str) -> Iterator[Row]:
+def _rows(value: Any, location: str) -> Iterator[Row]:
     if (items := _unwrapped(value)) is not None:
         for number, item in enumerate(items, 1):
-            yield from _rows(item, f"{place}, row {number}")
+            yield from _rows(item, f"{location}, row {number}")
     elif isinstance(value, dict | BadRow):
-        yield Row(place, value)
+        yield Row(location, value)
     elif isinstance(value, list) and value and isinstance(value[0], dict) and {"role", "from"} & value[0].keys():
-        yield Row(place, {"messages": value})
+        yield Row(location, {"messages": value})
     else:
-        yield Row(place, BadRow('the row is not a JSON object. Write it as {"text": ...}, with named fields'))
+        yield Row(location, BadRow('the row is not a JSON object. Write it as {"text": ...}, with named fields'))
 
 
 def _unwrapped(value: Any) -> list | None:

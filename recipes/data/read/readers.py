@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets import Dataset
 
-from recipes.data.json_files import read_json
+from recipes.data.read.json_files import read_json
+from recipes.data.read.tables import IsKnown, read_csv, read_xlsx
+from recipes.data.read.text import COMPRESSIONS, TOO_LARGE, open_bytes, read_lines
 from recipes.data.rows import BadRow, Row
-from recipes.data.tables import IsKnown, read_csv, read_xlsx
-from recipes.data.text import COMPRESSIONS, TOO_LARGE, open_bytes, read_lines
-from trainers.errors import Refusal
+from trainers.runtime.errors import Refusal
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".txt", ".text")
 

@@ -15,13 +15,13 @@ from recipes.data.encoders import (
     reference_answer,
 )
 from recipes.data.prepare import all_kept_rows
-from recipes.data.report import Tally
+from recipes.data.report import RowCounts
 from recipes.data.rows import Example, Record
 from recipes.data.selection import Selection, select
-from recipes.measure.intervals import Estimate, ratio, share
-from recipes.measure.subject import Subject
-from trainers.errors import Refusal
+from recipes.inference.saved_model import SavedModel
+from recipes.intervals import Estimate, ratio, share
 from trainers.generation import generate_answers, is_exact_match
+from trainers.runtime.errors import Refusal
 
 Result = dict[str, Any]
 
@@ -29,14 +29,14 @@ Result = dict[str, Any]
 @dataclass
 class Rows:
     source: str
-    tally: Tally
+    tally: RowCounts
     records: list[Record]
     results: list[Result]  # for each record: its place and its prompt's key, then what is measured
     examples: list[Example]
     is_documents: bool = False
 
 
-def read_rows(subject: Subject) -> Rows:
+def read_rows(subject: SavedModel) -> Rows:
     """The eval rows if there are any, and otherwise the data set itself, tokenised for this model."""
 
     def selection(pairs: bool) -> Selection:
@@ -59,7 +59,7 @@ def read_rows(subject: Subject) -> Rows:
     if kind is PairEncoder and first_example(rows) is None:
         first = first_example(rows := selection(pairs=False))
         kind = DocumentEncoder if first and not first.prompt and not first.is_tokenised else AnswerEncoder
-    encoder, read = subject.encoder(kind), Rows(rows.label, Tally(), [], [], [], kind is DocumentEncoder)
+    encoder, read = subject.encoder(kind), Rows(rows.label, RowCounts(), [], [], [], kind is DocumentEncoder)
     for place, example, record in all_kept_rows(rows, encoder, read.tally, subject.data.skip_bad_rows):
         for block in encoder.assemble([record]):  # each document by itself, so that it is one unit of the intervals
             read.records.append(block)
@@ -70,7 +70,7 @@ def read_rows(subject: Subject) -> Rows:
     return read
 
 
-def score_rows(subject: Subject, rows: Rows) -> None:
+def score_rows(subject: SavedModel, rows: Rows) -> None:
     records = rows.records
     if "labels" in records[0]:
         sums = subject.scorer.token_sums([r["input_ids"] for r in records], [r["labels"] for r in records])
@@ -86,7 +86,7 @@ def score_rows(subject: Subject, rows: Rows) -> None:
             result |= chosen | {"rejected_log_prob": rejected["log_prob"]}
 
 
-def add_reference(reference: Subject, rows: Rows) -> None:
+def add_reference(reference: SavedModel, rows: Rows) -> None:
     """DPO's margin: how much more the model prefers the chosen side than its reference does."""
     for result, (chosen, rejected) in zip(rows.results, _sides(reference, rows.records), strict=True):
         result |= {"reference_log_prob": chosen["log_prob"], "reference_rejected_log_prob": rejected["log_prob"]}
@@ -95,7 +95,7 @@ def add_reference(reference: Subject, rows: Rows) -> None:
         )
 
 
-def add_answers(subject: Subject, rows: Rows) -> None:
+def add_answers(subject: SavedModel, rows: Rows) -> None:
     prompts = [prompt_and_answer(record)[0] for record in rows.records]
     use = subject.use
     answers = generate_answers(
@@ -126,7 +126,7 @@ def figures(results: list[Result], seed: int) -> dict[str, Estimate]:
     return found
 
 
-def _sides(subject: Subject, records: list[Record]) -> list[tuple[Any, Any]]:
+def _sides(subject: SavedModel, records: list[Record]) -> list[tuple[Any, Any]]:
     """Each pair's two results. Its sides are neighbours in a batch, so their prompt is computed once."""
     sides = [(record["prompt_ids"], record[name]) for record in records for name in ("chosen_ids", "rejected_ids")]
     ids = [prompt + answer for prompt, answer in sides]

@@ -19,8 +19,8 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from transformers import PreTrainedModel
 from trl import ModelConfig, get_peft_config
 
-from trainers.errors import Refusal
-from trainers.origin import Origin
+from trainers.models.source import ModelSource
+from trainers.runtime.errors import Refusal
 
 SCORE_HEADS = {"score", "classifier", "pre_classifier"}
 _HEADS = SCORE_HEADS | {"lm_head"}
@@ -63,34 +63,36 @@ def train_tokens(config: LoraConfig, model: PreTrainedModel, token_ids: Sequence
     config.trainable_token_indices = indices or None
 
 
-def with_saved_adapter(model: PreTrainedModel, origin: Origin, scores: bool, grown: PeftConfig | None) -> PeftModel:
-    """`origin`'s adapter on `model`, trainable. `grown` is a config with more rank, layers or tokens to put it in."""
-    config: PeftConfig = copy.deepcopy(grown or origin.adapter)
-    is_resized = isinstance(config, LoraConfig) and model.config.get_text_config().vocab_size != origin.vocab_size
-    has_other_head = scores != origin.is_reward_model
+def with_saved_adapter(
+    model: PreTrainedModel, source: ModelSource, scores: bool, grown: PeftConfig | None
+) -> PeftModel:
+    """`source`'s adapter on `model`, trainable. `grown` is a config with more rank, layers or tokens to put it in."""
+    config: PeftConfig = copy.deepcopy(grown or source.adapter)
+    is_resized = isinstance(config, LoraConfig) and model.config.get_text_config().vocab_size != source.vocab_size
+    has_other_head = scores != source.is_reward_model
     if not (grown or is_resized or has_other_head):
         return PeftModel.from_pretrained(
             model,
-            origin.name,
+            source.name,
             config=config,
-            revision=origin.revision,
-            cache_dir=origin.cache_dir,
+            revision=source.revision,
+            cache_dir=source.cache_dir,
             is_trainable=not config.is_prompt_learning,
         )
-    saved = load_peft_weights(origin.name, device="cpu", revision=origin.revision, cache_dir=origin.cache_dir)
+    saved = load_peft_weights(source.name, device="cpu", revision=source.revision, cache_dir=source.cache_dir)
     if has_other_head:  # all but the head carries over
         config.task_type = "SEQ_CLS" if scores else "CAUSAL_LM"
         config.modules_to_save = [name for name in config.modules_to_save or () if name not in _HEADS] or None
         if isinstance(indices := getattr(config, "trainable_token_indices", None), dict):
             train_tokens(config, model, [token for tokens in indices.values() for token in tokens])
         saved = {key: value for key, value in saved.items() if not _HEADS & set(key.split("."))}
-    if grown and (factor := _scale(origin.adapter) / _scale(grown)) != 1:
+    if grown and (factor := _scale(source.adapter) / _scale(grown)) != 1:
         saved |= {
             key: value.float() * factor for key, value in saved.items() if "lora_B" in key or "embedding_B" in key
         }
     config.inference_mode = False
     adapted = get_peft_model(model, config)
-    _lay_over(adapted, saved, origin.name)
+    _lay_over(adapted, saved, source.name)
     return adapted
 
 

@@ -9,18 +9,18 @@ from typing import Any, Literal
 import torch
 from transformers import set_seed
 
-from recipes.about import as_trained, read_about
 from recipes.config.arguments import DataArguments, setting
 from recipes.config.hardware import device_type
 from recipes.data.encoders import Encoder
 from recipes.data.shapes import Recogniser
-from trainers.console import notice
+from recipes.inference.record import as_trained, read_about
 from trainers.dpo import refuse_unfit_reference
-from trainers.errors import Refusal
-from trainers.model import load_model
-from trainers.origin import find_origin
+from trainers.models.loading import load_model
+from trainers.models.source import find_model
+from trainers.models.tokenizer import load_tokenizer
+from trainers.runtime.console import notice
+from trainers.runtime.errors import Refusal
 from trainers.scoring import Scorer
-from trainers.tokenizer import load_tokenizer
 
 
 @dataclass
@@ -43,14 +43,14 @@ class UseArguments:
                 raise Refusal(f"--{name} must be above 0.")
 
 
-class Subject:
+class SavedModel:
     """Its weights load at first use, so that bad data is refused before."""
 
     def __init__(self, name: str, use: UseArguments, data: DataArguments) -> None:
         self.name, self.use, self.data = name, use, data
         if min(data.max_eval_samples or 1, data.max_train_samples or 1) < 1:
             raise Refusal("--max_eval_samples and --max_train_samples must be above 0.")
-        self.origin = find_origin(name, use.model_revision, use.trust_remote_code, data.cache_dir)
+        self.origin = find_model(name, use.model_revision, use.trust_remote_code, data.cache_dir)
         self.about: Mapping[str, Any] = read_about(self.origin)
         self.tokenizer, _ = load_tokenizer(self.origin, data.chat_template)
         self.options = as_trained(self.origin, use.dtype)
@@ -62,9 +62,11 @@ class Subject:
             )
         self.max_length = use.max_length or min(max(1024, self.about.get("max_length") or 0), self.positions)
 
-    def reference(self, chosen: str | None) -> "Subject | None":
+    def reference(self, chosen: str | None) -> "SavedModel | None":
         """The model that this one's preferences are measured against: the one chosen, or else its DPO run's own."""
-        other = Subject(chosen, replace(self.use, model_revision=None), self.data) if chosen else self._own_reference()
+        other = (
+            SavedModel(chosen, replace(self.use, model_revision=None), self.data) if chosen else self._own_reference()
+        )
         if other is None:
             return None
         if (other.origin.name, other.origin.commit()) == (self.origin.name, self.origin.commit()):
@@ -76,11 +78,11 @@ class Subject:
         other.options = replace(self.options, **self.about.get("base", {}) | {"dtype": self.options.dtype})
         return other
 
-    def _own_reference(self) -> "Subject | None":
+    def _own_reference(self) -> "SavedModel | None":
         if not (name := self.about.get("reference")):
             return None
         try:
-            other = Subject(name, replace(self.use, model_revision=self.about.get("reference_revision")), self.data)
+            other = SavedModel(name, replace(self.use, model_revision=self.about.get("reference_revision")), self.data)
             if "reference_weights" not in self.about or self.about["reference_weights"] == other.origin.identity():
                 return other
             problem = "has changed since"

@@ -11,9 +11,9 @@ from typing import Any
 
 import openpyxl
 
+from recipes.data.read.text import MAX_ROW_CHARACTERS, TOO_LARGE, open_bytes, read_lines
 from recipes.data.rows import BadRow, Row
-from recipes.data.text import MAX_ROW_CHARACTERS, TOO_LARGE, open_bytes, read_lines
-from trainers.errors import Refusal
+from trainers.runtime.errors import Refusal
 
 IsKnown = Callable[[str], bool]
 Cells = tuple[int, list[str] | BadRow]
@@ -101,24 +101,26 @@ def _find_header(rows: list[list[str]], is_known: IsKnown) -> tuple[tuple[int, i
     return scores[index] if scores else (0, 0), index
 
 
-def _named(rows: Iterable[Cells], place: str, is_known: IsKnown, pad: bool = False) -> Iterator[Row]:
+def _named(rows: Iterable[Cells], location: str, is_known: IsKnown, pad: bool = False) -> Iterator[Row]:
     header: list[str] = []
     for number, cells in rows:
         if isinstance(cells, BadRow):
-            yield Row(f"{place} {number}", cells)
+            yield Row(f"{location} {number}", cells)
         elif not any(cell.strip() for cell in cells) or cells == header:  # a header repeats where files were joined
             continue
         elif not header:
             header = cells
             names = [cell.strip().lower() for cell in header if is_known(cell)]
             if twice := {name for name in names if names.count(name) > 1}:
-                raise Refusal(f"{place} {number}: two columns are named {min(twice)}. Rename one.")
+                raise Refusal(f"{location} {number}: two columns are named {min(twice)}. Rename one.")
         elif any(cell.strip() for cell in cells[_width(header) :]) and not pad:
             problem = f"the row has more cells than the header's {_width(header)}. Quote text that holds the separator"
-            yield Row(f"{place} {number}", BadRow(problem))
+            yield Row(f"{location} {number}", BadRow(problem))
         else:
             cells = cells + [""] * (len(header) - len(cells)) * pad
-            yield Row(f"{place} {number}", {key: cell for key, cell in zip(header, cells, strict=False) if key.strip()})
+            yield Row(
+                f"{location} {number}", {key: cell for key, cell in zip(header, cells, strict=False) if key.strip()}
+            )
 
 
 def _width(header: list[str]) -> int:

@@ -1,0 +1,1 @@
+"""Open a saved model and measure it."""

@@ -1,1 +1,0 @@
-"""What `recipes evaluate` and `recipes generate` are made of."""
