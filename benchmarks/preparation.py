@@ -18,8 +18,7 @@ from trl import SFTConfig, SFTTrainer
 
 from recipes import sft
 from recipes.command import set_library_log_level
-from recipes.config.settings import resolve
-from recipes.data.load import load_data, make_encoder
+from recipes.data.load import load_data
 from trainers.runtime.console import table
 
 from speed import peak_resident_bytes
@@ -45,12 +44,12 @@ def measure(contender, name, path, cache):
         "cache_dir": cache,
         "use_cpu": True,
     }
-    settings = resolve(sft.RECIPE, values)
+    settings = sft.RECIPE.resolve(values)
     # TRL prepares data only as a trainer is made, so it gets a model too small to matter.
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt2", n_embd=8, n_head=1, n_layer=1))
     start = time.perf_counter()
     if contender == "ours":
-        load_data(settings, make_encoder(sft.RECIPE.encoder, settings, tokenizer, len(tokenizer)))
+        load_data(settings.data, sft.RECIPE.format(tokenizer, len(tokenizer), max_length=1024), seed=42)
     else:
         rows = datasets.load_dataset("json", data_files=path, split="train", cache_dir=cache)
         config = SFTConfig(cache, use_cpu=True, assistant_only_loss=True)

@@ -203,8 +203,10 @@ def main():
     )
     parser.add_argument("--full", action="store_true", help="train all weights, not LoRA of rank 16")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
-    for name, default in (("batch_size", 4), ("steps", 5), ("epochs", 1), ("max_length", 1536)):
-        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--batch_size", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--max_length", type=int, default=1536)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -11,9 +11,7 @@ import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from trainers.runtime.errors import RunFailure
-from trainers.runtime.processes import on_any_process, summed
-
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+from trainers.runtime.processes import STOP_SIGNALS, on_any_process, summed
 
 
 class StopOnSignal(TrainerCallback):

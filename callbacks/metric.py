@@ -1,4 +1,4 @@
-"""A callback that adds figures to each evaluation, wherever the trainer's own figures go."""
+"""A callback that adds metrics to each evaluation, wherever the trainer's own metrics go."""
 
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,11 @@ class MetricCallback(TrainerCallback):
     _runs_first = False
 
     def measure(self, args: TrainingArguments, **kwargs: Any) -> dict[str, float]:
-        """The figures for the evaluation that just ended. All processes call this together."""
+        """The metrics for the evaluation that just ended. All processes call this together."""
         raise NotImplementedError
 
     def attach(self, trainer: Trainer) -> None:
-        """Add this ahead of the trainer's loggers, so that all of them get its figures with their own."""
+        """Add this ahead of the trainer's loggers, so that all of them get its metrics with their own."""
         self._runs_first = True
         trainer.callback_handler.callbacks.insert(0, self)
         self.on_init_end(trainer.args, trainer.state, trainer.control, model=trainer.model)
@@ -29,15 +29,15 @@ class MetricCallback(TrainerCallback):
         if runtime is None:
             return
         prefix = runtime.removesuffix("runtime")
-        figures = {prefix + name: value for name, value in self.measure(args, **kwargs).items()}
+        metrics = {prefix + name: value for name, value in self.measure(args, **kwargs).items()}
         # `logs` is the very dict that `evaluate()` returns and that the best checkpoint is chosen from.
-        logs.update(figures)
-        state.log_history[-1].update(figures)
+        logs.update(metrics)
+        state.log_history[-1].update(metrics)
         if state.is_world_process_zero and not self._runs_first:
-            say(", ".join(f"{name} {value:.4f}" for name, value in figures.items()))
+            say(", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
             if "tensorboard" in args.report_to:
                 with tensorboard_writer(args) as writer:
-                    for name, value in figures.items():
+                    for name, value in metrics.items():
                         writer.add_scalar(name.replace("_", "/", 1), value, state.global_step)
 
 

@@ -1,11 +1,12 @@
 """Perplexity over all scored tokens of an evaluation, whatever their batches."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
-from transformers import TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
+from trl import DPOConfig
 
 from callbacks.metric import MetricCallback
 from trainers.runtime.processes import random_state_kept, summed, without_repeats
@@ -16,25 +17,34 @@ class PerplexityCallback(MetricCallback):
     """Adds `eval_perplexity`, the exp of the summed loss over the summed scored tokens, and `eval_token_accuracy`.
 
     It reads them off the evaluation's own forward passes and keeps only sums. Only where those passes didn't show it
-    the labels does it make a pass of its own. Under a DPO trainer it scores the chosen answers.
+    the labels does it make a pass of its own. Under a DPO trainer it scores the chosen answers. `scored_rows`
+    takes an eval batch and gives a mask of the rows that count, for other trainers whose batches hold bad answers too.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, scored_rows: Callable[[Any], torch.Tensor] | None = None) -> None:
+        self._scored_rows = scored_rows
+        self._trainer: Trainer | None = None
         self._hook: Any = None
         self._sums = torch.zeros(3, dtype=torch.float64)  # loss, correct tokens, tokens
         self._batch_ids: torch.Tensor | None = None
         self._batch_sums: torch.Tensor | None = None
         self._missed_a_batch = False
 
+    def attach(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        super().attach(trainer)
+
     def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if self._hook is not None:
             self._hook.remove()
 
         def watch(model: torch.nn.Module, _: tuple, inputs: dict[str, Any], output: Any) -> None:
-            # DPO's reference passes over the same batch again, or asks the head for log-probabilities alone.
+            # A reference passes over the same batch again, or asks the head for log-probabilities alone.
             is_reference = inputs.get("input_ids") is self._batch_ids or getattr(output, "is_top1", True) is None
             if not model.training and inputs.get("labels") is not None and not is_reference:
-                self._batch_ids, self._batch_sums = inputs.get("input_ids"), _token_sums(args, inputs, output)
+                batch = getattr(self._trainer, "eval_batch", None) or inputs
+                labels = self._scored_labels(args, inputs["labels"], batch)
+                self._batch_ids, self._batch_sums = inputs.get("input_ids"), _token_sums(labels, output)
 
         self._hook = kwargs["model"].register_forward_hook(watch, with_kwargs=True)
 
@@ -56,7 +66,7 @@ class PerplexityCallback(MetricCallback):
         self._reset()
 
     def measure(self, args: TrainingArguments, **kwargs: Any) -> dict[str, float]:
-        sums = _own_pass(args, kwargs["model"], kwargs["eval_dataloader"]) if self._missed_a_batch else self._sums
+        sums = self._own_pass(args, kwargs["model"], kwargs["eval_dataloader"]) if self._missed_a_batch else self._sums
         loss, correct, tokens = summed(sums.float() if args.device.type == "mps" else sums)
         self._reset()
         return {"perplexity": float((loss / tokens).exp()), "token_accuracy": float(correct / tokens)}
@@ -65,27 +75,28 @@ class PerplexityCallback(MetricCallback):
         self._sums = torch.zeros_like(self._sums)
         self._batch_ids, self._batch_sums, self._missed_a_batch = None, None, False
 
+    def _own_pass(self, args: TrainingArguments, model: torch.nn.Module, batches: DataLoader) -> torch.Tensor:
+        sums = torch.zeros(3, dtype=torch.float64)
+        with torch.no_grad(), random_state_kept():
+            for batch in batches:
+                inputs = {key: batch[key] for key in ("input_ids", "attention_mask", "position_ids") if key in batch}
+                labels = batch.get("labels", batch["input_ids"])
+                mask = batch.get("completion_mask", batch.get("attention_mask"))
+                if "labels" not in batch and mask is not None:
+                    labels = labels.masked_fill(mask == 0, -100)
+                output = model(**inputs, use_cache=False)  # with a cache, packed examples would attend to each other
+                sums += _token_sums(self._scored_labels(args, labels, batch), output)
+        return sums
 
-def _own_pass(args: TrainingArguments, model: torch.nn.Module, batches: DataLoader) -> torch.Tensor:
-    sums = torch.zeros(3, dtype=torch.float64)
-    with torch.no_grad(), random_state_kept():
-        for batch in batches:
-            inputs = {name: batch[name] for name in ("input_ids", "attention_mask", "position_ids") if name in batch}
-            if "labels" in batch:
-                labels = batch["labels"]
-            else:
-                scored = batch.get("completion_mask", batch.get("attention_mask", torch.ones_like(batch["input_ids"])))
-                labels = batch["input_ids"].masked_fill(scored == 0, -100)
-            # With a cache, packed examples would attend to each other.
-            sums += _token_sums(args, {**inputs, "labels": labels}, model(**inputs, use_cache=False))
-    return sums
+    def _scored_labels(self, args: TrainingArguments, labels: torch.Tensor, batch: Mapping[str, Any]) -> torch.Tensor:
+        if self._scored_rows:
+            labels = labels.masked_fill(~self._scored_rows(batch).to(labels.device)[:, None], -100)
+        elif isinstance(args, DPOConfig):  # its batches hold the chosen rows, then the rejected ones
+            labels = labels[: len(labels) // 2]
+        return without_repeats(labels, batch.get("position_ids"), args.per_device_eval_batch_size)[:, 1:]
 
 
-def _token_sums(args: TrainingArguments, inputs: Mapping[str, Any], output: Any) -> torch.Tensor:
-    labels = inputs["labels"]
-    if hasattr(args, "f_divergence_type"):  # DPO's batches hold the chosen rows, then the rejected ones
-        labels = labels[: len(labels) // 2]
-    labels = without_repeats(labels, inputs.get("position_ids"), args.per_device_eval_batch_size)[:, 1:]
+def _token_sums(labels: torch.Tensor, output: Any) -> torch.Tensor:
     rows, length = labels.shape
     scored = labels != -100
     if getattr(output, "log_probs", None) is not None:  # TRL's fused head

@@ -12,9 +12,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from callbacks.metric import MetricCallback, tensorboard_writer
 from trainers.generation import generate_answers, is_exact_match
 from trainers.runtime.console import say
-from trainers.runtime.processes import summed
-
-SAMPLES_FILE = "samples.jsonl"
+from trainers.runtime.processes import is_sharded, summed
 
 
 class SamplesCallback(TrainerCallback):
@@ -38,11 +36,13 @@ class SamplesCallback(TrainerCallback):
             {"format_version": 1, "step": step, "prompt": tokenizer.decode(prompt), "answer": answer}
             for prompt, answer in zip(prompts, answers, strict=True)
         ]
-        with Path(args.output_dir, SAMPLES_FILE).open("a", encoding="utf-8") as file:
+        with Path(args.output_dir, "samples.jsonl").open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples)
         for prompt, answer in zip(prompts, answers, strict=True):
             shown = " ".join(tokenizer.decode(prompt, skip_special_tokens=True).split())
-            say(f"Sample at step {step}\n  prompt: {'...' * (len(shown) > 100)}{shown[-100:]}")
+            if len(shown) > 100:
+                shown = "..." + shown[-100:]
+            say(f"Sample at step {step}\n  prompt: {shown}")
             say("  answer: " + answer.strip().replace("\n", "\n" + " " * 10))
         if "tensorboard" in args.report_to:
             with tensorboard_writer(args) as writer:
@@ -59,8 +59,8 @@ class ExactMatchCallback(MetricCallback):
         self.prompts, self.references, self.max_new_tokens = prompts, references, max_new_tokens
 
     def measure(self, args: TrainingArguments, **kwargs: Any) -> dict[str, float]:
-        is_sharded = args.fsdp or args.deepspeed_plugin or args.distributed_state.distributed_type == "FSDP"
-        own = slice(None) if is_sharded else slice(args.process_index, None, args.world_size)
+        # A sharded model runs only when all processes call it, so there each answers every prompt.
+        own = slice(None) if is_sharded(args) else slice(args.process_index, None, args.world_size)
         model, tokenizer = kwargs["model"], kwargs["processing_class"]
         answers = generate_answers(model, tokenizer, self.prompts[own], self.max_new_tokens, args.eval_batch_size)
         right = sum(map(is_exact_match, answers, self.references[own]))

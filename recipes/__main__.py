@@ -4,18 +4,7 @@ import difflib
 import importlib
 import sys
 
-COMMANDS = {
-    "sft": "train on answers (supervised fine-tuning)",
-    "dpo": "train on preference pairs (direct preference optimization)",
-    "reward": "train a reward model on preference pairs",
-    "clm": "train on documents (continued pretraining)",
-    "evaluate": "compare models on a data set",
-    "generate": "answer prompts, or score answers",
-    "merge": "turn an adapter into a standalone model",
-    "push": "upload a finished run to the hub",
-    "launch": "list and copy launcher configs and example settings",
-    "demo": "fine-tune a small model on the bundled sample",
-}
+from recipes.commands import COMMANDS
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -1,4 +1,4 @@
-"""What every command does around its work: keep the libraries quiet, and turn failures into a message and a status."""
+"""What every command does around its work: parse flags, keep the libraries quiet, and end with a message."""
 
 import logging
 import os
@@ -7,17 +7,61 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import datasets
 import torch
 import transformers
 
-from callbacks.guards import STOP_SIGNALS
+from recipes.config.dependents import effective
+from recipes.config.flags import given_settings, parse_flags
+from recipes.config.help import short_help
+from recipes.config.values import fields_of, instantiate
 from trainers.runtime.console import is_main_process, printable
 from trainers.runtime.errors import Refusal, RunFailure
+from trainers.runtime.processes import STOP_SIGNALS
+
+
+@dataclass(frozen=True)
+class Command:
+    """A command that is not a recipe. `work` gets one instance of each dataclass."""
+
+    usage: str  # its name, then its positional arguments
+    summary: str
+    example: str
+    classes: tuple[type, ...]
+    work: Callable[..., None]
+    also_shown: str = ""  # in --help, beside the fields of the first dataclass
+    positional: tuple[str, ...] = ("model_name_or_path",)
+    takes_abbreviations: bool = False
+
+    def parse(self, argv: Sequence[str]) -> list[Any]:
+        shown = dict.fromkeys([*fields_of(self.classes[:1]), *self.also_shown.split()])
+        rest = "--help-all lists the rest." if self.also_shown else ""
+        text = short_help(
+            f"{self.usage} [--name value ...]", self.summary, self.example, self.classes, {"Settings": shown}, rest
+        )
+        if self.takes_abbreviations:
+            argv = [self._written_out(word) for word in argv]
+        if not argv and "model_name_or_path" in self.positional:
+            argv = ["--help"]
+        flags = parse_flags(self.classes, argv, text, self.positional)
+        given = effective(self.classes, given_settings(self.classes, flags, self.usage.split()[0]), {})
+        if "model_name_or_path" in self.positional and not given.get("model_name_or_path"):
+            raise Refusal("Name the model, as the first argument or with --model_name_or_path.")
+        return [instantiate(cls, given) for cls in self.classes]
+
+    def main(self, argv: list[str] | None = None) -> None:
+        with command():
+            self.work(*self.parse(sys.argv[1:] if argv is None else argv))
+
+    def _written_out(self, word: str) -> str:
+        flag, equals, value = word.partition("=")
+        matches = [f"--{name}" for name in fields_of(self.classes) if f"--{name}".startswith(flag)]
+        return matches[0] + equals + value if len(flag) > 2 and len(matches) == 1 else word
 
 
 def set_library_log_level(level: int) -> None:

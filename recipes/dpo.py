@@ -6,45 +6,52 @@ from typing import Any
 
 from trl import DPOConfig, DPOTrainer
 
-from recipes.config.arguments import AnswerArguments, PairArguments, setting
-from recipes.data.encoders import PairEncoder
+from recipes.config.dependents import Dependents
+from recipes.config.values import setting
+from recipes.data.formats.pairs import Pairs
+from recipes.hooks import ENTROPY, SYNC_DEPENDENTS, TOKEN_METRICS, AnswerArguments, PromptArguments, ReferenceArguments
+from recipes.job import Job, Metric
 from recipes.recipe import Recipe
-from recipes.run.job import Job
 from recipes.run.lifecycle import build_trainer, run_command
-from trainers.dpo import DPORecipeTrainer, reference_is_tabulated
+from trainers.dpo import DPORecipeTrainer
 
 
 @dataclass
-class DPOArguments(AnswerArguments, PairArguments):
-    ref_model_name_or_path: str | None = setting(None, "The reference. By default, the model before training.")
-    ignore_bias_buffers: bool = setting(False, "Keep boolean buffers out of DDP, which can't broadcast them.")
+class DPOArguments(AnswerArguments, PromptArguments, ReferenceArguments):
+    ignore_bias_buffers: bool = setting(False, "Keep boolean buffers out of DDP's broadcasts.")
+
+    may_change = "ignore_bias_buffers"
 
 
 def _make_trainer(job: Job) -> DPOTrainer:
-    settings = job.settings
-    # An adapter is switched off to give the reference, and a table made before training needs no second model.
-    # PEFT can't switch new tokens off in TRL's head.
-    can_switch_off = settings.model.use_peft and not job.new_token_ids
-    is_own_reference = can_switch_off or reference_is_tabulated(settings.training, bool(job.data.stream))
-    origin = job.reference or (None if is_own_reference else job.origin)
-    return DPORecipeTrainer(
-        ref_model=job.load_frozen(origin) if origin else None,
-        ignore_bias_buffers=settings.own.ignore_bias_buffers,
-        **job.trainer_arguments(),
-    )
+    own = job.settings.own
+    reference = own.load_reference(job)
+    return DPORecipeTrainer(ref_model=reference, ignore_bias_buffers=own.ignore_bias_buffers, **job.trainer_arguments())
 
 
 RECIPE = Recipe(
     name="dpo",
-    summary="Direct preference optimization: train on pairs of a chosen and a rejected answer.",
+    summary=__doc__,
     config=DPOConfig,
     arguments=DPOArguments,
-    encoder=PairEncoder,
+    format=Pairs,
     make_trainer=_make_trainer,
     learning_rates=(1e-6, 2e-5),
     metrics=(
-        *("perplexity", "token_accuracy", "entropy", "mean_token_accuracy"),
-        *("rewards/accuracies", "rewards/margins", "rewards/chosen", "logps/chosen"),
+        *(ENTROPY, *TOKEN_METRICS, Metric("rewards/accuracies", "curve"), Metric("rewards/margins")),
+        *(Metric(name, "never") for name in ("mean_token_accuracy", "rewards/chosen", "logps/chosen")),
+        Metric("loss", higher_is_better=False),
+    ),
+    losses=(
+        *("sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot", "aot_unpaired"),
+        *("apo_zero", "apo_down", "discopop", "sft", "sigmoid_norm", "udpo"),
+    ),
+    defaults={"beta": 0.1},
+    dependents=(
+        SYNC_DEPENDENTS,
+        Dependents("loss_type", "discopop_tau", ("discopop",)),
+        Dependents("loss_type", "label_smoothing", ("exo_pair", "robust", "aot", "aot_unpaired", "udpo")),
+        Dependents("f_divergence_type", "f_alpha_divergence_coef", ("alpha_divergence",)),
     ),
     in_short_help={
         "beta": "How closely the model is held to the reference (0.1).",
@@ -52,7 +59,6 @@ RECIPE = Recipe(
         "ref_model_name_or_path": None,
         "max_prompt_length": None,
     },
-    has_reference=True,
 )
 
 

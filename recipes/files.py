@@ -11,6 +11,7 @@ from typing import Any
 from trainers.runtime.errors import Refusal
 
 FORMAT_VERSION = 1  # of the JSON files that a run is resumed or opened from
+RECORD_FILE = "recipe.json"
 
 
 def read_versioned(path: Path) -> dict[str, Any]:

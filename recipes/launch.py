@@ -1,8 +1,18 @@
 """List the launcher configs and example settings, or copy one to edit it."""
 
-import argparse
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
+
+from recipes.command import Command
+from recipes.config.values import setting
+from trainers.runtime.errors import Refusal
+
+
+@dataclass
+class LaunchArguments:
+    name: str | None = setting(None, "The file to copy. Without one, they are listed.")
+    destination: str = setting(".", "A folder or a new file (the working directory).")
 
 
 def launch_files() -> dict[str, Path]:
@@ -11,30 +21,26 @@ def launch_files() -> dict[str, Path]:
     return {path.name: path for path in sorted(folder.rglob("*")) if path.is_file()}
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("recipes launch", description=__doc__)
-    parser.add_argument(
-        "name", nargs="?", choices=launch_files(), metavar="NAME", help="the file to copy; none lists them"
-    )
-    parser.add_argument("destination", nargs="?", default=".", help="a folder or a new file (the working directory)")
-    return parser
-
-
-def main(argv: list[str] | None = None) -> None:
-    files, parser = launch_files(), _parser()
-    args = parser.parse_args(argv)
+def _launch(args: LaunchArguments) -> None:
+    files = launch_files()
     if args.name is None:
         for name, path in files.items():
             summary = next(line for line in path.read_text().splitlines() if line.startswith("# "))
             print(f"{name:26}{summary[2:]}")
         return
+    if args.name not in files:
+        raise Refusal(f"There is no file {args.name}. Choose from {', '.join(files)}.")
     destination = Path(args.destination)
     destination = destination / args.name if destination.is_dir() else destination
     if destination.exists() or not destination.parent.is_dir():
-        parser.error(f"{destination} exists already, or its folder doesn't. Choose another destination")
+        raise Refusal(f"{destination} exists already, or its folder doesn't. Choose another destination.")
     shutil.copy(files[args.name], destination)
     print(f"Copied to {destination}")
 
+
+_USAGE = "launch [NAME [DESTINATION]]"
+COMMAND = Command(_USAGE, __doc__, "launch fsdp2.yaml", (LaunchArguments,), _launch, positional=("name", "destination"))
+main = COMMAND.main
 
 if __name__ == "__main__":
     main()

@@ -1,40 +1,43 @@
 """Turn an adapter into a standalone model, with its tokenizer, template and generation config."""
 
-import argparse
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from recipes.command import command
-from recipes.files import writing_to
-from recipes.inference.record import ABOUT_FILE, as_trained
+from recipes.command import Command
+from recipes.config.values import setting
+from recipes.files import RECORD_FILE, writing_to
+from recipes.inference.record import as_trained
 from trainers.models.merging import write_merged
 from trainers.models.source import find_model
 from trainers.runtime.errors import Refusal
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("recipes merge", description=__doc__)
-    parser.add_argument("run_folder", help="a run folder, a checkpoint, or an adapter's hub id")
-    parser.add_argument("--output_dir", required=True, help="a new folder")
-    parser.add_argument(
-        "--dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="float32 is exact"
-    )
-    parser.add_argument("--trust_remote_code", action="store_true")
-    return parser
+@dataclass
+class MergeArguments:
+    model_name_or_path: str = setting("", "A run folder, a checkpoint, or an adapter's hub id.")
+    output_dir: str = setting("", "A new folder.")
+    dtype: Literal["float32", "bfloat16", "float16"] = setting("float32", "float32 (exact), bfloat16 or float16.")
+    trust_remote_code: bool = setting(False, "Run the code that comes with the model.")
 
 
-def main(argv: list[str] | None = None) -> None:
-    args = _parser().parse_args(argv)
-    with command():
-        destination = Path(args.output_dir).expanduser()
-        if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
-            raise Refusal(f"{destination} is not an empty folder. Choose another --output_dir.")
-        if destination.resolve() == Path.cwd():
-            raise Refusal("The merged model is moved into place whole. Name a folder inside the working directory.")
-        origin = find_model(args.run_folder, trust_remote_code=args.trust_remote_code)
-        with writing_to(destination):
-            destination.parent.mkdir(parents=True, exist_ok=True)
-        write_merged(origin, destination, as_trained(origin), ABOUT_FILE, args.dtype)
+def _merge(args: MergeArguments) -> None:
+    destination = Path(args.output_dir).expanduser()
+    if not args.output_dir:
+        raise Refusal("Name a folder for the merged model with --output_dir.")
+    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+        raise Refusal(f"{destination} is not an empty folder. Choose another --output_dir.")
+    if destination.resolve() == Path.cwd():
+        raise Refusal("The merged model is moved into place whole. Name a folder inside the working directory.")
+    source = find_model(args.model_name_or_path, trust_remote_code=args.trust_remote_code)
+    with writing_to(destination):
+        destination.parent.mkdir(parents=True, exist_ok=True)
+    write_merged(source, destination, as_trained(source), RECORD_FILE, args.dtype)
 
+
+_EXAMPLE = "merge outputs/sft --output_dir outputs/merged"
+COMMAND = Command("merge MODEL", __doc__, _EXAMPLE, (MergeArguments,), _merge, takes_abbreviations=True)
+main = COMMAND.main
 
 if __name__ == "__main__":
     main()

@@ -1,16 +1,22 @@
 """What a recipe says about itself. All else is shared."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from transformers import Trainer, TrainingArguments
 
 from recipes.config.arguments import DataArguments, ModelArguments, RunArguments
-from recipes.data.encoders import Encoder
-
-if TYPE_CHECKING:
-    from recipes.run.job import Job
+from recipes.config.checks import check_together
+from recipes.config.dependents import Dependents, effective
+from recipes.config.flags import given_settings
+from recipes.config.help import TRAINING_FLAGS, Descriptions, short_help
+from recipes.config.settings import Settings, make_settings, shared_defaults
+from recipes.data.formats.base import Format
+from recipes.hooks import RecipeArguments, hooks_of
+from recipes.job import Job, Metric, count_steps
+from trainers.models.source import LM_HEAD, Head
+from trainers.runtime.errors import Refusal
 
 
 @dataclass(frozen=True)
@@ -18,18 +24,53 @@ class Recipe:
     name: str
     summary: str  # for --help
     config: type[TrainingArguments]  # the trainer's; each of its fields becomes a flag
-    arguments: type  # a dataclass of the recipe's own settings
-    encoder: type[Encoder]  # from rows to tokens
-    make_trainer: Callable[["Job"], Trainer]
+    arguments: type  # a dataclass of the recipe's own settings, which may have the hooks of `RecipeArguments`
+    format: type[Format]  # its kind of row
+    make_trainer: Callable[[Job], Trainer]
     learning_rates: tuple[float, float]  # for full training, and for LoRA
-    metrics: tuple[str, ...]  # what its evaluations report beside the loss
-    in_short_help: dict[str, str | None] = field(default_factory=dict)  # None takes the field's own description
-    defaults: dict[str, Any] = field(default_factory=dict)  # where they differ from the config's
-    scores: bool = False  # the model gives one score, not tokens
-    has_reference: bool = False  # it is measured against a frozen model, as in DPO
-    metric_aliases: dict[str, str] = field(default_factory=dict)  # further names in the results, and what they repeat
-    switches_stand_alone: bool = False  # --do_train or --do_eval alone means only that
+    metrics: tuple[Metric, ...]
+    head: Head = LM_HEAD
+    losses: tuple[str, ...] = ()  # the choices for --loss_type
+    defaults: dict[str, Any] = field(default_factory=dict)  # they are recorded in run.yaml
+    dependents: tuple[Dependents, ...] = ()
+    count_steps: Callable[[TrainingArguments, int], int] = count_steps  # from the number of examples
+    in_short_help: Descriptions = field(default_factory=dict)
 
     @property
     def dataclasses(self) -> tuple[type, ...]:
         return ModelArguments, DataArguments, RunArguments, self.arguments, self.config
+
+    def resolve(self, values: Mapping[str, Any]) -> Settings:
+        """From flags, YAML or Python values to settings that are checked as far as they can be alone."""
+        given = given_settings(self.dataclasses, values, self.name)
+        given = effective(self.dataclasses, given, self._implied(given), self.dependents)
+        losses = given.get("loss_type") or []
+        for loss in [losses] if isinstance(losses, str) else losses:
+            if self.losses and loss not in self.losses:
+                raise Refusal(f"Unknown --loss_type {loss}. Choose from {', '.join(self.losses)}.")
+        settings = make_settings(self.name, self.dataclasses, given, self._implied(given))
+        if settings.model.use_peft and settings.model.lora_task_type != self.head.task_type:
+            raise Refusal(f"This recipe's --lora_task_type is {self.head.task_type}. Leave the setting out.")
+        check_together(settings)
+        hooks_of(settings).check(settings)
+        return settings
+
+    def short_help(self) -> str:
+        example = (
+            f"{self.name} --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct \\\n"
+            f"    --dataset_name data.jsonl --eval_fraction 0.05 --use_peft --output_dir outputs/{self.name}"
+        )
+        usage = f"{self.name} [MODEL] [--config FILE.yaml] [--name value ...]"
+        groups = TRAINING_FLAGS | {f"Only in {self.name}": self.in_short_help}
+        rest = f"Every field of {self.config.__name__} and of TRL's ModelConfig is a setting too: see --help-all."
+        return short_help(usage, self.summary, example, self.dataclasses, groups, rest)
+
+    def _implied(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        full_rate, lora_rate = self.learning_rates
+        implied = self.defaults | {"learning_rate": full_rate} | shared_defaults(given)
+        if given.get("use_peft"):
+            implied |= {"learning_rate": lora_rate, "lora_task_type": self.head.task_type}
+        if best := given.get("metric_for_best_model"):
+            lower_is_better = ["loss", *(metric.name for metric in self.metrics if not metric.higher_is_better)]
+            implied["greater_is_better"] = best.removeprefix("eval_") not in lower_is_better
+        return self.arguments.implied(given, implied) if issubclass(self.arguments, RecipeArguments) else implied

@@ -1,30 +1,32 @@
-"""Reward modelling: train one score that is higher for the chosen answer."""
+"""Reward modelling: train one score that is higher for the chosen answer of a pair."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from trl import RewardConfig, RewardTrainer
 
-from recipes.config.arguments import PairArguments
-from recipes.data.encoders import ScoredPairEncoder
+from recipes.data.formats.pairs import ScoredPairs
+from recipes.hooks import PromptArguments
+from recipes.job import Metric
 from recipes.recipe import Recipe
 from recipes.run.lifecycle import build_trainer, run_command
-from trainers.pairs import RewardRecipeTrainer
+from trainers.models.source import SCORE_HEAD
+from trainers.reward import RewardRecipeTrainer
 
 RECIPE = Recipe(
     name="reward",
-    summary="Reward modelling: train one score that is higher for the chosen answer of a pair.",
+    summary=__doc__,
     config=RewardConfig,
-    arguments=PairArguments,
-    encoder=ScoredPairEncoder,
+    arguments=PromptArguments,
+    format=ScoredPairs,
     make_trainer=lambda job: RewardRecipeTrainer(**job.trainer_arguments()),
     learning_rates=(1e-5, 1e-4),
-    metrics=("accuracy", "margin"),
+    metrics=(Metric("accuracy", "curve"), Metric("margin"), Metric("loss", higher_is_better=False)),
+    head=SCORE_HEAD,
     in_short_help={
         "max_prompt_length": None,
         "center_rewards_coefficient": "The weight of a term that keeps scores near zero.",
     },
-    scores=True,
 )
 
 

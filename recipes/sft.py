@@ -6,17 +6,31 @@ from typing import Any
 
 from trl import SFTConfig, SFTTrainer
 
-from recipes.config.arguments import AnswerArguments, setting
-from recipes.data.encoders import AnswerEncoder
+from recipes.config.dependents import Dependents
+from recipes.config.settings import Settings
+from recipes.config.values import setting
+from recipes.data.formats.answers import Answers
+from recipes.hooks import ENTROPY, TOKEN_METRICS, AnswerArguments
+from recipes.job import Job, Metric
 from recipes.recipe import Recipe
-from recipes.run.job import Job
 from recipes.run.lifecycle import build_trainer, run_command
 from trainers.language import SFTRecipeTrainer
+from trainers.runtime.errors import Refusal
 
 
 @dataclass
 class SFTArguments(AnswerArguments):
     normalize_constant: float | None = setting(None, "Train on each row's summed loss over this, not the token mean.")
+
+    positive = "normalize_constant"
+
+    def check(self, settings: Settings) -> None:
+        super().check(settings)
+        args = settings.training
+        if self.normalize_constant and (args.loss_type == "dft" or args.label_smoothing_factor):
+            raise Refusal("--normalize_constant replaces the loss. Leave --loss_type and --label_smoothing_factor out.")
+        if self.metrics and False in (args.assistant_only_loss, args.completion_only_loss):
+            raise Refusal("--metrics exact_match needs prompts and answers told apart. Train on the answers only.")
 
 
 def _make_trainer(job: Job) -> SFTTrainer:
@@ -25,18 +39,20 @@ def _make_trainer(job: Job) -> SFTTrainer:
 
 RECIPE = Recipe(
     name="sft",
-    summary="Supervised fine-tuning: train on answers and their end tokens.",
+    summary=__doc__,
     config=SFTConfig,
     arguments=SFTArguments,
-    encoder=AnswerEncoder,
+    format=Answers,
     make_trainer=_make_trainer,
     learning_rates=(2e-5, 2e-4),
-    metrics=("perplexity", "token_accuracy", "entropy", "mean_token_accuracy"),
+    metrics=(ENTROPY, *TOKEN_METRICS, Metric("mean_token_accuracy", "never")),
+    losses=("nll", "dft", "chunked_nll"),
+    defaults={"assistant_only_loss": True},
+    dependents=(Dependents("packing", "packing_strategy"),),
     in_short_help={
         "packing": "Join short examples into rows of --max_length.",
         "assistant_only_loss": "false trains on the whole chat, not only the assistant's turns.",
     },
-    defaults={"assistant_only_loss": True},
 )
 
 

@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from recipes.__main__ import COMMANDS
-from recipes.config.flags import parse_dataclasses, parse_flags
-from recipes.config.settings import resolve
+from recipes.commands import COMMANDS
+from recipes.config.flags import parse_flags
 from recipes.config.spellings import SPELLINGS
 from recipes.launch import launch_files
 from recipes.run import run
@@ -41,8 +40,8 @@ def test_commands_parse(line, monkeypatch):
     if words[0] == "make":
         assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
     elif script := next((word for word in words if word.startswith("benchmarks/")), None):
-        source = (ROOT / script).read_text()
-        assert all(word[2:] in source for word in words if word.startswith("--"))
+        flags = {word for word in words[words.index(script) :] if word.startswith("--")}
+        assert flags <= set(re.findall(r'add_argument\(\s*"(--\w+)"', (ROOT / script).read_text()))
     elif words[0] == "sbatch":
         assert {Path(word).name for word in words[3:5]} <= launch_files().keys()
     elif words[0] not in ("pip", "source", "tensorboard"):
@@ -51,17 +50,15 @@ def test_commands_parse(line, monkeypatch):
         assert name in COMMANDS
         module = importlib.import_module(f"recipes.{name}")
         if name in tiny.RECIPES:
-            resolve(module.RECIPE, parse_flags(module.RECIPE.dataclasses, flags, "") | {"dry_run": True})
-        elif name in ("evaluate", "generate"):
-            assert parse_dataclasses(module._CLASSES, flags, "", name)[0].model_name_or_path
+            module.RECIPE.resolve(parse_flags(module.RECIPE.dataclasses, flags, "") | {"dry_run": True})
         else:
-            assert module._parser().parse_args(flags)
+            assert module.COMMAND.parse(flags)
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "launch/examples").iterdir()), ids=lambda path: path.name)
 def test_example_configs_parse(path):
     values = yaml.safe_load(path.read_text())
-    settings = resolve(importlib.import_module(f"recipes.{values['recipe']}").RECIPE, {"config": path, "dry_run": True})
+    settings = importlib.import_module(f"recipes.{values['recipe']}").RECIPE.resolve({"config": path, "dry_run": True})
     assert settings.training.output_dir == values["output_dir"]
     assert ("7b" in path.name) == ("Not run" in path.read_text())
 

@@ -10,18 +10,15 @@ from trl import SFTTrainer
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from trl.trainer.utils import add_fused_lm_head
 
-from trainers.base import Batch, RecipeTrainer, recording
+from trainers.mixins import Batch, TokenBatchMixin, recording
 from trainers.tokens import normalized_loss
 
 
-class SFTRecipeTrainer(RecipeTrainer, SFTTrainer):
+class SFTRecipeTrainer(TokenBatchMixin, SFTTrainer):
     head_statistics = ("entropy", "is_top1")
 
     def __init__(self, *, normalize_constant: float | None = None, **kwargs: Any) -> None:
         self.normalize_constant = normalize_constant
-        args = kwargs["args"]
-        # The labels already say which tokens count, and TRL refuses this setting for tokenised rows.
-        args.assistant_only_loss = False
         super().__init__(**kwargs)
 
     def count_rows(self, batch: Batch, at_most: int) -> int:
@@ -59,7 +56,7 @@ class CLMConfig(TrainingArguments):
     pad_token: str | None = field(default=None, metadata={"help": "The token to pad with."})
 
 
-class CLMRecipeTrainer(RecipeTrainer):
+class CLMRecipeTrainer(TokenBatchMixin):
     head_statistics = ("is_top1",)
     _returns_predictions = False
 
@@ -79,9 +76,8 @@ class CLMRecipeTrainer(RecipeTrainer):
         collator = DataCollatorForLanguageModeling(processing_class.pad_token_id)
         super().__init__(model=model, args=args, processing_class=processing_class, data_collator=collator, **kwargs)
 
-    def _finish_setup(self) -> None:
-        model = self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
-        add_fused_lm_head(model, outputs=("log_probs", *self.head_statistics))
+    def finish_setup(self) -> None:
+        add_fused_lm_head(self.language_model, outputs=("log_probs", *self.head_statistics))
 
     def compute_loss(
         self, model: torch.nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None

@@ -14,38 +14,37 @@ from trl.trainer.utils import add_fused_lm_head, pad
 from trainers.compact.path import CompactPath
 from trainers.compact.support import mismatch_reason, unsupported_reason
 from trainers.models.loading import expose_head_bias
+from trainers.models.source import LM_HEAD, Head
 from trainers.runtime.errors import Refusal
 
 Rows = Sequence[Sequence[int]]
-_STATISTICS = ("entropy", "is_top1")
 
 
-class Scorer:
-    def __init__(self, model: PreTrainedModel | PeftModel, pad_id: int, batch_size: int, scores: bool) -> None:
-        self.model, self.pad_id, self.batch_size = model.eval(), pad_id, batch_size
+class SequenceScorer:
+    def __init__(self, model: PreTrainedModel | PeftModel, head: Head, pad_id: int, batch_size: int) -> None:
+        self.model, self.head, self.pad_id, self.batch_size = model.eval(), head, pad_id, batch_size
         if isinstance(model.get_output_embeddings(), LoraLayer):  # the fused head would leave the adapter out
             raise Refusal("An adapter on the LM head can't be scored as it is. Merge it first, with `recipes merge`.")
-        if not scores:
-            add_fused_lm_head(
-                model.get_base_model() if isinstance(model, PeftModel) else model, outputs=("log_probs", *_STATISTICS)
-            )
+        statistics = ("entropy", "is_top1") if head is LM_HEAD else ()
+        if statistics:
+            language_model = model.get_base_model() if isinstance(model, PeftModel) else model
+            add_fused_lm_head(language_model, outputs=("log_probs", *statistics))
         expose_head_bias(model)
         self._path = None
         if unsupported_reason(model) is None:
-            path = CompactPath(model, () if scores else _STATISTICS, autocast=False)
+            path = CompactPath(model, statistics, autocast=False)
             self._path = None if mismatch_reason(path, model, autocast=False) else path
 
-    def rewards(self, rows: Rows) -> list[float]:
-        return [score for output in self._outputs(rows, None) for score in output.logits[:, 0].tolist()]
-
-    def token_sums(self, rows: Rows, labels: Rows) -> list[dict[str, float]]:
-        """For each row, sums over its scored tokens."""
-        names = {"tokens": "label_mask", "log_prob": "log_probs", "correct_tokens": "is_top1", "entropy": "entropy"}
-        return [
-            dict(zip(names, sums, strict=True))
-            for output in self._outputs(rows, labels)
-            for sums in zip(*(output[field].sum(1).tolist() for field in names.values()), strict=True)
-        ]
+    def __call__(self, rows: Rows, labels: Rows) -> list[dict[str, float]]:
+        """For each row, a reward model's `score`, or a language model's sums over the labelled tokens."""
+        if self.head is not LM_HEAD:
+            return [{"score": score} for output in self._outputs(rows, None) for score in output.logits[:, 0].tolist()]
+        fields = {"tokens": "label_mask", "log_prob": "log_probs", "correct_tokens": "is_top1", "entropy": "entropy"}
+        results = []
+        for output in self._outputs(rows, labels):
+            columns = [output[field].sum(1).tolist() for field in fields.values()]
+            results += [dict(zip(fields, sums, strict=True)) for sums in zip(*columns, strict=True)]
+        return results
 
     def _outputs(self, rows: Rows, labels: Rows | None) -> Iterator[Any]:
         def padded(values: Rows, filler: int) -> torch.Tensor:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
-from trl.trainer.utils import pad
 
 
 def tokenize_prompt_and_output(
@@ -20,8 +20,8 @@ def tokenize_prompt_and_output(
     sides = [tokenizer(list(texts), add_special_tokens=False)["input_ids"] for texts in (prompts, outputs)]
     rows = list(zip(*sides, strict=True))
     pad_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-    ids = pad([torch.tensor(prompt + output, dtype=torch.long) for prompt, output in rows], pad_id)
-    mask = pad([torch.arange(len(prompt + output)) >= len(prompt) for prompt, output in rows], False)
+    ids = pad_sequence([torch.tensor(prompt + output, dtype=torch.long) for prompt, output in rows], True, pad_id)
+    mask = pad_sequence([torch.arange(len(prompt + output)) >= len(prompt) for prompt, output in rows], True)
     return {"input_ids": ids[:, :-1].clone(), "labels": ids[:, 1:].clone(), "response_mask": mask[:, 1:]}
 
 
@@ -68,7 +68,7 @@ def sft_microbatch_train_step(
     gradient_accumulation_steps: int,
     normalize_constant: float = 1.0,
 ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-    """Call backward on one micro-batch's share of the loss, and return that share with figures to log."""
+    """Call backward on one micro-batch's share of the loss, and return that share with metrics to log."""
     rows = len(policy_log_probs) * gradient_accumulation_steps
     loss = normalized_loss(policy_log_probs, response_mask, normalize_constant, rows)
     loss.backward()

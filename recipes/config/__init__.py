@@ -1,1 +1,1 @@
-"""From flags and YAML to settings: `flags` -> `spellings` -> `checks` -> `settings`."""
+"""From flags and YAML to typed settings: `flags` -> `spellings` -> `dependents` -> `settings` -> `checks`."""

@@ -1,13 +1,13 @@
 """The settings that are ours. All others are the fields of TRL's ModelConfig and of the trainer's config."""
 
-from dataclasses import dataclass, field
+import io
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from trl import ModelConfig
 
-
-def setting(default: Any, description: str) -> Any:
-    return field(default=default, metadata={"help": description})
+from recipes.config.values import setting
+from trainers.runtime.errors import Refusal
 
 
 @dataclass
@@ -16,6 +16,19 @@ class ModelArguments(ModelConfig):
         None, "The weights' type. By default float32, and bfloat16 under LoRA where the hardware has it."
     )
     lora_dropout: float = setting(0.0, "Dropout on the adapters' inputs.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= self.lora_dropout < 1:
+            raise Refusal("--lora_dropout takes a share from 0 to below 1.")
+        if self.is_quantized and not self.use_peft:
+            raise Refusal("Quantized weights can't be trained. Add --use_peft, or leave quantization out.")
+        if self.dtype == "float16" and not self.use_peft:
+            raise Refusal("Fully trained float16 weights underflow. Leave --dtype out; --fp16 computes in float16.")
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.load_in_4bit or self.load_in_8bit
 
 
 @dataclass
@@ -30,6 +43,7 @@ class DataArguments:
     datasets: list[dict] | None = setting(None, "A mixture in TRL's form.")
     dataset_mixture: dict | None = setting(None, "A mixture in alignment-handbook's form.")
     columns: dict | None = setting(None, "Columns that aren't recognised: question=frage,answer=antwort.")
+    encoding: str | None = setting(None, "The text files' encoding, such as cp1251, where it isn't recognised.")
     chat_template: str = setting("auto", "auto, none, tokenizer, chatml, zephyr, a Jinja file or the template itself.")
     max_train_samples: int | None = setting(None, "Read only the first N train rows.")
     max_eval_samples: int | None = setting(None, "Read only the first N eval rows.")
@@ -39,6 +53,27 @@ class DataArguments:
     skip_bad_rows: bool = setting(False, "Count rows that can't be parsed and go on.")
     max_dropped_fraction: float = setting(0.2, "Stop if a greater share of the rows would be dropped.")
     cache_dir: str | None = setting(None, "Where downloads and tokenised data are kept.")
+
+    positive = "eval_fraction max_train_samples max_eval_samples"
+
+    def __post_init__(self) -> None:
+        if len(sources := [name for name in ("dataset_name", "datasets", "dataset_mixture") if vars(self)[name]]) > 1:
+            raise Refusal(f"Give only one of {' and '.join(sources)}.")
+        if not sources and not self.eval_dataset_name:
+            raise Refusal("Name the data with --dataset_name.")
+        if not 0 <= self.max_dropped_fraction <= 1:
+            raise Refusal("--max_dropped_fraction takes a share from 0 to 1.")
+        if self.eval_fraction and (self.eval_dataset_name or self.dataset_eval_split):
+            raise Refusal("--eval_fraction holds out train rows, and eval data is named too. Give only one of them.")
+        if self.eval_fraction and self.eval_fraction >= 1 and (self.streaming or self.eval_fraction % 1):
+            raise Refusal("--eval_fraction takes a share below 1, such as 0.05.")
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding)
+        except LookupError:
+            raise Refusal(f"--encoding {self.encoding} is unknown. Name one such as utf-8, cp1251 or gbk.") from None
+        if self.sanity_check:
+            self.max_train_samples = min(self.max_train_samples or 50, 50)
+            self.max_eval_samples = min(self.max_eval_samples or 50, 50)
 
 
 @dataclass
@@ -51,17 +86,15 @@ class RunArguments:
     push_each_evaluation: bool = setting(False, "Push the model to the branch step<N> at each evaluation.")
 
 
-@dataclass
-class SampleArguments:
-    generate_during_eval: bool = setting(False, "Answer a few eval prompts at each evaluation.")
-    max_new_tokens: int | None = setting(None, "The longest answer: by default 64 for samples, 256 for exact match.")
+@dataclass(frozen=True)
+class LoadingOptions:
+    """A view of the settings that the core honours, and that only some recipes have."""
 
-
-@dataclass
-class AnswerArguments(SampleArguments):
-    metrics: list[Literal["exact_match"]] | None = setting(None, "exact_match: answer and check every eval prompt.")
-
-
-@dataclass
-class PairArguments:
-    max_prompt_length: int | None = setting(None, "Cut prompts to this. By default, only as far as a pair needs.")
+    trust_remote_code: bool = False
+    model_init_kwargs: dict[str, Any] | None = None
+    eos_token: str | None = None
+    pad_token: str | None = None
+    tokenizer_name: str | None = None
+    from_scratch: bool = False
+    load_states_in_eval_from_model_path: bool = False
+    dataset_num_proc: int | None = None

@@ -3,8 +3,6 @@
 import argparse
 import difflib
 import os
-import sys
-import textwrap
 import typing
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +12,7 @@ import yaml
 from transformers import HfArgumentParser
 
 from recipes.config.spellings import SPELLINGS, translate
-from recipes.config.values import coerce, field_types, instantiate
+from recipes.config.values import coerce, field_types, is_boolean
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 
@@ -26,14 +24,15 @@ class _Parser(HfArgumentParser):
         raise Refusal(f"{message}. See --help.")
 
 
-def parse_flags(classes: tuple[type, ...], argv: Sequence[str] | None, short_help: str) -> dict[str, Any]:
+def parse_flags(
+    classes: tuple[type, ...], argv: Sequence[str], short_help: str, positional: Sequence[str] = ("model_name_or_path",)
+) -> dict[str, Any]:
     """The flags in `argv`, as text. Defaults are left out, so that what was given can be told from what wasn't."""
-    argv = list(sys.argv[1:] if argv is None else argv)
-    if not argv or {"-h", "--help"} & set(argv):
+    if {"-h", "--help"} & set(argv):
         print(short_help)
         raise SystemExit(0)
     parser = _Parser(classes, allow_abbrev=False, add_help=False, usage=argparse.SUPPRESS)
-    types = field_types(classes)
+    types, switches = field_types(classes), []
     for action in parser._actions:  # argparse has no public list of them
         if action.dest in SPELLINGS:
             action.help = argparse.SUPPRESS
@@ -44,6 +43,8 @@ def parse_flags(classes: tuple[type, ...], argv: Sequence[str] | None, short_hel
             action.type = action.choices = None  # `coerce` does this, for YAML too
             if bool in options or action.dest == "fsdp":
                 action.nargs, action.const = "?", True
+                if str not in options:
+                    switches.append(action.dest)
             elif any(typing.get_origin(option) is list for option in options):
                 action.nargs = "+"
     parser.add_argument("--config", default=argparse.SUPPRESS, help="A YAML file of settings. Flags win over it.")
@@ -53,22 +54,28 @@ def parse_flags(classes: tuple[type, ...], argv: Sequence[str] | None, short_hel
     if "--help-all" in argv:
         print(parser.format_help())
         raise SystemExit(0)
-    if argv[0].endswith((".yaml", ".yml")):
-        argv.insert(0, "--config")
-    namespace, unknown = parser.parse_known_args(argv)
-    if unknown:
-        if not unknown[0].startswith("--"):
-            raise Refusal(f"{unknown[0]!r} belongs to no flag. Write each setting as --name value, a model too.")
-        raise _unknown(unknown[0].partition("=")[0][2:].replace("-", "_"), types, "flag --")
-    flags = vars(namespace)
+    if argv and argv[0].endswith((".yaml", ".yml")) and "model_name_or_path" in positional:
+        argv = ["--config", *argv]
+    namespace, words = parser.parse_known_args(argv)
+    flags, words = vars(namespace), [word for word in words if word != "--"]
+    if unknown := next((word for word in words if word.startswith("--")), None):
+        raise _unknown(unknown.partition("=")[0][2:].replace("-", "_"), types, "flag --")
+    for name in switches:  # in `--trust_remote_code MODEL`, the word is not the switch's value
+        is_missing = not words and not flags.keys() & {"config", *positional}
+        if is_missing and isinstance(flags.get(name), str) and not is_boolean(flags[name]):
+            words, flags[name] = [flags[name]], True
+    for name in positional:
+        if words and name not in flags:
+            takes_many = typing.get_origin(next(iter(typing.get_args(types[name])), None)) is list
+            flags[name], words = (words, []) if takes_many else (words[0], words[1:])
+    if words:
+        raise Refusal(f"{words[0]!r} belongs to no flag. Write each setting as --name value.")
     for old in flags.keys() & SPELLINGS.keys() - types.keys():
         flags[old] = flags[old] if len(flags[old]) > 1 else next(iter(flags[old]), True)
     return flags
 
 
-def given_settings(
-    classes: tuple[type, ...], values: Mapping[str, Any], command: str, takes_pairs: bool = False
-) -> dict[str, Any]:
+def given_settings(classes: tuple[type, ...], values: Mapping[str, Any], command: str) -> dict[str, Any]:
     """`values` laid over their `config` file, under today's names and in their fields' types."""
     types, values = field_types(classes), dict(values)
     layers = [(f"setting in {path}: ", _read_yaml(Path(path), command))] if (path := values.pop("config", None)) else []
@@ -76,26 +83,8 @@ def given_settings(
     for label, layer in [*layers, ("setting ", values)]:
         for name in layer.keys() - types.keys() - SPELLINGS.keys():
             raise _unknown(str(name), types, label)
-        given |= translate(layer, types, takes_pairs)
+        given |= translate(layer, types)
     return given
-
-
-def parse_dataclasses(
-    classes: tuple[type, ...], argv: Sequence[str] | None, short_help: str, command: str
-) -> list[Any]:
-    """For a command that needs no defaults but its dataclasses' own."""
-    given = given_settings(classes, parse_flags(classes, argv, short_help), command)
-    return [instantiate(cls, given) for cls in classes]
-
-
-def describe_flags(classes: tuple[type, ...], descriptions: Mapping[str, str | None]) -> str:
-    """One entry a flag for a short help. None takes the first sentence of the field's own description."""
-    fields = {name: field for cls in classes for name, field in cls.__dataclass_fields__.items()}  # type: ignore[attr-defined]
-    entries = []
-    for name, text in descriptions.items():
-        text = text or fields[name].metadata["help"]
-        entries.append(textwrap.fill(text, 110, initial_indent=f"  --{name}".ljust(33), subsequent_indent=" " * 33))
-    return "\n".join(entries)
 
 
 class _Loader(yaml.SafeLoader):
@@ -114,10 +103,9 @@ def _read_yaml(path: Path, command: str) -> dict[str, Any]:
         raise Refusal(f"--config: can't read {path}: {error.strerror}.") from error
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
-        place = f", line {mark.line + 1}" if mark else ""
-        raise Refusal(
-            f"{path}{place}: not valid YAML ({getattr(error, 'problem', error)}). Correct it there."
-        ) from error
+        line = f", line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", error)
+        raise Refusal(f"{path}{line}: not valid YAML ({problem}). Correct it there.") from error
     if not isinstance(values, dict):
         raise Refusal(f"{path} must hold one `name: value` line for each setting.")
     if values.pop("format_version", FORMAT_VERSION) != FORMAT_VERSION:
@@ -132,5 +120,6 @@ def _read_yaml(path: Path, command: str) -> dict[str, Any]:
 
 def _unknown(name: str, known: Iterable[str], label: str) -> Refusal:
     nearest = difflib.get_close_matches(name, [*set(known) - SPELLINGS.keys(), "config"], 1)
-    guess = f" Did you mean {'--' * label.endswith('--')}{nearest[0]}?" if nearest else ""
+    dashes = "--" if label.endswith("--") else ""
+    guess = f" Did you mean {dashes}{nearest[0]}?" if nearest else ""
     return Refusal(f"Unknown {label}{name}.{guess} --help-all lists all.")

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from trainers.runtime.errors import Refusal
+from trainers.runtime.processes import launched_with
 
 
 def device_type(use_cpu: bool = False) -> str:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    wants_cpu = use_cpu or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1")
-    return "cpu" if wants_cpu or accelerator is None else accelerator.type
+    return "cpu" if use_cpu or launched_with("CPU") or accelerator is None else accelerator.type
 
 
 def has_fast_bf16(device: str) -> bool:
@@ -28,12 +28,12 @@ def has_fast_bf16(device: str) -> bool:
 def pick_precision(given: Mapping[str, Any], device: str) -> dict[str, Any]:
     """`bf16`, `fp16` and `dtype`, where the user left them open."""
     bf16, fp16, dtype = given.get("bf16"), given.get("fp16"), given.get("dtype")
-    launched_with = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    launchers = os.environ.get("ACCELERATE_MIXED_PRECISION")
     if bf16 is None and not fp16:
         if dtype in ("float32", "float16", "bfloat16"):
             bf16, fp16 = dtype == "bfloat16", dtype == "float16" and device != "cpu"
-        elif launched_with in ("bf16", "fp16"):
-            bf16, fp16 = launched_with == "bf16", launched_with == "fp16"
+        elif launchers in ("bf16", "fp16"):
+            bf16, fp16 = launchers == "bf16", launchers == "fp16"
         else:
             bf16 = has_fast_bf16(device)
             fp16 = fp16 is None and device == "cuda" and not bf16
@@ -45,15 +45,12 @@ def pick_precision(given: Mapping[str, Any], device: str) -> dict[str, Any]:
 
 def refuse_unavailable(values: Mapping[str, Any], device: str) -> None:
     """Refuse what the libraries would quietly replace by something else."""
-    wants_fsdp = values.get("fsdp") or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
-    if wants_fsdp and (device == "cpu" or "LOCAL_RANK" not in os.environ):
+    if (values.get("fsdp") or launched_with("FSDP")) and (device == "cpu" or "LOCAL_RANK" not in os.environ):
         raise Refusal(
             "FSDP needs GPUs and a launcher (accelerate launch or torchrun); here nothing would be sharded. "
             "Leave FSDP out, or check the settings with --dry_run."
         )
-    if device == "cpu" and (
-        values.get("deepspeed") or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
-    ):
+    if device == "cpu" and (values.get("deepspeed") or launched_with("DEEPSPEED")):
         raise Refusal("DeepSpeed needs GPUs. Leave it out, or check the settings with --dry_run.")
     if device == "cpu" and values.get("fp16"):
         raise Refusal("--fp16 needs a GPU. Leave it out, and the precision is picked for this machine.")

@@ -1,9 +1,12 @@
-"""A recipe's short `--help`."""
+"""A command's short `--help`."""
 
-from recipes.config.flags import describe_flags
-from recipes.recipe import Recipe
+import textwrap
+from collections.abc import Mapping
 
-_GROUPS: dict[str, dict[str, str | None]] = {
+from recipes.config.values import fields_of
+
+Descriptions = Mapping[str, str | None]  # by setting; None takes its field's own
+TRAINING_FLAGS: dict[str, Descriptions] = {
     "Required": {
         "model_name_or_path": "A hub id or a folder: a model, an adapter, an earlier run or a checkpoint.",
         "dataset_name": None,
@@ -32,15 +35,14 @@ _GROUPS: dict[str, dict[str, str | None]] = {
 }
 
 
-def short_help(recipe: Recipe) -> str:
-    groups = _GROUPS | {f"Only in {recipe.name}": recipe.in_short_help}
-    return "\n\n".join(
-        [
-            f"usage: recipes {recipe.name} [--config FILE.yaml] [--name value ...]",
-            recipe.summary,
-            f"Example:\n  recipes {recipe.name} --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct \\\n"
-            f"    --dataset_name data.jsonl --eval_fraction 0.05 --use_peft --output_dir outputs/{recipe.name}",
-            *(f"{title}:\n{describe_flags(recipe.dataclasses, flags)}" for title, flags in groups.items()),
-            f"Every field of {recipe.config.__name__} and of TRL's ModelConfig is a setting too: see --help-all.",
-        ]
-    )
+def short_help(
+    usage: str, summary: str, example: str, classes: tuple[type, ...], groups: Mapping[str, Descriptions], rest: str
+) -> str:
+    fields, parts = fields_of(classes), [f"usage: recipes {usage}", summary, f"Example:\n  recipes {example}"]
+    for title, descriptions in groups.items():
+        lines = [f"{title}:"]
+        for name, text in descriptions.items():
+            flag, text = f"  --{name}".ljust(33), text or fields[name].metadata["help"]
+            lines.append(textwrap.fill(text, 110, initial_indent=flag, subsequent_indent=" " * 33))
+        parts.append("\n".join(lines))
+    return "\n\n".join([*parts, rest]).rstrip()

@@ -1,5 +1,6 @@
 """The one table of older spellings: transformers 4, early TRL, alignment-handbook and AutoTrain."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -33,10 +34,6 @@ def _one_of(today: str, choices: dict[str, dict[str, Any]]) -> Spelling:
 
 def _column(field: str) -> Spelling:
     return Spelling(f"--columns {field}=NAME", lambda value: {"columns": {field: str(value)}})
-
-
-def _modules(value: Any) -> dict[str, Any]:
-    return {"lora_target_modules": [name.strip() for name in value.split(",")] if isinstance(value, str) else value}
 
 
 def _warmup(value: Any) -> dict[str, Any]:
@@ -78,6 +75,7 @@ _RENAMED = {
     "use_cpu": ("no_cuda",),
     "use_peft": ("peft", "is_lora"),
     "lora_r": ("lora_rank",),
+    "lora_target_modules": ("target_modules",),
     "learning_rate": ("lr",),
     "num_train_epochs": ("epochs",),
     "per_device_train_batch_size": ("batch_size",),
@@ -88,7 +86,6 @@ _RENAMED = {
 }
 SPELLINGS = {old: _renamed(new) for new, olds in _RENAMED.items() for old in olds} | {
     "warmup_ratio": Spelling("--warmup_steps, below 1", _warmup),
-    "target_modules": Spelling("--lora_target_modules", _modules),
     "group_by_length": Spelling(
         "--train_sampling_strategy group_by_length",
         lambda on: {"train_sampling_strategy": "group_by_length"} if _is_on(on) else {},
@@ -147,7 +144,7 @@ SPELLINGS = {old: _renamed(new) for new, olds in _RENAMED.items() for old in old
 }
 
 
-def translate(values: Mapping[str, Any], types: dict[str, Any], takes_pairs: bool) -> dict[str, Any]:
+def translate(values: Mapping[str, Any], types: dict[str, Any]) -> dict[str, Any]:
     """Today's settings, in their fields' types. Unknown names are left for the caller to refuse."""
     result = {
         name: coerce(name, value, types[name]) if name in types else value
@@ -166,8 +163,6 @@ def translate(values: Mapping[str, Any], types: dict[str, Any], takes_pairs: boo
             converted = convert(value)
         except Refusal as error:
             raise Refusal(f"--{old}: {error}") from None
-        if takes_pairs and "text" in converted.get("columns", ()):
-            today, converted = "--columns chosen=NAME", {"columns": {"chosen": converted["columns"]["text"]}}
         if converted.keys() - types.keys():
             raise Refusal(f"--{old} ({today}) is not a setting of this command. Leave it out.")
         notice(f"{old} is now {today}")
@@ -179,6 +174,8 @@ def translate(values: Mapping[str, Any], types: dict[str, Any], takes_pairs: boo
             if known != new:
                 raise Refusal(f"--{old} and --{origins[name]} set {name} to {new!r} and {known!r}. Give only one.")
             result[name], origins[name] = new, origins.get(name, old)
+    if isinstance(modules := result.get("lora_target_modules"), list) and re.fullmatch(r"[\w., -]+", modules[0]):
+        result["lora_target_modules"] = [name.strip() for item in modules for name in item.split(",")]
     if result.get("logging_steps") == -1:
         notice("logging_steps -1 is now the default: the interval is chosen from the run's length")
         del result["logging_steps"]

@@ -7,7 +7,7 @@ import math
 import os
 import types
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any, Literal
 
@@ -17,18 +17,38 @@ _BOOLEANS = {"true": True, "yes": True, "1": True, "on": True, "false": False, "
 _DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
-@cache
-def field_types(classes: tuple[type, ...]) -> dict[str, Any]:
+def setting(default: Any, description: str) -> Any:
+    return dataclasses.field(default=default, metadata={"help": description})
+
+
+def listed(classes: Iterable[type], attribute: str) -> list[str]:
+    """The settings that the dataclasses and all their bases list in a class attribute, such as `positive`."""
+    return [name for cls in classes for base in cls.__mro__ for name in vars(base).get(attribute, "").split()]
+
+
+def fields_of(classes: Iterable[type]) -> dict[str, dataclasses.Field]:
+    return {field.name: field for cls in classes for field in dataclasses.fields(cls) if field.init}
+
+
+def defaults_of(classes: Iterable[type]) -> dict[str, Any]:
     return {
-        field.name: hints[field.name]
-        for cls, hints in ((cls, typing.get_type_hints(cls)) for cls in classes)
-        for field in dataclasses.fields(cls)
-        if field.init
+        name: field.default_factory() if callable(field.default_factory) else field.default
+        for name, field in fields_of(classes).items()
     }
 
 
-def instantiate(cls: type, values: dict[str, Any]) -> Any:
-    return cls(**{name: value for name, value in values.items() if name in field_types((cls,))})
+@cache
+def field_types(classes: tuple[type, ...]) -> dict[str, Any]:
+    hints = {name: hint for cls in classes for name, hint in typing.get_type_hints(cls).items()}
+    return {name: hints[name] for name in fields_of(classes)}
+
+
+def instantiate(cls: type, values: Mapping[str, Any]) -> Any:
+    return cls(**{name: values[name] for name in fields_of([cls]) if name in values})
+
+
+def is_boolean(text: str) -> bool:
+    return text.lower() in _BOOLEANS
 
 
 def coerce(name: str, value: Any, kind: Any) -> Any:

@@ -1,1 +1,1 @@
-"""From files to tokens: `sources` -> `readers` -> `shapes` -> `selection` -> `encoders` -> `prepare` or `stream`."""
+"""From files to tokens: `read` -> `shapes` -> `selection` -> `encode`, with one of `formats` -> one of `splits`."""

@@ -1,5 +1,9 @@
 """Render chats with the tokenizer's own template, and find the assistant's turns in the text.
 
+    messages   user: "2 + 3?", assistant: "5"
+    text       <|im_start|>user\\n2 + 3?<|im_end|>\\n<|im_start|>assistant\\n5<|im_end|>\\n
+    span                                                                  ^^^^^^^^^^^
+
 The turns are found by comparing renderings, so a template needs no generation markers.
 """
 
@@ -18,7 +22,7 @@ _CALL = {"type": "function", "id": "call00000", "function": {"name": PLACEHOLDER
 _TOOL = {"name": PLACEHOLDER, "description": "?", "parameters": {"type": "object", "properties": {}}}
 
 
-class ChatFormat:
+class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
         self.closing, self.trailer = turn_ending(tokenizer)
@@ -46,15 +50,14 @@ class ChatFormat:
             notes.add("the chat template has no place for tools: they are listed as JSON in the system message")
             kwargs = dict(kwargs)
             listing = "Tools:\n" + "\n".join(_json(tool.get("function", tool)) for tool in kwargs.pop("tools"))
-            system, rest = (
-                (prompt[0]["content"] + "\n\n", prompt[1:]) if prompt[0]["role"] == "system" else ("", prompt)
-            )
-            prompt = [{"role": "system", "content": system + listing}, *rest]
+            if prompt[0]["role"] == "system":
+                listing, prompt = f"{prompt[0]['content']}\n\n{listing}", prompt[1:]
+            prompt = [{"role": "system", "content": listing}, *prompt]
         if not self._has_system and len(prompt) > 1 and prompt[0]["role"] == "system":
             notes.add("the chat template has no system role: that text opens the first user turn")
             prompt = [prompt[1] | {"content": f"{prompt[0]['content']}\n\n{prompt[1]['content']}"}, *prompt[2:]]
         prompt, *answers = ([self._fitted(m, notes) for m in messages] for messages in (prompt, *example.answers))
-        return Example(example.shape, prompt, answers, kwargs, example.margin)
+        return Example(example.shape, prompt, answers, kwargs, example.annotations)
 
     def _fitted(self, message: Message, notes: set[str]) -> Message:
         if "tool_calls" in message and not self._has_calls:
@@ -105,7 +108,7 @@ class ChatFormat:
         stop = len(text) - len(commonprefix([tail[::-1], text[::-1]]))
         if not found or stop <= start:
             raise BadRow("the chat template leaves an assistant turn out. Change the messages or --chat_template")
-        return start, stop + len(self.closing) * text.startswith(self.closing, stop)
+        return start, stop + len(self.closing) if text.startswith(self.closing, stop) else stop
 
     def _shows(self, messages: list, expected: str = PLACEHOLDER, **kwargs: Any) -> bool:
         try:

@@ -1,6 +1,7 @@
 """Read a field as text, or as chat messages in OpenAI's or ShareGPT's form."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 from recipes.data.read.json_files import SpelledFloat, parse_json
@@ -25,6 +26,15 @@ def as_text(value: Any, field: str) -> str:
     if isinstance(value, dict | list | bytes):
         raise BadRow(f"field {field} holds a {type(value).__name__} where text is expected. Write it as a string")
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def as_number(value: Any, field: str) -> float:
+    """An empty cell is zero."""
+    text = as_text(value, field).strip()
+    with suppress(ValueError):
+        if math.isfinite(number := float(text or 0)):
+            return number
+    raise BadRow(f"field {field} is {text[:40]!r}, which is not a number. Write it as 0.5")
 
 
 def as_structure(value: Any, field: str) -> Any:

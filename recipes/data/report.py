@@ -1,20 +1,18 @@
 """Count what became of every row."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
+from recipes.data.formats.base import Format
 from recipes.data.rows import BadRow, Encoded
 from trainers.runtime.errors import Refusal
 
 FORMAT_VERSION = 1
 BAD_ROW = "bad row"
 _EXAMPLES = 5
-_REMEDIES = {
-    "too long": "Raise --max_length",
-    "too short": "Lower --min_train_seq_length or --min_eval_seq_length",
-}
 
 
 @dataclass
@@ -29,6 +27,7 @@ class RowCounts:
     shapes: Counter = field(default_factory=Counter)
     prompt_formats: Counter = field(default_factory=Counter)
     lengths: Counter = field(default_factory=Counter)
+    labels: Counter = field(default_factory=Counter)
     notes: set[str] = field(default_factory=set)
     first_bad_row: str = ""
 
@@ -37,7 +36,7 @@ class RowCounts:
         """That of most rows."""
         return max(self.prompt_formats, key=self.prompt_formats.__getitem__, default="plain")
 
-    def keep(self, location: str, shape: str, outcome: Encoded, prompt_format: str = "plain") -> None:
+    def keep(self, location: str, shape: str, outcome: Encoded, format: Format, prompt_format: str = "plain") -> None:
         self.read += 1
         self.kept += 1
         self.shapes[shape] += 1
@@ -45,14 +44,12 @@ class RowCounts:
         self.lengths[outcome.length] += 1
         if outcome.cut:
             _count(self.cut, outcome.cut, location)
-        record = outcome.record
-        if "labels" in record:
-            self.tokens += len(record["labels"])
-            self.trained_tokens += len(record["labels"]) - record["labels"].count(-100)
-        else:
-            answers = len(record["chosen_ids"]) + len(record["rejected_ids"])
-            self.tokens += 2 * len(record["prompt_ids"]) + answers
-            self.trained_tokens += answers
+        for record in outcome.records:
+            if label := format.label(record):
+                self.labels[label] += 1
+            for sequence in format.sequences(record):
+                self.tokens += len(sequence.labels)
+                self.trained_tokens += len(sequence.labels) - sequence.labels.count(-100)
 
     def drop(self, location: str, reason: str) -> None:
         self.read += 1
@@ -64,29 +61,30 @@ class RowCounts:
         self.first_bad_row = self.first_bad_row or f"{location}: {error}."
         self.drop(location, BAD_ROW)
 
-    def check(self, split: str, max_dropped_fraction: float) -> None:
-        # Rows below a minimum length are left out on purpose.
-        lost = self.read - self.kept - self.dropped.get("too short", {"count": 0})["count"] * bool(self.kept)
+    def check(self, format: Format, max_dropped_fraction: float) -> None:
+        split, lost = "train" if format.is_train else "eval", self.read - self.kept
+        if self.kept:
+            lost -= sum(entry["count"] for reason, entry in self.dropped.items() if reason in format.filters)
         if not self.read:
             raise Refusal(f"The {split} data has no rows. Check the file, the split and --eval_fraction.")
         if self.kept and lost <= max_dropped_fraction * self.read:
             return
         reason = max(self.dropped, key=lambda name: self.dropped[name]["count"])
-        remedy = (
-            f"The first is {self.first_bad_row} Correct them"
-            if reason == BAD_ROW
-            else _REMEDIES.get(reason, "Correct them")
-        )
-        allow = f", or allow it with --max_dropped_fraction {-(-100 * lost // self.read) / 100:g}" if self.kept else ""
+        remedies = {BAD_ROW: f"The first is {self.first_bad_row} Correct them", "too long": "Raise --max_length"}
+        remedy = (remedies | format.filters).get(reason, "Correct them")
+        if self.kept:
+            remedy += f", or allow it with --max_dropped_fraction {math.ceil(100 * lost / self.read) / 100:g}"
         reasons = "\n".join(_reason_lines("dropped", self.dropped))
-        raise Refusal(f"{lost:,} of {self.read:,} {split} rows would be dropped:\n{reasons}\n{remedy}{allow}.")
+        raise Refusal(f"{lost:,} of {self.read:,} {split} rows would be dropped:\n{reasons}\n{remedy}.")
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self, source: str, format: Format) -> dict[str, Any]:
         """The split's entry in data_report.json."""
         lengths = sorted(self.lengths)
         seen = list(accumulate(self.lengths[length] for length in lengths))
         shares = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1} if lengths else {}
+        advice = format.advice(self.labels) if format.is_train else []
         return {
+            "source": source,
             "rows_read": self.read,
             "rows_kept": self.kept,
             "examples": self.examples,
@@ -100,7 +98,8 @@ class RowCounts:
             },
             "tokens": self.tokens,
             "trained_token_share": self.trained_tokens / max(self.tokens, 1),
-            "notes": sorted(self.notes),
+            "notes": [*sorted(self.notes), *advice],
+            **({"labels": dict(sorted(self.labels.items()))} if self.labels else {}),
         }
 
     def to_json(self) -> dict[str, Any]:
@@ -108,7 +107,9 @@ class RowCounts:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "RowCounts":
-        counters = {name: Counter(dict(stored[name])) for name in ("shapes", "prompt_formats", "lengths")}
+        counters = {
+            name: Counter(dict(stored.get(name, ()))) for name in ("shapes", "prompt_formats", "lengths", "labels")
+        }
         values: dict[str, Any] = stored | counters | {"notes": set(stored["notes"])}
         return cls(**values)
 
@@ -121,17 +122,20 @@ def describe(report: dict[str, Any]) -> str:
             continue
         lengths = ", ".join(f"{name} {length:,}" for name, length in entry["length_percentiles"].items())
         blocks = f", giving {entry['examples']:,} examples" if entry["examples"] != entry["rows_kept"] else ""
+        shapes = ", ".join(entry["shapes"])
+        read = "read so far" if entry.get("partial") else "read"
+        labels = ", ".join(f"{count:,} {label}" for label, count in entry.get("labels", {}).items())
         lines += [
             f"{split.capitalize()} data: {entry['source']}",
-            f"  rows     {entry['rows_read']:,} read{' so far' * entry.get('partial', False)}, "
-            f"{entry['rows_kept']:,} kept{blocks} ({', '.join(entry['shapes'])})",
+            f"  rows     {entry['rows_read']:,} {read}, {entry['rows_kept']:,} kept{blocks} ({shapes})",
             f"  tokens   {entry['tokens']:,}, {entry['trained_token_share']:.0%} trained; a row has {lengths}",
+            *([f"  labels   {labels}"] if labels else []),
             *_reason_lines("cut", entry["cut"]),
             *_reason_lines("dropped", entry["dropped"]),
             *(f"  note     {note}" for note in entry["notes"]),
         ]
     if shared := report.get("shared_prompts"):
-        lines.append(f"  warning  {shared:,} eval prompts are in the train data too, so eval figures will flatter")
+        lines.append(f"  warning  {shared:,} eval prompts are in the train data too: eval metrics will be optimistic")
     return "\n".join(lines)
 
 
@@ -147,6 +151,8 @@ def _reason_lines(label: str, reasons: dict[str, dict[str, Any]]) -> list[str]:
     for reason, entry in reasons.items():
         first, *others = entry["examples"][:3]
         file = first.rpartition(", ")[0] + ", "
-        locations = ", ".join([first, *(location.removeprefix(file) for location in others)])
-        lines.append(f"  {label:8} {entry['count']:,} {reason}: {locations}{', ...' * (entry['count'] > 3)}")
+        locations = [first, *(location.removeprefix(file) for location in others)]
+        if entry["count"] > 3:
+            locations.append("...")
+        lines.append(f"  {label:8} {entry['count']:,} {reason}: {', '.join(locations)}")
     return lines

@@ -1,5 +1,6 @@
 """What passes between the stages of the data layer."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import xxhash
 
 Message = dict[str, Any]
 Record = dict[str, Any]  # one training example's token columns
+Spans = list[tuple[int, int]]
 
 
 class BadRow(Exception):
@@ -24,6 +26,20 @@ class Row(NamedTuple):
     fields: dict[str, Any] | BadRow
 
 
+class Shape(NamedTuple):
+    """The fields by which a row is recognised."""
+
+    required: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+
+
+class Annotation(NamedTuple):
+    """A field that says something about a row's answers."""
+
+    columns: tuple[str, ...]  # the names that are taken for it
+    read: Callable[[Any, str], Any]  # from the value and its column's name; may raise `BadRow`
+
+
 @dataclass
 class Example:
     """A prompt and one answer or a pair of them, all as plain text or all as messages. A document has no prompt."""
@@ -32,7 +48,7 @@ class Example:
     prompt: Any
     answers: list[Any]
     template_kwargs: dict[str, Any] = field(default_factory=dict)
-    margin: float = 0.0
+    annotations: dict[str, Any] = field(default_factory=dict)
     is_tokenised: bool = False
     labels: list[int] | None = None
     is_question: bool = False  # a question in plain text, which gets a newline before its answer
@@ -43,7 +59,15 @@ class Example:
 
     @property
     def prompt_format(self) -> str:
-        return "chat" if self.is_chat else "question" if self.is_question else "plain"
+        if self.is_chat:
+            return "chat"
+        return "question" if self.is_question else "plain"
+
+    def replies(self) -> list[str]:
+        """The text of each turn of the first answer that is to be trained."""
+        if not self.is_chat:
+            return self.answers[:1]
+        return [turn["content"] for turn in self.answers[0] if turn["role"] == "assistant" and turn.get("weight") != 0]
 
     def prompt_key(self) -> int:
         """Equal for rows that ask the same thing, whatever their system message and answers."""
@@ -57,7 +81,12 @@ class Example:
         return xxhash.xxh3_64_intdigest(text.strip().encode())
 
 
+class Item(NamedTuple):
+    location: str
+    example: Example | Dropped | BadRow
+
+
 class Encoded(NamedTuple):
-    record: Record
+    records: list[Record]
     length: int  # before any cut
     cut: str | None = None

@@ -7,24 +7,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice, repeat, zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from recipes.config.arguments import DataArguments
 from recipes.data.read.sources import EVAL_SPLITS, Source, find_collection
-from recipes.data.rows import BadRow, Dropped, Example, Row
+from recipes.data.rows import BadRow, Dropped, Example, Item, Row
 from recipes.data.shapes import Recogniser
 from trainers.runtime.errors import Refusal
 
 _STREAMED_EVAL_ROWS = 1000
 _PART_KEYS = ("path", "id", "name", "config", "split", "data_dir", "data_files", "columns", "weight", "fraction")
-
-
-class Item(NamedTuple):
-    location: str
-    example: Example | Dropped | BadRow
 
 
 @dataclass
@@ -39,11 +34,8 @@ class Selection:
 
     @property
     def label(self) -> str:
-        names = [
-            s.collection.name + f" ({s.split})" * (s.split != "train" or len(s.collection.splits) > 1)
-            for s in self.sources
-        ]
-        return " + ".join(names) + ", held out by prompt" * self.takes_held_out
+        label = " + ".join(source.label for source in self.sources)
+        return f"{label}, held out by prompt" if self.takes_held_out else label
 
     def identity(self) -> list[Any]:
         is_drawn = self.eval_fraction or any(source.weight not in (None, 1) for source in self.sources)
@@ -61,13 +53,7 @@ class Selection:
         parts = [self._drawn(index, source, notes) for index, source in enumerate(self.sources)]
         # In turns where only the start will be read, so that every part is in it.
         rows = chain.from_iterable(zip_longest(*parts) if self.streaming or self.limit else parts)
-        for row in filter(None, rows):
-            try:
-                yield Item(
-                    row.location, row.fields if isinstance(row.fields, BadRow) else self.recogniser(row.fields, notes)
-                )
-            except BadRow as error:
-                yield Item(row.location, error)
+        return self.recogniser.items(filter(None, rows), notes)
 
     def _drawn(self, index: int, source: Source, notes: set[str]) -> Iterable[Row | None]:
         """The source's share of its rows. One that is passed over leaves a None, which keeps the parts in step."""
@@ -101,31 +87,33 @@ class Selection:
     def _sizes(self) -> list[int]:
         return [sum(1 for _ in source.rows(set(), self.recogniser.is_known)) for source in self.sources]
 
-    def _lot(self, example: Example) -> int:
+    def _prompt_hash(self, example: Example) -> int:
         return xxhash.xxh3_64_intdigest(example.prompt_key().to_bytes(8), self.seed)
 
     def _is_held_out(self, example: Example | Dropped | BadRow) -> bool:
-        return isinstance(example, Example) and self._lot(example) <= self._last_held_lot
+        return isinstance(example, Example) and self._prompt_hash(example) <= self._last_held_hash
 
     @cached_property
-    def _last_held_lot(self) -> int:
-        """Each prompt draws a lot, and the lowest are held out: by rank where all rows can be counted first."""
+    def _last_held_hash(self) -> int:
+        """Hash each prompt, and hold out the lowest hashes: by rank, where all rows can be counted first."""
         fraction = self.eval_fraction or 0
         if self.streaming:
             return int(fraction * 2**64)
         examples = (item.example for item in self._all_items(set()))
-        lots = np.sort(array("Q", (self._lot(example) for example in examples if isinstance(example, Example))))
-        wanted = int(fraction) if fraction >= 1 else math.ceil(round(fraction * len(lots), 6))
-        if len(lots) and (lots[0] == lots[-1] or wanted >= len(lots)):
+        hashes = np.sort(
+            array("Q", (self._prompt_hash(example) for example in examples if isinstance(example, Example)))
+        )
+        wanted = int(fraction) if fraction >= 1 else math.ceil(round(fraction * len(hashes), 6))
+        if len(hashes) and (hashes[0] == hashes[-1] or wanted >= len(hashes)):
             raise Refusal("--eval_fraction would hold out every row. Lower it, or add rows with other prompts.")
-        return min(int(lots[wanted - 1]), int(lots[-1]) - 1) if len(lots) else -1
+        return min(int(hashes[wanted - 1]), int(hashes[-1]) - 1) if len(hashes) else -1
 
 
 def select(
-    args: DataArguments, recogniser: Recogniser, seed: int, cache_dir: str | None, finds_eval_split: bool
+    args: DataArguments, recogniser: Recogniser, seed: int, finds_eval_split: bool
 ) -> tuple[Selection | None, Selection | None]:
     """The train and the eval rows that the settings name."""
-    common: dict[str, Any] = {"download": not args.streaming, "cache_dir": cache_dir}
+    common: dict[str, Any] = {"download": not args.streaming, "cache_dir": args.cache_dir, "encoding": args.encoding}
     mixture = dict(args.dataset_mixture or {})
     parts = args.datasets or mixture.pop("datasets", None)
     seed = mixture.pop("seed", seed)
@@ -150,11 +138,8 @@ def select(
     collections = [source.collection for source in sources]
     if args.eval_dataset_name:
         is_same = args.eval_dataset_name == args.dataset_name or not args.dataset_name
-        collections = [
-            find_collection(
-                args.eval_dataset_name, args.eval_dataset_config or (args.dataset_config if is_same else None)
-            )
-        ]
+        config = args.eval_dataset_config or (args.dataset_config if is_same else None)
+        collections = [find_collection(args.eval_dataset_name, config)]
     split = args.dataset_eval_split
     if args.eval_dataset_name and set(collections[0].splits) == {"train"} and split in EVAL_SPLITS:
         split = "train"  # a file is its own only split

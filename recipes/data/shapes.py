@@ -1,12 +1,13 @@
 """Recognise a row by its columns, and turn it into an `Example`."""
 
-import math
 import re
+from collections.abc import Iterable, Iterator
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import Any
 
+from recipes.data.formats.base import Format
 from recipes.data.messages import as_messages, as_structure, as_text, as_text_or_messages, as_tools
-from recipes.data.rows import BadRow, Dropped, Example, Message
+from recipes.data.rows import BadRow, Dropped, Example, Item, Message, Row
 from trainers.runtime.errors import Refusal
 
 # Each field, and the column names that are taken for it, the preferred one first.
@@ -21,31 +22,10 @@ FIELDS = {
     "text": ("text",),
     "chosen_ids": ("chosen_ids", "chosen_input_ids"),
     "rejected_ids": ("rejected_ids", "rejected_input_ids"),
-    **{name: (name,) for name in ("history", "tools", "chat_template_kwargs", "margin", "prompt_ids")},
+    **{name: (name,) for name in ("history", "tools", "chat_template_kwargs", "prompt_ids")},
     **{name: (name,) for name in ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks")},
 }
-_CHAT_EXTRAS = ("system", "tools", "chat_template_kwargs")
-_KNOWN = {name for names in FIELDS.values() for name in names}
-
-
-class Shape(NamedTuple):
-    required: tuple[str, ...]
-    optional: tuple[str, ...] = ()
-
-
-_PAIR_SHAPES = [
-    Shape(("chosen_ids", "rejected_ids"), ("prompt_ids", "margin")),
-    Shape(("messages", "chosen", "rejected"), ("margin", *_CHAT_EXTRAS)),
-    Shape(("chosen", "rejected"), ("prompt", "input", "history", "margin", *_CHAT_EXTRAS)),
-]
-_SINGLE_SHAPES = [
-    Shape(("input_ids",), ("labels", "attention_mask", "completion_mask", "assistant_masks")),
-    *_PAIR_SHAPES[:2],
-    Shape(("messages",), _CHAT_EXTRAS),
-    Shape(("prompt", "completion"), ("input", "history", *_CHAT_EXTRAS)),
-    _PAIR_SHAPES[2],
-    Shape(("text",)),
-]
+_MAIN = ("prompt", "completion", "messages", "chosen", "rejected", "text", "input_ids", "chosen_ids", "rejected_ids")
 
 
 def normalised(column: str) -> str:
@@ -53,15 +33,19 @@ def normalised(column: str) -> str:
 
 
 class Recogniser:
-    def __init__(self, columns: dict[str, str], pairs: bool, chat_template: str, has_template: bool) -> None:
+    def __init__(self, format: Format, columns: dict[str, str], chat_template: str) -> None:
+        self.format = format
+        self.fields = FIELDS | {name: annotation.columns for name, annotation in format.annotations.items()}
         self.columns = {}
         for name, column in columns.items():
-            field = name if name in FIELDS else next((f for f, names in FIELDS.items() if name in names), None)
+            field = name if name in self.fields else next((f for f in self.fields if name in self.fields[f]), None)
             if field is None:
-                raise Refusal(f"--columns: {name!r} is not a field. Write FIELD=YOUR_COLUMN, with {', '.join(FIELDS)}.")
+                known = ", ".join(self.fields)
+                raise Refusal(f"--columns: {name!r} is not a field. Write FIELD=YOUR_COLUMN, with {known}.")
             self.columns[field] = normalised(column)
-        self.pairs = pairs
+        self._known = {name for names in self.fields.values() for name in names} | set(self.columns.values())
         # What goes through the template: nothing, rows with roles, those and question-like columns, or everything.
+        has_template = bool(format.tokenizer.chat_template)
         self._takes_chats = chat_template != "none" and has_template
         by_choice = {"none": "never", "messages": "roles", "auto": "questions" if has_template else "roles"}
         self.templating = by_choice.get(chat_template, "always")
@@ -69,21 +53,23 @@ class Recogniser:
         self._matches: dict[tuple[str, ...], dict[str, str] | None] = {}
 
     def is_known(self, column: str) -> bool:
-        return normalised(column) in _KNOWN or normalised(column) in self.columns.values()
+        return normalised(column) in self._known
 
-    def fits(self, row: dict[str, Any]) -> bool:
-        return self._match(tuple(row)) is not None
+    def items(self, rows: Iterable[Row], notes: set[str]) -> Iterator[Item]:
+        for location, fields in rows:
+            try:
+                yield Item(location, fields if isinstance(fields, BadRow) else self._recognised(fields, notes))
+            except BadRow as error:
+                yield Item(location, error)
 
-    def __call__(self, row: dict[str, Any], notes: set[str], needs_answer: bool = True) -> Example | Dropped:
-        if not needs_answer and not self.fits(row):
-            row = row | {"completion": ""}
+    def _recognised(self, row: dict[str, Any], notes: set[str]) -> Example | Dropped:
         # A table of mixed shapes has nulls where another shape's columns are, so filled columns are tried first.
         found = self._match(tuple(key for key, value in row.items() if value is not None)) or self._match(tuple(row))
         if found is None:
             raise BadRow(self._unknown(list(row)))
         if len(found) < len(row) and len(notes) < 20:
             notes.add(f"columns not used: {', '.join(key for key in row if key not in found.values())}")
-        shape = "/".join(column for field, column in found.items() if field in ("prompt", "completion", *_MAIN))
+        shape = "/".join(column for field, column in found.items() if field in _MAIN)
         values = {field: row[column] for field, column in found.items()}
         if "input_ids" in found or "chosen_ids" in found:
             example = _tokenised(shape, values, found)
@@ -91,23 +77,22 @@ class Recogniser:
             example = self._example(shape, values, found)
         if self.columns and self.templating == "questions" and "prompt" in found and not example.is_chat:
             notes.add("these strings are joined as they are; --chat_template tokenizer makes them a chat")
-        if not needs_answer:
-            return _up_to_last_answer(example)
-        if len(example.answers) == 2 and not self.pairs:
-            notes.add("the rows are pairs: their chosen side is used")
-            del example.answers[1]
-        if "margin" in found and (margin := as_text(values["margin"], found["margin"]).strip()):
-            example.margin = _number(margin, found["margin"])
+        for field, annotation in self.format.annotations.items():
+            if field in found:
+                example.annotations[field] = annotation.read(values[field], found[field])
+        example = self.format.parse(example, notes)
+        if not self.format.needs_answers:
+            return example if example.prompt else Dropped("empty prompt")
         return _fault(example, has_prompt="prompt" in found) or example
 
     def _match(self, keys: tuple[str, ...]) -> dict[str, str] | None:
         if keys not in self._matches:
             present = {normalised(key): key for key in reversed(keys)}
             self._matches[keys] = None
-            for shape in _PAIR_SHAPES if self.pairs else _SINGLE_SHAPES:
+            for shape in self.format.shapes:
                 found: dict[str, str] = {}
                 for field in shape.required + shape.optional:
-                    names = [self.columns[field]] if field in self.columns else FIELDS[field]
+                    names = [self.columns[field]] if field in self.columns else self.fields[field]
                     free = [n for n in names if n in present and present[n] not in found.values()]
                     if free := [n for n in free if field in self.columns or n not in self.columns.values()]:
                         found[field] = present[free[0]]
@@ -121,10 +106,7 @@ class Recogniser:
         listed = ", ".join(columns[:20]) or "none"
         if missing := [column for column in self.columns.values() if column not in present]:
             return f"field {missing[0]}, which --columns names, is missing. The columns are: {listed}"
-        if self.pairs:
-            needs, flag = "chosen and rejected", "prompt=COLUMN,chosen=COLUMN,rejected=COLUMN"
-        else:
-            needs, flag = "text, messages, or prompt and completion", "question=COLUMN,answer=COLUMN or text=COLUMN"
+        needs, flag = self.format.needs, self.format.columns_hint
         return f"the columns are: {listed}. This recipe needs {needs}: add what is missing, or pass --columns {flag}"
 
     def _example(self, shape: str, values: dict[str, Any], found: dict[str, str]) -> Example:
@@ -132,6 +114,8 @@ class Recogniser:
             return as_text_or_messages(values.get(field), found.get(field, field))
 
         answers = [read(field) for field in ("completion", "text", "chosen", "rejected") if field in found]
+        if not answers and "messages" not in found:  # a prompt alone
+            answers = [""]
         prompt: Any = as_messages(values["messages"], found["messages"]) if "messages" in found else read("prompt")
         system = as_text(values.get("system"), "system")
         history = _history(as_structure(values.get("history"), "history") or [])
@@ -151,7 +135,7 @@ class Recogniser:
         if not has_roles and not (prompt and self.templating in ("always", "questions" if is_question else "")):
             if prompt:
                 earlier = [text for text in (system, *(turn["content"] for turn in history)) if text]
-                prompt = "\n\n".join([*earlier, prompt]) + "\n" * is_question
+                prompt = "\n\n".join([*earlier, prompt + "\n" if is_question else prompt])
             elif len(answers) == 2 and all(answers) and "prompt" not in found:
                 # As in TRL, a space before the first difference goes with the answers.
                 prompt = commonprefix([answer.rstrip()[:-1] for answer in answers]).removesuffix(" ")
@@ -172,9 +156,6 @@ class Recogniser:
         if tools := as_tools(values.get("tools"), "tools", is_sharegpt):
             kwargs = kwargs | {"tools": tools}
         return Example(shape, prompt, answers, kwargs)
-
-
-_MAIN = ("messages", "chosen", "rejected", "text", "input_ids", "chosen_ids", "rejected_ids")
 
 
 def _turn(role: str, content: str) -> Message:
@@ -209,14 +190,6 @@ def _split_chat(prompt: list[Message], answers: list[list[Message]]) -> tuple[li
     return first[:start], [answer[start:] for answer in answers]
 
 
-def _up_to_last_answer(example: Example) -> Example | Dropped:
-    if example.is_chat:
-        chat = example.prompt + example.answers[0]
-        example.prompt = chat[:-1] if chat and chat[-1]["role"] == "assistant" else chat
-    example.answers = []
-    return example if example.prompt else Dropped("empty prompt")
-
-
 def _tokenised(shape: str, values: dict[str, Any], found: dict[str, str]) -> Example:
     def ids(field: str) -> list[int]:
         value = as_structure(values.get(field), found.get(field, field)) or []
@@ -237,15 +210,6 @@ def _tokenised(shape: str, values: dict[str, Any], found: dict[str, str]) -> Exa
         real = ids("attention_mask")
         tokens, labels = ([item for item, bit in zip(row, real, strict=True) if bit] for row in (tokens, labels))
     return Example(shape, [], [tokens], is_tokenised=True, labels=labels)
-
-
-def _number(text: str, field: str) -> float:
-    try:
-        if math.isfinite(number := float(text)):
-            return number
-    except ValueError:
-        pass
-    raise BadRow(f"field {field} is {text[:40]!r}, which is not a number. Write it as 0.5")
 
 
 def _fault(example: Example, has_prompt: bool) -> Dropped | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
+from recipes.data.formats.base import Format
 from recipes.data.rows import Record
 from recipes.files import refuse_unless_replaceable
 from trainers.runtime.console import printable
@@ -18,13 +19,18 @@ LEGEND = "Trained tokens stand between [[ and ]]."
 _LONGEST_RUN = 600  # characters
 
 
-def show_record(record: Record, tokenizer: PreTrainedTokenizerBase) -> str:
-    if "labels" in record:
-        pairs = zip(record["input_ids"], record["labels"], strict=True)
-        runs = groupby(pairs, key=lambda pair: pair[1] != -100)
-        return "".join(_run([token for token, _ in run], trained, tokenizer) for trained, run in runs)
-    names = ("prompt", "chosen", "rejected")
-    return "\n".join(f"{name}: {_run(record[f'{name}_ids'], name != 'prompt', tokenizer)}" for name in names)
+def show_record(record: Record, format: Format) -> str:
+    lines: list[str] = []
+    for sequence in format.sequences(record):
+        pairs = zip(sequence.ids, sequence.labels, strict=True)
+        runs = [(trained, [token for token, _ in run]) for trained, run in groupby(pairs, lambda pair: pair[1] != -100)]
+        shown = [_run(ids, trained, format.tokenizer) for trained, ids in runs]
+        if sequence.name:  # one of a prompt's answers: the prompt is shown once, above them
+            lines = lines or ["prompt: " + "".join(shown[:-1])]
+            lines.append(f"{sequence.name}: {shown[-1]}")
+        else:
+            lines.append("".join(shown))
+    return "\n".join(lines)
 
 
 def dump_tokens(records: Iterable[Record], path: str) -> None:
@@ -32,10 +38,8 @@ def dump_tokens(records: Iterable[Record], path: str) -> None:
     try:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         with open(path, "w", encoding="utf-8") as file:
-            for record in records:
-                file.write(
-                    json.dumps({name: value for name, value in record.items() if name != "margin" or value}) + "\n"
-                )
+            for record in records:  # a margin of zero is no margin
+                file.write(json.dumps({k: v for k, v in record.items() if (k, v) != ("margin", 0)}) + "\n")
     except OSError as error:
         raise Refusal(f"--dump_tokens: can't write {path}: {error.strerror}.") from error
 

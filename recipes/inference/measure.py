@@ -1,142 +1,82 @@
-"""One model's results on each row of a data set, and the figures that they add up to."""
+"""One model's results on each row of a data set, and the metrics that they add up to."""
 
-import dataclasses
-import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
-from recipes.data.encoders import (
-    AnswerEncoder,
-    DocumentEncoder,
-    Encoder,
-    PairEncoder,
-    ScoredPairEncoder,
-    prompt_and_answer,
-    reference_answer,
-)
-from recipes.data.prepare import all_kept_rows
+from recipes.data.encode import kept_rows
+from recipes.data.formats.base import Format, Result, column
 from recipes.data.report import RowCounts
-from recipes.data.rows import Example, Record
+from recipes.data.rows import Example
 from recipes.data.selection import Selection, select
+from recipes.data.shapes import Recogniser
 from recipes.inference.saved_model import SavedModel
-from recipes.intervals import Estimate, ratio, share
-from trainers.generation import generate_answers, is_exact_match
+from recipes.intervals import Estimate, share
+from trainers.generation import is_exact_match
 from trainers.runtime.errors import Refusal
 
-Result = dict[str, Any]
 
+class Measurement:
+    """The rows are read at once, in the first of `formats` that claims them. The weights load in `results`."""
 
-@dataclass
-class Rows:
-    source: str
-    tally: RowCounts
-    records: list[Record]
-    results: list[Result]  # for each record: its place and its prompt's key, then what is measured
-    examples: list[Example]
-    is_documents: bool = False
+    def __init__(self, model: SavedModel, formats: Sequence[type[Format]]) -> None:
+        self.model = model
+        fitting = (kind for kind in formats[:-1] if self._fits(model.format(kind)))
+        self.format = model.format(next(fitting, formats[-1]))
+        selection, counts = self._selection(self.format), RowCounts()
+        # Each document is cut into blocks by itself, so that it is one unit of the intervals.
+        self.rows = [
+            (row, record)
+            for row in kept_rows(selection.items(counts.notes), self.format, counts, model.data.skip_bad_rows)
+            for record in self.format.assemble(row.records)
+        ]
+        counts.examples = len(self.rows)
+        counts.check(self.format, model.data.max_dropped_fraction)
+        self.summary = counts.summary(selection.label, self.format)
 
+    def results(self, reference: SavedModel | None, wants_answers: bool) -> list[Result]:
+        format, records = self.format, [record for _, record in self.rows]
+        scores = self.model.scores(format, records)
+        answers = self._answers() if wants_answers else {}
+        del self.model.model  # to make room for the reference
+        baselines = reference.scores(format, records) if reference else None
+        return [
+            {"row": row.location, "prompt_key": row.example.prompt_key()}
+            | format.measure(record, scores[index], baselines[index] if baselines else None)
+            | answers.get(index, {})
+            for index, (row, record) in enumerate(self.rows)
+        ]
 
-def read_rows(subject: SavedModel) -> Rows:
-    """The eval rows if there are any, and otherwise the data set itself, tokenised for this model."""
+    def metrics(self, results: list[Result]) -> dict[str, Estimate]:
+        found = self.format.metrics(results, seed := self.model.use.seed)
+        if answered := [result for result in results if "exact_match" in result]:
+            found["exact_match"] = share(column(answered, "exact_match"), column(answered, "prompt_key"), seed)
+        return found
 
-    def selection(pairs: bool) -> Selection:
-        args = subject.data
+    def _answers(self) -> dict[int, Result]:
+        """By the index of each record that has a right answer to compare with."""
+        targets = {index: entry for index, entry in enumerate(self.rows) if self.format.is_target(entry[1])}
+        answers = self.model.answers([self.format.prompt_and_answer(record)[0] for _, record in targets.values()])
+        references = [self.format.reference_answer(row.example, record) for row, record in targets.values()]
+        return {
+            index: {"answer": answer, "exact_match": is_exact_match(answer, reference)}
+            for index, answer, reference in zip(targets, answers, references, strict=True)
+        }
+
+    def _fits(self, format: Format) -> bool:
+        try:
+            start = replace(self._selection(format), limit=100, eval_fraction=None).items(set())
+            first = next((item.example for item in start if isinstance(item.example, Example)), None)
+        except Refusal:  # --columns may name a field of another format; any other fault shows again with the last
+            return False
+        return first is not None and format.claims(first)
+
+    def _selection(self, format: Format) -> Selection:
+        """The eval rows if there are any, and otherwise the data set itself."""
+        args = self.model.data
         # Strings are templated, or not, as they were in training.
-        trained_as = subject.about.get("prompt_format") if args.chat_template == "auto" else None
-        choice = {"chat": "tokenizer", "question": "messages"}.get(trained_as or "")
-        train, held = select(args, subject.recogniser(pairs, choice), subject.use.seed, args.cache_dir, True)
+        as_trained = {"chat": "tokenizer", "question": "messages"}.get(self.model.record.prompt_format or "", "auto")
+        template = as_trained if args.chat_template == "auto" else args.chat_template
+        train, held = select(args, Recogniser(format, args.columns or {}, template), self.model.use.seed, True)
         if not (chosen := held or train):
             raise Refusal("Name the data with --dataset_name.")
-        limit = min(filter(None, (args.max_eval_samples, chosen.limit, 50 * args.sanity_check)), default=None)
-        return dataclasses.replace(chosen, limit=limit)
-
-    def first_example(rows: Selection) -> Example | None:
-        start = dataclasses.replace(rows, limit=100).items(set())
-        return next((item.example for item in start if isinstance(item.example, Example)), None)
-
-    rows = selection(pairs=True)
-    kind: type[Encoder] = ScoredPairEncoder if subject.origin.is_reward_model else PairEncoder
-    if kind is PairEncoder and first_example(rows) is None:
-        first = first_example(rows := selection(pairs=False))
-        kind = DocumentEncoder if first and not first.prompt and not first.is_tokenised else AnswerEncoder
-    encoder, read = subject.encoder(kind), Rows(rows.label, RowCounts(), [], [], [], kind is DocumentEncoder)
-    for place, example, record in all_kept_rows(rows, encoder, read.tally, subject.data.skip_bad_rows):
-        for block in encoder.assemble([record]):  # each document by itself, so that it is one unit of the intervals
-            read.records.append(block)
-            read.results.append({"row": place, "prompt_key": example.prompt_key()})
-            read.examples.append(example)
-    read.tally.examples = len(read.records)
-    read.tally.check("eval", subject.data.max_dropped_fraction)
-    return read
-
-
-def score_rows(subject: SavedModel, rows: Rows) -> None:
-    records = rows.records
-    if "labels" in records[0]:
-        sums = subject.scorer.token_sums([r["input_ids"] for r in records], [r["labels"] for r in records])
-        for result, own in zip(rows.results, sums, strict=True):
-            result |= own
-        return
-    sides = _sides(subject, records)
-    for result, record, (chosen, rejected) in zip(rows.results, records, sides, strict=True):
-        result["chosen_is_longer"] = (1 + _sign(len(record["chosen_ids"]) - len(record["rejected_ids"]))) / 2
-        if subject.origin.is_reward_model:
-            result |= {"chosen_score": chosen, "rejected_score": rejected, "margin": chosen - rejected}
-        else:
-            result |= chosen | {"rejected_log_prob": rejected["log_prob"]}
-
-
-def add_reference(reference: SavedModel, rows: Rows) -> None:
-    """DPO's margin: how much more the model prefers the chosen side than its reference does."""
-    for result, (chosen, rejected) in zip(rows.results, _sides(reference, rows.records), strict=True):
-        result |= {"reference_log_prob": chosen["log_prob"], "reference_rejected_log_prob": rejected["log_prob"]}
-        result["margin"] = (result["log_prob"] - chosen["log_prob"]) - (
-            result["rejected_log_prob"] - rejected["log_prob"]
-        )
-
-
-def add_answers(subject: SavedModel, rows: Rows) -> None:
-    prompts = [prompt_and_answer(record)[0] for record in rows.records]
-    use = subject.use
-    answers = generate_answers(
-        subject.model, subject.tokenizer, prompts, use.max_new_tokens, use.per_device_eval_batch_size
-    )
-    for result, example, record, answer in zip(rows.results, rows.examples, rows.records, answers, strict=True):
-        reference = reference_answer(example, record, subject.tokenizer)
-        result |= {"answer": answer, "exact_match": is_exact_match(answer, reference)}
-
-
-def figures(results: list[Result], seed: int) -> dict[str, Estimate]:
-    def column(name: str) -> list[Any]:
-        return [result[name] for result in results]
-
-    prompts, found = column("prompt_key"), {}
-    if "tokens" in results[0]:
-        value, low, high = ratio(column("log_prob"), column("tokens"), prompts, seed)
-        found["perplexity"] = Estimate(math.exp(-value), math.exp(-high), math.exp(-low))
-        found["token_accuracy"] = ratio(column("correct_tokens"), column("tokens"), prompts, seed)
-        found["entropy"] = ratio(column("entropy"), column("tokens"), prompts, seed)
-    if "margin" in results[0]:
-        found["preference_accuracy"] = share([margin > 0 for margin in column("margin")], prompts, seed)
-    if "rejected_log_prob" in results[0]:
-        found["chosen_is_likelier"] = share([r["log_prob"] > r["rejected_log_prob"] for r in results], prompts, seed)
-    for name in ("chosen_is_longer", "exact_match"):
-        if name in results[0]:
-            found[name] = share(column(name), prompts, seed)
-    return found
-
-
-def _sides(subject: SavedModel, records: list[Record]) -> list[tuple[Any, Any]]:
-    """Each pair's two results. Its sides are neighbours in a batch, so their prompt is computed once."""
-    sides = [(record["prompt_ids"], record[name]) for record in records for name in ("chosen_ids", "rejected_ids")]
-    ids = [prompt + answer for prompt, answer in sides]
-    values: list[Any]
-    if subject.origin.is_reward_model:
-        values = subject.scorer.rewards(ids)
-    else:
-        values = subject.scorer.token_sums(ids, [[-100] * len(prompt) + answer for prompt, answer in sides])
-    return list(zip(values[::2], values[1::2], strict=True))
-
-
-def _sign(number: int) -> int:
-    return (number > 0) - (number < 0)
+        return replace(chosen, limit=min(filter(None, (args.max_eval_samples, chosen.limit)), default=None))

@@ -1,42 +1,58 @@
 """recipe.json: what later stages and commands need to know of a model, wherever it was copied."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from recipes.config.arguments import ModelArguments
 from recipes.config.settings import Settings
-from recipes.files import FORMAT_VERSION, read_versioned, write_json
+from recipes.config.values import instantiate
+from recipes.data.splits.base import Split
+from recipes.files import FORMAT_VERSION, RECORD_FILE, read_versioned, write_json
 from trainers.models.source import ModelSource
 from trainers.runtime.console import notice
 
-ABOUT_FILE = "recipe.json"
 QUANTIZATION = ("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
 
 
-def write_about(
-    folder: Path, settings: Settings, prompt_format: str, origin: ModelSource, reference: dict[str, Any]
-) -> None:
-    about = {
-        "format_version": FORMAT_VERSION,
-        "recipe": settings.recipe.name,
-        "prompt_format": prompt_format,
-        "max_length": settings.get("max_length"),
-    }
-    if settings.model.use_peft:
-        about["base"] = {name: settings.get(name) for name in ("dtype", *QUANTIZATION)}
-        about["base_weights"] = origin.base_digest()
-    write_json(folder / ABOUT_FILE, about | reference)
-
-
-def read_about(origin: ModelSource) -> dict[str, Any]:
+@dataclass(frozen=True)
+class TrainingRecord:
     """Empty for a model that these recipes didn't train."""
-    return read_versioned(Path(path)) if (path := origin.file(ABOUT_FILE)) else {}
+
+    recipe: str | None = None
+    prompt_format: str | None = None
+    max_length: int | None = None
+    base: dict[str, Any] = field(default_factory=dict)  # how an adapter's base was loaded
+    base_weights: str | None = None
+    reference: str | None = None
+    reference_revision: str | None = None
+    reference_weights: str | None = None
+
+    def base_options(self, dtype: str | None) -> dict[str, Any]:
+        return self.base | {"dtype": dtype or self.base.get("dtype", "float32")}
+
+    @classmethod
+    def read(cls, source: ModelSource) -> "TrainingRecord":
+        return instantiate(cls, read_versioned(Path(path)) if (path := source.file(RECORD_FILE)) else {})
 
 
-def as_trained(origin: ModelSource, dtype: str | None = None) -> ModelArguments:
+def write_record(
+    folder: Path, settings: Settings, source: ModelSource, split: Split, frozen: dict[str, tuple[ModelSource, str]]
+) -> None:
+    """`frozen` has each further model by its role, with the identity of its weights."""
+    record: dict[str, Any] = {"format_version": FORMAT_VERSION, "recipe": settings.recipe}
+    record |= {"prompt_format": split.counts.prompt_format, "max_length": split.format.max_length}
+    if settings.model.use_peft:
+        record["base"] = {name: getattr(settings.model, name) for name in ("dtype", *QUANTIZATION)}
+        record["base_weights"] = source.base_digest
+    for role, (model, weights) in frozen.items():
+        record |= {role: model.name, f"{role}_revision": model.commit(), f"{role}_weights": weights}
+    write_json(folder / RECORD_FILE, record)
+
+
+def as_trained(source: ModelSource, dtype: str | None = None) -> ModelArguments:
     """Options that load an adapter's base as it was loaded for training. It says so if that base has changed."""
-    about = read_about(origin) if origin.adapter else {}
-    if about.get("base_weights") and about["base_weights"] != origin.base_digest():
-        notice(f"the weights in {origin.base} have changed since {origin.name} was trained: its outputs will differ")
-    options = {"dtype": "float32", **about.get("base", {}), **({"dtype": dtype} if dtype else {})}
-    return ModelArguments(**options, use_peft=True)
+    record = TrainingRecord.read(source) if source.adapter else TrainingRecord()
+    if record.base_weights and record.base_weights != source.base_digest:
+        notice(f"the weights in {source.base} have changed since {source.name} was trained: its outputs will differ")
+    return ModelArguments(**record.base_options(dtype), use_peft=True)

@@ -1,26 +1,27 @@
 """A saved model, opened for use in the format that it was trained in."""
 
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any, Literal
 
 import torch
 from transformers import set_seed
 
-from recipes.config.arguments import DataArguments, setting
+from recipes.config.arguments import DataArguments
 from recipes.config.hardware import device_type
-from recipes.data.encoders import Encoder
-from recipes.data.shapes import Recogniser
-from recipes.inference.record import as_trained, read_about
-from trainers.dpo import refuse_unfit_reference
+from recipes.config.values import setting
+from recipes.data.formats.base import Format, Result
+from recipes.data.rows import Record
+from recipes.inference.record import TrainingRecord, as_trained
+from trainers.generation import generate_answers
 from trainers.models.loading import load_model
 from trainers.models.source import find_model
-from trainers.models.tokenizer import load_tokenizer
+from trainers.models.tokenizer import load_tokenizer, refuse_unfit_reference
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
-from trainers.scoring import Scorer
+from trainers.scoring import SequenceScorer
 
 
 @dataclass
@@ -32,15 +33,12 @@ class UseArguments:
     attn_implementation: str | None = setting(None, "As in transformers.")
     trust_remote_code: bool = setting(False, "Run the code that comes with the model.")
     use_cpu: bool = setting(False, "Stay on the CPU.")
-    max_length: int | None = setting(None, "The most tokens in a row: by default 1024, or a longer training length.")
+    max_length: int | None = setting(None, "The most tokens in a row: 1024, or more if trained so.")
     max_new_tokens: int = setting(256, "The longest answer.")
     per_device_eval_batch_size: int = setting(8, "Rows in a forward pass.")
     seed: int = setting(42, "For sampling, intervals and --eval_fraction.")
 
-    def __post_init__(self) -> None:
-        for name in ("max_length", "max_new_tokens", "per_device_eval_batch_size"):
-            if getattr(self, name) is not None and getattr(self, name) < 1:
-                raise Refusal(f"--{name} must be above 0.")
+    positive = "max_length max_new_tokens"
 
 
 class SavedModel:
@@ -48,42 +46,37 @@ class SavedModel:
 
     def __init__(self, name: str, use: UseArguments, data: DataArguments) -> None:
         self.name, self.use, self.data = name, use, data
-        if min(data.max_eval_samples or 1, data.max_train_samples or 1) < 1:
-            raise Refusal("--max_eval_samples and --max_train_samples must be above 0.")
-        self.origin = find_model(name, use.model_revision, use.trust_remote_code, data.cache_dir)
-        self.about: Mapping[str, Any] = read_about(self.origin)
-        self.tokenizer, _ = load_tokenizer(self.origin, data.chat_template)
-        self.options = as_trained(self.origin, use.dtype)
+        self.source = find_model(name, use.model_revision, use.trust_remote_code, data.cache_dir)
+        self.record = TrainingRecord.read(self.source)
+        self.tokenizer, _ = load_tokenizer(self.source, data.chat_template)
+        self.options = as_trained(self.source, use.dtype)
         self.options.attn_implementation = use.attn_implementation
-        self.positions = self.origin.positions or sys.maxsize
+        self.positions = self.source.positions or sys.maxsize
         if (use.max_length or 0) > self.positions:
-            raise Refusal(
-                f"--max_length {use.max_length} is beyond the {self.positions} positions of {name}. Give at most that."
-            )
-        self.max_length = use.max_length or min(max(1024, self.about.get("max_length") or 0), self.positions)
+            raise Refusal(f"--max_length {use.max_length} is beyond {name}'s {self.positions} positions. Lower it.")
+        self.max_length = use.max_length or min(max(1024, self.record.max_length or 0), self.positions)
 
     def reference(self, chosen: str | None) -> "SavedModel | None":
-        """The model that this one's preferences are measured against: the one chosen, or else its DPO run's own."""
-        other = (
-            SavedModel(chosen, replace(self.use, model_revision=None), self.data) if chosen else self._own_reference()
-        )
+        """The model that this one's preferences are measured against: the one chosen, or else its run's own."""
+        use = replace(self.use, model_revision=None)
+        other = SavedModel(chosen, use, self.data) if chosen else self._own_reference()
         if other is None:
             return None
-        if (other.origin.name, other.origin.commit()) == (self.origin.name, self.origin.commit()):
+        if (other.source.name, other.source.commit()) == (self.source.name, self.source.commit()):
             notice(f"{self.name} is the reference itself, so it has no preference accuracy")
             return None
-        refuse_unfit_reference(other.origin, self.tokenizer)
+        refuse_unfit_reference(other.source, self.tokenizer)
         # As in training: the same tokens, precision and quantization, so that the margin holds no other difference.
         other.tokenizer = self.tokenizer
-        other.options = replace(self.options, **self.about.get("base", {}) | {"dtype": self.options.dtype})
+        other.options = replace(self.options, **self.record.base_options(self.options.dtype))
         return other
 
     def _own_reference(self) -> "SavedModel | None":
-        if not (name := self.about.get("reference")):
+        if not (name := self.record.reference):
             return None
         try:
-            other = SavedModel(name, replace(self.use, model_revision=self.about.get("reference_revision")), self.data)
-            if "reference_weights" not in self.about or self.about["reference_weights"] == other.origin.identity():
+            other = SavedModel(name, replace(self.use, model_revision=self.record.reference_revision), self.data)
+            if self.record.reference_weights in (None, other.source.identity()):
                 return other
             problem = "has changed since"
         except Refusal:
@@ -94,22 +87,27 @@ class SavedModel:
         )
         return None
 
-    def encoder(self, kind: type[Encoder]) -> Encoder:
-        return kind(self.tokenizer, max(self.origin.vocab_size, len(self.tokenizer)), self.max_length)
+    def format(self, kind: type[Format], max_length: int | None = None) -> Format:
+        vocab_size = max(self.source.vocab_size, len(self.tokenizer))
+        return kind(self.tokenizer, vocab_size, max_length=max_length or self.max_length)
 
-    def recogniser(self, pairs: bool, chat_template: str | None = None) -> Recogniser:
-        choice = chat_template or self.data.chat_template
-        return Recogniser(self.data.columns or {}, pairs, choice, bool(self.tokenizer.chat_template))
+    def answers(self, prompts: list[list[int]], **sampling: Any) -> list[str]:
+        limits = self.use.max_new_tokens, self.use.per_device_eval_batch_size
+        return generate_answers(self.model, self.tokenizer, prompts, *limits, **sampling)
+
+    def scores(self, format: Format, records: list[Record]) -> list[list[Result]]:
+        """Of each record's sequences. They are neighbours in a batch, so a prompt that they share is computed once."""
+        groups = [format.sequences(record) for record in records]
+        rows, labels = zip(*((sequence.ids, sequence.labels) for group in groups for sequence in group), strict=True)
+        scorer = SequenceScorer(
+            self.model, self.source.head, self.tokenizer.pad_token_id, self.use.per_device_eval_batch_size
+        )
+        scores = iter(scorer(rows, labels))
+        return [list(islice(scores, len(group))) for group in groups]
 
     @cached_property
     def model(self) -> Any:
         options, device = self.options, torch.device(device_type(self.use.use_cpu))
         set_seed(self.use.seed)
-        model = load_model(self.origin, options, self.tokenizer, scores=self.origin.is_reward_model, device=device)
-        return (model if options.load_in_4bit or options.load_in_8bit else model.to(device)).eval()
-
-    @cached_property
-    def scorer(self) -> Scorer:
-        return Scorer(
-            self.model, self.tokenizer.pad_token_id, self.use.per_device_eval_batch_size, self.origin.is_reward_model
-        )
+        model = load_model(self.source, options, self.tokenizer, head=self.source.head, device=device)
+        return (model if options.is_quantized else model.to(device)).eval()

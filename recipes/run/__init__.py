@@ -1,5 +1,13 @@
 """The life cycle that all recipes share. `run` is its public name."""
 
-from recipes.run.lifecycle import run
+import importlib
+from typing import Any
 
 __all__ = ["run"]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that `recipes push` gets this package's folder and hub without the training libraries.
+    if name == "run":
+        return importlib.import_module("recipes.run.lifecycle").run
+    raise AttributeError(name)

@@ -9,21 +9,16 @@ from peft import LoraConfig, get_peft_model
 from transformers import PreTrainedModel
 
 from recipes.config.settings import Settings
-from recipes.data.encoders import DocumentEncoder
-from recipes.inference.record import QUANTIZATION, as_trained, read_about
+from recipes.data.splits.base import Split
+from recipes.inference.record import QUANTIZATION, TrainingRecord, as_trained
 from trainers.models.adapters import SCORE_HEADS, train_tokens
 from trainers.models.source import ModelSource
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 
 # Each setting, and PEFT's name for it.
-_MAY_CHANGE = {
-    "lora_dropout": "lora_dropout",
-    "lora_r": "r",
-    "lora_alpha": "lora_alpha",
-    "use_rslora": "use_rslora",
-    "lora_target_modules": "target_modules",
-}
+_MAY_CHANGE = {"lora_dropout": "lora_dropout", "lora_r": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora"}
+_MAY_CHANGE |= {"lora_target_modules": "target_modules"}
 _FIXED = {
     "use_dora": "use_dora",
     "lora_modules_to_save": "modules_to_save",
@@ -32,49 +27,44 @@ _FIXED = {
 
 
 def continue_adapter(
-    settings: Settings, origin: ModelSource, skeleton: PreTrainedModel, new_token_ids: list[int]
-) -> LoraConfig | None:
-    """Take over the adapter's settings that the user left open. Returns its config, if they ask for a change."""
-    trained_with = as_trained(origin)
-    if trained_with.load_in_4bit or trained_with.load_in_8bit:
-        other = [name for name in QUANTIZATION if getattr(trained_with, name) != getattr(settings.model, name)]
-        if flags := " ".join(f"--{name} {_shown(getattr(trained_with, name))}" for name in other):
-            notice(
-                f"{origin.name} was trained with {flags}; to start from exactly that model, give that too or merge it"
-            )
+    settings: Settings, source: ModelSource, skeleton: PreTrainedModel, new_token_ids: list[int]
+) -> tuple[Settings, LoraConfig | None]:
+    """The settings with the adapter's own where the user left them open, and its config if they ask for a change."""
+    trained_with = as_trained(source)
+    other = [name for name in QUANTIZATION if getattr(trained_with, name) != getattr(settings.model, name)]
+    if trained_with.is_quantized and other:
+        flags = " ".join(f"--{name} {_shown(getattr(trained_with, name))}" for name in other)
+        notice(f"{source.name} was trained with {flags}; to start from exactly that model, give that too or merge it")
     if not settings.model.use_peft:
-        return None
-    saved: Any = origin.adapter
+        return settings, None
+    saved: Any = source.adapter
     grown = copy.deepcopy(saved)
     for name, field in (_MAY_CHANGE | _FIXED).items():
         has, wants = getattr(saved, field, None), getattr(settings.model, name)
         if settings.given.get(name) is None:
             if isinstance(has, int | float):
-                settings.pick(**{name: has})
+                settings = settings.with_picks(**{name: has})
         elif _as_set(wants) != _as_set(has):
             if name != "lora_dropout" and not _can_grow(saved):
-                raise _merge_first(origin, f"is not plain LoRA, so its --{name} can't change. Leave that out")
+                raise _merge_first(source, f"is not plain LoRA, so its --{name} can't change. Leave that out")
             if name in _FIXED or _would_shrink(name, has, wants, skeleton):
                 change = f"has --{name} {_shown(has)}, and can't change to {_shown(wants)}"
-                raise _merge_first(origin, f"{change} and keep what it learnt. Leave that out")
+                raise _merge_first(source, f"{change} and keep what it learnt. Leave that out")
             setattr(grown, field, set(wants) if isinstance(wants, list) else wants)
     if new_token_ids and not _can_grow(saved):
-        raise _merge_first(origin, "is not plain LoRA, so it can't take a template's new tokens. Keep its template")
+        raise _merge_first(source, "is not plain LoRA, so it can't take a template's new tokens. Keep its template")
     train_tokens(grown, skeleton, new_token_ids)
-    return None if grown == saved else grown
+    return settings, None if grown == saved else grown
 
 
-def notice_other_format(settings: Settings, origin: ModelSource, prompt_format: str) -> None:
-    earlier = read_about(origin).get("prompt_format")
-    is_left_open = settings.data.chat_template == "auto" and settings.recipe.encoder is not DocumentEncoder
-    if is_left_open and earlier == "chat" != prompt_format:
-        notice(
-            f"{origin.name} was trained on chats, and these rows stay raw; --chat_template tokenizer makes them chats"
-        )
-    elif is_left_open and earlier == "question" and prompt_format == "chat":
-        notice(
-            f"{origin.name} was trained without a template, and these rows get one; --chat_template none keeps it off"
-        )
+def notice_other_format(settings: Settings, source: ModelSource, split: Split) -> None:
+    if settings.data.chat_template != "auto" or not split.format.has_prompts:
+        return
+    earlier, now, name = TrainingRecord.read(source).prompt_format, split.counts.prompt_format, source.name
+    if earlier == "chat" and now != "chat":
+        notice(f"{name} was trained on chats, and these rows stay raw; --chat_template tokenizer makes them chats")
+    elif earlier == "question" and now == "chat":
+        notice(f"{name} was trained without a template, and these rows get one; --chat_template none keeps it off")
 
 
 def _can_grow(config: Any) -> bool:
@@ -108,6 +98,6 @@ def _shown(value: Any) -> str:
     return " ".join(sorted(words)) or "unset"
 
 
-def _merge_first(origin: ModelSource, problem: str) -> Refusal:
-    command = f"recipes merge {shlex.quote(origin.name)} --output_dir DIR"
-    return Refusal(f"The adapter {origin.name} {problem}, or merge it first: {command}")
+def _merge_first(source: ModelSource, problem: str) -> Refusal:
+    command = f"recipes merge {shlex.quote(source.name)} --output_dir DIR"
+    return Refusal(f"The adapter {source.name} {problem}, or merge it first: {command}")

@@ -7,30 +7,30 @@ from transformers import Trainer, TrainerState
 from transformers.integrations import TensorBoardCallback
 
 from recipes.files import write_json
+from recipes.job import Job
+from recipes.recipe import Recipe
+from recipes.run.building import make_quiet_trainer
 from recipes.run.failures import failures_explained
 from recipes.run.folder import RunFolder
-from recipes.run.job import Job
-from recipes.run.progress import close_loggers, quiet_trainer, say_comparison
+from recipes.run.progress import close_loggers, say_comparison
 from trainers.runtime.console import say
 from trainers.runtime.errors import Refusal
 
 
-def evaluate_only(job: Job, folder: RunFolder) -> dict[str, Any]:
+def evaluate_only(recipe: Recipe, job: Job, folder: RunFolder) -> dict[str, Any]:
     """`--do_eval` without training. In the folder of a run it adds a file, and replaces none."""
-    state_file = Path(job.origin.name, "trainer_state.json")
-    loads_state = job.settings.get("load_states_in_eval_from_model_path")
+    state_file = Path(job.models.source.name, "trainer_state.json")
+    loads_state = job.settings.loading.load_states_in_eval_from_model_path
     if loads_state and not state_file.is_file():
-        raise Refusal(f"{job.origin.name} has no trainer_state.json. Name a checkpoint with --model_name_or_path.")
+        raise Refusal(f"{state_file} is missing. Name a checkpoint with --model_name_or_path.")
     with failures_explained(folder):
-        trainer = quiet_trainer(job)
+        trainer = make_quiet_trainer(recipe, job)
         if loads_state:
             trainer.state = TrainerState.load_from_json(state_file)
             trainer.state.is_world_process_zero = trainer.is_world_process_zero()
         for callback in trainer.callback_handler.callbacks:
             if isinstance(callback, TensorBoardCallback):  # it would write to the working directory
                 callback.logging_dir = callback.logging_dir or str(folder.path / "runs" / "evaluation")
-        if hasattr(trainer, "tabulate_reference"):
-            trainer.tabulate_reference()
         metrics = final_evaluation(trainer, job) | {"step": trainer.state.global_step}
         close_loggers(trainer)
     is_a_run = folder.state() is not None or folder.checkpoints()
@@ -40,7 +40,7 @@ def evaluate_only(job: Job, folder: RunFolder) -> dict[str, Any]:
             write_json(folder.path / name, metrics)
         if not is_a_run and not folder.foreign_files():
             trainer.state.save_to_json(folder.path / "trainer_state.json")
-    say_comparison({}, metrics)
+    say_comparison(job, {}, metrics)
     say(f"Saved to {folder.path / names[0]}")
     return metrics
 
@@ -52,10 +52,11 @@ def evaluation_at(state: TrainerState, step: int) -> dict[str, Any]:
 
 def final_evaluation(trainer: Trainer, job: Job) -> dict[str, Any]:
     """Of the weights that are saved. The schedule's last evaluation serves, where it saw those."""
+    if not job.data.eval:
+        return {}
     state = trainer.state
     is_best = trainer.args.load_best_model_at_end and state.best_model_checkpoint
-    is_fresh = job.settings.trains and not is_best and trainer.evaluated_step == state.global_step
+    is_fresh = not is_best and trainer.evaluated_step == state.global_step
     metrics = evaluation_at(state, state.global_step) if is_fresh else trainer.evaluate()
-    metrics |= {alias: metrics[name] for alias, name in job.settings.recipe.metric_aliases.items()}
-    assert job.data.eval is not None
-    return metrics | {"eval_samples": job.data.eval.tally.examples}
+    metrics |= {f"eval_{metric.alias}": metrics[f"eval_{metric.name}"] for metric in job.metrics if metric.alias}
+    return metrics | {"eval_samples": job.data.eval.counts.examples}

@@ -6,24 +6,22 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from callbacks.samples import SAMPLES_FILE
 from recipes.files import FORMAT_VERSION, read_versioned, remove, sync_tree, write_json, writing_to
-from trainers.dpo import REFERENCE_FOLDER
 from trainers.runtime.errors import Refusal, RunFailure
 from trainers.runtime.processes import on_main_process
 
 STATE_FILE = "run_state.json"
-_SIDE_OUTPUTS = ("run.yaml", "data_report.json", SAMPLES_FILE, REFERENCE_FOLDER)
+_SIDE_OUTPUTS = ("run.yaml", "data_report.json", "samples.jsonl", "reference_log_probs")
 _WOULD_BE_REPLACED = ("config.json", "adapter_config.json", "tokenizer_config.json", "README.md", "*.safetensors")
 
 
-@dataclass
+@dataclass(frozen=True)
 class RunState:
     identity: dict[str, Any]  # see identity.py
     steps: int
@@ -52,9 +50,8 @@ class RunFolder:
                 try:
                     lock.acquire(timeout=0)
                 except Timeout:
-                    raise Refusal(
-                        f"Another job is using {self.path}. Wait for it, or choose another --output_dir."
-                    ) from None
+                    message = f"Another job is using {self.path}. Wait for it, or choose another --output_dir."
+                    raise Refusal(message) from None
 
         on_main_process(claim)
         try:
@@ -65,17 +62,18 @@ class RunFolder:
             lock.release()
 
     def state(self) -> RunState | None:
-        if not (self.path / STATE_FILE).is_file():
-            return None
+        path = self.path / STATE_FILE
         try:
-            return RunState(**read_versioned(self.path / STATE_FILE))
+            return RunState(**read_versioned(path)) if path.is_file() else None
         except (json.JSONDecodeError, TypeError) as error:
-            raise Refusal(
-                f"{self.path / STATE_FILE} is damaged. Remove it, and the run resumes from its checkpoints."
-            ) from error
+            raise Refusal(f"{path} is damaged. Remove it, and the run resumes from its checkpoints.") from error
 
     def write_state(self, state: RunState) -> None:
         write_json(self.path / STATE_FILE, asdict(state))
+
+    def update_state(self, **changes: Any) -> None:
+        if state := self.state():
+            self.write_state(replace(state, **changes))
 
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
@@ -88,10 +86,8 @@ class RunFolder:
 
     def clear(self) -> None:
         """Remove what a run wrote, and nothing else."""
+        self.update_state(finished=False)
         state = self.state()
-        if state:
-            state.finished = False
-            self.write_state(state)
         names = [*state.results, *_SIDE_OUTPUTS] if state else []
         events = list(self.path.glob("runs/*/events.out.tfevents.*")) if state else []
         for path in [*self.checkpoints(), *(self.path / name for name in names), *events, self.staging]:
@@ -105,8 +101,7 @@ class RunFolder:
         staged = sorted(os.listdir(self.staging))
         sync_tree(self.staging)
         stale = set(state.results) - set(staged)
-        state.finished, state.pushed_to, state.results = False, None, [*staged, *stale]
-        self.write_state(state)
+        self.update_state(finished=False, pushed_to=None, results=[*staged, *stale])
         for name in stale:
             remove(self.path / name)
         for name in staged:
@@ -114,8 +109,7 @@ class RunFolder:
                 remove(self.path / name)
             os.replace(self.staging / name, self.path / name)
         self.staging.rmdir()
-        state.finished, state.results = True, staged
-        self.write_state(state)
+        self.update_state(finished=True, results=staged)
 
     def write_failure(self, what: str, error: BaseException) -> RunFailure:
         free = shutil.disk_usage(self.path).free / 1e6

@@ -1,9 +1,12 @@
-"""Publish a fixed list of files, in one commit, from one process."""
+"""Publish a fixed list of files, in one commit, from one process.
 
+`upload_folder` would split a large push into several commits, and can't put a checkpoint beside the model in one.
+"""
+
+import re
 import shlex
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,10 +14,9 @@ from typing import Any, TypeVar
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from recipes.files import remove
-from recipes.inference.record import ABOUT_FILE
+from recipes.files import RECORD_FILE, remove
 from recipes.run.checkpoints import MANIFEST, manifest
-from recipes.run.folder import RunFolder, RunState
+from recipes.run.folder import RunFolder, RunState, checkpoint_step
 from trainers.runtime.console import notice, say
 from trainers.runtime.errors import Refusal, RunFailure
 from trainers.runtime.processes import on_main_process
@@ -22,28 +24,24 @@ from trainers.runtime.processes import on_main_process
 T = TypeVar("T")
 LAST_CHECKPOINT = "last-checkpoint"
 _WEIGHTS = (
-    "model*.safetensors",
-    "model.safetensors.index.json",
-    "config.json",
-    "adapter_model.safetensors",
+    "model*.safetensors", "model.safetensors.index.json", "config.json", "adapter_model.safetensors",
     "adapter_config.json",
-)
+)  # fmt: skip
 _PUBLISHED = (
     *_WEIGHTS, "generation_config.json", "tokenizer*", "*.model", "vocab.*", "merges.txt", "special_tokens_map.json",
     "added_tokens.json", "chat_template.jinja", "modeling_*.py", "configuration_*.py", "tokenization_*.py",
-    ABOUT_FILE, "train_results.json", "eval_results.json", "all_results.json", "README.md", "curves.png",
+    RECORD_FILE, "train_results.json", "eval_results.json", "all_results.json", "README.md", "curves.png",
 )  # fmt: skip
 _RETRY_SECONDS = (1, 2, 4)
 
 
-@dataclass
 class Publisher:
-    repo_id: str
-    revision: str | None = None
-    private: bool = True
-    token: str | None = None
-
-    def __post_init__(self) -> None:
+    def __init__(self, args: Any, folder: RunFolder, earlier: dict[str, Any]) -> None:
+        """`args` has the `hub_` settings. What they leave open is taken from an `earlier` target."""
+        self.repo_id: str = args.hub_model_id or earlier.get("repo_id") or folder.path.resolve().name
+        self.revision: str | None = args.hub_revision or earlier.get("revision")
+        self.private: bool = earlier.get("private", True) if args.hub_private_repo is None else args.hub_private_repo
+        self.token: str | None = args.hub_token
         self._api = HfApi(token=self.token)
 
     @property
@@ -93,21 +91,15 @@ class Publisher:
         try:
             names = _retried(lambda: self._api.list_repo_files(self.repo_id, revision=self.revision))
             folders = [name.partition("/")[0] for name in names if name.endswith("/" + MANIFEST)]
-            numbered = sorted(
-                (f for f in folders if f.partition("checkpoint-")[2].isdigit()), key=lambda f: (len(f), f)
-            )
-            if not (newest := LAST_CHECKPOINT if LAST_CHECKPOINT in folders else numbered[-1] if numbered else None):
+            numbered = [name for name in folders if re.fullmatch(r"checkpoint-\d+", name)]
+            newest = max(numbered, key=lambda name: checkpoint_step(Path(name)), default=None)
+            if not (newest := LAST_CHECKPOINT if LAST_CHECKPOINT in folders else newest):
                 return None
-            options: dict[str, Any] = {
-                "revision": self.revision,
-                "allow_patterns": f"{newest}/*",
-                "local_dir": destination,
-            }
-            _retried(lambda: self._api.snapshot_download(self.repo_id, **options))
+            options: dict[str, Any] = {"revision": self.revision, "allow_patterns": f"{newest}/*"}
+            _retried(lambda: self._api.snapshot_download(self.repo_id, local_dir=destination, **options))
         except Exception as error:
-            raise RunFailure(
-                f"Can't look for a checkpoint in {self.repo_id}: {self._describe(error)}. Try again."
-            ) from None
+            reason = self._describe(error)
+            raise RunFailure(f"Can't look for a checkpoint in {self.repo_id}: {reason}. Try again.") from None
         return destination / newest
 
     def _ensure_branch(self, branch: str | None) -> None:
@@ -129,8 +121,7 @@ def push_result(publisher: Publisher, folder: RunFolder, state: RunState) -> Non
         publisher.push(published(folder.path, state.results), f"Train for {state.steps} steps")
     except RunFailure as error:
         raise RunFailure(pending_upload_message(error, folder)) from None
-    state.hub, state.pushed_to = publisher.target, [publisher.repo_id, publisher.revision]
-    folder.write_state(state)
+    folder.update_state(hub=publisher.target, pushed_to=[publisher.repo_id, publisher.revision])
     say(f"Pushed to {publisher.repo_id}" + (f", branch {publisher.revision}" if publisher.revision else ""))
 
 

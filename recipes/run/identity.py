@@ -1,48 +1,49 @@
 """What makes two runs the same run."""
 
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from recipes.config.arguments import DataArguments, RunArguments
-from recipes.run.job import Job
+from recipes.config.values import fields_of, listed
+from recipes.job import Job
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 
-# Settings that don't change the weights. The data's own are here too, since the tokens are compared instead.
-_FREE_PREFIXES = ("log", "eval_", "save_", "hub_", "ddp_", "dataloader_", "trackio_", "include_", "do_", "min_")
-_FREE = {
-    *(field.name for cls in (DataArguments, RunArguments) for field in fields(cls)),
-    "model_name_or_path", "model_revision", "ref_model_name_or_path", "tokenizer_name", "trust_remote_code",
-    "output_dir", "resume_from_checkpoint", "max_steps", "num_train_epochs", "push_to_hub", "report_to", "run_name",
-    "project", "disable_tqdm", "per_device_eval_batch_size", "prediction_loss_only", "bf16_full_eval", "fp16_full_eval",
-    "generate_during_eval", "max_new_tokens", "metrics", "dataset_num_proc", "dataset_text_field", "local_rank",
-    "activation_checkpointing", "activation_checkpointing_kwargs", "activation_offloading", "torch_empty_cache_steps",
-    "skip_memory_metrics", "ignore_bias_buffers", "precompute_ref_log_probs", "use_cpu", "remove_unused_columns",
-    "debug",
-}  # fmt: skip
-_BOUND = ("dataloader_drop_last", "shuffle_buffer_size", "compact")
+# The libraries' settings that leave the weights alone. Any other, and any that a release adds, binds a run.
+MAY_CHANGE = """
+    model_name_or_path model_revision trust_remote_code output_dir resume_from_checkpoint max_steps num_train_epochs
+    do_eval do_predict do_train eval_accumulation_steps eval_delay eval_do_concat_batches eval_on_start eval_packing
+    eval_steps eval_strategy eval_use_gather_object per_device_eval_batch_size prediction_loss_only bf16_full_eval
+    fp16_full_eval include_for_metrics include_num_input_tokens_seen skip_memory_metrics debug disable_tqdm
+    log_level log_level_replica log_on_each_node logging_first_step logging_nan_inf_filter logging_steps
+    logging_strategy report_to run_name project trackio_bucket_id trackio_space_id trackio_static_space_id
+    save_on_each_node save_only_model save_steps save_strategy save_total_limit
+    push_to_hub hub_always_push hub_model_id hub_private_repo hub_revision hub_strategy hub_token
+    dataloader_in_order dataloader_multiprocessing_context dataloader_num_workers dataloader_persistent_workers
+    dataloader_pin_memory dataloader_prefetch_factor dataset_num_proc dataset_text_field remove_unused_columns
+    ddp_backend ddp_broadcast_buffers ddp_bucket_cap_mb ddp_find_unused_parameters ddp_static_graph ddp_timeout
+    local_rank use_cpu activation_checkpointing activation_checkpointing_kwargs activation_offloading
+    torch_empty_cache_steps precompute_ref_log_probs
+""".split()
 _ROUNDING_ONLY = ("compact", "attn_implementation", "device")
 
 
 def identity(job: Job) -> dict[str, Any]:
     """All that decides the weights, but for the run's length."""
-    settings = job.settings
-    bound = list(_BOUND)
-    if settings.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy"):
-        bound += ["eval_strategy", "eval_steps", "eval_delay"]
-    assert job.data.train is not None
+    settings, args = job.settings, job.settings.training
+    # The data's settings may change too, since its tokens are compared instead.
+    free = {*MAY_CHANGE, *fields_of([DataArguments, RunArguments])} - {"shuffle_buffer_size", "compact"}
+    free.update(listed(settings.classes, "may_change"))
+    if args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):  # they follow the evaluations
+        free -= {"eval_strategy", "eval_steps", "eval_delay"}
     return {
-        "recipe": settings.recipe.name,
-        "model": job.origin.identity(),
-        "reference model": job.reference and job.reference.identity(),
-        "train data": job.data.train.digest,
-        "processes": settings.training.world_size,
-        "device": settings.training.device.type,
-    } | {
-        f"--{name}": value
-        for name, value in settings.everything().items()
-        if name in bound or not (name in _FREE or name.startswith(_FREE_PREFIXES))
+        "recipe": settings.recipe,
+        "model": job.models.source.identity(),
+        **{f"{role} model": source and source.identity() for role, source in job.models.frozen.items()},
+        "train data": job.data.main.digest,
+        "processes": args.world_size,
+        "device": args.device.type,
+        **{f"--{name}": value for name, value in settings.everything().items() if name not in free},
     }
 
 
@@ -53,9 +54,8 @@ def refuse_if_different(
     changed = [name for name in current if name in earlier and earlier[name] != current[name]]
     rounding = [name for name in changed if name.removeprefix("--") in _ROUNDING_ONLY]
     differences = [
-        "  train data: its tokens differ"
-        if name == "train data"
-        else f"  {name}: was {earlier[name]}, is now {current[name]}"
+        f"  {name}: "
+        + ("its tokens differ" if name == "train data" else f"was {earlier[name]}, is now {current[name]}")
         for name in changed
         if name not in rounding
     ]

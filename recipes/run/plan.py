@@ -1,94 +1,108 @@
 """Plan a job: all that can be read, refused and settled before any weights load."""
 
-import dataclasses
 import difflib
 import inspect
-import math
-from typing import Any
+from dataclasses import replace
 
-import pyarrow.compute as pc
-from datasets import Dataset
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+import numpy as np
+from transformers import PreTrainedModel
+from trl.data_utils import common_prefix_length
 
 from recipes.command import set_library_log_level
 from recipes.config.settings import Settings
-from recipes.data.load import Data, load_data, make_encoder
+from recipes.config.values import listed
+from recipes.data.formats.base import Format
+from recipes.data.load import Data, load_data
+from recipes.data.splits.base import Split
+from recipes.hooks import hooks_of
+from recipes.job import Job, Metric, Models
+from recipes.recipe import Recipe
 from recipes.run.chaining import continue_adapter, notice_other_format
-from recipes.run.job import Job
 from trainers.compact.support import report_unsupported, unsupported_in_training
-from trainers.dpo import refuse_unfit_reference
 from trainers.models.adapters import lora_config
-from trainers.models.source import ModelSource, find_model
+from trainers.models.source import Head, ModelSource, find_model
 from trainers.models.tokenizer import load_tokenizer
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 from trainers.runtime.memory import available_bytes, estimate_peak_bytes
 from trainers.runtime.processes import on_any_process
 
-_NEED_EVAL_DATA = (
-    "do_eval",
-    "generate_during_eval",
-    "metrics",
-    "push_each_evaluation",
-    "metric_for_best_model",
-    "eval_on_start",
-)
+_NEED_EVAL_DATA = ("do_eval", "push_each_evaluation", "metric_for_best_model", "eval_on_start")
 
 
-def plan_job(settings: Settings) -> Job:
+def plan_job(recipe: Recipe, settings: Settings) -> Job:
     """Read the configs and the data, refuse what can be refused, and settle what was left open."""
-    get = settings.get
     set_library_log_level(settings.training.get_process_log_level())
+    models = _find_models(settings, recipe.head)
+    source, skeleton = models.source, models.source.skeleton(recipe.head)
+    vocab_size = max(source.vocab_size, len(models.tokenizer))
+    format = settings.fill(recipe.format, tokenizer=models.tokenizer, vocab_size=vocab_size)
+    _check_against_model(settings, format, skeleton)
+    if (max_length := _pick_max_length(settings, format, source)) != format.max_length:
+        settings, format = settings.with_picks(max_length=max_length), replace(format, max_length=max_length)
+    if source.adapter:
+        settings, grown_adapter = continue_adapter(settings, source, skeleton, models.new_token_ids)
+        models = replace(models, grown_adapter=grown_adapter)
+    else:
+        lora_config(settings.model, skeleton, models.new_token_ids)  # for what it refuses
+
+    args, metrics = settings.training, recipe.metrics + hooks_of(settings).extra_metrics()
+    data = load_data(
+        settings.data,
+        format,
+        args.seed if args.data_seed is None else args.data_seed,
+        trains=args.do_train,
+        evaluates=settings.evaluates is not False,
+        finds_eval_split=settings.finds_eval_split,
+        streams=settings.streams,
+        workers=settings.loading.dataset_num_proc,
+    )
+    _check_against_data(settings, data, metrics)
+    notice_other_format(settings, source, data.main)
+
+    is_compact = settings.run.compact != "off"
+    if is_compact and (reason := unsupported_in_training(skeleton, args)):
+        report_unsupported(reason, settings.run.compact)
+        is_compact = False
+    if not data.train:
+        return Job(settings, models, data, metrics, 0, is_compact, activation_checkpointing=False, peak_bytes=0)
+    steps = args.max_steps if data.train.size is None else recipe.count_steps(args, data.train.size)
+    tokens = args.per_device_train_batch_size * _example_tokens(data.train, is_compact)
+    checkpointing, peak_bytes = _fit_to_memory(settings, models, skeleton, tokens)
+    return Job(_with_intervals(settings, steps), models, data, metrics, steps, is_compact, checkpointing, peak_bytes)
+
+
+def _find_models(settings: Settings, head: Head) -> Models:
+    options, hooks = settings.loading, hooks_of(settings)
 
     def find(name: str, revision: str | None = None) -> ModelSource:
-        return find_model(name, revision, get("trust_remote_code"), get("cache_dir"))
+        return find_model(name, revision, options.trust_remote_code, settings.data.cache_dir)
 
-    origin = find(get("model_name_or_path"), get("model_revision"))
-    tokenizer_origin = (
-        dataclasses.replace(origin, name=get("tokenizer_name"), revision=None) if get("tokenizer_name") else origin
-    )
-    tokenizer, new_token_ids = load_tokenizer(
-        tokenizer_origin, get("chat_template"), get("eos_token"), get("pad_token")
-    )
-    reference = find(get("ref_model_name_or_path")) if get("ref_model_name_or_path") else None
-    if reference:
-        refuse_unfit_reference(reference, tokenizer)
-    skeleton = origin.skeleton(settings.recipe.scores)
-    _fit_to_model(settings, origin, skeleton, tokenizer)
-    grown_adapter = None
-    if origin.adapter:
-        grown_adapter = continue_adapter(settings, origin, skeleton, new_token_ids)
-    else:
-        lora_config(settings.model, skeleton, new_token_ids)  # for what it refuses
-    data = load_data(settings, make_encoder(settings.recipe.encoder, settings, tokenizer, origin.vocab_size))
-    _fit_to_data(settings, data)
-    notice_other_format(settings, origin, data.prompt_format)
-    job = Job(settings, origin, reference, tokenizer, new_token_ids, data, grown_adapter)
-    if settings.run.compact != "off":
-        if reason := unsupported_in_training(skeleton, settings.training):
-            report_unsupported(reason, settings.run.compact)
-        job.is_compact = reason is None
-    if data.train:
-        _schedule(job, data.train.for_trainer)
-        _fit_to_memory(job, skeleton)
-    return job
+    source = find(settings.model.model_name_or_path, settings.model.model_revision)
+    vocabulary = replace(source, name=options.tokenizer_name, revision=None) if options.tokenizer_name else source
+    tokenizer, new_ids = load_tokenizer(vocabulary, settings.data.chat_template, options.eos_token, options.pad_token)
+    frozen = {role: find(name) if name else None for role, name in hooks.frozen_models().items()}
+    hooks.check_models(models := Models(source, head, tokenizer, new_ids, frozen))
+    return models
 
 
-def _fit_to_model(
-    settings: Settings, origin: ModelSource, skeleton: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
-) -> None:
-    positions, length = origin.positions, settings.get("max_length")
+def _pick_max_length(settings: Settings, format: Format, source: ModelSource) -> int | None:
+    length, positions = format.max_length, source.positions
     if length == -1:
-        settings.pick(max_length=min(1024, tokenizer.model_max_length, positions or 1024))
-    elif positions and (length is None or length > positions):
-        if length and "max_length" in settings.given:
-            raise Refusal(f"--max_length {length} is beyond the model's {positions} positions. Give at most that.")
-        settings.pick(max_length=positions)
-    takes_positions = "position_ids" in inspect.signature(skeleton.forward).parameters and not getattr(
-        origin.config, "alibi", False
-    )
-    if not takes_positions and any(map(settings.get, ("packing", "eval_packing", "padding_free"))):
-        raise Refusal(f"A {origin.config.model_type} model can't keep packed examples apart. Leave packing out.")
+        return min(1024, format.tokenizer.model_max_length, positions or 1024)
+    if length is not None and length < 2:
+        raise Refusal("--max_length must be at least 2, or -1 to have it picked.")
+    if not positions or (length and length <= positions):
+        return length
+    if length and "max_length" in settings.given:
+        raise Refusal(f"--max_length {length} is beyond the model's {positions} positions. Give at most that.")
+    return positions
+
+
+def _check_against_model(settings: Settings, format: Format, skeleton: PreTrainedModel) -> None:
+    takes_positions = "position_ids" in inspect.signature(skeleton.forward).parameters
+    if format.packs and (not takes_positions or getattr(skeleton.config, "alibi", False)):
+        raise Refusal(f"A {skeleton.config.model_type} model can't keep packed examples apart. Leave packing out.")
     targets = settings.model.lora_target_modules
     layers = [f".{name}" for name, _ in skeleton.named_modules()]
     for target in targets if isinstance(targets, list) else ():
@@ -97,81 +111,53 @@ def _fit_to_model(
             raise Refusal(f"--lora_target_modules: the model has no layer {target}. Did you mean {nearest}?")
 
 
-def _fit_to_data(settings: Settings, data: Data) -> None:
-    if settings.trains and not data.train:
+def _check_against_data(settings: Settings, data: Data, metrics: tuple[Metric, ...]) -> None:
+    args, named = settings.training, settings.data
+    if args.do_train and not data.train:
         raise Refusal("There is no train data. Name it with --dataset_name.")
-    needs = next((name for name in _NEED_EVAL_DATA if settings.get(name)), None)
-    if not data.eval and (needs or not settings.trains):
-        asked = "eval_strategy" if settings.get("eval_strategy") != "no" else needs or "do_train false"
+    needing = [
+        name for name in (*_NEED_EVAL_DATA, *listed(settings.classes, "need_eval_data")) if settings.inputs.get(name)
+    ]
+    if not data.eval and (needing or not args.do_train):
+        asked = "eval_strategy" if args.eval_strategy != "no" else next(iter(needing), "do_train false")
         raise Refusal(f"--{asked} needs eval data. Add --eval_dataset_name, --dataset_eval_split or --eval_fraction.")
-    if settings.evaluates is False and any(
-        map(settings.get, ("eval_dataset_name", "dataset_eval_split", "eval_fraction"))
-    ):
+    if settings.evaluates is False and (named.eval_dataset_name or named.dataset_eval_split or named.eval_fraction):
         notice("the eval data is not used: that takes --do_eval")
-    best = (settings.training.metric_for_best_model or "loss").removeprefix("eval_")
-    known = ["loss", *settings.recipe.metrics, *(settings.get("metrics") or ())]
+    best = (args.metric_for_best_model or "loss").removeprefix("eval_")
+    known = dict.fromkeys(["loss", *(metric.name for metric in metrics)])
     if best not in known:
         raise Refusal(f"--metric_for_best_model {best} is not measured in this run. Choose from {', '.join(known)}.")
 
 
-def _schedule(job: Job, rows: Any) -> None:
-    settings, args = job.settings, job.settings.training
-    job.steps = args.max_steps
-    if not job.data.stream:
-        batches = len(rows) / (args.per_device_train_batch_size * args.world_size)
-        if not (batches := math.floor(batches) if args.dataloader_drop_last else math.ceil(batches)):
-            raise Refusal(f"--dataloader_drop_last leaves no batch of the {len(rows)} examples. Leave it out.")
-        if args.max_steps < 0:
-            job.steps = math.ceil(args.num_train_epochs * math.ceil(batches / args.gradient_accumulation_steps))
-    if args.save_strategy == "steps" and "save_steps" not in settings.values:
-        follows_eval = args.load_best_model_at_end and args.eval_steps
-        settings.pick(save_steps=follows_eval or min(500, max(10, job.steps // 10)))
-    if args.logging_strategy == "steps" and "logging_steps" not in settings.values:
-        settings.pick(logging_steps=min(25, max(1, job.steps // 20)))
+def _with_intervals(settings: Settings, steps: int) -> Settings:
+    args, picks = settings.training, {}
+    if args.save_strategy == "steps" and "save_steps" not in settings.inputs:
+        picks["save_steps"] = (args.load_best_model_at_end and args.eval_steps) or min(500, max(10, steps // 10))
+    if args.logging_strategy == "steps" and "logging_steps" not in settings.inputs:
+        picks["logging_steps"] = min(25, max(1, steps // 20))
+    return settings.with_picks(**picks)
 
 
-def _fit_to_memory(job: Job, skeleton: PreTrainedModel) -> None:
-    settings, args, model = job.settings, job.settings.training, job.settings.model
-    tokens = _batch_tokens(job)
-    weight_bytes = 0.6 if model.load_in_4bit else 1.1 if model.load_in_8bit else 4 if model.dtype == "float32" else 2
-    keeps_reference = (
-        settings.recipe.has_reference
-        and (job.data.stream or args.sync_ref_model)
-        and (job.reference or not model.use_peft)
-    )
+def _fit_to_memory(settings: Settings, models: Models, skeleton: PreTrainedModel, tokens: int) -> tuple[bool, float]:
+    """Whether to checkpoint activations, and the peak that is then expected."""
+    args, copies = settings.training, hooks_of(settings).models_in_memory(settings, models)
 
     def peak(checkpointing: bool) -> float:
-        return estimate_peak_bytes(
-            skeleton,
-            args,
-            tokens=tokens,
-            weight_bytes=weight_bytes,
-            lora_rank=model.lora_r if model.use_peft else None,
-            model_copies=2 if keeps_reference else 1,
-            checkpointing=checkpointing,
-        )
+        return estimate_peak_bytes(skeleton, settings.model, args, tokens, copies, checkpointing)
 
     checkpointing = settings.given.get("activation_checkpointing")
     if checkpointing is None:
         is_tight = on_any_process(peak(False) > 0.8 * available_bytes(args))
         checkpointing = is_tight and skeleton.supports_gradient_checkpointing
-    # Not recorded in run.yaml: it follows the machine, and changes no result.
-    args.activation_checkpointing = args.gradient_checkpointing = checkpointing
-    job.peak_bytes = peak(checkpointing)
+    return checkpointing, peak(checkpointing)
 
 
-def _batch_tokens(job: Job) -> int:
-    """The tokens of a batch of long rows: all at the 95th percentile, or padded to the longest."""
-    args, split = job.settings.training, job.data.train
-    assert split is not None
-    sides = 2 if job.settings.recipe.encoder.takes_pairs else 1
-    if not isinstance(split.rows, Dataset) or job.settings.get("packing"):
-        return args.per_device_train_batch_size * sides * (args.max_length or 1024)
-    columns = [name for name in split.rows.column_names if name.endswith("_ids")]
-    lengths: Any = sum(pc.list_value_length(split.rows.data.column(name)).to_numpy() for name in columns)
-    row = (
-        sorted(lengths)[len(lengths) * 95 // 100]
-        if job.is_compact
-        else sides * min(lengths.max(), args.max_length or 1 << 30)
-    )
-    return int(row) * args.per_device_train_batch_size
+def _example_tokens(split: Split, is_compact: bool) -> int:
+    """What a long example costs: the 95th percentile of its distinct tokens, or each row padded to the longest."""
+    format = split.format
+    examples = [[sequence.ids for sequence in format.sequences(record)] for record in split.sample()]
+    if not examples or not is_compact:
+        longest = max((len(ids) for rows in examples for ids in rows), default=format.max_length or 1024)
+        return format.sequences_per_record * longest
+    distinct = [len(one) + sum(len(ids) - common_prefix_length(one, ids) for ids in rest) for one, *rest in examples]
+    return int(np.percentile(distinct, 95, method="higher"))

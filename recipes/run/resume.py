@@ -1,68 +1,98 @@
 """Decide where a run starts: anew, from a checkpoint, or not at all."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from recipes.files import remove
+from recipes.hooks import hooks_of
+from recipes.job import Job
 from recipes.run.checkpoints import MANIFEST, checkpoint_problem, manifest
 from recipes.run.folder import RunFolder, RunState
+from recipes.run.hub import Publisher
 from recipes.run.identity import identity, refuse_if_different
-from recipes.run.job import Job
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 
 
-@dataclass
+@dataclass(frozen=True)
 class ResumePoint:
     state: RunState
     checkpoint: Path | None = None
     details: dict[str, Any] = field(default_factory=dict)  # the checkpoint's manifest
     damaged: list[Path] = field(default_factory=list)
     clears: bool = False
+    learning_rate: float | None = None  # a stock checkpoint's, which its scheduler keeps in force
 
 
 def find_resume_point(folder: RunFolder, job: Job) -> ResumePoint:
     """Reads the folder and changes nothing in it."""
     chosen, clears = _chosen_checkpoint(job), job.settings.run.overwrite_output_dir
     _refuse_replacing_sources(folder, job, chosen if clears else None)
-    start = ResumePoint(RunState(identity(job), job.steps, resumed_from=chosen), clears=clears)
-    if clears:
-        return _from_chosen(start, chosen, job) if chosen else start
-    earlier = folder.state()
+    earlier = None if clears else folder.state()
+    state = RunState(identity(job), job.steps, resumed_from=chosen)
     if earlier:
-        start.state.results, start.state.resumed_from = earlier.results, chosen or earlier.resumed_from
-    elif not chosen:
+        state = replace(state, results=earlier.results, resumed_from=chosen or earlier.resumed_from)
+    elif not (chosen or clears):
         _refuse_foreign(folder)
+    checkpoint: Path | None = None
+    damaged: list[Path] = []
     # A chosen checkpoint counts once: when the same command comes again, the folder has got further.
-    if not chosen or (earlier and chosen == earlier.resumed_from):
-        if earlier and _is_done(earlier, start.state, folder):
+    if not clears and (not chosen or (earlier and chosen == earlier.resumed_from)):
+        if earlier and _is_done(earlier, state, folder):
             return ResumePoint(earlier)
-        if checkpoint := _newest_whole(folder, earlier, start.damaged):
-            return from_checkpoint(start, checkpoint, job)
-    if chosen:
+        checkpoint, damaged = _newest_whole(folder, earlier)
+    if chosen and not checkpoint:
         if earlier and (earlier.finished or folder.checkpoints()):
-            refuse_if_different(earlier.identity, 0, start.state.identity, job.steps, folder.path)
-        return _from_chosen(start, chosen, job)
-    if start.damaged:
+            refuse_if_different(earlier.identity, 0, state.identity, job.steps, folder.path)
+        checkpoint = Path(chosen)
+        problem = (
+            checkpoint_problem(checkpoint, may_be_stock=True) if checkpoint.is_dir() else "there is no such folder"
+        )
+        if problem:
+            raise Refusal(f"Can't resume from {chosen}: {problem}. Choose a whole checkpoint.")
+    start = ResumePoint(state, damaged=damaged, clears=clears)
+    if checkpoint:
+        return _from_checkpoint(start, checkpoint, job)
+    if damaged:
         notice("no checkpoint is whole, so training starts from the beginning")
     elif earlier and earlier.finished and earlier.steps != job.steps:
-        raise Refusal(
-            f"The run in {folder.path} kept no checkpoint to go on from. Start anew with --overwrite_output_dir."
-        )
+        raise Refusal(f"{folder.path} has no checkpoint to go on from. Start anew with --overwrite_output_dir.")
     return start
 
 
+def resume_from_hub(start: ResumePoint, publisher: Publisher, folder: RunFolder, job: Job) -> ResumePoint:
+    """`start`, or else the repository's newest checkpoint, brought into the folder."""
+    try:
+        if (fetched := publisher.fetch_checkpoint(folder.staging)) is None:
+            return start
+        if problem := checkpoint_problem(fetched, may_be_stock=False):
+            notice(f"passing over the checkpoint in {publisher.repo_id}: {problem}")
+            return start
+        try:
+            start = _from_checkpoint(start, fetched, job)
+        except Refusal as error:
+            message = str(error).replace(str(fetched), f"The checkpoint in {publisher.repo_id}")
+            raise Refusal(message.replace("--output_dir", "--hub_model_id")) from None
+        remove(checkpoint := folder.path / f"checkpoint-{start.details['step']}")
+        fetched.rename(checkpoint)
+        return replace(start, checkpoint=checkpoint, damaged=[path for path in start.damaged if path != checkpoint])
+    finally:
+        remove(folder.staging)
+
+
 def _chosen_checkpoint(job: Job) -> str | None:
-    name = job.settings.get("resume_from_checkpoint")
+    name = job.settings.training.resume_from_checkpoint
     return None if str(name).lower() in ("none", "true", "false") else str(Path(name).expanduser().resolve())
 
 
 def _refuse_replacing_sources(folder: RunFolder, job: Job, checkpoint: str | None) -> None:
     root = folder.path.resolve()
-    names = [name for origin in (job.origin, job.reference) if origin for name in (origin.name, origin.base)]
+    models = [job.models.source, *job.models.frozen.values()]
+    names = [name for model in models if model for name in (model.name, model.base)]
     for source in map(Path, filter(None, [*names, checkpoint])):
         is_written_by_runs = source.name == "merged" or source.name.startswith("checkpoint-")
         if source == root or (source.parent == root and is_written_by_runs):
@@ -81,26 +111,17 @@ def _is_done(earlier: RunState, current: RunState, folder: RunFolder) -> bool:
     return not missing
 
 
-def _newest_whole(folder: RunFolder, earlier: RunState | None, damaged: list[Path]) -> Path | None:
-    """Those that it passes over are added to `damaged`, if they are ours to remove."""
+def _newest_whole(folder: RunFolder, earlier: RunState | None) -> tuple[Path | None, list[Path]]:
+    """That checkpoint, and the damaged ones after it that are ours to remove."""
+    damaged: list[Path] = []
     for checkpoint in reversed(folder.checkpoints()):
         may_be_stock = earlier is None or str(checkpoint.resolve()) == earlier.resumed_from
         if (problem := checkpoint_problem(checkpoint, may_be_stock)) is None:
-            return checkpoint
+            return checkpoint, damaged
         notice(f"passing over {checkpoint}: {problem}")
         if (checkpoint / MANIFEST).exists() or (earlier and checkpoint_problem(checkpoint, may_be_stock=True)):
             damaged.append(checkpoint)
-    return None
-
-
-def _from_chosen(start: ResumePoint, chosen: str, job: Job) -> ResumePoint:
-    if (
-        problem := checkpoint_problem(Path(chosen), may_be_stock=True)
-        if Path(chosen).is_dir()
-        else "there is no such folder"
-    ):
-        raise Refusal(f"Can't resume from {chosen}: {problem}. Choose a whole checkpoint.")
-    return from_checkpoint(start, Path(chosen), job)
+    return None, damaged
 
 
 def _refuse_foreign(folder: RunFolder) -> None:
@@ -118,27 +139,28 @@ def _refuse_foreign(folder: RunFolder) -> None:
         )
 
 
-def from_checkpoint(start: ResumePoint, checkpoint: Path, job: Job) -> ResumePoint:
-    start.checkpoint, start.details = checkpoint, manifest(checkpoint) or {}
-    if start.details:
-        refuse_if_different(
-            start.details["identity"], start.details["steps"], start.state.identity, job.steps, checkpoint
-        )
-        if job.steps > start.details["steps"]:
+def _from_checkpoint(start: ResumePoint, checkpoint: Path, job: Job) -> ResumePoint:
+    if details := manifest(checkpoint):
+        refuse_if_different(details["identity"], details["steps"], start.state.identity, job.steps, checkpoint)
+        if job.steps > details["steps"]:
             notice(f"lengthening the run to {job.steps} steps; the learning rate's schedule stretches from here")
+        start = replace(start, checkpoint=checkpoint, details=details)
     else:
+        state = replace(start.state, resumed_from=start.state.resumed_from or str(checkpoint.resolve()))
         _check_stock(checkpoint, job)
-        start.state.resumed_from = start.state.resumed_from or str(checkpoint.resolve())
-    get, args = job.settings.get, job.settings.training
+        start = replace(start, state=state, checkpoint=checkpoint, learning_rate=_other_learning_rate(checkpoint, job))
+    args = job.settings.training
     inexact = {
-        "--sync_ref_model restarts from the first reference": get("sync_ref_model"),
         "--save_only_model kept no optimizer state": not any(checkpoint.glob("rng_state*")),
         "--ignore_data_skip reads the epoch from its start": args.ignore_data_skip,
         "--auto_find_batch_size may settle on another size": args.auto_find_batch_size,
         "grouping by length draws another order": args.train_sampling_strategy == "group_by_length",
         "GPU kernels may add in another order": args.device.type != "cpu" and not args.full_determinism,
     }
-    if reasons := [reason for reason, applies in inexact.items() if applies]:
+    reasons = [reason for reason, applies in inexact.items() if applies]
+    if own_reason := hooks_of(job.settings).inexact_resume(job.settings):
+        reasons.append(own_reason)
+    if reasons:
         notice(f"the result won't be bit for bit that of an uninterrupted run: {'; '.join(reasons)}")
     return start
 
@@ -150,8 +172,12 @@ def _check_stock(checkpoint: Path, job: Job) -> None:
     if (step := json.loads((checkpoint / "trainer_state.json").read_bytes())["global_step"]) > job.steps:
         raise Refusal(f"{checkpoint} is at step {step}, and this run has only {job.steps}. Make the run longer.")
     notice(f"{checkpoint} was written by a stock Trainer, so its data and settings can't be compared with these")
-    if (checkpoint / "scheduler.pt").is_file():
-        rates = torch.load(checkpoint / "scheduler.pt", weights_only=True).get("base_lrs") or []
-        if rates and rates[0] != job.settings.training.learning_rate:
-            notice(f"its learning rate of {rates[0]:g} stays in force")
-            job.settings.pick(learning_rate=rates[0])
+
+
+def _other_learning_rate(checkpoint: Path, job: Job) -> float | None:
+    scheduler = checkpoint / "scheduler.pt"
+    rates = torch.load(scheduler, weights_only=True).get("base_lrs") if scheduler.is_file() else None
+    if not rates or rates[0] == job.settings.training.learning_rate:
+        return None
+    notice(f"its learning rate of {rates[0]:g} stays in force")
+    return rates[0]

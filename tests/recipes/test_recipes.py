@@ -8,9 +8,7 @@ import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from callbacks import PerplexityCallback
 from recipes import clm, dpo, reward, sft
-from recipes.config.checks import _DPO_LOSSES
 
 from support import tiny
 from support.stock import STOCK, load, reward_margins, stock_losses, stock_trainer
@@ -45,7 +43,7 @@ def test_build_returns_the_stock_class(module, settings):
 
 
 def test_every_dpo_loss_equals_the_stock_trainers(train, settings, tmp_path):
-    options = {"loss_type": list(_DPO_LOSSES), "label_smoothing": 0.1, "beta": 0.3, "ld_alpha": 0.5}
+    options = {"loss_type": list(dpo.RECIPE.losses), "label_smoothing": 0.1, "beta": 0.3, "ld_alpha": 0.5}
     train("dpo", dump_tokens=tmp_path / "t.jsonl", **options)
     stock = stock_trainer("dpo", settings("dpo"), tiny.read_rows(tmp_path / "t.jsonl"), False, **options)
     assert tiny.logged(tmp_path / "run") == pytest.approx(stock_losses(stock), rel=1e-4)
@@ -58,7 +56,7 @@ def test_every_dpo_loss_equals_the_stock_trainers(train, settings, tmp_path):
 @pytest.mark.parametrize("streaming", [False, True])
 def test_dpo_with_a_separate_reference(streaming, train, models, tokens, data, tmp_path):
     reference = models(seed=5)
-    options = {"train_sampling_strategy": "sequential", "streaming": streaming, "ignore_bias_buffers": True}
+    options = {"train_sampling_strategy": "sequential", "streaming": streaming}
     train("dpo", ref_model_name_or_path=reference, use_peft=True, max_steps=1, **options)
     policy, frozen = (AutoModelForCausalLM.from_pretrained(name) for name in (models(), reference))
 
@@ -73,6 +71,18 @@ def test_dpo_with_a_separate_reference(streaming, train, models, tokens, data, t
     assert tiny.logged(tmp_path / "run")[0] == pytest.approx(
         -torch.nn.functional.logsigmoid(0.1 * margins).mean().item(), rel=1e-4
     )
+
+
+@pytest.mark.parametrize("ignored", [False, True])
+def test_ignore_bias_buffers_keeps_boolean_buffers_out_of_ddp(ignored, settings, models, tmp_path):
+    # GPT-Neo keeps its causal mask in a boolean buffer.
+    trainer = dpo.build(settings("dpo", model_name_or_path=models("gpt_neo"), ignore_bias_buffers=ignored))
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        broadcast = torch.nn.parallel.DistributedDataParallel(trainer.model).modules_buffers
+    finally:
+        torch.distributed.destroy_process_group()
+    assert any(buffer.dtype == torch.bool for buffer in broadcast) != ignored
 
 
 @pytest.mark.parametrize("recipe", tiny.RECIPES)
@@ -96,21 +106,6 @@ def test_perplexity_is_the_same_however_the_rows_are_batched(options, train, tok
     train("sft", max_steps=1, **options)
     expected = tiny.perplexity(AutoModelForCausalLM.from_pretrained(models()), tokens(data["sft"] / "test.jsonl"))
     assert tiny.logged(tmp_path / "run", "eval_perplexity")[0] == pytest.approx(expected, rel=1e-4)
-
-
-@pytest.mark.parametrize("recipe", ["sft", "dpo", "clm"])
-def test_the_perplexity_callback_works_alone_on_a_stock_trainer(recipe, settings, tokens, data):
-    records = tokens(data[recipe] / "test.jsonl", recipe)
-    trainer = stock_trainer(recipe, settings(recipe), records, False, per_device_eval_batch_size=3)
-    trainer.add_callback(PerplexityCallback())
-    assert trainer.evaluate()["eval_perplexity"] == pytest.approx(tiny.perplexity(trainer.model, records), rel=1e-4)
-
-    trainer.train()
-    passes = []
-    trainer.model.register_forward_hook(lambda *_: passes.append(1))
-    measured = trainer.evaluate()["eval_perplexity"]
-    assert len(passes) == math.ceil(len(records) / 3)
-    assert measured == pytest.approx(tiny.perplexity(trainer.model, records), rel=1e-4)
 
 
 def test_perplexity_reaches_tensorboard_and_picks_the_best_model(train, tmp_path):

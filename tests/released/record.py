@@ -2,7 +2,8 @@
 
     PYTHONPATH=RELEASE_CHECKOUT:tests python tests/released/record.py tests/released/version1.tar.xz
 
-Models and data are named by relative paths or on the stand-in hub, so the files need no editing to work elsewhere.
+For version 1, take `tests` from the commit that added the archive. Models and data are
+ named by relative paths or on the stand-in hub, so the files need no editing to work elsewhere.
 """
 
 import json

@@ -10,7 +10,9 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-RECIPES = ("sft", "dpo", "reward", "clm")
+from recipes import commands
+
+RECIPES = tuple(commands.RECIPES)
 WORDS = "red green blue cat dog bird runs sleeps eats one two three house tree river why what how".split()
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -37,6 +39,7 @@ ARCHITECTURES = {
     "gemma3_text": _GROUPED
     | {"head_dim": 8, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
     "gemma2": _GROUPED | {"head_dim": 8},
+    "gpt_neo": {"hidden_size": 32, "num_layers": 1, "num_heads": 4, "attention_types": [[["global"], 1]]},
     "bloom": {"hidden_size": 32, "n_layer": 1, "n_head": 4},
     "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"]},
     "qwen3_moe": _GROUPED | {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16},

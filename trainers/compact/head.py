@@ -56,9 +56,8 @@ class _LogProbs(torch.autograd.Function):
             log_probs = logits.log_softmax(-1)
             values["log_probs"][rows] = log_probs.gather(1, targets[:, None])[:, 0]
             if "is_top1" in values:
-                values["is_top1"][rows] = (
-                    torch.from_numpy(logits.numpy().argmax(-1)) == targets
-                )  # NumPy's is vectorised
+                likeliest = logits.numpy().argmax(-1)  # NumPy's is vectorised
+                values["is_top1"][rows] = torch.from_numpy(likeliest) == targets
             if "mean_logits" in values:
                 values["mean_logits"][rows] = logits.mean(-1)
             if slope is None and not {"entropy", "log_sum_sq_probs"} & values.keys():

@@ -1,4 +1,9 @@
-"""Lay the distinct token prefixes of a padded or packed batch out as one flat row."""
+"""Lay the distinct token prefixes of a padded or packed batch out as one flat row.
+
+batch            flat row   a b c d x y      The second row shares "a b", so its branch is "x y".
+a b c d          positions  0 1 2 3 2 3
+a b x y          paths      0 1 2 3 | 0 1 4 5    (what each branch attends to, as places in the flat row)
+"""
 
 from typing import NamedTuple
 

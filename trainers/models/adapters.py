@@ -19,7 +19,7 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from transformers import PreTrainedModel
 from trl import ModelConfig, get_peft_config
 
-from trainers.models.source import ModelSource
+from trainers.models.source import Head, ModelSource
 from trainers.runtime.errors import Refusal
 
 SCORE_HEADS = {"score", "classifier", "pre_classifier"}
@@ -63,13 +63,11 @@ def train_tokens(config: LoraConfig, model: PreTrainedModel, token_ids: Sequence
     config.trainable_token_indices = indices or None
 
 
-def with_saved_adapter(
-    model: PreTrainedModel, source: ModelSource, scores: bool, grown: PeftConfig | None
-) -> PeftModel:
+def with_saved_adapter(model: PreTrainedModel, source: ModelSource, head: Head, grown: PeftConfig | None) -> PeftModel:
     """`source`'s adapter on `model`, trainable. `grown` is a config with more rank, layers or tokens to put it in."""
     config: PeftConfig = copy.deepcopy(grown or source.adapter)
     is_resized = isinstance(config, LoraConfig) and model.config.get_text_config().vocab_size != source.vocab_size
-    has_other_head = scores != source.is_reward_model
+    has_other_head = head is not source.head
     if not (grown or is_resized or has_other_head):
         return PeftModel.from_pretrained(
             model,
@@ -81,7 +79,7 @@ def with_saved_adapter(
         )
     saved = load_peft_weights(source.name, device="cpu", revision=source.revision, cache_dir=source.cache_dir)
     if has_other_head:  # all but the head carries over
-        config.task_type = "SEQ_CLS" if scores else "CAUSAL_LM"
+        config.task_type = head.task_type
         config.modules_to_save = [name for name in config.modules_to_save or () if name not in _HEADS] or None
         if isinstance(indices := getattr(config, "trainable_token_indices", None), dict):
             train_tokens(config, model, [token for tokens in indices.values() for token in tokens])

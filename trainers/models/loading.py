@@ -9,7 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl import ModelConfig, get_quantization_config
 
 from trainers.models.adapters import merge_adapter, with_saved_adapter
-from trainers.models.source import ModelSource, auto_class
+from trainers.models.source import LM_HEAD, SCORE_HEAD, Head, ModelSource
 from trainers.models.tokenizer import end_token_ids
 from trainers.runtime.errors import Refusal
 
@@ -19,34 +19,31 @@ def load_model(
     options: ModelConfig,
     tokenizer: PreTrainedTokenizerBase,
     *,
-    scores: bool = False,
+    head: Head = LM_HEAD,
     device: torch.device | None = None,
     fresh_weights: bool = False,
     grown_adapter: PeftConfig | None = None,
     **init_kwargs: Any,
 ) -> PreTrainedModel | PeftModel:
-    """A causal language model, or with `scores` a reward model.
-
-    An adapter comes back trainable on its base under `options.use_peft`, and merged into it otherwise.
-    """
+    """An adapter comes back trainable on its base under `options.use_peft`, and merged into it otherwise."""
     init_kwargs |= {"dtype": options.dtype, "trust_remote_code": source.trust_remote_code}
     if options.attn_implementation:
         init_kwargs["attn_implementation"] = options.attn_implementation
     if fresh_weights:
-        model = auto_class(scores).from_config(copy.deepcopy(source.config), **init_kwargs)
+        model = head.auto_class.from_config(copy.deepcopy(source.config), **init_kwargs)
     else:
-        model = _load_pretrained(source, options, scores, device, init_kwargs)
+        model = _load_pretrained(source, options, head, device, init_kwargs)
     if len(tokenizer) > model.config.get_text_config().vocab_size:
         model.resize_token_embeddings(len(tokenizer))
     model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-    if not scores:
+    if head is LM_HEAD:
         known = model.generation_config.eos_token_id
         known = [known] if isinstance(known, int) else known or []
         model.generation_config.eos_token_id = list(dict.fromkeys([*end_token_ids(tokenizer), *known]))
         model.generation_config.pad_token_id = tokenizer.pad_token_id
     if source.adapter is None:
         return model
-    adapted = with_saved_adapter(model, source, scores, grown_adapter)
+    adapted = with_saved_adapter(model, source, head, grown_adapter)
     if options.use_peft:
         return adapted
     return merge_adapter(adapted).requires_grad_(True)
@@ -60,21 +57,22 @@ def expose_head_bias(model: PreTrainedModel | PeftModel) -> None:
 
 
 def _load_pretrained(
-    source: ModelSource, options: ModelConfig, scores: bool, device: torch.device | None, kwargs: dict[str, Any]
+    source: ModelSource, options: ModelConfig, head: Head, device: torch.device | None, kwargs: dict[str, Any]
 ) -> PreTrainedModel:
     if (quantization := get_quantization_config(options)) is not None:
         kwargs |= {"quantization_config": quantization, "device_map": device and {"": device}}
     kwargs["cache_dir"] = source.cache_dir
-    if scores:
+    gives_score = head is SCORE_HEAD
+    if gives_score:
         kwargs["num_labels"] = 1
     # A classifier's head for several labels is replaced. Any other mismatch is refused below.
-    kwargs |= {"revision": source.base_revision, "output_loading_info": True, "ignore_mismatched_sizes": scores}
+    kwargs |= {"revision": source.base_revision, "output_loading_info": True, "ignore_mismatched_sizes": gives_score}
     try:
-        model, info = auto_class(scores).from_pretrained(source.base, **kwargs)
+        model, info = head.auto_class.from_pretrained(source.base, **kwargs)
     except (OSError, ValueError, ImportError) as error:
         raise Refusal(f"Can't load {source.base}: {str(error).splitlines()[0]}") from error
     missing = [*info["missing_keys"], *(key[0] for key in info["mismatched_keys"])]
-    if missing := [key for key in missing if not scores or key.startswith(model.base_model_prefix + ".")]:
+    if missing := [key for key in missing if not gives_score or key.startswith(model.base_model_prefix + ".")]:
         raise Refusal(f"{source.base} has no weights for {min(missing)}. Start from a model that has them all.")
     for module in model.modules():
         # In eval mode bitsandbytes repacks 4-bit weights for a kernel with no backward, and training stops for good.

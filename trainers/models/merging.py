@@ -13,7 +13,7 @@ from trl import ModelConfig
 
 from trainers.models.adapters import merge_adapter
 from trainers.models.loading import load_model
-from trainers.models.source import ModelSource
+from trainers.models.source import LM_HEAD, ModelSource
 from trainers.models.tokenizer import load_tokenizer
 from trainers.runtime.console import say
 from trainers.runtime.errors import Refusal
@@ -34,13 +34,13 @@ def write_merged(
     tokenizer, _ = load_tokenizer(source)
     is_quantized = trained_with.load_in_4bit or trained_with.load_in_8bit
     options = dataclasses.replace(trained_with, use_peft=True, attn_implementation=None)
-    model = load_model(source, options, tokenizer, scores=source.is_reward_model, device=torch.device("cpu")).eval()
+    model = load_model(source, options, tokenizer, head=source.head, device=torch.device("cpu")).eval()
     ids = torch.tensor([tokenizer.encode(_PROBE)[: source.positions]])
     with torch.no_grad():
         expected = _outputs(model if is_quantized else model.float(), ids)
         if is_quantized:
             full = dataclasses.replace(options, load_in_4bit=False, load_in_8bit=False)
-            quantized, model = model, load_model(source, full, tokenizer, scores=source.is_reward_model).float().eval()
+            quantized, model = model, load_model(source, full, tokenizer, head=source.head).float().eval()
             _copy_expanded(quantized, model)
         merged = merge_adapter(model).to(getattr(torch, dtype))
         difference = float((_outputs(merged, ids) - expected).abs().max())
@@ -50,7 +50,7 @@ def write_merged(
         if kept := source.file(keep):
             shutil.copyfile(kept, written / keep)
         written.replace(destination)
-    outputs = "score" if source.is_reward_model else "logits"
+    outputs = "logits" if source.head is LM_HEAD else "score"
     say(
         f"Merged into {destination}. On a probe text its {outputs} and the adapter's differ by at most "
         f"{difference:.2g} (the largest is {float(expected.abs().max()):.3g})."

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,20 @@ from trainers.runtime.errors import Refusal
 
 
 @dataclass(frozen=True)
+class Head:
+    """What a model puts out, under each library's name for it."""
+
+    description: str
+    auto_class: Any
+    task_type: str
+    pipeline_tag: str
+
+
+LM_HEAD = Head("causal language model", AutoModelForCausalLM, "CAUSAL_LM", "text-generation")
+SCORE_HEAD = Head("sequence classifier", AutoModelForSequenceClassification, "SEQ_CLS", "text-classification")
+
+
+@dataclass(frozen=True)
 class ModelSource:
     """A model, or an adapter together with the model that it adapts."""
 
@@ -35,10 +50,12 @@ class ModelSource:
     cache_dir: str | None
 
     @property
-    def is_reward_model(self) -> bool:
+    def head(self) -> Head:
         if self.adapter is not None:
-            return self.adapter.task_type == "SEQ_CLS"
-        return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
+            gives_score = self.adapter.task_type == "SEQ_CLS"
+        else:
+            gives_score = any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
+        return SCORE_HEAD if gives_score else LM_HEAD
 
     @property
     def positions(self) -> int | None:
@@ -51,6 +68,7 @@ class ModelSource:
     def commit(self) -> str | None:
         return _commit(self.name, self.revision, self.cache_dir)
 
+    @cached_property
     def base_digest(self) -> str | None:
         """Quick, and enough to tell that a local base was trained further."""
         return digest_files(_weight_files(Path(self.base)), samples=16) if Path(self.base).is_dir() else None
@@ -58,24 +76,20 @@ class ModelSource:
     def file(self, filename: str) -> str | None:
         return _find(self.name, filename, self.revision, self.cache_dir)
 
-    def skeleton(self, scores: bool) -> PreTrainedModel:
+    def skeleton(self, head: Head) -> PreTrainedModel:
         """The architecture on the meta device."""
         try:
             with torch.device("meta"):
                 config = type(self.config).from_dict(self.config.to_dict())
-                return auto_class(scores).from_config(config, trust_remote_code=self.trust_remote_code)
+                return head.auto_class.from_config(config, trust_remote_code=self.trust_remote_code)
         except ValueError as error:
-            kind = "sequence classifier" if scores else "causal language model"
-            raise Refusal(f"{self.name}: transformers has no {kind} of type {self.config.model_type}.") from error
+            kind = f"{head.description} of type {self.config.model_type}"
+            raise Refusal(f"{self.name}: transformers has no {kind}.") from error
 
     def identity(self) -> str:
         """Changes when the weights do: a hub model's commit, or a digest of a folder's files."""
         parts = dict.fromkeys([(self.base, self.base_revision), (self.name, self.revision)])
         return " + ".join(_identity(name, revision, self.cache_dir) for name, revision in parts)
-
-
-def auto_class(scores: bool) -> Any:
-    return AutoModelForSequenceClassification if scores else AutoModelForCausalLM
 
 
 def find_model(
@@ -107,7 +121,8 @@ def find_model(
         if "trust_remote_code" in str(error):
             raise Refusal(f"{base} comes with its own code. Read it, then pass --trust_remote_code.") from error
         what = f"{base}, the base model of {name}" if adapter else f"the model {name}"
-        what += "" if Path(base or "").is_dir() else " (no folder has that name, so the hub was asked)"
+        if not Path(base or "").is_dir():
+            what += " (no folder has that name, so the hub was asked)"
         raise Refusal(
             f"Can't open {what}: {str(error).splitlines()[0]}\n"
             "Check the name and --model_revision; a private or gated model needs `hf auth login`."

@@ -7,7 +7,7 @@ from pathlib import Path
 from jinja2 import TemplateError
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from trainers.models.source import ModelSource
+from trainers.models.source import LM_HEAD, ModelSource
 from trainers.runtime.errors import Refusal
 
 TEMPLATES = {
@@ -59,6 +59,13 @@ def load_tokenizer(
     return tokenizer, sorted(new_ids | set(range(known, len(tokenizer))))
 
 
+def refuse_unfit_reference(reference: ModelSource, tokenizer: PreTrainedTokenizerBase) -> None:
+    if reference.head is not LM_HEAD:
+        raise Refusal(f"The reference {reference.name} is a reward model. Choose a language model.")
+    if not load_tokenizer(reference)[0].get_vocab().items() <= tokenizer.get_vocab().items():
+        raise Refusal(f"The reference {reference.name} has another vocabulary. Choose one with the model's.")
+
+
 def turn_ending(tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:
     """What the template writes after an answer: up to and with its end token, and what follows that."""
     messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": PLACEHOLDER}]
@@ -86,8 +93,9 @@ def _template_of_model(name: str) -> str:
 def _install_template(tokenizer: PreTrainedTokenizerBase, choice: str) -> set[int]:
     if choice in TEMPLATES:
         # Templates write BOS themselves, since `apply_chat_template` adds no special tokens.
-        adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
-        template = "{{ bos_token }}" * adds_bos + TEMPLATES[choice]
+        template = TEMPLATES[choice]
+        if tokenizer.encode("a")[0] == tokenizer.bos_token_id:
+            template = "{{ bos_token }}" + template
     elif "{%" in choice or "{{" in choice:
         template = choice
     elif Path(choice).is_file():

@@ -8,21 +8,26 @@ from pathlib import Path
 import psutil
 import torch
 from transformers import PreTrainedModel, TrainingArguments
+from trl import ModelConfig
+
+from trainers.runtime.processes import is_sharded
 
 _RUNTIME_BYTES = 0.9e9  # the libraries themselves, or a CUDA context, and a chunk of logits
 
 
 def estimate_peak_bytes(
     model: PreTrainedModel,
+    options: ModelConfig,
     args: TrainingArguments,
-    *,
     tokens: int,
-    weight_bytes: float,
-    lora_rank: int | None,
-    model_copies: int = 1,
-    checkpointing: bool = False,
+    model_copies: int,
+    checkpointing: bool,
 ) -> float:
     """A rough peak for one process on a batch of `tokens`. `model` may be on the meta device."""
+    lora_rank = options.lora_r if options.use_peft else None
+    weight_bytes: float = 4 if options.dtype == "float32" else 2
+    if options.load_in_4bit or options.load_in_8bit:
+        weight_bytes = 0.6 if options.load_in_4bit else 1.1  # with their scales
     config = model.config.get_text_config()
     width, layers = config.hidden_size, config.num_hidden_layers
     parameters = trained = model.num_parameters()
@@ -31,7 +36,7 @@ def estimate_peak_bytes(
         trained = lora_rank * sum(sum(matrix.shape) for matrix in matrices)
     # A trained weight has a gradient and two Adam moments, all in fp32.
     states = parameters * weight_bytes * model_copies + trained * (16 if lora_rank else 12)
-    if args.fsdp or args.deepspeed_plugin:
+    if is_sharded(args):
         states /= args.world_size
     value_bytes = 2 if args.bf16 or args.fp16 or weight_bytes == 2 else 4
     if weight_bytes == 4 and value_bytes == 2:

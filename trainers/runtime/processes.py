@@ -1,9 +1,11 @@
 """What several processes must agree on."""
 
+import os
 import random
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +16,17 @@ from accelerate.utils import broadcast_object_list
 from trainers.runtime.errors import Refusal, RunFailure
 
 T = TypeVar("T")
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+
+
+def launched_with(backend: str) -> bool:
+    """Whether `accelerate launch` asked for FSDP or DEEPSPEED, or to stay on the CPU."""
+    return os.environ.get(f"ACCELERATE_USE_{backend}", "").lower() in ("true", "1")
+
+
+def is_sharded(args: Any) -> bool:
+    """Whether these `TrainingArguments` or the launcher spread the model or its states over the processes."""
+    return bool(args.fsdp or args.deepspeed_plugin or launched_with("FSDP"))
 
 
 def summed(values: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from recipes.data.read.text import MAX_ROW_CHARACTERS, TOO_LARGE, Decoder, open_text, read_lines
+from recipes.data.read.text import MAX_ROW_CHARACTERS, TOO_LARGE, TextFile, is_too_large
 from recipes.data.rows import BadRow, Row
 from trainers.runtime.errors import Refusal
 
@@ -45,42 +45,36 @@ def parse_json(text: str) -> Any:
         raise BadRow(_invalid(error)) from None
 
 
-def read_json(path: str, name: str, notes: set[str]) -> Iterator[Row]:
-    if not _is_line_based(path):
-        yield from _read_document(path, name, notes)
+def read_json(file: TextFile) -> Iterator[Row]:
+    if not _is_line_based(file):
+        yield from _read_document(file)
         return
-    for number, line in enumerate(read_lines(path, name, notes), 1):
-        if line is not None and not line.strip():
+    for number, line in enumerate(file.lines(), 1):
+        if not line.strip():
             continue
         try:
-            value = BadRow(TOO_LARGE) if line is None else parse_json(line)
+            value = BadRow(TOO_LARGE) if is_too_large(line) else parse_json(line)
         except BadRow as error:
             value = error
-        yield from _rows(value, f"{name}, line {number}")
+        yield from _rows(value, f"{file.name}, line {number}")
 
 
-def _is_line_based(path: str) -> bool:
-    with open_text(path) as file:
-        lines = (line.strip() for line in iter(lambda: file.readline(MAX_ROW_CHARACTERS), ""))
-        start = list(islice(filter(None, lines), 2))
+def _is_line_based(file: TextFile) -> bool:
+    start = list(islice(filter(None, map(str.strip, file.lines())), 2))
     if start and start[0].startswith("["):
         return len(start) == 2 and start[0].endswith("]") and start[1].startswith("[")
-    # A whole object on either line: the other may be the broken one.
-    return (
-        not start
-        or not start[0].startswith("{")
-        or (
-            not start[0].endswith(("{", "["))
-            and (len(start) == 1 or any(line.startswith("{") and line.endswith("}") for line in start))
-        )
-    )
+    if not start or not start[0].startswith("{"):
+        return True
+    if start[0].endswith(("{", "[")):
+        return False
+    if len(start) == 1:
+        return not is_too_large(start[0])
+    return any(line.startswith("{") and line.endswith("}") for line in start)  # the other may be the broken one
 
 
-def _read_document(path: str, name: str, notes: set[str]) -> Iterator[Row]:
+def _read_document(file: TextFile) -> Iterator[Row]:
     """An array, or objects one after another. Items are parsed one at a time, so that each has a line number."""
-    decode = Decoder(name, notes)
-    with open_text(path) as file:
-        text = "".join(decode(line, number) for number, line in enumerate(file, 1))
+    name, text = file.name, "".join(file.lines(whole=True))
 
     def skip(position: int, *marks: str) -> int:
         position = _SPACE.match(text, position).end()  # type: ignore[union-attr]
@@ -97,8 +91,8 @@ def _read_document(path: str, name: str, notes: set[str]) -> Iterator[Row]:
         except ValueError as error:  # past this point the items can't be told apart, so none can be skipped
             raise Refusal(f"{name}, line {getattr(error, 'lineno', line)}: {_invalid(error)}.") from None
         try:
-            is_too_large = end - position > MAX_ROW_CHARACTERS and _unwrapped(value) is None
-            value = BadRow(TOO_LARGE) if is_too_large else _checked(value, text[position:end])
+            is_oversized = end - position > MAX_ROW_CHARACTERS and _unwrapped(value) is None
+            value = BadRow(TOO_LARGE) if is_oversized else _checked(value, text[position:end])
         except BadRow as error:
             value = error
         yield from _rows(value, f"{name}, line {line} (item {item})")

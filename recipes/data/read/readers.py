@@ -13,11 +13,12 @@ from datasets import Dataset
 
 from recipes.data.read.json_files import read_json
 from recipes.data.read.tables import IsKnown, read_csv, read_xlsx
-from recipes.data.read.text import COMPRESSIONS, TOO_LARGE, open_bytes, read_lines
+from recipes.data.read.text import COMPRESSIONS, TOO_LARGE, TextFile, is_too_large, open_bytes
 from recipes.data.rows import BadRow, Row
 from trainers.runtime.errors import Refusal
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".txt", ".text")
+_READ_ERRORS = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
 
 
 def file_format(path: str) -> str:
@@ -25,16 +26,17 @@ def file_format(path: str) -> str:
     return PurePosixPath(name.stem).suffix if name.suffix in COMPRESSIONS else name.suffix
 
 
-def read_file(path: str, name: str, notes: set[str], is_known: IsKnown) -> Iterator[Row]:
+def read_file(path: str, name: str, notes: set[str], is_known: IsKnown, encoding: str | None = None) -> Iterator[Row]:
     """The rows of the file at `path`, which messages call `name`. Remarks for the report go into `notes`."""
+    text = TextFile(path, name, notes, encoding)
     try:
         match file_format(path):
             case ".jsonl" | ".ndjson" | ".json":
-                yield from read_json(path, name, notes)
+                yield from read_json(text)
             case ".csv" | ".tsv":
-                yield from read_csv(path, name, notes, is_known)
+                yield from read_csv(text, is_known)
             case ".xlsx":
-                yield from read_xlsx(path, name, notes, is_known)
+                yield from read_xlsx(path, name, is_known)
             case ".parquet":
                 with open_bytes(path) as file:
                     yield from _read_batches(pq.ParquetFile(file).iter_batches(1000), name)
@@ -42,21 +44,13 @@ def read_file(path: str, name: str, notes: set[str], is_known: IsKnown) -> Itera
                 with open_bytes(path) as file:
                     yield from _read_batches(pa.ipc.open_stream(file), name)
             case ".txt" | ".text":
-                for number, line in enumerate(read_lines(path, name, notes), 1):
-                    if line is None or line.strip():
-                        fields = BadRow(TOO_LARGE) if line is None else {"text": line.removesuffix("\n")}
+                for number, line in enumerate(text.lines(), 1):
+                    if line.strip():
+                        fields = BadRow(TOO_LARGE) if is_too_large(line) else {"text": line.removesuffix("\n")}
                         yield Row(f"{name}, line {number}", fields)
             case _:
                 raise Refusal(f"{name}: unknown kind of file. Save it as one of {', '.join(FORMATS)}.")
-    except (
-        OSError,
-        EOFError,
-        UnicodeError,
-        zlib.error,
-        lzma.LZMAError,
-        zipfile.BadZipFile,
-        pa.ArrowException,
-    ) as error:
+    except _READ_ERRORS as error:
         raise Refusal(f"Can't read {name}: {error}. Is the file whole, and of the kind that its name says?") from error
 
 

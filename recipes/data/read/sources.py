@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,7 @@ class Source:
     split: str
     download: bool = True
     cache_dir: str | None = None
+    encoding: str | None = None
     keep_columns: list[str] | None = None
     weight: float | None = None  # the share of its own rows that is used
     fraction: float | None = None  # its share of the mixture
@@ -59,6 +60,11 @@ class Source:
                 )
             self._parts.append((splits[match[1]], match[2], match[3]))
 
+    @property
+    def label(self) -> str:
+        is_only_split = self.split == "train" and len(self.collection.splits) == 1
+        return self.collection.name if is_only_split else f"{self.collection.name} ({self.split})"
+
     def rows(self, notes: set[str], is_known: IsKnown) -> Iterator[Row]:
         if names := self.collection.left_out:
             notes.add(
@@ -67,7 +73,8 @@ class Source:
         for files, *bounds in self._parts:
 
             def whole(files: list[str] = files) -> Iterator[Row]:
-                return chain.from_iterable(read_file(self._local(f), self._label(f), notes, is_known) for f in files)
+                for file in files:
+                    yield from read_file(self._local(file), self._label(file), notes, is_known, self.encoding)
 
             is_relative = any(bound and (bound.endswith("%") or bound.startswith("-")) for bound in bounds)
             total = sum(1 for _ in whole()) if is_relative else 0
@@ -79,7 +86,7 @@ class Source:
     def identity(self) -> list[Any]:
         """Changes with the content, and not with where the files lie."""
         parts = [([self._file_identity(file) for file in files], *bounds) for files, *bounds in self._parts]
-        return [parts, self.keep_columns, self.weight, self.fraction]
+        return [parts, self.keep_columns, self.weight, self.fraction, *filter(None, [self.encoding])]
 
     def labels(self) -> list[str]:
         return [self._label(file) for files, *_ in self._parts for file in files]

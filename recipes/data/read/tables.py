@@ -11,7 +11,7 @@ from typing import Any
 
 import openpyxl
 
-from recipes.data.read.text import MAX_ROW_CHARACTERS, TOO_LARGE, open_bytes, read_lines
+from recipes.data.read.text import MAX_ROW_CHARACTERS, TOO_LARGE, TextFile, is_too_large, open_bytes
 from recipes.data.rows import BadRow, Row
 from trainers.runtime.errors import Refusal
 
@@ -20,10 +20,12 @@ Cells = tuple[int, list[str] | BadRow]
 _HEADER_WITHIN = 30  # rows
 
 
-def read_csv(path: str, name: str, notes: set[str], is_known: IsKnown) -> Iterator[Row]:
+def read_csv(file: TextFile, is_known: IsKnown) -> Iterator[Row]:
+    name = file.name
+
     def checked_lines() -> Iterator[str]:
-        for number, line in enumerate(read_lines(path, name, notes), 1):
-            if line is None:
+        for number, line in enumerate(file.lines(), 1):
+            if is_too_large(line):
                 raise Refusal(f"{name}, line {number}: {TOO_LARGE}.")
             yield line
 
@@ -67,7 +69,7 @@ def read_csv(path: str, name: str, notes: set[str], is_known: IsKnown) -> Iterat
     yield from _named(cells(), f"{name}, line", is_known)
 
 
-def read_xlsx(path: str, name: str, notes: set[str], is_known: IsKnown) -> Iterator[Row]:
+def read_xlsx(path: str, name: str, is_known: IsKnown) -> Iterator[Row]:
     with open_bytes(path) as file:
         content = io.BytesIO(file.read())
     book = openpyxl.load_workbook(content, read_only=True, data_only=True)
@@ -117,7 +119,8 @@ def _named(rows: Iterable[Cells], location: str, is_known: IsKnown, pad: bool = 
             problem = f"the row has more cells than the header's {_width(header)}. Quote text that holds the separator"
             yield Row(f"{location} {number}", BadRow(problem))
         else:
-            cells = cells + [""] * (len(header) - len(cells)) * pad
+            if pad:
+                cells = cells + [""] * (len(header) - len(cells))
             yield Row(
                 f"{location} {number}", {key: cell for key, cell in zip(header, cells, strict=False) if key.strip()}
             )
@@ -142,5 +145,5 @@ def _displayed(cell: Any) -> str:
         if plain := re.fullmatch(r"(#,##)?(0+)(?:\.(0+))?(%?)", cell.number_format):
             grouped, digits, decimals, percent = (part or "" for part in plain.groups())
             width = len(digits) + len(decimals) + bool(decimals)
-            return f"{value * (100 if percent else 1):0{width}{',' * bool(grouped)}.{len(decimals)}f}{percent}"
+            return f"{value * (100 if percent else 1):0{width}{',' if grouped else ''}.{len(decimals)}f}{percent}"
     return f"{value:.15g}" if isinstance(value, float) else str(value)

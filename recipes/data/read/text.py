@@ -2,12 +2,16 @@
 
 import codecs
 import io
+import json
 import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
 from typing import IO, Any
 
+import chardet
 import fsspec
 import pyarrow as pa
 
@@ -16,14 +20,8 @@ from trainers.runtime.errors import Refusal
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zip")
 MAX_ROW_CHARACTERS = 16_000_000
 TOO_LARGE = f"the row has more than {MAX_ROW_CHARACTERS:,} characters. Split it into several rows"
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_UNDECODED = "\udcff"  # stands for bytes that don't decode, until their line's number is known
+codecs.register_error("recipes.mark", lambda error: (_UNDECODED, error.end))
 
 
 @contextmanager
@@ -43,55 +41,52 @@ def open_bytes(path: str) -> Iterator[IO[bytes]]:
             yield file
 
 
-@contextmanager
-def open_text(path: str) -> Iterator[io.TextIOWrapper]:
-    """The file with any line ending as "\\n". Bytes that aren't UTF-8 stay escaped, for `Decoder`."""
-    with open_bytes(path) as file:
-        head = file.read(4)
-    encoding = next((name for bom, name in _BOMS.items() if head.startswith(bom)), "utf-8")
-    if encoding == "utf-8" and b"\0" in head[:2]:
-        encoding = "utf-16-be" if head[0] == 0 else "utf-16-le"
-    with open_bytes(path) as file:
-        stream: Any = file
-        yield io.TextIOWrapper(stream, encoding, "surrogateescape" if encoding.startswith("utf-8") else "strict")
+def is_too_large(line: str) -> bool:
+    return len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n")
 
 
-class Decoder:
-    """The first line beyond ASCII settles whether a file is UTF-8 or Windows-1252, so one pass is enough."""
+@dataclass
+class TextFile:
+    path: str
+    name: str  # for messages
+    notes: set[str]  # for the report
+    encoding: str | None = None
 
-    def __init__(self, name: str, notes: set[str]) -> None:
-        self._name, self._notes = name, notes
-        self._is_utf8: bool | None = None
+    def lines(self, whole: bool = False) -> Iterator[str]:
+        """Each line, ending in "\\n". Of one that is too large only the start, unless `whole`."""
+        encoding, ascii_lines = self.encoding, 0
+        if encoding is None:
+            with open_bytes(self.path) as file:  # chardet misses UTF-16 that has emoji and no BOM
+                encoding = json.detect_encoding(file.read(4))
+        if self.encoding is None and encoding == "utf-8":
+            # ASCII says nothing about the encoding, and a stream mustn't be read ahead to find something else.
+            for line in self._decoded("latin-1", whole):
+                if not line.isascii():
+                    break
+                ascii_lines += 1
+                yield line
+            else:
+                return
+            # Only the first other characters: with a damaged byte further on, UTF-8 would pass for Windows-1252.
+            sample = re.findall(rb"[\x80-\xff]+", line.encode("latin-1"))[0] + b" "
+            found = chardet.detect(sample, max_bytes=len(sample), include_encodings=("utf-8", "cp1252"))
+            encoding = found["encoding"] or encoding
+        if not (name := codecs.lookup(encoding).name).startswith("utf-8"):
+            shown = "Windows-1252" if name == "cp1252" else name.upper()
+            self.notes.add(f"{self.name} was read as {shown}; --encoding names another")
+        for number, line in islice(enumerate(self._decoded(encoding, whole), 1), ascii_lines, None):
+            if _UNDECODED in line:
+                raise Refusal(
+                    f"{self.name}, line {number}: a byte is not valid {name}. Name the file's encoding with "
+                    "--encoding, or correct the line and save the file as UTF-8."
+                )
+            yield line.removeprefix("\ufeff")  # files joined with `cat` keep their BOMs
 
-    def __call__(self, line: str, number: int) -> str:
-        if line.isascii():
-            return line
-        is_utf8 = not _UNDECODED.search(line)
-        if self._is_utf8 is None:
-            self._is_utf8 = is_utf8
-        if is_utf8 and self._is_utf8:
-            return line.removeprefix("\ufeff")  # files joined with `cat` keep their BOMs
-        # Damaged UTF-8 has sound characters beside the bad bytes; Windows-1252 has none.
-        if not self._is_utf8 and _UNDECODED.sub("", line).isascii():
-            self._notes.add(f"{self._name} is not UTF-8, and was read as Windows-1252")
-            try:
-                return line.encode("utf-8", "surrogateescape").decode("cp1252")
-            except UnicodeDecodeError:
-                pass
-        raise Refusal(
-            f"{self._name}, line {number}: the file is neither UTF-8, UTF-16 nor Windows-1252 throughout. "
-            "Save it again as UTF-8."
-        )
-
-
-def read_lines(path: str, name: str, notes: set[str]) -> Iterator[str | None]:
-    """Each line with its newline, and None in place of one that is too large."""
-    decode = Decoder(name, notes)
-    with open_text(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
-            if len(line) <= MAX_ROW_CHARACTERS or line.endswith("\n"):
-                yield decode(line, number)
-                continue
-            yield None
-            while (rest := file.readline(MAX_ROW_CHARACTERS)) and not rest.endswith("\n"):
-                pass
+    def _decoded(self, encoding: str, whole: bool) -> Iterator[str]:
+        with open_bytes(self.path) as file:
+            stream: Any = file
+            text = io.TextIOWrapper(stream, encoding, "recipes.mark")
+            while line := text.readline(-1 if whole else MAX_ROW_CHARACTERS + 1):
+                yield line
+                while not line.endswith("\n") and (line := text.readline(MAX_ROW_CHARACTERS)):
+                    pass

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from recipes import clm, reward
-from recipes.data.corpus import WindowDataset
+from recipes.data.splits.windowed import WindowedSplit
 from recipes.run import run
 
 from support import tiny
@@ -107,14 +107,14 @@ def corpus(tmp_path):
 
 def test_a_corpus_gives_new_windows_each_epoch_and_fixed_ones_for_evaluation(corpus, settings, monkeypatch):
     trainer = clm.build(settings("clm", dataset_name=corpus, max_length=16, eval_strategy="epoch"))
-    seen, read = {"Train.csv": set(), "Eval.csv": set()}, WindowDataset.__getitem__
+    seen, read = {"Train.csv": set(), "Eval.csv": set()}, WindowedSplit.__getitem__
 
     def watched(self, index):
         record = read(self, index)
         seen[self.listing.name].add((index, tuple(record["input_ids"])))
         return record
 
-    monkeypatch.setattr(WindowDataset, "__getitem__", watched)
+    monkeypatch.setattr(WindowedSplit, "__getitem__", watched)
     trainer.train()
     assert (len(seen["Train.csv"]), len(seen["Eval.csv"])) == (1 + 5 * 2, 2)
     assert all(ids == tuple(range(ids[0], ids[0] + (16 if index else 10))) for index, ids in seen["Train.csv"])

@@ -1,17 +1,16 @@
 import dataclasses
 import os
+import re
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
 import pytest
-import yaml
 from transformers import T5Config
 from trl import ModelConfig
 
 from recipes import clm, dpo, reward, sft
-from recipes.config.settings import resolve
 
 from support import tiny
 
@@ -65,7 +64,7 @@ def test_evaluation_without_eval_data_is_refused(train, data):
 def test_yaml_is_read_as_people_write_it_and_flags_win(settings, tmp_path):
     config = tmp_path / "c.yaml"
     config.write_text("weight_decay: 2e-5\neval_strategy: no\ncompact: off\nseed: 1\nlearning_rate: 9\n")
-    resolved = resolve(sft.RECIPE, settings("sft", config=config))
+    resolved = sft.RECIPE.resolve(settings("sft", config=config))
     args = resolved.training
     assert (args.weight_decay, args.eval_strategy, resolved.run.compact, args.seed) == (2e-5, "no", "off", 1)
     assert args.learning_rate == 1e-3
@@ -85,16 +84,6 @@ def test_bad_yaml_is_refused(text, expected, train, tmp_path):
     assert expected in train("sft", status=2, config=tmp_path / "c.yaml")
 
 
-@pytest.mark.parametrize("recipe", tiny.RECIPES)
-def test_run_yaml_reproduces_the_run(recipe, train, cli, tmp_path):
-    train(recipe, use_peft=True, lora_r=4, learning_rate=None)
-    assert yaml.safe_load((tmp_path / "run/run.yaml").read_text())["format_version"] == 1
-    cli(recipe, config=tmp_path / "run/run.yaml", output_dir=tmp_path / "again")
-    tiny.assert_same_weights(tmp_path / "run", tmp_path / "again")
-    assert (tmp_path / "again/eval_results.json").exists()
-    assert "nothing to train" in cli(recipe, config=tmp_path / "run/run.yaml")
-
-
 @pytest.mark.parametrize("module", [sft, dpo, reward, clm])
 def test_help_is_short_and_help_all_has_every_field(module, cli):
     short, whole = cli(module.RECIPE.name, "--help"), cli(module.RECIPE.name, "--help-all")
@@ -102,7 +91,7 @@ def test_help_is_short_and_help_all_has_every_field(module, cli):
     names = {
         field.name for cls in (module.RECIPE.config, ModelConfig) for field in dataclasses.fields(cls) if field.init
     }
-    assert {name for name in names if f"--{name}" not in whole} <= {
+    assert names - set(re.findall(r"--(\w+)", whole)) <= {
         "gradient_checkpointing",
         "gradient_checkpointing_kwargs",
         "dataset_kwargs",
@@ -113,6 +102,7 @@ def test_a_wheel_runs_in_any_folder_and_survives_a_users_own_callbacks_file(sett
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site := tmp_path / "site")
     assert (site / "recipes/data/sample/train.jsonl").exists() and (site / "recipes/launch_files/slurm.sh").exists()
+    assert (site / "recipes/run/card_template.md").exists()
     (home := tmp_path / "home").mkdir()
     (home / "callbacks.py").write_text("raise SystemExit('the wrong file')")
 

@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recipes import clm, dpo, reward, sft
-from recipes.data.encoders import AnswerEncoder
-from recipes.data.rows import Example
+from recipes.data.encode import encode_chunk
+from recipes.data.formats.answers import Answers
+from recipes.data.rows import Example, Item
 
 from support import tiny
 from support.tiny import turn
@@ -132,13 +133,14 @@ CONTENT = st.lists(st.sampled_from([*tiny.WORDS, "assistant", "1.5", "a\nb"]), m
 @pytest.mark.parametrize("name", END_TOKENS)
 def test_every_assistant_turn_and_its_end_token_and_nothing_else(name, style):
     made = tiny.tokenizer(style, **shipped(name))
-    encoder = AnswerEncoder(made, len(made))
+    format = Answers(made, len(made))
 
     @given(st.lists(st.tuples(CONTENT, CONTENT), min_size=1, max_size=3), st.booleans())
     def check(exchanges, has_system):
         system = [turn("system", "be brief")] * (has_system and name not in ("gemma", "mistral_v3"))
         chat = [turn(role, text) for pair in exchanges for role, text in zip(("user", "assistant"), pair, strict=True)]
-        record = encoder.encode([Example("messages", system + chat[:1], [chat[1:]])], set())[0].record
+        (outcome,), _ = encode_chunk(format, [Item("row", Example("messages", system + chat[:1], [chat[1:]]))])
+        (record,) = outcome.records
         assert record["input_ids"] == made.apply_chat_template(system + chat)["input_ids"]
         assert record["input_ids"].count(made.bos_token_id) <= 1
         trained = [text.removeprefix("<think>\n\n</think>\n\n").strip() for text in tiny.trained_texts(record, made)]

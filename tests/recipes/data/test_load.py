@@ -7,8 +7,7 @@ from itertools import islice
 import pytest
 
 from recipes import sft
-from recipes.data import prepare
-from recipes.data.encoders import Encoder
+from recipes.data import encode
 
 from support import tiny
 
@@ -117,9 +116,9 @@ def test_sanity_check(rows, expected, tokens):
 @pytest.fixture
 def tokenised(monkeypatch):
     """The sizes of the chunks that reach the tokenizer."""
-    sizes, encode = [], Encoder.encode
+    sizes, encode_chunk = [], encode.encode_chunk
     monkeypatch.setattr(
-        Encoder, "encode", lambda self, rows, notes: sizes.append(len(rows)) or encode(self, rows, notes)
+        encode, "encode_chunk", lambda format, rows: sizes.append(len(rows)) or encode_chunk(format, rows)
     )
     return sizes
 
@@ -130,14 +129,14 @@ def test_the_cache_is_used_and_an_edit_is_noticed(tokens, tokenised):
 
 
 def test_several_workers_give_the_same_tokens(tokens, monkeypatch, tmp_path):
-    monkeypatch.setattr(prepare, "CHUNK_ROWS", 3)
+    monkeypatch.setattr(encode, "CHUNK_ROWS", 3)
     assert tokens(numbered(20), dataset_num_proc=2, cache_dir=tmp_path / "other") == tokens(numbered(20))
 
 
 def test_a_stream_is_shuffled_by_its_seed_and_resumes_without_tokenising_all_again(
     settings, tokenised, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(prepare, "CHUNK_ROWS", 10)
+    monkeypatch.setattr(encode, "CHUNK_ROWS", 10)
     path = tiny.write_rows(tmp_path / "a.jsonl", numbered(100))
 
     def stream(seed):
@@ -149,8 +148,7 @@ def test_a_stream_is_shuffled_by_its_seed_and_resumes_without_tokenising_all_aga
     order = texts(islice(first, 200))
     assert sorted(order[:100]) == sorted(order[100:]) == sorted(row["text"] for row in numbered(100))
     assert order[:100] != order[100:] and order[:100] != texts(islice(stream(2), 100))
-    resumed.restore(json.loads(json.dumps(first.position(175))))
-    resumed.skip_to(175)
+    resumed.load_state_dict(json.loads(json.dumps(first.state_dict(175))), 175)
     tokenised.clear()
     assert texts(islice(resumed, 25)) == order[175:] and sum(tokenised) == 30
 

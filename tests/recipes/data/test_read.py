@@ -127,7 +127,8 @@ def test_any_text_survives_any_container(tmp_path_factory, rows, form, encoding,
         ("a.json", json.dumps(ROWS, indent=1)[:-1], "never closed"),
         ("a.csv", "prompt,completion\na,b\nc,d,e\n", "a.csv, line 3: the row has more cells"),
         ("a.csv", 'prompt,completion\na,"b\nc,d\n', "a.csv, line 2: a quote"),
-        ("a.csv", "prompt,completion\né,b\n".encode() + b"caf\xe9,d\n", "a.csv, line 3: the file is neither"),
+        ("a.csv", "prompt,completion\né,b\n".encode() + b"caf\xe9,d\n", "a.csv, line 3: a byte is not valid utf-8"),
+        ("a.csv", "prompt,completion\né,caf".encode() + b"\xe9\n", "a.csv, line 2: a byte is not valid utf-8"),
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-12], "Can't read"),
         ("a.xlsx", "not a workbook", "Can't read"),
         ("a.jsonl", "", "has no rows"),
@@ -137,6 +138,28 @@ def test_any_text_survives_any_container(tmp_path_factory, rows, form, encoding,
 def test_a_fault_is_named_with_its_place(name, content, expected, train, tmp_path):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     assert expected in train("sft", status=2, dataset_name=tmp_path / name)
+
+
+WESTERN = st.text(st.sampled_from("abc déàüñç€“”’–"), min_size=1, max_size=12).filter(str.strip)  # noqa: RUF001
+
+
+@given(
+    st.lists(WESTERN, min_size=1, max_size=4),
+    st.integers(0, 3000),
+    st.sampled_from(["cp1252", "utf-8", "utf-16-le", "utf-16-be"]),
+)
+def test_an_encoding_is_recognised_however_late_it_shows(tmp_path_factory, words, ascii_rows, encoding):
+    rows = [{"prompt": "plain", "completion": "text"}] * ascii_rows
+    rows += [{"prompt": f"é {word}", "completion": "c"} for word in words]
+    (path := tmp_path_factory.mktemp("any") / "a.csv").write_bytes(as_csv(rows).encode(encoding))
+    assert read(path) == rows
+
+
+def test_the_report_names_an_encoding_and_the_flag_overrides_it(train, tokens, tmp_path):
+    (path := tmp_path / "a.csv").write_bytes("text\nПривет мир\n".encode("cp1251"))  # noqa: RUF001
+    assert "a.csv was read as Windows-1252; --encoding" in train("sft", dataset_name=path, dry_run=True)
+    assert tiny.tokenizer().decode(tokens(path, encoding="cp1251")[0]["input_ids"]) == "Привет мир</s>"
+    assert "a.csv, line 2: a byte is not valid utf-8" in train("sft", status=2, dataset_name=path, encoding="utf-8")
 
 
 def test_a_row_beyond_the_size_limit_is_bad_and_the_next_is_read(tmp_path):

@@ -21,6 +21,14 @@ def no_waiting(monkeypatch):
     monkeypatch.setattr(publishing, "_RETRY_SECONDS", (0, 0, 0))
 
 
+def files_with_a_token(folder, hub):
+    """Among every byte that was written or uploaded. torch's archives are not compressed."""
+    files = [(str(path), path.read_bytes()) for path in folder.rglob("*") if path.is_file()]
+    files += [entry for branches in hub.repos.values() for branch in branches.values() for entry in branch.items()]
+    assert any(name.endswith("training_args.bin") for name, _ in files)
+    return [name for name, content in files if b"SECRET" in content]
+
+
 def test_one_private_commit_of_a_fixed_list_that_loads(hub, train, tmp_path):
     (tmp_path / "run").mkdir()
     for name in (".env", "tokenizer_notes.txt"):
@@ -32,7 +40,7 @@ def test_one_private_commit_of_a_fixed_list_that_loads(hub, train, tmp_path):
         "chat_template.jinja", "recipe.json", "README.md", "curves.png", "train_results.json", "eval_results.json",
         "all_results.json",
     }  # fmt: skip
-    assert not [path for path in (tmp_path / "run").rglob("*") if path.is_file() and b"SECRET" in path.read_bytes()]
+    assert files_with_a_token(tmp_path / "run", hub) == []
     assert not [
         name for name, content in hub.repos["me/model"]["main"].items() if str(tmp_path.parent).encode() in content
     ]
@@ -52,7 +60,7 @@ def test_access_is_checked_before_training(token, expected, hub, train, tmp_path
     assert not (tmp_path / "run").exists()
 
 
-def test_a_passing_fault_is_retried_on_a_new_public_branch(hub, train):
+def test_a_transient_error_is_retried_on_a_new_public_branch(hub, train):
     hub.failing_commits = 2
     train("sft", hub_revision="trial", hub_private_repo=False, **PUSH)
     assert hub.commits == [("me/model", "trial")] and not hub.private["me/model"]
@@ -96,8 +104,7 @@ def test_each_evaluation_gets_a_branch_and_a_hub_adapter_trains_on(hub, train, t
 
 def test_a_failed_push_is_finished_in_the_repository_that_it_was_meant_for(hub, train, cli, tmp_path):
     train("sft", model_init_kwargs={"token": "hf_otherSECRET"})
-    assert not [path for path in (tmp_path / "run").rglob("*.json") if b"SECRET" in path.read_bytes()]
     hub.failing_commits = 4
     cli("push", tmp_path / "run", hub_model_id="org/wanted", hub_token=WRITE_TOKEN, status=1)
     cli("push", tmp_path / "run", hub_token=WRITE_TOKEN)
-    assert hub.commits == [("org/wanted", "main")]
+    assert hub.commits == [("org/wanted", "main")] and files_with_a_token(tmp_path / "run", hub) == []

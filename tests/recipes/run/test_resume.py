@@ -8,7 +8,6 @@ import torch
 from filelock import FileLock
 
 from recipes import sft
-from trainers.base import RecipeTrainer
 
 from support import tiny
 from support.processes import spawn
@@ -156,7 +155,7 @@ def test_a_broken_run_stops_before_it_saves(spoil, expected, kept, train, monkey
     kind = sft.SFTRecipeTrainer
     compute = kind.compute_loss
 
-    def spoiled(self: RecipeTrainer, *args, **kwargs):
+    def spoiled(self, *args, **kwargs):
         loss = compute(self, *args, **kwargs)
         return spoil(loss) if self.state.global_step >= 2 else loss
 

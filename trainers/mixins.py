@@ -1,4 +1,4 @@
-"""What the four trainers add to the stock ones. The loops and the losses stay the libraries' own."""
+"""What we add to the stock trainers. The loops and the losses stay the libraries' own."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -14,50 +14,102 @@ from trainers.compact.path import CompactPath
 from trainers.compact.support import mismatch_reason, report_unsupported, unsupported_in_training
 from trainers.models.loading import expose_head_bias
 from trainers.runtime.memory import keep_freed_memory
-from trainers.runtime.processes import random_state_kept, real_rows, summed, without_repeats
+from trainers.runtime.processes import is_sharded, random_state_kept, real_rows, summed, without_repeats
 
 Batch = dict[str, Any]
 
 
-class RecipeTrainer(Trainer):
-    """Takes tokenised rows. List it before the TRL trainer that it extends."""
+class RunMixin(Trainer):
+    """What a run needs from any trainer, whatever its batches hold. `with_run_mixin` adds it to one that lacks it."""
 
-    head_statistics: tuple[str, ...] = ()
-    writes_model_card = True
+    loss_sum: Any = 0.0  # of all steps so far, on this process
     evaluated_step: int | None = None
+    eval_batch: Batch | None = None  # for callbacks, which Trainer doesn't show it to
+    writes_model_card = True
 
-    def __init__(self, *, train_dataset: Any, compact: str = "auto", **kwargs: Any) -> None:
+    def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
+        if self.state.global_step >= self.state.max_steps:
+            # Resumed from the last step's checkpoint, where Trainer would take one step more.
+            self.control.should_training_stop = True
+            return [], None
+        return super().get_batch_samples(epoch_iterator, num_batches, device)
+
+    def training_step(self, model: torch.nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> torch.Tensor:
+        loss = super().training_step(model, inputs, num_items_in_batch)
+        self.loss_sum += loss.to(torch.float64 if self.args.use_cpu else torch.float32)
+        return loss
+
+    def prediction_step(self, model: torch.nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
+        self.eval_batch = inputs
+        return super().prediction_step(model, inputs, *args, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        # A DataLoader draws a seed, so evaluating would otherwise change the dropout masks that follow.
+        self.evaluated_step = self.state.global_step
+        with random_state_kept():
+            return super().evaluate(*args, **kwargs)
+
+    def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> DataLoader:
+        if getattr(self.train_dataset, "resumes_itself", False):
+            return dataloader
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        if self.args.should_save and isinstance(self.model, PeftModel) and self.model.can_generate():
+            # PEFT leaves it out, and it holds the end token that was trained.
+            self.model.generation_config.save_pretrained(output_dir or self.args.output_dir)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        if self.writes_model_card:
+            super().create_model_card(*args, **kwargs)
+
+
+def with_run_mixin(trainer: Trainer) -> RunMixin:
+    if not isinstance(trainer, RunMixin):
+        trainer.__class__ = type(type(trainer).__name__, (RunMixin, type(trainer)), {})
+    return trainer
+
+
+class TokenBatchMixin(RunMixin):
+    """For batches of tokens: the compact path, and no weight on repeated rows. List it before the TRL trainer."""
+
+    head_statistics: tuple[str, ...] = ()  # what the loss reads from the LM head beside log-probabilities
+
+    def __init__(self, *, train_dataset: Any, compact: str | None = None, **kwargs: Any) -> None:
         # TRL accepts only the classes of `datasets`, and looks at nothing but the first row's columns.
-        is_own = not isinstance(train_dataset, Dataset)
-        super().__init__(train_dataset=Dataset.from_list([{"input_ids": [0]}]) if is_own else train_dataset, **kwargs)
+        accepted = train_dataset if isinstance(train_dataset, Dataset) else Dataset.from_list([{"input_ids": [0]}])
+        super().__init__(train_dataset=accepted, **kwargs)
         self.train_dataset = train_dataset
-        self.args.accelerator_config.dispatch_batches = self.accelerator.dataloader_config.dispatch_batches = False
-        self.loss_sum = torch.zeros((), dtype=torch.float64 if self.args.use_cpu else None, device=self.args.device)
         self.step_rows: list[int] = []  # the real rows of each micro-batch still to come in this step
         self.step_total_rows = 0  # and of the whole step, on all processes
         self.compact: CompactPath | None = None
-        self._compact_mode, self._compact_is_decided = compact, compact == "off"
-        self._finish_setup()
+        self._compact_mode: str = compact or getattr(self.args, "compact", "auto")
+        self._compact_is_decided = self._compact_mode == "off"
+        self.finish_setup()
         expose_head_bias(self.model)
-        if isinstance(self.model, PeftModel) and self.accelerator.native_amp and not self.is_sharded:
+        if is_sharded(self.args):
+            return
+        if isinstance(self.model, PeftModel) and self.accelerator.native_amp:
             # PEFT leaves a score head, or any module that it trains whole, in the base's bf16, where updates vanish.
             for name, parameter in self.model.named_parameters():
                 if ".modules_to_save." in name:
                     parameter.data = parameter.data.float()
-        if not self.is_sharded:
-            self._decide_compact(self.model)
+        self._decide_compact(self.model)
 
-    def _finish_setup(self) -> None:
+    def finish_setup(self) -> None:
         """A subclass's last changes to the model, before the compact path wraps it."""
 
     @property
-    def is_sharded(self) -> bool:
-        return bool(self.is_fsdp_enabled or self.is_deepspeed_enabled)
+    def language_model(self) -> Any:
+        """The transformers model, inside its adapter if it has one."""
+        return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        # Private in TRL, but the only way to give DPOTrainer tokens. Rows of text still go to TRL.
-        is_text = isinstance(dataset, Dataset) and not {"input_ids", "chosen_ids"} & set(dataset.column_names)
-        return super()._prepare_dataset(dataset, *args, **kwargs) if is_text else dataset
+        # Private in TRL, but the only way to give its preference trainers tokens. Rows of text still go to TRL.
+        if isinstance(dataset, Dataset) and not {"input_ids", "prompt_ids", "chosen_ids"} & set(dataset.column_names):
+            return super()._prepare_dataset(dataset, *args, **kwargs)
+        return dataset
 
     def _decide_compact(self, model: torch.nn.Module) -> None:
         """Done at the first step for a sharded model, which can't run before."""
@@ -81,10 +133,6 @@ class RecipeTrainer(Trainer):
         return self.compact.active(log_probs_only) if self.compact else nullcontext()
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
-        if self.state.global_step >= self.state.max_steps:
-            # Resumed from the last step's checkpoint, where Trainer would take one step more.
-            self.control.should_training_stop = True
-            return [], None
         self.step_rows = []
         batches = super().get_batch_samples(self._counted(epoch_iterator), num_batches, device)
         self.step_total_rows = int(summed(torch.tensor(sum(self.step_rows))))
@@ -107,35 +155,12 @@ class RecipeTrainer(Trainer):
         with self.compacted():
             loss = super().training_step(model, inputs, num_items_in_batch)
         del self.step_rows[:1]
-        self.loss_sum += loss
         return loss
 
     def prediction_step(self, model: torch.nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
         self._decide_compact(model)
         with self.compacted():
             return super().prediction_step(model, inputs, *args, **kwargs)
-
-    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
-        # A DataLoader draws a seed, so evaluating would otherwise change the dropout masks that follow.
-        self.evaluated_step = self.state.global_step
-        with random_state_kept():
-            return super().evaluate(*args, **kwargs)
-
-    def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> DataLoader:
-        if not hasattr(self.train_dataset, "skip_to"):
-            return super().get_resumed_dataloader(dataloader, num_batches)
-        self.train_dataset.skip_to(num_batches * self.args.train_batch_size * self.args.world_size)
-        return dataloader
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        super().save_model(output_dir, _internal_call)
-        if self.args.should_save and isinstance(self.model, PeftModel) and self.model.can_generate():
-            # PEFT leaves it out, and it holds the end token that was trained.
-            self.model.generation_config.save_pretrained(output_dir or self.args.output_dir)
-
-    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        if self.writes_model_card:
-            super().create_model_card(*args, **kwargs)
 
 
 def recording(model: torch.nn.Module) -> tuple[Any, list[Any]]:

@@ -2,6 +2,7 @@
 
 import csv
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,66 +10,89 @@ import numpy as np
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from recipes.data.prepare import digest
-from recipes.data.read.text import read_lines
+from recipes.config.arguments import DataArguments
+from recipes.data.encode import digest
+from recipes.data.formats.base import Format
+from recipes.data.formats.documents import Documents
+from recipes.data.read.text import TextFile
 from recipes.data.report import RowCounts
 from recipes.data.rows import Encoded, Record
+from recipes.data.splits.base import Split
 from trainers.runtime.errors import Refusal
 
 _SURVEYED = 1000  # documents opened before training; the rest only when their turn comes
 
 
-def corpus_lists(name: str | None) -> dict[str, Path]:
-    """The lists of a corpus by split, or nothing if `name` is something else."""
-    folder = Path(name or "").expanduser()
+def corpus_lists(args: DataArguments, format: Format) -> dict[str, Path]:
+    """The lists of a corpus by split, or nothing if the data set is something else."""
+    folder = Path(args.dataset_name or "").expanduser()
     candidates = {split: [folder / f"{stem}.csv" for stem in (split.title(), split)] for split in ("train", "eval")}
     lists = {split: path for split, paths in candidates.items() for path in paths if path.is_file()}
-    return lists if name and lists and next(folder.rglob("*.npy"), None) else {}
+    if not (args.dataset_name and lists and next(folder.rglob("*.npy"), None)):
+        return {}
+    if not isinstance(format, Documents):
+        raise Refusal(f"{args.dataset_name} is a tokenised corpus, which only the clm recipe trains on.")
+    values = vars(args) | vars(format)
+    for name in "streaming eval_fraction eval_dataset_name columns min_train_seq_length min_eval_seq_length".split():
+        if values[name]:
+            raise Refusal(f"--{name} has no effect on a tokenised corpus, whose rows are in Train.csv and Eval.csv.")
+    return lists
 
 
-class WindowDataset(torch.utils.data.Dataset, TrainerCallback):
+class WindowedSplit(Split, torch.utils.data.Dataset, TrainerCallback):
     """One window a document, drawn from the seed, the epoch and the document's number, so resuming needs no state.
 
     As a callback it follows the trainer's epoch. Left alone, its windows stay fixed.
     """
 
-    def __init__(self, listing: Path, length: int, vocab_size: int, seed: int, limit: int | None) -> None:
-        self.listing, self.length, self.vocab_size, self.seed = listing, length, vocab_size, seed
-        self.names = _listed(listing)[:limit]
+    def __init__(self, listing: Path, format: Format, args: DataArguments, seed: int) -> None:
+        self.listing, self.format, self.seed = listing, format, seed
+        limit = args.max_train_samples if format.is_train else args.max_eval_samples
+        self.names = _listed(listing, args.encoding)[:limit]
+        self.source, self.dataset, self.size = str(listing), self, len(self.names)
         # Shared with the loader's worker processes.
         self._epoch, self.ids_left_out = torch.zeros(2, dtype=torch.long).share_memory_()
+        self.counts, self.digest = self._survey()
+        self.counts.check(format, args.max_dropped_fraction)
+
+    def records(self) -> Iterator[Record]:
+        return (self[index] for index in range(len(self)))
+
+    def summary(self) -> dict[str, Any]:
+        extras = {"partial": self.counts.read < len(self), "ids_left_out_since_start": int(self.ids_left_out)}
+        return super().summary() | extras
 
     def __len__(self) -> int:
         return len(self.names)
 
     def __getitem__(self, index: int) -> Record:
-        document = self._document(index)
+        document, length = self._document(index), self.format.limit
         # Ids beyond the vocabulary mark spans such as authors and bibliographies.
-        ids = document[(document >= 0) & (document < self.vocab_size)]
+        ids = document[(document >= 0) & (document < self.format.vocab_size)]
         self.ids_left_out += len(document) - len(ids)
-        start = np.random.default_rng([self.seed, int(self._epoch), index]).integers(max(len(ids) - self.length, 0) + 1)
-        window = ids[start : start + self.length].tolist()
+        start = np.random.default_rng([self.seed, int(self._epoch), index]).integers(max(len(ids) - length, 0) + 1)
+        window = ids[start : start + length].tolist()
         return {"input_ids": window or [0], "labels": window or [-100]}
 
     def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._epoch.fill_(int(state.epoch or 0))
 
-    def survey(self) -> tuple[RowCounts, str]:
+    def _survey(self) -> tuple[RowCounts, str]:
         """Counts over the first documents, and a digest of them and of the list."""
-        tally, contents = RowCounts(), []
+        counts, contents = RowCounts(), []
         for index in range(min(len(self), _SURVEYED)):
             document, record = self._document(index), self[index]
             contents.append(digest([len(document), record["input_ids"]]))
             if len(record["input_ids"]) < 2:
-                tally.drop(self.names[index], "nothing to train on")
+                counts.drop(self.names[index], "nothing to train on")
             else:
-                tally.keep(self.names[index], "token arrays", Encoded(record, len(document)))
-        tally.examples = len(self)
-        tally.notes.add(
-            f"{int(self.ids_left_out):,} ids beyond the vocabulary were left out of these {tally.read:,} documents"
+                counts.keep(self.names[index], "token arrays", Encoded([record], len(document)), self.format)
+        counts.examples = len(self)
+        counts.notes.add(
+            f"{int(self.ids_left_out):,} ids beyond the vocabulary were left out of these {counts.read:,} documents"
         )
         self.ids_left_out.zero_()
-        return tally, digest([self.names, contents])
+        return counts, digest([self.names, contents])
 
     def _document(self, index: int) -> np.ndarray:
         path = self.listing.parent / self.names[index]
@@ -83,11 +107,11 @@ class WindowDataset(torch.utils.data.Dataset, TrainerCallback):
         return document.reshape(-1)
 
 
-def _listed(listing: Path) -> list[str]:
+def _listed(listing: Path, encoding: str | None) -> list[str]:
     present = set(os.listdir(listing.parent))
     names = []
     is_first = True
-    lines = (line or "" for line in read_lines(str(listing), str(listing), set()))
+    lines = TextFile(str(listing), str(listing), set(), encoding).lines()
     for number, cells in enumerate(csv.reader(lines), 1):
         if not (cells := [cell.strip() for cell in cells if cell.strip()]):
             continue

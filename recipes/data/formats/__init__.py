@@ -1,0 +1,1 @@
+"""One `Format` for each kind of row."""

@@ -1,0 +1,190 @@
+"""What a kind of row has to say about itself. Training, the report, `evaluate` and `generate` all ask it.
+
+row {"question": ..., "answer": ...} -> Example -> texts -> tokens -> records -> labelled sequences
+                               `shapes`, `parse`   `texts`            `finish`   `sequences`
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
+
+import pyarrow as pa
+import torch
+from datasets import Dataset
+from transformers import PreTrainedTokenizerBase
+
+from recipes.data.chat import ChatTemplate
+from recipes.data.messages import as_number
+from recipes.data.rows import Annotation, Dropped, Encoded, Example, Record, Shape, Spans
+from recipes.intervals import Estimate, ratio
+
+IDS = pa.list_(pa.int32())
+CHAT_FIELDS = ("system", "tools", "chat_template_kwargs")
+PAIR_SHAPES: tuple[Shape, ...] = (
+    Shape(("chosen_ids", "rejected_ids"), ("prompt_ids", "margin")),
+    Shape(("messages", "chosen", "rejected"), ("margin", *CHAT_FIELDS)),
+    Shape(("chosen", "rejected"), ("prompt", "input", "history", "margin", *CHAT_FIELDS)),
+)
+Result = dict[str, Any]  # what `evaluate` measured on one record
+
+
+class TokenSequence(NamedTuple):
+    ids: list[int]
+    labels: list[int]  # -100 where a token isn't scored
+    name: str = ""  # of the answer, where a prompt can have answers of several kinds
+    is_target: bool = True  # whether the model should learn to write it
+
+
+@dataclass
+class Format:
+    """Each field after `is_train` takes the value of the setting with its name, where a recipe has that setting."""
+
+    tokenizer: PreTrainedTokenizerBase
+    vocab_size: int
+    is_train: bool = False
+    max_length: int | None = None
+    dataset_text_field: str = "text"
+    shuffle_dataset: bool = False
+
+    # The first shape that fits a row is taken.
+    shapes: ClassVar[tuple[Shape, ...]] = (
+        Shape(("input_ids",), ("labels", "attention_mask", "completion_mask", "assistant_masks")),
+        *PAIR_SHAPES[:2],
+        Shape(("messages",), CHAT_FIELDS),
+        Shape(("prompt", "completion"), ("input", "history", *CHAT_FIELDS)),
+        PAIR_SHAPES[2],
+        Shape(("text",)),
+    )
+    annotations: ClassVar[dict[str, Annotation]] = {"margin": Annotation(("margin",), as_number)}
+    needs: ClassVar[str] = "text, messages, or prompt and completion"  # for a row that fits no shape
+    columns_hint: ClassVar[str] = "question=COLUMN,answer=COLUMN or text=COLUMN"
+    schema: ClassVar[pa.Schema] = pa.schema({"input_ids": IDS, "labels": IDS})  # of a record
+    stored_name: ClassVar[str] = ""  # checkpoints of a stream hold a digest of it, so it never changes
+    token_fields: ClassVar[tuple[str, ...]] = ()  # the further fields that decide the tokens
+    filters: ClassVar[dict[str, str]] = {}  # reasons to drop a row that the user asked for, and how to undo each
+    sequences_per_record: ClassVar[int] = 1
+    has_prompts: ClassVar[bool] = True
+    needs_answers: ClassVar[bool] = True
+    uses_reference: ClassVar[bool] = False  # whether `measure` compares with a reference model
+
+    # From a row to records.
+
+    def named_columns(self, columns: dict[str, str]) -> dict[str, str]:
+        """`--columns`, with what other settings add to it."""
+        return columns if self.dataset_text_field == "text" else columns | {"text": self.dataset_text_field}
+
+    def parse(self, example: Example, notes: set[str]) -> Example:
+        """`example` as this format takes it, whatever shape its row had."""
+        if len(example.answers) == 2:
+            notes.add("the rows are pairs: their chosen side is used")
+            del example.answers[1]
+        return example
+
+    def texts(self, example: Example) -> tuple[list[str], Spans]:
+        """The texts to tokenise for `example`, and the spans to train on in the first."""
+        raise NotImplementedError
+
+    def finish(self, example: Example, tokens: list[list[int]], trained: Spans) -> Encoded | Dropped:
+        """The records, from the tokens of those texts and the spans as token positions."""
+        raise NotImplementedError
+
+    def assemble(self, records: Iterable[Record]) -> Iterable[Record]:
+        """The training examples that a run of records gives."""
+        return records
+
+    def arrange(self, examples: Dataset, seed: int | None) -> Dataset:
+        """From the examples that `--dump_tokens` shows to the trainer's rows. A stream's chunks come without a seed."""
+        if self.is_train and self.shuffle_dataset and seed is not None:
+            return examples.shuffle(seed=seed, keep_in_memory=True)
+        return examples
+
+    @property
+    def trainer_settings(self) -> dict[str, Any]:
+        """Changes to the trainer's config that make it take those rows as they are."""
+        return {}
+
+    # What a record holds.
+
+    def sequences(self, record: Record) -> list[TokenSequence]:
+        return [TokenSequence(record["input_ids"], record["labels"])]
+
+    def is_target(self, record: Record) -> bool:
+        return self.sequences(record)[0].is_target
+
+    def label(self, record: Record) -> str | None:
+        """The class that the report counts `record` under, if records have classes."""
+        return None
+
+    def advice(self, labels: Counter) -> list[str]:
+        """Notes for the report, given the number of train records in each class."""
+        return []
+
+    def scored_rows(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        """Which rows of a collated batch are targets, and so count towards perplexity."""
+        return torch.ones(len(batch["input_ids"]), dtype=torch.bool)
+
+    def prompt_and_answer(self, record: Record) -> tuple[list[int], list[int]]:
+        """A record's last answer and all that precedes it. A document is split after its first few tokens."""
+        ids, labels, *_ = self.sequences(record)[0]
+        stop = max(index for index, label in enumerate(labels) if label != -100) + 1
+        start = next((index + 1 for index in reversed(range(stop)) if labels[index] == -100), min(32, stop // 2))
+        return ids[:start], ids[start:stop]
+
+    def reference_answer(self, example: Example, record: Record) -> str:
+        """That answer as text, and whole: the record's may have lost its end."""
+        if example.is_tokenised or not example.prompt:
+            return self.tokenizer.decode(self.prompt_and_answer(record)[1], skip_special_tokens=True)
+        return example.replies()[-1]
+
+    # For `evaluate`.
+
+    def claims(self, example: Example) -> bool:
+        """Whether data that starts with `example` is best measured in this format."""
+        return True
+
+    def measure(self, record: Record, scores: list[Result], reference: list[Result] | None) -> Result:
+        """A record's result, from the model's scores of its sequences, and any reference's."""
+        return scores[0]
+
+    def metrics(self, results: list[Result], seed: int) -> dict[str, Estimate]:
+        def per_token(name: str) -> Estimate:
+            return ratio(column(results, name), column(results, "tokens"), column(results, "prompt_key"), seed)
+
+        value, low, high = per_token("log_prob")
+        return {
+            "perplexity": Estimate(math.exp(-value), math.exp(-high), math.exp(-low)),
+            "token_accuracy": per_token("correct_tokens"),
+            "entropy": per_token("entropy"),
+        }
+
+    # For subclasses.
+
+    @property
+    def cut_length(self) -> int | None:
+        return self.max_length
+
+    @property
+    def limit(self) -> int:
+        return self.cut_length or 1 << 40
+
+    @property
+    def packs(self) -> bool:
+        """Whether several examples share a row, so that the model has to keep them apart."""
+        return False
+
+    @cached_property
+    def chat(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
+
+    def prompt_text(self, example: Example) -> str:
+        return self.chat.render(example.prompt, example.template_kwargs, True) if example.is_chat else example.prompt
+
+    def with_end(self, text: str) -> str:
+        return text if text.endswith(self.tokenizer.eos_token) else text + self.tokenizer.eos_token
+
+
+def column(results: list[Result], name: str) -> list[Any]:
+    return [result[name] for result in results]

@@ -1,0 +1,54 @@
+"""Rows of text to learn whole. The documents are joined with EOS and cut into blocks of `max_length`.
+
+{"text": "a b c"}          block 1   a b c <eos>
+{"text": "d e f g h"}      block 2   d e f g        Every token is its own label.
+                           block 3   h <eos>
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from recipes.data.formats.base import Format
+from recipes.data.rows import Dropped, Encoded, Example, Record, Spans
+
+
+@dataclass
+class Documents(Format):
+    min_train_seq_length: int = 0
+    min_eval_seq_length: int = 0
+
+    stored_name = "DocumentEncoder"
+    token_fields = ("min_length",)
+    filters = {"too short": "Lower --min_train_seq_length or --min_eval_seq_length"}  # noqa: RUF012
+    has_prompts = False
+
+    @property
+    def min_length(self) -> int:
+        return self.min_train_seq_length if self.is_train else self.min_eval_seq_length
+
+    def texts(self, example: Example) -> tuple[list[str], Spans]:
+        if example.is_chat:
+            text = self.chat.render(example.prompt + example.answers[0], example.template_kwargs)
+            return [self.with_end(text.rstrip())], []
+        return [self.with_end(example.prompt + example.answers[0])], []
+
+    def finish(self, example: Example, tokens: list[list[int]], trained: Spans) -> Encoded | Dropped:
+        ids = example.prompt + example.answers[0] if example.is_tokenised else tokens[0]
+        if len(ids) < self.min_length:
+            return Dropped("too short")
+        end = [] if ids[-1] == self.tokenizer.eos_token_id else [self.tokenizer.eos_token_id]
+        return Encoded([{"input_ids": ids + end, "labels": (example.labels or ids) + end}], len(ids + end))
+
+    def assemble(self, records: Iterable[Record]) -> Iterator[Record]:
+        rest: Record = {"input_ids": [], "labels": []}
+        for record in records:
+            joined = {name: rest[name] + record[name] for name in rest}
+            whole = len(joined["input_ids"]) // self.limit * self.limit
+            for start in range(0, whole, self.limit):
+                yield {name: values[start : start + self.limit] for name, values in joined.items()}
+            rest = {name: values[whole:] for name, values in joined.items()}
+        if len(rest["input_ids"]) > 1:  # a block's first token is never predicted
+            yield rest
+
+    def claims(self, example: Example) -> bool:
+        return not example.prompt and not example.is_tokenised

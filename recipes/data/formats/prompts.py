@@ -1,0 +1,39 @@
+"""Rows to be answered. A last answer that a row already has is left off.
+
+{"question": "2 + 3?", "answer": "5"}      prompt_ids   <user> 2 + 3 ? <end> <assistant>
+"""
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from recipes.data.formats.base import CHAT_FIELDS, IDS, Format, TokenSequence
+from recipes.data.rows import Dropped, Encoded, Example, Record, Shape, Spans
+
+
+@dataclass
+class Prompts(Format):
+    shapes = (*Format.shapes, Shape(("prompt",), ("input", "history", *CHAT_FIELDS)))
+    needs = "a prompt, or messages"
+    columns_hint = "prompt=COLUMN"
+    schema = pa.schema({"prompt_ids": IDS})
+    needs_answers = False
+
+    def parse(self, example: Example, notes: set[str]) -> Example:
+        if example.is_chat:
+            chat = example.prompt + example.answers[0]
+            example.prompt = chat[:-1] if chat and chat[-1]["role"] == "assistant" else chat
+        example.answers = []
+        return example
+
+    def texts(self, example: Example) -> tuple[list[str], Spans]:
+        return [self.prompt_text(example)], []
+
+    def finish(self, example: Example, tokens: list[list[int]], trained: Spans) -> Encoded | Dropped:
+        ids = example.prompt if example.is_tokenised else tokens[0]
+        if not 0 < len(ids) < self.limit:
+            return Dropped(f"the prompt has {len(ids):,} tokens, which leaves the model nothing to do")
+        return Encoded([{"prompt_ids": ids}], len(ids))
+
+    def sequences(self, record: Record) -> list[TokenSequence]:
+        return [TokenSequence(record["prompt_ids"], [-100] * len(record["prompt_ids"]))]

@@ -1,0 +1,1 @@
+"""One `Split` for each way of holding rows."""

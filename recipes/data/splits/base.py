@@ -1,0 +1,41 @@
+"""What a run asks of its train or eval data, however the rows are held."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from recipes.data.formats.base import Format
+from recipes.data.report import RowCounts
+from recipes.data.rows import Record
+
+
+class Split:
+    source: str
+    format: Format
+    counts: RowCounts
+    digest: str  # changes when the tokens do
+    dataset: Any  # for the trainer
+    size: int | None  # of that; a stream has no end
+    prompt_keys: Any = ()  # of the prompts that are known to be in it
+
+    def records(self) -> Iterator[Record]:
+        """One pass in file order, before any shuffling or packing."""
+        raise NotImplementedError
+
+    def sample(self) -> list[Record]:
+        """Records that stand for the trainer's rows. Without any, each row is taken to be as long as it may be."""
+        return []
+
+    def prompts_and_references(self) -> Iterator[tuple[list[int], str]]:
+        """The prompt of each record that is a target, with the whole text of its answer."""
+        raise NotImplementedError
+
+    def summary(self) -> dict[str, Any]:
+        """The split's entry in data_report.json."""
+        return self.counts.summary(self.source, self.format)
+
+    def state_dict(self, rows_seen: int) -> dict[str, Any]:
+        """What a checkpoint must hold to go on after that many rows, beyond the trainer's own state."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any], rows_seen: int) -> None:
+        pass

@@ -1,0 +1,112 @@
+"""Rows tokenised once into an Arrow file in the cache.
+
+`Dataset.from_generator` could write that file, but it keeps no counts beside it, and hides the cause of an error.
+"""
+
+import inspect
+import json
+import shutil
+from array import array
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import transformers
+import xxhash
+from filelock import FileLock
+from tqdm.auto import tqdm
+
+from recipes.config.arguments import DataArguments
+from recipes.data.encode import digest, format_identity, kept_rows
+from recipes.data.formats.base import Format
+from recipes.data.report import RowCounts
+from recipes.data.rows import Record
+from recipes.data.selection import Selection
+from recipes.data.splits.base import Split
+from trainers.models.source import digest_files
+from trainers.runtime.console import is_main_process
+from trainers.runtime.errors import RunFailure
+
+_SAMPLE_SIZE = 1000
+
+
+class CachedSplit(Split):
+    def __init__(self, rows: Selection, format: Format, args: DataArguments, seed: int, workers: int | None) -> None:
+        self.selection, self.format, self.source, self._skip_bad_rows = rows, format, rows.label, args.skip_bad_rows
+        cache = Path(args.cache_dir or datasets.config.HF_DATASETS_CACHE).expanduser() / "finetune-recipes"
+        folder = cache / self._cache_key()
+        try:
+            cache.mkdir(parents=True, exist_ok=True)
+            # The first process of a machine to get here does the work. If it fails, the others fail alike.
+            with FileLock(folder.with_suffix(".lock")):
+                try:
+                    self._load(folder)
+                except (OSError, ValueError, EOFError):
+                    self._write(folder, workers)
+                    self._load(folder)
+        except OSError as error:
+            raise RunFailure(f"Can't write tokenised data to {cache}: {error}. Choose another --cache_dir.") from error
+        self.counts.check(format, args.max_dropped_fraction)
+        self.dataset = format.arrange(self._examples, seed)
+        self.size = len(self.dataset)
+
+    def records(self) -> Iterator[Record]:
+        return iter(self._examples)
+
+    def sample(self) -> list[Record]:
+        if self.size != len(self._examples):  # they were packed into full rows
+            return []
+        return list(self._examples.select(range(0, self.size, self.size // _SAMPLE_SIZE + 1)))
+
+    def prompts_and_references(self) -> Iterator[tuple[list[int], str]]:
+        for _, example, records, _ in kept_rows(self.selection.items(set()), self.format, RowCounts(), True):
+            for record in filter(self.format.is_target, records):
+                yield self.format.prompt_and_answer(record)[0], self.format.reference_answer(example, record)
+
+    def _cache_key(self) -> str:
+        kind = type(self.format)
+        code = digest_files([*sorted(Path(__file__).parents[1].rglob("*.py")), Path(inspect.getfile(kind))])
+        labels = [source.labels() for source in self.selection.sources]  # the report names them
+        how = [format_identity(self.format), kind.__qualname__, self._skip_bad_rows, code, transformers.__version__]
+        return digest([self.selection.identity(), labels, how])
+
+    def _load(self, folder: Path) -> None:
+        stored = json.loads((folder / "counts.json").read_text())
+        self.counts, self.digest = RowCounts.from_json(stored["counts"]), stored["digest"]
+        self._examples = datasets.Dataset.from_file(str(folder / "tokens.arrow"))
+        if len(self._examples) != self.counts.examples:
+            raise ValueError("the cached file is cut short")
+        self.prompt_keys = np.load(folder / "prompts.npy")
+
+    def _write(self, folder: Path, workers: int | None) -> None:
+        counts, keys, token_digest, schema = RowCounts(), array("Q"), xxhash.xxh3_128(), self.format.schema
+
+        def records() -> Iterator[Record]:
+            items = self.selection.items(counts.notes)
+            items = tqdm(items, "tokenising", unit=" rows", leave=False, delay=1, disable=not is_main_process())
+            for row in kept_rows(items, self.format, counts, self._skip_bad_rows, workers):
+                keys.append(row.example.prompt_key())
+                yield from row.records
+
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        try:
+            with pa.ipc.new_stream(str(folder / "tokens.arrow"), schema) as writer:
+                examples = iter(self.format.assemble(records()))
+                while group := list(islice(examples, 256)):  # checkpoints hold the digest, which depends on this size
+                    batch = pa.RecordBatch.from_pylist(group, schema)
+                    writer.write_batch(batch)
+                    counts.examples += len(group)
+                    for column in batch.columns:
+                        for part in (column.offsets, column.values) if pa.types.is_list(column.type) else (column,):
+                            token_digest.update(part.to_numpy(zero_copy_only=False).tobytes())
+            np.save(folder / "prompts.npy", np.unique(keys))
+            # Written last: an entry without it is made anew.
+            summary = {"counts": counts.to_json(), "digest": token_digest.hexdigest()}
+            (folder / "counts.json").write_text(json.dumps(summary))
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise

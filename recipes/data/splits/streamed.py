@@ -1,0 +1,111 @@
+"""Rows tokenised as training needs them, pass after pass, from a position that a checkpoint can record."""
+
+import copy
+import random
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from datasets import Dataset
+from torch.utils.data import IterableDataset
+
+from recipes.config.arguments import DataArguments
+from recipes.data.encode import chunks, digest, format_identity, kept_rows
+from recipes.data.formats.base import Format
+from recipes.data.report import RowCounts
+from recipes.data.rows import Item, Record
+from recipes.data.selection import Selection
+from recipes.data.splits.base import Split
+
+_ROWS_BEFORE_JUDGING = 200  # the share of dropped rows means little sooner
+
+
+@dataclass
+class Position:
+    """The start of a chunk. Reading on from it needs the rows before it parsed again, but not tokenised."""
+
+    examples: int = 0
+    pass_number: int = 0
+    chunk: int = 0
+    counts: RowCounts = field(default_factory=RowCounts)  # of the first pass, as far as that has been read
+    shared_keys: set[int] = field(default_factory=set)  # of the prompts that the eval data has too
+
+
+class StreamedSplit(Split, IterableDataset):
+    def __init__(self, rows: Selection, format: Format, args: DataArguments, eval_keys: set[int]) -> None:
+        self.source, self.format, self.dataset, self.size = f"{rows.label}, streamed", format, self, None
+        self.resumes_itself = False  # or else the trainer skips the rows that it has seen
+        self._selection, self._args, self._eval_keys = rows, args, eval_keys
+        self._positions: deque[Position] = deque(maxlen=64)  # the loader reads a little ahead of training
+        self._start = 0
+        next(self.records(), None)  # the first chunk, so that its faults show before the model loads
+        self.counts.check(format, args.max_dropped_fraction)
+        self.digest = digest([rows.identity(), format_identity(format)])
+
+    def __iter__(self) -> Iterator[Record]:
+        start, self._start = self._start, 0
+        position = self._follow(copy.deepcopy(self._position_before(start)))
+        self._positions.clear()
+        while True:
+            items = self._shuffled(self._selection.items(position.counts.notes), position.pass_number)
+            for chunk in islice(chunks(items), position.chunk, None):
+                self._positions.append(copy.deepcopy(position))
+                examples = self._examples(chunk, position if position.pass_number == 0 else Position())
+                if position.counts.read >= _ROWS_BEFORE_JUDGING:
+                    position.counts.check(self.format, self._args.max_dropped_fraction)
+                for record in self.format.arrange(Dataset.from_list(examples), None) if examples else ():
+                    position.examples += 1
+                    if position.examples > start:
+                        yield record
+                position.chunk += 1
+            position.counts.check(self.format, self._args.max_dropped_fraction)
+            position.pass_number, position.chunk = position.pass_number + 1, 0
+
+    def records(self) -> Iterator[Record]:
+        position = self._follow(Position())
+        for chunk in chunks(self._selection.items(position.counts.notes)):
+            yield from self._examples(chunk, position)
+
+    def summary(self) -> dict[str, Any]:
+        return super().summary() | {"partial": self._latest.pass_number == 0}
+
+    def state_dict(self, rows_seen: int) -> dict[str, Any]:
+        position = self._position_before(rows_seen)
+        stored = vars(position) | {"tally": position.counts.to_json(), "shared_keys": sorted(position.shared_keys)}
+        del stored["counts"]
+        return {"stream": stored}
+
+    def load_state_dict(self, state: dict[str, Any], rows_seen: int) -> None:
+        stored = state["stream"]
+        counts, keys = RowCounts.from_json(stored["tally"]), set(stored["shared_keys"])
+        self._positions.append(Position(stored["examples"], stored["pass_number"], stored["chunk"], counts, keys))
+        self._start, self.resumes_itself = rows_seen, True
+        if counts.read >= self.counts.read:  # a run resumed at its last step reads no further
+            self._follow(self._positions[-1])
+
+    def _follow(self, position: Position) -> Position:
+        """Have the report describe `position` as it moves on."""
+        self._latest, self.counts, self.prompt_keys = position, position.counts, position.shared_keys
+        return position
+
+    def _position_before(self, rows: int) -> Position:
+        return next((known for known in reversed(self._positions) if rows and known.examples <= rows), Position())
+
+    def _examples(self, chunk: list[Item], position: Position) -> list[Record]:
+        rows = list(kept_rows(chunk, self.format, position.counts, self._args.skip_bad_rows))
+        position.shared_keys |= {row.example.prompt_key() for row in rows} & self._eval_keys
+        examples = list(self.format.assemble(record for row in rows for record in row.records))
+        position.counts.examples += len(examples)
+        return examples
+
+    def _shuffled(self, items: Iterator[Item], pass_number: int) -> Iterator[Item]:
+        draw = random.Random(f"{self._selection.seed} {pass_number}")
+        buffer = list(islice(items, max(self._args.shuffle_buffer_size, 1)))
+        for item in items:
+            index = draw.randrange(len(buffer))
+            yield buffer[index]
+            buffer[index] = item
+        draw.shuffle(buffer)
+        yield from buffer

@@ -1,0 +1,158 @@
+"""A recipe's own settings bring their rules along, as methods: the hooks, and the groups that recipes share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, ClassVar, Literal
+
+from transformers import PreTrainedModel, TrainerCallback
+
+from callbacks.perplexity import PerplexityCallback
+from callbacks.samples import ExactMatchCallback, SamplesCallback
+from recipes.config.dependents import Dependents
+from recipes.config.settings import Settings
+from recipes.config.values import setting
+from recipes.job import Job, Metric, Models
+from trainers.models.source import LM_HEAD
+from trainers.models.tokenizer import refuse_unfit_reference
+from trainers.reference import reference_is_tabulated
+from trainers.runtime.errors import Refusal
+
+TOKEN_METRICS = (Metric("perplexity", "curve", higher_is_better=False), Metric("token_accuracy"))
+ENTROPY = Metric("entropy", "log", higher_is_better=False)
+
+
+class RecipeArguments:
+    """Every hook is optional, and a plain dataclass gets these defaults. An override calls `super()`."""
+
+    # Names of its own settings, with spaces between them. They add to those of its bases.
+    positive: ClassVar[str] = ""  # must be above 0
+    may_change: ClassVar[str] = ""  # leave the weights alone, so a run resumes with another value
+    need_eval_data: ClassVar[str] = ""
+
+    @classmethod
+    def implied(cls, given: Mapping[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
+        """The defaults that follow from what the user gave, starting from those of all recipes."""
+        return shared
+
+    def check(self, settings: Settings) -> None:
+        """Raise `Refusal` for settings that don't go together."""
+
+    def frozen_models(self) -> dict[str, str | None]:
+        """The name of each further model by its role. None stands for the model itself before training."""
+        return {}
+
+    def check_models(self, models: Models) -> None:
+        """Raise `Refusal` for models that don't go together."""
+
+    def models_in_memory(self, settings: Settings, models: Models) -> int:
+        return 1
+
+    def inexact_resume(self, settings: Settings) -> str | None:
+        """Why a resumed run won't equal an uninterrupted one, if the recipe knows a reason."""
+        return None
+
+    def extra_metrics(self) -> tuple[Metric, ...]:
+        """Those that the settings add to the recipe's."""
+        return ()
+
+    def callbacks(self, job: Job) -> list[TrainerCallback]:
+        return [PerplexityCallback(job.data.main.format.scored_rows)] if job.models.head is LM_HEAD else []
+
+
+def hooks_of(settings: Settings) -> RecipeArguments:
+    return settings.own if isinstance(settings.own, RecipeArguments) else RecipeArguments()
+
+
+@dataclass
+class SampleArguments(RecipeArguments):
+    generate_during_eval: bool = setting(False, "Answer a few eval prompts at each evaluation.")
+    max_new_tokens: int | None = setting(None, "The longest answer: by default 64 for samples, 256 for exact match.")
+
+    positive = "max_new_tokens"
+    may_change = "generate_during_eval max_new_tokens"
+    need_eval_data = "generate_during_eval"
+
+    def check(self, settings: Settings) -> None:
+        super().check(settings)
+        if self.max_new_tokens and not (self.generate_during_eval or self.extra_metrics()):
+            raise Refusal("--max_new_tokens has no effect without --generate_during_eval or --metrics exact_match.")
+
+    def callbacks(self, job: Job) -> list[TrainerCallback]:
+        callbacks = super().callbacks(job)
+        if self.generate_during_eval and (split := job.data.eval):
+            records = islice(filter(split.format.is_target, split.records()), 3)
+            prompts = [split.format.prompt_and_answer(record)[0] for record in records]
+            callbacks.append(SamplesCallback(prompts, self.max_new_tokens or 64))
+        return callbacks
+
+
+@dataclass
+class AnswerArguments(SampleArguments):
+    metrics: list[Literal["exact_match"]] | None = setting(None, "exact_match: answer and check every eval prompt.")
+
+    may_change = need_eval_data = "metrics"
+
+    def extra_metrics(self) -> tuple[Metric, ...]:
+        return tuple(Metric(name, "curve") for name in self.metrics or ())
+
+    def callbacks(self, job: Job) -> list[TrainerCallback]:
+        callbacks = super().callbacks(job)
+        if self.metrics and job.data.eval:
+            if not (rows := list(job.data.eval.prompts_and_references())):
+                raise Refusal("--metrics exact_match needs eval rows with a right answer. Add some, or leave it out.")
+            prompts, references = map(list, zip(*rows, strict=True))
+            callbacks.append(ExactMatchCallback(prompts, references, self.max_new_tokens or 256))
+        return callbacks
+
+
+@dataclass
+class PromptArguments(RecipeArguments):
+    max_prompt_length: int | None = setting(None, "Cut prompts to this. By default, only as needed.")
+
+    positive = "max_prompt_length"
+
+
+@dataclass
+class ReferenceArguments(RecipeArguments):
+    """For a trainer with `ReferenceMixin`."""
+
+    ref_model_name_or_path: str | None = setting(None, "The reference. By default, the model before training.")
+
+    may_change = "ref_model_name_or_path"  # its weights are compared instead
+
+    def check(self, settings: Settings) -> None:
+        super().check(settings)
+        args = settings.training
+        if args.precompute_ref_batch_size:
+            raise Refusal("--precompute_ref_batch_size has no effect: training's own batches are scored. Leave it out.")
+        if args.sync_ref_model and (settings.model.use_peft or args.precompute_ref_log_probs):
+            raise Refusal("--sync_ref_model moves the reference. Leave --use_peft and --precompute_ref_log_probs out.")
+
+    def frozen_models(self) -> dict[str, str | None]:
+        return super().frozen_models() | {"reference": self.ref_model_name_or_path}
+
+    def check_models(self, models: Models) -> None:
+        super().check_models(models)
+        if reference := models.frozen["reference"]:
+            refuse_unfit_reference(reference, models.tokenizer)
+
+    def inexact_resume(self, settings: Settings) -> str | None:
+        return "--sync_ref_model restarts from the first reference" if settings.training.sync_ref_model else None
+
+    def models_in_memory(self, settings: Settings, models: Models) -> int:
+        if reference_is_tabulated(settings.training, settings.streams):
+            return 1
+        # An adapter is switched off to give the reference. PEFT can't switch new tokens off in TRL's head.
+        can_switch_off = settings.model.use_peft and not models.new_token_ids and not models.frozen["reference"]
+        return 1 if can_switch_off else 2
+
+    def load_reference(self, job: Job) -> PreTrainedModel | None:
+        """TRL's `ref_model`: None where the model can serve as its own."""
+        source = job.models.frozen["reference"]
+        if source or self.models_in_memory(job.settings, job.models) == 2:
+            return job.load_frozen(source or job.models.source)
+        return None
+
+
+SYNC_DEPENDENTS = Dependents("sync_ref_model", "ref_model_mixup_alpha ref_model_sync_steps")

@@ -1,0 +1,116 @@
+"""A planned job: all that a recipe needs to build its trainer."""
+
+import copy
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from peft import PeftConfig, PeftModel
+from peft.tuners.lora import LoraLayer
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, set_seed
+
+from recipes.config.settings import Settings
+from recipes.data.load import Data
+from trainers.models.adapters import lora_config
+from trainers.models.loading import expose_head_bias, load_model
+from trainers.models.source import Head, ModelSource
+from trainers.runtime.errors import Refusal
+
+
+class Metric(NamedTuple):
+    """What an evaluation reports, less its `eval_`."""
+
+    name: str
+    shown: Literal["never", "log", "table", "curve"] = "table"  # each place includes those before it
+    higher_is_better: bool = True
+    alias: str | None = None  # a second name in the results
+
+
+@dataclass(frozen=True)
+class Models:
+    """What is known of a job's models before any weights load."""
+
+    source: ModelSource
+    head: Head
+    tokenizer: PreTrainedTokenizerBase
+    new_token_ids: list[int]
+    frozen: Mapping[str, ModelSource | None]  # by role; None stands for the model itself before training
+    grown_adapter: PeftConfig | None = None  # a config with more rank, layers or tokens for the adapter in `source`
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Settings
+    models: Models
+    data: Data
+    metrics: tuple[Metric, ...]
+    steps: int
+    is_compact: bool
+    activation_checkpointing: bool  # not a recorded setting: it follows the machine, and changes no result
+    peak_bytes: float
+
+    @property
+    def examples_per_step(self) -> int:
+        args = self.settings.training
+        return args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+
+    def trainer_arguments(self) -> dict[str, Any]:
+        """What `Trainer` takes, and `peft_config` where an adapter is to be added. This is where the weights load."""
+        models = self.models
+        arguments = {
+            "model": (model := self._load(models.source, models.grown_adapter)),
+            "args": self._training_arguments(),
+            "processing_class": models.tokenizer,
+            "train_dataset": self.data.main.dataset,  # TRL wants train rows even to evaluate
+            "eval_dataset": self.data.eval.dataset if self.data.eval else None,
+        }
+        if peft_config := lora_config(self.settings.model, model, models.new_token_ids):
+            arguments["peft_config"] = peft_config
+        return arguments
+
+    def load_frozen(self, source: ModelSource) -> PreTrainedModel:
+        model = self._load(source).requires_grad_(False).eval()
+        expose_head_bias(model)
+        if not isinstance(model, PeftModel):
+            return model
+        if model.active_peft_config.is_prompt_learning or isinstance(model.get_output_embeddings(), LoraLayer):
+            raise Refusal(f"The adapter {source.name} can't be a reference as it is. Merge it first: `recipes merge`.")
+        # TRL takes no PeftModel here. The layers inside keep their adapters, and merging would round them.
+        return model.get_base_model()
+
+    def _training_arguments(self) -> TrainingArguments:
+        """A copy, since trainers change theirs."""
+        args = copy.copy(self.settings.training)
+        # The trainer neither pushes nor sees a token: it would upload the whole folder, and pickle the token into it.
+        args.push_to_hub, args.hub_token, args.model_init_kwargs = False, None, None
+        args.activation_checkpointing = args.gradient_checkpointing = self.activation_checkpointing
+        args.compact = self.settings.run.compact if self.is_compact else "off"
+        args.accelerator_config = copy.copy(args.accelerator_config)
+        args.accelerator_config.dispatch_batches = False  # each process reads a stream itself, to resume exactly
+        vars(args).update(self.data.main.format.trainer_settings)
+        return args
+
+    def _load(self, source: ModelSource, grown_adapter: PeftConfig | None = None) -> PreTrainedModel:
+        settings = self.settings
+        set_seed(settings.training.seed)  # for a score head, new embeddings or fresh weights
+        return load_model(
+            source,
+            settings.model,
+            self.models.tokenizer,
+            head=self.models.head,
+            device=settings.training.device,
+            fresh_weights=settings.loading.from_scratch,
+            grown_adapter=grown_adapter,
+            **settings.loading.model_init_kwargs or {},
+        )
+
+
+def count_steps(args: TrainingArguments, examples: int) -> int:
+    """The optimizer steps that `Trainer` takes."""
+    batches = examples / (args.per_device_train_batch_size * args.world_size)
+    if not (batches := math.floor(batches) if args.dataloader_drop_last else math.ceil(batches)):
+        raise Refusal(f"--dataloader_drop_last leaves no batch of the {examples} examples. Leave it out.")
+    if args.max_steps > 0:
+        return args.max_steps
+    return math.ceil(args.num_train_epochs * math.ceil(batches / args.gradient_accumulation_steps))

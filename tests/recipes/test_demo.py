@@ -1,0 +1,22 @@
+import re
+
+from recipes import demo
+
+from support import tiny
+
+
+def test_the_samples_answers_are_right_and_its_test_questions_are_new():
+    train, test = (tiny.read_rows(demo.SETTINGS["dataset_name"] / f"{split}.jsonl") for split in ("train", "test"))
+    assert not {row["question"] for row in train} & {row["question"] for row in test}
+    for row in train + test:
+        first, second = map(int, re.findall(r"\d+", row["question"]))
+        assert int(re.findall(r"\d+", row["answer"])[-1]) in (first + second, abs(first - second), first * second)
+
+
+def test_the_demos_settings_learn_show_samples_and_run_twice(cli, models, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        printed = cli("demo", model_name_or_path=models(), max_new_tokens=2, use_cpu=True, bf16=False)
+        assert "96 read, 96 kept" in printed and "Sample at step 16" in printed
+        before, after = tiny.logged("outputs/demo", "eval_perplexity")
+        assert after < before

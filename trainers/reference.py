@@ -1,0 +1,173 @@
+"""For trainers that compare with a frozen reference: compute its log-probabilities once, and keep them in a table."""
+
+import shutil
+from collections import ChainMap
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from accelerate.utils import gather_object
+from datasets import Dataset
+from peft import PeftModel
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from tqdm.auto import tqdm
+
+from trainers.mixins import Batch, TokenBatchMixin
+from trainers.runtime.errors import RunFailure
+from trainers.runtime.processes import is_sharded, on_any_process, random_state_kept
+
+_FORMAT_VERSION = 1
+_SAVE_EVERY = 200  # batches
+
+
+def reference_is_tabulated(args: Any, streaming: bool) -> bool:
+    """Whether the reference's values can all be computed before training, so that it need not be kept."""
+    return not (streaming or args.sync_ref_model or is_sharded(args))
+
+
+def row_bytes(batch: Batch, prefix: str = "") -> list[bytes]:
+    """Each row's tokens and which of them are scored, without padding."""
+    marked = (2 * batch[f"{prefix}input_ids"] + batch[f"{prefix}completion_mask"]).cpu().numpy()
+    lengths = batch[f"{prefix}attention_mask"].sum(1).tolist()
+    return [row[:length].tobytes() for row, length in zip(marked, lengths, strict=True)]
+
+
+class ReferenceTable:
+    """The reference's log-probabilities by a hash of the example's tokens, kept in a file."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            stored = load_file(path)
+            self.values = dict(zip(stored["keys"].tolist(), stored["values"].tolist(), strict=True))
+        except (OSError, SafetensorError):  # a cache: what is missing is computed again
+            self.values = {}
+
+    def save(self) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        tensors = {"keys": torch.tensor(list(self.values)), "values": torch.tensor(list(self.values.values()))}
+        save_file(tensors, partial := self.path.with_suffix(".partial"), {"format_version": str(_FORMAT_VERSION)})
+        partial.replace(self.path)
+
+
+class ReferenceMixin(TokenBatchMixin):
+    reference_columns: tuple[str, ...]  # where TRL's loss reads what its `compute_ref_log_probs` returns
+
+    def reference_rows(self, batch: Batch) -> list[list[bytes]]:
+        """For each of those columns, the `row_bytes` that it scores."""
+        raise NotImplementedError
+
+    def reference_setting(self) -> Any:
+        """Any setting that changes the reference's values."""
+
+    def __init__(self, *, args: Any, **kwargs: Any) -> None:
+        # With this set, TRL loads no second model.
+        args.precompute_ref_log_probs = reference_is_tabulated(args, not isinstance(kwargs["train_dataset"], Dataset))
+        # The order of the rows must be the same for the table and for training, whoever reseeds in between.
+        args.data_seed = args.seed if args.data_seed is None else args.data_seed
+        self._tables: dict[str, ReferenceTable] = {}  # training's is apart, so evaluating can't change a result
+        super().__init__(args=args, **kwargs)
+        self.precompute_ref_logps = True  # TRL's loss then reads the values that `compute_loss` puts in the batch
+        self._has_reference = True
+        if args.precompute_ref_log_probs:
+            weights = self._precompute_model_hash  # TRL's digest of the reference
+            key = (_FORMAT_VERSION, weights, args.mixed_precision, self.reference_setting(), bool(self.compact))
+            name = f"{xxhash.xxh3_64_hexdigest(repr(key).encode())}.safetensors"
+            for split in ("train", "eval"):
+                self._tables[split] = ReferenceTable(Path(args.output_dir, "reference_log_probs", f"{split}-{name}"))
+
+    def finish_setup(self) -> None:
+        # TRL's frozen copy of an adapter that is trained further misses the rows of its trained tokens.
+        parameters = dict(self.model.named_parameters())
+        for name, parameter in parameters.items():
+            if name.endswith(".ref"):
+                parameter.data.copy_(parameters[name.removesuffix("ref") + "default"])
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        if self.args.should_save and "ref" in getattr(self.model, "peft_config", ()):
+            shutil.rmtree(Path(output_dir or self.args.output_dir, "ref"))  # building the trainer makes it again
+
+    def _precompute_ref_logps(self, dataset: Dataset, *args: Any) -> Dataset:
+        return dataset  # TRL's private pass takes every row on the stock path; `tabulate_reference` replaces it
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self.tabulate_reference()
+        return super().train(*args, **kwargs)
+
+    def tabulate_reference(self) -> None:
+        """Score the examples that the run will see while the model still is its own reference, then let that go."""
+        if not self._tables or not self._has_reference:
+            return
+        with random_state_kept():
+            loader = self.get_train_dataloader()
+            epochs, *_, max_steps = self.set_initial_training_values(self.args, loader)
+            # The very batches of the first epoch, so that the first loss is exact and every attempt rounds alike.
+            count = len(loader)
+            if self.args.train_sampling_strategy in ("random", "sequential"):
+                count = min(count, max_steps * self.args.gradient_accumulation_steps)
+            for epoch in range(epochs if self.args.dataloader_drop_last else 1):
+                loader.set_epoch(epoch)
+                self._fill(self._tables["train"], islice(loader, count), count)
+            if self.eval_dataset is not None:
+                loader = self.get_eval_dataloader()
+                self._fill(self._tables["eval"], loader, len(loader))
+        if isinstance(self.model, PeftModel) and "ref" in self.model.peft_config:
+            self.model.delete_adapter("ref")  # TRL's frozen copy of an adapter that is trained further
+        self.ref_model, self._has_reference = None, False
+        self.accelerator.free_memory()
+
+    def _fill(self, table: ReferenceTable, batches: Iterable[Batch], count: int) -> None:
+        self.model.eval()
+        unsaved = 0
+        hidden = self.args.disable_tqdm or not self.is_world_process_zero()
+        for batch in tqdm(batches, "reference", count, leave=False, disable=hidden, delay=1):
+            keys = self._keys(batch)
+            if not on_any_process(any(key not in table.values for key in keys)):
+                continue
+            values = self._reference_log_probs(batch).T.tolist()
+            for key, value in gather_object(list(zip(keys, values, strict=True))):
+                table.values.setdefault(key, value)
+            unsaved += 1
+            if unsaved % _SAVE_EVERY == 0 and self.args.should_save:
+                table.save()
+        if unsaved and self.args.should_save:
+            table.save()
+
+    def _keys(self, batch: Batch) -> list[int]:
+        examples = zip(*self.reference_rows(batch), strict=True)
+        return [xxhash.xxh3_64_intdigest(b"|".join(rows)) >> 1 for rows in examples]  # 63 bits fit an int64
+
+    def _looked_up(self, batch: Batch) -> torch.Tensor | None:
+        """Columns x examples, if the tables have all of the batch."""
+        if not self._tables:
+            return None
+        known: Any = self._tables["train"].values
+        if not self.model.training:
+            known = ChainMap(self._tables["eval"].values, known)
+        values = [known.get(key) for key in self._keys(batch)]
+        return None if None in values else torch.tensor(values, device=batch["input_ids"].device).T
+
+    def _reference_log_probs(self, batch: Batch) -> torch.Tensor:
+        model = self.model if self.ref_model is None else self.ref_model
+        # Copies, because `PerplexityCallback` knows a batch by its tensors and must not count this pass.
+        batch = {name: value.clone() for name, value in self._prepare_inputs(batch).items()}
+        with self.compacted(log_probs_only=True):
+            return torch.stack(self.compute_ref_log_probs(model, batch)[: len(self.reference_columns)])
+
+    def compute_loss(
+        self, model: torch.nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        values = self._looked_up(inputs)
+        if values is None and not self._has_reference:
+            raise RunFailure(
+                "The reference is gone once training starts. Give all eval data when building the trainer."
+            )
+        if values is None:
+            values = self._reference_log_probs(inputs)
+        inputs = {**inputs, **dict(zip(self.reference_columns, values, strict=True))}
+        return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
