@@ -1,7 +1,7 @@
 """95% intervals over prompts. Rows that share a prompt are not independent, so they are drawn together."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,14 +16,20 @@ class Estimate(NamedTuple):
     high: float
 
 
-def ratio(tops: Sequence[float], bottoms: Sequence[float], prompts: Sequence[int], seed: int) -> Estimate:
-    """sum(tops) / sum(bottoms), with a percentile bootstrap over the distinct prompts."""
+def bootstrap(
+    statistic: Callable[..., float], columns: Sequence[Sequence[float]], prompts: Sequence[int], seed: int
+) -> Estimate:
+    """`statistic` of the columns' sums, with a percentile interval. A draw for which it is undefined is left out."""
     _, group = np.unique(np.array(prompts, dtype=np.uint64), return_inverse=True)
-    top, bottom = np.bincount(group, tops), np.bincount(group, bottoms)
-    draw = np.random.default_rng(seed)
-    samples = (draw.integers(len(top), size=len(top)) for _ in range(_DRAWS))
-    low, high = np.percentile([top[sample].sum() / bottom[sample].sum() for sample in samples], [2.5, 97.5])
-    return Estimate(float(top.sum() / bottom.sum()), float(low), float(high))
+    sums, draw = np.array([np.bincount(group, column) for column in columns]), np.random.default_rng(seed)
+    samples = (draw.integers(sums.shape[1], size=sums.shape[1]) for _ in range(_DRAWS))
+    with np.errstate(invalid="ignore"):
+        low, high = np.nanpercentile([statistic(*sums[:, sample].sum(1)) for sample in samples], [2.5, 97.5])
+    return Estimate(float(statistic(*sums.sum(1))), float(low), float(high))
+
+
+def ratio(tops: Sequence[float], bottoms: Sequence[float], prompts: Sequence[int], seed: int) -> Estimate:
+    return bootstrap(np.divide, [tops, bottoms], prompts, seed)
 
 
 def share(hits: Sequence[float], prompts: Sequence[int], seed: int) -> Estimate:
