@@ -41,8 +41,8 @@ class PerplexityCallback(MetricCallback):
         def watch(model: torch.nn.Module, _: tuple, inputs: dict[str, Any], output: Any) -> None:
             # A reference passes over the same batch again, or asks the head for log-probabilities alone.
             is_reference = inputs.get("input_ids") is self._batch_ids or getattr(output, "is_top1", True) is None
-            if not model.training and inputs.get("labels") is not None and not is_reference:
-                batch = getattr(self._trainer, "eval_batch", None) or inputs
+            batch = getattr(self._trainer, "eval_batch", inputs)
+            if batch and not model.training and inputs.get("labels") is not None and not is_reference:
                 labels = self._scored_labels(args, inputs["labels"], batch)
                 self._batch_ids, self._batch_sums = inputs.get("input_ids"), _token_sums(labels, output)
 

@@ -24,7 +24,7 @@ class RunMixin(Trainer):
 
     loss_sum: Any = 0.0  # of all steps so far, on this process
     evaluated_step: int | None = None
-    eval_batch: Batch | None = None  # for callbacks, which Trainer doesn't show it to
+    eval_batch: Batch | None = None  # while it is evaluated; Trainer doesn't show it to callbacks
     writes_model_card = True
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
@@ -41,7 +41,10 @@ class RunMixin(Trainer):
 
     def prediction_step(self, model: torch.nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
         self.eval_batch = inputs
-        return super().prediction_step(model, inputs, *args, **kwargs)
+        try:
+            return super().prediction_step(model, inputs, *args, **kwargs)
+        finally:
+            self.eval_batch = None
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         # A DataLoader draws a seed, so evaluating would otherwise change the dropout masks that follow.
