@@ -15,6 +15,7 @@ import resource
 import statistics
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -78,13 +79,18 @@ def stock_trainer(args, folder, tuned):
     rows = [json.loads(line) for line in (folder / "rows.jsonl").open()]
     if args.recipe == "sft":
         rows = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in rows]
+    elif args.recipe == "kto":  # split in our order, so that the same seed shuffles both alike
+        sides = {"chosen": True, "rejected": False}
+        rows = [
+            {"prompt": row["prompt"], "completion": row[side], "label": sides[side]} for row in rows for side in sides
+        ]
     elif args.recipe == "clm":
         rows = [{"input_ids": json.loads(line)["input_ids"]} for line in (folder / "tokens.jsonl").open()]
     if tuned:
         settings |= {"activation_checkpointing": False, "pad_to_multiple_of": None}
         settings |= {"model_init_kwargs": {"dtype": "float32" if args.full else "bfloat16"}}
         settings |= {"padding_free": True} if args.recipe == "sft" else {}
-    name = {"dpo": "DPO", "reward": "Reward"}.get(args.recipe, "SFT")
+    name = {"dpo": "DPO", "kto": "KTO", "reward": "Reward"}.get(args.recipe, "SFT")
     task = "SEQ_CLS" if args.recipe == "reward" else "CAUSAL_LM"
     lora = None if args.full else LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type=task)
     config = getattr(trl, f"{name}Config")(**settings)
@@ -138,9 +144,8 @@ def write_rows(args, folder):
     else:
         sides = {"prompt": ("user", 30, 300), "chosen": ("assistant", 30, 200), "rejected": ("assistant", 30, 200)}
         rows = [{k: [{"role": role, "content": text(*n)}] for k, (role, *n) in sides.items()} for _ in range(count)]
-    (folder / "rows.jsonl").write_text(
-        "".join(json.dumps(row) + "\n" for row in rows[: None if args.recipe == "clm" else count])
-    )
+    needed = {"clm": None, "kto": count // 2}.get(args.recipe, count)  # a pair is two of KTO's examples
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows[:needed]))
     recipe = importlib.import_module(f"recipes.{args.recipe}").RECIPE
     with contextlib.redirect_stdout(io.StringIO()):
         run(recipe, our_settings(args, folder), dry_run=True, dump_tokens=str(folder / "tokens.jsonl"))
@@ -154,22 +159,34 @@ def useful_flops(args, records):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config := AutoConfig.from_pretrained(args.model))
     body = sum(p.numel() for name, p in model.base_model.named_parameters() if "embed" not in name)
-    products = attention = distinct = padded = 0
+    if args.recipe == "kto":
+        records = list(Dataset.from_list(records).shuffle(seed=42))
+    totals = Counter()
+
+    def forward_flops(rows, scored):
+        ids = pad([torch.tensor(row) for row in rows], -1)
+        positions = find_layout(ids, ids >= 0).position_ids
+        totals.update(distinct=positions.numel(), padded=ids.numel())
+        products = 2 * (body * positions.numel() + config.vocab_size * config.hidden_size * scored)
+        return products, 4 * config.num_hidden_layers * config.hidden_size * int((positions + 1).sum())
+
+    reference_passes = 1 if args.recipe in ("dpo", "kto") else 0
     for start in range(0, len(records), args.batch_size):
         batch = records[start : start + args.batch_size]
         if "labels" in batch[0]:
             rows = [record["input_ids"] for record in batch]
             scored = sum(label != -100 for record in batch for label in record["labels"][1:])
         else:
-            rows = [record["prompt_ids"] + record[side] for record in batch for side in ("chosen_ids", "rejected_ids")]
-            scored = (args.recipe == "dpo") * sum(len(r["chosen_ids"]) + len(r["rejected_ids"]) for r in batch)
-        ids = pad([torch.tensor(row) for row in rows], -1)
-        positions = find_layout(ids, ids >= 0).position_ids
-        distinct, padded = distinct + positions.numel(), padded + ids.numel()
-        products += 2 * (body * positions.numel() + config.vocab_size * config.hidden_size * scored)
-        attention += 4 * config.num_hidden_layers * config.hidden_size * int((positions + 1).sum())
-    training = products * (3 if args.full else 2) + attention * 3
-    return args.epochs * training + (args.recipe == "dpo") * (products + attention), distinct / padded
+            sides = ["completion_ids"] if args.recipe == "kto" else ["chosen_ids", "rejected_ids"]
+            rows = [record["prompt_ids"] + record[side] for record in batch for side in sides]
+            scored = 0 if args.recipe == "reward" else sum(len(record[side]) for record in batch for side in sides)
+        products, attention = forward_flops(rows, scored)
+        totals["flops"] += args.epochs * (products * (3 if args.full else 2) + attention * 3)
+        totals["flops"] += reference_passes * (products + attention)
+        if args.recipe == "kto":  # each prompt with its neighbour's completion, without gradients
+            rows = [record["prompt_ids"] + batch[index - 1]["completion_ids"] for index, record in enumerate(batch)]
+            totals["flops"] += (args.epochs + reference_passes) * sum(forward_flops(rows, scored))
+    return totals["flops"], totals["distinct"] / totals["padded"]
 
 
 def matrix_rate():
@@ -195,7 +212,7 @@ def save_random_1b(tokenizer_name, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("recipe", choices=("sft", "dpo", "reward", "clm"))
+    parser.add_argument("recipe", choices=("sft", "dpo", "kto", "reward", "clm"))
     parser.add_argument("--data", help="JSON Lines of chat pairs, or of text for clm; by default seeded synthetic rows")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument(

@@ -3,6 +3,7 @@
 RECIPES = {
     "sft": "train on answers (supervised fine-tuning)",
     "dpo": "train on preference pairs (direct preference optimization)",
+    "kto": "train on answers with a thumbs up or down (Kahneman-Tversky optimization)",
     "reward": "train a reward model on preference pairs",
     "clm": "train on documents (continued pretraining)",
 }

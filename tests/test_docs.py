@@ -65,7 +65,8 @@ def test_example_configs_parse(path):
 
 @pytest.mark.parametrize("line", [line for block in blocks("json", PAGES["data.md"]) for line in block.splitlines()])
 def test_each_documented_shape_trains(line, tokens):
-    assert len(tokens([json.loads(line)], "dpo" if "rejected" in line else "sft", max_length=512)) == 1
+    recipe = "dpo" if "rejected" in line else "kto" if '"label"' in line else "sft"
+    assert len(tokens([json.loads(line)], recipe, max_length=512)) == 1
 
 
 def test_every_older_spelling_is_documented():

@@ -8,7 +8,7 @@ import transformers
 import trl
 from transformers import HfArgumentParser, TrainerCallback
 
-from recipes import clm, dpo, reward, sft
+from recipes import clm, dpo, kto, reward, sft
 from recipes.config.checks import NEVER_USED
 from recipes.config.dependents import POSITIVE, SHARED
 from recipes.config.settings import MOMENTARY
@@ -85,7 +85,7 @@ def test_a_recipes_arguments_bring_checks_callbacks_and_frozen_models(settings, 
 
 
 def test_the_tables_name_real_settings():
-    recipes = [module.RECIPE for module in (sft, dpo, reward, clm)]
+    recipes = [module.RECIPE for module in (sft, dpo, kto, reward, clm)]
     classes = [cls for recipe in recipes for cls in recipe.dataclasses]
     groups = [*SHARED, *(group for recipe in recipes for group in recipe.dependents)]
     names = {*MAY_CHANGE, *NEVER_USED, *POSITIVE, *MOMENTARY}
@@ -94,7 +94,7 @@ def test_the_tables_name_real_settings():
     assert names - fields_of(classes).keys() == set()
 
 
-@pytest.mark.parametrize("module", [sft, dpo])
+@pytest.mark.parametrize("module", [sft, dpo, kto])
 def test_the_losses_are_those_that_trl_offers(module):
     described = fields_of([module.RECIPE.config])["loss_type"].metadata["help"]
     assert set(re.findall(r"'(\w+)'", described)) == set(module.RECIPE.losses)

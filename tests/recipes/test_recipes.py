@@ -15,7 +15,7 @@ from support.stock import STOCK, load, reward_margins, stock_losses, stock_train
 
 
 @pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize("recipe", tiny.RECIPES)
+@pytest.mark.parametrize("recipe", STOCK)
 def test_losses_equal_the_stock_trainers_and_the_saved_model_gives_the_reported_metric(
     recipe, lora, train, settings, tokens, data, tmp_path
 ):
@@ -88,6 +88,8 @@ def test_ignore_bias_buffers_keeps_boolean_buffers_out_of_ddp(ignored, settings,
 @pytest.mark.parametrize("recipe", tiny.RECIPES)
 def test_one_batch_equals_accumulated_ones_also_in_an_uneven_last_step(recipe, train, tmp_path):
     options = {"max_steps": None, "num_train_epochs": 1, "optim": "sgd", "learning_rate": 0.1, "do_eval": False}
+    if recipe == "kto":  # its KL term is estimated batch by batch
+        options["loss_type"] = "apo_zero_unpaired"
     train(recipe, per_device_train_batch_size=8, output_dir=tmp_path / "whole", **options)
     train(recipe, per_device_train_batch_size=4, gradient_accumulation_steps=2, **options)
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run", 2e-6)

@@ -100,6 +100,15 @@ def rows(recipe, count, seed=0):
         return [{"text": sentence(draw, 20, 70)} for _ in range(count)]
     if recipe == "sft":
         return [{"question": sentence(draw, 4), "answer": sentence(draw, 1, 14)} for _ in range(count)]
+    if recipe == "kto":
+        return [
+            {
+                "prompt": row["prompt"],
+                "completion": row["chosen" if number % 2 else "rejected"],
+                "label": number % 2 == 1,
+            }
+            for number, row in enumerate(rows("dpo", count, seed))
+        ]
     return [
         {
             "prompt": [turn("user", sentence(draw, 4))],
@@ -169,7 +178,8 @@ def log_prob(model, ids, labels):
 def labelled(record, side="chosen_ids"):
     if "labels" in record:
         return record["input_ids"], record["labels"]
-    return record["prompt_ids"] + record[side], [-100] * len(record["prompt_ids"]) + record[side]
+    answer = record.get("completion_ids") or record[side]
+    return record["prompt_ids"] + answer, [-100] * len(record["prompt_ids"]) + answer
 
 
 def perplexity(model, records):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from recipes import clm, dpo, reward, sft
+from recipes import clm, dpo, kto, reward, sft
 from trainers.compact import attention
 from trainers.compact.layout import find_layout
 
@@ -18,7 +18,7 @@ ON_GPU = {"use_cpu": None, "bf16": None}
 
 @pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
-@pytest.mark.parametrize("module", [sft, dpo, reward, clm])
+@pytest.mark.parametrize("module", [sft, dpo, kto, reward, clm])
 def test_a_step_equals_the_stock_paths(module, kind, bf16, settings, models, tmp_path):
     compare(
         module, settings, tmp_path, 0.1 if bf16 else 1e-4, model_name_or_path=models(kind), use_cpu=False, bf16=bf16
