@@ -69,6 +69,8 @@ class PerplexityCallback(MetricCallback):
         sums = self._own_pass(args, kwargs["model"], kwargs["eval_dataloader"]) if self._missed_a_batch else self._sums
         loss, correct, tokens = summed(sums.float() if args.device.type == "mps" else sums)
         self._reset()
+        if not tokens:
+            return {}
         return {"perplexity": float((loss / tokens).exp()), "token_accuracy": float(correct / tokens)}
 
     def _reset(self) -> None:

@@ -36,7 +36,7 @@ class Command:
     work: Callable[..., None]
     also_shown: str = ""  # in --help, beside the fields of the first dataclass
     positional: tuple[str, ...] = ("model_name_or_path",)
-    takes_abbreviations: bool = False
+    is_brief: bool = False  # it has few flags: they may be abbreviated, and a call without any is an error
 
     def parse(self, argv: Sequence[str]) -> list[Any]:
         shown = dict.fromkeys([*fields_of(self.classes[:1]), *self.also_shown.split()])
@@ -44,9 +44,9 @@ class Command:
         text = short_help(
             f"{self.usage} [--name value ...]", self.summary, self.example, self.classes, {"Settings": shown}, rest
         )
-        if self.takes_abbreviations:
+        if self.is_brief:
             argv = [self._written_out(word) for word in argv]
-        if not argv and "model_name_or_path" in self.positional:
+        elif not argv and "model_name_or_path" in self.positional:
             argv = ["--help"]
         flags = parse_flags(self.classes, argv, text, self.positional)
         given = effective(self.classes, given_settings(self.classes, flags, self.usage.split()[0]), {})

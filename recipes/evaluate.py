@@ -63,10 +63,10 @@ def _evaluate(options: EvaluateArguments, use: UseArguments, data: DataArguments
 
 
 def _formats(models: list[SavedModel]) -> list[type[Format]]:
-    """To try on the rows in turn: the usual ones, and any other that one of the models was trained in."""
+    """To try on the rows in turn: any format that one of the models was trained in and that isn't usual, then those."""
     names = [model.record.recipe for model in models if model.record.recipe in RECIPES]
     own = [importlib.import_module(f"recipes.{name}").RECIPE.format for name in names]
-    return [Pairs, *(kind for kind in own if not issubclass(kind, Pairs | Documents | Answers)), Documents, Answers]
+    return [*(kind for kind in own if not issubclass(kind, Pairs | Documents | Answers)), Pairs, Documents, Answers]
 
 
 def _planned(

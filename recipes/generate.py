@@ -105,8 +105,10 @@ def _read(model: SavedModel, format: Format, options: GenerateArguments) -> list
         if not format.needs_answers and isinstance(fields, dict) and fields.keys() == {"text"}:
             fields[prompt_column] = fields.pop("text")
     kept = list(kept_rows(recogniser.items(rows, set()), format, counts, skip_bad_rows=True))
-    if counts.first_bad_row or not rows:
-        raise Refusal(counts.first_bad_row or f"{options.dataset_name} has no rows.")
+    if counts.first_bad_row:
+        raise Refusal(counts.first_bad_row)
+    if not rows:
+        notice(f"{options.dataset_name} has no rows")
     for reason, entry in counts.dropped.items():
         remedy = "Raise --max_length" if reason == "too long" else "Correct or remove the row"
         raise Refusal(f"{entry['examples'][0]}: {reason}. {remedy}.")

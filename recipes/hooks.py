@@ -12,6 +12,7 @@ from callbacks.samples import ExactMatchCallback, SamplesCallback
 from recipes.config.dependents import Dependents
 from recipes.config.settings import Settings
 from recipes.config.values import setting
+from recipes.data.load import Data
 from recipes.job import Job, Metric, Models
 from trainers.models.source import LM_HEAD
 from trainers.models.tokenizer import refuse_unfit_reference
@@ -44,6 +45,9 @@ class RecipeArguments:
 
     def check_models(self, models: Models) -> None:
         """Raise `Refusal` for models that don't go together."""
+
+    def check_data(self, settings: Settings, data: Data) -> None:
+        """Raise `Refusal` for settings that don't go with the data."""
 
     def models_in_memory(self, settings: Settings, models: Models) -> int:
         return 1

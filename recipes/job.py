@@ -62,7 +62,7 @@ class Job:
             "model": (model := self._load(models.source, models.grown_adapter)),
             "args": self._training_arguments(),
             "processing_class": models.tokenizer,
-            "train_dataset": self.data.main.dataset,  # TRL wants train rows even to evaluate
+            "train_dataset": self.data.main.stand_in(),  # TRL wants train rows even to evaluate
             "eval_dataset": self.data.eval.dataset if self.data.eval else None,
         }
         if peft_config := lora_config(self.settings.model, model, models.new_token_ids):
@@ -86,6 +86,7 @@ class Job:
         args.push_to_hub, args.hub_token, args.model_init_kwargs = False, None, None
         args.activation_checkpointing = args.gradient_checkpointing = self.activation_checkpointing
         args.compact = self.settings.run.compact if self.is_compact else "off"
+        args.streams = self.data.main.size is None
         args.accelerator_config = copy.copy(args.accelerator_config)
         args.accelerator_config.dispatch_batches = False  # each process reads a stream itself, to resume exactly
         vars(args).update(self.data.main.format.trainer_settings)

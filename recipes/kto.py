@@ -7,7 +7,8 @@ from typing import Any
 from trl import KTOConfig, KTOTrainer
 
 from recipes.config.settings import Settings
-from recipes.data.formats.labelled import Labelled
+from recipes.data.formats.labelled import DESIRABLE, UNDESIRABLE, Labelled
+from recipes.data.load import Data
 from recipes.hooks import ENTROPY, SYNC_DEPENDENTS, TOKEN_METRICS, AnswerArguments, PromptArguments, ReferenceArguments
 from recipes.job import Job, Metric
 from recipes.recipe import Recipe
@@ -18,7 +19,7 @@ from trainers.runtime.errors import Refusal
 
 @dataclass
 class KTOArguments(AnswerArguments, PromptArguments, ReferenceArguments):
-    positive = "beta"
+    positive = "beta desirable_weight undesirable_weight"
 
     @classmethod
     def implied(cls, given: Mapping[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
@@ -28,8 +29,6 @@ class KTOArguments(AnswerArguments, PromptArguments, ReferenceArguments):
     def check(self, settings: Settings) -> None:
         super().check(settings)
         args = settings.training
-        if min(args.desirable_weight, args.undesirable_weight) < 0:
-            raise Refusal("--desirable_weight and --undesirable_weight take a number from 0 up.")
         if args.loss_type != "kto":
             return
         reason = "KTO estimates a KL term from the other answers in a batch"
@@ -44,11 +43,16 @@ class KTOArguments(AnswerArguments, PromptArguments, ReferenceArguments):
                 "--auto_find_batch_size out: the rows are shuffled once."
             )
 
+    def check_data(self, settings: Settings, data: Data) -> None:
+        super().check_data(settings, data)
+        best = (settings.training.metric_for_best_model or "loss").removeprefix("eval_")
+        needs = {"rewards/margins": [DESIRABLE, UNDESIRABLE], "rewards/rejected": [UNDESIRABLE]}
+        for label in needs.get(best, [] if best in ("loss", "kl", "entropy") else [DESIRABLE]):
+            if data.eval and not data.eval.counts.labels[label]:
+                raise Refusal(f"--metric_for_best_model {best} needs {label} eval rows. Add some, or use the loss.")
+
 
 def _make_trainer(job: Job) -> KTOTrainer:
-    best = job.settings.training.metric_for_best_model or "loss"
-    if not best.endswith("loss") and job.data.eval and len(job.data.eval.counts.labels) < 2:
-        raise Refusal(f"--metric_for_best_model {best} needs eval rows of both labels. Add some, or use the loss.")
     return KTORecipeTrainer(ref_model=job.settings.own.load_reference(job), **job.trainer_arguments())
 
 

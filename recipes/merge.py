@@ -36,7 +36,7 @@ def _merge(args: MergeArguments) -> None:
 
 
 _EXAMPLE = "merge outputs/sft --output_dir outputs/merged"
-COMMAND = Command("merge MODEL", __doc__, _EXAMPLE, (MergeArguments,), _merge, takes_abbreviations=True)
+COMMAND = Command("merge MODEL", __doc__, _EXAMPLE, (MergeArguments,), _merge, is_brief=True)
 main = COMMAND.main
 
 if __name__ == "__main__":

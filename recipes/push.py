@@ -30,7 +30,7 @@ def _push(args: PushArguments) -> None:
 
 
 _EXAMPLE = "push outputs/sft --hub_model_id me/my-model"
-COMMAND = Command("push RUN", __doc__, _EXAMPLE, (PushArguments,), _push, takes_abbreviations=True)
+COMMAND = Command("push RUN", __doc__, _EXAMPLE, (PushArguments,), _push, is_brief=True)
 main = COMMAND.main
 
 if __name__ == "__main__":

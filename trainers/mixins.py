@@ -79,11 +79,8 @@ class TokenBatchMixin(RunMixin):
 
     head_statistics: tuple[str, ...] = ()  # what the loss reads from the LM head beside log-probabilities
 
-    def __init__(self, *, train_dataset: Any, compact: str | None = None, **kwargs: Any) -> None:
-        # TRL accepts only the classes of `datasets`, and looks at nothing but the first row's columns.
-        accepted = train_dataset if isinstance(train_dataset, Dataset) else Dataset.from_list([{"input_ids": [0]}])
-        super().__init__(train_dataset=accepted, **kwargs)
-        self.train_dataset = train_dataset
+    def __init__(self, *, compact: str | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
         self.step_rows: list[int] = []  # the real rows of each micro-batch still to come in this step
         self.step_total_rows = 0  # and of the whole step, on all processes
         self.compact: CompactPath | None = None

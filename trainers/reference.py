@@ -66,7 +66,7 @@ class ReferenceMixin(TokenBatchMixin):
 
     def __init__(self, *, args: Any, **kwargs: Any) -> None:
         # With this set, TRL loads no second model.
-        args.precompute_ref_log_probs = reference_is_tabulated(args, not isinstance(kwargs["train_dataset"], Dataset))
+        args.precompute_ref_log_probs = reference_is_tabulated(args, getattr(args, "streams", False))
         # The order of the rows must be the same for the table and for training, whoever reseeds in between.
         args.data_seed = args.seed if args.data_seed is None else args.data_seed
         self._tables: dict[str, ReferenceTable] = {}  # training's is apart, so evaluating can't change a result

@@ -1,5 +1,6 @@
 """The settings that are ours. All others are the fields of TRL's ModelConfig and of the trainer's config."""
 
+import codecs
 import io
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -68,7 +69,7 @@ class DataArguments:
         if self.eval_fraction and self.eval_fraction >= 1 and (self.streaming or self.eval_fraction % 1):
             raise Refusal("--eval_fraction takes a share below 1, such as 0.05.")
         try:
-            io.TextIOWrapper(io.BytesIO(), self.encoding)
+            io.TextIOWrapper(io.BytesIO(), codecs.lookup(self.encoding or "utf-8").name)
         except LookupError:
             raise Refusal(f"--encoding {self.encoding} is unknown. Name one such as utf-8, cp1251 or gbk.") from None
         if self.sanity_check:

@@ -42,6 +42,8 @@ def short_help(
     for title, descriptions in groups.items():
         lines = [f"{title}:"]
         for name, text in descriptions.items():
+            if name not in fields:  # a recipe made from another, with settings of its own
+                continue
             flag, text = f"  --{name}".ljust(33), text or fields[name].metadata["help"]
             lines.append(textwrap.fill(text, 110, initial_indent=flag, subsequent_indent=" " * 33))
         parts.append("\n".join(lines))

@@ -77,12 +77,14 @@ class RowCounts:
         reasons = "\n".join(_reason_lines("dropped", self.dropped))
         raise Refusal(f"{lost:,} of {self.read:,} {split} rows would be dropped:\n{reasons}\n{remedy}.")
 
-    def summary(self, source: str, format: Format) -> dict[str, Any]:
+    def summary(self, source: str, format: Format, is_partial: bool = False) -> dict[str, Any]:
         """The split's entry in data_report.json."""
         lengths = sorted(self.lengths)
         seen = list(accumulate(self.lengths[length] for length in lengths))
         shares = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1} if lengths else {}
         advice = format.advice(self.labels) if format.is_train else []
+        if is_partial:
+            advice = [f"judged by these first rows alone, {note}" for note in advice]
         return {
             "source": source,
             "rows_read": self.read,

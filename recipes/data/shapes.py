@@ -22,10 +22,11 @@ FIELDS = {
     "text": ("text",),
     "chosen_ids": ("chosen_ids", "chosen_input_ids"),
     "rejected_ids": ("rejected_ids", "rejected_input_ids"),
-    **{name: (name,) for name in ("history", "tools", "chat_template_kwargs", "prompt_ids")},
+    **{name: (name,) for name in ("history", "tools", "chat_template_kwargs", "prompt_ids", "completion_ids")},
     **{name: (name,) for name in ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks")},
 }
-_MAIN = ("prompt", "completion", "messages", "chosen", "rejected", "text", "input_ids", "chosen_ids", "rejected_ids")
+_ANSWER_IDS = ("completion_ids", "chosen_ids", "rejected_ids")
+_MAIN = ("prompt", "completion", "messages", "chosen", "rejected", "text", "input_ids", *_ANSWER_IDS)
 
 
 def normalised(column: str) -> str:
@@ -71,7 +72,7 @@ class Recogniser:
             notes.add(f"columns not used: {', '.join(key for key in row if key not in found.values())}")
         shape = "/".join(column for field, column in found.items() if field in _MAIN)
         values = {field: row[column] for field, column in found.items()}
-        if "input_ids" in found or "chosen_ids" in found:
+        if found.keys() & {"input_ids", *_ANSWER_IDS}:
             example = _tokenised(shape, values, found)
         else:
             example = self._example(shape, values, found)
@@ -199,8 +200,8 @@ def _tokenised(shape: str, values: dict[str, Any], found: dict[str, str]) -> Exa
             raise BadRow(f"field {found[field]} has {len(value)} items and input_ids {len(tokens)}. Make them equal")
         return value
 
-    if "chosen_ids" in found:
-        return Example(shape, ids("prompt_ids"), [ids("chosen_ids"), ids("rejected_ids")], is_tokenised=True)
+    if answers := [ids(field) for field in _ANSWER_IDS if field in found]:
+        return Example(shape, ids("prompt_ids"), answers, is_tokenised=True)
     tokens = ids("input_ids")
     labels = ids("labels") if "labels" in found else tokens
     for mask in ("completion_mask", "assistant_masks"):

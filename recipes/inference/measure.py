@@ -6,7 +6,6 @@ from dataclasses import replace
 from recipes.data.encode import kept_rows
 from recipes.data.formats.base import Format, Result, column
 from recipes.data.report import RowCounts
-from recipes.data.rows import Example
 from recipes.data.selection import Selection, select
 from recipes.data.shapes import Recogniser
 from recipes.inference.saved_model import SavedModel
@@ -65,10 +64,9 @@ class Measurement:
     def _fits(self, format: Format) -> bool:
         try:
             start = replace(self._selection(format), limit=100, eval_fraction=None).items(set())
-            first = next((item.example for item in start if isinstance(item.example, Example)), None)
+            return format.claims([item.example for item in start])
         except Refusal:  # --columns may name a field of another format; any other fault shows again with the last
             return False
-        return first is not None and format.claims(first)
 
     def _selection(self, format: Format) -> Selection:
         """The eval rows if there are any, and otherwise the data set itself."""

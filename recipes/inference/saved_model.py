@@ -98,7 +98,8 @@ class SavedModel:
     def scores(self, format: Format, records: list[Record]) -> list[list[Result]]:
         """Of each record's sequences. They are neighbours in a batch, so a prompt that they share is computed once."""
         groups = [format.sequences(record) for record in records]
-        rows, labels = zip(*((sequence.ids, sequence.labels) for group in groups for sequence in group), strict=True)
+        rows = [sequence.ids for group in groups for sequence in group]
+        labels = [sequence.labels for group in groups for sequence in group]
         scorer = SequenceScorer(
             self.model, self.source.head, self.tokenizer.pad_token_id, self.use.per_device_eval_batch_size
         )

@@ -20,6 +20,8 @@ def make_trainer(recipe: Recipe, job: Job) -> RunMixin:
         _try_optimizer_settings(trainer, max(job.steps, 1))
     except (ValueError, NotImplementedError, ImportError) as error:  # how the libraries refuse settings
         raise Refusal(str(error)) from error
+    if job.data.main.size is None:  # it was built with the stream's stand-in
+        trainer.train_dataset = job.data.main.dataset
     if job.is_compact and not isinstance(trainer, TokenBatchMixin):
         report_unsupported(f"{type(trainer).__name__} has no TokenBatchMixin", job.settings.run.compact)
     if isinstance(job.data.train, TrainerCallback):  # a split that follows the epoch

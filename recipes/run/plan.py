@@ -37,6 +37,7 @@ def plan_job(recipe: Recipe, settings: Settings) -> Job:
     source, skeleton = models.source, models.source.skeleton(recipe.head)
     vocab_size = max(source.vocab_size, len(models.tokenizer))
     format = settings.fill(recipe.format, tokenizer=models.tokenizer, vocab_size=vocab_size)
+    format.check()
     _check_against_model(settings, format, skeleton)
     if (max_length := _pick_max_length(settings, format, source)) != format.max_length:
         settings, format = settings.with_picks(max_length=max_length), replace(format, max_length=max_length)
@@ -58,6 +59,7 @@ def plan_job(recipe: Recipe, settings: Settings) -> Job:
         workers=settings.loading.dataset_num_proc,
     )
     _check_against_data(settings, data, metrics)
+    hooks_of(settings).check_data(settings, data)
     notice_other_format(settings, source, data.main)
 
     is_compact = settings.run.compact != "off"

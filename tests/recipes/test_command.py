@@ -24,7 +24,9 @@ def test_the_model_is_a_positional_argument_or_a_flag(flag, cli, settings, model
 def test_mistakes_get_the_same_message(command, cli):
     assert "Did you mean --model_name_or_path?" in cli(command, model_name_or_pth="a", status=2)
     assert "'b' belongs to no flag" in cli(command, "b", model_name_or_path="a", status=2)
-    assert "Example:" in cli(command)
+    assert "Example:" in cli(command, "--help")
+    if command in ("merge", "push"):  # or `recipes push $UNSET` would pass in a script
+        assert "Name the model" in cli(command, status=2)
 
 
 @pytest.mark.parametrize("command", ["sft", "evaluate"])

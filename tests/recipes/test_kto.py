@@ -156,11 +156,38 @@ def test_a_stream_that_stays_sorted_is_pointed_out(train, tmp_path):
     [
         ({"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}, "--per_device_train_batch_size 2"),
         ({"train_sampling_strategy": "random"}, "shuffled once"),
+        ({"undesirable_weight": 0}, "must be above 0"),
         ({"loss_type": "sigmoid"}, "Choose from kto"),
     ],
 )
 def test_what_trl_cannot_take_is_refused_before_any_model_is_opened(options, expected, train):
     assert expected in train("kto", status=2, model_name_or_path="me/absent", **options)
+
+
+def test_its_dumped_tokens_are_rows_too(tokens, data):
+    records = tokens(data["kto"], "kto")
+    assert tokens(records, "kto") == records
+
+
+def test_eval_rows_of_one_label_give_the_metrics_that_they_can(train, tmp_path):
+    options = {"eval_dataset_name": tiny.write_rows(tmp_path / "bad.jsonl", rows_with([0] * 3)), "eval_steps": 2}
+    assert "needs desirable eval rows" in train(
+        "kto", status=2, dry_run=True, metric_for_best_model="perplexity", **options
+    )
+    train("kto", metric_for_best_model="rewards/rejected", **options)
+    assert not {"eval_perplexity", "eval_rewards/margins"} & tiny.read_json(tmp_path, "run/eval_results.json").keys()
+
+
+def test_evaluate_reads_rows_as_training_does_and_pairs_alone_as_pairs(train, cli, data, tmp_path):
+    train("kto", max_steps=1)
+
+    def evaluate(path, status=0):
+        return cli("evaluate", tmp_path / "run", dataset_name=path, output_dir=tmp_path, status=status)
+
+    assert "preference_accuracy" in evaluate(data["dpo"])
+    mixed = tiny.write_rows(tmp_path / "mixed.jsonl", tiny.rows("dpo", 2) + rows_with([1]))
+    assert "3 desirable, 2 undesirable" in evaluate(mixed)
+    assert "line 1: field label is" in evaluate(tiny.write_rows(tmp_path / "a.jsonl", rows_with(["up"])), status=2)
 
 
 def test_it_goes_on_from_an_adapter_whose_log_probs_it_computes_once(train, tmp_path, monkeypatch):

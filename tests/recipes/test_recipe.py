@@ -31,6 +31,7 @@ def plain_trainer(job):
     [
         (sft, lambda job: trl.SFTTrainer(**job.trainer_arguments()), {"use_peft": True}),
         (sft, lambda job: trl.SFTTrainer(**job.trainer_arguments()), {"packing": True}),
+        (sft, lambda job: trl.SFTTrainer(**job.trainer_arguments()), {"streaming": True}),
         (clm, plain_trainer, {}),
         (clm, plain_trainer, {"streaming": True}),
     ],

@@ -32,8 +32,7 @@ class Answers(Format):
     stored_name = "AnswerEncoder"
     token_fields = ("assistant_only_loss", "completion_only_loss", "truncation_mode")
 
-    def __post_init__(self) -> None:
-        self._has_peers = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    def check(self) -> None:
         if self.packing and self.packing_strategy == "wrapped":
             raise Refusal(
                 "--packing_strategy wrapped lets examples attend to each other. Use bfd, or the clm recipe for "
@@ -43,7 +42,7 @@ class Answers(Format):
             raise Refusal("--packing_strategy takes bfd or bfd_split.")
         if (self.packing or self.eval_packing) and not self.max_length:
             raise Refusal("--packing needs a --max_length.")
-        if self.eval_packing and self.padding_free and self._has_peers:
+        if self.eval_packing and self.padding_free and _has_peers():
             raise Refusal(
                 "--eval_packing with --padding_free can't be scored exactly on several processes. Leave one out."
             )
@@ -95,7 +94,7 @@ class Answers(Format):
         if not (self.packing if self.is_train else self.eval_packing):
             return examples
         # In memory for several processes, which would race to write the same cache file.
-        return pack_dataset(examples, self.max_length, self.packing_strategy, {"keep_in_memory": self._has_peers})
+        return pack_dataset(examples, self.max_length, self.packing_strategy, {"keep_in_memory": _has_peers()})
 
     def reference_answer(self, example: Example, record: Record) -> str:
         if not example.is_chat:
@@ -103,3 +102,7 @@ class Answers(Format):
         # The cut may have taken whole turns.
         turns = sum(trained for trained, _ in groupby(label != -100 for label in record["labels"]))
         return example.replies()[:turns][-1]
+
+
+def _has_peers() -> bool:
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1

@@ -18,7 +18,7 @@ from transformers import PreTrainedTokenizerBase
 
 from recipes.data.chat import ChatTemplate
 from recipes.data.messages import as_number
-from recipes.data.rows import Annotation, Dropped, Encoded, Example, Record, Shape, Spans
+from recipes.data.rows import Annotation, BadRow, Dropped, Encoded, Example, Record, Shape, Spans
 from recipes.intervals import Estimate, ratio
 
 IDS = pa.list_(pa.int32())
@@ -69,6 +69,9 @@ class Format:
     has_prompts: ClassVar[bool] = True
     needs_answers: ClassVar[bool] = True
     uses_reference: ClassVar[bool] = False  # whether `measure` compares with a reference model
+
+    def check(self) -> None:
+        """Raise `Refusal` for settings that don't go with this kind of row."""
 
     # From a row to records.
 
@@ -141,9 +144,9 @@ class Format:
 
     # For `evaluate`.
 
-    def claims(self, example: Example) -> bool:
-        """Whether data that starts with `example` is best measured in this format."""
-        return True
+    def claims(self, start: list[Example | Dropped | BadRow]) -> bool:
+        """Whether data whose first rows came out like this is best measured in this format."""
+        return any(isinstance(example, Example) for example in start)
 
     def measure(self, record: Record, scores: list[Result], reference: list[Result] | None) -> Result:
         """A record's result, from the model's scores of its sequences, and any reference's."""

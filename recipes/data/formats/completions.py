@@ -21,7 +21,7 @@ class Completions(Format):
     token_fields = ("max_prompt_length",)
     cuts_answers: ClassVar[bool] = True
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         if self.train_sampling_strategy not in ("random", "sequential"):
             raise Refusal("These rows can't be grouped by length. Leave that out: the compact path skips padding.")
         if self.padding_free or self.truncation_mode == "keep_end":

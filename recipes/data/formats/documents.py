@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from recipes.data.formats.base import Format
-from recipes.data.rows import Dropped, Encoded, Example, Record, Spans
+from recipes.data.rows import BadRow, Dropped, Encoded, Example, Record, Spans
 
 
 @dataclass
@@ -50,5 +50,6 @@ class Documents(Format):
         if len(rest["input_ids"]) > 1:  # a block's first token is never predicted
             yield rest
 
-    def claims(self, example: Example) -> bool:
-        return not example.prompt and not example.is_tokenised
+    def claims(self, start: list[Example | Dropped | BadRow]) -> bool:
+        first = next((example for example in start if isinstance(example, Example)), None)
+        return first is not None and not first.prompt and not first.is_tokenised

@@ -16,7 +16,7 @@ from datasets import Dataset
 from recipes.data.formats.base import CHAT_FIELDS, IDS, PAIR_SHAPES, Result, TokenSequence, column
 from recipes.data.formats.completions import Completions, completed
 from recipes.data.messages import as_text
-from recipes.data.rows import Annotation, BadRow, Example, Record, Shape
+from recipes.data.rows import Annotation, BadRow, Dropped, Example, Record, Shape
 from recipes.intervals import Estimate, bootstrap, ratio
 from trainers.runtime.console import notice
 
@@ -24,10 +24,14 @@ DESIRABLE, UNDESIRABLE = "desirable", "undesirable"
 _LABELS = dict.fromkeys(("true", "1", "+1", "1.0"), True) | dict.fromkeys(("false", "0", "-1", "0.0", "-1.0"), False)
 
 
+class BadLabel(BadRow):
+    pass
+
+
 def as_label(value: Any, field: str) -> bool:
     text = "a list or an object" if isinstance(value, list | dict) else as_text(value, field).strip()
     if text.lower() not in _LABELS:
-        raise BadRow(
+        raise BadLabel(
             f"field {field} is {text[:40]!r}. Write true or 1 for a good answer, and false, 0 or -1 for a bad one"
         )
     return _LABELS[text.lower()]
@@ -39,6 +43,7 @@ class Labelled(Completions):
     undesirable_weight: float = 1.0
 
     shapes = (
+        Shape(("prompt_ids", "completion_ids", "label")),
         *PAIR_SHAPES[:2],
         Shape(("messages", "completion", "label"), CHAT_FIELDS),
         Shape(("messages", "label"), CHAT_FIELDS),
@@ -104,6 +109,10 @@ class Labelled(Completions):
 
     def scored_rows(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         return batch["label"]
+
+    def claims(self, start: list[Example | Dropped | BadRow]) -> bool:
+        """Pairs alone are measured better as pairs."""
+        return any(isinstance(row, BadLabel) or "label" in getattr(row, "annotations", ()) for row in start)
 
     def measure(self, record: Record, scores: list[Result], reference: list[Result] | None) -> Result:
         result = {"label": record["label"], **scores[0]}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from recipes.data.formats.base import CHAT_FIELDS, IDS, Format, TokenSequence
-from recipes.data.rows import Dropped, Encoded, Example, Record, Shape, Spans
+from recipes.data.rows import Annotation, Dropped, Encoded, Example, Record, Shape, Spans
 
 
 @dataclass
@@ -17,6 +17,7 @@ class Prompts(Format):
     needs = "a prompt, or messages"
     columns_hint = "prompt=COLUMN"
     schema = pa.schema({"prompt_ids": IDS})
+    annotations = {"margin": Annotation(("margin",), lambda *_: None)}  # noqa: RUF012  # any value will do
     needs_answers = False
 
     def parse(self, example: Example, notes: set[str]) -> Example:

@@ -80,6 +80,11 @@ class TextFile:
                     f"{self.name}, line {number}: a byte is not valid {name}. Name the file's encoding with "
                     "--encoding, or correct the line and save the file as UTF-8."
                 )
+            if name == "cp1252" and not self.encoding and not line.encode(name).decode(errors="ignore").isascii():
+                raise Refusal(
+                    f"{self.name}, line {number}: this is UTF-8, and a byte on line {ascii_lines + 1} is not. Correct "
+                    "that line and save the file as UTF-8, or name its encoding with --encoding."
+                )
             yield line.removeprefix("\ufeff")  # files joined with `cat` keep their BOMs
 
     def _decoded(self, encoding: str, whole: bool) -> Iterator[str]:

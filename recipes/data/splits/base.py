@@ -21,6 +21,10 @@ class Split:
         """One pass in file order, before any shuffling or packing."""
         raise NotImplementedError
 
+    def stand_in(self) -> Any:
+        """What a trainer is built with. TRL's take only the classes of `datasets`, and look at the first row."""
+        return self.dataset
+
     def sample(self) -> list[Record]:
         """Records that stand for the trainer's rows. Without any, each row is taken to be as long as it may be."""
         return []

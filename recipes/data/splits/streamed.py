@@ -40,7 +40,7 @@ class StreamedSplit(Split, IterableDataset):
         self._selection, self._args, self._eval_keys = rows, args, eval_keys
         self._positions: deque[Position] = deque(maxlen=64)  # the loader reads a little ahead of training
         self._start = 0
-        next(self.records(), None)  # the first chunk, so that its faults show before the model loads
+        self._first = next(self.records(), None)  # reads a chunk, so that its faults show before the model loads
         self.counts.check(format, args.max_dropped_fraction)
         self.digest = digest([rows.identity(), format_identity(format)])
 
@@ -69,7 +69,11 @@ class StreamedSplit(Split, IterableDataset):
             yield from self._examples(chunk, position)
 
     def summary(self) -> dict[str, Any]:
-        return super().summary() | {"partial": self._latest.pass_number == 0}
+        is_partial = self._latest.pass_number == 0
+        return self.counts.summary(self.source, self.format, is_partial) | {"partial": is_partial}
+
+    def stand_in(self) -> Dataset:
+        return self.format.arrange(Dataset.from_list([self._first]), None)
 
     def state_dict(self, rows_seen: int) -> dict[str, Any]:
         position = self._position_before(rows_seen)

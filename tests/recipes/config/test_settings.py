@@ -47,6 +47,10 @@ def test_refusals_name_the_cause_and_write_nothing(recipe, options, expected, tr
     assert not (tmp_path / "run").exists()
 
 
+def test_a_prompt_length_beyond_a_picked_max_length_is_taken(train):
+    assert "max_length 512" in train("dpo", max_length=None, max_prompt_length=600, dry_run=True)
+
+
 def test_an_encoder_decoder_model_is_refused(train, tmp_path):
     T5Config().save_pretrained(tmp_path / "t5")
     assert "encoder-decoder" in train("sft", status=2, model_name_or_path=tmp_path / "t5")

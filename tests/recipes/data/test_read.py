@@ -129,6 +129,7 @@ def test_any_text_survives_any_container(tmp_path_factory, rows, form, encoding,
         ("a.csv", 'prompt,completion\na,"b\nc,d\n', "a.csv, line 2: a quote"),
         ("a.csv", "prompt,completion\né,b\n".encode() + b"caf\xe9,d\n", "a.csv, line 3: a byte is not valid utf-8"),
         ("a.csv", "prompt,completion\né,caf".encode() + b"\xe9\n", "a.csv, line 2: a byte is not valid utf-8"),
+        ("a.csv", b"text\ncaf\xe9\n" + "你好\n".encode(), "line 3: this is UTF-8, and a byte on line 2 is not"),
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-12], "Can't read"),
         ("a.xlsx", "not a workbook", "Can't read"),
         ("a.jsonl", "", "has no rows"),
@@ -150,7 +151,7 @@ WESTERN = st.text(st.sampled_from("abc déàüñç€“”’–"), min_size=1,
 )
 def test_an_encoding_is_recognised_however_late_it_shows(tmp_path_factory, words, ascii_rows, encoding):
     rows = [{"prompt": "plain", "completion": "text"}] * ascii_rows
-    rows += [{"prompt": f"é {word}", "completion": "c"} for word in words]
+    rows += [{"prompt": " ".join("a" + word), "completion": "c"} for word in words]
     (path := tmp_path_factory.mktemp("any") / "a.csv").write_bytes(as_csv(rows).encode(encoding))
     assert read(path) == rows
 
