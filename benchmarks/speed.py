@@ -1,7 +1,7 @@
 """Time a recipe against TRL at its defaults and TRL tuned: each in its own process, on the same batches.
 
 python benchmarks/speed.py dpo --data pairs.jsonl --batch_size 4
-python benchmarks/speed.py sft --random_1b      # on a GPU; only the tokenizer is downloaded
+python benchmarks/speed.py sft --random_1b      # on a GPU; nothing is downloaded
 """
 
 import argparse
@@ -23,15 +23,24 @@ import torch
 import trl
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig, TrainerCallback
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    LlamaConfig,
+    PreTrainedTokenizerFast,
+    TrainerCallback,
+)
 from trl.trainer.utils import pad
 
 from recipes.command import set_library_log_level
 from recipes.run import run
 from trainers.compact.layout import find_layout
+from trainers.models.tokenizer import TEMPLATES
 from trainers.runtime.console import table
 
 CONTENDERS = ("ours", "TRL default", "TRL tuned")
+WORDS = "the a of seven apples train river because twice remains green window sum after each".split()
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -87,9 +96,11 @@ def stock_trainer(args, folder, tuned):
     elif args.recipe == "clm":
         rows = [{"input_ids": json.loads(line)["input_ids"]} for line in (folder / "tokens.jsonl").open()]
     if tuned:
-        settings |= {"activation_checkpointing": False, "pad_to_multiple_of": None}
+        settings |= {"activation_checkpointing": False}
         settings |= {"model_init_kwargs": {"dtype": "float32" if args.full else "bfloat16"}}
-        settings |= {"padding_free": True} if args.recipe == "sft" else {}
+        # On a GPU, TRL's own padding spares cuDNN new shapes, and SDPA would mask one long row with a dense matrix.
+        if DEVICE == "cpu" and args.recipe == "sft":
+            settings["padding_free"] = True
     name = {"dpo": "DPO", "kto": "KTO", "reward": "Reward"}.get(args.recipe, "SFT")
     task = "SEQ_CLS" if args.recipe == "reward" else "CAUSAL_LM"
     lora = None if args.full else LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type=task)
@@ -117,6 +128,7 @@ def measure(contender, args, folder):
         "whole": now() - start,
         "peak": peak,
         "loss": loss,
+        "path": "compact" if getattr(trainer, "compact", None) else "stock",
     }
 
 
@@ -131,10 +143,9 @@ def peak_resident_bytes():
 def write_rows(args, folder):
     """As many rows as the steps take, and their tokens."""
     draw, count = random.Random(0), args.steps * args.batch_size
-    words = "the a of seven apples train river because twice remains green window sum after each".split()
 
     def text(low, high):
-        return " ".join(draw.choices(words, k=draw.randint(low, high)))
+        return " ".join(draw.choices(WORDS, k=draw.randint(low, high)))
 
     if args.data:
         rows = [json.loads(line) for line in Path(args.data).read_bytes().splitlines()]
@@ -142,7 +153,8 @@ def write_rows(args, folder):
     elif args.recipe == "clm":
         rows = [{"text": text(args.max_length, 2 * args.max_length)} for _ in range(count)]
     else:
-        sides = {"prompt": ("user", 30, 300), "chosen": ("assistant", 30, 200), "rejected": ("assistant", 30, 200)}
+        sides = {"prompt": ("user", args.prompt_words // 3, args.prompt_words)}
+        sides |= dict.fromkeys(("chosen", "rejected"), ("assistant", 30, 200))
         rows = [{k: [{"role": role, "content": text(*n)}] for k, (role, *n) in sides.items()} for _ in range(count)]
     needed = {"clm": None, "kto": count // 2}.get(args.recipe, count)  # a pair is two of KTO's examples
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows[:needed]))
@@ -200,13 +212,24 @@ def matrix_rate():
     return 2 * size**3 / best
 
 
-def save_random_1b(tokenizer_name, folder):
-    shape = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
-    config = LlamaConfig(
-        **shape, num_key_value_heads=8, vocab_size=128256, tie_word_embeddings=True, max_position_embeddings=8192
-    )
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    AutoTokenizer.from_pretrained(tokenizer_name).save_pretrained(folder)
+def save_random_model(folder, is_tiny=False):
+    """A Llama of the 1B shape, and a tokenizer with one token for each synthetic word."""
+    width, layers, vocab_size = (64, 1, 256) if is_tiny else (2048, 16, 128256)
+    shape = {
+        "hidden_size": width,
+        "intermediate_size": 4 * width,
+        "num_hidden_layers": layers,
+        "vocab_size": vocab_size,
+    }
+    config = LlamaConfig(**shape, num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True)
+    with torch.device(DEVICE):
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    tokens = ["<unk>", "<|im_start|>", "<|im_end|>", "user", "assistant", *WORDS]
+    backend = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, "<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(tokens[:3])
+    options = {"eos_token": "<|im_end|>", "chat_template": TEMPLATES["chatml"]}
+    PreTrainedTokenizerFast(tokenizer_object=backend, **options).save_pretrained(folder)
     return str(folder)
 
 
@@ -215,9 +238,8 @@ def main():
     parser.add_argument("recipe", choices=("sft", "dpo", "kto", "reward", "clm"))
     parser.add_argument("--data", help="JSON Lines of chat pairs, or of text for clm; by default seeded synthetic rows")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument(
-        "--random_1b", action="store_true", help="random weights of a 1B Llama, with --model's tokenizer"
-    )
+    parser.add_argument("--random_1b", action="store_true", help="random weights of a 1B Llama, for synthetic rows")
+    parser.add_argument("--prompt_words", type=int, default=300, help="the most in a synthetic prompt")
     parser.add_argument("--full", action="store_true", help="train all weights, not LoRA of rank 16")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--batch_size", type=int, default=4)
@@ -228,7 +250,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if args.random_1b:
-            args.model = save_random_1b(args.model, folder / "model")
+            args.model = save_random_model(folder / "model")
         flops, distinct = useful_flops(args, write_rows(args, folder))
         rows = [["", "s/step (range)", "reference pass", "whole run", "peak GB", "GFLOP/s", "useful", "mean loss"]]
         for contender in args.contenders:

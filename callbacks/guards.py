@@ -88,15 +88,17 @@ class DivergenceGuard(TrainerCallback):
         self._last_loss_sum = self._loss_sum() if self._loss_sum else 0.0
 
     def on_pre_optimizer_step(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: torch.nn.Module, **_: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         step = state.global_step + 1
         loss = 1.0
         if self._loss_sum:
             total = self._loss_sum()
             loss, self._last_loss_sum = total - self._last_loss_sum, total
-        # DeepSpeed keeps the gradients to itself, and skips non-finite ones.
-        norm = 1.0 if args.deepspeed_plugin else _norm([p.grad for p in model.parameters() if p.grad is not None])
+        if args.deepspeed_plugin:
+            norm = _deepspeed_norm(kwargs["optimizer"].optimizer)
+        else:
+            norm = _norm([p.grad for p in kwargs["model"].parameters() if p.grad is not None])
         flags = torch.tensor([not math.isfinite(loss), not math.isfinite(norm), norm != 0, abs(loss) > 1e-4])
         bad_loss, bad_gradient, has_gradient, has_loss = summed(flags.int()).tolist()
         self._skipped_steps = self._skipped_steps + 1 if bad_gradient else 0
@@ -116,7 +118,8 @@ class DivergenceGuard(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, model: torch.nn.Module, **_: Any
     ) -> None:
         if control.should_save or control.should_evaluate or control.should_training_stop:
-            weights = [p.detach() for p in model.parameters() if p.requires_grad and p.numel()]
+            # Under ZeRO-3 a parameter is empty, and keeps this process's shard aside.
+            weights = [getattr(p, "ds_tensor", p).detach() for p in model.parameters() if p.requires_grad]
             if on_any_process(not math.isfinite(_norm(weights))):
                 raise _diverged("size of the weights", state.global_step)
 
@@ -133,6 +136,14 @@ class DivergenceGuard(TrainerCallback):
 def _norm(tensors: list[torch.Tensor]) -> float:
     norm = torch.nn.utils.get_total_norm(tensors)
     return float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
+
+
+def _deepspeed_norm(optimizer: Any) -> float:
+    """DeepSpeed has used and freed the gradients by now. Only its engine, which callbacks don't get, shows the norm."""
+    norm = getattr(optimizer, "_global_grad_norm", None)
+    if getattr(optimizer, "overflow", False) or (norm is not None and norm < 0):  # -1 stands for not finite
+        return math.inf
+    return 1.0 if norm is None else float(norm)
 
 
 def _diverged(what: str, step: int) -> RunFailure:

@@ -12,7 +12,8 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from callbacks.metric import MetricCallback, tensorboard_writer
 from trainers.generation import generate_answers, is_exact_match
 from trainers.runtime.console import say
-from trainers.runtime.processes import is_sharded, summed
+from trainers.runtime.processes import summed
+from trainers.runtime.sharding import is_sharded
 
 
 class SamplesCallback(TrainerCallback):

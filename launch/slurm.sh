@@ -7,6 +7,8 @@
 #SBATCH --job-name=finetune
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=32
+#SBATCH --mem-per-gpu=64G
 #SBATCH --time=24:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -20,7 +22,7 @@ if [ "${1:-}" = --on-node ]; then
   trap '' USR1  # the launcher inherits this; the workers set their own handler
   accelerate launch --config_file "$config" --num_machines "$SLURM_NNODES" --machine_rank "$SLURM_NODEID" \
     --num_processes $((SLURM_NNODES * SLURM_GPUS_ON_NODE)) --main_process_ip "$MASTER_ADDR" \
-    --main_process_port "${MASTER_PORT:-29500}" -m "recipes.$recipe" "$@" &
+    --main_process_port "${MASTER_PORT:-29500}" --deepspeed_multinode_launcher standard -m "recipes.$recipe" "$@" &
   launcher=$!
   trap 'pkill -USR1 -P $launcher || true' USR1 TERM
   while kill -0 $launcher 2>/dev/null; do wait $launcher || true; done
@@ -39,7 +41,8 @@ if [ "${SLURM_RESTART_COUNT:-0}" -gt 0 ]; then
 fi
 
 # Slurm's own copy of this script is on the first node only.
-srun bash -c "$(cat "$0")" slurm.sh --on-node "$@" &
+# Since Slurm 22.05, srun doesn't inherit the job's CPUs.
+srun --cpus-per-task "${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit bash -c "$(cat "$0")" slurm.sh --on-node "$@" &
 step=$!
 while kill -0 $step 2>/dev/null; do wait $step || true; done
 status=0

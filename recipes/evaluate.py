@@ -34,11 +34,14 @@ class EvaluateArguments:
 
 
 def _evaluate(options: EvaluateArguments, use: UseArguments, data: DataArguments) -> None:
-    use.dtype = use.dtype or "float32"  # half precision moves a long answer's log-probability by about a nat
     models = [SavedModel(name, use, data) for name in dict.fromkeys(options.model_name_or_path or ())]
     longest = max(model.max_length for model in models)
     for model in models:  # so that no model's rows are cut sooner than another's
         model.max_length = min(longest, model.positions)
+        model.pick_dtype(wants_exact=True)  # half precision moves a long answer's log-probability by about a nat
+    dtype: Any = next((model.options.dtype for model in models if model.options.dtype != "float32"), "float32")
+    for model in models:  # and all are measured alike
+        model.options.dtype = dtype
     # All that can be refused, for every model, before any weights load.
     waiting = [_planned(model, _formats(models), options) for model in models]
     folder = Path(options.output_dir).expanduser()
@@ -55,11 +58,9 @@ def _evaluate(options: EvaluateArguments, use: UseArguments, data: DataArguments
             "data": measurement.summary,
         }
         lines += [json.dumps({"model": name, **r, "prompt_key": f"{r['prompt_key']:016x}"}) + "\n" for r in results]
-        write_json(
-            folder / "evaluation.json", {"format_version": FORMAT_VERSION, "dtype": use.dtype, "models": entries}
-        )
+        write_json(folder / "evaluation.json", {"format_version": FORMAT_VERSION, "dtype": dtype, "models": entries})
         write_text(folder / "evaluation_rows.jsonl", "".join(lines))
-    say(f"\n{_table(entries)}\n\nIn brackets, 95% intervals over prompts. Computed in {use.dtype}. Saved to {folder}")
+    say(f"\n{_table(entries)}\n\nIn brackets, 95% intervals over prompts. Computed in {dtype}. Saved to {folder}")
 
 
 def _formats(models: list[SavedModel]) -> list[type[Format]]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from recipes.command import Command
 from recipes.config.arguments import DataArguments
+from recipes.config.hardware import device_type
 from recipes.config.values import instantiate, setting
 from recipes.data.encode import KeptRow, kept_rows
 from recipes.data.formats.base import Format
@@ -46,6 +47,7 @@ def _generate(options: GenerateArguments, use: UseArguments) -> None:
         raise Refusal("Give either --prompt or --dataset_name.")
     data = instantiate(DataArguments, vars(options) | {"dataset_name": options.dataset_name or "--prompt"})
     model = SavedModel(options.model_name_or_path, use, data)
+    model.pick_dtype(wants_exact=False)
     scores = model.source.head is SCORE_HEAD
     if options.prompt and (scores != bool(options.answer) or (scores and len(options.prompt) > 1)):
         raise Refusal("A reward model takes one --prompt and one or more --answer; a language model only --prompt.")
@@ -55,6 +57,8 @@ def _generate(options: GenerateArguments, use: UseArguments) -> None:
         raise Refusal(f"The folder of {options.output_file} doesn't exist. Make it first.")
     if options.output_file:
         refuse_unless_replaceable("--output_file", options.output_file, ("row",))
+    if (device := device_type(use.use_cpu)) != "cpu" and not use.dtype:
+        notice(f"computing in {model.options.dtype} on {device}; --dtype names another precision")
     results = _scores(model, options) if scores else _answers(model, options)
     if options.output_file:
         lines = (json.dumps(result, ensure_ascii=False) + "\n" for result in results)

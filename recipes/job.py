@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -16,6 +17,8 @@ from trainers.models.adapters import lora_config
 from trainers.models.loading import expose_head_bias, load_model
 from trainers.models.source import Head, ModelSource
 from trainers.runtime.errors import Refusal
+from trainers.runtime.processes import wait_for_all
+from trainers.runtime.sharding import fsdp_checkpoints_activations, is_sharded, uses_fsdp, whole_models
 
 
 class Metric(NamedTuple):
@@ -46,9 +49,13 @@ class Job:
     data: Data
     metrics: tuple[Metric, ...]
     steps: int
-    is_compact: bool
+    stock_reason: str | None  # why it doesn't take the compact path
     activation_checkpointing: bool  # not a recorded setting: it follows the machine, and changes no result
     peak_bytes: float
+
+    @property
+    def is_compact(self) -> bool:
+        return self.stock_reason is None
 
     @property
     def examples_per_step(self) -> int:
@@ -70,7 +77,10 @@ class Job:
         return arguments
 
     def load_frozen(self, source: ModelSource) -> PreTrainedModel:
-        model = self._load(source).requires_grad_(False).eval()
+        args, dtype = self.settings.training, None
+        if args.device.type != "cpu" and (args.bf16 or args.fp16) and "dtype" not in self.settings.given:
+            dtype = "bfloat16" if args.bf16 else "float16"
+        model = self._load(source, dtype=dtype).requires_grad_(False).eval()
         expose_head_bias(model)
         if not isinstance(model, PeftModel):
             return model
@@ -84,7 +94,9 @@ class Job:
         args = copy.copy(self.settings.training)
         # The trainer neither pushes nor sees a token: it would upload the whole folder, and pickle the token into it.
         args.push_to_hub, args.hub_token, args.model_init_kwargs = False, None, None
-        args.activation_checkpointing = args.gradient_checkpointing = self.activation_checkpointing
+        args.activation_checkpointing = args.gradient_checkpointing = (
+            self.activation_checkpointing and not fsdp_checkpoints_activations(args)
+        )
         args.compact = self.settings.run.compact if self.is_compact else "off"
         args.streams = self.data.main.size is None
         args.accelerator_config = copy.copy(args.accelerator_config)
@@ -92,19 +104,30 @@ class Job:
         vars(args).update(self.data.main.format.trainer_settings)
         return args
 
-    def _load(self, source: ModelSource, grown_adapter: PeftConfig | None = None) -> PreTrainedModel:
-        settings = self.settings
-        set_seed(settings.training.seed)  # for a score head, new embeddings or fresh weights
-        return load_model(
-            source,
-            settings.model,
-            self.models.tokenizer,
-            head=self.models.head,
-            device=settings.training.device,
-            fresh_weights=settings.loading.from_scratch,
-            grown_adapter=grown_adapter,
-            **settings.loading.model_init_kwargs or {},
-        )
+    def _load(self, source: ModelSource, grown: PeftConfig | None = None, dtype: Any = None) -> PreTrainedModel:
+        settings, args = self.settings, self.settings.training
+        options = copy.copy(settings.model)
+        is_stored_whole = not (options.use_peft or source.adapter or settings.loading.from_scratch)
+        if is_sharded(args) and (args.bf16 or args.fp16) and is_stored_whole and options.dtype == "float32":
+            # Converting would give each process a full copy. FSDP upcasts on the first, and DeepSpeed its shards.
+            options.dtype = "auto"
+        options.dtype = dtype or options.dtype
+        set_seed(args.seed)  # for a score head, new embeddings or fresh weights
+        with whole_models() if source.adapter else nullcontext():  # an adapter can't be merged into shards
+            model = load_model(
+                source,
+                options,
+                self.models.tokenizer,
+                head=self.models.head,
+                device=args.device,
+                fresh_weights=settings.loading.from_scratch,
+                grown_adapter=grown,
+                # accelerate ties weights anew, which fails inside PEFT's wrappers. Frozen ones lose nothing by this.
+                unties_head=uses_fsdp(args) and options.use_peft,
+                **settings.loading.model_init_kwargs or {},
+            )
+        wait_for_all()  # one node may have had to download it
+        return model
 
 
 def count_steps(args: TrainingArguments, examples: int) -> int:

@@ -13,6 +13,7 @@ os.environ.update(
     HF_HOME=_HOME.name,
     HF_HUB_DISABLE_XET="1",
     HF_HUB_DISABLE_TELEMETRY="1",
+    DS_ACCELERATOR="cpu",
     OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",
 )
@@ -26,6 +27,16 @@ from support import tiny  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-sharded", action="store_true", help="run the whole matrix of sharded runs, not a sample")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all-sharded"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("whole_matrix")])
+        items[:] = [item for item in items if not item.get_closest_marker("whole_matrix")]
 
 
 @pytest.fixture

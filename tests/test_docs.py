@@ -3,6 +3,7 @@
 import importlib
 import json
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -44,7 +45,7 @@ def test_commands_parse(line, monkeypatch):
         assert flags <= set(re.findall(r'add_argument\(\s*"(--\w+)"', (ROOT / script).read_text()))
     elif words[0] == "sbatch":
         assert {Path(word).name for word in words[3:5]} <= launch_files().keys()
-    elif words[0] not in ("pip", "source", "tensorboard"):
+    elif words[0] not in ("hf", "pip", "source", "tensorboard"):
         start = next(index for index, word in enumerate(words) if word.startswith("recipes"))
         name, *flags = words[start + 1 :] if words[start] == "recipes" else [words[start][8:], *words[start + 1 :]]
         assert name in COMMANDS
@@ -67,6 +68,10 @@ def test_example_configs_parse(path):
 def test_each_documented_shape_trains(line, tokens):
     recipe = "dpo" if "rejected" in line else "kto" if '"label"' in line else "sft"
     assert len(tokens([json.loads(line)], recipe, max_length=512)) == 1
+
+
+def test_the_memory_table_is_the_estimates():
+    assert runpy.run_path(str(ROOT / "benchmarks/memory.py"))["table"]() in PAGES["runs.md"]
 
 
 def test_every_older_spelling_is_documented():

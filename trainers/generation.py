@@ -1,6 +1,8 @@
 """Greedy answers to tokenised prompts, and whether their final answers are right."""
 
+import os
 import re
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,7 +67,10 @@ def is_exact_match(answer: str, reference: str) -> bool:
     from math_verify import parse, verify  # it imports SymPy's LaTeX parser, which takes a second
 
     answer, reference = _final_answer(answer), _final_answer(reference)
-    return answer == reference or verify(parse(reference), parse(answer))
+    # Its timeout needs SIGALRM. Where it can't have that, it fails inside and calls every answer wrong.
+    seconds = 5 if os.name == "posix" and threading.current_thread() is threading.main_thread() else None
+    values = [parse(text, parsing_timeout=seconds) for text in (reference, answer)]
+    return answer == reference or verify(values[0], values[1], timeout_seconds=seconds)
 
 
 def _final_answer(text: str) -> str:

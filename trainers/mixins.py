@@ -1,5 +1,6 @@
 """What we add to the stock trainers. The loops and the losses stay the libraries' own."""
 
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -14,7 +15,8 @@ from trainers.compact.path import CompactPath
 from trainers.compact.support import mismatch_reason, report_unsupported, unsupported_in_training
 from trainers.models.loading import expose_head_bias
 from trainers.runtime.memory import keep_freed_memory
-from trainers.runtime.processes import is_sharded, random_state_kept, real_rows, summed, without_repeats
+from trainers.runtime.processes import random_state_kept, real_rows, summed, without_repeats
+from trainers.runtime.sharding import gather_head_after_backbone, is_sharded
 
 Batch = dict[str, Any]
 
@@ -58,10 +60,29 @@ class RunMixin(Trainer):
         return super().get_resumed_dataloader(dataloader, num_batches)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        super().save_model(output_dir, _internal_call)
-        if self.args.should_save and isinstance(self.model, PeftModel) and self.model.can_generate():
+        is_adapter = isinstance(self.model, PeftModel)
+        # Where only shards follow, Trainer would race with the other processes to see whether the checkpoint exists.
+        os.makedirs(output_dir or self.args.output_dir, exist_ok=True)
+        if self.is_deepspeed_enabled and self.deepspeed and (is_adapter or not _internal_call):
+            # A config that doesn't gather the weights for saving suits checkpoints, and would leave no result.
+            zero_config = self.deepspeed._config.zero_config
+            configured = zero_config.gather_16bit_weights_on_model_save
+            zero_config.gather_16bit_weights_on_model_save = True
+            super().save_model(output_dir, _internal_call)
+            zero_config.gather_16bit_weights_on_model_save = configured
+        elif self.is_fsdp_enabled and (is_adapter or not _internal_call):  # likewise SHARDED_STATE_DICT
+            self._save(output_dir, self.accelerator.get_state_dict(self.model))
+        else:
+            super().save_model(output_dir, _internal_call)
+        if self.args.should_save and is_adapter and self.model.can_generate():
             # PEFT leaves it out, and it holds the end token that was trained.
             self.model.generation_config.save_pretrained(output_dir or self.args.output_dir)
+
+    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
+        if state_dict and not isinstance(self.model, PeftModel):  # gathered, a tied head is a second copy
+            tied = getattr(self.model, "all_tied_weights_keys", ())
+            state_dict = {name: weight for name, weight in state_dict.items() if name not in tied}
+        super()._save(output_dir, state_dict)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         if self.writes_model_card:
@@ -80,22 +101,27 @@ class TokenBatchMixin(RunMixin):
     head_statistics: tuple[str, ...] = ()  # what the loss reads from the LM head beside log-probabilities
 
     def __init__(self, *, compact: str | None = None, **kwargs: Any) -> None:
+        saved_adapter = {}
+        if isinstance(model := kwargs.get("model"), PeftModel):
+            saved_adapter = {parameter: parameter.data for parameter in model.parameters() if parameter.requires_grad}
         super().__init__(**kwargs)
         self.step_rows: list[int] = []  # the real rows of each micro-batch still to come in this step
         self.step_total_rows = 0  # and of the whole step, on all processes
         self.compact: CompactPath | None = None
         self._compact_mode: str = compact or getattr(self.args, "compact", "auto")
-        self._compact_is_decided = self._compact_mode == "off"
+        self._compact_is_decided = False
         self.finish_setup()
         expose_head_bias(self.model)
-        if is_sharded(self.args):
-            return
-        if isinstance(self.model, PeftModel) and self.accelerator.native_amp:
-            # PEFT leaves a score head, or any module that it trains whole, in the base's bf16, where updates vanish.
-            for name, parameter in self.model.named_parameters():
-                if ".modules_to_save." in name:
-                    parameter.data = parameter.data.float()
-        self._decide_compact(self.model)
+        if self.is_fsdp_enabled:
+            gather_head_after_backbone(self.language_model)
+        if isinstance(self.model, PeftModel) and not self.is_deepspeed_enabled:  # which keeps fp32 copies itself
+            # Small updates vanish in half precision. TRL casts QLoRA's adapters to it, and PEFT leaves a head in it.
+            is_mixed = self.args.bf16 or self.args.fp16
+            for parameter in self.model.parameters():
+                if parameter.requires_grad and is_mixed and parameter.dtype != torch.float32:
+                    parameter.data = saved_adapter.get(parameter, parameter.data).to(parameter.device, torch.float32)
+        if not is_sharded(self.args):
+            self._decide_compact(self.model)
 
     def finish_setup(self) -> None:
         """A subclass's last changes to the model, before the compact path wraps it."""
@@ -116,6 +142,12 @@ class TokenBatchMixin(RunMixin):
         if self._compact_is_decided:
             return
         self._compact_is_decided = True
+        if self.is_fsdp_enabled:
+            # FSDP notes which weights are trained at its first pass, so that mustn't be one with the adapter off.
+            with torch.no_grad(), random_state_kept():
+                model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=self.args.device))
+        if self._compact_mode == "off":
+            return
         self.args.parallelism_config = self.accelerator.parallelism_config
         reason = unsupported_in_training(self.model, self.args)
         if reason is None:

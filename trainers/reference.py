@@ -1,6 +1,5 @@
 """For trainers that compare with a frozen reference: compute its log-probabilities once, and keep them in a table."""
 
-import shutil
 from collections import ChainMap
 from collections.abc import Iterable
 from itertools import islice
@@ -18,7 +17,8 @@ from tqdm.auto import tqdm
 
 from trainers.mixins import Batch, TokenBatchMixin
 from trainers.runtime.errors import RunFailure
-from trainers.runtime.processes import is_sharded, on_any_process, random_state_kept
+from trainers.runtime.processes import on_any_process, random_state_kept
+from trainers.runtime.sharding import is_sharded, shard_layers
 
 _FORMAT_VERSION = 1
 _SAVE_EVERY = 200  # batches
@@ -70,6 +70,7 @@ class ReferenceMixin(TokenBatchMixin):
         # The order of the rows must be the same for the table and for training, whoever reseeds in between.
         args.data_seed = args.seed if args.data_seed is None else args.data_seed
         self._tables: dict[str, ReferenceTable] = {}  # training's is apart, so evaluating can't change a result
+        self._given_reference = kwargs.get("ref_model")
         super().__init__(args=args, **kwargs)
         self.precompute_ref_logps = True  # TRL's loss then reads the values that `compute_loss` puts in the batch
         self._has_reference = True
@@ -87,10 +88,23 @@ class ReferenceMixin(TokenBatchMixin):
             if name.endswith(".ref"):
                 parameter.data.copy_(parameters[name.removesuffix("ref") + "default"])
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        super().save_model(output_dir, _internal_call)
-        if self.args.should_save and "ref" in getattr(self.model, "peft_config", ()):
-            shutil.rmtree(Path(output_dir or self.args.output_dir, "ref"))  # building the trainer makes it again
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        if self._given_reference is not None and self.accelerator.is_fsdp2:
+            shard_layers(self._given_reference, self.accelerator)
+        self._given_reference = None
+
+    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
+        """Without that frozen copy, which building the trainer makes again."""
+        adapters = getattr(self.model, "peft_config", {})
+        if "ref" not in adapters:
+            return super()._save(output_dir, state_dict)
+        weights = self.model.state_dict() if state_dict is None else state_dict
+        frozen = adapters.pop("ref")
+        try:
+            super()._save(output_dir, {name: value for name, value in weights.items() if "ref" not in name.split(".")})
+        finally:
+            adapters["ref"] = frozen
 
     def _precompute_ref_logps(self, dataset: Dataset, *args: Any) -> Dataset:
         return dataset  # TRL's private pass takes every row on the stock path; `tabulate_reference` replaces it

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from trl.trainer.utils import add_fused_lm_head, pad
 
 from trainers.compact.path import CompactPath
-from trainers.compact.support import mismatch_reason, unsupported_reason
+from trainers.compact.support import mismatch_reason, slower_reason, unsupported_reason
 from trainers.models.loading import expose_head_bias
 from trainers.models.source import LM_HEAD, Head
 from trainers.runtime.errors import Refusal
@@ -21,7 +21,9 @@ Rows = Sequence[Sequence[int]]
 
 
 class SequenceScorer:
-    def __init__(self, model: PreTrainedModel | PeftModel, head: Head, pad_id: int, batch_size: int) -> None:
+    def __init__(
+        self, model: PreTrainedModel | PeftModel, head: Head, pad_id: int, batch_size: int, may_compact: bool
+    ) -> None:
         self.model, self.head, self.pad_id, self.batch_size = model.eval(), head, pad_id, batch_size
         if isinstance(model.get_output_embeddings(), LoraLayer):  # the fused head would leave the adapter out
             raise Refusal("An adapter on the LM head can't be scored as it is. Merge it first, with `recipes merge`.")
@@ -31,7 +33,7 @@ class SequenceScorer:
             add_fused_lm_head(language_model, outputs=("log_probs", *statistics))
         expose_head_bias(model)
         self._path = None
-        if unsupported_reason(model) is None:
+        if may_compact and not (unsupported_reason(model) or slower_reason(model, model.device, model.dtype)):
             path = CompactPath(model, statistics, autocast=False)
             self._path = None if mismatch_reason(path, model, autocast=False) else path
 

@@ -1,4 +1,4 @@
-# accelerate: weights, gradients and optimizer sharded (FSDP2). Not run by the project.
+# accelerate: weights, gradients and optimizer sharded (FSDP2).
 compute_environment: LOCAL_MACHINE
 num_machines: 1
 distributed_type: FSDP
@@ -9,5 +9,5 @@ fsdp_config:
   fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
   fsdp_reshard_after_forward: true
   fsdp_offload_params: false
-  fsdp_state_dict_type: FULL_STATE_DICT  # the run folder must be a plain model folder
+  fsdp_state_dict_type: FULL_STATE_DICT  # so that each checkpoint is a plain model folder too
   fsdp_cpu_ram_efficient_loading: true

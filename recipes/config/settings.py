@@ -91,10 +91,13 @@ class Settings:
         return yaml.safe_dump(head | self.recorded(), sort_keys=False, allow_unicode=True)
 
 
-def make_settings(recipe: str, classes: tuple[type, ...], given: dict[str, Any], implied: dict[str, Any]) -> Settings:
+def make_settings(
+    recipe: str, classes: tuple[type, ...], given: dict[str, Any], implied: dict[str, Any], earlier: Mapping[str, Any]
+) -> Settings:
+    """`earlier` has the settings of a run that is to go on."""
     device = device_type(given.get("use_cpu", False))
     inputs = given | {name: value for name, value in implied.items() if name not in given}
-    inputs |= pick_precision(given, device)
+    inputs |= pick_precision(given, device, earlier)
     if (path := inputs.pop("chat_template_path", None)) and inputs.setdefault("chat_template", path) != path:
         raise Refusal("--chat_template and --chat_template_path name different templates. Give only one.")
     values = {"disable_tqdm": False, "log_level_replica": "error"} | inputs | {"use_cpu": device == "cpu"}

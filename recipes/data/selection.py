@@ -127,7 +127,7 @@ def select(
         if len({source.fraction is None for source in sources}) > 1:
             raise Refusal("Give `fraction` for every data set of the mixture, or for none.")
     elif args.dataset_name:
-        collection = find_collection(args.dataset_name, args.dataset_config)
+        collection = find_collection(args.dataset_name, args.dataset_config, args.cache_dir)
         sources = [Source(collection, args.dataset_train_split, **common)]
     else:
         sources = []
@@ -139,7 +139,7 @@ def select(
     if args.eval_dataset_name:
         is_same = args.eval_dataset_name == args.dataset_name or not args.dataset_name
         config = args.eval_dataset_config or (args.dataset_config if is_same else None)
-        collections = [find_collection(args.eval_dataset_name, config)]
+        collections = [find_collection(args.eval_dataset_name, config, args.cache_dir)]
     split = args.dataset_eval_split
     if args.eval_dataset_name and set(collections[0].splits) == {"train"} and split in EVAL_SPLITS:
         split = "train"  # a file is its own only split
@@ -161,6 +161,6 @@ def _part(part: Any, default_split: str, common: dict[str, Any]) -> Source:
     if len(shares) > 1 or not all(isinstance(share, int | float) and share >= 0 for share in shares.values()):
         raise Refusal(f"The mixture's {name} takes either a `weight` or a `fraction`, as a number from 0 up.")
     collection = find_collection(
-        name, part.get("name") or part.get("config"), part.get("data_dir"), part.get("data_files")
+        name, part.get("name") or part.get("config"), common["cache_dir"], part.get("data_dir"), part.get("data_files")
     )
     return Source(collection, part.get("split") or default_split, keep_columns=part.get("columns"), **shares, **common)

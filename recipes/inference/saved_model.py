@@ -10,7 +10,7 @@ import torch
 from transformers import set_seed
 
 from recipes.config.arguments import DataArguments
-from recipes.config.hardware import device_type
+from recipes.config.hardware import device_type, half_precision
 from recipes.config.values import setting
 from recipes.data.formats.base import Format, Result
 from recipes.data.rows import Record
@@ -21,15 +21,14 @@ from trainers.models.source import find_model
 from trainers.models.tokenizer import load_tokenizer, refuse_unfit_reference
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
+from trainers.runtime.memory import available_bytes
 from trainers.scoring import SequenceScorer
 
 
 @dataclass
 class UseArguments:
     model_revision: str | None = setting(None, "A branch, tag or commit on the hub.")
-    dtype: Literal["bfloat16", "float16", "float32"] | None = setting(
-        None, "By default float32; for generate, an adapter's base as trained."
-    )
+    dtype: Literal["bfloat16", "float16", "float32"] | None = setting(None, "By default picked to fit the device.")
     attn_implementation: str | None = setting(None, "As in transformers.")
     trust_remote_code: bool = setting(False, "Run the code that comes with the model.")
     use_cpu: bool = setting(False, "Stay on the CPU.")
@@ -55,6 +54,19 @@ class SavedModel:
         if (use.max_length or 0) > self.positions:
             raise Refusal(f"--max_length {use.max_length} is beyond {name}'s {self.positions} positions. Lower it.")
         self.max_length = use.max_length or min(max(1024, self.record.max_length or 0), self.positions)
+
+    def pick_dtype(self, wants_exact: bool) -> None:
+        """Where the user left it open. A GPU gets half precision, unless exact results are wanted and float32 fits."""
+        if self.use.dtype:
+            return
+        device = torch.device(device_type(self.use.use_cpu))
+        size = self.source.skeleton(self.source.head).num_parameters() * (1 if self.options.is_quantized else 4)
+        if device.type == "cpu":
+            self.options.dtype = "float32" if wants_exact or self.options.dtype == "float16" else self.options.dtype
+        elif wants_exact and size < 0.7 * available_bytes(device):
+            self.options.dtype = "float32"
+        else:
+            self.options.dtype = half_precision(device.type)
 
     def reference(self, chosen: str | None) -> "SavedModel | None":
         """The model that this one's preferences are measured against: the one chosen, or else its run's own."""
@@ -101,7 +113,11 @@ class SavedModel:
         rows = [sequence.ids for group in groups for sequence in group]
         labels = [sequence.labels for group in groups for sequence in group]
         scorer = SequenceScorer(
-            self.model, self.source.head, self.tokenizer.pad_token_id, self.use.per_device_eval_batch_size
+            self.model,
+            self.source.head,
+            self.tokenizer.pad_token_id,
+            self.use.per_device_eval_batch_size,
+            may_compact=not self.use.attn_implementation,
         )
         scores = iter(scorer(rows, labels))
         return [list(islice(scores, len(group))) for group in groups]

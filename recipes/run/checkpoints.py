@@ -12,7 +12,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from recipes.files import FORMAT_VERSION, read_versioned, remove, sync_tree, write_json
 from recipes.run.folder import RunFolder, checkpoint_step
 from trainers.runtime.console import notice
-from trainers.runtime.processes import on_any_process, on_main_process
+from trainers.runtime.processes import on_main_process, wait_for_all
 
 MANIFEST = "checkpoint.json"
 _NOT_NEEDED = ("training_args.bin", "README.md", MANIFEST)
@@ -37,7 +37,7 @@ class CheckpointKeeper(TrainerCallback):
         control.should_save = (control.should_save or is_last) and self.sealed_step != state.global_step
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        on_any_process(True)  # returns once every process has written its part
+        wait_for_all()  # until every process has written its part
         details = self.describe()
         on_main_process(lambda: self._seal(state, details))
         self.sealed_step = state.global_step

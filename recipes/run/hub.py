@@ -7,6 +7,7 @@ import re
 import shlex
 import time
 from collections.abc import Callable, Iterable
+from email.utils import mktime_tz, parsedate_tz
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,8 +18,9 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from recipes.files import RECORD_FILE, remove
 from recipes.run.checkpoints import MANIFEST, manifest
 from recipes.run.folder import RunFolder, RunState, checkpoint_step
+from recipes.run.weights import weights_problem
 from trainers.runtime.console import notice, say
-from trainers.runtime.errors import Refusal, RunFailure
+from trainers.runtime.errors import Refusal, RunFailure, http_status, hub_reason
 from trainers.runtime.processes import on_main_process
 
 T = TypeVar("T")
@@ -32,7 +34,15 @@ _PUBLISHED = (
     "added_tokens.json", "chat_template.jinja", "modeling_*.py", "configuration_*.py", "tokenization_*.py",
     RECORD_FILE, "train_results.json", "eval_results.json", "all_results.json", "README.md", "curves.png",
 )  # fmt: skip
+# What an earlier push may have left that would be read with the new weights, or taken for their results.
+_REPLACED = (
+    *_WEIGHTS, "generation_config.json", "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json",
+    "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", RECORD_FILE,
+    "train_results.json", "eval_results.json", "all_results.json", "pytorch_model*.bin", "pytorch_model.bin.index.json",
+    "adapter_model.bin",
+)  # fmt: skip
 _RETRY_SECONDS = (1, 2, 4)
+_LONGEST_WAIT = 600  # seconds; the hub's rate limits start anew every five minutes
 
 
 class Publisher:
@@ -61,13 +71,18 @@ class Publisher:
             remedy = {
                 401: "The token was not accepted: run `hf auth login`, or set HF_TOKEN.",
                 403: "Use a token with write access to it, or another --hub_model_id.",
-            }.get(_status(error) or 0, "Check --hub_model_id and --hub_revision, or try again later.")
+            }.get(http_status(error) or 0, "Check --hub_model_id and --hub_revision, or try again later.")
             kind = RunFailure if _is_transient(error) else Refusal
             raise kind(f"Can't push to {self.repo_id}: {self._describe(error)}. {remedy}") from None
 
     def push(self, files: dict[str, Path], message: str, branch: str | None = None) -> None:
-        """One commit. Weights and a last checkpoint that `files` replaces go with it, so no mix of two runs is left."""
+        """One commit. An earlier model's files go only when `files` has new weights, and then all of them do."""
         revision = branch or self.revision
+        has_weights = any(_matches(name, ["*model*.safetensors"]) for name in files)
+        if not has_weights:  # as in a checkpoint of shards: its config would be read with the earlier weights
+            files = {name: path for name, path in files.items() if "/" in name}
+        if not files:
+            return
 
         def commit() -> None:
             self._ensure_branch(branch)
@@ -75,7 +90,8 @@ class Publisher:
             stale = [
                 name
                 for name in self._api.list_repo_files(self.repo_id, revision=revision)
-                if name not in files and (name.partition("/")[0] in folders or _matches(name, _WEIGHTS))
+                if name not in files
+                and (name.partition("/")[0] in folders or (has_weights and _matches(name, _REPLACED)))
             ]
             operations: list[Any] = [CommitOperationAdd(name, path) for name, path in files.items()]
             operations += [CommitOperationDelete(name) for name in stale]
@@ -107,8 +123,7 @@ class Publisher:
             _retried(lambda: self._api.create_branch(self.repo_id, branch=branch, exist_ok=True))
 
     def _describe(self, error: Exception) -> str:
-        text = f"HTTP {status}" if (status := _status(error)) else str(error).partition("\n")[0].rstrip(".")
-        return text.replace(self.token or get_token() or "\0", "***")
+        return hub_reason(error).replace(self.token or get_token() or "\0", "***")
 
 
 def published(folder: Path, names: Iterable[str]) -> dict[str, Path]:
@@ -117,6 +132,8 @@ def published(folder: Path, names: Iterable[str]) -> dict[str, Path]:
 
 
 def push_result(publisher: Publisher, folder: RunFolder, state: RunState) -> None:
+    if problem := weights_problem(folder.path):
+        raise Refusal(f"In {folder.path} {problem}. Run its training command again, which saves them anew.")
     try:
         publisher.push(published(folder.path, state.results), f"Train for {state.steps} steps")
     except RunFailure as error:
@@ -144,6 +161,8 @@ class PushDuringTraining(TrainerCallback):
             if args.hub_strategy != "every_save":
                 prefix = LAST_CHECKPOINT if args.hub_strategy == "checkpoint" else checkpoint.name
                 files |= {f"{prefix}/{name}": checkpoint / name for name in (*names, MANIFEST)}
+            elif weights_problem(checkpoint):
+                notice(f"{checkpoint.name} is not pushed: this launcher config saves it only as shards")
             self._push(files, state.global_step)
 
         # At the last step the final push follows, unless the checkpoint itself is wanted.
@@ -171,13 +190,17 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
     return "/" not in name and any(fnmatch(name, pattern) for pattern in patterns)
 
 
-def _status(error: Exception) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
-
-
 def _is_transient(error: Exception) -> bool:
-    status = _status(error)
+    status = http_status(error)
     return status in (408, 429) or status >= 500 if status else not isinstance(error, ValueError | FileNotFoundError)
+
+
+def _retry_after(error: Exception) -> float:
+    """The seconds that the server asks for, as a number or as a date."""
+    value = getattr(getattr(error, "response", None), "headers", {}).get("Retry-After", "").strip()
+    if date := parsedate_tz(value):
+        return min(mktime_tz(date) - time.time(), _LONGEST_WAIT)
+    return min(int(value), _LONGEST_WAIT) if value.isdecimal() else 0
 
 
 def _retried(request: Callable[[], T]) -> T:
@@ -187,5 +210,7 @@ def _retried(request: Callable[[], T]) -> T:
         except Exception as error:
             if not _is_transient(error):
                 raise
-            time.sleep(seconds)
+            if (asked := _retry_after(error)) > seconds:
+                notice(f"the hub asks to wait for {asked:.0f} seconds")
+            time.sleep(max(seconds, asked))
     return request()

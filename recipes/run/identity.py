@@ -8,6 +8,7 @@ from recipes.config.values import fields_of, listed
 from recipes.job import Job
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
+from trainers.runtime.sharding import checkpoint_kind
 
 # The libraries' settings that leave the weights alone. Any other, and any that a release adds, binds a run.
 MAY_CHANGE = """
@@ -43,6 +44,7 @@ def identity(job: Job) -> dict[str, Any]:
         "train data": job.data.main.digest,
         "processes": args.world_size,
         "device": args.device.type,
+        "sharding": checkpoint_kind(args),
         **{f"--{name}": value for name, value in settings.everything().items() if name not in free},
     }
 

@@ -23,13 +23,14 @@ from recipes.run.folder import RunFolder
 from recipes.run.hub import Publisher, pending_upload_message, push_result
 from recipes.run.plan import plan_job
 from recipes.run.progress import header
-from recipes.run.resume import ResumePoint, find_resume_point, resume_from_hub
+from recipes.run.resume import ResumePoint, find_resume_point, resume_from_hub, started_with
 from recipes.run.training import train
 from trainers.models.merging import write_merged
 from trainers.models.source import find_model
 from trainers.runtime.console import notice, say
 from trainers.runtime.errors import Refusal, RunFailure
 from trainers.runtime.processes import on_main_process
+from trainers.runtime.sharding import whole_models
 
 _EXAMPLES_SHOWN = 3
 _ONLY_IN_RUN = ("push_to_hub", "dry_run", "dump_tokens", "merge_adapter", "overwrite_output_dir")
@@ -41,7 +42,7 @@ def run(recipe: Recipe, settings: Mapping[str, Any] | None = None, /, **override
     Raises `trainers.Refusal` for settings or data that can't be used, `trainers.RunFailure` for a run that can't go
     on, and `SystemExit` once a signal has stopped the run with a checkpoint.
     """
-    job = plan_job(recipe, recipe.resolve({**(settings or {}), **overrides}))
+    job = plan_job(recipe, recipe.resolve({**(settings or {}), **overrides}, started_with))
     _show(job)
     if job.settings.run.dry_run:
         return {}
@@ -65,7 +66,10 @@ def build_trainer(recipe: Recipe, settings: Mapping[str, Any] | None = None, /, 
     resolved = recipe.resolve({**(settings or {}), **overrides})
     if name := next((name for name in _ONLY_IN_RUN if resolved.given.get(name)), None):
         raise Refusal(f"{name} has no effect on the trainer that build() returns. Use recipes.run.run for a whole run.")
-    return make_trainer(recipe, plan_job(recipe, resolved))
+    job = plan_job(recipe, resolved)
+    if job.stock_reason and resolved.run.compact != "off":  # a run has this in its header
+        notice(f"using the stock forward, because {job.stock_reason}")
+    return make_trainer(recipe, job)
 
 
 def run_command(recipe: Recipe, argv: Sequence[str] | None) -> None:
@@ -118,7 +122,8 @@ def _deliver(job: Job, folder: RunFolder, publisher: Publisher | None) -> dict[s
     if job.settings.run.merge_adapter and not merged.exists():
         folder.update_state(results=sorted({*state.results, merged.name}))
         adapter = find_model(str(folder.path), None, job.models.source.trust_remote_code, job.models.source.cache_dir)
-        write_merged(adapter, merged, job.settings.model, RECORD_FILE)
+        with whole_models():
+            write_merged(adapter, merged, job.settings.model, RECORD_FILE)
     elif job.settings.run.merge_adapter and merged.name not in state.results:
         notice(f"{merged} was not written by this run, and is left as it is")
     if publisher:

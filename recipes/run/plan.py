@@ -4,28 +4,25 @@ import difflib
 import inspect
 from dataclasses import replace
 
-import numpy as np
 from transformers import PreTrainedModel
-from trl.data_utils import common_prefix_length
 
 from recipes.command import set_library_log_level
 from recipes.config.settings import Settings
 from recipes.config.values import listed
 from recipes.data.formats.base import Format
 from recipes.data.load import Data, load_data
-from recipes.data.splits.base import Split
 from recipes.hooks import hooks_of
 from recipes.job import Job, Metric, Models
 from recipes.recipe import Recipe
+from recipes.run.capacity import batch_tokens, fit_to_memory, stock_reason
 from recipes.run.chaining import continue_adapter, notice_other_format
-from trainers.compact.support import report_unsupported, unsupported_in_training
+from recipes.run.unshardable import refuse_unshardable
 from trainers.models.adapters import lora_config
 from trainers.models.source import Head, ModelSource, find_model
 from trainers.models.tokenizer import load_tokenizer
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
-from trainers.runtime.memory import available_bytes, estimate_peak_bytes
-from trainers.runtime.processes import on_any_process
+from trainers.runtime.processes import start_heartbeat, wait_for_all
 
 _NEED_EVAL_DATA = ("do_eval", "push_each_evaluation", "metric_for_best_model", "eval_on_start")
 
@@ -33,6 +30,7 @@ _NEED_EVAL_DATA = ("do_eval", "push_each_evaluation", "metric_for_best_model", "
 def plan_job(recipe: Recipe, settings: Settings) -> Job:
     """Read the configs and the data, refuse what can be refused, and settle what was left open."""
     set_library_log_level(settings.training.get_process_log_level())
+    start_heartbeat()
     models = _find_models(settings, recipe.head)
     source, skeleton = models.source, models.source.skeleton(recipe.head)
     vocab_size = max(source.vocab_size, len(models.tokenizer))
@@ -44,8 +42,10 @@ def plan_job(recipe: Recipe, settings: Settings) -> Job:
     if source.adapter:
         settings, grown_adapter = continue_adapter(settings, source, skeleton, models.new_token_ids)
         models = replace(models, grown_adapter=grown_adapter)
+        adapter = (grown_adapter or source.adapter) if settings.model.use_peft else None
     else:
-        lora_config(settings.model, skeleton, models.new_token_ids)  # for what it refuses
+        adapter = lora_config(settings.model, skeleton, models.new_token_ids)
+    refuse_unshardable(settings, models, adapter)
 
     args, metrics = settings.training, recipe.metrics + hooks_of(settings).extra_metrics()
     data = load_data(
@@ -62,16 +62,15 @@ def plan_job(recipe: Recipe, settings: Settings) -> Job:
     hooks_of(settings).check_data(settings, data)
     notice_other_format(settings, source, data.main)
 
-    is_compact = settings.run.compact != "off"
-    if is_compact and (reason := unsupported_in_training(skeleton, args)):
-        report_unsupported(reason, settings.run.compact)
-        is_compact = False
+    wait_for_all()  # one node may have had to tokenise, and another had it cached
+    reason = stock_reason(settings, skeleton, data.main, args.device)
     if not data.train:
-        return Job(settings, models, data, metrics, 0, is_compact, activation_checkpointing=False, peak_bytes=0)
+        return Job(settings, models, data, metrics, 0, reason, activation_checkpointing=False, peak_bytes=0)
     steps = args.max_steps if data.train.size is None else recipe.count_steps(args, data.train.size)
-    tokens = args.per_device_train_batch_size * _example_tokens(data.train, is_compact)
-    checkpointing, peak_bytes = _fit_to_memory(settings, models, skeleton, tokens)
-    return Job(_with_intervals(settings, steps), models, data, metrics, steps, is_compact, checkpointing, peak_bytes)
+    distinct, padded = batch_tokens(data.train, args.per_device_train_batch_size)
+    tokens, copies = int((padded if reason else distinct).max()), hooks_of(settings).models_in_memory(settings, models)
+    checkpointing, peak_bytes = fit_to_memory(settings, skeleton, tokens, copies)
+    return Job(_with_intervals(settings, steps), models, data, metrics, steps, reason, checkpointing, peak_bytes)
 
 
 def _find_models(settings: Settings, head: Head) -> Models:
@@ -138,28 +137,3 @@ def _with_intervals(settings: Settings, steps: int) -> Settings:
     if args.logging_strategy == "steps" and "logging_steps" not in settings.inputs:
         picks["logging_steps"] = min(25, max(1, steps // 20))
     return settings.with_picks(**picks)
-
-
-def _fit_to_memory(settings: Settings, models: Models, skeleton: PreTrainedModel, tokens: int) -> tuple[bool, float]:
-    """Whether to checkpoint activations, and the peak that is then expected."""
-    args, copies = settings.training, hooks_of(settings).models_in_memory(settings, models)
-
-    def peak(checkpointing: bool) -> float:
-        return estimate_peak_bytes(skeleton, settings.model, args, tokens, copies, checkpointing)
-
-    checkpointing = settings.given.get("activation_checkpointing")
-    if checkpointing is None:
-        is_tight = on_any_process(peak(False) > 0.8 * available_bytes(args))
-        checkpointing = is_tight and skeleton.supports_gradient_checkpointing
-    return checkpointing, peak(checkpointing)
-
-
-def _example_tokens(split: Split, is_compact: bool) -> int:
-    """What a long example costs: the 95th percentile of its distinct tokens, or each row padded to the longest."""
-    format = split.format
-    examples = [[sequence.ids for sequence in format.sequences(record)] for record in split.sample()]
-    if not examples or not is_compact:
-        longest = max((len(ids) for rows in examples for ids in rows), default=format.max_length or 1024)
-        return format.sequences_per_record * longest
-    distinct = [len(one) + sum(len(ids) - common_prefix_length(one, ids) for ids in rest) for one, *rest in examples]
-    return int(np.percentile(distinct, 95, method="higher"))

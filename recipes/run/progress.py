@@ -8,6 +8,7 @@ from transformers.integrations import TensorBoardCallback
 
 from recipes.job import Job
 from trainers.runtime.console import say, table
+from trainers.runtime.sharding import sharding_of
 
 
 def header(job: Job) -> str:
@@ -27,17 +28,17 @@ def header(job: Job) -> str:
     lines = {
         "model": f"{model.model_name_or_path}: {method if args.do_train else 'evaluation only'}",
         "device": f"{device} x {args.world_size}, {weights} weights, computing in {compute}",
+        "path": "compact" if job.is_compact else f"stock, because {job.stock_reason}",
     }
+    if sharding := sharding_of(args).name:
+        lines["device"] += f", sharded by {sharding}"
     if job.models.new_token_ids:
         lines["new tokens"] = " ".join(job.models.tokenizer.convert_ids_to_tokens(job.models.new_token_ids[:8]))
     if args.do_train:
         rate, length = marked("learning_rate", f"learning rate {args.learning_rate:g}"), job.data.main.format.max_length
         lines["schedule"] = f"{job.steps:,} steps of {job.examples_per_step} examples, {rate}, max_length {length}"
         checkpointing = marked("activation_checkpointing", "on" if job.activation_checkpointing else "off")
-        path = "compact" if job.is_compact else "stock"
-        lines["memory"] = (
-            f"about {job.peak_bytes / 1e9:.1f} GB a process, activation checkpointing {checkpointing}, {path} path"
-        )
+        lines["memory"] = f"about {job.peak_bytes / 1e9:.1f} GB a process, activation checkpointing {checkpointing}"
         when = {"steps": f"every {args.save_steps:g} steps", "no": "only when stopped"}
         saving = when.get(args.save_strategy.value, f"by {args.save_strategy.value}")
         lines["output"] = f"{settings.given.get('output_dir') or 'none given'}, checkpoints {saving}"

@@ -14,6 +14,7 @@ from recipes.run.checkpoints import MANIFEST, checkpoint_problem, manifest
 from recipes.run.folder import RunFolder, RunState
 from recipes.run.hub import Publisher
 from recipes.run.identity import identity, refuse_if_different
+from recipes.run.weights import weights_problem
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 
@@ -26,6 +27,14 @@ class ResumePoint:
     damaged: list[Path] = field(default_factory=list)
     clears: bool = False
     learning_rate: float | None = None  # a stock checkpoint's, which its scheduler keeps in force
+
+
+def started_with(output_dir: str) -> dict[str, Any]:
+    """The settings that bind the run in a folder, once it has anything to go on from."""
+    folder = RunFolder(output_dir)
+    if not (state := folder.state()) or not (state.finished or folder.checkpoints()):
+        return {}
+    return {name.removeprefix("--"): value for name, value in state.identity.items()}
 
 
 def find_resume_point(folder: RunFolder, job: Job) -> ResumePoint:
@@ -108,7 +117,9 @@ def _is_done(earlier: RunState, current: RunState, folder: RunFolder) -> bool:
     weights = [name for name in earlier.results if name.endswith(".safetensors")]
     if missing := [name for name in weights if not (folder.path / name).exists()]:
         notice(f"{missing[0]} is missing from the finished run, so its result is saved again")
-    return not missing
+    elif problem := weights_problem(folder.path):
+        notice(f"in the finished run {problem}, so its result is saved again")
+    return not missing and not problem
 
 
 def _newest_whole(folder: RunFolder, earlier: RunState | None) -> tuple[Path | None, list[Path]]:

@@ -20,8 +20,10 @@ from recipes.run.folder import RunFolder
 from recipes.run.hub import Publisher, PushDuringTraining
 from recipes.run.progress import close_loggers, say_comparison
 from recipes.run.resume import ResumePoint
+from recipes.run.weights import trained_size, weights_problem
 from trainers.runtime.console import say
-from trainers.runtime.processes import on_any_process, on_main_process, summed
+from trainers.runtime.errors import RunFailure
+from trainers.runtime.processes import on_main_process, summed, wait_for_all
 
 
 def train(recipe: Recipe, job: Job, folder: RunFolder, start: ResumePoint, publisher: Publisher | None) -> None:
@@ -43,7 +45,7 @@ def train(recipe: Recipe, job: Job, folder: RunFolder, start: ResumePoint, publi
         if stopper.received:
             again = "the same command without --overwrite_output_dir" if start.clears else "the same command"
             say(f"Stopped at step {trainer.state.global_step}, with a checkpoint. Run {again} to resume.")
-            on_any_process(True)  # a launcher ends the others once one exits
+            wait_for_all()  # a launcher ends the others once one exits
             raise SystemExit(128 + stopper.received)
         stopper.catch_signals()  # training is done, so the best answer to a signal is to finish
         try:
@@ -61,6 +63,10 @@ def _save_result(trainer: Trainer, job: Job, folder: RunFolder, start: ResumePoi
     trainer.save_model(str(folder.staging))  # on all processes, which gather a sharded model together
 
     def finish() -> None:
+        if problem := weights_problem(folder.staging, trained_size(trainer.model)):
+            raise RunFailure(
+                f"The result was not saved whole: {problem}. The checkpoints are kept, and the run isn't finished."
+            )
         write_json(folder.path / "data_report.json", report := job.data.report())
         for name, results in (("train", trained), ("eval", after), ("all", trained | after)):
             if results:

@@ -12,17 +12,25 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
 import transformers
 
 from recipes.__main__ import main
+from recipes.data.report import RowCounts
+from trainers.runtime import processes as runtime
 
-from support import tiny
+from support import sharding, tiny
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [f"recipes.{name}" for name in tiny.RECIPES] + ["transformers.models.llama.modeling_llama"]
-)
+# The imports may start CUDA, which a forked process then can't use.
+_CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+_LATE_IMPORTS = """
+    transformers.models.llama.modeling_llama deepspeed torch.distributed.fsdp torch.distributed.checkpoint
+    torch.utils.tensorboard matplotlib.figure matplotlib.backends.backend_agg accelerate.commands.launch bitsandbytes
+""".split()
+_CONTEXT.set_forkserver_preload([*(f"recipes.{name}" for name in tiny.RECIPES), *_LATE_IMPORTS])
 MOMENTS = {
+    "tokenised": (RowCounts, "check"),
+    "train": (transformers.Trainer, "train"),
     "step": (transformers.Trainer, "training_step"),
     "checkpoint": (transformers.Trainer, "_save_optimizer_and_scheduler"),  # the weights are written, the rest is not
     "evaluation": (transformers.Trainer, "evaluation_loop"),
@@ -36,14 +44,18 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def spawn(recipe, values, processes=1, fault=None):
-    """Each process's exit status, and all output. `fault` is (moment, its nth time, actions), for the last process."""
+def spawn(recipe, values, processes=1, fault=None, launcher=None):
+    """Each process's exit status, and all output. `fault` is (moment, its nth time, actions), for the last process.
+
+    `launcher` is an environment from `sharding.launcher`.
+    """
     group = {
         "WORLD_SIZE": processes,
         "LOCAL_WORLD_SIZE": processes,
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": free_port(),
     }
+    group = (launcher or {}) | group
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
         children = [
@@ -72,9 +84,12 @@ def spawn(recipe, values, processes=1, fault=None):
 
 def _child(argv, environment, log, fault):
     os.environ.update({name: str(value) for name, value in environment.items()})
+    runtime.LONGEST_SILENCE = 10
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(descriptor, stream.fileno())
+    if "ACCELERATE_MIXED_PRECISION" in environment:
+        sharding.install()
     if fault:
         moment, nth, actions = fault
         owner, name = MOMENTS[moment]
@@ -85,6 +100,8 @@ def _child(argv, environment, log, fault):
             for action in actions if len(calls) == nth else ():
                 if action == "full disk":
                     resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
+                elif callable(action):
+                    action(*args)
                 else:
                     signal.raise_signal(action)
             return original(*args, **kwargs)

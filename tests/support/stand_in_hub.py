@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -42,9 +43,14 @@ class Hub:
         self.repos, self.private, self.blobs = {}, {}, {}  # repos[id][branch][path] is a file's bytes
         self.commits = []  # (id, branch)
         self.failing_commits = 0
+        self.failure = 500, {"error": "try again"}, {}  # what those get
+        self.commit_seconds = 0
+        self.gated = set()  # repositories of which only the card can be read
+        self.requests = 0
 
     def answer(self, method, url, body, token):
         path = url.path
+        self.requests += 1
         if path == "/api/validate-yaml":
             return 200, {}, {}
         if method == "PUT":
@@ -96,6 +102,8 @@ class Hub:
             return 200, {"files": [{"path": p, "uploadMode": m, "shouldIgnore": False} for p, m in modes.items()]}, {}
         if action == "commit":
             return self._commit(name, revision, files, body)
+        if action == "resolve" and file in files and name in self.gated and file != "README.md":
+            return 403, {"error": "ask first"}, {"X-Error-Code": "GatedRepo", "X-Error-Message": "ask first"}
         if action == "resolve" and file in files:
             return (
                 200,
@@ -118,7 +126,8 @@ class Hub:
     def _commit(self, name, revision, files, body):
         if self.failing_commits:
             self.failing_commits -= 1
-            return 500, {"error": "try again"}, {}
+            return self.failure
+        time.sleep(self.commit_seconds)
         for line in map(json.loads, body.splitlines()):
             kind, value = line["key"], line["value"]
             if kind == "deletedFile":

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from trl.trainer.utils import add_fused_lm_head, pad
 
 from recipes import clm, dpo, reward, sft
-from recipes.run import plan
+from recipes.run import capacity
 from trainers.compact import attention
 from trainers.compact.layout import Layout, find_layout
 from trainers.compact.path import CompactPath
@@ -155,9 +155,9 @@ def test_the_reference_scores_each_pair_once_and_is_not_kept(train, settings, mo
 
 def test_activation_checkpointing_follows_the_estimate_unless_it_is_given(train, monkeypatch):
     assert "activation checkpointing off (picked)" in train("sft", dry_run=True)
-    monkeypatch.setattr(plan, "available_bytes", lambda args: 1e6)
+    monkeypatch.setattr(capacity, "available_bytes", lambda args: 1e6)
     assert "activation checkpointing on (picked)" in train("sft", dry_run=True)
-    assert "activation checkpointing off," in train("sft", dry_run=True, activation_checkpointing=False)
+    assert "activation checkpointing off\n" in train("sft", dry_run=True, activation_checkpointing=False)
 
 
 def test_an_adapter_on_the_head_is_trained(train, models, tmp_path):

@@ -9,6 +9,7 @@ from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
 
+from trainers.compact.attention import has_varlen_kernel
 from trainers.compact.path import CompactPath
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
@@ -47,6 +48,21 @@ def unsupported_in_training(model: PreTrainedModel | PeftModel, args: TrainingAr
         return "--torch_compile and --use_liger_kernel replace the forward"
     if args.neftune_noise_alpha:
         return "NEFTune scales its noise by the padded length"
+    return None
+
+
+def slower_reason(model: PreTrainedModel | PeftModel, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why the path would be exact and yet the slow choice. Off the CPU it needs the variable-length kernel."""
+    config = model.config.get_text_config()
+    if device.type == "cpu":
+        return None
+    if not has_varlen_kernel(device, dtype):
+        return "its attention kernel needs half precision and an Ampere GPU or a newer one"
+    if any(getattr(config, name, 0) for name in ("attention_dropout", "attn_pdrop")):
+        return "its attention kernel has no dropout"
+    width = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or 0
+    if width > 256 or width != getattr(config, "v_head_dim", width):
+        return "its attention kernel doesn't take this model's head sizes"
     return None
 
 

@@ -98,8 +98,13 @@ def merge_adapter(model: PeftModel) -> PreTrainedModel:
     merged = model.merge_and_unload(safe_merge=True)
     head, embeddings = merged.get_output_embeddings(), merged.get_input_embeddings()
     if head is not None and not torch.equal(head.weight, embeddings.weight):
-        merged.config.get_text_config().tie_word_embeddings = False  # or loading would overwrite a trained head
+        mark_untied(merged)  # or loading would overwrite a trained head
     return merged
+
+
+def mark_untied(model: PreTrainedModel) -> None:
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    model.all_tied_weights_keys = {}
 
 
 def _scale(config: LoraConfig) -> float:

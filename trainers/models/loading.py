@@ -1,14 +1,16 @@
 """Load a model's weights, with quantization and a saved adapter."""
 
 import copy
+from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import is_offline_mode
 from peft import PeftConfig, PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl import ModelConfig, get_quantization_config
 
-from trainers.models.adapters import merge_adapter, with_saved_adapter
+from trainers.models.adapters import mark_untied, merge_adapter, with_saved_adapter
 from trainers.models.source import LM_HEAD, SCORE_HEAD, Head, ModelSource
 from trainers.models.tokenizer import end_token_ids
 from trainers.runtime.errors import Refusal
@@ -23,6 +25,7 @@ def load_model(
     device: torch.device | None = None,
     fresh_weights: bool = False,
     grown_adapter: PeftConfig | None = None,
+    unties_head: bool = False,
     **init_kwargs: Any,
 ) -> PreTrainedModel | PeftModel:
     """An adapter comes back trainable on its base under `options.use_peft`, and merged into it otherwise."""
@@ -35,6 +38,8 @@ def load_model(
         model = _load_pretrained(source, options, head, device, init_kwargs)
     if len(tokenizer) > model.config.get_text_config().vocab_size:
         model.resize_token_embeddings(len(tokenizer))
+    if unties_head:
+        _untie_head(model)
     model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
     if head is LM_HEAD:
         known = model.generation_config.eos_token_id
@@ -56,6 +61,13 @@ def expose_head_bias(model: PreTrainedModel | PeftModel) -> None:
         vars(head)["bias"] = head.original_module.bias
 
 
+def _untie_head(model: PreTrainedModel) -> None:
+    head = model.get_output_embeddings()
+    if head is not None and head.weight is model.get_input_embeddings().weight:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        mark_untied(model)
+
+
 def _load_pretrained(
     source: ModelSource, options: ModelConfig, head: Head, device: torch.device | None, kwargs: dict[str, Any]
 ) -> PreTrainedModel:
@@ -70,7 +82,13 @@ def _load_pretrained(
     try:
         model, info = head.auto_class.from_pretrained(source.base, **kwargs)
     except (OSError, ValueError, ImportError) as error:
-        raise Refusal(f"Can't load {source.base}: {str(error).splitlines()[0]}") from error
+        reason = str(error).splitlines()[0]
+        if isinstance(error, OSError) and is_offline_mode() and not Path(source.base).is_dir():
+            revision = f" --revision {source.base_revision}" if source.base_revision else ""
+            reason = (
+                f"its weights are not in the cache. Where the hub can be reached: hf download {source.base}{revision}"
+            )
+        raise Refusal(f"Can't load {source.base}: {reason}") from error
     missing = [*info["missing_keys"], *(key[0] for key in info["mismatched_keys"])]
     if missing := [key for key in missing if not gives_score or key.startswith(model.base_model_prefix + ".")]:
         raise Refusal(f"{source.base} has no weights for {min(missing)}. Start from a model that has them all.")

@@ -20,6 +20,7 @@ from transformers import (
 from transformers.utils import cached_file
 
 from trainers.runtime.errors import Refusal
+from trainers.runtime.sharding import whole_models
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class ModelSource:
     def skeleton(self, head: Head) -> PreTrainedModel:
         """The architecture on the meta device."""
         try:
-            with torch.device("meta"):
+            with torch.device("meta"), whole_models():
                 config = type(self.config).from_dict(self.config.to_dict())
                 return head.auto_class.from_config(config, trust_remote_code=self.trust_remote_code)
         except ValueError as error:

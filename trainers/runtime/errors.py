@@ -7,3 +7,15 @@ class Refusal(ValueError):
 
 class RunFailure(RuntimeError):
     """A run that had started can't go on. The message says what was kept."""
+
+
+def http_status(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def hub_reason(error: Exception) -> str:
+    """Why a request to the hub failed, on one line, in the server's words where it gave any."""
+    if not (status := http_status(error)):
+        return str(error).partition("\n")[0].rstrip(".")
+    reason = " ".join((getattr(error, "server_message", None) or "").split())[:300].rstrip(".")
+    return f"HTTP {status} ({reason})" if reason else f"HTTP {status}"

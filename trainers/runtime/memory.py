@@ -1,16 +1,18 @@
 """How much memory a run will need, and how much there is."""
 
 import ctypes
+import os
 import platform
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import torch
-from transformers import PreTrainedModel, TrainingArguments
+from transformers import PreTrainedModel
 from trl import ModelConfig
 
-from trainers.runtime.processes import is_sharded
+from trainers.runtime.sharding import Sharding
 
 _RUNTIME_BYTES = 0.9e9  # the libraries themselves, or a CUDA context, and a chunk of logits
 
@@ -18,46 +20,86 @@ _RUNTIME_BYTES = 0.9e9  # the libraries themselves, or a CUDA context, and a chu
 def estimate_peak_bytes(
     model: PreTrainedModel,
     options: ModelConfig,
-    args: TrainingArguments,
+    sharding: Sharding,
+    *,
+    is_mixed_precision: bool,
     tokens: int,
     model_copies: int,
     checkpointing: bool,
 ) -> float:
     """A rough peak for one process on a batch of `tokens`. `model` may be on the meta device."""
-    lora_rank = options.lora_r if options.use_peft else None
-    weight_bytes: float = 4 if options.dtype == "float32" else 2
-    if options.load_in_4bit or options.load_in_8bit:
-        weight_bytes = 0.6 if options.load_in_4bit else 1.1  # with their scales
     config = model.config.get_text_config()
     width, layers = config.hidden_size, config.num_hidden_layers
-    parameters = trained = model.num_parameters()
-    if lora_rank:
-        matrices = [p for name, p in model.named_parameters() if p.dim() == 2 and "embed" not in name]
-        trained = lora_rank * sum(sum(matrix.shape) for matrix in matrices)
-    # A trained weight has a gradient and two Adam moments, all in fp32.
-    states = parameters * weight_bytes * model_copies + trained * (16 if lora_rank else 12)
-    if is_sharded(args):
-        states /= args.world_size
-    value_bytes = 2 if args.bf16 or args.fp16 or weight_bytes == 2 else 4
-    if weight_bytes == 4 and value_bytes == 2:
-        states += parameters * 2  # autocast's copies
+    value_bytes = 2 if is_mixed_precision or options.dtype != "float32" else 4
     inner = (getattr(config, "intermediate_size", None) or 4 * width) * getattr(config, "num_experts_per_tok", 1)
     # Saved per token and layer: two norms' inputs in fp32, six tensors of the model's width, four of the MLP's.
     per_layer = 8 * width + value_bytes * (6 * width + 4 * inner)
-    if not lora_rank:
+    if not options.use_peft:
         per_layer *= 1.5  # weight gradients need every input, and the residual stream stays fp32
     per_token = per_layer + layers * 4 * width if checkpointing else per_layer * layers
-    return _RUNTIME_BYTES + states + 1.25 * tokens * per_token  # a quarter more for the allocator's gaps
+    activations = 1.25 * tokens * per_token  # a quarter more for the allocator's gaps
+    return _RUNTIME_BYTES + _state_bytes(model, options, sharding, value_bytes, model_copies) + activations
 
 
-def available_bytes(args: TrainingArguments) -> float:
-    """What one process can count on: its GPU's memory, or its share of the machine's."""
-    if args.device.type == "cuda":
-        return torch.cuda.mem_get_info(args.device)[0]
-    available = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # a container's or a Slurm job's limit, where there is one
-        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return available / args.world_size
+def _state_bytes(
+    model: PreTrainedModel, options: ModelConfig, sharding: Sharding, value_bytes: int, copies: int
+) -> float:
+    """Weights, gradients and the optimizer. `value_bytes` is the size of a number that is computed with."""
+    config, parameters = model.config.get_text_config(), model.num_parameters()
+    is_deepspeed = sharding.backend == "DeepSpeed"
+    matrices = [p for name, p in model.base_model.named_parameters() if p.dim() >= 2 and "embed" not in name]
+    stored_bytes = 4 if options.dtype == "float32" and not (is_deepspeed and value_bytes == 2) else 2
+    frozen: float = parameters * stored_bytes
+    if options.load_in_4bit or options.load_in_8bit:  # with their scales; embeddings and the head stay as they are
+        frozen -= sum(map(torch.numel, matrices)) * (stored_bytes - (0.6 if options.load_in_4bit else 1.1))
+    # A trained weight has a gradient and two Adam moments in fp32.
+    trained, weights = parameters, frozen * copies
+    if options.use_peft:
+        trained = options.lora_r * sum(sum(matrix.shape[-2:]) for matrix in matrices)
+        weights += 4 * trained
+    gradients, optimizer = 4 * trained, 8 * trained
+    if is_deepspeed and value_bytes == 2:  # its optimizer holds the fp32 copy
+        gradients, optimizer = 2 * trained, 12 * trained
+    if sharding.offloads_optimizer:
+        optimizer = 0
+    if sharding.offloads_weights:
+        weights = gradients = 0
+    from_stage = {1: optimizer, 2: gradients, 3: weights}
+    total = sum(size / sharding.processes if sharding.stage >= stage else size for stage, size in from_stage.items())
+    if sharding.stage == 3:
+        if sharding.keeps_gathered or (options.load_in_4bit and not has_shardable_storage(options)):
+            total += min(frozen, parameters * value_bytes)
+        # Two layers, the embeddings and the head are whole at times, with their gradients.
+        total += 4 * (2 * parameters / config.num_hidden_layers + 2 * config.vocab_size * config.hidden_size)
+    elif stored_bytes > value_bytes:
+        total += parameters * value_bytes  # autocast's copies
+    return total
+
+
+def has_shardable_storage(options: ModelConfig) -> bool:
+    """FSDP leaves 4-bit weights whole on every process unless they are packed into a floating type."""
+    return "float" in (options.bnb_4bit_quant_storage or "")
+
+
+def available_bytes(device: torch.device) -> float:
+    """What one process can count on: its GPU's memory, or its share of what the machine or the job has left."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    available = min([psutil.virtual_memory().available, *cgroup_limits()])
+    return available / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
+    """Those of this process's control group and all above it, which is where containers and Slurm set theirs."""
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        folder, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")  # version 1 or 2
+        for level in (Path(group), *Path(group).parents):
+            with suppress(OSError, ValueError):  # no such group in a container's view, or "max"
+                yield int(Path(root, "sys/fs/cgroup", folder, *level.parts[1:], name).read_text())
 
 
 def keep_freed_memory() -> None:

@@ -1,11 +1,14 @@
 """What several processes must agree on."""
 
+import itertools
 import os
 import random
 import signal
+import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -17,16 +20,51 @@ from trainers.runtime.errors import Refusal, RunFailure
 
 T = TypeVar("T")
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+LONGEST_SILENCE = 600  # seconds, after which a process counts as dead
+_meetings = itertools.count()  # all processes come to them in the same order
 
 
-def launched_with(backend: str) -> bool:
-    """Whether `accelerate launch` asked for FSDP or DEEPSPEED, or to stay on the CPU."""
-    return os.environ.get(f"ACCELERATE_USE_{backend}", "").lower() in ("true", "1")
+def launcher_flag(name: str) -> bool:
+    """`accelerate launch` passes its config on in environment variables."""
+    return os.environ.get(name, "").lower() in ("true", "1")
 
 
-def is_sharded(args: Any) -> bool:
-    """Whether these `TrainingArguments` or the launcher spread the model or its states over the processes."""
-    return bool(args.fsdp or args.deepspeed_plugin or launched_with("FSDP"))
+def start_heartbeat() -> None:
+    """Show the other processes that this one is alive, so that they can tell slow work from a crash."""
+
+    def beat(store: dist.Store, key: str) -> None:
+        with suppress(dist.DistError):  # the store goes with the main process
+            while store.add(key, 1):
+                time.sleep(LONGEST_SILENCE / 20)
+
+    if dist.is_initialized() and not _store().add(key := f"recipes/alive/{dist.get_rank()}", 0):
+        threading.Thread(target=beat, args=(_store(), key), daemon=True).start()
+
+
+def _store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def _meet(expected: int, arrives: bool = True) -> None:
+    """Wait until that many processes have arrived, for as long as all are alive. A collective would time out."""
+    store, key = _store(), f"recipes/{next(_meetings)}"
+    arrived, pause = store.add(key, int(arrives)), 0.001
+    beats, next_check = [-1] * dist.get_world_size(), time.monotonic() + 1
+    while arrived < expected:
+        if time.monotonic() > next_check:
+            earlier, beats = beats, [store.add(f"recipes/alive/{rank}", 0) for rank in range(len(beats))]
+            if silent := [rank for rank, count in enumerate(beats) if count == earlier[rank]]:
+                raise RunFailure(f"Process {silent[0]} has failed or was killed. Run the same command again.")
+            next_check = time.monotonic() + LONGEST_SILENCE
+        time.sleep(pause := min(2 * pause, 0.5))
+        arrived = store.add(key, 0)
+
+
+def wait_for_all() -> None:
+    """After work that may take one process or node much longer than the others, such as tokenising."""
+    if dist.is_initialized():
+        _meet(dist.get_world_size())
+        summed(torch.zeros(1))  # the store may live in the main process, which mustn't leave while others ask it
 
 
 def summed(values: torch.Tensor) -> torch.Tensor:
@@ -42,7 +80,7 @@ def on_any_process(condition: bool) -> bool:
 
 
 def on_main_process(work: Callable[[], T]) -> T:
-    """Do `work` once. Every process gets its result or its error, so none is left waiting."""
+    """Do `work` once, however long it takes. Every process gets its result or its error."""
     if not dist.is_initialized():
         return work()
     outcome: list = [None, None]
@@ -52,8 +90,10 @@ def on_main_process(work: Callable[[], T]) -> T:
         except (Refusal, RunFailure) as error:
             outcome[1] = error
         except Exception as error:
+            _meet(1)
             broadcast_object_list([None, RunFailure(f"The main process failed: {error}")])
             raise
+    _meet(1, arrives=dist.get_rank() == 0)
     result, failure = broadcast_object_list(outcome)
     if failure is not None:
         raise failure
@@ -86,9 +126,10 @@ def without_repeats(labels: torch.Tensor, position_ids: torch.Tensor | None, bat
 def random_state_kept() -> Iterator[None]:
     """Side work inside this block doesn't change what training draws next."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = [torch.accelerator.current_device_index()] if torch.accelerator.is_available() else []
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    devices = [torch.accelerator.current_device_index()] if accelerator else []
     try:
-        with torch.random.fork_rng(devices=devices):
+        with torch.random.fork_rng(devices, device_type=accelerator.type if accelerator else "cuda"):
             yield
     finally:
         random.setstate(python_state)

@@ -57,6 +57,10 @@ class Answers(Format):
         return self.packing or self.eval_packing or self.padding_free
 
     @property
+    def fills_rows(self) -> bool:
+        return self.packing if self.is_train else self.eval_packing
+
+    @property
     def trainer_settings(self) -> dict[str, Any]:
         # The labels say which tokens count, and the rows are packed already.
         skips = {"dataset_kwargs": {"skip_prepare_dataset": True}} if self.packing or self.eval_packing else {}
@@ -91,7 +95,7 @@ class Answers(Format):
 
     def arrange(self, examples: Dataset, seed: int | None) -> Dataset:
         examples = super().arrange(examples, seed)
-        if not (self.packing if self.is_train else self.eval_packing):
+        if not self.fills_rows:
             return examples
         # In memory for several processes, which would race to write the same cache file.
         return pack_dataset(examples, self.max_length, self.packing_strategy, {"keep_in_memory": _has_peers()})

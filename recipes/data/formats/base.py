@@ -178,6 +178,11 @@ class Format:
         """Whether several examples share a row, so that the model has to keep them apart."""
         return False
 
+    @property
+    def fills_rows(self) -> bool:
+        """Whether `arrange` packs the examples into rows of `max_length`."""
+        return False
+
     @cached_property
     def chat(self) -> ChatTemplate:
         return ChatTemplate(self.tokenizer)

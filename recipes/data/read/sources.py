@@ -9,9 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from datasets import load_dataset_builder
-from huggingface_hub import hf_hub_download
-
+from recipes.data.read import hub
 from recipes.data.read.readers import FORMATS, file_format, read_file
 from recipes.data.read.tables import IsKnown
 from recipes.data.rows import Row
@@ -21,7 +19,6 @@ from trainers.runtime.errors import Refusal
 EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 _SLICE = re.compile(r"([\w.-]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 _NOT_DATA = re.compile(r"(readme|licen[sc]es?|dataset_infos?)(\.|$)|\.|~\$|__", re.IGNORECASE)
-_HUB_FILE = re.compile(r"hf://datasets/([^@]+)@([^/]+)/(.+)")
 _HASH_WHOLE_BELOW = 1 << 30
 
 
@@ -74,7 +71,8 @@ class Source:
 
             def whole(files: list[str] = files) -> Iterator[Row]:
                 for file in files:
-                    yield from read_file(self._local(file), self._label(file), notes, is_known, self.encoding)
+                    path = hub.readable(file, self.download, self.cache_dir)
+                    yield from read_file(path, hub.label(file), notes, is_known, self.encoding)
 
             is_relative = any(bound and (bound.endswith("%") or bound.startswith("-")) for bound in bounds)
             total = sum(1 for _ in whole()) if is_relative else 0
@@ -89,7 +87,7 @@ class Source:
         return [parts, self.keep_columns, self.weight, self.fraction, *filter(None, [self.encoding])]
 
     def labels(self) -> list[str]:
-        return [self._label(file) for files, *_ in self._parts for file in files]
+        return [hub.label(file) for files, *_ in self._parts for file in files]
 
     def _file_identity(self, file: str) -> str:
         if "://" in file:
@@ -102,17 +100,13 @@ class Source:
         except OSError as error:
             raise Refusal(f"Can't read {file}: {error.strerror}.") from error
 
-    def _local(self, file: str) -> str:
-        if self.download and (match := _HUB_FILE.fullmatch(file)):
-            return hf_hub_download(match[1], match[3], revision=match[2], repo_type="dataset", cache_dir=self.cache_dir)
-        return file
-
-    def _label(self, file: str) -> str:
-        return f"{match[1]}/{match[3]}" if (match := _HUB_FILE.fullmatch(file)) else file
-
 
 def find_collection(
-    name: str, config: str | None = None, data_dir: str | None = None, data_files: Any = None
+    name: str,
+    config: str | None = None,
+    cache_dir: str | None = None,
+    data_dir: str | None = None,
+    data_files: Any = None,
 ) -> Collection:
     path = Path(name).expanduser()
     if data_files is not None and f".{name}" in FORMATS:  # TRL's `path: json` with `data_files`
@@ -132,12 +126,7 @@ def find_collection(
         return Collection(name, {"train": files})
     if not path.is_dir() and (file_format(name) in FORMATS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)):
         raise Refusal(f"{name}: no such file or folder.")
-    try:
-        builder = load_dataset_builder(name, config, data_dir=data_dir, data_files=data_files)
-    except Exception as error:  # `datasets` has a type of its own for each way that this fails
-        reason = " ".join(str(error).splitlines()[:2])
-        raise Refusal(f"{name} is no file or folder, and can't be opened as a hub data set: {reason}") from error
-    return Collection(name, {str(split): list(files) for split, files in builder.config.data_files.items()})
+    return Collection(name, hub.files_by_split(name, config, data_dir, data_files, cache_dir))
 
 
 def _folder(name: str, folder: Path) -> Collection:

@@ -22,6 +22,7 @@ from tqdm.auto import tqdm
 from recipes.config.arguments import DataArguments
 from recipes.data.encode import digest, format_identity, kept_rows
 from recipes.data.formats.base import Format
+from recipes.data.read.hub import cache_folder
 from recipes.data.report import RowCounts
 from recipes.data.rows import Record
 from recipes.data.selection import Selection
@@ -36,7 +37,7 @@ _SAMPLE_SIZE = 1000
 class CachedSplit(Split):
     def __init__(self, rows: Selection, format: Format, args: DataArguments, seed: int, workers: int | None) -> None:
         self.selection, self.format, self.source, self._skip_bad_rows = rows, format, rows.label, args.skip_bad_rows
-        cache = Path(args.cache_dir or datasets.config.HF_DATASETS_CACHE).expanduser() / "finetune-recipes"
+        cache = cache_folder(args.cache_dir)
         folder = cache / self._cache_key()
         try:
             cache.mkdir(parents=True, exist_ok=True)
@@ -57,9 +58,10 @@ class CachedSplit(Split):
         return iter(self._examples)
 
     def sample(self) -> list[Record]:
-        if self.size != len(self._examples):  # they were packed into full rows
+        if self.format.fills_rows:
             return []
-        return list(self._examples.select(range(0, self.size, self.size // _SAMPLE_SIZE + 1)))
+        count = len(self._examples)
+        return list(self._examples.select(range(0, count, count // _SAMPLE_SIZE + 1)))
 
     def prompts_and_references(self) -> Iterator[tuple[list[int], str]]:
         for _, example, records, _ in kept_rows(self.selection.items(set()), self.format, RowCounts(), True):

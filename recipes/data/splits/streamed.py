@@ -5,7 +5,7 @@ import random
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from datasets import Dataset
@@ -40,7 +40,8 @@ class StreamedSplit(Split, IterableDataset):
         self._selection, self._args, self._eval_keys = rows, args, eval_keys
         self._positions: deque[Position] = deque(maxlen=64)  # the loader reads a little ahead of training
         self._start = 0
-        self._first = next(self.records(), None)  # reads a chunk, so that its faults show before the model loads
+        # The first chunk, so that its faults show before the model loads.
+        self._sample = next(filter(None, self._chunks_in_order()), [])
         self.counts.check(format, args.max_dropped_fraction)
         self.digest = digest([rows.identity(), format_identity(format)])
 
@@ -64,16 +65,17 @@ class StreamedSplit(Split, IterableDataset):
             position.pass_number, position.chunk = position.pass_number + 1, 0
 
     def records(self) -> Iterator[Record]:
-        position = self._follow(Position())
-        for chunk in chunks(self._selection.items(position.counts.notes)):
-            yield from self._examples(chunk, position)
+        return chain.from_iterable(self._chunks_in_order())
+
+    def sample(self) -> list[Record]:
+        return [] if self.format.fills_rows else self._sample
 
     def summary(self) -> dict[str, Any]:
         is_partial = self._latest.pass_number == 0
         return self.counts.summary(self.source, self.format, is_partial) | {"partial": is_partial}
 
     def stand_in(self) -> Dataset:
-        return self.format.arrange(Dataset.from_list([self._first]), None)
+        return self.format.arrange(Dataset.from_list(self._sample[:1]), None)
 
     def state_dict(self, rows_seen: int) -> dict[str, Any]:
         position = self._position_before(rows_seen)
@@ -88,6 +90,10 @@ class StreamedSplit(Split, IterableDataset):
         self._start, self.resumes_itself = rows_seen, True
         if counts.read >= self.counts.read:  # a run resumed at its last step reads no further
             self._follow(self._positions[-1])
+
+    def _chunks_in_order(self) -> Iterator[list[Record]]:
+        position = self._follow(Position())
+        return (self._examples(chunk, position) for chunk in chunks(self._selection.items(position.counts.notes)))
 
     def _follow(self, position: Position) -> Position:
         """Have the report describe `position` as it moves on."""

@@ -3,7 +3,9 @@
 import json
 import shutil
 from itertools import islice
+from pathlib import Path
 
+import huggingface_hub
 import pytest
 
 from recipes import sft
@@ -183,3 +185,29 @@ def test_exact_match_gets_whole_references_from_rows_that_were_cut(settings, tmp
     path = tiny.write_rows(tmp_path / "a.jsonl", [{"question": "why", "answer": "red " * 50 + "#### 42"}])
     trainer = sft.build(settings("sft", eval_dataset_name=path, max_length=32, metrics="exact_match"))
     assert trainer.callback_handler.callbacks[0].references == ["red " * 50 + "#### 42"]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_gated_data_set_says_how_to_get_access(streaming, hub, train):
+    name = f"me/gated-{streaming}"
+    hub.repos[name], hub.gated = {"main": {"README.md": b"", "train.csv": b"text\nred\n"}}, {name}
+    printed = train("sft", status=2, dataset_name=name, streaming=streaming)
+    assert "ask first" in printed and "hf auth login" in printed
+
+
+def test_after_a_dry_run_and_a_download_the_job_runs_offline(hub, train, models, data, tmp_path, monkeypatch):
+    for name, folder in (("me/offline-model", models()), ("me/offline-rows", data["sft"])):
+        hub.repos[name] = {"main": {path.name: path.read_bytes() for path in Path(folder).iterdir()}}
+    options = {"model_name_or_path": "me/offline-model", "dataset_name": "me/offline-rows", "use_peft": True}
+    train("sft", dry_run=True, **options)
+    with monkeypatch.context() as offline:
+        offline.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        assert "hf download me/offline-model" in train("sft", status=2, **options)
+    huggingface_hub.snapshot_download("me/offline-model")
+    with monkeypatch.context() as offline:
+        offline.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        hub.requests = 0
+        train("sft", max_steps=2, **options)
+        assert "--dry_run" in train("sft", status=2, **options | {"dataset_name": "me/never-read"})
+        assert hub.requests == 0
+    assert "Resuming" in train("sft", **options)  # online again, it is the same run

@@ -3,6 +3,9 @@
 import math
 import re
 import shlex
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from recipes.intervals import ratio, share
+from trainers import generation
 from trainers.generation import is_exact_match
 
 from support import tiny
@@ -208,3 +212,11 @@ def test_the_cards_command_reproduces_the_run_whatever_a_file_is_called(train, c
     command = shlex.split(re.search(r"```bash\n(.*?)\n```", card, re.DOTALL)[1].replace("\\\n", ""))
     cli(*command[1:], output_dir="again")
     tiny.assert_same_weights(tmp_path / "run", tmp_path / "again")
+
+
+def test_answers_are_compared_by_value_where_no_alarm_can_be_set(monkeypatch):
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(is_exact_match, "#### 1/2", "#### 0.5").result()
+    monkeypatch.setattr(generation, "os", SimpleNamespace(name="nt"))
+    monkeypatch.delattr(signal, "SIGALRM")
+    assert is_exact_match("#### 1/4", "#### 0.25") and not is_exact_match("#### 1/3", "#### 0.25")

@@ -2,6 +2,8 @@
 
 import shutil
 import signal
+from email.utils import formatdate
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -108,3 +110,35 @@ def test_a_failed_push_is_finished_in_the_repository_that_it_was_meant_for(hub, 
     cli("push", tmp_path / "run", hub_model_id="org/wanted", hub_token=WRITE_TOKEN, status=1)
     cli("push", tmp_path / "run", hub_token=WRITE_TOKEN)
     assert hub.commits == [("org/wanted", "main")] and files_with_a_token(tmp_path / "run", hub) == []
+
+
+@pytest.mark.parametrize("as_date", [False, True])
+def test_a_retry_waits_as_long_as_the_server_asks(as_date, hub, train, monkeypatch):
+    waits = []
+    monkeypatch.setattr(publishing, "time", SimpleNamespace(sleep=waits.append, time=lambda: 1e9))
+    hub.failing_commits = 1
+    hub.failure = 429, {"error": "slow down"}, {"Retry-After": formatdate(1e9 + 240, usegmt=True) if as_date else 240}
+    train("sft", **PUSH)
+    assert waits == [240] and hub.commits == [("me/model", "main")]
+
+
+def test_a_refused_push_gives_the_servers_reason(hub, train):
+    hub.failing_commits, hub.failure = 1, (403, {"error": "Private storage limit reached"}, {})
+    assert "HTTP 403 (Private storage limit reached)" in train("sft", status=1, **PUSH)
+
+
+def test_a_push_leaves_nothing_of_an_earlier_model_and_all_else(hub, train, models):
+    earlier = ("chat_template.jinja", "adapter_config.json", "pytorch_model.bin", "LICENSE", "model.gguf")
+    hub.repos["me/model"] = {"main": dict.fromkeys(earlier, b"earlier")}
+    train("clm", model_name_or_path=models(template=None), **PUSH)
+    assert set(earlier) & set(hub.repos["me/model"]["main"]) == {"LICENSE", "model.gguf"}
+
+
+def test_a_run_without_weights_is_not_pushed_and_not_finished(hub, train, cli, tmp_path):
+    hub.repos["me/model"] = {"main": {"model.safetensors": b"earlier"}}
+    train("sft")
+    whole = (weights := tmp_path / "run/model.safetensors").read_bytes()
+    weights.write_bytes(whole[:-9])
+    assert "cut short" in cli("push", tmp_path / "run", hub_model_id="me/model", hub_token=WRITE_TOKEN, status=2)
+    assert not hub.commits
+    assert "saved again" in train("sft") and weights.read_bytes() == whole

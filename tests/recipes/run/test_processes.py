@@ -1,5 +1,6 @@
 """Two real CPU processes over gloo."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -62,6 +63,15 @@ def test_a_data_error_ends_both(settings, tmp_path):
     assert statuses == [2, 2] and "bad.jsonl, line 1" in printed
 
 
+def crash(*_):
+    raise MemoryError
+
+
+def test_no_process_waits_for_one_that_has_failed(settings):
+    statuses, printed = spawn("sft", settings("sft"), processes=2, fault=("tokenised", 1, [crash]))
+    assert statuses == [1, 1] and "Process 1 has failed" in printed
+
+
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
 def test_launchers(launcher, settings, tmp_path):
     start = {
@@ -99,3 +109,26 @@ def test_launch_files_are_listed_copied_and_valid(cli, tmp_path):
     cli("launch", "slurm.sh", tmp_path)
     subprocess.run(["bash", "-n", tmp_path / "slurm.sh"], check=True)
     assert "exists already" in cli("launch", "slurm.sh", tmp_path, status=2)
+
+
+def test_the_slurm_script_gives_its_cpus_to_the_step_and_joins_the_nodes(tmp_path):
+    from accelerate.commands.launch import _validate_launch_command, launch_command_parser
+
+    stand_ins = {
+        "scontrol": "echo 127.0.0.1",
+        "srun": 'echo "$1 $2" > srun.txt; shift 3; exec "$@"',
+        "accelerate": 'shift; printf "%s\\n" "$@" > launch.txt',
+    }
+    for name, script in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    job = {"NNODES": "2", "NODEID": "1", "GPUS_ON_NODE": "4", "CPUS_PER_TASK": "32", "JOB_NODELIST": "a,b"}
+    environment = {f"SLURM_{name}": value for name, value in job.items()} | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    files = launch_files()
+    command = ["bash", files["slurm.sh"], files["zero3.yaml"], "sft", "--run_name", "two words"]
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True, timeout=60)
+    assert (tmp_path / "srun.txt").read_text() == "--cpus-per-task 32\n"
+    words = (tmp_path / "launch.txt").read_text().splitlines()
+    args = _validate_launch_command(launch_command_parser().parse_args(words))[0]
+    assert (args.num_processes, args.machine_rank, args.deepspeed_multinode_launcher) == (8, 1, "standard")
+    assert args.training_script_args == ["--run_name", "two words"]

@@ -1,0 +1,79 @@
+"""Fit a job to its hardware: the compact or the stock path, and activation checkpointing."""
+
+import random
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+from trl.trainer.utils import pad
+
+from recipes.config.settings import Settings
+from recipes.data.splits.base import Split
+from trainers.compact.layout import find_layout
+from trainers.compact.support import report_unsupported, slower_reason, unsupported_in_training
+from trainers.runtime.memory import available_bytes, estimate_peak_bytes
+from trainers.runtime.processes import on_any_process
+from trainers.runtime.sharding import fsdp_checkpoints_activations, sharding_of
+
+_LEAST_SAVING = 0.1  # of a batch's positions: below that a GPU gains too little to pay for laying them out
+
+
+def batch_tokens(split: Split, batch_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """For some batches like those of training: the distinct positions of each, and all positions with padding."""
+    format, records, draw = split.format, split.sample(), random.Random(0)
+    if not records:  # full rows
+        full = np.array([batch_size * format.sequences_per_record * (format.max_length or 1024)])
+        return full, full
+    distinct, padded = [], []
+    for _ in range(40):
+        batch = draw.sample(records, min(batch_size, len(records)))
+        ids = pad([torch.tensor(sequence.ids) for record in batch for sequence in format.sequences(record)], -1)
+        layout = find_layout(ids, ids >= 0)
+        distinct.append(layout.input_ids.numel() if layout else ids.numel())
+        padded.append(ids.numel())
+    return np.array(distinct), np.array(padded)
+
+
+def stock_reason(settings: Settings, skeleton: PreTrainedModel, split: Split, device: torch.device) -> str | None:
+    """Why the run takes the stock path, if it does."""
+    args, mode = settings.training, settings.run.compact
+    if mode == "off":
+        return "--compact is off"
+    if reason := unsupported_in_training(skeleton, args):
+        if mode == "on":
+            report_unsupported(reason, mode)
+        return reason
+    if mode == "on":
+        return None
+    if settings.model.attn_implementation or "attn_implementation" in (settings.loading.model_init_kwargs or {}):
+        return "--attn_implementation is given"
+    dtype = "bfloat16" if args.bf16 else "float16" if args.fp16 else settings.model.dtype or "float32"
+    if reason := slower_reason(skeleton, device, getattr(torch, dtype)):
+        return f"the compact path would be slower: {reason}"
+    if device.type == "cpu" or split.format.packs:  # TRL would mask packed rows with a dense matrix
+        return None
+    distinct, padded = batch_tokens(split, args.per_device_train_batch_size)
+    saving = 1 - distinct.sum() / padded.sum()
+    return f"only {saving:.0%} of a batch is padding or shared" if saving < _LEAST_SAVING else None
+
+
+def fit_to_memory(settings: Settings, skeleton: PreTrainedModel, tokens: int, model_copies: int) -> tuple[bool, float]:
+    """Whether to checkpoint activations, and the peak that is then expected."""
+    args = settings.training
+
+    def peak(checkpointing: bool) -> float:
+        return estimate_peak_bytes(
+            skeleton,
+            settings.model,
+            sharding_of(args),
+            is_mixed_precision=args.bf16 or args.fp16,
+            tokens=tokens,
+            model_copies=model_copies,
+            checkpointing=checkpointing,
+        )
+
+    checkpointing = fsdp_checkpoints_activations(args) or settings.given.get("activation_checkpointing")
+    if checkpointing is None:
+        is_tight = on_any_process(peak(False) > 0.8 * available_bytes(args.device))
+        checkpointing = is_tight and skeleton.supports_gradient_checkpointing
+    return checkpointing, peak(checkpointing)
