@@ -36,6 +36,7 @@ class GenerateArguments:
     columns: dict | None = setting(None, "Columns that aren't recognised: prompt=question.")
     encoding: str | None = setting(None, "The file's encoding, where it isn't recognised.")
     chat_template: str = setting("auto", "As in training. By default, what the model was trained with.")
+    chat_template_kwargs: dict | None = setting(None, "Arguments for the template, over those of training.")
     temperature: float = setting(0.0, "Sample at this temperature. By default answers are greedy.")
     output_file: str | None = setting(None, "Also write the results to this JSON Lines file.")
 

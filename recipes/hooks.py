@@ -97,6 +97,14 @@ class AnswerArguments(SampleArguments):
 
     may_change = need_eval_data = "metrics"
 
+    def check(self, settings: Settings) -> None:
+        super().check(settings)
+        targets = settings.model.lora_target_modules or ()
+        if "lm_head" in ([targets] if isinstance(targets, str) else targets):
+            raise Refusal(
+                "TRL's trainers take no LoRA on lm_head. Train it whole, with --lora_modules_to_save lm_head."
+            )
+
     def extra_metrics(self) -> tuple[Metric, ...]:
         return tuple(Metric(name, "curve") for name in self.metrics or ())
 

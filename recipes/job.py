@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -40,6 +40,7 @@ class Models:
     new_token_ids: list[int]
     frozen: Mapping[str, ModelSource | None]  # by role; None stands for the model itself before training
     grown_adapter: PeftConfig | None = None  # a config with more rank, layers or tokens for the adapter in `source`
+    towers: Sequence[str] = ()  # the names of modules for images or sound, which get no adapter
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Job:
             "train_dataset": self.data.main.stand_in(),  # TRL wants train rows even to evaluate
             "eval_dataset": self.data.eval.dataset if self.data.eval else None,
         }
-        if peft_config := lora_config(self.settings.model, model, models.new_token_ids):
+        if peft_config := lora_config(self.settings.model, model, models.new_token_ids, models.towers):
             arguments["peft_config"] = peft_config
         return arguments
 

@@ -40,10 +40,10 @@ class Recipe:
     def dataclasses(self) -> tuple[type, ...]:
         return ModelArguments, DataArguments, RunArguments, self.arguments, self.config
 
-    def resolve(self, values: Mapping[str, Any], started_with: Callable[[str], dict] = lambda _: {}) -> Settings:
+    def resolve(self, values: Mapping[str, Any], started_with: Callable[[Mapping], dict] = lambda _: {}) -> Settings:
         """From flags, YAML or Python values to settings that are checked as far as they can be alone.
 
-        `started_with` gives the settings of the run in an output folder, if there is one to go on with.
+        From the given settings, `started_with` finds those of a run that is to go on.
         """
         given = given_settings(self.dataclasses, values, self.name)
         given = effective(self.dataclasses, given, self._implied(given), self.dependents)
@@ -51,9 +51,7 @@ class Recipe:
         for loss in [losses] if isinstance(losses, str) else losses:
             if self.losses and loss not in self.losses:
                 raise Refusal(f"Unknown --loss_type {loss}. Choose from {', '.join(self.losses)}.")
-        goes_on = given.get("output_dir") and not given.get("overwrite_output_dir")
-        earlier = started_with(given["output_dir"]) if goes_on else {}
-        settings = make_settings(self.name, self.dataclasses, given, self._implied(given), earlier)
+        settings = make_settings(self.name, self.dataclasses, given, self._implied(given), started_with(given))
         if settings.model.use_peft and settings.model.lora_task_type != self.head.task_type:
             raise Refusal(f"This recipe's --lora_task_type is {self.head.task_type}. Leave the setting out.")
         check_together(settings)

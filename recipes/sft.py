@@ -21,6 +21,7 @@ from trainers.runtime.errors import Refusal
 @dataclass
 class SFTArguments(AnswerArguments):
     normalize_constant: float | None = setting(None, "Train on each row's summed loss over this, not the token mean.")
+    split_chats: bool = setting(True, "false keeps a chat in one sequence where the template rewrites earlier turns.")
 
     positive = "normalize_constant"
 

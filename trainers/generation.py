@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl.trainer.utils import pad
 
-from trainers.models.tokenizer import end_token_ids
+from trainers.models.endings import end_token_ids
 from trainers.runtime.console import is_main_process
 from trainers.runtime.processes import random_state_kept
 

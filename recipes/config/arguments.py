@@ -3,6 +3,7 @@
 import codecs
 import io
 from dataclasses import dataclass
+from datetime import date
 from typing import Any, Literal
 
 from trl import ModelConfig
@@ -46,6 +47,8 @@ class DataArguments:
     columns: dict | None = setting(None, "Columns that aren't recognised: question=frage,answer=antwort.")
     encoding: str | None = setting(None, "The text files' encoding, such as cp1251, where it isn't recognised.")
     chat_template: str = setting("auto", "auto, none, tokenizer, chatml, zephyr, a Jinja file or the template itself.")
+    chat_template_kwargs: dict | None = setting(None, 'Arguments for the template: {"enable_thinking": false}.')
+    template_date: str | None = setting(None, "YYYY-MM-DD, for a template that writes today's date. By default today.")
     max_train_samples: int | None = setting(None, "Read only the first N train rows.")
     max_eval_samples: int | None = setting(None, "Read only the first N eval rows.")
     sanity_check: bool = setting(False, "Read only the first 50 rows of each.")
@@ -72,6 +75,13 @@ class DataArguments:
             io.TextIOWrapper(io.BytesIO(), codecs.lookup(self.encoding or "utf-8").name)
         except LookupError:
             raise Refusal(f"--encoding {self.encoding} is unknown. Name one such as utf-8, cp1251 or gbk.") from None
+        if self.chat_template_kwargs:  # as KEY=VALUE, "false" would be text, and so true
+            words = {"true": True, "false": False}
+            self.chat_template_kwargs = {k: words.get(str(v).lower(), v) for k, v in self.chat_template_kwargs.items()}
+        try:
+            self.template_date = self.template_date and date.fromisoformat(self.template_date).isoformat()
+        except ValueError:
+            raise Refusal(f"--template_date takes a day as YYYY-MM-DD, not {self.template_date!r}.") from None
         if self.sanity_check:
             self.max_train_samples = min(self.max_train_samples or 50, 50)
             self.max_eval_samples = min(self.max_eval_samples or 50, 50)

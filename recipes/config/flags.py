@@ -17,6 +17,8 @@ from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 
 FORMAT_VERSION = 1  # of run.yaml
+_SOURCES = ("dataset_name", "datasets", "dataset_mixture")
+_OF_SOURCES = ("dataset_config", "dataset_train_split", "dataset_eval_split")
 
 
 class _Parser(HfArgumentParser):
@@ -83,8 +85,26 @@ def given_settings(classes: tuple[type, ...], values: Mapping[str, Any], command
     for label, layer in [*layers, ("setting ", values)]:
         for name in layer.keys() - types.keys() - SPELLINGS.keys():
             raise _unknown(str(name), types, label)
-        given |= translate(layer, types)
+        given = _laid_over(given, translate(layer, types))
     return given
+
+
+def _laid_over(config: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """Data that is named by a flag replaces the file's, with all that the file says of that data's parts."""
+    replaced = [name for name in _SOURCES if config.get(name) and name not in flags]
+    if replaced and any(map(flags.get, _SOURCES)):
+        notice(f"the data that is given replaces the config's {replaced[0]}, with its splits")
+        held_out = (config.get("dataset_mixture") or {}).get("test_split_size")
+        config = {name: value for name, value in config.items() if name not in (*_SOURCES, *_OF_SOURCES)}
+        if held_out and not flags.keys() & {"eval_dataset_name", "dataset_eval_split"}:
+            config["eval_fraction"] = held_out
+    if (
+        config.get("hub_model_id")
+        and "push_to_hub" not in config
+        and not any(name.startswith("hub_") for name in flags)
+    ):
+        config = config | {"push_to_hub": False}  # configs name a repository in case they are asked to push
+    return config | flags
 
 
 class _Loader(yaml.SafeLoader):

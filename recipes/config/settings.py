@@ -34,6 +34,12 @@ class Settings:
     training: TrainingArguments
     given: Mapping[str, Any]  # by the user
     inputs: Mapping[str, Any]  # that, and all that was picked: what the dataclasses were made from
+    started_with: Mapping[str, Any]  # what binds the run that is to go on, if there is one
+
+    @property
+    def follows_first_release(self) -> bool:
+        """Whether the run began with every layer of a tower open to training, and no untrained markers looked for."""
+        return bool(self.started_with) and self.started_with.get("model rules", 1) == 1
 
     @property
     def classes(self) -> tuple[type, ...]:
@@ -60,15 +66,15 @@ class Settings:
 
     def fill(self, cls: type[T], **others: Any) -> T:
         """A dataclass whose fields take the settings of their names, where this recipe has them."""
-        values = vars(self.training) | vars(self.own)
+        values = vars(self.training) | vars(self.data) | vars(self.own)
         return instantiate(cls, {name: value for name, value in values.items() if value is not None} | others)
 
     def with_picks(self, **picks: Any) -> "Settings":
         """A copy with settings that depend on the model or the data."""
-        model, training = copy.copy(self.model), copy.copy(self.training)
+        model, data, training = copy.copy(self.model), copy.copy(self.data), copy.copy(self.training)
         for name, value in picks.items():
-            setattr(model if hasattr(model, name) else training, name, value)
-        return dataclasses.replace(self, model=model, training=training, inputs={**self.inputs, **picks})
+            setattr(next((home for home in (model, data) if hasattr(home, name)), training), name, value)
+        return dataclasses.replace(self, model=model, data=data, training=training, inputs={**self.inputs, **picks})
 
     def everything(self) -> dict[str, Any]:
         return _as_json({**defaults_of(self.classes), **self.inputs, "hub_token": None})
@@ -114,7 +120,7 @@ def make_settings(
     if training.n_gpu > 1:
         notice(f"using one of {training.n_gpu} GPUs; start with `accelerate launch` to use them all")
         training._n_gpu = 1  # as Trainer itself does to turn DataParallel off, which TRL refuses
-    return Settings(recipe, model, data, run, own, training, given, inputs)
+    return Settings(recipe, model, data, run, own, training, given, inputs, earlier)
 
 
 def shared_defaults(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -176,6 +176,9 @@ def translate(values: Mapping[str, Any], types: dict[str, Any]) -> dict[str, Any
             result[name], origins[name] = new, origins.get(name, old)
     if isinstance(modules := result.get("lora_target_modules"), list) and re.fullmatch(r"[\w., -]+", modules[0]):
         result["lora_target_modules"] = [name.strip() for item in modules for name in item.split(",")]
+    if result.get("packing_strategy") == "ffd":
+        notice("packing_strategy ffd is now bfd")
+        result["packing_strategy"] = "bfd"
     if result.get("logging_steps") == -1:
         notice("logging_steps -1 is now the default: the interval is chosen from the run's length")
         del result["logging_steps"]

@@ -2,19 +2,19 @@
 
 import json
 import multiprocessing
-from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import xxhash
-from transformers import BatchEncoding, PreTrainedTokenizerBase
-from trl.data_utils import common_prefix_length
+from transformers import PreTrainedTokenizerBase
 
+from recipes.data.chat.template import TYPED_MARKERS
 from recipes.data.formats.base import Format
 from recipes.data.report import RowCounts
-from recipes.data.rows import BadRow, Dropped, Encoded, Example, Item, Record, Spans
+from recipes.data.rows import BadRow, Dropped, Encoded, Example, Item, Record, Text, Tokens
+from recipes.data.tokenise import Tokeniser
 
 CHUNK_ROWS = 1000
 _CHUNK_CHARACTERS = 4_000_000
@@ -27,6 +27,7 @@ class KeptRow(NamedTuple):
     example: Example
     records: list[Record]
     cut: str | None
+    reply: int
 
 
 def kept_rows(
@@ -41,7 +42,7 @@ def kept_rows(
                 counts.drop(location, outcome.reason)
             elif isinstance(example, Example):
                 counts.keep(location, example.shape, outcome, format, example.prompt_format)
-                yield KeptRow(location, example, outcome.records, outcome.cut)
+                yield KeptRow(location, example, outcome.records, outcome.cut, outcome.reply)
 
 
 def chunks(items: Iterable[Item]) -> Iterator[list[Item]]:
@@ -64,23 +65,25 @@ def encode_chunk(format: Format, chunk: list[Item]) -> tuple[list[Outcome], set[
     """One outcome a row, from a single call of the tokenizer, and notes for the report."""
     notes: set[str] = set()
     plans = [_planned(format, item.example, notes) for item in chunk]
-    tokenizer, start_ids = format.tokenizer, _start_ids(format.tokenizer)
-    all_texts = [text for _, texts, _ in plans for text in texts]
-    batch = tokenizer(all_texts or [""], add_special_tokens=False, return_attention_mask=False, verbose=False)
+    tokeniser = Tokeniser(format.tokenizer, [text for _, texts in plans for text in texts])
+    start_ids = _start_ids(format.tokenizer)
+
+    def encoded(example: Example, indices: range) -> Outcome:
+        has_markers = TYPED_MARKERS in example.remarks
+        try:
+            tokens = [one for index in indices for one in tokeniser.tokens(index, has_markers, format.may_split)]
+        except BadRow as error:
+            return error
+        if not example.is_chat:  # a template writes its own BOS, and plain text gets one unless it has one
+            tokens = [Tokens(ids if ids[: len(start_ids)] == start_ids else start_ids + ids, []) for ids, _ in tokens]
+        if isinstance(outcome := format.finish(example, tokens), Encoded):
+            return outcome._replace(remarks=frozenset(example.remarks), served_with=json.dumps(example.served_with))
+        return outcome
+
     outcomes: list[Outcome] = []
     first = 0
-    for example, texts, spans in plans:
-        if not isinstance(example, Example):
-            outcomes.append(example)
-            continue
-        tokens = bare = batch["input_ids"][first : first + len(texts)]
-        if not example.is_chat:  # a template writes its own BOS, and plain text gets one unless it has one
-            tokens = [ids if ids[: len(start_ids)] == start_ids else start_ids + ids for ids in bare]
-        if spans:
-            added = len(tokens[0]) - len(bare[0])
-            found = _token_spans(tokenizer, batch, first, texts[0], spans)
-            spans = [(start + added, stop + added) for start, stop in found]
-        outcomes.append(format.finish(example, tokens, spans))
+    for example, texts in plans:
+        outcomes.append(encoded(example, range(first, first + len(texts))) if isinstance(example, Example) else example)
         first += len(texts)
     return outcomes, notes
 
@@ -94,21 +97,22 @@ def format_identity(format: Format) -> list[Any]:
     tokenizer = format.tokenizer
     vocabulary = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
     options = {name: getattr(format, name) for name in ("vocab_size", *format.token_fields)}
+    options |= format.changed_defaults()  # checkpoints of a stream hold this, so later settings join only when used
     tokens = digest([vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map])
     return [format.stored_name, options | {"max_length": format.cut_length}, tokens]
 
 
-def _planned(format: Format, example: Any, notes: set[str]) -> tuple[Example | Dropped | BadRow, list[str], Spans]:
+def _planned(format: Format, example: Any, notes: set[str]) -> tuple[Example | Dropped | BadRow, list[Text]]:
     if not isinstance(example, Example):
-        return example, [], []
+        return example, []
     try:
         if example.is_tokenised:
             _check_ids(example, format.vocab_size)
-            return example, [], []
+            return example, []
         example = format.chat.fitted(example, notes) if example.is_chat else example
-        return example, *format.texts(example)
+        return example, format.texts(example)
     except BadRow as error:
-        return error, [], []
+        return error, []
 
 
 def _check_ids(example: Example, vocab_size: int) -> None:
@@ -123,19 +127,6 @@ def _start_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """What the tokenizer puts before plain text: its BOS, or nothing."""
     wrapped, bare = (tokenizer.encode("a", add_special_tokens=add) for add in (True, False))
     return wrapped[: wrapped.index(bare[0])] if bare else []
-
-
-def _token_spans(tokenizer: PreTrainedTokenizerBase, batch: BatchEncoding, row: int, text: str, spans: Spans) -> Spans:
-    if batch.encodings is None:  # a tokenizer without offsets
-        starts = [tokenizer.encode(text[:end], add_special_tokens=False) for span in spans for end in span]
-        ends = [common_prefix_length(ids, batch["input_ids"][row]) for ids in starts]
-        return list(zip(ends[::2], ends[1::2], strict=True))
-    offsets = batch.encodings[row].offsets
-    # A token that straddles the start of an answer is trained, since the model has to write it.
-    return [
-        (bisect_right(offsets, start, key=lambda o: o[1]), bisect_left(offsets, stop, key=lambda o: o[0]))
-        for start, stop in spans
-    ]
 
 
 def _start_worker(format: Format) -> None:

@@ -1,5 +1,6 @@
 """Count what became of every row."""
 
+import json
 import math
 from collections import Counter
 from dataclasses import dataclass, field
@@ -30,11 +31,21 @@ class RowCounts:
     labels: Counter = field(default_factory=Counter)
     notes: set[str] = field(default_factory=set)
     first_bad_row: str = ""
+    left_out: dict[str, dict[str, Any]] = field(default_factory=dict)
+    adapted: dict[str, dict[str, Any]] = field(default_factory=dict)
+    split_chats: int = 0
+    repeated_tokens: int = 0
+    served_with: Counter = field(default_factory=Counter)
 
     @property
     def prompt_format(self) -> str:
         """That of most rows."""
         return max(self.prompt_formats, key=self.prompt_formats.__getitem__, default="plain")
+
+    @property
+    def thinking_kwargs(self) -> dict[str, Any]:
+        """The template arguments that were picked for most rows."""
+        return json.loads(max(self.served_with, key=self.served_with.__getitem__, default="{}"))
 
     def keep(self, location: str, shape: str, outcome: Encoded, format: Format, prompt_format: str = "plain") -> None:
         self.read += 1
@@ -44,6 +55,12 @@ class RowCounts:
         self.lengths[outcome.length] += 1
         if outcome.cut:
             _count(self.cut, outcome.cut, location)
+        for remark in sorted(outcome.remarks):
+            _count(self.left_out if remark.kind == "left out" else self.adapted, remark.text, location)
+        self.served_with[outcome.served_with] += 1
+        if outcome.repeated_tokens:
+            self.split_chats += 1
+            self.repeated_tokens += outcome.repeated_tokens
         for record in outcome.records:
             if label := format.label(record):
                 self.labels[label] += 1
@@ -85,6 +102,9 @@ class RowCounts:
         advice = format.advice(self.labels) if format.is_train else []
         if is_partial:
             advice = [f"judged by these first rows alone, {note}" for note in advice]
+        extras = {"labels": dict(sorted(self.labels.items())), "left_out": self.left_out, "adapted": self.adapted}
+        if self.split_chats:
+            extras["split"] = {"chats": self.split_chats, "extra_tokens": self.repeated_tokens}
         return {
             "source": source,
             "rows_read": self.read,
@@ -101,7 +121,7 @@ class RowCounts:
             "tokens": self.tokens,
             "trained_token_share": self.trained_tokens / max(self.tokens, 1),
             "notes": [*sorted(self.notes), *advice],
-            **({"labels": dict(sorted(self.labels.items()))} if self.labels else {}),
+            **{name: entries for name, entries in extras.items() if entries},
         }
 
     def to_json(self) -> dict[str, Any]:
@@ -110,7 +130,8 @@ class RowCounts:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "RowCounts":
         counters = {
-            name: Counter(dict(stored.get(name, ()))) for name in ("shapes", "prompt_formats", "lengths", "labels")
+            name: Counter(dict(stored.get(name, ())))
+            for name in ("shapes", "prompt_formats", "lengths", "labels", "served_with")
         }
         values: dict[str, Any] = stored | counters | {"notes": set(stored["notes"])}
         return cls(**values)
@@ -134,6 +155,9 @@ def describe(report: dict[str, Any]) -> str:
             *([f"  labels   {labels}"] if labels else []),
             *_reason_lines("cut", entry["cut"]),
             *_reason_lines("dropped", entry["dropped"]),
+            *_split_lines(entry),
+            *_remark_lines("left out", entry.get("left_out", {})),
+            *_remark_lines("adapted", entry.get("adapted", {})),
             *(f"  note     {note}" for note in entry["notes"]),
         ]
     if shared := report.get("shared_prompts"):
@@ -148,13 +172,26 @@ def _count(reasons: dict[str, dict[str, Any]], reason: str, location: str) -> No
         entry["examples"].append(location)
 
 
+def _split_lines(entry: dict[str, Any]) -> list[str]:
+    if not (split := entry.get("split")):
+        return []
+    factor = entry["tokens"] / (entry["tokens"] - split["extra_tokens"])
+    return [
+        f"  split    {split['chats']:,} chats, as a server would send their earlier turns rewritten. That costs "
+        f"{split['extra_tokens']:,} tokens ({factor:.1f} times as many in all); --split_chats false keeps chats whole"
+    ]
+
+
+def _remark_lines(label: str, remarks: dict[str, dict[str, Any]]) -> list[str]:
+    return [f"  {label:8} in {rows['count']:,} rows ({_locations(rows)}), {text}" for text, rows in remarks.items()]
+
+
 def _reason_lines(label: str, reasons: dict[str, dict[str, Any]]) -> list[str]:
-    lines = []
-    for reason, entry in reasons.items():
-        first, *others = entry["examples"][:3]
-        file = first.rpartition(", ")[0] + ", "
-        locations = [first, *(location.removeprefix(file) for location in others)]
-        if entry["count"] > 3:
-            locations.append("...")
-        lines.append(f"  {label:8} {entry['count']:,} {reason}: {', '.join(locations)}")
-    return lines
+    return [f"  {label:8} {rows['count']:,} {reason}: {_locations(rows)}" for reason, rows in reasons.items()]
+
+
+def _locations(rows: dict[str, Any]) -> str:
+    first, *others = rows["examples"][:3]
+    file = first.rpartition(", ")[0] + ", "
+    locations = [first, *(location.removeprefix(file) for location in others)]
+    return ", ".join([*locations, "..."] if rows["count"] > 3 else locations)

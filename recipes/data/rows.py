@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import xxhash
 
@@ -40,6 +40,17 @@ class Annotation(NamedTuple):
     read: Callable[[Any, str], Any]  # from the value and its column's name; may raise `BadRow`
 
 
+class Remark(NamedTuple):
+    """Something that the report counts rows under, beside their being kept."""
+
+    kind: Literal["left out", "adapted"]
+    text: str
+
+
+def is_trained(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
 @dataclass
 class Example:
     """A prompt and one answer or a pair of them, all as plain text or all as messages. A document has no prompt."""
@@ -52,6 +63,8 @@ class Example:
     is_tokenised: bool = False
     labels: list[int] | None = None
     is_question: bool = False  # a question in plain text, which gets a newline before its answer
+    remarks: set[Remark] = field(default_factory=set)
+    served_with: dict[str, Any] = field(default_factory=dict)  # template arguments that were picked for its last answer
 
     @property
     def is_chat(self) -> bool:
@@ -67,7 +80,7 @@ class Example:
         """The text of each turn of the first answer that is to be trained."""
         if not self.is_chat:
             return self.answers[:1]
-        return [turn["content"] for turn in self.answers[0] if turn["role"] == "assistant" and turn.get("weight") != 0]
+        return [turn["content"] for turn in self.answers[0] if is_trained(turn)]
 
     def prompt_key(self) -> int:
         """Equal for rows that ask the same thing, whatever their system message and answers."""
@@ -86,7 +99,21 @@ class Item(NamedTuple):
     example: Example | Dropped | BadRow
 
 
+class Text(NamedTuple):
+    text: str
+    spans: Spans = []  # noqa: RUF012  # of the answers, in characters
+
+
+class Tokens(NamedTuple):
+    ids: list[int]
+    spans: Spans  # of the answers, in tokens
+
+
 class Encoded(NamedTuple):
     records: list[Record]
     length: int  # before any cut
     cut: str | None = None
+    reply: int = -1  # which of the row's trained turns the last record ends with
+    repeated_tokens: int = 0  # what splitting a chat into several records cost
+    remarks: frozenset[Remark] = frozenset()
+    served_with: str = "{}"

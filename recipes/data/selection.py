@@ -16,6 +16,7 @@ from recipes.config.arguments import DataArguments
 from recipes.data.read.sources import EVAL_SPLITS, Source, find_collection
 from recipes.data.rows import BadRow, Dropped, Example, Item, Row
 from recipes.data.shapes import Recogniser
+from recipes.data.winners import WINNER_FIELDS
 from trainers.runtime.errors import Refusal
 
 _STREAMED_EVAL_ROWS = 1000
@@ -40,6 +41,11 @@ class Selection:
     def identity(self) -> list[Any]:
         is_drawn = self.eval_fraction or any(source.weight not in (None, 1) for source in self.sources)
         how = [self.recogniser.columns, self.recogniser.templating, self.recogniser.asks_questions, self.streaming]
+        how += (
+            [self.recogniser.winner_columns]
+            if set(self.recogniser.winner_columns.values()) != set(WINNER_FIELDS)
+            else []
+        )
         which = [self.limit, self.eval_fraction, self.takes_held_out, self.seed if is_drawn else None]
         return [[source.identity() for source in self.sources], how, which]
 

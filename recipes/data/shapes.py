@@ -2,12 +2,25 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from os.path import commonprefix
 from typing import Any
 
+from recipes.data.dialects import DIALECTS, ROLES
 from recipes.data.formats.base import Format
-from recipes.data.messages import as_messages, as_structure, as_text, as_text_or_messages, as_tools
-from recipes.data.rows import BadRow, Dropped, Example, Item, Message, Row
+from recipes.data.messages import (
+    MALFORMED,
+    as_messages,
+    as_printed_messages,
+    as_structure,
+    as_system_text,
+    as_text,
+    as_text_or_messages,
+    as_tools,
+    from_transcript,
+)
+from recipes.data.rows import BadRow, Dropped, Example, Item, Message, Remark, Row, is_trained
+from recipes.data.winners import WINNER_FIELDS, ranked
 from trainers.runtime.errors import Refusal
 
 # Each field, and the column names that are taken for it, the preferred one first.
@@ -25,6 +38,7 @@ FIELDS = {
     **{name: (name,) for name in ("history", "tools", "chat_template_kwargs", "prompt_ids", "completion_ids")},
     **{name: (name,) for name in ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks")},
 }
+_SECOND_SYSTEM = Remark("left out", "the system column: the messages have a system turn already. Join the two")
 _ANSWER_IDS = ("completion_ids", "chosen_ids", "rejected_ids")
 _MAIN = ("prompt", "completion", "messages", "chosen", "rejected", "text", "input_ids", *_ANSWER_IDS)
 
@@ -37,14 +51,21 @@ class Recogniser:
     def __init__(self, format: Format, columns: dict[str, str], chat_template: str) -> None:
         self.format = format
         self.fields = FIELDS | {name: annotation.columns for name, annotation in format.annotations.items()}
-        self.columns = {}
+        self.columns, self.winner_columns = {}, {name: name for name in WINNER_FIELDS}
         for name, column in columns.items():
+            if name in WINNER_FIELDS:
+                self.winner_columns[name] = normalised(column)
+                continue
             field = name if name in self.fields else next((f for f in self.fields if name in self.fields[f]), None)
             if field is None:
-                known = ", ".join(self.fields)
+                known = ", ".join([*self.fields, *WINNER_FIELDS])
                 raise Refusal(f"--columns: {name!r} is not a field. Write FIELD=YOUR_COLUMN, with {known}.")
             self.columns[field] = normalised(column)
         self._known = {name for names in self.fields.values() for name in names} | set(self.columns.values())
+        self._known |= {
+            *self.winner_columns.values(),
+            *(name.lower() for dialect in DIALECTS for name in dialect.columns),
+        }
         # What goes through the template: nothing, rows with roles, those and question-like columns, or everything.
         has_template = bool(format.tokenizer.chat_template)
         self._takes_chats = chat_template != "none" and has_template
@@ -57,6 +78,9 @@ class Recogniser:
         return normalised(column) in self._known
 
     def items(self, rows: Iterable[Row], notes: set[str]) -> Iterator[Item]:
+        return self.format.screened(self._items(rows, notes), notes)
+
+    def _items(self, rows: Iterable[Row], notes: set[str]) -> Iterator[Item]:
         for location, fields in rows:
             try:
                 yield Item(location, fields if isinstance(fields, BadRow) else self._recognised(fields, notes))
@@ -64,10 +88,15 @@ class Recogniser:
                 yield Item(location, error)
 
     def _recognised(self, row: dict[str, Any], notes: set[str]) -> Example | Dropped:
-        # A table of mixed shapes has nulls where another shape's columns are, so filled columns are tried first.
-        found = self._match(tuple(key for key, value in row.items() if value is not None)) or self._match(tuple(row))
+        row = self._in_our_dialect(row)
+        if not (found := self._found(row)) and (sides := self._winner_columns(row)):
+            if isinstance(pair := ranked(row, sides), Dropped):
+                return pair
+            found = self._found(row := pair)
         if found is None:
-            raise BadRow(self._unknown(list(row)))
+            raise BadRow(self._unknown(row))
+        if found.keys() == {"text"} and "text" not in self.columns and _is_one_message(row):
+            raise BadRow(f"{self._unknown(row)}, or train on each text alone with --columns text={found['text']}")
         if len(found) < len(row) and len(notes) < 20:
             notes.add(f"columns not used: {', '.join(key for key in row if key not in found.values())}")
         shape = "/".join(column for field, column in found.items() if field in _MAIN)
@@ -76,8 +105,12 @@ class Recogniser:
             example = _tokenised(shape, values, found)
         else:
             example = self._example(shape, values, found)
-        if self.columns and self.templating == "questions" and "prompt" in found and not example.is_chat:
-            notes.add("these strings are joined as they are; --chat_template tokenizer makes them a chat")
+        is_raw = not (example.is_chat or example.is_tokenised) and example.prompt and example.prompt.strip()
+        if is_raw and self.templating == "questions" and self.format.has_prompts:
+            notes.add(
+                "these strings are joined as they are, and a chat server will send this model another prompt; "
+                "--chat_template tokenizer makes them a chat"
+            )
         for field, annotation in self.format.annotations.items():
             if field in found:
                 example.annotations[field] = annotation.read(values[field], found[field])
@@ -85,6 +118,31 @@ class Recogniser:
         if not self.format.needs_answers:
             return example if example.prompt else Dropped("empty prompt")
         return _fault(example, has_prompt="prompt" in found) or example
+
+    def _found(self, row: dict[str, Any]) -> dict[str, str] | None:
+        # A table of mixed shapes has nulls where another shape's columns are, so filled columns are tried first.
+        return self._match(tuple(key for key, value in row.items() if value is not None)) or self._match(tuple(row))
+
+    def _in_our_dialect(self, row: dict[str, Any]) -> dict[str, Any]:
+        for columns, convert, only_if_unknown in DIALECTS:
+            if any(row.get(name) in (None, "") for name in columns) or (only_if_unknown and self._found(row)):
+                continue
+            if any(name.lower() in self.columns.values() and name not in FIELDS for name in columns):
+                continue  # the user has said what it is
+            try:
+                converted = convert(*(_structure_or_text(row[name], name) for name in columns))
+            except MALFORMED:
+                continue  # only the names are alike, and the usual message lists them
+            kept = {name: value for name, value in row.items() if name not in columns}
+            row = {name: value for name, value in converted.items() if value is not None} | {
+                name: value for name, value in kept.items() if value is not None or name not in converted
+            }
+        return row
+
+    def _winner_columns(self, row: dict[str, Any]) -> dict[str, str] | None:
+        present = {normalised(name): name for name in row}
+        found = {field: present[column] for field, column in self.winner_columns.items() if column in present}
+        return found if len(found) > 2 and found.keys() >= {"response_a", "response_b"} else None
 
     def _match(self, keys: tuple[str, ...]) -> dict[str, str] | None:
         if keys not in self._matches:
@@ -97,16 +155,19 @@ class Recogniser:
                     free = [n for n in names if n in present and present[n] not in found.values()]
                     if free := [n for n in free if field in self.columns or n not in self.columns.values()]:
                         found[field] = present[free[0]]
-                if found.keys() >= {*shape.required, *self.columns}:
+                if found.keys() >= {*shape.required, *(field for field, name in self.columns.items() if name)}:
                     self._matches[keys] = found
                     break
         return self._matches[keys]
 
-    def _unknown(self, columns: list[str]) -> str:
-        present = {normalised(column) for column in columns}
-        listed = ", ".join(columns[:20]) or "none"
-        if missing := [column for column in self.columns.values() if column not in present]:
+    def _unknown(self, row: dict[str, Any]) -> str:
+        present = {normalised(column) for column in row}
+        listed = ", ".join(list(row)[:20]) or "none"
+        named = [*self.columns.values(), *(name for field, name in self.winner_columns.items() if name != field)]
+        if missing := [column for column in named if column and column not in present]:
             return f"field {missing[0]}, which --columns names, is missing. The columns are: {listed}"
+        if _is_one_message(row):
+            return f"each row looks like one message of a chat ({listed}). Gather each chat's into a list of messages"
         needs, flag = self.format.needs, self.format.columns_hint
         return f"the columns are: {listed}. This recipe needs {needs}: add what is missing, or pass --columns {flag}"
 
@@ -114,11 +175,20 @@ class Recogniser:
         def read(field: str) -> Any:
             return as_text_or_messages(values.get(field), found.get(field, field))
 
-        answers = [read(field) for field in ("completion", "text", "chosen", "rejected") if field in found]
+        answers: list[Any] = [read(field) for field in ("completion", "text", "chosen", "rejected") if field in found]
         if not answers and "messages" not in found:  # a prompt alone
             answers = [""]
         prompt: Any = as_messages(values["messages"], found["messages"]) if "messages" in found else read("prompt")
-        system = as_text(values.get("system"), "system")
+        if isinstance(prompt, str):
+            prompt = as_printed_messages(prompt, "prompt") or prompt
+        # An answer may be about messages. It is taken for them where the rest of the row is a chat too.
+        if "text" not in found and (isinstance(prompt, list) or len(answers) == 2):
+            printed = [
+                as_printed_messages(answer, "answer") if isinstance(answer, str) else answer for answer in answers
+            ]
+            if isinstance(prompt, list) or all(printed):
+                answers = [messages or answer for messages, answer in zip(printed, answers, strict=True)]
+        system = as_system_text(values.get("system"), "system")
         history = _history(as_structure(values.get("history"), "history") or [])
         extra = as_text(values.get("input"), "input")
         if isinstance(prompt, list) and (extra.strip() or history):
@@ -129,6 +199,10 @@ class Recogniser:
         is_question = "prompt" in found and (
             self.asks_questions or ("prompt" not in self.columns and normalised(found["prompt"]) != "prompt")
         )
+        if self.templating == "always" and not prompt and all(isinstance(answer, str) for answer in answers):
+            chats = [from_transcript(answer) for answer in answers]
+            if len(chats) == 2 and all(chats):
+                answers = chats
         has_roles = any(isinstance(value, list) for value in (prompt, *answers))
         if has_roles and not self._takes_chats:
             cause = "--chat_template is none" if self.templating == "never" else "the model has no chat template"
@@ -148,15 +222,30 @@ class Recogniser:
         if len(answers) == 2 and prompt[-1:] in answers:  # `messages` holds an answer too
             prompt = prompt[:-1]
         prompt, answers = _split_chat(prompt, answers)
-        if system and not any(message["role"] == "system" for message in prompt):
+        systems = [message["content"] for message in prompt if message["role"] == "system"]
+        if system and not systems:
             prompt = [_turn("system", system), *prompt]
+        is_overruled = system.strip() and systems and system.strip() not in map(str.strip, systems)
         kwargs = as_structure(values.get("chat_template_kwargs"), "chat_template_kwargs") or {}
         if not isinstance(kwargs, dict):
             raise BadRow("field chat_template_kwargs is not an object. Write it as {name: value}")
         is_sharegpt = normalised(found.get("messages", "")).startswith("conversation")
         if tools := as_tools(values.get("tools"), "tools", is_sharegpt):
             kwargs = kwargs | {"tools": tools}
-        return Example(shape, prompt, answers, kwargs)
+        return Example(shape, prompt, answers, kwargs, remarks={_SECOND_SYSTEM} if is_overruled else set())
+
+
+def _is_one_message(row: dict[str, Any]) -> bool:
+    speakers = [value for name, value in row.items() if normalised(name) in ("role", "speaker", "from")]
+    return any(isinstance(speaker, str) and speaker.strip().lower() in ROLES for speaker in speakers)
+
+
+def _structure_or_text(value: Any, field: str) -> Any:
+    """A table's cell may hold either."""
+    if isinstance(value, str) and value.startswith(("[{", "{")) and "response" not in field:
+        with suppress(BadRow):
+            return as_structure(value, field)
+    return value
 
 
 def _turn(role: str, content: str) -> Message:
@@ -218,6 +307,8 @@ def _fault(example: Example, has_prompt: bool) -> Dropped | None:
         replies = [[message for message in answer if message["role"] == "assistant"] for answer in example.answers]
         if not all(replies):
             return Dropped("no assistant turn")
+        if not all(any(map(is_trained, turns)) for turns in replies):
+            return Dropped("nothing to train on")
         if any(not reply["content"].strip() and "tool_calls" not in reply for turns in replies for reply in turns):
             return Dropped("empty answer")
         if not example.prompt or (

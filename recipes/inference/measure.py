@@ -53,9 +53,13 @@ class Measurement:
 
     def _answers(self) -> dict[int, Result]:
         """By the index of each record that has a right answer to compare with."""
-        targets = {index: entry for index, entry in enumerate(self.rows) if self.format.is_target(entry[1])}
+        targets = {
+            index: (row, record)
+            for index, (row, record) in enumerate(self.rows)
+            if any(record is asked for asked in self.format.answered(row.records))
+        }
         answers = self.model.answers([self.format.prompt_and_answer(record)[0] for _, record in targets.values()])
-        references = [self.format.reference_answer(row.example, record) for row, record in targets.values()]
+        references = [self.format.reference_answer(row.example, record, row.reply) for row, record in targets.values()]
         return {
             index: {"answer": answer, "exact_match": is_exact_match(answer, reference)}
             for index, answer, reference in zip(targets, answers, references, strict=True)

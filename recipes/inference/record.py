@@ -22,6 +22,9 @@ class TrainingRecord:
     recipe: str | None = None
     prompt_format: str | None = None
     max_length: int | None = None
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)  # given by the user
+    thinking_kwargs: dict[str, Any] = field(default_factory=dict)  # picked for most train rows, by their reasoning
+    template_date: str | None = None
     base: dict[str, Any] = field(default_factory=dict)  # how an adapter's base was loaded
     base_weights: str | None = None
     reference: str | None = None
@@ -42,6 +45,9 @@ def write_record(
     """`frozen` has each further model by its role, with the identity of its weights."""
     record: dict[str, Any] = {"format_version": FORMAT_VERSION, "recipe": settings.recipe}
     record |= {"prompt_format": split.counts.prompt_format, "max_length": split.format.max_length}
+    asked_with = {name: getattr(split.format, name) for name in ("chat_template_kwargs", "template_date")}
+    asked_with["thinking_kwargs"] = split.counts.thinking_kwargs
+    record |= {name: value for name, value in asked_with.items() if value}
     if settings.model.use_peft:
         record["base"] = {name: getattr(settings.model, name) for name in ("dtype", *QUANTIZATION)}
         record["base_weights"] = source.base_digest

@@ -12,6 +12,7 @@ from transformers import set_seed
 from recipes.config.arguments import DataArguments
 from recipes.config.hardware import device_type, half_precision
 from recipes.config.values import setting
+from recipes.data.chat.template import unread_names
 from recipes.data.formats.base import Format, Result
 from recipes.data.rows import Record
 from recipes.inference.record import TrainingRecord, as_trained
@@ -48,6 +49,8 @@ class SavedModel:
         self.source = find_model(name, use.model_revision, use.trust_remote_code, data.cache_dir)
         self.record = TrainingRecord.read(self.source)
         self.tokenizer, _ = load_tokenizer(self.source, data.chat_template)
+        for unread in unread_names(self.tokenizer, data.chat_template_kwargs):
+            notice(f"--chat_template_kwargs: the chat template of {name} doesn't read {unread}")
         self.options = as_trained(self.source, use.dtype)
         self.options.attn_implementation = use.attn_implementation
         self.positions = self.source.positions or sys.maxsize
@@ -101,7 +104,15 @@ class SavedModel:
 
     def format(self, kind: type[Format], max_length: int | None = None) -> Format:
         vocab_size = max(self.source.vocab_size, len(self.tokenizer))
-        return kind(self.tokenizer, vocab_size, max_length=max_length or self.max_length)
+        # A row's own answer shows whether the model should think. Without one, it does as in most of its training.
+        kwargs = {} if kind.needs_answers else self.record.thinking_kwargs
+        return kind(
+            self.tokenizer,
+            vocab_size,
+            max_length=max_length or self.max_length,
+            chat_template_kwargs=kwargs | self.record.chat_template_kwargs | (self.data.chat_template_kwargs or {}),
+            template_date=self.data.template_date or self.record.template_date,
+        )
 
     def answers(self, prompts: list[list[int]], **sampling: Any) -> list[str]:
         limits = self.use.max_new_tokens, self.use.per_device_eval_batch_size

@@ -22,6 +22,7 @@ _ABSOLUTE_PATH = re.compile(r"(?:~|[A-Za-z]:)?[/\\].*", re.DOTALL)
 def write_card(folder: Path, job: Job, report: dict[str, Any], history: list[dict], before: dict, after: dict) -> None:
     settings, source, args = job.settings, job.models.source, job.settings.training
     name, dataset = args.hub_model_id or Path(args.output_dir).resolve().name, settings.data.dataset_name
+    asked_with = job.data.main.counts.thinking_kwargs | (settings.data.chat_template_kwargs or {})
     metadata = ModelCardData(
         base_model=source.base if _is_hub_id(source.base) and not settings.loading.from_scratch else None,
         datasets=[dataset] if dataset and _is_hub_id(dataset) else None,
@@ -41,13 +42,16 @@ def write_card(folder: Path, job: Job, report: dict[str, Any], history: list[dic
         trust_remote_code=source.trust_remote_code,
         model=settings.model,
         head=job.models.head,
+        auto=source.auto_class(job.models.head).__name__,
+        has_towers=source.has_towers,
         results=comparison(job, before, after) if after else [],
         has_curves=_draw_curves(job, history, folder / "curves.png"),
         splits=[_data_row(split, report[split]) for split in ("train", "eval") if split in report],
         shared_prompts=report.get("shared_prompts"),
         prompt_format=report["train"]["prompt_format"],
+        template_kwargs=asked_with,
         command=(command := _command(job)),
-        fence=_fence(f"{name} {command}", 3),
+        fence=_fence(f"{name} {command} {asked_with}", 3),
         versions=", ".join(f"{library} {version(library)}" for library in _LIBRARIES),
     ).save(folder / "README.md")
 

@@ -1,6 +1,7 @@
 """Start from an earlier stage. Its adapter is trained further, so that the result loads on the same base."""
 
 import copy
+import json
 import shlex
 from typing import Any
 
@@ -58,6 +59,10 @@ def continue_adapter(
 
 
 def notice_other_format(settings: Settings, source: ModelSource, split: Split) -> None:
+    if (kwargs := TrainingRecord.read(source).chat_template_kwargs) and settings.data.chat_template_kwargs is None:
+        notice(
+            f"{source.name} was trained with --chat_template_kwargs {shlex.quote(json.dumps(kwargs))}; give it again"
+        )
     if settings.data.chat_template != "auto" or not split.format.has_prompts:
         return
     earlier, now, name = TrainingRecord.read(source).prompt_format, split.counts.prompt_format, source.name

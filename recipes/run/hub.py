@@ -19,6 +19,7 @@ from recipes.files import RECORD_FILE, remove
 from recipes.run.checkpoints import MANIFEST, manifest
 from recipes.run.folder import RunFolder, RunState, checkpoint_step
 from recipes.run.weights import weights_problem
+from trainers.models.towers import PROCESSOR_FILES
 from trainers.runtime.console import notice, say
 from trainers.runtime.errors import Refusal, RunFailure, http_status, hub_reason
 from trainers.runtime.processes import on_main_process
@@ -33,6 +34,7 @@ _PUBLISHED = (
     *_WEIGHTS, "generation_config.json", "tokenizer*", "*.model", "vocab.*", "merges.txt", "special_tokens_map.json",
     "added_tokens.json", "chat_template.jinja", "modeling_*.py", "configuration_*.py", "tokenization_*.py",
     RECORD_FILE, "train_results.json", "eval_results.json", "all_results.json", "README.md", "curves.png",
+    *PROCESSOR_FILES,
 )  # fmt: skip
 # What an earlier push may have left that would be read with the new weights, or taken for their results.
 _REPLACED = (

@@ -26,6 +26,7 @@ MAY_CHANGE = """
     local_rank use_cpu activation_checkpointing activation_checkpointing_kwargs activation_offloading
     torch_empty_cache_steps precompute_ref_log_probs
 """.split()
+TOKENISATION = "tokenisation"  # the first release has no such entry
 _ROUNDING_ONLY = ("compact", "attn_implementation", "device")
 
 
@@ -33,7 +34,11 @@ def identity(job: Job) -> dict[str, Any]:
     """All that decides the weights, but for the run's length."""
     settings, args = job.settings, job.settings.training
     # The data's settings may change too, since its tokens are compared instead.
-    free = {*MAY_CHANGE, *fields_of([DataArguments, RunArguments])} - {"shuffle_buffer_size", "compact"}
+    free = {*MAY_CHANGE, *fields_of([DataArguments, RunArguments])} - {
+        "shuffle_buffer_size",
+        "compact",
+        "template_date",
+    }
     free.update(listed(settings.classes, "may_change"))
     if args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):  # they follow the evaluations
         free -= {"eval_strategy", "eval_steps", "eval_delay"}
@@ -42,6 +47,8 @@ def identity(job: Job) -> dict[str, Any]:
         "model": job.models.source.identity(),
         **{f"{role} model": source and source.identity() for role, source in job.models.frozen.items()},
         "train data": job.data.main.digest,
+        TOKENISATION: 2,
+        "model rules": 1 if settings.follows_first_release else 2,
         "processes": args.world_size,
         "device": args.device.type,
         "sharding": checkpoint_kind(args),
@@ -63,6 +70,13 @@ def refuse_if_different(
     ]
     if steps < earlier_steps:
         differences.append(f"  steps: was {earlier_steps}, is now {steps} (a run can only be lengthened)")
+    if TOKENISATION not in earlier and set(changed) - set(rounding) == {"train data"}:
+        raise Refusal(
+            f"{where} was started by an earlier release, and its train tokens differ from today's. If the data is the "
+            "same, that is because this release corrects how such rows are tokenised: see the data report above. To go "
+            f"on from its weights with the right tokens, run the same command with --model_name_or_path {where}, a "
+            "new --output_dir, and the steps that are left. To finish it as it began, use the release that started it."
+        )
     if differences:
         raise Refusal(
             "\n".join([f"{where} belongs to a different run:", *differences])

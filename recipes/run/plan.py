@@ -1,14 +1,12 @@
 """Plan a job: all that can be read, refused and settled before any weights load."""
 
-import difflib
-import inspect
 from dataclasses import replace
-
-from transformers import PreTrainedModel
+from datetime import date
 
 from recipes.command import set_library_log_level
 from recipes.config.settings import Settings
 from recipes.config.values import listed
+from recipes.data.chat.template import unread_names, writes_date
 from recipes.data.formats.base import Format
 from recipes.data.load import Data, load_data
 from recipes.hooks import hooks_of
@@ -16,10 +14,12 @@ from recipes.job import Job, Metric, Models
 from recipes.recipe import Recipe
 from recipes.run.capacity import batch_tokens, fit_to_memory, stock_reason
 from recipes.run.chaining import continue_adapter, notice_other_format
+from recipes.run.model_checks import refuse_unpackable, try_generation_config, try_new_adapter, with_untrained_markers
 from recipes.run.unshardable import refuse_unshardable
 from trainers.models.adapters import lora_config
 from trainers.models.source import Head, ModelSource, find_model
 from trainers.models.tokenizer import load_tokenizer
+from trainers.models.towers import tower_names
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 from trainers.runtime.processes import start_heartbeat, wait_for_all
@@ -32,11 +32,15 @@ def plan_job(recipe: Recipe, settings: Settings) -> Job:
     set_library_log_level(settings.training.get_process_log_level())
     start_heartbeat()
     models = _find_models(settings, recipe.head)
+    settings = _with_template_date(settings, models)
     source, skeleton = models.source, models.source.skeleton(recipe.head)
+    if source.has_towers:
+        models = replace(models, towers=tower_names(skeleton))
     vocab_size = max(source.vocab_size, len(models.tokenizer))
     format = settings.fill(recipe.format, tokenizer=models.tokenizer, vocab_size=vocab_size)
     format.check()
-    _check_against_model(settings, format, skeleton)
+    refuse_unpackable(settings, format, skeleton)
+    try_generation_config(models)
     if (max_length := _pick_max_length(settings, format, source)) != format.max_length:
         settings, format = settings.with_picks(max_length=max_length), replace(format, max_length=max_length)
     if source.adapter:
@@ -44,7 +48,9 @@ def plan_job(recipe: Recipe, settings: Settings) -> Job:
         models = replace(models, grown_adapter=grown_adapter)
         adapter = (grown_adapter or source.adapter) if settings.model.use_peft else None
     else:
-        adapter = lora_config(settings.model, skeleton, models.new_token_ids)
+        adapter = lora_config(settings.model, skeleton, models.new_token_ids, models.towers)
+        if adapter:
+            try_new_adapter(adapter, skeleton)
     refuse_unshardable(settings, models, adapter)
 
     args, metrics = settings.training, recipe.metrics + hooks_of(settings).extra_metrics()
@@ -61,6 +67,8 @@ def plan_job(recipe: Recipe, settings: Settings) -> Job:
     _check_against_data(settings, data, metrics)
     hooks_of(settings).check_data(settings, data)
     notice_other_format(settings, source, data.main)
+    if data.main.counts.prompt_format == "chat":
+        models = with_untrained_markers(settings, models, skeleton)
 
     wait_for_all()  # one node may have had to tokenise, and another had it cached
     reason = stock_reason(settings, skeleton, data.main, args.device)
@@ -80,11 +88,25 @@ def _find_models(settings: Settings, head: Head) -> Models:
         return find_model(name, revision, options.trust_remote_code, settings.data.cache_dir)
 
     source = find(settings.model.model_name_or_path, settings.model.model_revision)
+    if settings.follows_first_release and source.adapter is None:
+        source = replace(source, has_towers=False)
     vocabulary = replace(source, name=options.tokenizer_name, revision=None) if options.tokenizer_name else source
     tokenizer, new_ids = load_tokenizer(vocabulary, settings.data.chat_template, options.eos_token, options.pad_token)
     frozen = {role: find(name) if name else None for role, name in hooks.frozen_models().items()}
     hooks.check_models(models := Models(source, head, tokenizer, new_ids, frozen))
     return models
+
+
+def _with_template_date(settings: Settings, models: Models) -> Settings:
+    """Also refuses what the template has no use for."""
+    for name in unread_names(models.tokenizer, settings.data.chat_template_kwargs):
+        raise Refusal(f"--chat_template_kwargs: the chat template doesn't read {name}. Leave it out.")
+    if writes_date(models.tokenizer):
+        day = settings.data.template_date or settings.started_with.get("template_date") or date.today().isoformat()
+        return settings.with_picks(template_date=day)
+    if settings.given.get("template_date"):
+        raise Refusal("--template_date has no effect: the chat template writes no date. Leave it out.")
+    return settings
 
 
 def _pick_max_length(settings: Settings, format: Format, source: ModelSource) -> int | None:
@@ -98,18 +120,6 @@ def _pick_max_length(settings: Settings, format: Format, source: ModelSource) ->
     if length and "max_length" in settings.given:
         raise Refusal(f"--max_length {length} is beyond the model's {positions} positions. Give at most that.")
     return positions
-
-
-def _check_against_model(settings: Settings, format: Format, skeleton: PreTrainedModel) -> None:
-    takes_positions = "position_ids" in inspect.signature(skeleton.forward).parameters
-    if format.packs and (not takes_positions or getattr(skeleton.config, "alibi", False)):
-        raise Refusal(f"A {skeleton.config.model_type} model can't keep packed examples apart. Leave packing out.")
-    targets = settings.model.lora_target_modules
-    layers = [f".{name}" for name, _ in skeleton.named_modules()]
-    for target in targets if isinstance(targets, list) else ():
-        if not any(layer.endswith(f".{target}") for layer in layers):
-            nearest = difflib.get_close_matches(target, {layer.rpartition(".")[2] for layer in layers}, 1, 0)[0]
-            raise Refusal(f"--lora_target_modules: the model has no layer {target}. Did you mean {nearest}?")
 
 
 def _check_against_data(settings: Settings, data: Data, metrics: tuple[Metric, ...]) -> None:

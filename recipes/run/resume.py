@@ -1,7 +1,9 @@
 """Decide where a run starts: anew, from a checkpoint, or not at all."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from recipes.job import Job
 from recipes.run.checkpoints import MANIFEST, checkpoint_problem, manifest
 from recipes.run.folder import RunFolder, RunState
 from recipes.run.hub import Publisher
-from recipes.run.identity import identity, refuse_if_different
+from recipes.run.identity import TOKENISATION, identity, refuse_if_different
 from recipes.run.weights import weights_problem
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
@@ -29,17 +31,29 @@ class ResumePoint:
     learning_rate: float | None = None  # a stock checkpoint's, which its scheduler keeps in force
 
 
-def started_with(output_dir: str) -> dict[str, Any]:
-    """The settings that bind the run in a folder, once it has anything to go on from."""
-    folder = RunFolder(output_dir)
-    if not (state := folder.state()) or not (state.finished or folder.checkpoints()):
+def started_with(given: Mapping[str, Any]) -> dict[str, Any]:
+    """What binds the run that these settings go on with. Empty for a new run."""
+    folder = RunFolder(given.get("output_dir") or "")
+    state = folder.state() if given.get("output_dir") and not given.get("overwrite_output_dir") else None
+    if state and (state.finished or folder.checkpoints()):
+        bound, written = state.identity, [*folder.path.glob("runs/*"), *folder.path.glob("run*.*")]
+    elif (checkpoint := _named_checkpoint(given.get("resume_from_checkpoint"))) and Path(checkpoint).is_dir():
+        bound, written = (manifest(Path(checkpoint)) or {}).get("identity", {}), [Path(checkpoint)]
+    elif given.get("output_dir") and not given.get("overwrite_output_dir") and (written := folder.checkpoints()):
+        bound = (manifest(written[-1]) or {}).get("identity", {})  # none in a stock Trainer's
+    else:
         return {}
-    return {name.removeprefix("--"): value for name, value in state.identity.items()}
+    # The first release recorded no date, and took the day on which it started.
+    started = date.fromtimestamp(min(path.stat().st_mtime for path in written)).isoformat()
+    return {"template_date": started} | {name.removeprefix("--"): value for name, value in bound.items()}
 
 
 def find_resume_point(folder: RunFolder, job: Job) -> ResumePoint:
     """Reads the folder and changes nothing in it."""
-    chosen, clears = _chosen_checkpoint(job), job.settings.run.overwrite_output_dir
+    chosen, clears = (
+        _named_checkpoint(job.settings.training.resume_from_checkpoint),
+        job.settings.run.overwrite_output_dir,
+    )
     _refuse_replacing_sources(folder, job, chosen if clears else None)
     earlier = None if clears else folder.state()
     state = RunState(identity(job), job.steps, resumed_from=chosen)
@@ -93,8 +107,7 @@ def resume_from_hub(start: ResumePoint, publisher: Publisher, folder: RunFolder,
         remove(folder.staging)
 
 
-def _chosen_checkpoint(job: Job) -> str | None:
-    name = job.settings.training.resume_from_checkpoint
+def _named_checkpoint(name: Any) -> str | None:
     return None if str(name).lower() in ("none", "true", "false") else str(Path(name).expanduser().resolve())
 
 
@@ -153,6 +166,10 @@ def _refuse_foreign(folder: RunFolder) -> None:
 def _from_checkpoint(start: ResumePoint, checkpoint: Path, job: Job) -> ResumePoint:
     if details := manifest(checkpoint):
         refuse_if_different(details["identity"], details["steps"], start.state.identity, job.steps, checkpoint)
+        if TOKENISATION not in details["identity"] and job.data.main.size is None:
+            notice(
+                "an earlier release started this run; from here on, the rows that it tokenised wrongly are corrected"
+            )
         if job.steps > details["steps"]:
             notice(f"lengthening the run to {job.steps} steps; the learning rate's schedule stretches from here")
         start = replace(start, checkpoint=checkpoint, details=details)

@@ -21,6 +21,7 @@ from recipes.run.hub import Publisher, PushDuringTraining
 from recipes.run.progress import close_loggers, say_comparison
 from recipes.run.resume import ResumePoint
 from recipes.run.weights import trained_size, weights_problem
+from trainers.models.towers import copy_processor
 from trainers.runtime.console import say
 from trainers.runtime.errors import RunFailure
 from trainers.runtime.processes import on_main_process, summed, wait_for_all
@@ -73,6 +74,7 @@ def _save_result(trainer: Trainer, job: Job, folder: RunFolder, start: ResumePoi
                 write_json(folder.staging / f"{name}_results.json", results)
         trainer.state.save_to_json(folder.staging / "trainer_state.json")
         _write_record(job, start, folder.staging)
+        copy_processor(job.models.source, folder.staging)
         write_card(folder.staging, job, report, trainer.state.log_history, before, after)
         folder.adopt_staged(start.state)
 

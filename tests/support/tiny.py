@@ -42,6 +42,9 @@ ARCHITECTURES = {
     "gpt_neo": {"hidden_size": 32, "num_layers": 1, "num_heads": 4, "attention_types": [[["global"], 1]]},
     "bloom": {"hidden_size": 32, "n_layer": 1, "n_head": 4},
     "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": _GROUPED
+    | {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
+    | {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2},
     "qwen3_moe": _GROUPED | {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16},
 }
 

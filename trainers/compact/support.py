@@ -16,6 +16,11 @@ from trainers.runtime.errors import Refusal
 from trainers.runtime.processes import on_any_process, random_state_kept
 
 
+def stateful_layers(model: PreTrainedModel | PeftModel) -> list[str]:
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    return sorted(set(kinds) - {"full_attention", "sliding_attention"})
+
+
 def unsupported_reason(model: PreTrainedModel | PeftModel) -> str | None:
     """Why `model` needs the stock path, if that shows without running it. It may be on the meta device."""
     config: PreTrainedConfig = model.config.get_text_config()
@@ -25,8 +30,8 @@ def unsupported_reason(model: PreTrainedModel | PeftModel) -> str | None:
         return "its LM head has an adapter"
     if getattr(config, "alibi", False) or config.model_type in ("bloom", "mpt"):
         return "ALiBi takes positions from the columns of the batch"
-    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        return f"its {', '.join(sorted(others))} layers carry state along the row"
+    if others := stateful_layers(model):
+        return f"its {', '.join(others)} layers carry state along the row"
     if not model.is_backend_compatible():
         return "its layers don't use transformers' attention interface"
     return None

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+import re
 from collections.abc import Sequence
 
 import torch
@@ -15,6 +16,7 @@ from peft import (
     load_peft_weights,
     set_peft_model_state_dict,
 )
+from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import check_target_module_exists
 from transformers import PreTrainedModel
 from trl import ModelConfig, get_peft_config
@@ -26,7 +28,9 @@ SCORE_HEADS = {"score", "classifier", "pre_classifier"}
 _HEADS = SCORE_HEADS | {"lm_head"}
 
 
-def lora_config(options: ModelConfig, model: PreTrainedModel, new_token_ids: Sequence[int]) -> PeftConfig | None:
+def lora_config(
+    options: ModelConfig, model: PreTrainedModel, new_token_ids: Sequence[int], towers: Sequence[str]
+) -> PeftConfig | None:
     """The adapter that the trainer is to add: none for full training, or where `model` has one already."""
     if not options.use_peft or isinstance(model, PeftModel):
         return None
@@ -35,6 +39,8 @@ def lora_config(options: ModelConfig, model: PreTrainedModel, new_token_ids: Seq
         config = get_peft_config(dataclasses.replace(options, lora_target_modules=targets))
     except ValueError as error:
         raise Refusal(str(error)) from error
+    if towers:
+        config.exclude_modules = rf"({'|'.join(map(re.escape, towers))})\..*"
     config.revision = options.model_revision
     train_tokens(config, model, new_token_ids)
     return config
@@ -95,10 +101,18 @@ def with_saved_adapter(model: PreTrainedModel, source: ModelSource, head: Head, 
 
 
 def merge_adapter(model: PeftModel) -> PreTrainedModel:
+    layers = [model.get_input_embeddings(), model.get_output_embeddings()]
+    if any(isinstance(layer, LoraLayer) for layer in layers) and layers[1] is not None:
+        # Merged into a matrix that both share, one layer's adapter would change the other too.
+        base = layers[1].get_base_layer() if isinstance(layers[1], LoraLayer) else layers[1]
+        if type(base) is torch.nn.Linear:
+            base.weight = torch.nn.Parameter(base.weight.detach().clone())
     merged = model.merge_and_unload(safe_merge=True)
     head, embeddings = merged.get_output_embeddings(), merged.get_input_embeddings()
     if head is not None and not torch.equal(head.weight, embeddings.weight):
         mark_untied(merged)  # or loading would overwrite a trained head
+    elif getattr(merged.config.get_text_config(), "tie_word_embeddings", False):
+        merged.tie_weights()
     return merged
 
 

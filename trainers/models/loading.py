@@ -1,18 +1,21 @@
 """Load a model's weights, with quantization and a saved adapter."""
 
 import copy
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import is_offline_mode
 from peft import PeftConfig, PeftModel
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 from trl import ModelConfig, get_quantization_config
 
 from trainers.models.adapters import mark_untied, merge_adapter, with_saved_adapter
+from trainers.models.endings import end_token_ids
 from trainers.models.source import LM_HEAD, SCORE_HEAD, Head, ModelSource
-from trainers.models.tokenizer import end_token_ids
+from trainers.models.towers import tower_names
+from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 
 
@@ -33,7 +36,7 @@ def load_model(
     if options.attn_implementation:
         init_kwargs["attn_implementation"] = options.attn_implementation
     if fresh_weights:
-        model = head.auto_class.from_config(copy.deepcopy(source.config), **init_kwargs)
+        model = source.auto_class(head).from_config(copy.deepcopy(source.config), **init_kwargs)
     else:
         model = _load_pretrained(source, options, head, device, init_kwargs)
     if len(tokenizer) > model.config.get_text_config().vocab_size:
@@ -46,12 +49,26 @@ def load_model(
         known = [known] if isinstance(known, int) else known or []
         model.generation_config.eos_token_id = list(dict.fromkeys([*end_token_ids(tokenizer), *known]))
         model.generation_config.pad_token_id = tokenizer.pad_token_id
-    if source.adapter is None:
-        return model
-    adapted = with_saved_adapter(model, source, head, grown_adapter)
-    if options.use_peft:
-        return adapted
-    return merge_adapter(adapted).requires_grad_(True)
+        _make_savable(model.generation_config)
+    if source.adapter is not None:
+        adapted = with_saved_adapter(model, source, head, grown_adapter)
+        if options.use_peft:
+            return adapted
+        model = merge_adapter(adapted).requires_grad_(True)
+    for name in tower_names(model) if source.has_towers else ():
+        model.get_submodule(name).requires_grad_(False)
+    return model
+
+
+def _make_savable(config: GenerationConfig) -> None:
+    """transformers loads settings that contradict each other, ignores them, and then refuses to save them."""
+    try:
+        config.validate(strict=True)
+    except ValueError as error:
+        names = re.findall(r"^- `(\w+)`", str(error), re.MULTILINE)
+        notice(f"{', '.join(names)}: no effect in the model's generation_config.json, and left out of the saved one")
+        for name in names:
+            setattr(config, name, None)
 
 
 def expose_head_bias(model: PreTrainedModel | PeftModel) -> None:
@@ -80,7 +97,7 @@ def _load_pretrained(
     # A classifier's head for several labels is replaced. Any other mismatch is refused below.
     kwargs |= {"revision": source.base_revision, "output_loading_info": True, "ignore_mismatched_sizes": gives_score}
     try:
-        model, info = head.auto_class.from_pretrained(source.base, **kwargs)
+        model, info = source.auto_class(head).from_pretrained(source.base, **kwargs)
     except (OSError, ValueError, ImportError) as error:
         reason = str(error).splitlines()[0]
         if isinstance(error, OSError) and is_offline_mode() and not Path(source.base).is_dir():

@@ -15,9 +15,11 @@ from trainers.models.adapters import merge_adapter
 from trainers.models.loading import load_model
 from trainers.models.source import LM_HEAD, ModelSource
 from trainers.models.tokenizer import load_tokenizer
+from trainers.models.towers import copy_processor
 from trainers.runtime.console import say
-from trainers.runtime.errors import Refusal
+from trainers.runtime.errors import Refusal, RunFailure
 
+_ROUNDING, _QUANTIZED_ROUNDING = 2e-3, 0.15  # quantized layers compute in half precision, or round their inputs too
 _PROBE = "A train leaves at 9 and arrives at 11. How long is the journey? It takes 11 - 9 = 2 hours."
 
 
@@ -42,11 +44,19 @@ def write_merged(
             full = dataclasses.replace(options, load_in_4bit=False, load_in_8bit=False)
             quantized, model = model, load_model(source, full, tokenizer, head=source.head).float().eval()
             _copy_expanded(quantized, model)
-        merged = merge_adapter(model).to(getattr(torch, dtype))
+        merged = merge_adapter(model)
+        error = float((_outputs(merged, ids) - expected).norm() / expected.norm().clamp(min=1))
+        if not error <= (_QUANTIZED_ROUNDING if is_quantized else _ROUNDING):
+            raise RunFailure(
+                f"Merged, the model's outputs differ from the adapter's by {error:.1%}, which is more than rounding, "
+                f"so nothing was written. Use the adapter in {source.name} as it is."
+            )
+        merged = merged.to(getattr(torch, dtype))
         difference = float((_outputs(merged, ids) - expected).abs().max())
     with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".merging") as staging:
         merged.save_pretrained(written := Path(staging, "model"))
         tokenizer.save_pretrained(written)
+        copy_processor(source, written)
         if kept := source.file(keep):
             shutil.copyfile(kept, written / keep)
         written.replace(destination)

@@ -1,7 +1,7 @@
 """What a `--model_name_or_path` names, found out without loading any weights."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,12 @@ import torch
 import xxhash
 from huggingface_hub import try_to_load_from_cache
 from peft import PeftConfig
+from safetensors import safe_open
 from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     PreTrainedConfig,
     PreTrainedModel,
@@ -49,6 +52,11 @@ class ModelSource:
     adapter: PeftConfig | None
     trust_remote_code: bool
     cache_dir: str | None
+    has_towers: bool = False  # for images or sound, which are loaded too
+
+    def auto_class(self, head: Head) -> Any:
+        """For some checkpoints with a tower, `AutoModelForCausalLM` is the language model alone, under other names."""
+        return AutoModelForImageTextToText if head is LM_HEAD and self.has_towers else head.auto_class
 
     @property
     def head(self) -> Head:
@@ -77,12 +85,18 @@ class ModelSource:
     def file(self, filename: str) -> str | None:
         return _find(self.name, filename, self.revision, self.cache_dir)
 
+    def base_file(self, filename: str, may_download: bool = True) -> str | None:
+        if may_download or Path(self.base).is_dir():
+            return _find(self.base, filename, self.base_revision, self.cache_dir)
+        cached = try_to_load_from_cache(self.base, filename, self.cache_dir, self.base_revision)
+        return cached if isinstance(cached, str) else None
+
     def skeleton(self, head: Head) -> PreTrainedModel:
         """The architecture on the meta device."""
         try:
             with torch.device("meta"), whole_models():
                 config = type(self.config).from_dict(self.config.to_dict())
-                return head.auto_class.from_config(config, trust_remote_code=self.trust_remote_code)
+                return self.auto_class(head).from_config(config, trust_remote_code=self.trust_remote_code)
         except ValueError as error:
             kind = f"{head.description} of type {self.config.model_type}"
             raise Refusal(f"{self.name}: transformers has no {kind}.") from error
@@ -130,7 +144,20 @@ def find_model(
         ) from error
     if config.is_encoder_decoder:
         raise Refusal(f"{name} is an encoder-decoder model ({config.model_type}). Choose a decoder-only model.")
-    return ModelSource(name, revision, base, base_revision, config, adapter, trust_remote_code, cache_dir)
+    source = ModelSource(name, revision, base, base_revision, config, adapter, trust_remote_code, cache_dir)
+    if config.get_text_config() is config or type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return source
+    with_towers = replace(source, has_towers=True)
+    return with_towers if _adapter_fits(with_towers) else source
+
+
+def _adapter_fits(source: ModelSource) -> bool:
+    """One that was trained on the language model alone names its layers otherwise."""
+    if source.adapter is None or not (path := source.file("adapter_model.safetensors")):
+        return True
+    layers = {f"base_model.model.{name}" for name, _ in source.skeleton(source.head).named_modules()}
+    with safe_open(path, "pt") as file:
+        return all(key.partition(".lora_")[0] in layers for key in file.keys() if ".lora_" in key)  # noqa: SIM118
 
 
 def digest_files(paths: Iterable[Path], samples: int | None = None) -> str:

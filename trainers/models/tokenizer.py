@@ -7,6 +7,7 @@ from pathlib import Path
 from jinja2 import TemplateError
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
+from trainers.models.endings import ANSWER, PLACEHOLDER, QUESTION
 from trainers.models.source import LM_HEAD, ModelSource
 from trainers.runtime.errors import Refusal
 
@@ -20,7 +21,6 @@ TEMPLATES = {
         "{% if add_generation_prompt %}{{ '<|assistant|>\\n' }}{% endif %}"
     ),
 }
-PLACEHOLDER = "ZQXplaceholderXQZ"
 _MARKER = re.compile(r"<\|[^\s|<>]+\|>|<(?:start|end)_of_turn>")
 
 
@@ -66,23 +66,6 @@ def refuse_unfit_reference(reference: ModelSource, tokenizer: PreTrainedTokenize
         raise Refusal(f"The reference {reference.name} has another vocabulary. Choose one with the model's.")
 
 
-def turn_ending(tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:
-    """What the template writes after an answer: up to and with its end token, and what follows that."""
-    messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": PLACEHOLDER}]
-    tail = tokenizer.apply_chat_template(messages, tokenize=False).partition(PLACEHOLDER)[2]
-    found = [(tail.find(token), token) for token in tokenizer.get_added_vocab() if token.strip() and token in tail]
-    if not found:
-        return "", tail
-    start, token = min(found, key=lambda place: (place[0], -len(place[1])))
-    return tail[: start + len(token)], tail[start + len(token) :]
-
-
-def end_token_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """Where generation must stop: at the template's end of turn, and at EOS."""
-    closing = turn_ending(tokenizer)[0] if tokenizer.chat_template else ""
-    return list(dict.fromkeys([*tokenizer.encode(closing, add_special_tokens=False)[-1:], tokenizer.eos_token_id]))
-
-
 def _template_of_model(name: str) -> str:
     with suppress(OSError, ValueError):
         if "/" in name and isinstance(template := AutoTokenizer.from_pretrained(name).chat_template, str):
@@ -103,9 +86,8 @@ def _install_template(tokenizer: PreTrainedTokenizerBase, choice: str) -> set[in
     else:
         template = _template_of_model(choice)
     previous, tokenizer.chat_template = str(tokenizer.chat_template), template
-    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": PLACEHOLDER}]
     try:
-        text = tokenizer.apply_chat_template(chat, tokenize=False)
+        text = tokenizer.apply_chat_template([QUESTION, ANSWER], tokenize=False)
     except (TemplateError, TypeError) as error:
         raise Refusal(f"--chat_template can't render a question and its answer: {error}") from error
     if PLACEHOLDER not in text:

@@ -7,16 +7,20 @@ labels        -    - - - -   -        -      5 <end>
 """
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, islice
 from typing import Any
 
 from datasets import Dataset
 from trl.data_utils import common_prefix_length, pack_dataset
 
-from recipes.data.formats.base import Format
-from recipes.data.rows import Dropped, Encoded, Example, Record, Spans
+from recipes.data.formats.base import LABEL_COLUMNS, Format
+from recipes.data.messages import as_truth
+from recipes.data.rows import Annotation, Dropped, Encoded, Example, Item, Record, Shape, Text, Tokens
 from trainers.runtime.errors import Refusal
+
+_ROWS_TO_JUDGE_LABELS = 1000
 
 
 @dataclass
@@ -28,7 +32,17 @@ class Answers(Format):
     eval_packing: bool = False
     packing_strategy: str = "bfd"
     padding_free: bool = False
+    split_chats: bool = True
 
+    # A label judges an answer. Beside a document or token ids it is a class.
+    shapes = tuple(
+        Shape(required, (*optional, "label") if required in (("messages",), ("prompt", "completion")) else optional)
+        for required, optional in Format.shapes
+    )
+    annotations = Format.annotations | {
+        "label": Annotation(LABEL_COLUMNS, lambda value, _: "" if value is None else str(value))
+    }
+    filters = {"labelled bad": "Use the kto recipe, which learns from bad answers too"}  # noqa: RUF012
     stored_name = "AnswerEncoder"
     token_fields = ("assistant_only_loss", "completion_only_loss", "truncation_mode")
 
@@ -66,32 +80,74 @@ class Answers(Format):
         skips = {"dataset_kwargs": {"skip_prepare_dataset": True}} if self.packing or self.eval_packing else {}
         return {"assistant_only_loss": False, **skips}
 
-    def texts(self, example: Example) -> tuple[list[str], Spans]:
-        if example.is_chat:
-            text, spans = self.chat.answered(example)
-            return [text], spans
-        whole = self.with_end(example.prompt + example.answers[0])
-        return [whole, example.prompt] if example.prompt else [whole], []
+    def screened(self, items: Iterator[Item], notes: set[str]) -> Iterator[Item]:
+        """Leave out the answers that are labelled bad, unless the first labelled rows show the label to be a class."""
+        for item in items:
+            if _label(item):
+                start = [item, *islice(items, _ROWS_TO_JUDGE_LABELS)]
+                break
+            yield item
+        else:
+            return
+        if _is_class([row.example for row in start if _label(row)]):
+            notes.add("the label looks like a class and not like a verdict, so all answers are trained")
+            yield from chain(start, items)
+            return
+        for item in chain(start, items):
+            if as_truth(_label(item), "label") is False:
+                notes.add(
+                    "answers labelled false, 0 or -1 are left out; the kto recipe learns from them too. If that "
+                    "column is a class and no verdict, pass --columns label="
+                )
+                item = Item(item.location, Dropped("labelled bad"))
+            yield item
 
-    def finish(self, example: Example, tokens: list[list[int]], trained: Spans) -> Encoded | Dropped:
-        ids = example.prompt + example.answers[0] if example.is_tokenised else tokens[0]
+    @property
+    def may_split(self) -> bool:
+        """Not where all tokens are trained, which would train the earlier turns again and again."""
+        return self.split_chats and self.assistant_only_loss and self.completion_only_loss is not False
+
+    def changed_defaults(self) -> dict[str, Any]:
+        return super().changed_defaults() | ({} if self.split_chats else {"split_chats": False})
+
+    def texts(self, example: Example) -> list[Text]:
+        if example.is_chat:
+            return self.checked_chat_texts(example)
+        whole = Text(self.with_end(example.prompt + example.answers[0]))
+        return [whole, Text(example.prompt)] if example.prompt else [whole]
+
+    def chat_texts(self, example: Example, side: int = 0) -> list[Text]:
+        return self.turns.separate(example) if self.may_split else [self.turns.joined(example)]
+
+    def finish(self, example: Example, tokens: list[Tokens]) -> Encoded | Dropped:
         if example.is_tokenised:
-            trained = [(len(example.prompt), len(ids))]
+            ids = example.prompt + example.answers[0]
+            tokens = [Tokens(ids, [(len(example.prompt), len(ids))])]
         elif not example.is_chat:
-            trained = [(common_prefix_length(tokens[1], ids) if example.prompt else 0, len(ids))]
-        if self.completion_only_loss is False or (example.is_chat and not self.assistant_only_loss):
-            trained = [(0, len(ids))]
-        labels = [-100] * len(ids)
-        for start, stop in trained:
-            labels[start:stop] = ids[start:stop]
-        labels = example.labels or labels
-        kept, cut = slice(self.limit), "end cut"
-        if self.truncation_mode == "keep_end":
-            kept, cut = slice(-self.limit, None), "start cut"
-        is_cut = len(ids) > self.limit
-        if max(labels[kept][1:], default=-100) == -100:
-            return Dropped("too long" if is_cut else "nothing to train on")
-        return Encoded([{"input_ids": ids[kept], "labels": labels[kept]}], len(ids), cut if is_cut else None)
+            ids = tokens[0].ids
+            tokens = [Tokens(ids, [(common_prefix_length(tokens[1].ids, ids) if example.prompt else 0, len(ids))])]
+        trains_all = self.completion_only_loss is False or (example.is_chat and not self.assistant_only_loss)
+        keeps_end = self.truncation_mode == "keep_end"
+        kept = slice(-self.limit, None) if keeps_end else slice(self.limit)
+        records, reply, earlier_turns = [], -1, 0
+        for ids, spans in tokens:
+            labels = [-100] * len(ids)
+            for start, stop in [(0, len(ids))] if trains_all else spans:
+                labels[start:stop] = ids[start:stop]
+            labels = example.labels or labels
+            if max(labels[kept][1:], default=-100) != -100:
+                records.append({"input_ids": ids[kept], "labels": labels[kept]})
+                reply = earlier_turns + sum(keeps_end or start < self.limit for start, _ in spans) - 1
+            earlier_turns += len(spans)
+        length = max((len(ids) for ids, _ in tokens), default=0)
+        if not records:
+            return Dropped("too long" if length > self.limit else "nothing to train on")
+        cut = "start cut" if keeps_end else "end cut"
+        repeated = sum(len(record["input_ids"]) for record in records[:-1])
+        return Encoded(records, length, cut if length > self.limit else None, reply, repeated)
+
+    def answered(self, records: list[Record]) -> list[Record]:
+        return records[-1:]  # a chat's last answer, whether or not the template split it
 
     def arrange(self, examples: Dataset, seed: int | None) -> Dataset:
         examples = super().arrange(examples, seed)
@@ -100,12 +156,16 @@ class Answers(Format):
         # In memory for several processes, which would race to write the same cache file.
         return pack_dataset(examples, self.max_length, self.packing_strategy, {"keep_in_memory": _has_peers()})
 
-    def reference_answer(self, example: Example, record: Record) -> str:
-        if not example.is_chat:
-            return super().reference_answer(example, record)
-        # The cut may have taken whole turns.
-        turns = sum(trained for trained, _ in groupby(label != -100 for label in record["labels"]))
-        return example.replies()[:turns][-1]
+
+def _label(item: Item) -> str:
+    return item.example.annotations.get("label", "").strip() if isinstance(item.example, Example) else ""
+
+
+def _is_class(examples: list[Any]) -> bool:
+    """It has other values too, or many rows have so few answers that it merely numbers them, as 0 does "no"."""
+    labels = [as_truth(example.annotations["label"], "label") for example in examples]
+    answers = {repr(example.answers) for example in examples}
+    return None in labels or (len(examples) >= 20 and len(answers) <= len(set(labels)) and len(answers) > 1)
 
 
 def _has_peers() -> bool:

@@ -6,7 +6,7 @@ row {"question": ..., "answer": ...} -> Example -> texts -> tokens -> records ->
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -16,13 +16,16 @@ import torch
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
-from recipes.data.chat import ChatTemplate
-from recipes.data.messages import as_number
-from recipes.data.rows import Annotation, BadRow, Dropped, Encoded, Example, Record, Shape, Spans
+from recipes.data.chat.pieces import Pieces
+from recipes.data.chat.template import ChatTemplate
+from recipes.data.chat.turns import Turns
+from recipes.data.messages import as_number, from_transcript
+from recipes.data.rows import Annotation, BadRow, Dropped, Encoded, Example, Item, Record, Shape, Text, Tokens
 from recipes.intervals import Estimate, ratio
 
 IDS = pa.list_(pa.int32())
 CHAT_FIELDS = ("system", "tools", "chat_template_kwargs")
+LABEL_COLUMNS = ("label", "kto_tag")
 PAIR_SHAPES: tuple[Shape, ...] = (
     Shape(("chosen_ids", "rejected_ids"), ("prompt_ids", "margin")),
     Shape(("messages", "chosen", "rejected"), ("margin", *CHAT_FIELDS)),
@@ -48,6 +51,8 @@ class Format:
     max_length: int | None = None
     dataset_text_field: str = "text"
     shuffle_dataset: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+    template_date: str | None = None
 
     # The first shape that fits a row is taken.
     shapes: ClassVar[tuple[Shape, ...]] = (
@@ -83,15 +88,19 @@ class Format:
         """`example` as this format takes it, whatever shape its row had."""
         if len(example.answers) == 2:
             notes.add("the rows are pairs: their chosen side is used")
-            del example.answers[1]
+            del whole_answers(example).answers[1]
         return example
 
-    def texts(self, example: Example) -> tuple[list[str], Spans]:
-        """The texts to tokenise for `example`, and the spans to train on in the first."""
+    def screened(self, items: Iterator[Item], notes: set[str]) -> Iterator[Item]:
+        """For what can be decided only by looking at several rows."""
+        return items
+
+    def texts(self, example: Example) -> list[Text]:
+        """The texts to tokenise for `example`."""
         raise NotImplementedError
 
-    def finish(self, example: Example, tokens: list[list[int]], trained: Spans) -> Encoded | Dropped:
-        """The records, from the tokens of those texts and the spans as token positions."""
+    def finish(self, example: Example, tokens: list[Tokens]) -> Encoded | Dropped:
+        """The records, from the tokens of those texts."""
         raise NotImplementedError
 
     def assemble(self, records: Iterable[Record]) -> Iterable[Record]:
@@ -117,6 +126,10 @@ class Format:
     def is_target(self, record: Record) -> bool:
         return self.sequences(record)[0].is_target
 
+    def answered(self, records: list[Record]) -> list[Record]:
+        """Those of a row's records that the model is asked to answer itself, when its answers are checked."""
+        return list(filter(self.is_target, records))
+
     def label(self, record: Record) -> str | None:
         """The class that the report counts `record` under, if records have classes."""
         return None
@@ -136,11 +149,11 @@ class Format:
         start = next((index + 1 for index in reversed(range(stop)) if labels[index] == -100), min(32, stop // 2))
         return ids[:start], ids[start:stop]
 
-    def reference_answer(self, example: Example, record: Record) -> str:
+    def reference_answer(self, example: Example, record: Record, reply: int) -> str:
         """That answer as text, and whole: the record's may have lost its end."""
         if example.is_tokenised or not example.prompt:
             return self.tokenizer.decode(self.prompt_and_answer(record)[1], skip_special_tokens=True)
-        return example.replies()[-1]
+        return example.replies()[reply]
 
     # For `evaluate`.
 
@@ -183,15 +196,54 @@ class Format:
         """Whether `arrange` packs the examples into rows of `max_length`."""
         return False
 
+    @property
+    def may_split(self) -> bool:
+        """Whether a text may give several sequences."""
+        return False
+
+    def changed_defaults(self) -> dict[str, Any]:
+        return {"chat_template_kwargs": self.chat_template_kwargs} if self.chat_template_kwargs else {}
+
     @cached_property
     def chat(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer)
+        return ChatTemplate(self.tokenizer, self.chat_template_kwargs or {}, self.template_date)
 
-    def prompt_text(self, example: Example) -> str:
-        return self.chat.render(example.prompt, example.template_kwargs, True) if example.is_chat else example.prompt
+    @cached_property
+    def turns(self) -> Turns:
+        return Turns(self.chat)
+
+    def prompt_text(self, example: Example) -> Text:
+        return Text(self.turns.prompt(example) if example.is_chat else example.prompt)
+
+    @cached_property
+    def _pieces(self) -> Pieces:
+        return Pieces()
+
+    def chat_texts(self, example: Example, side: int = 0) -> list[Text]:
+        """One side of a chat as this format trains it. By default, as the template writes it once it is over."""
+        return [Text(self.chat.render(example.prompt + example.answers[side], example.template_kwargs))]
+
+    def checked_chat_texts(self, example: Example, side: int = 0) -> list[Text]:
+        """The same, with a remark on `example` for each piece of it that they lack."""
+
+        def joined(texts: list[Text]) -> str:
+            return "".join(text for text, _ in texts)
+
+        texts = self.chat_texts(example, side)
+        self._pieces.note_left_out(example, side, joined(texts), lambda other: joined(self.chat_texts(other, side)))
+        return texts
 
     def with_end(self, text: str) -> str:
         return text if text.endswith(self.tokenizer.eos_token) else text + self.tokenizer.eos_token
+
+
+def whole_answers(example: Example) -> Example:
+    """Where two transcripts' last answers open alike, that opening belongs to the answers and not to the prompt."""
+    if isinstance(example.prompt, str) and from_transcript(example.prompt):
+        opening = example.prompt.rpartition("Assistant:")[2]
+        example.prompt = example.prompt.removesuffix(opening)
+        example.answers = [opening + answer for answer in example.answers]
+    return example
 
 
 def column(results: list[Result], name: str) -> list[Any]:

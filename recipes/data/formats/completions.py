@@ -5,9 +5,13 @@ from typing import ClassVar
 
 from trl.data_utils import common_prefix_length
 
+from recipes.data.chat.reasoning import reasoning_and_text
 from recipes.data.formats.base import Format, TokenSequence
-from recipes.data.rows import Dropped, Encoded, Example, Record, Spans
+from recipes.data.rows import Dropped, Encoded, Example, Record, Remark, Text, Tokens, is_trained
+from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
+
+_SCORED_BETWEEN = Remark("adapted", "an answer is judged whole, so the tool results or other turns inside it count too")
 
 
 @dataclass
@@ -24,8 +28,10 @@ class Completions(Format):
     def check(self) -> None:
         if self.train_sampling_strategy not in ("random", "sequential"):
             raise Refusal("These rows can't be grouped by length. Leave that out: the compact path skips padding.")
-        if self.padding_free or self.truncation_mode == "keep_end":
-            raise Refusal("--padding_free and --truncation_mode have no effect here: prompts are cut. Leave them out.")
+        if self.truncation_mode == "keep_end":
+            raise Refusal("--truncation_mode has no effect here: prompts are cut. Leave it out.")
+        if self.padding_free:
+            notice("padding_free: no effect, as TRL has none for these rows; the compact path skips padding")
         if self.label_smoothing_factor:
             raise Refusal("--label_smoothing_factor has no effect where answers are judged whole. Leave it out.")
         if self.max_prompt_length and 0 < self.limit <= self.max_prompt_length:
@@ -37,19 +43,26 @@ class Completions(Format):
     def parse(self, example: Example, notes: set[str]) -> Example:
         return example
 
-    def texts(self, example: Example) -> tuple[list[str], Spans]:
-        return [self.prompt_text(example), *(self.side_text(example, side) for side in range(len(example.answers)))], []
-
-    def side_text(self, example: Example, side: int) -> str:
-        """The prompt and one answer, up to its end token."""
+    def texts(self, example: Example) -> list[Text]:
+        """The prompt, and then the prompt with each answer, up to its end token."""
         if not example.is_chat:
-            return self.with_end(example.prompt + example.answers[side])
-        text, spans = self.chat.answered(example, side)
-        return text[: spans[-1][1]] if spans else text
+            return [Text(example.prompt), *(Text(self.with_end(example.prompt + side)) for side in example.answers)]
+        sides = [self.checked_chat_texts(example, side)[0] for side in range(len(example.answers))]
+        text, spans = sides[0]
+        return [Text(text[: spans[0][0]]) if spans else self.prompt_text(example), *sides]
 
-    def finish(self, example: Example, tokens: list[list[int]], trained: Spans) -> Encoded | Dropped:
-        prompt, *sides = tokens or [example.prompt, *(example.prompt + answer for answer in example.answers)]
-        # A token that merges across the boundary belongs to the answers.
+    def chat_texts(self, example: Example, side: int = 0) -> list[Text]:
+        # The answers share their prompt, so thinking is on for all of them or for none.
+        has_reasoning = any(reasoning_and_text(turn)[0] for one in example.answers for turn in one if is_trained(turn))
+        text, spans = self.turns.joined(example, side, has_reasoning)
+        if len(spans) > 1:
+            example.remarks.add(_SCORED_BETWEEN)
+        start, stop = spans[0][0], spans[-1][1]
+        return [Text(text[:stop], [(start, stop)])]
+
+    def finish(self, example: Example, tokens: list[Tokens]) -> Encoded | Dropped:
+        prompt, *sides = [ids for ids, _ in tokens] or [example.prompt, *(example.prompt + a for a in example.answers)]
+        # In plain text, a token that merges across the boundary belongs to the answers.
         shared = min(common_prefix_length(prompt or sides[-1][:-1], side) for side in sides)
         prompt, answers = sides[0][:shared], [side[shared:] for side in sides]
         longest = max(map(len, answers))

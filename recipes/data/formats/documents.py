@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from recipes.data.formats.base import Format
-from recipes.data.rows import BadRow, Dropped, Encoded, Example, Record, Spans
+from recipes.data.rows import BadRow, Dropped, Encoded, Example, Record, Text, Tokens
 
 
 @dataclass
@@ -26,14 +26,16 @@ class Documents(Format):
     def min_length(self) -> int:
         return self.min_train_seq_length if self.is_train else self.min_eval_seq_length
 
-    def texts(self, example: Example) -> tuple[list[str], Spans]:
-        if example.is_chat:
-            text = self.chat.render(example.prompt + example.answers[0], example.template_kwargs)
-            return [self.with_end(text.rstrip())], []
-        return [self.with_end(example.prompt + example.answers[0])], []
+    def texts(self, example: Example) -> list[Text]:
+        text = (
+            self.checked_chat_texts(example)[0].text.rstrip()
+            if example.is_chat
+            else example.prompt + example.answers[0]
+        )
+        return [Text(self.with_end(text))]
 
-    def finish(self, example: Example, tokens: list[list[int]], trained: Spans) -> Encoded | Dropped:
-        ids = example.prompt + example.answers[0] if example.is_tokenised else tokens[0]
+    def finish(self, example: Example, tokens: list[Tokens]) -> Encoded | Dropped:
+        ids = example.prompt + example.answers[0] if example.is_tokenised else tokens[0].ids
         if len(ids) < self.min_length:
             return Dropped("too short")
         end = [] if ids[-1] == self.tokenizer.eos_token_id else [self.tokenizer.eos_token_id]

@@ -13,15 +13,23 @@ import pyarrow as pa
 import torch
 from datasets import Dataset
 
-from recipes.data.formats.base import CHAT_FIELDS, IDS, PAIR_SHAPES, Result, TokenSequence, column
+from recipes.data.formats.base import (
+    CHAT_FIELDS,
+    IDS,
+    LABEL_COLUMNS,
+    PAIR_SHAPES,
+    Result,
+    TokenSequence,
+    column,
+    whole_answers,
+)
 from recipes.data.formats.completions import Completions, completed
-from recipes.data.messages import as_text
+from recipes.data.messages import as_text, as_truth
 from recipes.data.rows import Annotation, BadRow, Dropped, Example, Record, Shape
 from recipes.intervals import Estimate, bootstrap, ratio
 from trainers.runtime.console import notice
 
 DESIRABLE, UNDESIRABLE = "desirable", "undesirable"
-_LABELS = dict.fromkeys(("true", "1", "+1", "1.0"), True) | dict.fromkeys(("false", "0", "-1", "0.0", "-1.0"), False)
 
 
 class BadLabel(BadRow):
@@ -29,12 +37,12 @@ class BadLabel(BadRow):
 
 
 def as_label(value: Any, field: str) -> bool:
-    text = "a list or an object" if isinstance(value, list | dict) else as_text(value, field).strip()
-    if text.lower() not in _LABELS:
+    if (label := as_truth(value, field)) is None:
+        text = "a list or an object" if isinstance(value, list | dict) else as_text(value, field).strip()
         raise BadLabel(
             f"field {field} is {text[:40]!r}. Write true or 1 for a good answer, and false, 0 or -1 for a bad one"
         )
-    return _LABELS[text.lower()]
+    return label
 
 
 @dataclass
@@ -50,7 +58,7 @@ class Labelled(Completions):
         Shape(("prompt", "completion", "label"), ("input", "history", *CHAT_FIELDS)),
         PAIR_SHAPES[2],
     )
-    annotations = Completions.annotations | {"label": Annotation(("label", "kto_tag"), as_label)}
+    annotations = Completions.annotations | {"label": Annotation(LABEL_COLUMNS, as_label)}
     needs = "prompt, completion and label, or messages and label, or chosen and rejected"
     columns_hint = "prompt=COLUMN,completion=COLUMN,label=COLUMN"
     schema = pa.schema({"prompt_ids": IDS, "completion_ids": IDS, "label": pa.bool_()})
@@ -61,6 +69,7 @@ class Labelled(Completions):
     def parse(self, example: Example, notes: set[str]) -> Example:
         if len(example.answers) == 2:
             notes.add("the rows are pairs: each gives a desirable and an undesirable example")
+            whole_answers(example)
         elif example.is_chat:  # the label judges the last reply, with any tool calls in it
             turns = example.answers[0]
             while turns and turns[-1]["role"] != "assistant":

@@ -13,9 +13,9 @@ import pyarrow as pa
 import torch
 from datasets import Dataset
 
-from recipes.data.formats.base import IDS, PAIR_SHAPES, Result, TokenSequence, column
+from recipes.data.formats.base import IDS, PAIR_SHAPES, Format, Result, TokenSequence, column
 from recipes.data.formats.completions import Completions, completed
-from recipes.data.rows import Example, Record
+from recipes.data.rows import Example, Record, Text
 from recipes.intervals import Estimate, ratio, share
 
 
@@ -75,10 +75,8 @@ class ScoredPairs(Pairs):
     def trainer_settings(self) -> dict[str, Any]:
         return {"remove_unused_columns": False}  # `_whole_sides` needs the prompts
 
-    def side_text(self, example: Example, side: int) -> str:
-        if not example.is_chat:
-            return super().side_text(example, side)
-        return self.chat.render(example.prompt + example.answers[side], example.template_kwargs)
+    def chat_texts(self, example: Example, side: int = 0) -> list[Text]:
+        return Format.chat_texts(self, example, side)
 
     def records(self, example: Example, prompt: list[int], answers: list[list[int]]) -> list[Record]:
         return [super().records(example, prompt, answers)[0] | {"margin": example.annotations.get("margin", 0.0)}]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from recipes.data.formats.base import CHAT_FIELDS, IDS, Format, TokenSequence
-from recipes.data.rows import Annotation, Dropped, Encoded, Example, Record, Shape, Spans
+from recipes.data.rows import Annotation, Dropped, Encoded, Example, Record, Shape, Text, Tokens
 
 
 @dataclass
@@ -27,11 +27,11 @@ class Prompts(Format):
         example.answers = []
         return example
 
-    def texts(self, example: Example) -> tuple[list[str], Spans]:
-        return [self.prompt_text(example)], []
+    def texts(self, example: Example) -> list[Text]:
+        return [self.prompt_text(example)]
 
-    def finish(self, example: Example, tokens: list[list[int]], trained: Spans) -> Encoded | Dropped:
-        ids = example.prompt if example.is_tokenised else tokens[0]
+    def finish(self, example: Example, tokens: list[Tokens]) -> Encoded | Dropped:
+        ids = example.prompt if example.is_tokenised else tokens[0].ids
         if not 0 < len(ids) < self.limit:
             return Dropped(f"the prompt has {len(ids):,} tokens, which leaves the model nothing to do")
         return Encoded([{"prompt_ids": ids}], len(ids))

@@ -61,13 +61,13 @@ def _read_batches(batches: Iterable[pa.RecordBatch], name: str) -> Iterator[Row]
         columns = Dataset(pa.Table.from_batches([batch]), fingerprint="batch")[:]
         for values in zip(*columns.values(), strict=True):
             number += 1
-            yield Row(f"{name}, row {number}", dict(zip(columns, map(_without_filler, values), strict=True)))
+            yield Row(f"{name}, row {number}", dict(zip(columns, map(without_filler, values), strict=True)))
 
 
-def _without_filler(value: Any) -> Any:
+def without_filler(value: Any) -> Any:
     """Arrow gives each nested object the keys of all the others, as nulls."""
     if isinstance(value, dict):
-        return {key: _without_filler(item) for key, item in value.items() if item is not None}
+        return {key: without_filler(item) for key, item in value.items() if item is not None}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        return [_without_filler(item) for item in value]
+        return [without_filler(item) for item in value]
     return value

@@ -64,15 +64,16 @@ class CachedSplit(Split):
         return list(self._examples.select(range(0, count, count // _SAMPLE_SIZE + 1)))
 
     def prompts_and_references(self) -> Iterator[tuple[list[int], str]]:
-        for _, example, records, _ in kept_rows(self.selection.items(set()), self.format, RowCounts(), True):
-            for record in filter(self.format.is_target, records):
-                yield self.format.prompt_and_answer(record)[0], self.format.reference_answer(example, record)
+        for _, example, records, _, reply in kept_rows(self.selection.items(set()), self.format, RowCounts(), True):
+            for record in self.format.answered(records):
+                yield self.format.prompt_and_answer(record)[0], self.format.reference_answer(example, record, reply)
 
     def _cache_key(self) -> str:
         kind = type(self.format)
         code = digest_files([*sorted(Path(__file__).parents[1].rglob("*.py")), Path(inspect.getfile(kind))])
         labels = [source.labels() for source in self.selection.sources]  # the report names them
         how = [format_identity(self.format), kind.__qualname__, self._skip_bad_rows, code, transformers.__version__]
+        how.append(self.format.template_date)
         return digest([self.selection.identity(), labels, how])
 
     def _load(self, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """Command lines and configs written for transformers 4, early TRL, alignment-handbook and AutoTrain."""
 
+import json
 import signal
 
 import numpy as np
@@ -175,3 +176,12 @@ def test_a_gpu_jobs_handbook_yaml_passes_a_dry_run_and_trains_without_its_gpu_se
     assert "11 read" in cli(recipe, tmp_path / "gpu.yaml", "--dry_run")
     cli(recipe, tmp_path / "cpu.yaml")
     assert len(tiny.logged(tmp_path / "run", "eval_perplexity")) == 2
+
+
+def test_a_handbook_config_loads_and_a_flag_replaces_its_data(train, data, tmp_path):
+    mixture = {"datasets": [{"id": "me/not-there", "split": "train_prefs"}], "test_split_size": 5}
+    shared = {"dataset_mixture": mixture, "dataset_splits": ["train_prefs"], "hub_model_id": "me/x", "do_eval": True}
+    for recipe, own in (("sft", {"packing": True, "packing_strategy": "ffd"}), ("dpo", {"padding_free": True})):
+        (config := tmp_path / "config.yaml").write_text(json.dumps(shared | own | {"hub_strategy": "every_save"}))
+        printed = train(recipe, config=config, dataset_name=data[recipe] / "train.jsonl", output_dir=tmp_path / recipe)
+        assert "replaces the config's dataset_mixture" in printed and "5 read" in printed

@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 import trl
@@ -16,6 +15,7 @@ from recipes.data.formats.answers import Answers
 from recipes.data.rows import Example, Item
 
 from support import tiny
+from support.templates import shipped
 from support.tiny import turn
 
 MADE = tiny.tokenizer()
@@ -38,11 +38,6 @@ WEATHER = {
     "description": "d",
     "parameters": {"type": "object", "properties": {"city": {"type": "string", "description": "c"}}},
 }
-
-
-def shipped(name):
-    template = (Path(trl.__file__).parent / "chat_templates" / f"{name}.jinja").read_text()
-    return {"template": template, "markers": tuple(sorted(set(re.findall(r"<\|\w+\|>|<\w+_of_turn>", template))))}
 
 
 def rendered(messages):

@@ -1,0 +1,91 @@
+"""Fit a job to its model as that was published, before any weights load."""
+
+import copy
+import difflib
+import inspect
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from peft import PeftConfig, get_peft_model
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+from recipes.config.settings import Settings
+from recipes.data.formats.base import Format
+from recipes.job import Models
+from trainers.compact.support import stateful_layers
+from trainers.models.adapters import lora_config
+from trainers.models.source import LM_HEAD
+from trainers.models.untrained import untrained_markers
+from trainers.runtime.console import notice
+from trainers.runtime.errors import Refusal
+from trainers.runtime.sharding import sharding_of, whole_models
+
+
+def refuse_unpackable(settings: Settings, format: Format, skeleton: PreTrainedModel) -> None:
+    if not format.packs:
+        return
+    kind = skeleton.config.model_type
+    if "position_ids" not in inspect.signature(skeleton.forward).parameters or getattr(skeleton.config, "alibi", False):
+        raise Refusal(f"A {kind} model can't keep packed examples apart. Leave packing out.")
+    if (layers := stateful_layers(skeleton)) and settings.training.device.type != "cuda":
+        raise Refusal(
+            f"A {kind} model's {', '.join(layers)} layers keep packed examples apart only with their CUDA kernels. "
+            "Leave --packing, --eval_packing and --padding_free out."
+        )
+
+
+def try_generation_config(models: Models) -> None:
+    """Most contradictions in it are only left out. For the others, transformers refuses the whole model."""
+    if models.head is LM_HEAD and (path := models.source.base_file("generation_config.json")):
+        try:
+            GenerationConfig.from_dict(json.loads(Path(path).read_bytes()))
+        except (ValueError, TypeError) as error:
+            reason = str(error).partition("\n")[0].rstrip(".")
+            raise Refusal(f"{path} can't be used: {reason}. Correct it in a copy of the model's folder.") from error
+
+
+def try_new_adapter(config: PeftConfig, skeleton: PreTrainedModel) -> None:
+    """PEFT would find fault only once the weights have loaded, and passes over a misspelt layer beside right ones."""
+    layers = [f".{name}" for name, _ in skeleton.named_modules()]
+    for target in config.target_modules if isinstance(config.target_modules, set | list) else ():
+        if not any(layer.endswith(f".{target}") for layer in layers) and not _names_experts(target, skeleton):
+            nearest = difflib.get_close_matches(target, {layer.rpartition(".")[2] for layer in layers}, 1, 0)[0]
+            raise Refusal(f"--lora_target_modules: the model has no layer {target}. Did you mean {nearest}?")
+    try:
+        with torch.device("meta"), whole_models():
+            get_peft_model(copy.deepcopy(skeleton), replace(copy.deepcopy(config), trainable_token_indices=None))
+    except ValueError as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
+        remedy = "Leave --lora_dropout out" if "dropout" in reason else "Change the LoRA settings"
+        raise Refusal(f"PEFT can't adapt this {skeleton.config.model_type} model: {reason}. {remedy}.") from error
+
+
+def _names_experts(target: str, skeleton: PreTrainedModel) -> bool:
+    """PEFT also takes the names that experts' layers have in the checkpoint, where each is a layer of its own."""
+    conversions = get_checkpoint_conversion_mapping(skeleton.config.get_text_config().model_type) or ()
+    return any(f".{target}." in name for conversion in conversions for name in conversion.source_patterns)
+
+
+def with_untrained_markers(settings: Settings, models: Models, skeleton: PreTrainedModel) -> Models:
+    """For a new adapter that is trained on chats."""
+    options, source = settings.model, models.source
+    if not options.use_peft or source.adapter or models.head is not LM_HEAD or settings.follows_first_release:
+        return models
+    markers = untrained_markers(source, models.tokenizer, may_download=not settings.run.dry_run)
+    if not set(markers) - set(models.new_token_ids):
+        return models
+    ids = sorted({*models.new_token_ids, *markers})
+    try:
+        is_needed = bool(getattr(lora_config(options, skeleton, ids, models.towers), "trainable_token_indices", None))
+    except Refusal:  # LoRA is on the embeddings
+        is_needed = False
+    problem = f"{source.name} was never trained on {' '.join(models.tokenizer.convert_ids_to_tokens(markers))}"
+    if is_needed and sharding_of(settings.training).stage == 3:
+        notice(f"{problem}, and won't learn to stop unless you add --lora_modules_to_save embed_tokens lm_head")
+    elif is_needed:
+        notice(f"{problem}, so those tokens are trained beside the adapter")
+        return replace(models, new_token_ids=ids)
+    return models
