@@ -7,6 +7,7 @@ from os.path import commonprefix
 from typing import Any
 
 from recipes.data.dialects import DIALECTS, ROLES
+from recipes.data.examples import ANSWER_IDS, history_turns, new_turn, reason_to_drop, split_chat, tokenised
 from recipes.data.formats.base import Format
 from recipes.data.messages import (
     MALFORMED,
@@ -19,7 +20,7 @@ from recipes.data.messages import (
     as_tools,
     from_transcript,
 )
-from recipes.data.rows import BadRow, Dropped, Example, Item, Message, Remark, Row, is_trained
+from recipes.data.rows import BadRow, Dropped, Example, Item, Remark, Row
 from recipes.data.winners import WINNER_FIELDS, ranked
 from trainers.runtime.errors import Refusal
 
@@ -39,8 +40,7 @@ FIELDS = {
     **{name: (name,) for name in ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks")},
 }
 _SECOND_SYSTEM = Remark("left out", "the system column: the messages have a system turn already. Join the two")
-_ANSWER_IDS = ("completion_ids", "chosen_ids", "rejected_ids")
-_MAIN = ("prompt", "completion", "messages", "chosen", "rejected", "text", "input_ids", *_ANSWER_IDS)
+_MAIN = ("prompt", "completion", "messages", "chosen", "rejected", "text", "input_ids", *ANSWER_IDS)
 
 
 def normalised(column: str) -> str:
@@ -101,8 +101,8 @@ class Recogniser:
             notes.add(f"columns not used: {', '.join(key for key in row if key not in found.values())}")
         shape = "/".join(column for field, column in found.items() if field in _MAIN)
         values = {field: row[column] for field, column in found.items()}
-        if found.keys() & {"input_ids", *_ANSWER_IDS}:
-            example = _tokenised(shape, values, found)
+        if found.keys() & {"input_ids", *ANSWER_IDS}:
+            example = tokenised(shape, values, found)
         else:
             example = self._example(shape, values, found)
         is_raw = not (example.is_chat or example.is_tokenised) and example.prompt and example.prompt.strip()
@@ -117,7 +117,7 @@ class Recogniser:
         example = self.format.parse(example, notes)
         if not self.format.needs_answers:
             return example if example.prompt else Dropped("empty prompt")
-        return _fault(example, has_prompt="prompt" in found) or example
+        return reason_to_drop(example, has_prompt="prompt" in found) or example
 
     def _found(self, row: dict[str, Any]) -> dict[str, str] | None:
         # A table of mixed shapes has nulls where another shape's columns are, so filled columns are tried first.
@@ -189,7 +189,7 @@ class Recogniser:
             if isinstance(prompt, list) or all(printed):
                 answers = [messages or answer for messages, answer in zip(printed, answers, strict=True)]
         system = as_system_text(values.get("system"), "system")
-        history = _history(as_structure(values.get("history"), "history") or [])
+        history = history_turns(as_structure(values.get("history"), "history") or [])
         extra = as_text(values.get("input"), "input")
         if isinstance(prompt, list) and (extra.strip() or history):
             column = found["input" if extra.strip() else "history"]
@@ -216,15 +216,15 @@ class Recogniser:
                 prompt = commonprefix([answer.rstrip()[:-1] for answer in answers]).removesuffix(" ")
                 answers = [answer[len(prompt) :] for answer in answers]
             return Example(shape, prompt, answers, is_question=is_question)
-        answers = [[_turn("assistant", answer)] if isinstance(answer, str) else answer for answer in answers]
+        answers = [[new_turn("assistant", answer)] if isinstance(answer, str) else answer for answer in answers]
         if isinstance(prompt, str):
-            prompt = [*history, _turn("user", prompt)] if prompt else []
+            prompt = [*history, new_turn("user", prompt)] if prompt else []
         if len(answers) == 2 and prompt[-1:] in answers:  # `messages` holds an answer too
             prompt = prompt[:-1]
-        prompt, answers = _split_chat(prompt, answers)
+        prompt, answers = split_chat(prompt, answers)
         systems = [message["content"] for message in prompt if message["role"] == "system"]
         if system and not systems:
-            prompt = [_turn("system", system), *prompt]
+            prompt = [new_turn("system", system), *prompt]
         is_overruled = system.strip() and systems and system.strip() not in map(str.strip, systems)
         kwargs = as_structure(values.get("chat_template_kwargs"), "chat_template_kwargs") or {}
         if not isinstance(kwargs, dict):
@@ -246,79 +246,3 @@ def _structure_or_text(value: Any, field: str) -> Any:
         with suppress(BadRow):
             return as_structure(value, field)
     return value
-
-
-def _turn(role: str, content: str) -> Message:
-    return {"role": role, "content": content}
-
-
-def _history(pairs: Any) -> list[Message]:
-    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        raise BadRow("field history is not a list of [question, answer] pairs. Write it as one")
-    return [
-        _turn(role, as_text(text, "history"))
-        for pair in pairs
-        for role, text in zip(("user", "assistant"), pair, strict=True)
-    ]
-
-
-def _split_chat(prompt: list[Message], answers: list[list[Message]]) -> tuple[list[Message], list[list[Message]]]:
-    """Move the boundary to where the answers begin: the first assistant turn, or for a pair the first difference."""
-    if not answers:
-        prompt, answers = [], [prompt]
-    elif (prompt or len(answers) == 1) and not any(a and a[0]["role"] in ("system", "user") for a in answers):
-        return prompt, answers
-    # From here the answers are whole chats, which repeat any prompt.
-    first = answers[0]
-    if len(answers) == 1:
-        start = next((index for index, message in enumerate(first) if message["role"] == "assistant"), len(first))
-    else:
-        shortest = min(map(len, answers))
-        start = next((index for index in range(shortest) if first[index] != answers[1][index]), max(shortest - 1, 0))
-    if all(message["role"] == "system" for message in prompt):
-        return prompt + first[:start], [answer[start:] for answer in answers]
-    return first[:start], [answer[start:] for answer in answers]
-
-
-def _tokenised(shape: str, values: dict[str, Any], found: dict[str, str]) -> Example:
-    def ids(field: str) -> list[int]:
-        value = as_structure(values.get(field), found.get(field, field)) or []
-        if not isinstance(value, list) or not set(map(type, value)) <= {int, bool}:
-            raise BadRow(f"field {found[field]} is not a list of whole numbers. Write it as one")
-        if "input_ids" in found and field != "input_ids" and len(value) != len(tokens):
-            raise BadRow(f"field {found[field]} has {len(value)} items and input_ids {len(tokens)}. Make them equal")
-        return value
-
-    if answers := [ids(field) for field in _ANSWER_IDS if field in found]:
-        return Example(shape, ids("prompt_ids"), answers, is_tokenised=True)
-    tokens = ids("input_ids")
-    labels = ids("labels") if "labels" in found else tokens
-    for mask in ("completion_mask", "assistant_masks"):
-        if mask in found:
-            labels = [label if bit else -100 for label, bit in zip(labels, ids(mask), strict=True)]
-    if "attention_mask" in found:
-        real = ids("attention_mask")
-        tokens, labels = ([item for item, bit in zip(row, real, strict=True) if bit] for row in (tokens, labels))
-    return Example(shape, [], [tokens], is_tokenised=True, labels=labels)
-
-
-def _fault(example: Example, has_prompt: bool) -> Dropped | None:
-    if example.is_chat:
-        replies = [[message for message in answer if message["role"] == "assistant"] for answer in example.answers]
-        if not all(replies):
-            return Dropped("no assistant turn")
-        if not all(any(map(is_trained, turns)) for turns in replies):
-            return Dropped("nothing to train on")
-        if any(not reply["content"].strip() and "tool_calls" not in reply for turns in replies for reply in turns):
-            return Dropped("empty answer")
-        if not example.prompt or (
-            has_prompt and not any(m["content"].strip() for m in example.prompt if m["role"] != "system")
-        ):
-            return Dropped("empty prompt")
-    elif not all(answer if example.is_tokenised else answer.strip() for answer in example.answers):
-        return Dropped("empty answer" if has_prompt or len(example.answers) == 2 else "empty text")
-    elif has_prompt and not example.prompt.strip():
-        return Dropped("empty prompt")
-    if len(example.answers) == 2 and example.answers[0] == example.answers[1]:
-        return Dropped("equal sides")
-    return None
