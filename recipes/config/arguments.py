@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from trl import ModelConfig
 
+from recipes.config.flags import DATA_SOURCES
 from recipes.config.values import setting
 from trainers.runtime.errors import Refusal
 
@@ -61,7 +62,7 @@ class DataArguments:
     positive = "eval_fraction max_train_samples max_eval_samples"
 
     def __post_init__(self) -> None:
-        if len(sources := [name for name in ("dataset_name", "datasets", "dataset_mixture") if vars(self)[name]]) > 1:
+        if len(sources := [name for name in DATA_SOURCES if vars(self)[name]]) > 1:
             raise Refusal(f"Give only one of {' and '.join(sources)}.")
         if not sources and not self.eval_dataset_name:
             raise Refusal("Name the data with --dataset_name.")

@@ -17,7 +17,7 @@ from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 
 FORMAT_VERSION = 1  # of run.yaml
-_SOURCES = ("dataset_name", "datasets", "dataset_mixture")
+DATA_SOURCES = ("dataset_name", "datasets", "dataset_mixture")
 _OF_SOURCES = ("dataset_config", "dataset_train_split", "dataset_eval_split")
 
 
@@ -91,11 +91,11 @@ def given_settings(classes: tuple[type, ...], values: Mapping[str, Any], command
 
 def _laid_over(config: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     """Data that is named by a flag replaces the file's, with all that the file says of that data's parts."""
-    replaced = [name for name in _SOURCES if config.get(name) and name not in flags]
-    if replaced and any(map(flags.get, _SOURCES)):
+    replaced = [name for name in DATA_SOURCES if config.get(name) and name not in flags]
+    if replaced and any(map(flags.get, DATA_SOURCES)):
         notice(f"the data that is given replaces the config's {replaced[0]}, with its splits")
         held_out = (config.get("dataset_mixture") or {}).get("test_split_size")
-        config = {name: value for name, value in config.items() if name not in (*_SOURCES, *_OF_SOURCES)}
+        config = {name: value for name, value in config.items() if name not in (*DATA_SOURCES, *_OF_SOURCES)}
         if held_out and not flags.keys() & {"eval_dataset_name", "dataset_eval_split"}:
             config["eval_fraction"] = held_out
     if (

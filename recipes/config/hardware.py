@@ -43,7 +43,7 @@ def pick_precision(given: Mapping[str, Any], device: str, started_with: Mapping[
             bf16, fp16 = dtype == "bfloat16", dtype == "float16" and device != "cpu"
         elif launchers in ("bf16", "fp16"):
             bf16, fp16 = launchers == "bf16", launchers == "fp16"
-        elif device != "mps" or given.get("use_peft"):  # there half precision saves memory, and hardly any time
+        elif device != "mps" or given.get("use_peft"):  # on MPS, only for the sake of frozen weights
             bf16 = has_fast_bf16(device)
             fp16 = fp16 is None and device in ("cuda", "mps") and not bf16
     if dtype in (None, "auto"):

@@ -59,13 +59,14 @@ def continue_adapter(
 
 
 def notice_other_format(settings: Settings, source: ModelSource, split: Split) -> None:
-    if (kwargs := TrainingRecord.read(source).chat_template_kwargs) and settings.data.chat_template_kwargs is None:
+    record = TrainingRecord.read(source)
+    if (kwargs := record.chat_template_kwargs) and settings.data.chat_template_kwargs is None:
         notice(
             f"{source.name} was trained with --chat_template_kwargs {shlex.quote(json.dumps(kwargs))}; give it again"
         )
     if settings.data.chat_template != "auto" or not split.format.has_prompts:
         return
-    earlier, now, name = TrainingRecord.read(source).prompt_format, split.counts.prompt_format, source.name
+    earlier, now, name = record.prompt_format, split.counts.prompt_format, source.name
     if earlier == "chat" and now != "chat":
         notice(f"{name} was trained on chats, and these rows stay raw; --chat_template tokenizer makes them chats")
     elif earlier == "question" and now == "chat":

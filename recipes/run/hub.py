@@ -26,22 +26,19 @@ from trainers.runtime.processes import on_main_process
 
 T = TypeVar("T")
 LAST_CHECKPOINT = "last-checkpoint"
-_WEIGHTS = (
+_MODEL_FILES = (
     "model*.safetensors", "model.safetensors.index.json", "config.json", "adapter_model.safetensors",
-    "adapter_config.json",
+    "adapter_config.json", "generation_config.json", "merges.txt", "special_tokens_map.json", "added_tokens.json",
+    "chat_template.jinja", RECORD_FILE, "train_results.json", "eval_results.json", "all_results.json",
 )  # fmt: skip
 _PUBLISHED = (
-    *_WEIGHTS, "generation_config.json", "tokenizer*", "*.model", "vocab.*", "merges.txt", "special_tokens_map.json",
-    "added_tokens.json", "chat_template.jinja", "modeling_*.py", "configuration_*.py", "tokenization_*.py",
-    RECORD_FILE, "train_results.json", "eval_results.json", "all_results.json", "README.md", "curves.png",
-    *PROCESSOR_FILES,
+    *_MODEL_FILES, *PROCESSOR_FILES, "tokenizer*", "*.model", "vocab.*", "modeling_*.py", "configuration_*.py",
+    "tokenization_*.py", "README.md", "curves.png",
 )  # fmt: skip
 # What an earlier push may have left that would be read with the new weights, or taken for their results.
 _REPLACED = (
-    *_WEIGHTS, "generation_config.json", "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json",
-    "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", RECORD_FILE,
-    "train_results.json", "eval_results.json", "all_results.json", "pytorch_model*.bin", "pytorch_model.bin.index.json",
-    "adapter_model.bin",
+    *_MODEL_FILES, "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "pytorch_model*.bin",
+    "pytorch_model.bin.index.json", "adapter_model.bin",
 )  # fmt: skip
 _RETRY_SECONDS = (1, 2, 4)
 _LONGEST_WAIT = 600  # seconds; the hub's rate limits start anew every five minutes

@@ -11,9 +11,8 @@ from recipes.data.rows import Message
 from trainers.models.endings import ANSWER, QUESTION
 
 _INLINE = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
-_INLINE_UNOPENED = re.compile(
-    r"((?:(?!<think>).)*?)(?:\n</think>|</think>\n)\s*(.*)", re.DOTALL
-)  # the prompt opened it
+# Where the prompt opened the block, an answer has only its end.
+_INLINE_UNOPENED = re.compile(r"((?:(?!<think>).)*?)(?:\n</think>|</think>\n)\s*(.*)", re.DOTALL)
 _OPEN_TAG = re.compile(r"<([\w:]*(?:think|thought)\w*)>\s*$")
 _SWITCHES = ("enable_thinking", "thinking")
 _THOUGHT = "ZQXthought"
@@ -49,20 +48,16 @@ class Thinking:
 
         # Some templates write a reasoning field only before a tool call, which shows how they frame it.
         self.opening, self.closing = "<think>\n", "\n</think>\n\n"
-        asked, call, reasoned_call = (
-            prompt(**self.on),
-            written(template.call, **self.on),
-            written(template.call | thought, **self.on),
-        )
+        asked, call = prompt(**self.on), written(template.call, **self.on)
+        reasoned_call = written(template.call | thought, **self.on)
         if _THOUGHT in reasoned_call and call.startswith(asked) and reasoned_call.endswith(call[len(asked) :]):
             self.opening, _, self.closing = reasoned_call[len(asked) : len(asked) - len(call)].partition(_THOUGHT)
         self.off = {self.switch: False} if self.switch and self.closing_due(prompt()) else {}
 
         as_field = written(ANSWER | thought, **self.on)
         as_text = written(ANSWER | {"content": f"<think>\n{_THOUGHT}\n</think>\n\n{ANSWER['content']}"}, **self.on)
-        self._wants_field = _THOUGHT in as_field + reasoned_call and "".join(as_field.split()) != "".join(
-            as_text.split()
-        )
+        reads_text_alike = "".join(as_field.split()) == "".join(as_text.split())
+        self._wants_field = _THOUGHT in as_field + reasoned_call and not reads_text_alike
 
     def native(self, messages: list[Message]) -> list[Message]:
         """With `<think>` text moved to the field, for a template that wouldn't take it for reasoning."""

@@ -92,26 +92,26 @@ class Turns:
         prompt = self.template.render(earlier, kwargs, prompting=True)
         answer, rest = self._written(earlier, message, prompt, kwargs)
         reasoning, _ = reasoning_and_text(message)
-        bare = self._written(earlier, without_reasoning(message), prompt, kwargs)[0] if reasoning else ""
-        if reasoning and answer.count(reasoning) <= bare.count(reasoning):  # the template dropped it
-            answer, rest = self._with_reasoning(earlier, message, prompt, kwargs)
-            remarks.add(_REASONING_ADDED)
-        elif not reasoning and thinking.closing_due(prompt):
+        if reasoning:
+            bare_answer, bare_rest = self._written(earlier, without_reasoning(message), prompt, kwargs)
+            if answer.count(reasoning) <= bare_answer.count(reasoning):  # the template dropped it
+                block = reasoning if thinking.closing_due(prompt) else thinking.opening + reasoning + thinking.closing
+                typed = self._as_typed(block, earlier, message, prompt, kwargs)
+                answer, rest = typed or (block + bare_answer, bare_rest)
+                remarks.add(_REASONING_ADDED)
+        elif thinking.closing_due(prompt):
             remarks.add(_EMPTY_THINKING)
         return Turn(index, kwargs, prompt, answer, rest)
 
-    def _with_reasoning(
-        self, earlier: list[Message], message: Message, prompt: str, kwargs: dict[str, Any]
-    ) -> tuple[str, str]:
-        block, text = reasoning_and_text(message)
+    def _as_typed(
+        self, block: str, earlier: list[Message], message: Message, prompt: str, kwargs: dict[str, Any]
+    ) -> tuple[str, str] | None:
+        """The turn with a thinking block typed into its text, where the template keeps that."""
+        if self.thinking.closing_due(prompt):
+            return None
         bare = without_reasoning(message)
-        if not self.thinking.closing_due(prompt):
-            block = self.thinking.opening + block + self.thinking.closing
-            answer, rest = self._written(earlier, bare | {"content": block + text}, prompt, kwargs)
-            if block in answer:  # as if it had been typed into the text
-                return answer, rest
-        answer, rest = self._written(earlier, bare, prompt, kwargs)
-        return block + answer, rest
+        answer, rest = self._written(earlier, bare | {"content": block + bare["content"]}, prompt, kwargs)
+        return (answer, rest) if block in answer else None
 
     def _written(
         self, earlier: list[Message], message: Message, prompt: str, kwargs: dict[str, Any]
