@@ -113,9 +113,10 @@ def test_bf16_as_shipped_learns(name, recipe, options, sharded, tmp_path):
         assert {weight.dtype for weight in tiny.weights(tmp_path / "run").values()} == {torch.float32}
 
 
-@pytest.mark.parametrize("lora", [True, only_in_the_matrix(False)])
-@pytest.mark.parametrize("tied", [True, only_in_the_matrix(False)])
-@pytest.mark.parametrize("name", ["fsdp2", only_in_the_matrix("zero2"), only_in_the_matrix("zero3")])
+@pytest.mark.whole_matrix
+@pytest.mark.parametrize("lora", [True, False])
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("name", ["fsdp2", "zero2", "zero3"])
 def test_a_templates_new_tokens(name, tied, lora, sharded, models, tokens, data, tmp_path):
     options = {
         "model_name_or_path": models(template=None, markers=(), tie_word_embeddings=tied),
@@ -155,7 +156,8 @@ def test_stages_chain_and_merge(name, sharded, train, tmp_path):
         tiny.assert_same_weights(tmp_path / "one", tmp_path / "run", 2e-5)
 
 
-@pytest.mark.parametrize("name", [only_in_the_matrix("fsdp2"), "zero2", only_in_the_matrix("zero3")])
+@pytest.mark.whole_matrix
+@pytest.mark.parametrize("name", ["fsdp2", "zero2", "zero3"])
 def test_evaluation_alone(name, sharded, train, tmp_path):
     if name == "zero2":
         assert "Use ddp.yaml or zero3.yaml" in sharded(name, "sft", 2, do_train=False)
@@ -173,7 +175,8 @@ def test_quantized_weights_that_cant_be_sharded_are_refused(name, bits, sharded)
     )
 
 
-@pytest.mark.parametrize("name", ["fsdp2", only_in_the_matrix("zero3")])
+@pytest.mark.whole_matrix
+@pytest.mark.parametrize("name", ["fsdp2", "zero3"])
 def test_a_head_that_is_trained_beside_lora_equals_one_process_through_three_stages(name, sharded, train, tmp_path):
     stages = [
         ("sft", {"use_peft": True, "lora_modules_to_save": ["embed_tokens", "lm_head"]}),
