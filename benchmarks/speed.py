@@ -74,6 +74,7 @@ def shared_settings(args, folder):
         "report_to": "none",
         "disable_tqdm": True,
         "bf16": True,
+        "learning_rate": 2e-5,  # the same on all sides, so that their losses can be compared
         "use_cpu": DEVICE == "cpu",
     }
 
@@ -84,7 +85,7 @@ def our_settings(args, folder, rows="rows.jsonl"):
 
 
 def stock_trainer(args, folder, tuned):
-    settings = shared_settings(args, folder)
+    settings = shared_settings(args, folder) | {"model_init_kwargs": {"use_kernels": False}}  # as ours: no download
     rows = [json.loads(line) for line in (folder / "rows.jsonl").open()]
     if args.recipe == "sft":
         rows = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in rows]
@@ -97,7 +98,7 @@ def stock_trainer(args, folder, tuned):
         rows = [{"input_ids": json.loads(line)["input_ids"]} for line in (folder / "tokens.jsonl").open()]
     if tuned:
         settings |= {"activation_checkpointing": False}
-        settings |= {"model_init_kwargs": {"dtype": "float32" if args.full else "bfloat16"}}
+        settings["model_init_kwargs"]["dtype"] = "float32" if args.full else "bfloat16"
         # On a GPU, TRL's own padding spares cuDNN new shapes, and SDPA would mask one long row with a dense matrix.
         if DEVICE == "cpu" and args.recipe == "sft":
             settings["padding_free"] = True

@@ -10,6 +10,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 
+from recipes import sft
 from trainers.models import merging
 
 from support import tiny
@@ -161,3 +162,8 @@ def test_hybrid_layers_train_and_are_not_packed_without_their_kernels(kind, trai
         assert "CUDA kernels" in train("sft", status=2, model_name_or_path=models(kind), dry_run=True, **{switch: True})
     train("sft", model_name_or_path=models(kind), use_peft=True, merge_adapter=True, learning_rate=1e-2)
     assert_same_logits(load("sft", tmp_path / "run"), load("sft", tmp_path / "run/merged"))
+
+
+def test_kernels_from_the_hub_are_used_only_when_asked_for(settings):
+    assert not sft.build(settings("sft")).model.use_kernels
+    assert sft.build(settings("sft", model_init_kwargs={"use_kernels": True})).model.use_kernels

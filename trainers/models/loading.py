@@ -91,6 +91,8 @@ def _load_pretrained(
     if (quantization := get_quantization_config(options)) is not None:
         kwargs |= {"quantization_config": quantization, "device_map": device and {"": device}}
     kwargs["cache_dir"] = source.cache_dir
+    # On a GPU transformers would fetch kernels from the hub at the first step, and fail on a node without internet.
+    kwargs.setdefault("use_kernels", False)
     gives_score = head is SCORE_HEAD
     if gives_score:
         kwargs["num_labels"] = 1

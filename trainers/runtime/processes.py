@@ -39,6 +39,7 @@ def start_heartbeat() -> None:
 
     if dist.is_initialized() and not _store().add(key := f"recipes/alive/{dist.get_rank()}", 0):
         threading.Thread(target=beat, args=(_store(), key), daemon=True).start()
+        wait_for_all()  # or a quick refusal could end the main process, and its store, before the others get here
 
 
 def _store() -> dist.Store:
