@@ -1,13 +1,13 @@
 """Kill runs with SIGKILL at random moments, run the same command again, and compare the final weights bit for bit.
 
-    python benchmarks/soak.py --kills 50
+    python benchmarks/soak.py --kills 300
 
-The models are the tests' tiny ones with a checkpoint at every step, so that many kills land inside a save.
+The models are the tests' tiny ones with a checkpoint at every step, so that many kills land inside a save. Sharding is
+on CPU processes, as in the tests.
 """
 
 import argparse
 import itertools
-import multiprocessing
 import os
 import random
 import signal
@@ -17,76 +17,89 @@ import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-
-from recipes.__main__ import main as command
+os.environ.update(OMP_NUM_THREADS="1", DS_ACCELERATOR="cpu")
 
 from support import tiny
+from support.processes import spawn
+from support.sharding import launcher
 
-VARIANTS = {"full": {}, "LoRA": {"use_peft": True, "lora_dropout": 0.1}, "streaming": {"streaming": True}}
+LORA = {"use_peft": True, "lora_dropout": 0.1}
+# The settings, the number of processes, and a launcher config.
+VARIANTS = {
+    "full": ({}, 1, None),
+    "LoRA, merged": (LORA | {"merge_adapter": True}, 1, None),
+    "streaming": ({"streaming": True}, 1, None),
+    "two processes": (LORA, 2, None),
+    "FSDP2": ({}, 2, "fsdp2"),
+    "ZeRO-2": (LORA, 2, "zero2"),
+    "ZeRO-3": ({}, 2, "zero3"),
+}
+MOST_KILLS_A_RUN = 12
 
 
-def logged_command(argv, log):
-    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.dup2(descriptor, 1)
-    os.dup2(descriptor, 2)
-    command(argv)
+def soak(recipe, variant, folder, draw):
+    """The number of kills that one run took, what it printed, and how often it set files aside."""
+    options, processes, config = VARIANTS[variant]
+    (folder / "data").mkdir()
+    values = options | {
+        "model_name_or_path": tiny.save_model(folder / "model"),
+        "dataset_name": tiny.save_data(folder / "data", recipe),
+        "per_device_train_batch_size": 4 // processes,
+        "max_length": 64,
+        "max_steps": 20,
+        "save_steps": 1,
+        "eval_steps": 7,
+        "learning_rate": 1e-3,
+        "bf16": False,
+    }
+    environment = config and launcher(config, folder)
 
+    def attempt(name, kill_after=None):
+        places = {"output_dir": folder / name, "cache_dir": folder / f"{name}-cache"}
+        statuses, printed = spawn(recipe, values | places, processes, launcher=environment, kill_after=kill_after)
+        # A process that loses its peer may fail before its own kill arrives.
+        if (is_killed := -signal.SIGKILL in statuses) or not any(statuses):
+            return is_killed, printed
+        sys.exit(f"{recipe}, {variant} ended with {statuses}:\n{printed[-3000:]}")
 
-def attempt(context, recipe, values, log, kill_after=None):
-    """Whether the run was killed, and the seconds that it ran."""
-    process = context.Process(target=logged_command, args=([recipe, *tiny.flags(values)], log))
-    process.start()
     start = time.perf_counter()
-    process.join(kill_after)
-    process.kill()
-    process.join()
-    if process.exitcode not in (0, -signal.SIGKILL):
-        sys.exit(f"{recipe} ended with status {process.exitcode}:\n{log.read_text()[-3000:]}")
-    return process.exitcode != 0, time.perf_counter() - start
+    attempt("whole")
+    seconds, log = time.perf_counter() - start, ""
+    for kills in itertools.count():
+        is_killed, printed = attempt("killed", draw.uniform(0.02, 0.55) * seconds if kills < MOST_KILLS_A_RUN else None)
+        log += printed
+        if not is_killed:
+            break
+    for part in (".", "merged") if options.get("merge_adapter") else (".",):
+        tiny.assert_same_weights(folder / "whole" / part, folder / "killed" / part)
+    left = [path for pattern in ("*.partial", "staging", ".tmp*") for path in folder.glob(f"killed*/**/{pattern}")]
+    assert not left and len(list(folder.glob("killed/checkpoint-*"))) == 2, (left, log[-3000:])
+    return kills, log, len(list(folder.glob("killed/kept-*")))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--kills", type=int, default=50, help="at least; every case is run once")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    draw = random.Random(args.seed)
-    context = multiprocessing.get_context("forkserver")  # so that kills land in the run, and not in its imports
-    context.set_forkserver_preload(
-        [*(f"recipes.{name}" for name in tiny.RECIPES), "transformers.models.llama.modeling_llama"]
-    )
-    kills = runs = passed_over = resumed = 0
-    cases = list(itertools.product(VARIANTS, tiny.RECIPES))
-    for variant, recipe in itertools.cycle(cases):
+    draw, cases = random.Random(args.seed), list(itertools.product(tiny.RECIPES, VARIANTS))
+    spawn("sft", {})  # starts the server that does the imports, so that the first run is timed without them
+    kills = runs = set_aside = 0
+    printed = ""
+    for recipe, variant in itertools.cycle(cases):
         if kills >= args.kills and runs >= len(cases):
             break
         with tempfile.TemporaryDirectory() as name:
-            folder, log = Path(name), Path(name, "log")
-            (folder / "data").mkdir()
-            values = VARIANTS[variant] | {
-                "model_name_or_path": tiny.save_model(folder / "model"),
-                "dataset_name": tiny.save_data(folder / "data", recipe),
-                "cache_dir": folder / "cache",
-                "per_device_train_batch_size": 4,
-                "max_length": 64,
-                "max_steps": 30,
-                "save_steps": 1,
-                "eval_steps": 7,
-                "learning_rate": 1e-3,
-            }
-            _, seconds = attempt(context, recipe, values | {"output_dir": folder / "whole"}, log)
-            values["output_dir"], own_kills = folder / "killed", 0
-            while attempt(context, recipe, values, log, draw.uniform(0.05, 0.6) * seconds if own_kills < 5 else None)[
-                0
-            ]:
-                own_kills += 1
-            tiny.assert_same_weights(folder / "whole", folder / "killed")
-            printed = log.read_text()
-        kills, runs = kills + own_kills, runs + 1
-        passed_over, resumed = passed_over + printed.count("passing over"), resumed + printed.count("Resuming from")
-        print(f"{recipe}, {variant}: {own_kills} kills, identical", flush=True)
+            own_kills, log, kept = soak(recipe, variant, Path(name), draw)
+        kills, runs, printed, set_aside = kills + own_kills, runs + 1, printed + log, set_aside + kept
+        print(
+            f"{recipe}, {variant}: {own_kills} kills, identical",
+            *(line for line in log.splitlines() if "moved to" in line),
+            flush=True,
+        )
     print(
-        f"{kills} kills in {runs} runs, all identical; {resumed} resumes, {passed_over} partial checkpoints passed over"
+        f"{kills} kills in {runs} runs, all identical; {printed.count('Resuming from')} resumes, "
+        f"{printed.count('passing over')} partial checkpoints passed over, {set_aside} times a file set aside"
     )
 
 

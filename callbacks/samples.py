@@ -15,6 +15,8 @@ from trainers.runtime.console import say
 from trainers.runtime.processes import summed
 from trainers.runtime.sharding import is_sharded
 
+SAMPLES_FILE = "samples.jsonl"
+
 
 class SamplesCallback(TrainerCallback):
     """Answers `prompts` (texts as the model should see them, or token ids) greedily at each evaluation.
@@ -37,7 +39,7 @@ class SamplesCallback(TrainerCallback):
             {"format_version": 1, "step": step, "prompt": tokenizer.decode(prompt), "answer": answer}
             for prompt, answer in zip(prompts, answers, strict=True)
         ]
-        with Path(args.output_dir, "samples.jsonl").open("a", encoding="utf-8") as file:
+        with Path(args.output_dir, SAMPLES_FILE).open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples)
         for prompt, answer in zip(prompts, answers, strict=True):
             shown = " ".join(tokenizer.decode(prompt, skip_special_tokens=True).split())

@@ -15,14 +15,16 @@ from recipes.data.formats.base import Format
 from recipes.data.formats.documents import Documents
 from recipes.data.formats.pairs import Pairs, ScoredPairs
 from recipes.data.report import describe
-from recipes.files import write_json, write_text, writing_to
+from recipes.files import full_disk_explained, writing_to
 from recipes.inference.measure import Measurement
 from recipes.inference.saved_model import SavedModel, UseArguments
+from recipes.written import WrittenFiles
 from trainers.models.source import LM_HEAD
 from trainers.runtime.console import say, table
 from trainers.runtime.errors import Refusal
 
 FORMAT_VERSION = 1
+_SUMMARY_FILE, _ROWS_FILE = "evaluation.json", "evaluation_rows.jsonl"
 
 
 @dataclass
@@ -45,8 +47,11 @@ def _evaluate(options: EvaluateArguments, use: UseArguments, data: DataArguments
     # All that can be refused, for every model, before any weights load.
     waiting = [_planned(model, _formats(models), options) for model in models]
     folder = Path(options.output_dir).expanduser()
+    files = WrittenFiles(folder, [file for measurement, _ in waiting for file in measurement.files])
+    if taken := next(filter(files.is_input, (_SUMMARY_FILE, _ROWS_FILE)), None):
+        raise Refusal(f"The results would replace the data in {folder / taken}. Choose another --output_dir.")
     with writing_to(folder):
-        folder.mkdir(parents=True, exist_ok=True)
+        files.private.mkdir(parents=True, exist_ok=True)
     entries: dict[str, Any] = {}
     lines = []
     while waiting:  # one at a time, so that each model's memory is free for the next
@@ -58,8 +63,9 @@ def _evaluate(options: EvaluateArguments, use: UseArguments, data: DataArguments
             "data": measurement.summary,
         }
         lines += [json.dumps({"model": name, **r, "prompt_key": f"{r['prompt_key']:016x}"}) + "\n" for r in results]
-        write_json(folder / "evaluation.json", {"format_version": FORMAT_VERSION, "dtype": dtype, "models": entries})
-        write_text(folder / "evaluation_rows.jsonl", "".join(lines))
+        with full_disk_explained("the results", folder):
+            files.write_json(_SUMMARY_FILE, {"format_version": FORMAT_VERSION, "dtype": dtype, "models": entries})
+            files.write(_ROWS_FILE, "".join(lines))
     say(f"\n{_table(entries)}\n\nIn brackets, 95% intervals over prompts. Computed in {dtype}. Saved to {folder}")
 
 
@@ -75,7 +81,7 @@ def _planned(
 ) -> tuple[Measurement, SavedModel | None]:
     writes_text = model.source.head is LM_HEAD
     measurement = Measurement(model, formats if writes_text else [ScoredPairs])
-    say(f"{model.name}\n" + describe({"eval": measurement.summary}))
+    say(f"{model.name}\n" + describe({"eval": measurement.summary, "unused_files": measurement.unused_files}))
     if options.metrics and not (writes_text and measurement.format.has_prompts):
         raise Refusal("--metrics exact_match needs a language model, and rows with a prompt and an answer.")
     if measurement.format.uses_reference:

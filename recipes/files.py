@@ -1,17 +1,23 @@
-"""Read our own files, and write files so that an interruption or a mistyped name loses nothing."""
+"""Read our own files, check stored ones, and write so that an interruption leaves no half of a file."""
 
 import json
 import os
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trainers.runtime.errors import Refusal
+import xxhash
+from safetensors import SafetensorError
+
+from trainers.runtime.errors import Refusal, RunFailure
 
 FORMAT_VERSION = 1  # of the JSON files that a run is resumed or opened from
-RECORD_FILE = "recipe.json"
+RECORD_FILE, STATE_FILE = "recipe.json", "run_state.json"
+_PART, _BLOCK = 1 << 26, 1 << 20  # bytes; stored checksums depend on the first
+_WRITE_ERRORS = ("no space left", "file too large", "quota", "write failed", "unexpected pos", "iostream error")
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
@@ -22,31 +28,49 @@ def read_versioned(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2) + "\n")
-
-
-def write_text(path: Path, text: str) -> None:
-    """Whole or not at all."""
+    """Whole or not at all. For a name that can only be ours: `WrittenFiles` writes the others."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        partial.write_text(text, encoding="utf-8")
-        _sync(partial)
+        partial.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+        sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def sync_tree(folder: Path) -> None:
-    for path in folder.rglob("*"):
-        if path.is_file():
-            _sync(path)
+def checksum(path: Path) -> str:
+    """Of the digests of a file's parts, so that a large one is read on several cores."""
+
+    def part(start: int) -> bytes:
+        digest = xxhash.xxh3_128()
+        with path.open("rb") as file:
+            file.seek(start)
+            while file.tell() < start + _PART and (block := file.read(_BLOCK)):
+                digest.update(block)
+        return digest.digest()
+
+    starts = range(0, path.stat().st_size, _PART)
+    with ThreadPoolExecutor(8) as pool:
+        parts = pool.map(part, starts) if len(starts) > 1 else map(part, starts)
+        return xxhash.xxh3_128_hexdigest(b"".join(parts))
 
 
-def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+def sync(path: Path) -> None:
+    """A file, or all in a folder."""
+    for file in filter(Path.is_file, [path, *path.rglob("*")]):
+        with file.open("rb+") as opened:
+            os.fsync(opened.fileno())
+
+
+@contextmanager
+def scratch(folder: Path) -> Iterator[Path]:
+    """An empty folder for this block. Its name is fixed, so the next run removes what a killed one left."""
+    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        folder.mkdir(parents=True)
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
@@ -58,17 +82,15 @@ def writing_to(output_dir: Path) -> Iterator[None]:
         raise Refusal(f"Can't write to {output_dir}: {error.strerror}. Choose another --output_dir.") from error
 
 
-def refuse_unless_replaceable(flag: str, path: str, first_keys: tuple[str, ...]) -> None:
-    """An output file may replace an earlier output of its kind, known by its first key, and nothing else."""
-    if Path(path).is_dir():
-        raise Refusal(f"{flag} {path} is a folder. Name a file.")
-    if Path(path).is_file():
-        with open(path, "rb") as file:
-            start = file.read(64)
-        if start and not start.startswith(tuple(f'{{"{key}": '.encode() for key in first_keys)):
-            raise Refusal(f"{flag} would replace {path}, which holds something else. Name another file.")
-
-
-def _sync(path: Path) -> None:
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())
+@contextmanager
+def full_disk_explained(what: str, folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError, SafetensorError) as error:
+        if isinstance(error, RunFailure) or not any(sign in str(error).lower() for sign in _WRITE_ERRORS):
+            raise
+        free = shutil.disk_usage(folder).free / 1e6
+        raise RunFailure(
+            f"Can't write {what} in {folder} ({str(error).splitlines()[0]}); the disk has {free:,.0f} MB free. "
+            "What was saved before is kept. Make room, then run the same command again."
+        ) from error

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from recipes.command import Command
 from recipes.config.arguments import DataArguments
@@ -14,12 +14,13 @@ from recipes.data.encode import KeptRow, kept_rows
 from recipes.data.formats.base import Format
 from recipes.data.formats.pairs import ScoredAnswers
 from recipes.data.formats.prompts import Prompts
-from recipes.data.read.sources import Source, find_collection
+from recipes.data.read.options import ReadOptions
+from recipes.data.read.sources import Source, find_collection, unused_files
 from recipes.data.report import RowCounts
 from recipes.data.rows import Row
 from recipes.data.shapes import Recogniser
-from recipes.files import refuse_unless_replaceable, write_text
 from recipes.inference.saved_model import SavedModel, UseArguments
+from recipes.written import OutputFile
 from trainers.models.source import SCORE_HEAD
 from trainers.runtime.console import notice, say
 from trainers.runtime.errors import Refusal
@@ -35,6 +36,10 @@ class GenerateArguments:
     max_eval_samples: int | None = setting(None, "Read only the first N rows.")
     columns: dict | None = setting(None, "Columns that aren't recognised: prompt=question.")
     encoding: str | None = setting(None, "The file's encoding, where it isn't recognised.")
+    txt_rows: Literal["lines", "files"] = setting("lines", "files: each .txt file is one prompt.")
+    table_quotes: Literal["auto", "csv", "text"] = setting(
+        "auto", 'Whether a " in CSV or TSV quotes a cell, or is text.'
+    )
     chat_template: str = setting("auto", "As in training. By default, what the model was trained with.")
     chat_template_kwargs: dict | None = setting(None, "Arguments for the template, over those of training.")
     temperature: float = setting(0.0, "Sample at this temperature. By default answers are greedy.")
@@ -56,14 +61,14 @@ def _generate(options: GenerateArguments, use: UseArguments) -> None:
         raise Refusal("--temperature takes a number from 0 up, and only for a language model.")
     if options.output_file and not Path(options.output_file).absolute().parent.is_dir():
         raise Refusal(f"The folder of {options.output_file} doesn't exist. Make it first.")
-    if options.output_file:
-        refuse_unless_replaceable("--output_file", options.output_file, ("row",))
+    source = _source(options)
+    inputs = source.labels() if source else []
+    output = OutputFile("--output_file", options.output_file, ("row",), inputs) if options.output_file else None
     if (device := device_type(use.use_cpu)) != "cpu" and not use.dtype:
         notice(f"computing in {model.options.dtype} on {device}; --dtype names another precision")
-    results = _scores(model, options) if scores else _answers(model, options)
-    if options.output_file:
-        lines = (json.dumps(result, ensure_ascii=False) + "\n" for result in results)
-        write_text(Path(options.output_file), "".join(lines))
+    results = _scores(model, source, options) if scores else _answers(model, source, options)
+    if output:
+        output.write(json.dumps(result, ensure_ascii=False) + "\n" for result in results)
     for result in results:
         if scores:
             say(f"{result['score']:+.4f}  {_gist(result['answer'])}")
@@ -71,8 +76,18 @@ def _generate(options: GenerateArguments, use: UseArguments) -> None:
             say(result["answer"] if len(results) == 1 else f"> {_gist(result['prompt'])}\n{result['answer']}\n")
 
 
-def _answers(model: SavedModel, options: GenerateArguments) -> list[dict[str, Any]]:
-    rows = _read(model, model.format(Prompts, model.positions), options)
+def _source(options: GenerateArguments) -> Source | None:
+    if not options.dataset_name:
+        return None
+    reading = instantiate(ReadOptions, vars(options))
+    source = Source(find_collection(options.dataset_name, reading), options.dataset_eval_split, options=reading)
+    for reason, files in unused_files([source]).items():
+        notice(f"not read ({reason}): {', '.join(files[:10])}")
+    return source
+
+
+def _answers(model: SavedModel, source: Source | None, options: GenerateArguments) -> list[dict[str, Any]]:
+    rows = _read(model, model.format(Prompts, model.positions), source, options)
     sampling = {"do_sample": True, "temperature": options.temperature} if options.temperature else {}
     answers = model.answers([row.records[0]["prompt_ids"] for row in rows], **sampling)
     return [
@@ -81,8 +96,8 @@ def _answers(model: SavedModel, options: GenerateArguments) -> list[dict[str, An
     ]
 
 
-def _scores(model: SavedModel, options: GenerateArguments) -> list[dict[str, Any]]:
-    rows = _read(model, format := model.format(ScoredAnswers), options)
+def _scores(model: SavedModel, source: Source | None, options: GenerateArguments) -> list[dict[str, Any]]:
+    rows = _read(model, format := model.format(ScoredAnswers), source, options)
     return [
         {"row": row.location, "prompt": row.example.prompt, "answer": answer, "cut": row.cut, **score}
         for row, scores in zip(rows, model.scores(format, [row.records[0] for row in rows]), strict=True)
@@ -90,7 +105,7 @@ def _scores(model: SavedModel, options: GenerateArguments) -> list[dict[str, Any
     ]
 
 
-def _read(model: SavedModel, format: Format, options: GenerateArguments) -> list[KeptRow]:
+def _read(model: SavedModel, format: Format, source: Source | None, options: GenerateArguments) -> list[KeptRow]:
     """Every row, or a refusal: each is to get its result."""
     trained_as = model.record.prompt_format or ("chat" if model.tokenizer.chat_template else "plain")
     template, counts = options.chat_template, RowCounts()
@@ -98,8 +113,7 @@ def _read(model: SavedModel, format: Format, options: GenerateArguments) -> list
         template = "tokenizer" if trained_as == "chat" else "messages"
     recogniser = Recogniser(format, options.columns or {}, template)
     prompt_column = "question" if trained_as == "question" else "prompt"
-    if options.dataset_name:
-        source = Source(find_collection(options.dataset_name), options.dataset_eval_split, encoding=options.encoding)
+    if source:
         rows = list(islice(source.rows(counts.notes, recogniser.is_known), options.max_eval_samples))
         for note in sorted(counts.notes):
             notice(note)

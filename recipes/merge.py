@@ -6,10 +6,11 @@ from typing import Literal
 
 from recipes.command import Command
 from recipes.config.values import setting
-from recipes.files import RECORD_FILE, writing_to
+from recipes.files import RECORD_FILE, full_disk_explained, scratch, sync, writing_to
 from recipes.inference.record import as_trained
 from trainers.models.merging import write_merged
 from trainers.models.source import find_model
+from trainers.runtime.console import say
 from trainers.runtime.errors import Refusal
 
 
@@ -22,17 +23,22 @@ class MergeArguments:
 
 
 def _merge(args: MergeArguments) -> None:
-    destination = Path(args.output_dir).expanduser()
+    destination = Path(args.output_dir).expanduser().resolve()
     if not args.output_dir:
         raise Refusal("Name a folder for the merged model with --output_dir.")
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise Refusal(f"{destination} is not an empty folder. Choose another --output_dir.")
-    if destination.resolve() == Path.cwd():
+    if destination == Path.cwd():
         raise Refusal("The merged model is moved into place whole. Name a folder inside the working directory.")
     source = find_model(args.model_name_or_path, trust_remote_code=args.trust_remote_code)
+    staging = destination.with_name(f".{destination.name}.merging")
     with writing_to(destination):
-        destination.parent.mkdir(parents=True, exist_ok=True)
-    write_merged(source, destination, as_trained(source), RECORD_FILE, args.dtype)
+        staging.mkdir(parents=True, exist_ok=True)
+    with full_disk_explained("the merged model", destination.parent), scratch(staging):
+        closeness = write_merged(source, staging, as_trained(source), RECORD_FILE, args.dtype)
+        sync(staging)
+        staging.replace(destination)  # which fails if that has been filled in the meantime
+    say(f"Merged into {args.output_dir}. {closeness}")
 
 
 _EXAMPLE = "merge outputs/sft --output_dir outputs/merged"

@@ -1,17 +1,19 @@
-"""Upload a finished run to the hub: a pending upload, or a first one."""
+"""Upload a finished run or a merged model to the hub, or finish a pending upload."""
 
+import os
 from dataclasses import dataclass
 
 from recipes.command import Command
 from recipes.config.values import setting
-from recipes.run.folder import RunFolder
+from recipes.files import RECORD_FILE
+from recipes.run.folder import MANIFEST, RunFolder, RunState
 from recipes.run.hub import Publisher, push_result
 from trainers.runtime.errors import Refusal
 
 
 @dataclass
 class PushArguments:
-    model_name_or_path: str = setting("", "The run folder.")
+    model_name_or_path: str = setting("", "The run folder, or what `merge` wrote.")
     hub_model_id: str | None = setting(None, "By default the run's own, or else the folder's name.")
     hub_revision: str | None = setting(None, "The branch.")
     hub_private_repo: bool | None = setting(None, "For a new repository (true).")
@@ -21,12 +23,19 @@ class PushArguments:
 def _push(args: PushArguments) -> None:
     folder = RunFolder(args.model_name_or_path)
     with folder.claimed():
-        if (state := folder.state()) is None or not state.finished:
+        state, message = folder.state(), ""
+        if (
+            state is None
+            and {RECORD_FILE, "config.json"} <= (names := set(os.listdir(folder.path)))
+            and MANIFEST not in names
+        ):
+            state, message = RunState({}, 0, finished=True, results=sorted(names)), "Add the merged model"
+        if state is None or not state.finished:
             raise Refusal(f"{folder.path} holds no finished run. Run its training command again to finish it.")
         publisher = Publisher(args, folder, earlier={} if args.hub_model_id else state.hub)
         publisher.check()
         folder.update_state(hub=publisher.target)  # where a second try goes, should this one fail
-        push_result(publisher, folder, state)
+        push_result(publisher, folder, state, message)
 
 
 _EXAMPLE = "push outputs/sft --hub_model_id me/my-model"

@@ -1,7 +1,7 @@
 """What a recipe says about itself. All else is shared."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from transformers import Trainer, TrainingArguments
@@ -56,7 +56,7 @@ class Recipe:
             raise Refusal(f"This recipe's --lora_task_type is {self.head.task_type}. Leave the setting out.")
         check_together(settings)
         hooks_of(settings).check(settings)
-        return settings
+        return replace(settings, config_file=values.get("config"))
 
     def short_help(self) -> str:
         example = (

@@ -20,6 +20,7 @@ LAYERS = [
     ("recipes.data",),
     ("recipes.command",),
     ("recipes.config",),
+    ("recipes.written",),
     ("recipes.commands", "recipes.files", "recipes.intervals"),
     ("callbacks",),
     ("trainers",),

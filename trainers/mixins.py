@@ -1,8 +1,9 @@
 """What we add to the stock trainers. The loops and the losses stay the libraries' own."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from trainers.compact.path import CompactPath
 from trainers.compact.support import mismatch_reason, report_unsupported, unsupported_in_training
 from trainers.models.loading import expose_head_bias
 from trainers.runtime.memory import keep_freed_memory
+from trainers.runtime.modes import follow_umask
 from trainers.runtime.processes import random_state_kept, real_rows, summed, without_repeats
 from trainers.runtime.sharding import gather_head_after_backbone, is_sharded
 
@@ -28,6 +30,7 @@ class RunMixin(Trainer):
     evaluated_step: int | None = None
     eval_batch: Batch | None = None  # while it is evaluated; Trainer doesn't show it to callbacks
     writes_model_card = True
+    before_checkpoint: Callable[[Path], None] | None = None  # Trainer has no callback for that moment
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
         if self.state.global_step >= self.state.max_steps:
@@ -61,6 +64,8 @@ class RunMixin(Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         is_adapter = isinstance(self.model, PeftModel)
+        if self.before_checkpoint and _internal_call and output_dir:
+            self.before_checkpoint(Path(output_dir))
         # Where only shards follow, Trainer would race with the other processes to see whether the checkpoint exists.
         os.makedirs(output_dir or self.args.output_dir, exist_ok=True)
         if self.is_deepspeed_enabled and self.deepspeed and (is_adapter or not _internal_call):
@@ -83,6 +88,8 @@ class RunMixin(Trainer):
             tied = getattr(self.model, "all_tied_weights_keys", ())
             state_dict = {name: weight for name, weight in state_dict.items() if name not in tied}
         super()._save(output_dir, state_dict)
+        if self.args.should_save:
+            follow_umask(Path(output_dir or self.args.output_dir))
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         if self.writes_model_card:

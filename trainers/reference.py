@@ -11,8 +11,8 @@ import xxhash
 from accelerate.utils import gather_object
 from datasets import Dataset
 from peft import PeftModel
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save
 from tqdm.auto import tqdm
 
 from trainers.mixins import Batch, TokenBatchMixin
@@ -41,17 +41,24 @@ class ReferenceTable:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.values: dict[int, list[float]] = {}
         try:
-            stored = load_file(path)
+            stored, metadata = load_file(path), safe_open(path, "pt").metadata() or {}
+        except (OSError, SafetensorError):  # a cache: what is missing or damaged is computed again
+            return
+        if metadata.get("checksum") == _checksum(stored):
             self.values = dict(zip(stored["keys"].tolist(), stored["values"].tolist(), strict=True))
-        except (OSError, SafetensorError):  # a cache: what is missing is computed again
-            self.values = {}
 
     def save(self) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         tensors = {"keys": torch.tensor(list(self.values)), "values": torch.tensor(list(self.values.values()))}
-        save_file(tensors, partial := self.path.with_suffix(".partial"), {"format_version": str(_FORMAT_VERSION)})
+        metadata = {"format_version": str(_FORMAT_VERSION), "checksum": _checksum(tensors)}
+        (partial := self.path.with_suffix(".partial")).write_bytes(save(tensors, metadata))
         partial.replace(self.path)
+
+
+def _checksum(tensors: dict[str, torch.Tensor]) -> str:
+    return xxhash.xxh3_128_hexdigest(save(tensors))
 
 
 class ReferenceMixin(TokenBatchMixin):

@@ -47,6 +47,10 @@ class DataArguments:
     dataset_mixture: dict | None = setting(None, "A mixture in alignment-handbook's form.")
     columns: dict | None = setting(None, "Columns that aren't recognised: question=frage,answer=antwort.")
     encoding: str | None = setting(None, "The text files' encoding, such as cp1251, where it isn't recognised.")
+    txt_rows: Literal["lines", "files"] = setting("lines", "files: each .txt file is one document, as a .md file is.")
+    table_quotes: Literal["auto", "csv", "text"] = setting(
+        "auto", 'Whether a " in CSV or TSV quotes a cell, or is text.'
+    )
     chat_template: str = setting("auto", "auto, none, tokenizer, chatml, zephyr, a Jinja file or the template itself.")
     chat_template_kwargs: dict | None = setting(None, 'Arguments for the template: {"enable_thinking": false}.')
     template_date: str | None = setting(None, "YYYY-MM-DD, for a template that writes today's date. By default today.")

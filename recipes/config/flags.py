@@ -8,11 +8,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-import yaml
 from transformers import HfArgumentParser
 
 from recipes.config.spellings import SPELLINGS, translate
 from recipes.config.values import coerce, field_types, is_boolean
+from recipes.config.yaml_files import read_yaml
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 
@@ -80,7 +80,9 @@ def parse_flags(
 def given_settings(classes: tuple[type, ...], values: Mapping[str, Any], command: str) -> dict[str, Any]:
     """`values` laid over their `config` file, under today's names and in their fields' types."""
     types, values = field_types(classes), dict(values)
-    layers = [(f"setting in {path}: ", _read_yaml(Path(path), command))] if (path := values.pop("config", None)) else []
+    layers = (
+        [(f"setting in {path}: ", _read_config(Path(path), command))] if (path := values.pop("config", None)) else []
+    )
     given: dict[str, Any] = {}
     for label, layer in [*layers, ("setting ", values)]:
         for name in layer.keys() - types.keys() - SPELLINGS.keys():
@@ -107,25 +109,8 @@ def _laid_over(config: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     return config | flags
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        keys = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in keys[:index]:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
-
-
-def _read_yaml(path: Path, command: str) -> dict[str, Any]:
-    try:
-        values = yaml.load(path.expanduser().read_bytes(), _Loader) or {}
-    except OSError as error:
-        raise Refusal(f"--config: can't read {path}: {error.strerror}.") from error
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        line = f", line {mark.line + 1}" if mark else ""
-        problem = getattr(error, "problem", error)
-        raise Refusal(f"{path}{line}: not valid YAML ({problem}). Correct it there.") from error
+def _read_config(path: Path, command: str) -> dict[str, Any]:
+    values = read_yaml(path) or {}
     if not isinstance(values, dict):
         raise Refusal(f"{path} must hold one `name: value` line for each setting.")
     if values.pop("format_version", FORMAT_VERSION) != FORMAT_VERSION:

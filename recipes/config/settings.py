@@ -21,6 +21,7 @@ from trainers.runtime.errors import Refusal
 T = TypeVar("T")
 # About this call and not about the run, so run.yaml and the model card leave them out.
 MOMENTARY = ("hub_token", "overwrite_output_dir", "resume_from_checkpoint", "dry_run", "dump_tokens", "local_rank")
+_SECRETS = "token use_auth_token hf_token access_token api_key authorization headers proxies storage_options".split()
 _NEED_GPUS = ("fsdp", "fsdp_config", "deepspeed", "tf32", "ddp_backend", "parallelism_config")
 
 
@@ -35,6 +36,7 @@ class Settings:
     given: Mapping[str, Any]  # by the user
     inputs: Mapping[str, Any]  # that, and all that was picked: what the dataclasses were made from
     started_with: Mapping[str, Any]  # what binds the run that is to go on, if there is one
+    config_file: str | None = None
 
     @property
     def follows_first_release(self) -> bool:
@@ -149,6 +151,6 @@ def _as_json(values: dict[str, Any]) -> dict[str, Any]:
         return {k: v for k, v in vars(value).items() if isinstance(v, int | str)} if is_config else str(value)
 
     def without_secrets(entries: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in entries.items() if name not in ("token", "use_auth_token")}
+        return {name: value for name, value in entries.items() if name.lower() not in _SECRETS}
 
     return json.loads(json.dumps(values, default=simplified), object_hook=without_secrets)

@@ -66,7 +66,7 @@ def coerce(name: str, value: Any, kind: Any) -> Any:
     for option in sorted(options, key=lambda option: option is str):
         try:
             return _convert(name, value, option)
-        except (ValueError, TypeError, KeyError, StopIteration):
+        except (ValueError, TypeError, KeyError, StopIteration, RecursionError):
             continue
     raise Refusal(f"--{name} takes {' or '.join(dict.fromkeys(map(_describe, options)))}, not {value!r}.")
 

@@ -2,6 +2,8 @@
 
 import json
 import multiprocessing
+import os
+import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -130,6 +132,11 @@ def _start_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
 
 
 def _start_worker(format: Format) -> None:
+    def end_with_parent() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()  # a killed one can't end its workers
     _worker_format.append(format)
 
 

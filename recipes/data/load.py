@@ -7,6 +7,7 @@ import numpy as np
 
 from recipes.config.arguments import DataArguments
 from recipes.data.formats.base import Format
+from recipes.data.read.sources import unused_files
 from recipes.data.report import FORMAT_VERSION
 from recipes.data.selection import select
 from recipes.data.shapes import Recogniser
@@ -21,6 +22,7 @@ class Data:
     train: Split | None
     eval: Split | None
     files: list[str] = field(default_factory=list)
+    unused_files: dict[str, list[str]] = field(default_factory=dict)  # by reason
 
     @property
     def main(self) -> Split:
@@ -35,7 +37,7 @@ class Data:
         if self.train and self.eval:
             keys = [np.fromiter(split.prompt_keys, np.uint64) for split in (self.train, self.eval)]
             report["shared_prompts"] = len(np.intersect1d(keys[0], keys[1]))
-        return report
+        return report | ({"unused_files": self.unused_files} if self.unused_files else {})
 
 
 def load_data(
@@ -48,6 +50,7 @@ def load_data(
     finds_eval_split: bool = True,
     streams: bool = False,
     workers: int | None = None,
+    as_first_release: bool = False,
 ) -> Data:
     train_format, eval_format = replace(format, is_train=True), replace(format, is_train=False)
     train: Split | None = None
@@ -57,14 +60,16 @@ def load_data(
             train = WindowedSplit(lists["train"], train_format, args, seed)
         if finds_eval_split and "eval" in lists:
             held = WindowedSplit(lists["eval"], eval_format, args, seed)
-        return Data(train, held)
+        return Data(train, held, [str(path) for path in lists.values()])
     recogniser = Recogniser(format, format.named_columns(args.columns or {}), args.chat_template)
-    train_rows, eval_rows = select(args, recogniser, seed, finds_eval_split)
+    train_rows, eval_rows = select(args, recogniser, seed, finds_eval_split, as_first_release)
     if eval_rows and evaluates:
         held = CachedSplit(eval_rows, eval_format, args, seed, workers)
     if train_rows and trains and streams:
         train = StreamedSplit(train_rows, train_format, args, set(map(int, held.prompt_keys if held else ())))
     elif train_rows and trains:
         train = CachedSplit(train_rows, train_format, args, seed, workers)
-    sources = [source for rows in (train_rows, eval_rows) if rows for source in rows.sources]
-    return Data(train, held, [file for source in sources for file in source.labels()])
+    selections = [rows for rows in (train_rows, eval_rows) if rows]
+    used = [rows for rows in selections if (trains if rows is train_rows else evaluates)]
+    files = [file for rows in selections for file in rows.files()]
+    return Data(train, held, files, unused_files([source for rows in used for source in rows.sources]))

@@ -7,8 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 from recipes.data import dialects
+from recipes.data.read.arrow_files import without_filler
 from recipes.data.read.json_files import SpelledFloat, parse_json
-from recipes.data.read.readers import without_filler
+from recipes.data.read.options import within_limits
 from recipes.data.rows import BadRow, Message, is_trained
 
 _TRUTHS = dict.fromkeys(("true", "1", "+1", "1.0"), True) | dict.fromkeys(("false", "0", "-1", "0.0", "-1.0"), False)
@@ -56,6 +57,8 @@ def as_structure(value: Any, field: str) -> Any:
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             literal = _PRINTED_ARRAYS.sub(lambda match: match[1] or ("}," if match[2] else ""), value.strip())
             if isinstance(printed := ast.literal_eval(literal), list | dict):
+                if isinstance(problem := within_limits({field: printed}), BadRow):
+                    raise problem from None
                 return without_filler(printed)
         raise BadRow(f"field {field}: {error}") from None
 

@@ -160,6 +160,9 @@ def describe(report: dict[str, Any]) -> str:
             *_remark_lines("adapted", entry.get("adapted", {})),
             *(f"  note     {note}" for note in entry["notes"]),
         ]
+    for reason, files in report.get("unused_files", {}).items():
+        more = f" and {len(files) - 10:,} more" if len(files) > 10 else ""
+        lines.append(f"  not read {', '.join(files[:10])}{more}: {reason}")
     if shared := report.get("shared_prompts"):
         lines.append(f"  warning  {shared:,} eval prompts are in the train data too: eval metrics will be optimistic")
     return "\n".join(lines)

@@ -13,7 +13,10 @@ import numpy as np
 import xxhash
 
 from recipes.config.arguments import DataArguments
-from recipes.data.read.sources import EVAL_SPLITS, Source, find_collection
+from recipes.config.values import instantiate
+from recipes.data.read.folders import EVAL_SPLITS
+from recipes.data.read.options import ReadOptions
+from recipes.data.read.sources import Source, find_collection
 from recipes.data.rows import BadRow, Dropped, Example, Item, Row
 from recipes.data.shapes import Recogniser
 from recipes.data.winners import WINNER_FIELDS
@@ -37,6 +40,9 @@ class Selection:
     def label(self) -> str:
         label = " + ".join(source.label for source in self.sources)
         return f"{label}, held out by prompt" if self.takes_held_out else label
+
+    def files(self) -> list[str]:
+        return [file for source in self.sources for file in source.labels()]
 
     def identity(self) -> list[Any]:
         is_drawn = self.eval_fraction or any(source.weight not in (None, 1) for source in self.sources)
@@ -116,10 +122,11 @@ class Selection:
 
 
 def select(
-    args: DataArguments, recogniser: Recogniser, seed: int, finds_eval_split: bool
+    args: DataArguments, recogniser: Recogniser, seed: int, finds_eval_split: bool, as_first_release: bool = False
 ) -> tuple[Selection | None, Selection | None]:
     """The train and the eval rows that the settings name."""
-    common: dict[str, Any] = {"download": not args.streaming, "cache_dir": args.cache_dir, "encoding": args.encoding}
+    options = instantiate(ReadOptions, vars(args) | {"as_first_release": as_first_release})
+    common: dict[str, Any] = {"download": not args.streaming, "cache_dir": args.cache_dir, "options": options}
     mixture = dict(args.dataset_mixture or {})
     parts = args.datasets or mixture.pop("datasets", None)
     seed = mixture.pop("seed", seed)
@@ -133,7 +140,7 @@ def select(
         if len({source.fraction is None for source in sources}) > 1:
             raise Refusal("Give `fraction` for every data set of the mixture, or for none.")
     elif args.dataset_name:
-        collection = find_collection(args.dataset_name, args.dataset_config, args.cache_dir)
+        collection = find_collection(args.dataset_name, options, args.dataset_config, args.cache_dir)
         sources = [Source(collection, args.dataset_train_split, **common)]
     else:
         sources = []
@@ -145,7 +152,7 @@ def select(
     if args.eval_dataset_name:
         is_same = args.eval_dataset_name == args.dataset_name or not args.dataset_name
         config = args.eval_dataset_config or (args.dataset_config if is_same else None)
-        collections = [find_collection(args.eval_dataset_name, config, args.cache_dir)]
+        collections = [find_collection(args.eval_dataset_name, options, config, args.cache_dir)]
     split = args.dataset_eval_split
     if args.eval_dataset_name and set(collections[0].splits) == {"train"} and split in EVAL_SPLITS:
         split = "train"  # a file is its own only split
@@ -166,7 +173,6 @@ def _part(part: Any, default_split: str, common: dict[str, Any]) -> Source:
     shares = {key: part[key] for key in ("weight", "fraction") if part.get(key) is not None}
     if len(shares) > 1 or not all(isinstance(share, int | float) and share >= 0 for share in shares.values()):
         raise Refusal(f"The mixture's {name} takes either a `weight` or a `fraction`, as a number from 0 up.")
-    collection = find_collection(
-        name, part.get("name") or part.get("config"), common["cache_dir"], part.get("data_dir"), part.get("data_files")
-    )
+    config, where = part.get("name") or part.get("config"), (part.get("data_dir"), part.get("data_files"))
+    collection = find_collection(name, common["options"], config, common["cache_dir"], *where)
     return Source(collection, part.get("split") or default_split, keep_columns=part.get("columns"), **shares, **common)

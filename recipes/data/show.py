@@ -3,17 +3,14 @@
 import json
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import groupby
-from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
 from recipes.data.formats.base import Format
 from recipes.data.rows import Record
-from recipes.files import refuse_unless_replaceable
 from trainers.runtime.console import printable
-from trainers.runtime.errors import Refusal
 
 LEGEND = "Trained tokens stand between [[ and ]]."
 _LONGEST_RUN = 600  # characters
@@ -33,15 +30,9 @@ def show_record(record: Record, format: Format) -> str:
     return "\n".join(lines)
 
 
-def dump_tokens(records: Iterable[Record], path: str) -> None:
-    refuse_unless_replaceable("--dump_tokens", path, ("input_ids", "prompt_ids"))
-    try:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        with open(path, "w", encoding="utf-8") as file:
-            for record in records:  # a margin of zero is no margin
-                file.write(json.dumps({k: v for k, v in record.items() if (k, v) != ("margin", 0)}) + "\n")
-    except OSError as error:
-        raise Refusal(f"--dump_tokens: can't write {path}: {error.strerror}.") from error
+def dumped_lines(records: Iterable[Record]) -> Iterator[str]:
+    for record in records:  # a margin of zero is no margin
+        yield json.dumps({name: value for name, value in record.items() if (name, value) != ("margin", 0)}) + "\n"
 
 
 def _run(ids: list[int], trained: bool, tokenizer: PreTrainedTokenizerBase) -> str:

@@ -11,12 +11,15 @@ from transformers import PreTrainedTokenizerBase
 
 from recipes.data.rows import BadRow, Spans, Text, Tokens
 
+_WINDOW, _OVERLAP = 200_000, 4_000  # characters. A tokenizer needs over 100 bytes for each that it is given at once
+_AGREEING = 32  # tokens
+
 
 class Tokeniser:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, texts: list[Text]) -> None:
         """All of `texts` are tokenised at once."""
         self.tokenizer, self.texts = tokenizer, texts
-        strings = [text.text for text in texts] or [""]
+        strings = [text.text if len(text.text) <= _WINDOW else "" for text in texts] or [""]
         self._batch = tokenizer(strings, add_special_tokens=False, return_attention_mask=False, verbose=False)
         self._added_ids = set(tokenizer.get_added_vocab().values())
         self._encode_header = lru_cache(64)(self._encode)
@@ -24,7 +27,8 @@ class Tokeniser:
     def tokens(self, index: int, has_typed_markers: bool, may_split: bool) -> list[Tokens]:
         """One sequence, or with `may_split` one for each span where one can't hold every prompt's tokens."""
         (text, spans), ids = self.texts[index], self._batch["input_ids"][index]
-        if not has_typed_markers and (found := self._spans_by_offsets(index) if spans else []) is not None:
+        is_in_batch = len(text) <= _WINDOW and not has_typed_markers
+        if is_in_batch and (found := self._spans_by_offsets(index) if spans else []) is not None:
             return [Tokens(ids, found)]
 
         def encode(piece: str) -> list[int]:
@@ -68,8 +72,36 @@ class Tokeniser:
         return ids[len(lead_ids) :]
 
     def _encode(self, text: str, has_typed_markers: bool = False) -> list[int]:
+        if len(text) > _WINDOW and self.tokenizer.is_fast and not has_typed_markers:
+            return self._encode_in_windows(text)
         options = {"sanitize_control_tokens": True} if has_typed_markers else {}
         try:
             return self.tokenizer(text, add_special_tokens=False, verbose=False, **options)["input_ids"]
         except ValueError as error:
             raise BadRow(f"a typed marker can't be tokenised as text ({error}). Remove it") from None
+
+    def _encode_in_windows(self, text: str) -> list[int]:
+        """The tokens of the whole. Windows overlap, and are joined where both have the same run of tokens."""
+
+        def window(start: int, size: int) -> list[tuple[int, int]]:
+            """Each token's place in `text`, and its id."""
+            found = self.tokenizer(text[start : start + size], add_special_tokens=False, verbose=False).encodings[0]
+            return [(start + offset, token) for (offset, _), token in zip(found.offsets, found.ids, strict=True)]
+
+        ids: list[int] = []
+        shared: dict[int, int] = {}  # one object for each id, not for each token
+        start, size, taken = 0, _WINDOW, 0
+        tokens = window(start, size)
+        while start + size < len(text):
+            overlap = bisect_left(tokens, (start + size - _OVERLAP, 0))
+            join = bisect_left(tokens, (start + size - _OVERLAP // 2, 0))
+            if overlap < join <= len(tokens) - _AGREEING:
+                following = window(tokens[overlap][0], _WINDOW)
+                place = bisect_left(following, (tokens[join][0], 0))
+                if following[place : place + _AGREEING] == tokens[join : join + _AGREEING]:
+                    ids += (shared.setdefault(token, token) for _, token in tokens[taken:join])
+                    start, size, taken, tokens = tokens[overlap][0], _WINDOW, place, following
+                    continue
+            size += size // 4  # as inside one very long word
+            tokens = window(start, size)
+        return ids + [token for _, token in tokens[taken:]]

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from recipes.data.encode import kept_rows
 from recipes.data.formats.base import Format, Result, column
+from recipes.data.read.sources import unused_files
 from recipes.data.report import RowCounts
 from recipes.data.selection import Selection, select
 from recipes.data.shapes import Recogniser
@@ -31,6 +32,7 @@ class Measurement:
         counts.examples = len(self.rows)
         counts.check(self.format, model.data.max_dropped_fraction)
         self.summary = counts.summary(selection.label, self.format)
+        self.files, self.unused_files = selection.files(), unused_files(selection.sources)
 
     def results(self, reference: SavedModel | None, wants_answers: bool) -> list[Result]:
         format, records = self.format, [record for _, record in self.rows]

@@ -13,10 +13,10 @@ from matplotlib.figure import Figure
 
 from recipes.job import Job
 from recipes.run.progress import comparison
+from recipes.run.public import public
 
 _LIBRARIES = ("finetune-recipes", "transformers", "trl", "peft", "datasets", "accelerate", "torch")
 _NOT_IN_COMMAND = ("push_to_hub", "push_each_evaluation", "cache_dir", "report_to")
-_ABSOLUTE_PATH = re.compile(r"(?:~|[A-Za-z]:)?[/\\].*", re.DOTALL)
 
 
 def write_card(folder: Path, job: Job, report: dict[str, Any], history: list[dict], before: dict, after: dict) -> None:
@@ -37,7 +37,7 @@ def write_card(folder: Path, job: Job, report: dict[str, Any], history: list[dic
         name_literal=json.dumps(name),
         recipe=settings.recipe,
         steps=f"{job.steps:,}",
-        start=_code(_public(settings.model.model_name_or_path)),
+        start=_code(public(settings.model.model_name_or_path)),
         from_scratch=settings.loading.from_scratch,
         trust_remote_code=source.trust_remote_code,
         model=settings.model,
@@ -60,21 +60,11 @@ def _is_hub_id(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not Path(name).exists()
 
 
-def _public(value: Any) -> Any:
-    """`value` with each path that leads out of the working directory cut to its last part."""
-    if isinstance(value, dict):
-        return {key: _public(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_public(item) for item in value]
-    is_outside = isinstance(value, str) and (_ABSOLUTE_PATH.fullmatch(value) or value.startswith("../"))
-    return Path(value).name if is_outside else value
-
-
 def _data_row(split: str, entry: dict[str, Any]) -> list[str]:
     def listed(reasons: dict[str, Any]) -> str:
         return ", ".join(f"{rows['count']:,} {reason}" for reason, rows in reasons.items()) or "0"
 
-    source = _code(" + ".join(map(_public, entry["source"].split(" + ")))).replace("|", "\\|")
+    source = _code(" + ".join(map(public, entry["source"].split(" + ")))).replace("|", "\\|")
     counts = [f"{entry['rows_read']:,}", f"{entry['rows_kept']:,}", listed(entry["cut"]), listed(entry["dropped"])]
     return [split, source, *counts]
 
@@ -84,7 +74,7 @@ def _command(job: Job) -> str:
     is_shipped = name.isidentifier() and find_spec(f"recipes.{name}")
     alone, launched = (f"recipes {name}", f"-m recipes.{name}") if is_shipped else (f"python {name}.py", f"{name}.py")
     lines = [f"torchrun --nproc_per_node {processes} {launched}" if processes > 1 else alone]
-    for flag, value in _public(job.settings.recorded()).items():
+    for flag, value in public(job.settings.recorded()).items():
         if flag in _NOT_IN_COMMAND or flag.startswith("hub_") or value in (None, []):
             continue
         words = value if isinstance(value, list) and all(isinstance(item, str | float) for item in value) else [value]

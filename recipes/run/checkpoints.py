@@ -1,20 +1,20 @@
-"""A checkpoint counts once it is sealed: all processes have written, and a manifest lists each file's size."""
+"""A checkpoint counts once it is sealed: all processes have written, and a manifest has each file's checksum."""
 
 import json
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from recipes.files import FORMAT_VERSION, read_versioned, remove, sync_tree, write_json
-from recipes.run.folder import RunFolder, checkpoint_step
+from recipes.files import FORMAT_VERSION, checksum, read_versioned, sync
+from recipes.run.folder import CHECKPOINT_FILES, MANIFEST, RunFolder, checkpoint_step
+from recipes.written import Fingerprint
 from trainers.runtime.console import notice
 from trainers.runtime.processes import on_main_process, wait_for_all
 
-MANIFEST = "checkpoint.json"
 _NOT_NEEDED = ("training_args.bin", "README.md", MANIFEST)
 
 
@@ -36,6 +36,10 @@ class CheckpointKeeper(TrainerCallback):
         is_last = state.global_step >= state.max_steps and args.save_strategy != "no"
         control.should_save = (control.should_save or is_last) and self.sealed_step != state.global_step
 
+    def make_room(self, path: Path) -> None:
+        """Before the trainer writes a checkpoint there."""
+        on_main_process(lambda: self.folder.files.announce(path.name, CHECKPOINT_FILES))
+
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         wait_for_all()  # until every process has written its part
         details = self.describe()
@@ -44,21 +48,22 @@ class CheckpointKeeper(TrainerCallback):
 
     def _seal(self, state: TrainerState, details: dict[str, Any]) -> None:
         path = self.folder.path / f"checkpoint-{state.global_step}"
-        sync_tree(path)
-        files = [file for file in path.rglob("*") if file.is_file() and file.name not in _NOT_NEEDED]
-        sizes = {file.relative_to(path).as_posix(): file.stat().st_size for file in sorted(files)}
-        write_json(
-            path / MANIFEST, {"format_version": FORMAT_VERSION, "step": state.global_step, "files": sizes, **details}
-        )
+        sync(path)
+        found = {name.partition("/")[2]: entry for name, entry in self.folder.files.record(path.name).items()}
+        found = {name: entry for name, entry in found.items() if Path(name).name not in _NOT_NEEDED}
+        listing = {
+            "format_version": FORMAT_VERSION,
+            "step": state.global_step,
+            "files": {name: entry.size for name, entry in found.items()},
+            "checksums": {name: entry.checksum for name, entry in found.items()},
+        }
+        self.folder.files.write_json(f"{path.name}/{MANIFEST}", listing | details)
         if not self.limit or self.limit < 0:
             return
         best = Path(state.best_model_checkpoint or "").name
-        older = [other for other in self.folder.checkpoints() if checkpoint_step(other) < state.global_step]
-        older = [other for other in older if (other / MANIFEST).exists()]  # a stock Trainer's stay
-        spare = [other for other in older if other.name != best]
-        for other in spare[: max(0, len(older) + 1 - self.limit)]:
-            remove(self.folder.staging)
-            remove(other.replace(self.folder.staging))  # moved first, so that a kill leaves no half of it
+        older = [other for other in self.folder.own_checkpoints() if checkpoint_step(other) < state.global_step]
+        spare = [other.name for other in older if other.name != best]
+        self.folder.files.discard(*spare[: max(0, len(older) + 1 - self.limit)])
 
 
 class FindBestCheckpoint(TrainerCallback):
@@ -67,11 +72,34 @@ class FindBestCheckpoint(TrainerCallback):
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         if state.best_global_step:
             best = Path(args.output_dir, f"checkpoint-{state.best_global_step}")
-            if best.is_dir():
+            if (problem := on_main_process(lambda: checkpoint_problem(best, may_be_stock=True))) is None:
                 state.best_model_checkpoint = str(best)
             else:
-                notice(f"the best checkpoint so far, {best.name}, is not here; the best is chosen among later ones")
-                state.best_metric = state.best_global_step = None
+                notice(
+                    f"the best checkpoint so far, {best.name}, is lost ({problem}); the best of the later ones is kept"
+                )
+                state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+
+
+def recall_unrecorded(folder: RunFolder, identities: Iterable[dict[str, Any]] = ()) -> None:
+    """Put on record what a run wrote where there is none: under the first release, or in a copy of its folder.
+
+    A checkpoint's manifest shows which of its files are unchanged. Nothing shows that for the results.
+    """
+    state = folder.state()
+    identities = [*identities, *([state.identity] if state else [])]
+    known: dict[str, Fingerprint | None] = {}
+    for name in state.results if state else ():
+        known |= dict.fromkeys(folder.files.present(name)) if not folder.files.names(name) else {}
+    for checkpoint in set(folder.checkpoints()) - set(folder.own_checkpoints()):
+        if (listing := manifest(checkpoint)) and listing["identity"] in identities:
+            for name, size in listing["files"].items():
+                known[f"{checkpoint.name}/{name}"] = Fingerprint(size, listing.get("checksums", {}).get(name))
+            sealed = (checkpoint / MANIFEST).stat().st_mtime
+            for path in filter(Path.is_file, (checkpoint / name for name in _NOT_NEEDED)):
+                is_edited = path.name == "README.md" and path.stat().st_mtime > sealed + 1
+                known[f"{checkpoint.name}/{path.name}"] = None if is_edited else Fingerprint.of(path)
+    folder.files.recall(known)
 
 
 def manifest(checkpoint: Path) -> dict[str, Any] | None:
@@ -83,6 +111,8 @@ def manifest(checkpoint: Path) -> dict[str, Any] | None:
 
 def checkpoint_problem(checkpoint: Path, may_be_stock: bool) -> str | None:
     """What is wrong with a checkpoint, if anything."""
+    if not checkpoint.is_dir():
+        return "there is no such folder"
     if (listing := manifest(checkpoint)) is None:
         is_stock = may_be_stock and not (checkpoint / MANIFEST).exists()
         return _stock_problem(checkpoint) if is_stock else f"it was never finished ({MANIFEST} is missing or cut short)"
@@ -91,6 +121,11 @@ def checkpoint_problem(checkpoint: Path, may_be_stock: bool) -> str | None:
             return f"{name} is missing"
         if (checkpoint / name).stat().st_size != size:
             return f"{name} is cut short or changed"
+    if "checksums" not in listing:  # the first release's
+        return _unreadable(checkpoint, listing["files"])
+    for name, expected in listing["checksums"].items():
+        if checksum(checkpoint / name) != expected:
+            return f"{name} is damaged or changed"
     return None
 
 
@@ -106,12 +141,18 @@ def _stock_problem(checkpoint: Path) -> str | None:
     for name, pattern in needed.items():
         if not any(checkpoint.glob(pattern)):
             return f"{name} is missing"
-    for file in sorted(checkpoint.iterdir()):
+    return _unreadable(checkpoint, sorted(path.name for path in checkpoint.iterdir()))
+
+
+def _unreadable(checkpoint: Path, names: Iterable[str]) -> str | None:
+    for file in (checkpoint / name for name in names):
         try:
             if file.suffix == ".safetensors":
                 safe_open(file, "pt")
             elif file.suffix in (".pt", ".pth", ".bin"):
-                zipfile.ZipFile(file).close()
+                with zipfile.ZipFile(file) as archive:  # torch's archives have checksums of their own
+                    if archive.testzip():
+                        return f"{file.name} is damaged"
             elif file.suffix == ".json":
                 content = json.loads(file.read_bytes())
                 for shard in content["weight_map"].values() if file.name.endswith(".index.json") else ():

@@ -6,15 +6,16 @@ from typing import Any
 from transformers import Trainer, TrainerState
 from transformers.integrations import TensorBoardCallback
 
-from recipes.files import write_json
 from recipes.job import Job
 from recipes.recipe import Recipe
 from recipes.run.building import make_quiet_trainer
 from recipes.run.failures import failures_explained
 from recipes.run.folder import RunFolder
+from recipes.run.outputs import GrowingFiles
 from recipes.run.progress import close_loggers, say_comparison
 from trainers.runtime.console import say
 from trainers.runtime.errors import Refusal
+from trainers.runtime.processes import on_main_process
 
 
 def evaluate_only(recipe: Recipe, job: Job, folder: RunFolder) -> dict[str, Any]:
@@ -25,6 +26,8 @@ def evaluate_only(recipe: Recipe, job: Job, folder: RunFolder) -> dict[str, Any]
         raise Refusal(f"{state_file} is missing. Name a checkpoint with --model_name_or_path.")
     with failures_explained(folder):
         trainer = make_quiet_trainer(recipe, job)
+        growing = GrowingFiles(folder.files, trainer)
+        on_main_process(growing.begin)
         if loads_state:
             trainer.state = TrainerState.load_from_json(state_file)
             trainer.state.is_world_process_zero = trainer.is_world_process_zero()
@@ -36,10 +39,12 @@ def evaluate_only(recipe: Recipe, job: Job, folder: RunFolder) -> dict[str, Any]
     is_a_run = folder.state() is not None or folder.checkpoints()
     names = [f"eval_results_step{metrics['step']}.json"] if is_a_run else ["eval_results.json", "all_results.json"]
     if trainer.is_world_process_zero():
+        growing.record()
         for name in names:
-            write_json(folder.path / name, metrics)
+            folder.files.write_json(name, metrics)
         if not is_a_run and not folder.foreign_files():
-            trainer.state.save_to_json(folder.path / "trainer_state.json")
+            with folder.files.writing("trainer_state.json") as path:
+                trainer.state.save_to_json(path)
     say_comparison(job, {}, metrics)
     say(f"Saved to {folder.path / names[0]}")
     return metrics

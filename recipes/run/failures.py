@@ -1,28 +1,27 @@
 """Turn a full disk and a lack of memory into what the user can do about them."""
 
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
-from safetensors import SafetensorError
 
-from recipes.files import remove
-from recipes.run.checkpoints import checkpoint_problem
+from recipes.files import full_disk_explained
 from recipes.run.folder import RunFolder
 from trainers.runtime.console import is_main_process
-from trainers.runtime.errors import Refusal, RunFailure
+from trainers.runtime.errors import RunFailure
 
 _MEMORY_ERRORS = ("allocate memory", "out of memory")
-_WRITE_ERRORS = ("no space left", "file too large", "quota", "write failed", "unexpected pos", "iostream error")
 
 
 @contextmanager
 def failures_explained(folder: RunFolder) -> Iterator[None]:
     try:
-        yield
-    except (Refusal, RunFailure):
+        with full_disk_explained("a checkpoint or the result", folder.path):
+            yield
+    except RunFailure:
         raise
-    except (OSError, RuntimeError, MemoryError, SafetensorError) as error:
+    except (OSError, RuntimeError, MemoryError) as error:
         text = str(error).lower()
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in text for sign in _MEMORY_ERRORS):
             raise RunFailure(
@@ -30,12 +29,17 @@ def failures_explained(folder: RunFolder) -> Iterator[None]:
                 "lower --per_device_train_batch_size with a higher --gradient_accumulation_steps; a lower "
                 "--max_length; --use_peft; --load_in_4bit."
             ) from error
-        if not any(sign in text for sign in _WRITE_ERRORS):
-            raise
-        failure = folder.write_failure("a checkpoint or the result", error)
-        if is_main_process():  # give the room back
-            remove(folder.staging)
-            for checkpoint in folder.checkpoints()[-1:]:
-                if checkpoint_problem(checkpoint, may_be_stock=True):
-                    remove(checkpoint)
-        raise failure from error
+        raise
+
+
+@contextmanager
+def halves_removed(folder: RunFolder) -> Iterator[None]:
+    """After a failure, give back the room that half a checkpoint or result takes."""
+    try:
+        yield
+    except Exception:
+        if is_main_process():
+            shutil.rmtree(folder.staging, ignore_errors=True)
+            with suppress(OSError):
+                folder.files.discard_unfinished()
+        raise

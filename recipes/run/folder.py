@@ -4,20 +4,43 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from recipes.files import FORMAT_VERSION, read_versioned, remove, sync_tree, write_json, writing_to
-from trainers.runtime.errors import Refusal, RunFailure
+from recipes.files import FORMAT_VERSION, STATE_FILE, read_versioned, write_json, writing_to
+from recipes.written import WrittenFiles, beside_input
+from trainers.runtime.errors import Refusal
 from trainers.runtime.processes import on_main_process
 
-STATE_FILE = "run_state.json"
-_SIDE_OUTPUTS = ("run.yaml", "data_report.json", "samples.jsonl", "reference_log_probs")
+MANIFEST, MERGED = "checkpoint.json", "merged"
+GROWING_FILES = ("samples.jsonl", "reference_log_probs/*.safetensors", "runs/*/events.out.tfevents.*")
+# A loader would read these together with a new model in the same folder.
+MODEL_FILES = """
+    config.json adapter_config.json model.safetensors model-*-of-*.safetensors model.safetensors.index.json
+    adapter_model.safetensors chat_template.jinja generation_config.json tokenizer.json tokenizer_config.json
+""".split()
+# What Trainer, PEFT, FSDP and DeepSpeed put into a checkpoint. `.tmp` is safetensors' file while it writes.
+CHECKPOINT_FILES = (
+    MODEL_FILES
+    + """
+    README.md recipe.json checkpoint.json trainer_state.json training_args.bin optimizer.pt optimizer.bin scheduler.pt
+    scaler.pt rng_state*.pth pytorch_model_fsdp*.bin *.distcp .metadata* *_states.pt latest zero_to_fp32.py .tmp*
+""".split()
+)
+_SIDE_OUTPUTS = (
+    "run.yaml",
+    beside_input("run.yaml"),
+    "data_report.json",
+    "samples.jsonl",
+    "reference_log_probs",
+    "runs",
+)
 _WOULD_BE_REPLACED = ("config.json", "adapter_config.json", "tokenizer_config.json", "README.md", "*.safetensors")
 
 
@@ -34,9 +57,10 @@ class RunState:
 
 
 class RunFolder:
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, inputs: Iterable[str] = ()) -> None:
         self.path = Path(path).expanduser()
-        self.staging = self.path / ".staging"
+        self.files = WrittenFiles(self.path, inputs)
+        self.staging, self.upload = self.files.private / "staging", self.files.private / "upload"
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -52,12 +76,14 @@ class RunFolder:
                 except Timeout:
                     message = f"Another job is using {self.path}. Wait for it, or choose another --output_dir."
                     raise Refusal(message) from None
+                for left_by_a_kill in (self.staging, self.upload):
+                    shutil.rmtree(left_by_a_kill, ignore_errors=True)
 
         on_main_process(claim)
         try:
             yield
         finally:
-            if lock.is_locked and is_new and os.listdir(self.path) == [".lock"]:
+            if lock.is_locked and is_new and set(os.listdir(self.path)) <= {".lock", self.files.private.name}:
                 shutil.rmtree(self.path, ignore_errors=True)  # refused before anything was written
             lock.release()
 
@@ -76,47 +102,55 @@ class RunFolder:
             self.write_state(replace(state, **changes))
 
     def checkpoints(self) -> list[Path]:
-        """Oldest first."""
+        """Oldest first. A folder that has such a name and only other files is none."""
         found = [path for path in self.path.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-        return sorted(found, key=checkpoint_step)
+        return sorted(filter(_has_checkpoint_files, found), key=checkpoint_step)
+
+    def own_checkpoints(self) -> list[Path]:
+        """Those on record, whole or half removed. Oldest first."""
+        names = {name.partition("/")[0] for name in self.files.names() if re.match(r"checkpoint-\d+/", name)}
+        return sorted((self.path / name for name in names), key=checkpoint_step)
+
+    def settings_file(self) -> Path:
+        return self.path / (used if (self.path / (used := beside_input("run.yaml"))).exists() else "run.yaml")
 
     def foreign_files(self) -> list[Path]:
         """The files that a run would replace, in a folder that no run wrote."""
         return [path for pattern in _WOULD_BE_REPLACED for path in self.path.glob(pattern)]
 
     def clear(self) -> None:
-        """Remove what a run wrote, and nothing else."""
+        """Make way for a new run. A checkpoint that isn't ours would be taken for that run's, so it moves aside."""
         self.update_state(finished=False)
         state = self.state()
-        names = [*state.results, *_SIDE_OUTPUTS] if state else []
-        events = list(self.path.glob("runs/*/events.out.tfevents.*")) if state else []
-        for path in [*self.checkpoints(), *(self.path / name for name in names), *events, self.staging]:
-            remove(path)
-        for folder in {path.parent for path in events}:
-            with suppress(OSError):
-                folder.rmdir()
+        checkpoints = [path.name for path in self.own_checkpoints()]
+        self.files.discard(*checkpoints, *(state.results if state else ()), MERGED, *_SIDE_OUTPUTS)
+        self.files.set_aside(path.name for path in self.checkpoints())
 
     def adopt_staged(self, state: RunState) -> None:
         """Move a whole result into place. The run counts as finished only once all of it is there."""
         staged = sorted(os.listdir(self.staging))
-        sync_tree(self.staging)
-        stale = set(state.results) - set(staged)
+        stale = set(state.results) - {*staged, MERGED}  # an adapter may have been trained on the merged model
         self.update_state(finished=False, pushed_to=None, results=[*staged, *stale])
-        for name in stale:
-            remove(self.path / name)
-        for name in staged:
-            if (self.path / name).is_dir():
-                remove(self.path / name)
-            os.replace(self.staging / name, self.path / name)
-        self.staging.rmdir()
+        self.files.discard(*stale)
+        self.adopt_model()
         self.update_state(finished=True, results=staged)
 
-    def write_failure(self, what: str, error: BaseException) -> RunFailure:
-        free = shutil.disk_usage(self.path).free / 1e6
-        return RunFailure(
-            f"Can't write {what} in {self.path} ({str(error).splitlines()[0]}); the disk has {free:,.0f} MB free. "
-            "What was saved before is kept. Make room, then run the same command again."
-        )
+    def adopt_model(self, subfolder: str = "") -> None:
+        """From the staging folder. No file of another model stays beside it."""
+        staged = {
+            (subfolder / path.relative_to(self.staging)).as_posix(): path
+            for path in sorted(self.staging.rglob("*"))
+            if path.is_file()
+        }
+        present = (path for pattern in MODEL_FILES for path in (self.path / subfolder).glob(pattern))
+        self.files.make_room(*{path.relative_to(self.path).as_posix() for path in present} - staged.keys())
+        self.files.move_in(staged)
+        shutil.rmtree(self.staging)
+
+
+def _has_checkpoint_files(folder: Path) -> bool:
+    names = [path.name for path in folder.rglob("*") if path.name != "README.md"]
+    return any(fnmatch(name, pattern) for name in names for pattern in (*CHECKPOINT_FILES, "*model*.bin"))
 
 
 def checkpoint_step(path: Path) -> int:

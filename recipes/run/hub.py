@@ -3,8 +3,10 @@
 `upload_folder` would split a large push into several commits, and can't put a checkpoint beside the model in one.
 """
 
+import json
 import re
 import shlex
+import shutil
 import time
 from collections.abc import Callable, Iterable
 from email.utils import mktime_tz, parsedate_tz
@@ -15,9 +17,10 @@ from typing import Any, TypeVar
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from recipes.files import RECORD_FILE, remove
-from recipes.run.checkpoints import MANIFEST, manifest
-from recipes.run.folder import RunFolder, RunState, checkpoint_step
+from recipes.files import RECORD_FILE, scratch
+from recipes.run.checkpoints import manifest
+from recipes.run.folder import MANIFEST, RunFolder, RunState, checkpoint_step
+from recipes.run.public import local_base_notice, public_copies
 from recipes.run.weights import weights_problem
 from trainers.models.towers import PROCESSOR_FILES
 from trainers.runtime.console import notice, say
@@ -51,7 +54,7 @@ class Publisher:
         self.revision: str | None = args.hub_revision or earlier.get("revision")
         self.private: bool = earlier.get("private", True) if args.hub_private_repo is None else args.hub_private_repo
         self.token: str | None = args.hub_token
-        self._api = HfApi(token=self.token)
+        self._api, self._scratch = HfApi(token=self.token), folder.upload
 
     @property
     def target(self) -> dict[str, Any]:
@@ -83,7 +86,7 @@ class Publisher:
         if not files:
             return
 
-        def commit() -> None:
+        def commit(files: dict[str, Path]) -> None:
             self._ensure_branch(branch)
             folders = {name.partition("/")[0] for name in files if "/" in name}
             stale = [
@@ -97,7 +100,9 @@ class Publisher:
             self._api.create_commit(self.repo_id, operations, commit_message=message, revision=revision)
 
         try:
-            _retried(commit)
+            with scratch(self._scratch):
+                copies = public_copies(files, self._scratch)
+                _retried(lambda: commit(copies))
         except Exception as error:
             raise RunFailure(f"The push to {self.repo_id} failed: {self._describe(error)}.") from None
 
@@ -130,15 +135,19 @@ def published(folder: Path, names: Iterable[str]) -> dict[str, Path]:
     return {name: folder / name for name in names if _matches(name, _PUBLISHED) and (folder / name).is_file()}
 
 
-def push_result(publisher: Publisher, folder: RunFolder, state: RunState) -> None:
+def push_result(publisher: Publisher, folder: RunFolder, state: RunState, message: str = "") -> None:
     if problem := weights_problem(folder.path):
         raise Refusal(f"In {folder.path} {problem}. Run its training command again, which saves them anew.")
     try:
-        publisher.push(published(folder.path, state.results), f"Train for {state.steps} steps")
+        publisher.push(published(folder.path, state.results), message or f"Train for {state.steps} steps")
     except RunFailure as error:
         raise RunFailure(pending_upload_message(error, folder)) from None
     folder.update_state(hub=publisher.target, pushed_to=[publisher.repo_id, publisher.revision])
     say(f"Pushed to {publisher.repo_id}" + (f", branch {publisher.revision}" if publisher.revision else ""))
+    if "adapter_config.json" in state.results:
+        base = json.loads((folder.path / "adapter_config.json").read_bytes()).get("base_model_name_or_path")
+        if text := local_base_notice(base):
+            notice(text)
 
 
 def pending_upload_message(error: Exception, folder: RunFolder) -> str:
@@ -171,7 +180,7 @@ class PushDuringTraining(TrainerCallback):
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         def push() -> None:
             self._push(published(staging, [path.name for path in staging.iterdir()]), step, f"step{step}")
-            remove(staging)
+            shutil.rmtree(staging)
 
         staging, step = self.folder.staging, state.global_step
         if self.each_evaluation and step:

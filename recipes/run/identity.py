@@ -6,6 +6,8 @@ from typing import Any
 from recipes.config.arguments import DataArguments, RunArguments
 from recipes.config.values import fields_of, listed
 from recipes.job import Job
+from recipes.run.folder import RunFolder
+from recipes.run.public import public
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 from trainers.runtime.sharding import checkpoint_kind
@@ -27,6 +29,7 @@ MAY_CHANGE = """
     torch_empty_cache_steps precompute_ref_log_probs
 """.split()
 TOKENISATION = "tokenisation"  # the first release has no such entry
+RATE_IN_FORCE = "learning rate in force"  # where a stock checkpoint's scheduler overrules the setting
 _ROUNDING_ONLY = ("compact", "attn_implementation", "device")
 
 
@@ -57,10 +60,15 @@ def identity(job: Job) -> dict[str, Any]:
 
 
 def refuse_if_different(
-    earlier: dict[str, Any], earlier_steps: int, current: dict[str, Any], steps: int, where: Path
+    earlier: dict[str, Any], reached: int, current: dict[str, Any], steps: int, where: Path
 ) -> None:
+    """`where` is a run folder or a checkpoint, and `reached` its step."""
     # A setting that only one side knows came with another release, and is not a difference.
-    changed = [name for name in current if name in earlier and earlier[name] != current[name]]
+    changed = [
+        name for name in current if name in earlier and earlier[name] not in (current[name], public(current[name]))
+    ]
+    if earlier.get(RATE_IN_FORCE) == current["--learning_rate"]:
+        changed = [name for name in changed if name != "--learning_rate"]
     rounding = [name for name in changed if name.removeprefix("--") in _ROUNDING_ONLY]
     differences = [
         f"  {name}: "
@@ -68,8 +76,8 @@ def refuse_if_different(
         for name in changed
         if name not in rounding
     ]
-    if steps < earlier_steps:
-        differences.append(f"  steps: was {earlier_steps}, is now {steps} (a run can only be lengthened)")
+    if steps < reached:
+        differences.append(f"  steps: it has reached step {reached}, and would now end at {steps}")
     if TOKENISATION not in earlier and set(changed) - set(rounding) == {"train data"}:
         raise Refusal(
             f"{where} was started by an earlier release, and its train tokens differ from today's. If the data is the "
@@ -78,9 +86,11 @@ def refuse_if_different(
             "new --output_dir, and the steps that are left. To finish it as it began, use the release that started it."
         )
     if differences:
+        settings = RunFolder(where.parent if where.name.startswith("checkpoint-") else where).settings_file()
+        how = f" ({settings} works as --config)" if settings.is_file() else ""
         raise Refusal(
             "\n".join([f"{where} belongs to a different run:", *differences])
-            + "\nTo resume it, restore these (its run.yaml works as --config). To keep it and start another, choose a "
+            + f"\nTo resume it, restore these{how}. To keep it and start another, choose a "
             "new --output_dir. To replace it, pass --overwrite_output_dir."
         )
     if rounding:

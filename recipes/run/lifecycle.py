@@ -5,7 +5,6 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from transformers import Trainer
@@ -13,18 +12,22 @@ from transformers import Trainer
 from recipes.command import command
 from recipes.config.flags import parse_flags
 from recipes.data.report import describe
-from recipes.data.show import LEGEND, dump_tokens, show_record
-from recipes.files import RECORD_FILE
+from recipes.data.show import LEGEND, dumped_lines, show_record
+from recipes.files import RECORD_FILE, full_disk_explained, scratch
 from recipes.job import Job
 from recipes.recipe import Recipe
 from recipes.run.building import make_trainer
 from recipes.run.evaluation import evaluate_only
-from recipes.run.folder import RunFolder
+from recipes.run.folder import MERGED, RunFolder
 from recipes.run.hub import Publisher, pending_upload_message, push_result
+from recipes.run.outputs import folder_of
 from recipes.run.plan import plan_job
 from recipes.run.progress import header
+from recipes.run.public import local_base_notice
 from recipes.run.resume import ResumePoint, find_resume_point, resume_from_hub, started_with
 from recipes.run.training import train
+from recipes.run.weights import weights_problem
+from recipes.written import OutputFile
 from trainers.models.merging import write_merged
 from trainers.models.source import find_model
 from trainers.runtime.console import notice, say
@@ -46,7 +49,7 @@ def run(recipe: Recipe, settings: Mapping[str, Any] | None = None, /, **override
     _show(job)
     if job.settings.run.dry_run:
         return {}
-    folder = RunFolder(job.settings.training.output_dir)
+    folder = folder_of(job)
     if not job.settings.training.do_train:
         return evaluate_only(recipe, job, folder)
     with folder.claimed():
@@ -75,7 +78,11 @@ def build_trainer(recipe: Recipe, settings: Mapping[str, Any] | None = None, /, 
 def run_command(recipe: Recipe, argv: Sequence[str] | None) -> None:
     with command():
         argv = sys.argv[1:] if argv is None else argv
-        run(recipe, parse_flags(recipe.dataclasses, argv or ["--help"], recipe.short_help()))
+        flags = parse_flags(recipe.dataclasses, argv or ["--help"], recipe.short_help())
+        # Trackers record the command line.
+        for value in filter(None, map(flags.get, ("hub_token", "model_init_kwargs"))):
+            sys.argv[1:] = [word.replace(value, "***") for word in sys.argv[1:]]
+        run(recipe, flags)
 
 
 def _show(job: Job) -> None:
@@ -83,10 +90,9 @@ def _show(job: Job) -> None:
     say(header(job))
     say(describe(job.data.report()))
     if path := options.dump_tokens:
-        if any(Path(file).resolve() == Path(path).resolve() for file in job.data.files):
-            raise Refusal(f"--dump_tokens would replace the data in {path}. Name another file.")
+        output = OutputFile("--dump_tokens", path, ("input_ids", "prompt_ids"), job.data.files)
         needed = job.steps * job.examples_per_step if split.size is None else None  # a stream may have no end
-        on_main_process(lambda: dump_tokens(islice(split.records(), needed), path))
+        on_main_process(lambda: output.write(dumped_lines(islice(split.records(), needed))))
     if options.dry_run:
         say(f"\n{LEGEND}")
         for number, record in enumerate(islice(split.records(), _EXAMPLES_SHOWN), 1):
@@ -106,6 +112,8 @@ def _prepare(job: Job, folder: RunFolder) -> tuple[ResumePoint, Publisher | None
         publisher.check()
     except RunFailure as error:
         raise RunFailure(pending_upload_message(error, folder)) if start.state.finished else error from None
+    if job.settings.model.use_peft and not start.state.finished and (text := local_base_notice(job.models.source.base)):
+        notice(text)  # while there is time to stop
     start = replace(start, state=replace(start.state, hub=publisher.target))
     if start.state.finished:
         folder.write_state(start.state)
@@ -118,15 +126,18 @@ def _deliver(job: Job, folder: RunFolder, publisher: Publisher | None) -> dict[s
     """What follows the final save, and may be all that is left to do."""
     state = folder.state()
     assert state is not None
-    merged = folder.path / "merged"
-    if job.settings.run.merge_adapter and not merged.exists():
-        folder.update_state(results=sorted({*state.results, merged.name}))
+    merged = folder.path / MERGED
+    if job.settings.run.merge_adapter and (MERGED not in state.results or weights_problem(merged)):
         adapter = find_model(str(folder.path), None, job.models.source.trust_remote_code, job.models.source.cache_dir)
-        with whole_models():
-            write_merged(adapter, merged, job.settings.model, RECORD_FILE)
-    elif job.settings.run.merge_adapter and merged.name not in state.results:
-        notice(f"{merged} was not written by this run, and is left as it is")
+        with full_disk_explained("the merged model", folder.path), scratch(folder.staging), whole_models():
+            closeness = write_merged(adapter, folder.staging, job.settings.model, RECORD_FILE)
+            folder.adopt_model(MERGED)
+        folder.update_state(results=sorted({*state.results, MERGED}))
+        say(f"Merged into {merged}. {closeness}")
     if publisher:
         push_result(publisher, folder, state)
     results = folder.path / "all_results.json"
-    return json.loads(results.read_text()) if results.is_file() else {}
+    try:
+        return json.loads(results.read_bytes())
+    except (OSError, ValueError):  # it is the user's to remove or edit
+        return {}

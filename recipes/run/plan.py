@@ -63,6 +63,7 @@ def plan_job(recipe: Recipe, settings: Settings) -> Job:
         finds_eval_split=settings.finds_eval_split,
         streams=settings.streams,
         workers=settings.loading.dataset_num_proc,
+        as_first_release=settings.follows_first_release,
     )
     _check_against_data(settings, data, metrics)
     hooks_of(settings).check_data(settings, data)

@@ -1,6 +1,7 @@
 """Decide where a run starts: anew, from a checkpoint, or not at all."""
 
 import json
+import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import date
@@ -9,13 +10,14 @@ from typing import Any
 
 import torch
 
-from recipes.files import remove
+from recipes.files import scratch
 from recipes.hooks import hooks_of
 from recipes.job import Job
-from recipes.run.checkpoints import MANIFEST, checkpoint_problem, manifest
+from recipes.run.checkpoints import checkpoint_problem, manifest
 from recipes.run.folder import RunFolder, RunState
 from recipes.run.hub import Publisher
-from recipes.run.identity import TOKENISATION, identity, refuse_if_different
+from recipes.run.identity import RATE_IN_FORCE, TOKENISATION, identity, refuse_if_different
+from recipes.run.outputs import refuse_replacing_inputs
 from recipes.run.weights import weights_problem
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
@@ -54,7 +56,7 @@ def find_resume_point(folder: RunFolder, job: Job) -> ResumePoint:
         _named_checkpoint(job.settings.training.resume_from_checkpoint),
         job.settings.run.overwrite_output_dir,
     )
-    _refuse_replacing_sources(folder, job, chosen if clears else None)
+    refuse_replacing_inputs(folder, job, chosen if clears else None)
     earlier = None if clears else folder.state()
     state = RunState(identity(job), job.steps, resumed_from=chosen)
     if earlier:
@@ -65,17 +67,15 @@ def find_resume_point(folder: RunFolder, job: Job) -> ResumePoint:
     damaged: list[Path] = []
     # A chosen checkpoint counts once: when the same command comes again, the folder has got further.
     if not clears and (not chosen or (earlier and chosen == earlier.resumed_from)):
-        if earlier and _is_done(earlier, state, folder):
+        if earlier and _is_done(earlier, state, folder, job):
             return ResumePoint(earlier)
         checkpoint, damaged = _newest_whole(folder, earlier)
+        chosen = state.resumed_from  # run.yaml doesn't name it
     if chosen and not checkpoint:
         if earlier and (earlier.finished or folder.checkpoints()):
             refuse_if_different(earlier.identity, 0, state.identity, job.steps, folder.path)
         checkpoint = Path(chosen)
-        problem = (
-            checkpoint_problem(checkpoint, may_be_stock=True) if checkpoint.is_dir() else "there is no such folder"
-        )
-        if problem:
+        if problem := checkpoint_problem(checkpoint, may_be_stock=True):
             raise Refusal(f"Can't resume from {chosen}: {problem}. Choose a whole checkpoint.")
     start = ResumePoint(state, damaged=damaged, clears=clears)
     if checkpoint:
@@ -89,7 +89,7 @@ def find_resume_point(folder: RunFolder, job: Job) -> ResumePoint:
 
 def resume_from_hub(start: ResumePoint, publisher: Publisher, folder: RunFolder, job: Job) -> ResumePoint:
     """`start`, or else the repository's newest checkpoint, brought into the folder."""
-    try:
+    with scratch(folder.staging):
         if (fetched := publisher.fetch_checkpoint(folder.staging)) is None:
             return start
         if problem := checkpoint_problem(fetched, may_be_stock=False):
@@ -100,31 +100,24 @@ def resume_from_hub(start: ResumePoint, publisher: Publisher, folder: RunFolder,
         except Refusal as error:
             message = str(error).replace(str(fetched), f"The checkpoint in {publisher.repo_id}")
             raise Refusal(message.replace("--output_dir", "--hub_model_id")) from None
-        remove(checkpoint := folder.path / f"checkpoint-{start.details['step']}")
+        checkpoint = folder.path / f"checkpoint-{start.details['step']}"
+        folder.files.make_room(checkpoint.name)
         fetched.rename(checkpoint)
+        folder.files.record(checkpoint.name)
         return replace(start, checkpoint=checkpoint, damaged=[path for path in start.damaged if path != checkpoint])
-    finally:
-        remove(folder.staging)
 
 
 def _named_checkpoint(name: Any) -> str | None:
     return None if str(name).lower() in ("none", "true", "false") else str(Path(name).expanduser().resolve())
 
 
-def _refuse_replacing_sources(folder: RunFolder, job: Job, checkpoint: str | None) -> None:
-    root = folder.path.resolve()
-    models = [job.models.source, *job.models.frozen.values()]
-    names = [name for model in models if model for name in (model.name, model.base)]
-    for source in map(Path, filter(None, [*names, checkpoint])):
-        is_written_by_runs = source.name == "merged" or source.name.startswith("checkpoint-")
-        if source == root or (source.parent == root and is_written_by_runs):
-            raise Refusal(f"This run starts from {source}, which it would replace. Choose another --output_dir.")
-
-
-def _is_done(earlier: RunState, current: RunState, folder: RunFolder) -> bool:
+def _is_done(earlier: RunState, current: RunState, folder: RunFolder, job: Job) -> bool:
     if not earlier.finished:
         return False
-    refuse_if_different(earlier.identity, earlier.steps, current.identity, current.steps, folder.path)
+    bound = earlier.identity
+    if (last := manifest(folder.path / f"checkpoint-{earlier.steps}")) and _with_same_rows(last, job) != last:
+        bound = bound | {"train data": job.data.main.digest}
+    refuse_if_different(bound, earlier.steps, current.identity, current.steps, folder.path)
     if earlier.steps != current.steps:
         return False
     weights = [name for name in earlier.results if name.endswith(".safetensors")]
@@ -136,15 +129,14 @@ def _is_done(earlier: RunState, current: RunState, folder: RunFolder) -> bool:
 
 
 def _newest_whole(folder: RunFolder, earlier: RunState | None) -> tuple[Path | None, list[Path]]:
-    """That checkpoint, and the damaged ones after it that are ours to remove."""
+    """That checkpoint, and the damaged ones after it."""
     damaged: list[Path] = []
     for checkpoint in reversed(folder.checkpoints()):
         may_be_stock = earlier is None or str(checkpoint.resolve()) == earlier.resumed_from
         if (problem := checkpoint_problem(checkpoint, may_be_stock)) is None:
             return checkpoint, damaged
         notice(f"passing over {checkpoint}: {problem}")
-        if (checkpoint / MANIFEST).exists() or (earlier and checkpoint_problem(checkpoint, may_be_stock=True)):
-            damaged.append(checkpoint)
+        damaged.append(checkpoint)
     return None, damaged
 
 
@@ -164,20 +156,30 @@ def _refuse_foreign(folder: RunFolder) -> None:
 
 
 def _from_checkpoint(start: ResumePoint, checkpoint: Path, job: Job) -> ResumePoint:
+    rate, bound = _scheduled_rate(checkpoint), start.state.identity
     if details := manifest(checkpoint):
-        refuse_if_different(details["identity"], details["steps"], start.state.identity, job.steps, checkpoint)
+        details = _with_same_rows(details, job)
+        rate = details["identity"].get(RATE_IN_FORCE) or (rate if start.state.resumed_from else None)
+        refuse_if_different(details["identity"] | {RATE_IN_FORCE: rate}, details["step"], bound, job.steps, checkpoint)
+        bound = bound | {"--learning_rate": details["identity"]["--learning_rate"]}
         if TOKENISATION not in details["identity"] and job.data.main.size is None:
             notice(
                 "an earlier release started this run; from here on, the rows that it tokenised wrongly are corrected"
             )
         if job.steps > details["steps"]:
             notice(f"lengthening the run to {job.steps} steps; the learning rate's schedule stretches from here")
+        elif job.steps < details["steps"]:
+            notice(f"shortening the run to {job.steps} steps; the learning rate follows the shorter schedule from here")
         start = replace(start, checkpoint=checkpoint, details=details)
     else:
         state = replace(start.state, resumed_from=start.state.resumed_from or str(checkpoint.resolve()))
         _check_stock(checkpoint, job)
-        start = replace(start, state=state, checkpoint=checkpoint, learning_rate=_other_learning_rate(checkpoint, job))
+        start = replace(start, state=state, checkpoint=checkpoint)
     args = job.settings.training
+    if rate and rate != bound["--learning_rate"]:
+        if rate != args.learning_rate:
+            notice(f"its learning rate of {rate:g} stays in force")
+        start = replace(start, state=replace(start.state, identity=bound | {RATE_IN_FORCE: rate}), learning_rate=rate)
     inexact = {
         "--save_only_model kept no optimizer state": not any(checkpoint.glob("rng_state*")),
         "--ignore_data_skip reads the epoch from its start": args.ignore_data_skip,
@@ -202,10 +204,19 @@ def _check_stock(checkpoint: Path, job: Job) -> None:
     notice(f"{checkpoint} was written by a stock Trainer, so its data and settings can't be compared with these")
 
 
-def _other_learning_rate(checkpoint: Path, job: Job) -> float | None:
+def _with_same_rows(details: dict[str, Any], job: Job) -> dict[str, Any]:
+    """A manifest, brought up to date if the data has changed only after the rows that it has trained on."""
+    split = job.data.main
+    if details["identity"]["train data"] == split.digest:
+        return details
+    if (state := split.state_if_unchanged(details, details["step"] * job.examples_per_step)) is None:
+        return details
+    return details | state | {"identity": details["identity"] | {"train data": split.digest}}
+
+
+def _scheduled_rate(checkpoint: Path) -> float | None:
     scheduler = checkpoint / "scheduler.pt"
-    rates = torch.load(scheduler, weights_only=True).get("base_lrs") if scheduler.is_file() else None
-    if not rates or rates[0] == job.settings.training.learning_rate:
+    try:
+        return torch.load(scheduler, weights_only=True)["base_lrs"][0]
+    except (OSError, KeyError, pickle.UnpicklingError):  # not every scheduler has one, or saves it there
         return None
-    notice(f"its learning rate of {rates[0]:g} stays in force")
-    return rates[0]

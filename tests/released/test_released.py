@@ -101,6 +101,25 @@ def test_an_adapter_merges(recipe, folder, stored, cli):
     torch.testing.assert_close(load(recipe, Path("merged"))(ids).logits, load(recipe, adapter)(ids).logits)
 
 
+def test_a_folder_without_a_record_rotates_and_loses_nothing(stored, cli):
+    run = Path("finished/sft-lora")
+    (run / "README.md").write_text("my card")
+    (run / "checkpoint-8/notes.txt").write_text("mine")
+    cli("sft", config=run / "run.yaml", max_steps=12, save_steps=1, save_total_limit=1)
+    assert (run / "kept-1/README.md").read_text() == "my card" and "max_steps: 12" in (run / "run.yaml").read_text()
+    assert {path.name for path in run.glob("checkpoint-*")} == {"checkpoint-8", "checkpoint-12"}
+    assert [path.name for path in (run / "checkpoint-8").iterdir()] == ["notes.txt"]
+
+
+def test_a_run_reads_its_folder_as_it_did_and_passes_over_damage(stored, cli):
+    Path("data/clm/train-notes.md").write_text("which the release didn't read")
+    assert "Resuming" in cli("clm", *stored["clm-full"], output_dir="stopped/clm-full")
+    optimizer = Path("stopped/sft-full/checkpoint-3/optimizer.pt")
+    content = optimizer.read_bytes()
+    optimizer.write_bytes(content[:9000] + bytes(512) + content[9512:])
+    assert "passing over" in cli("sft", *stored["sft-full"], output_dir="stopped/sft-full")
+
+
 def test_every_flag_is_still_accepted(unpacked):
     for command, flags in tiny.read_json(unpacked, "index.json")["flags"].items():
         assert set(flags) - flags_of(command) == set(), command

@@ -17,6 +17,7 @@ import transformers
 
 from recipes.__main__ import main
 from recipes.data.report import RowCounts
+from trainers.models import merging
 from trainers.runtime import processes as runtime
 
 from support import sharding, tiny
@@ -30,6 +31,9 @@ _LATE_IMPORTS = """
 _CONTEXT.set_forkserver_preload([*(f"recipes.{name}" for name in tiny.RECIPES), *_LATE_IMPORTS])
 MOMENTS = {
     "tokenised": (RowCounts, "check"),
+    "row": (RowCounts, "keep"),
+    "merging": (merging, "merge_adapter"),
+    "merged": (merging, "follow_umask"),  # the weights are written, the rest is not
     "train": (transformers.Trainer, "train"),
     "step": (transformers.Trainer, "training_step"),
     "checkpoint": (transformers.Trainer, "_save_optimizer_and_scheduler"),  # the weights are written, the rest is not
@@ -44,10 +48,10 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def spawn(recipe, values, processes=1, fault=None, launcher=None):
+def spawn(recipe, values, processes=1, fault=None, launcher=None, kill_after=None):
     """Each process's exit status, and all output. `fault` is (moment, its nth time, actions), for the last process.
 
-    `launcher` is an environment from `sharding.launcher`.
+    `launcher` is an environment from `sharding.launcher`. `kill_after` is in seconds, for all processes.
     """
     group = {
         "WORLD_SIZE": processes,
@@ -57,7 +61,7 @@ def spawn(recipe, values, processes=1, fault=None, launcher=None):
     }
     group = (launcher or {}) | group
     with tempfile.TemporaryDirectory() as folder:
-        log = Path(folder, "log")
+        (log := Path(folder, "log")).touch()
         children = [
             _CONTEXT.Process(
                 target=_child,
@@ -73,6 +77,10 @@ def spawn(recipe, values, processes=1, fault=None, launcher=None):
         for child in children:
             child.start()
         try:
+            if kill_after:
+                children[0].join(kill_after)
+                for child in children:
+                    child.kill()
             for child in children:
                 child.join(120)
             statuses = [child.exitcode for child in children]

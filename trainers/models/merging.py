@@ -2,7 +2,6 @@
 
 import dataclasses
 import shutil
-import tempfile
 from pathlib import Path
 
 import torch
@@ -16,17 +15,17 @@ from trainers.models.loading import load_model
 from trainers.models.source import LM_HEAD, ModelSource
 from trainers.models.tokenizer import load_tokenizer
 from trainers.models.towers import copy_processor
-from trainers.runtime.console import say
 from trainers.runtime.errors import Refusal, RunFailure
+from trainers.runtime.modes import follow_umask
 
 _ROUNDING, _QUANTIZED_ROUNDING = 2e-3, 0.15  # quantized layers compute in half precision, or round their inputs too
 _PROBE = "A train leaves at 9 and arrives at 11. How long is the journey? It takes 11 - 9 = 2 hours."
 
 
 def write_merged(
-    source: ModelSource, destination: Path, trained_with: ModelConfig, keep: str, dtype: str = "float32"
-) -> None:
-    """Save a standalone model, with the adapter's file `keep`, and say how far its outputs are from the adapter's.
+    source: ModelSource, folder: Path, trained_with: ModelConfig, keep: str, dtype: str = "float32"
+) -> str:
+    """Save a standalone model, with the adapter's file `keep`. Returns how far its outputs are from the adapter's.
 
     An adapter learns to suit the rounded weights that it was trained on. So the base is loaded as it was then, and a
     quantized one is expanded and not quantized again.
@@ -53,16 +52,15 @@ def write_merged(
             )
         merged = merged.to(getattr(torch, dtype))
         difference = float((_outputs(merged, ids) - expected).abs().max())
-    with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".merging") as staging:
-        merged.save_pretrained(written := Path(staging, "model"))
-        tokenizer.save_pretrained(written)
-        copy_processor(source, written)
-        if kept := source.file(keep):
-            shutil.copyfile(kept, written / keep)
-        written.replace(destination)
+    merged.save_pretrained(folder)
+    follow_umask(folder)
+    tokenizer.save_pretrained(folder)
+    copy_processor(source, folder)
+    if kept := source.file(keep):
+        shutil.copyfile(kept, folder / keep)
     outputs = "logits" if source.head is LM_HEAD else "score"
-    say(
-        f"Merged into {destination}. On a probe text its {outputs} and the adapter's differ by at most "
+    return (
+        f"On a probe text its {outputs} and the adapter's differ by at most "
         f"{difference:.2g} (the largest is {float(expected.abs().max()):.3g})."
     )
 

@@ -149,12 +149,12 @@ class Answers(Format):
     def answered(self, records: list[Record]) -> list[Record]:
         return records[-1:]  # a chat's last answer, whether or not the template split it
 
-    def arrange(self, examples: Dataset, seed: int | None) -> Dataset:
-        examples = super().arrange(examples, seed)
-        if not self.fills_rows:
-            return examples
-        # In memory for several processes, which would race to write the same cache file.
-        return pack_dataset(examples, self.max_length, self.packing_strategy, {"keep_in_memory": _has_peers()})
+    def pack(self, examples: Dataset) -> Dataset:
+        return pack_dataset(examples, self.max_length, self.packing_strategy, {"keep_in_memory": True})
+
+    @property
+    def packing_identity(self) -> list[Any]:
+        return [self.max_length, self.packing_strategy, self.shuffle_dataset]
 
 
 def _label(item: Item) -> str:

@@ -24,6 +24,7 @@ from recipes.data.rows import Annotation, BadRow, Dropped, Encoded, Example, Ite
 from recipes.intervals import Estimate, ratio
 
 IDS = pa.list_(pa.int32())
+PACKED_TOGETHER = 1000  # as in TRL
 CHAT_FIELDS = ("system", "tools", "chat_template_kwargs")
 LABEL_COLUMNS = ("label", "kto_tag")
 PAIR_SHAPES: tuple[Shape, ...] = (
@@ -113,6 +114,15 @@ class Format:
             return examples.shuffle(seed=seed, keep_in_memory=True)
         return examples
 
+    def pack(self, examples: Dataset) -> Dataset:
+        """With `fills_rows`: up to `PACKED_TOGETHER` arranged examples as rows of `max_length`, in memory."""
+        raise NotImplementedError
+
+    @property
+    def packing_identity(self) -> list[Any]:
+        """The settings that decide those rows."""
+        return []
+
     @property
     def trainer_settings(self) -> dict[str, Any]:
         """Changes to the trainer's config that make it take those rows as they are."""
@@ -193,7 +203,7 @@ class Format:
 
     @property
     def fills_rows(self) -> bool:
-        """Whether `arrange` packs the examples into rows of `max_length`."""
+        """Whether the examples go through `pack`."""
         return False
 
     @property

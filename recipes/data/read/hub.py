@@ -14,12 +14,13 @@ from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from recipes.files import FORMAT_VERSION, write_json
 from trainers.runtime.errors import Refusal, http_status, hub_reason
 
+CACHE_NAME = "finetune-recipes"
 _ADDRESS = re.compile(r"hf://datasets/([^@]+)@([^/]+)/(.+)")
 _FETCH_FIRST = "Run the same command once where the hub can be reached, with --dry_run and without --streaming."
 
 
 def cache_folder(cache_dir: str | None) -> Path:
-    return Path(cache_dir or datasets.config.HF_DATASETS_CACHE).expanduser() / "finetune-recipes"
+    return Path(cache_dir or datasets.config.HF_DATASETS_CACHE).expanduser() / CACHE_NAME
 
 
 def files_by_split(

@@ -3,21 +3,34 @@
 import lzma
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import PurePosixPath
-from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
-from datasets import Dataset
 
+from recipes.data.read.arrow_files import read_arrow, read_parquet
 from recipes.data.read.json_files import read_json
-from recipes.data.read.tables import IsKnown, read_csv, read_xlsx
-from recipes.data.read.text import COMPRESSIONS, TOO_LARGE, TextFile, is_too_large, open_bytes
+from recipes.data.read.options import MAX_ROW_CHARACTERS, TOO_LARGE, ReadOptions
+from recipes.data.read.tables import IsKnown, read_csv
+from recipes.data.read.text import COMPRESSIONS, TextFile, is_too_large
+from recipes.data.read.workbooks import read_xlsx
 from recipes.data.rows import BadRow, Row
 from trainers.runtime.errors import Refusal
 
-FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".txt", ".text")
+PLAIN_TEXT, MARKDOWN = (".txt", ".text"), (".md", ".markdown")
+FORMATS = (
+    ".jsonl",
+    ".ndjson",
+    ".json",
+    ".csv",
+    ".tsv",
+    ".xlsx",
+    ".parquet",
+    ".arrow",
+    ".feather",
+    *PLAIN_TEXT,
+    *MARKDOWN,
+)
 _READ_ERRORS = (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
 
 
@@ -26,48 +39,43 @@ def file_format(path: str) -> str:
     return PurePosixPath(name.stem).suffix if name.suffix in COMPRESSIONS else name.suffix
 
 
-def read_file(path: str, name: str, notes: set[str], is_known: IsKnown, encoding: str | None = None) -> Iterator[Row]:
+def read_file(
+    path: str, name: str, notes: set[str], is_known: IsKnown, options: ReadOptions | None = None
+) -> Iterator[Row]:
     """The rows of the file at `path`, which messages call `name`. Remarks for the report go into `notes`."""
-    text = TextFile(path, name, notes, encoding)
+    text, kind = TextFile(path, name, notes, options or ReadOptions()), file_format(path)
     try:
-        match file_format(path):
-            case ".jsonl" | ".ndjson" | ".json":
-                yield from read_json(text)
-            case ".csv" | ".tsv":
-                yield from read_csv(text, is_known)
-            case ".xlsx":
-                yield from read_xlsx(path, name, is_known)
-            case ".parquet":
-                with open_bytes(path) as file:
-                    yield from _read_batches(pq.ParquetFile(file).iter_batches(1000), name)
-            case ".arrow":
-                with open_bytes(path) as file:
-                    yield from _read_batches(pa.ipc.open_stream(file), name)
-            case ".txt" | ".text":
-                for number, line in enumerate(text.lines(), 1):
-                    if line.strip():
-                        fields = BadRow(TOO_LARGE) if is_too_large(line) else {"text": line.removesuffix("\n")}
-                        yield Row(f"{name}, line {number}", fields)
-            case _:
-                raise Refusal(f"{name}: unknown kind of file. Save it as one of {', '.join(FORMATS)}.")
+        if kind in (".jsonl", ".ndjson", ".json"):
+            yield from read_json(text)
+        elif kind in (".csv", ".tsv"):
+            yield from read_csv(text, is_known)
+        elif kind == ".xlsx":
+            yield from read_xlsx(text, is_known)
+        elif kind == ".parquet":
+            yield from read_parquet(path, name)
+        elif kind in (".arrow", ".feather"):
+            yield from read_arrow(path, name)
+        elif kind in MARKDOWN or (kind in PLAIN_TEXT and text.options.txt_rows == "files"):
+            yield _whole(text)
+        elif kind in PLAIN_TEXT:
+            for number, line in enumerate(text.lines(), 1):
+                if is_too_large(line):
+                    yield Row(f"{name}, line {number}", BadRow(TOO_LARGE))
+                elif line.strip():
+                    yield Row(f"{name}, line {number}", {"text": line.removesuffix("\n")})
+        else:
+            raise Refusal(f"{name}: unknown kind of file. Save it as one of {', '.join(FORMATS)}.")
+    except MemoryError as error:
+        raise Refusal(f"Can't read {name}: a part of it doesn't fit in memory. Split its long rows.") from error
     except _READ_ERRORS as error:
         raise Refusal(f"Can't read {name}: {error}. Is the file whole, and of the kind that its name says?") from error
 
 
-def _read_batches(batches: Iterable[pa.RecordBatch], name: str) -> Iterator[Row]:
-    number = 0
-    for batch in batches:
-        # Through `datasets`, which decodes its own column types.
-        columns = Dataset(pa.Table.from_batches([batch]), fingerprint="batch")[:]
-        for values in zip(*columns.values(), strict=True):
-            number += 1
-            yield Row(f"{name}, row {number}", dict(zip(columns, map(without_filler, values), strict=True)))
-
-
-def without_filler(value: Any) -> Any:
-    """Arrow gives each nested object the keys of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {key: without_filler(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        return [without_filler(item) for item in value]
-    return value
+def _whole(file: TextFile) -> Row:
+    pieces, size = [], 0
+    for piece in file.pieces():
+        pieces.append(piece)
+        size += len(piece)
+        if size > MAX_ROW_CHARACTERS + 1:
+            return Row(file.name, BadRow(TOO_LARGE))
+    return Row(file.name, {"text": "".join(pieces).removesuffix("\n")})

@@ -2,6 +2,7 @@
 
 import glob
 import json
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from recipes.data.read import hub
+from recipes.data.read.folders import Unused, files_by_split, is_run_folder
+from recipes.data.read.options import TOO_LARGE, ReadOptions
 from recipes.data.read.readers import FORMATS, file_format, read_file
 from recipes.data.read.tables import IsKnown
 from recipes.data.rows import Row
 from trainers.models.source import digest_files
 from trainers.runtime.errors import Refusal
 
-EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 _SLICE = re.compile(r"([\w.-]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
-_NOT_DATA = re.compile(r"(readme|licen[sc]es?|dataset_infos?)(\.|$)|\.|~\$|__", re.IGNORECASE)
 _HASH_WHOLE_BELOW = 1 << 30
 
 
@@ -28,7 +29,7 @@ class Collection:
 
     name: str
     splits: dict[str, list[str]]
-    left_out: list[str] = field(default_factory=list)
+    unused: Unused = field(default_factory=dict)  # why each file that was found would not be read
 
 
 @dataclass
@@ -39,7 +40,7 @@ class Source:
     split: str
     download: bool = True
     cache_dir: str | None = None
-    encoding: str | None = None
+    options: ReadOptions = field(default_factory=ReadOptions)
     keep_columns: list[str] | None = None
     weight: float | None = None  # the share of its own rows that is used
     fraction: float | None = None  # its share of the mixture
@@ -63,20 +64,18 @@ class Source:
         return self.collection.name if is_only_split else f"{self.collection.name} ({self.split})"
 
     def rows(self, notes: set[str], is_known: IsKnown) -> Iterator[Row]:
-        if names := self.collection.left_out:
-            notes.add(
-                f"{len(names)} files were not read, for their kind or for naming no split: {', '.join(names[:5])}"
-            )
         for files, *bounds in self._parts:
 
             def whole(files: list[str] = files) -> Iterator[Row]:
                 for file in files:
                     path = hub.readable(file, self.download, self.cache_dir)
-                    yield from read_file(path, hub.label(file), notes, is_known, self.encoding)
+                    yield from read_file(path, hub.label(file), notes, is_known, self.options)
 
             is_relative = any(bound and (bound.endswith("%") or bound.startswith("-")) for bound in bounds)
             total = sum(1 for _ in whole()) if is_relative else 0
             for row in islice(whole(), *(_row_number(bound, total) for bound in bounds)):
+                if not isinstance(row.fields, dict) and str(row.fields) == TOO_LARGE and not self.options.skip_bad_rows:
+                    raise Refusal(f"{row.location}: {TOO_LARGE}.")  # at once: the rows after it may be as large
                 if self.keep_columns and isinstance(row.fields, dict):
                     row = Row(row.location, {key: row.fields[key] for key in self.keep_columns if key in row.fields})
                 yield row
@@ -84,7 +83,7 @@ class Source:
     def identity(self) -> list[Any]:
         """Changes with the content, and not with where the files lie."""
         parts = [([self._file_identity(file) for file in files], *bounds) for files, *bounds in self._parts]
-        return [parts, self.keep_columns, self.weight, self.fraction, *filter(None, [self.encoding])]
+        return [parts, self.keep_columns, self.weight, self.fraction, *self.options.identity()]
 
     def labels(self) -> list[str]:
         return [hub.label(file) for files, *_ in self._parts for file in files]
@@ -101,8 +100,20 @@ class Source:
             raise Refusal(f"Can't read {file}: {error.strerror}.") from error
 
 
+def unused_files(sources: list[Source]) -> dict[str, list[str]]:
+    """By reason: what lies in the sources' folders and is read by none of them."""
+    used = {Path(file).resolve() for source in sources if source.collection.unused for file in source.labels()}
+    reasons = {file: reason for source in sources for file, reason in source.collection.unused.items()}
+    by_reason: dict[str, list[str]] = {}
+    for file, reason in reasons.items():
+        if Path(file).resolve() not in used:
+            by_reason.setdefault(reason, []).append(file)
+    return by_reason
+
+
 def find_collection(
     name: str,
+    options: ReadOptions,
     config: str | None = None,
     cache_dir: str | None = None,
     data_dir: str | None = None,
@@ -112,55 +123,42 @@ def find_collection(
     if data_files is not None and f".{name}" in FORMATS:  # TRL's `path: json` with `data_files`
         by_split = data_files if isinstance(data_files, dict) else {"train": data_files}
         listed = {split: [files] if isinstance(files, str) else files for split, files in by_split.items()}
-        found = {s: [f for p in patterns for f in find_collection(p).splits["train"]] for s, patterns in listed.items()}
+        found = {
+            s: [f for p in patterns for f in find_collection(p, options).splits["train"]]
+            for s, patterns in listed.items()
+        }
         return Collection(name, found)
     if path.is_file():
         if config:
             raise Refusal(f"--dataset_config has no effect on the file {name}. Leave it out.")
         return Collection(name, {"train": [str(path)]})
     if path.is_dir() and not (config or data_files):
-        return _folder(name, path / (data_dir or ""))
+        return _folder(name, path / (data_dir or ""), options)
     if not path.is_dir() and glob.has_magic(name):
         if not (files := sorted(file for file in glob.glob(str(path), recursive=True) if Path(file).is_file())):
             raise Refusal(f"No file matches {name}.")
-        return Collection(name, {"train": files})
+        root = Path(os.path.commonpath([Path(file).parent for file in files]))
+        in_runs = [f for f in files if any(is_run_folder(root / up) for up in Path(f).relative_to(root).parents[:-1])]
+        unused = dict.fromkeys(in_runs, "written by a run")
+        return Collection(name, {"train": [file for file in files if file not in unused]}, unused)
     if not path.is_dir() and (file_format(name) in FORMATS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)):
         raise Refusal(f"{name}: no such file or folder.")
     return Collection(name, hub.files_by_split(name, config, data_dir, data_files, cache_dir))
 
 
-def _folder(name: str, folder: Path) -> Collection:
+def _folder(name: str, folder: Path, options: ReadOptions) -> Collection:
     if (folder / "dataset_dict.json").is_file():
         splits = json.loads((folder / "dataset_dict.json").read_text())["splits"]
         return Collection(name, {split: _saved_files(folder / split) for split in splits})
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
         return Collection(name, {"train": _saved_files(folder)})
-    found = [file.relative_to(folder) for file in sorted(folder.rglob("*")) if file.is_file()]
-    found = [file for file in found if not any(map(_NOT_DATA.match, file.parts))]
-    files = [file for file in found if file_format(file.name) in FORMATS]
-    if not files:
+    try:
+        splits, unused = files_by_split(folder, options)
+    except OSError as error:
+        raise Refusal(f"Can't read {error.filename}: {error.strerror}.") from error
+    if not splits:
         raise Refusal(f"The folder {name} holds no data files ({', '.join(FORMATS)}).")
-    by_split: dict[str, list[str]] = {}
-    for file in files:
-        words = re.split(r"[^a-z]+", str(file).lower().replace("training", "train").replace("testing", "test"))
-        by_split.setdefault(next((w for w in words if w in ("train", *EVAL_SPLITS)), ""), []).append(str(folder / file))
-    unnamed = by_split.pop("", [])
-    left_out = [file.name for file in found if file_format(file.name) not in FORMATS]
-    if "train" in by_split:
-        left_out += [Path(file).name for file in unnamed]
-    elif unnamed:  # among files that name no split, one called blood-test.txt is no test split
-        by_split = {split: paths for split, paths in by_split.items() if _starts_with(paths[0], folder, split)}
-        named = {path for paths in by_split.values() for path in paths}
-        unnamed = [str(folder / file) for file in files if str(folder / file) not in named]
-    if unnamed:
-        by_split.setdefault("train", unnamed)
-    # A file can also be asked for by its own name: train_prefs for train_prefs.jsonl.
-    by_name = {file.name.partition(".")[0]: [str(folder / file)] for file in files if len(files) < 20}
-    return Collection(name, by_name | by_split, left_out)
-
-
-def _starts_with(path: str, folder: Path, word: str) -> bool:
-    return any(part.lower().startswith(word) for part in Path(path).relative_to(folder).parts)
+    return Collection(name, splits, unused)
 
 
 def _saved_files(folder: Path) -> list[str]:

@@ -1,94 +1,135 @@
-"""CSV, TSV and xlsx. Every cell is text, and the header is the first row that names known columns."""
+"""CSV and TSV, and the header of any table. Every cell is text, and the header is the first row with known names."""
 
 import csv
-import datetime
-import io
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from itertools import chain, islice
-from typing import Any
 
-import openpyxl
-
-from recipes.data.read.text import MAX_ROW_CHARACTERS, TOO_LARGE, TextFile, is_too_large, open_bytes
+from recipes.data.read.cells import Unreadable
+from recipes.data.read.options import MAX_ROW_CHARACTERS, TOO_LARGE, within_limits
+from recipes.data.read.text import TextFile, is_too_large
 from recipes.data.rows import BadRow, Row
 from trainers.runtime.errors import Refusal
 
 IsKnown = Callable[[str], bool]
 Cells = tuple[int, list[str] | BadRow]
-_HEADER_WITHIN = 30  # rows
+HEADER_WITHIN = 30  # rows
+_LONGEST_HEADER = 100_000  # characters
+_EXCEL_ERRORS = {"#N/A", "#VALUE!", "#REF!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!"}
 
 
 def read_csv(file: TextFile, is_known: IsKnown) -> Iterator[Row]:
-    name = file.name
-
     def checked_lines() -> Iterator[str]:
         for number, line in enumerate(file.lines(), 1):
             if is_too_large(line):
-                raise Refusal(f"{name}, line {number}: {TOO_LARGE}.")
+                raise Refusal(f"{file.name}, line {number}: {TOO_LARGE}.")
             yield line
 
     lines = checked_lines()
-    start = list(islice(lines, _HEADER_WITHIN))
+    start = list(islice(lines, HEADER_WITHIN))
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    usual = "\t" if ".tsv" in name.lower() else ","
+    usual = "\t" if ".tsv" in file.name.lower() else ","
     if start and (declared := re.fullmatch(r'"?sep=(.)"?\s*', start[0])):  # Excel's own hint
         delimiters, start[0] = [declared[1]], "\n"
     else:
         delimiters = [usual, *(mark for mark in ",;\t|" if mark != usual)]
-
-    def header(delimiter: str) -> tuple[tuple[int, int], int]:
-        return _find_header([next(csv.reader([line], delimiter=delimiter), []) for line in start], is_known)
-
-    delimiter = max(delimiters, key=lambda mark: header(mark)[0])
-    skipped = header(delimiter)[1]
+    starts = {
+        mark: [next(csv.reader([line[:_LONGEST_HEADER]], delimiter=mark), []) for line in start] for mark in delimiters
+    }
+    delimiter = max(delimiters, key=lambda mark: find_header(starts[mark], is_known)[0])
+    skipped = find_header(starts[delimiter], is_known)[1]
+    check_above_header(starts[delimiter], skipped, file, "line", is_known)
     # A file typed as `a, b` has that space in its header too. Elsewhere a leading space belongs to the text.
-    spaced = (
-        bool(start)
-        and delimiter in start[skipped]
-        and start[skipped].count(delimiter) == start[skipped].count(delimiter + " ")
-    )
-    reader = csv.reader(chain(start[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=spaced)
+    header = start[skipped] if start else ""
+    spaced = delimiter in header and header.count(delimiter) == header.count(delimiter + " ")
+    cells = _cells(chain(start[skipped:], lines), skipped, file, delimiter, spaced)
+    for row in named_rows(cells, f"{file.name}, line", is_known):
+        if isinstance(row.fields, dict) and len(file.notes) < 20:
+            for name in (name for name, cell in row.fields.items() if cell in _EXCEL_ERRORS and is_known(name)):
+                file.notes.add(f"{file.name}: column {name} has cells like Excel's errors, which are taken as text")
+        yield row
 
-    def cells() -> Iterator[Cells]:
-        while True:
-            number = skipped + reader.line_num + 1
-            try:
-                yield number, next(reader)
-            except StopIteration:
-                return
-            except csv.Error as error:
-                problem = (
-                    f'a quote is misplaced or never closed ({error}). Quote the whole cell, and double each " in it'
+
+def _cells(lines: Iterator[str], skipped: int, file: TextFile, delimiter: str, spaced: bool) -> Iterator[Cells]:
+    row_lines: list[str] = []
+    number, width = skipped + 1, 0
+
+    def gathered() -> Iterator[str]:
+        size = 0
+        for line in lines:
+            size = len(line) + (size if row_lines else 0)
+            if size > MAX_ROW_CHARACTERS + 1:
+                raise Refusal(f"{file.name}, line {number}: a quote is never closed, or {TOO_LARGE}.")
+            row_lines.append(line)
+            yield line
+
+    quotes_are_text = file.options.table_quotes == "text"
+    quotes_are_sure = file.options.table_quotes != "auto" or file.options.as_first_release
+    reader = csv.reader(
+        gathered(), delimiter=delimiter, strict=True, skipinitialspace=spaced,
+        quoting=csv.QUOTE_NONE if quotes_are_text else csv.QUOTE_MINIMAL,
+    )  # fmt: skip
+    while True:
+        number += len(row_lines)
+        row_lines.clear()
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            problem = (
+                f'a quote is misplaced or never closed ({error}). Quote the whole cell, and double each " in it, or '
+                "pass --table_quotes text if no cell is quoted"
+            )
+            if len(row_lines) > 1:  # it swallowed other rows, which skipping would lose uncounted
+                raise Refusal(f"{file.name}, line {number}: {problem}.") from None
+            yield number, BadRow(problem)
+            continue
+        width = width or len(cells)
+        # A program that doubles its quotes writes no stray ones.
+        quotes_are_sure = quotes_are_sure or any(
+            '"' in cell and cell.replace('"', '""') in "".join(row_lines) for cell in cells
+        )
+        if len(row_lines) > 1 and not quotes_are_sure:
+            if width > 1 and all(
+                _is_whole_row(line, delimiter, width, spaced) for line in row_lines[1:] if line.strip()
+            ):
+                raise Refusal(
+                    f"{file.name}, line {number}: a quoted cell runs on to line {number + len(row_lines) - 1}, and "
+                    "those lines look like rows of their own. If they are, pass --table_quotes text; if it is one "
+                    "cell, --table_quotes csv."
                 )
-                if skipped + reader.line_num > number:  # it swallowed other rows, which skipping would lose uncounted
-                    raise Refusal(f"{name}, line {number}: {problem}.") from None
-                yield number, BadRow(problem)
-
-    yield from _named(cells(), f"{name}, line", is_known)
+            quotes_are_sure = True
+        yield number, cells
 
 
-def read_xlsx(path: str, name: str, is_known: IsKnown) -> Iterator[Row]:
-    with open_bytes(path) as file:
-        content = io.BytesIO(file.read())
-    book = openpyxl.load_workbook(content, read_only=True, data_only=True)
-
-    def cells(sheet: Any) -> Iterator[list[str]]:
-        sheet.reset_dimensions()  # some writers store a wrong size
-        return ([_displayed(cell) for cell in row] for row in sheet.iter_rows())
-
-    headers = {sheet: _find_header(list(islice(cells(sheet), _HEADER_WITHIN)), is_known) for sheet in book.worksheets}
-    with_data = [sheet for sheet, ((known, _), _) in headers.items() if known and sheet.sheet_state == "visible"]
-    if len(with_data) > 1:
-        titles = ", ".join(sheet.title for sheet in with_data)
-        raise Refusal(f"{name} has several sheets of data ({titles}). Save the one that you want as a file of its own.")
-    sheet = with_data[0] if with_data else book.active
-    rows = islice(enumerate(cells(sheet), 1), headers[sheet][1], None)
-    yield from _named(rows, f"{name}, row", is_known, pad=True)
+def _is_whole_row(line: str, delimiter: str, width: int, spaced: bool) -> bool:
+    """Prose has a space after its commas, and code has nothing before its tabs."""
+    cells = line.split(delimiter)
+    is_prose = not spaced and delimiter != "\t" and f"{delimiter} " in line
+    return len(cells) == width and bool(cells[0].strip()) and not is_prose and not cells[0].rstrip().endswith('"')
 
 
-def _find_header(rows: list[list[str]], is_known: IsKnown) -> tuple[tuple[int, int], int]:
+def check_above_header(rows: list[list[str]], index: int, file: TextFile, unit: str, is_known: IsKnown) -> None:
+    """What stands there is passed over as a title, unless it looks like data: then the header may be a row too."""
+    filled = [sum(bool(cell.strip()) for cell in row) for row in rows[: index + 1]]
+    if not any(filled[:index]) or file.options.as_first_release:
+        return
+    width, known = filled[index], sum(map(is_known, rows[index]))
+    alike = next((count for count, cells in enumerate(reversed(filled[:index])) if cells < width), index)
+    if alike > 1 or (alike and known == 1 < width):
+        names = ", ".join(cell[:40] for cell in rows[index][:5])
+        raise Refusal(
+            f"{file.name}: {unit} {index + 1} ({names}) might be the header, but what is above it looks like data. "
+            f"Put the columns' names on the first {unit}, or leave an empty {unit} between a title and the header."
+        )
+    title = next(cell for row in rows for cell in row if cell.strip())
+    file.notes.add(
+        f"{file.name}: the header is on {unit} {index + 1}, and what is above it is not used: {title[:60]!r}"
+    )
+
+
+def find_header(rows: list[list[str]], is_known: IsKnown) -> tuple[tuple[int, int], int]:
     """The likeliest header's (known names, filled cells), and its index."""
     scores = [(len({c for c in row if is_known(c)}), sum(bool(cell.strip()) for cell in row)) for row in rows]
     # A title may be a known name too, but a header of several columns comes before any data.
@@ -103,7 +144,7 @@ def _find_header(rows: list[list[str]], is_known: IsKnown) -> tuple[tuple[int, i
     return scores[index] if scores else (0, 0), index
 
 
-def _named(rows: Iterable[Cells], location: str, is_known: IsKnown, pad: bool = False) -> Iterator[Row]:
+def named_rows(rows: Iterable[Cells], location: str, is_known: IsKnown, pad: bool = False) -> Iterator[Row]:
     header: list[str] = []
     for number, cells in rows:
         if isinstance(cells, BadRow):
@@ -121,29 +162,12 @@ def _named(rows: Iterable[Cells], location: str, is_known: IsKnown, pad: bool = 
         else:
             if pad:
                 cells = cells + [""] * (len(header) - len(cells))
-            yield Row(
-                f"{location} {number}", {key: cell for key, cell in zip(header, cells, strict=False) if key.strip()}
-            )
+            fields = {key: cell for key, cell in zip(header, cells, strict=False) if key.strip()}
+            if unreadable := [key for key, cell in fields.items() if isinstance(cell, Unreadable) and is_known(key)]:
+                yield Row(f"{location} {number}", BadRow(f"field {unreadable[0]} {fields[unreadable[0]]}"))
+            else:
+                yield Row(f"{location} {number}", within_limits(fields) if pad else fields)
 
 
 def _width(header: list[str]) -> int:
     return max(index for index, cell in enumerate(header, 1) if cell.strip())
-
-
-def _displayed(cell: Any) -> str:
-    """A cell as the spreadsheet shows it, for the plain number formats. Dates come out in ISO form."""
-    value = cell.value
-    if value is None:
-        return ""
-    if isinstance(value, str):
-        return openpyxl.utils.escape.unescape(value).replace("\r\n", "\n")
-    if isinstance(value, bool):
-        return str(value).upper()
-    if isinstance(value, datetime.datetime):
-        return value.isoformat(" ").removesuffix(" 00:00:00")
-    with suppress(TypeError, ValueError):
-        if plain := re.fullmatch(r"(#,##)?(0+)(?:\.(0+))?(%?)", cell.number_format):
-            grouped, digits, decimals, percent = (part or "" for part in plain.groups())
-            width = len(digits) + len(decimals) + bool(decimals)
-            return f"{value * (100 if percent else 1):0{width}{',' if grouped else ''}.{len(decimals)}f}{percent}"
-    return f"{value:.15g}" if isinstance(value, float) else str(value)

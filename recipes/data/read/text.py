@@ -8,18 +8,17 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
 from typing import IO, Any
 
 import chardet
 import fsspec
 import pyarrow as pa
 
+from recipes.data.read.options import MAX_ROW_CHARACTERS, ReadOptions
 from trainers.runtime.errors import Refusal
 
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zip")
-MAX_ROW_CHARACTERS = 16_000_000
-TOO_LARGE = f"the row has more than {MAX_ROW_CHARACTERS:,} characters. Split it into several rows"
+_PIECE = 1 << 20  # characters
 _UNDECODED = "\udcff"  # stands for bytes that don't decode, until their line's number is known
 codecs.register_error("recipes.mark", lambda error: (_UNDECODED, error.end))
 
@@ -50,48 +49,68 @@ class TextFile:
     path: str
     name: str  # for messages
     notes: set[str]  # for the report
-    encoding: str | None = None
+    options: ReadOptions
 
-    def lines(self, whole: bool = False) -> Iterator[str]:
-        """Each line, ending in "\\n". Of one that is too large only the start, unless `whole`."""
-        encoding, ascii_lines = self.encoding, 0
+    def lines(self) -> Iterator[str]:
+        """Each line, ending in "\\n". Of one that is too large only the start, before the rest is read."""
+        line = ""
+        for piece in (pieces := self.pieces()):
+            line += piece
+            if len(line) > MAX_ROW_CHARACTERS + line.endswith("\n"):
+                yield line[: MAX_ROW_CHARACTERS + 1]
+                line = ""
+                while not piece.endswith("\n") and (piece := next(pieces, "")):
+                    pass
+            elif line.endswith("\n"):
+                yield line
+                line = ""
+        if line:
+            yield line
+
+    def pieces(self) -> Iterator[str]:
+        """The text in lines, and a long line in several pieces."""
+        chosen = encoding = self.options.encoding
+        ascii_pieces = ascii_lines = 0
         if encoding is None:
             with open_bytes(self.path) as file:  # chardet misses UTF-16 that has emoji and no BOM
                 encoding = json.detect_encoding(file.read(4))
-        if self.encoding is None and encoding == "utf-8":
+        if chosen is None and encoding == "utf-8":
             # ASCII says nothing about the encoding, and a stream mustn't be read ahead to find something else.
-            for line in self._decoded("latin-1", whole):
-                if not line.isascii():
+            for piece in (pieces := self._decoded("latin-1")):
+                if not piece.isascii():
                     break
-                ascii_lines += 1
-                yield line
+                ascii_pieces, ascii_lines = ascii_pieces + 1, ascii_lines + piece.endswith("\n")
+                yield piece
             else:
                 return
             # Only the first other characters: with a damaged byte further on, UTF-8 would pass for Windows-1252.
-            sample = re.findall(rb"[\x80-\xff]+", line.encode("latin-1"))[0] + b" "
+            text = re.sub(r"[\x00-\x7f]", " ", piece + next(pieces, "") + next(pieces, " "))
+            sample = re.findall(rb"[\x80-\xff]+ ?", text.encode("latin-1"))[0]
             found = chardet.detect(sample, max_bytes=len(sample), include_encodings=("utf-8", "cp1252"))
             encoding = found["encoding"] or encoding
-        if not (name := codecs.lookup(encoding).name).startswith("utf-8"):
+        if not (name := codecs.lookup(encoding).name).startswith("utf-8") and len(self.notes) < 20:
             shown = "Windows-1252" if name == "cp1252" else name.upper()
             self.notes.add(f"{self.name} was read as {shown}; --encoding names another")
-        for number, line in islice(enumerate(self._decoded(encoding, whole), 1), ascii_lines, None):
-            if _UNDECODED in line:
+        number, starts_line = 1, True
+        for index, piece in enumerate(self._decoded(encoding)):
+            if _UNDECODED in piece:
                 raise Refusal(
                     f"{self.name}, line {number}: a byte is not valid {name}. Name the file's encoding with "
                     "--encoding, or correct the line and save the file as UTF-8."
                 )
-            if name == "cp1252" and not self.encoding and not line.encode(name).decode(errors="ignore").isascii():
+            if name == "cp1252" and not chosen and not piece.encode(name).decode(errors="ignore").isascii():
                 raise Refusal(
                     f"{self.name}, line {number}: this is UTF-8, and a byte on line {ascii_lines + 1} is not. Correct "
                     "that line and save the file as UTF-8, or name its encoding with --encoding."
                 )
-            yield line.removeprefix("\ufeff")  # files joined with `cat` keep their BOMs
+            if index >= ascii_pieces and piece != "\ufeff":
+                yield piece.removeprefix("\ufeff") if starts_line else piece  # files joined with `cat` keep their BOMs
+            starts_line = piece.endswith("\n")
+            number += starts_line
 
-    def _decoded(self, encoding: str, whole: bool) -> Iterator[str]:
+    def _decoded(self, encoding: str) -> Iterator[str]:
         with open_bytes(self.path) as file:
             stream: Any = file
             text = io.TextIOWrapper(stream, encoding, "recipes.mark")
-            while line := text.readline(-1 if whole else MAX_ROW_CHARACTERS + 1):
-                yield line
-                while not line.endswith("\n") and (line := text.readline(MAX_ROW_CHARACTERS)):
-                    pass
+            while piece := text.readline(_PIECE):
+                yield piece

@@ -41,5 +41,9 @@ class Split:
         """What a checkpoint must hold to go on after that many rows, beyond the trainer's own state."""
         return {}
 
+    def state_if_unchanged(self, state: dict[str, Any], rows_seen: int) -> dict[str, Any] | None:
+        """For a `state` of other data: this data's own, if a run that has seen that many rows can go on with it."""
+        return None
+
     def load_state_dict(self, state: dict[str, Any], rows_seen: int) -> None:
         pass

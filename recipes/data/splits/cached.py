@@ -5,31 +5,30 @@
 
 import inspect
 import json
-import shutil
 from array import array
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import datasets
 import numpy as np
 import pyarrow as pa
 import transformers
+import trl
 import xxhash
-from filelock import FileLock
 from tqdm.auto import tqdm
 
 from recipes.config.arguments import DataArguments
 from recipes.data.encode import digest, format_identity, kept_rows
-from recipes.data.formats.base import Format
+from recipes.data.formats.base import PACKED_TOGETHER, Format
 from recipes.data.read.hub import cache_folder
 from recipes.data.report import RowCounts
 from recipes.data.rows import Record
 from recipes.data.selection import Selection
 from recipes.data.splits.base import Split
+from recipes.data.splits.cache import cache_entry
 from trainers.models.source import digest_files
 from trainers.runtime.console import is_main_process
-from trainers.runtime.errors import RunFailure
 
 _SAMPLE_SIZE = 1000
 
@@ -37,21 +36,17 @@ _SAMPLE_SIZE = 1000
 class CachedSplit(Split):
     def __init__(self, rows: Selection, format: Format, args: DataArguments, seed: int, workers: int | None) -> None:
         self.selection, self.format, self.source, self._skip_bad_rows = rows, format, rows.label, args.skip_bad_rows
-        cache = cache_folder(args.cache_dir)
-        folder = cache / self._cache_key()
-        try:
-            cache.mkdir(parents=True, exist_ok=True)
-            # The first process of a machine to get here does the work. If it fails, the others fail alike.
-            with FileLock(folder.with_suffix(".lock")):
-                try:
-                    self._load(folder)
-                except (OSError, ValueError, EOFError):
-                    self._write(folder, workers)
-                    self._load(folder)
-        except OSError as error:
-            raise RunFailure(f"Can't write tokenised data to {cache}: {error}. Choose another --cache_dir.") from error
+        cache, key = cache_folder(args.cache_dir), self._cache_key()
+        folder = cache_entry(cache / key, lambda folder: self._write(folder, workers))
+        stored = json.loads((folder / "counts.json").read_text())
+        self.counts, self.digest = RowCounts.from_json(stored["counts"]), stored["digest"]
         self.counts.check(format, args.max_dropped_fraction)
+        self._examples = datasets.Dataset.from_file(str(folder / "tokens.arrow"))
+        self.prompt_keys = np.load(folder / "prompts.npy")
         self.dataset = format.arrange(self._examples, seed)
+        if format.fills_rows:
+            packed = cache / digest([key, format.packing_identity, format.is_train, seed, trl.__version__])
+            self.dataset = datasets.Dataset.from_file(str(cache_entry(packed, self._write_packed) / "packed.arrow"))
         self.size = len(self.dataset)
 
     def records(self) -> Iterator[Record]:
@@ -73,16 +68,17 @@ class CachedSplit(Split):
         code = digest_files([*sorted(Path(__file__).parents[1].rglob("*.py")), Path(inspect.getfile(kind))])
         labels = [source.labels() for source in self.selection.sources]  # the report names them
         how = [format_identity(self.format), kind.__qualname__, self._skip_bad_rows, code, transformers.__version__]
-        how.append(self.format.template_date)
+        how += [self.format.template_date, [source.options for source in self.selection.sources]]
         return digest([self.selection.identity(), labels, how])
 
-    def _load(self, folder: Path) -> None:
-        stored = json.loads((folder / "counts.json").read_text())
-        self.counts, self.digest = RowCounts.from_json(stored["counts"]), stored["digest"]
-        self._examples = datasets.Dataset.from_file(str(folder / "tokens.arrow"))
-        if len(self._examples) != self.counts.examples:
-            raise ValueError("the cached file is cut short")
-        self.prompt_keys = np.load(folder / "prompts.npy")
+    def _write_packed(self, folder: Path) -> None:
+        """`Dataset.map` would keep a cache of its own, which has no checksum."""
+        rows = self.dataset.with_format("arrow").iter(PACKED_TOGETHER)
+        tables = (self.format.pack(datasets.Dataset(group, fingerprint="group")).data.table for group in rows)
+        first = next(tables)
+        with pa.ipc.new_stream(str(folder / "packed.arrow"), first.schema) as writer:
+            for table in chain([first], tables):
+                writer.write_table(table)
 
     def _write(self, folder: Path, workers: int | None) -> None:
         counts, keys, token_digest, schema = RowCounts(), array("Q"), xxhash.xxh3_128(), self.format.schema
@@ -94,22 +90,15 @@ class CachedSplit(Split):
                 keys.append(row.example.prompt_key())
                 yield from row.records
 
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
-        try:
-            with pa.ipc.new_stream(str(folder / "tokens.arrow"), schema) as writer:
-                examples = iter(self.format.assemble(records()))
-                while group := list(islice(examples, 256)):  # checkpoints hold the digest, which depends on this size
-                    batch = pa.RecordBatch.from_pylist(group, schema)
-                    writer.write_batch(batch)
-                    counts.examples += len(group)
-                    for column in batch.columns:
-                        for part in (column.offsets, column.values) if pa.types.is_list(column.type) else (column,):
-                            token_digest.update(part.to_numpy(zero_copy_only=False).tobytes())
-            np.save(folder / "prompts.npy", np.unique(keys))
-            # Written last: an entry without it is made anew.
-            summary = {"counts": counts.to_json(), "digest": token_digest.hexdigest()}
-            (folder / "counts.json").write_text(json.dumps(summary))
-        except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
-            raise
+        with pa.ipc.new_stream(str(folder / "tokens.arrow"), schema) as writer:
+            examples = iter(self.format.assemble(records()))
+            while group := list(islice(examples, 256)):  # checkpoints hold the digest, which depends on this size
+                batch = pa.RecordBatch.from_pylist(group, schema)
+                writer.write_batch(batch)
+                counts.examples += len(group)
+                for column in batch.columns:
+                    for part in (column.offsets, column.values) if pa.types.is_list(column.type) else (column,):
+                        token_digest.update(part.to_numpy(zero_copy_only=False).tobytes())
+        np.save(folder / "prompts.npy", np.unique(keys))
+        summary = {"counts": counts.to_json(), "digest": token_digest.hexdigest()}
+        (folder / "counts.json").write_text(json.dumps(summary))

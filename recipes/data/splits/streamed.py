@@ -1,6 +1,7 @@
 """Rows tokenised as training needs them, pass after pass, from a position that a checkpoint can record."""
 
 import copy
+import json
 import random
 from collections import deque
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
 
+import xxhash
 from datasets import Dataset
 from torch.utils.data import IterableDataset
 
@@ -18,6 +20,7 @@ from recipes.data.report import RowCounts
 from recipes.data.rows import Item, Record
 from recipes.data.selection import Selection
 from recipes.data.splits.base import Split
+from trainers.runtime.console import notice
 
 _ROWS_BEFORE_JUDGING = 200  # the share of dropped rows means little sooner
 
@@ -31,6 +34,7 @@ class Position:
     chunk: int = 0
     counts: RowCounts = field(default_factory=RowCounts)  # of the first pass, as far as that has been read
     shared_keys: set[int] = field(default_factory=set)  # of the prompts that the eval data has too
+    digest: int | None = 0  # of all examples before it; the first release kept none
 
 
 class StreamedSplit(Split, IterableDataset):
@@ -39,6 +43,8 @@ class StreamedSplit(Split, IterableDataset):
         self.resumes_itself = False  # or else the trainer skips the rows that it has seen
         self._selection, self._args, self._eval_keys = rows, args, eval_keys
         self._positions: deque[Position] = deque(maxlen=64)  # the loader reads a little ahead of training
+        self._digests: deque[tuple[int, int | None]] = deque(maxlen=1 << 17)  # by the number of examples
+        self._replayed: dict[int, dict[str, Any]] = {}
         self._start = 0
         # The first chunk, so that its faults show before the model loads.
         self._sample = next(filter(None, self._chunks_in_order()), [])
@@ -56,8 +62,11 @@ class StreamedSplit(Split, IterableDataset):
                 examples = self._examples(chunk, position if position.pass_number == 0 else Position())
                 if position.counts.read >= _ROWS_BEFORE_JUDGING:
                     position.counts.check(self.format, self._args.max_dropped_fraction)
-                for record in self.format.arrange(Dataset.from_list(examples), None) if examples else ():
+                for record in self._rows(examples) if examples else ():
                     position.examples += 1
+                    if position.digest is not None:
+                        position.digest = xxhash.xxh3_64_intdigest(json.dumps(record).encode(), position.digest)
+                    self._digests.append((position.examples, position.digest))
                     if position.examples > start:
                         yield record
                 position.chunk += 1
@@ -75,21 +84,38 @@ class StreamedSplit(Split, IterableDataset):
         return self.counts.summary(self.source, self.format, is_partial) | {"partial": is_partial}
 
     def stand_in(self) -> Dataset:
-        return self.format.arrange(Dataset.from_list(self._sample[:1]), None)
+        return self._rows(self._sample[:1])
 
     def state_dict(self, rows_seen: int) -> dict[str, Any]:
         position = self._position_before(rows_seen)
         stored = vars(position) | {"tally": position.counts.to_json(), "shared_keys": sorted(position.shared_keys)}
         del stored["counts"]
-        return {"stream": stored}
+        seen = next((digest for count, digest in reversed(self._digests) if count == rows_seen), None)
+        return {"stream": stored | {"seen_digest": seen}}
+
+    def state_if_unchanged(self, state: dict[str, Any], rows_seen: int) -> dict[str, Any] | None:
+        if (expected := state.get("stream", {}).get("seen_digest")) is None:
+            return None
+        if rows_seen not in self._replayed:
+            notice(f"the train data has changed, so its first {rows_seen:,} examples are read again and compared")
+            replay = copy.copy(self)
+            replay._positions, replay._digests = deque(maxlen=1), deque(maxlen=1)
+            deque(islice(replay, rows_seen), maxlen=0)
+            self._replayed[rows_seen] = replay.state_dict(rows_seen)
+        return replayed if (replayed := self._replayed[rows_seen])["stream"]["seen_digest"] == expected else None
 
     def load_state_dict(self, state: dict[str, Any], rows_seen: int) -> None:
         stored = state["stream"]
         counts, keys = RowCounts.from_json(stored["tally"]), set(stored["shared_keys"])
-        self._positions.append(Position(stored["examples"], stored["pass_number"], stored["chunk"], counts, keys))
+        place = stored["examples"], stored["pass_number"], stored["chunk"]
+        self._positions.append(Position(*place, counts, keys, stored.get("digest")))
         self._start, self.resumes_itself = rows_seen, True
         if counts.read >= self.counts.read:  # a run resumed at its last step reads no further
             self._follow(self._positions[-1])
+
+    def _rows(self, examples: list[Record]) -> Dataset:
+        arranged = self.format.arrange(Dataset.from_list(examples), None)
+        return self.format.pack(arranged) if self.format.fills_rows else arranged
 
     def _chunks_in_order(self) -> Iterator[list[Record]]:
         position = self._follow(Position())

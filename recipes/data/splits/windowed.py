@@ -14,6 +14,7 @@ from recipes.config.arguments import DataArguments
 from recipes.data.encode import digest
 from recipes.data.formats.base import Format
 from recipes.data.formats.documents import Documents
+from recipes.data.read.options import ReadOptions
 from recipes.data.read.text import TextFile
 from recipes.data.report import RowCounts
 from recipes.data.rows import Encoded, Record
@@ -111,7 +112,7 @@ def _listed(listing: Path, encoding: str | None) -> list[str]:
     present = set(os.listdir(listing.parent))
     names = []
     is_first = True
-    lines = TextFile(str(listing), str(listing), set(), encoding).lines()
+    lines = TextFile(str(listing), str(listing), set(), ReadOptions(encoding)).lines()
     for number, cells in enumerate(csv.reader(lines), 1):
         if not (cells := [cell.strip() for cell in cells if cell.strip()]):
             continue

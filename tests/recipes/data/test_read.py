@@ -15,8 +15,8 @@ from datasets import Dataset, DatasetDict
 from hypothesis import given
 from hypothesis import strategies as st
 
+from recipes.data.read.options import MAX_ROW_CHARACTERS
 from recipes.data.read.readers import read_file
-from recipes.data.read.text import MAX_ROW_CHARACTERS
 from recipes.data.rows import BadRow
 
 from support import tiny

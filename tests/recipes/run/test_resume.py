@@ -37,7 +37,7 @@ def test_a_killed_run_ends_bit_identical(recipe, options, fault, train, settings
     statuses, printed = spawn(recipe, settings(recipe, **LONG, **options), fault=fault)
     assert statuses == [-signal.SIGKILL], printed
     printed = train(recipe, **LONG, **options)
-    assert ("passing over" in printed) == (fault[0] == "checkpoint")
+    assert ("passing over" in printed) == (fault[0] == "checkpoint") and not list(tmp_path.glob("run/kept-*/check*"))
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
     whole, resumed = (tiny.read_json(tmp_path, name, "train_results.json")["train_loss"] for name in ("whole", "run"))
     assert resumed == pytest.approx(whole)
@@ -91,7 +91,7 @@ def test_a_finished_run_is_left_alone_and_another_run_is_refused(train, models, 
         "--learning_rate: was 0.001, is now 0.5": {"learning_rate": 0.5},
         "train data": {"dataset_name": moved},
         "model: was": {"model_name_or_path": models(seed=5)},
-        "only be lengthened": {"max_steps": 2},
+        "it has reached step 4": {"max_steps": 2},
     }
     for expected, change in changes.items():
         printed = train("sft", status=2, **change)

@@ -227,6 +227,17 @@ def dawdle(*_):
 
 
 @pytest.mark.whole_matrix
+@pytest.mark.parametrize("name", ["fsdp2", "zero3"])
+def test_a_pushed_checkpoint_of_shards_holds_no_local_path_and_resumes(name, hub, sharded, tmp_path):
+    options = {"push_to_hub": True, "hub_token": WRITE_TOKEN, "hub_strategy": "checkpoint", "save_steps": 2}
+    sharded(name, "sft", 128 + signal.SIGTERM, ("step", 2, [signal.SIGTERM]), **options)
+    pushed = hub.repos["me/run"]["main"]
+    assert not [file for file, content in pushed.items() if tmp_path.name.encode() in content]
+    shutil.rmtree(tmp_path / "run")
+    assert "checkpoint-2" in sharded(name, "sft", **options)
+
+
+@pytest.mark.whole_matrix
 def test_no_collective_times_out_on_one_processs_slow_work(hub, sharded):
     hub.commit_seconds = 13  # longer, too, than a dead process is waited for
     options = {"max_steps": 1, "ddp_timeout": 4, "push_to_hub": True, "hub_token": WRITE_TOKEN}

@@ -1,0 +1,50 @@
+"""How the first release read folders and cells. A run that it started goes on with the same rows."""
+
+import datetime
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from openpyxl.utils.escape import unescape
+
+_SPLITS = ("train", "validation", "valid", "val", "dev", "eval", "test")
+_NOT_DATA = re.compile(r"(readme|licen[sc]es?|dataset_infos?)(\.|$)|\.|~\$|__", re.IGNORECASE)
+_DATA = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|xlsx|parquet|arrow|te?xt)(\.(gz|bz2|xz|zst|zip))?", re.IGNORECASE)
+
+
+def files_by_split(folder: Path, found: list[Path]) -> dict[str, list[Path]]:
+    """Of the files that are `found` there today, by their paths in the folder."""
+    files = [file for file in found if _DATA.fullmatch(file.name) and not any(map(_NOT_DATA.match, file.parts))]
+    files = [file for file in files if not any((folder / parent).is_symlink() for parent in file.parents[:-1])]
+    by_split: dict[str, list[Path]] = {}
+    for file in files:
+        words = re.split(r"[^a-z]+", str(file).lower().replace("training", "train").replace("testing", "test"))
+        by_split.setdefault(next((word for word in words if word in _SPLITS), ""), []).append(file)
+    if by_split.pop("", None) and "train" not in by_split:
+        by_split = {
+            split: paths
+            for split, paths in by_split.items()
+            if any(part.lower().startswith(split) for part in paths[0].parts)
+        }
+        named = {file for paths in by_split.values() for file in paths}
+        by_split["train"] = [file for file in files if file not in named]
+    return by_split
+
+
+def displayed(cell: Any) -> str:
+    value = cell.value
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return unescape(value).replace("\r\n", "\n")
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime.datetime):
+        return value.isoformat(" ").removesuffix(" 00:00:00")
+    with suppress(TypeError, ValueError):
+        if plain := re.fullmatch(r"(#,##)?(0+)(?:\.(0+))?(%?)", cell.number_format):
+            grouped, digits, decimals, percent = (part or "" for part in plain.groups())
+            width = len(digits) + len(decimals) + bool(decimals)
+            return f"{value * (100 if percent else 1):0{width}{',' if grouped else ''}.{len(decimals)}f}{percent}"
+    return f"{value:.15g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,126 @@
+"""Which files of a folder are data, and of which split. Each of the others has a reason.
+
+train.jsonl, test.jsonl, notes.txt          train, test, and one that names no split
+faq.txt, test-plan.txt, training/hr.md      all train: none of these is plainly a split's name
+"""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from recipes.data.read import first_release
+from recipes.data.read.hub import CACHE_NAME
+from recipes.data.read.options import ReadOptions
+from recipes.data.read.readers import FORMATS, MARKDOWN, PLAIN_TEXT, file_format
+from recipes.files import RECORD_FILE, STATE_FILE
+from recipes.written import WrittenFiles
+
+EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
+Unused = dict[str, str]  # the reason, by the file's path
+_SPLIT_WORD = re.compile(rf"(?<![a-z])(train|{'|'.join(EVAL_SPLITS)})(ing)?(?![a-z])")
+_FILLER = re.compile(r"[\W\d_]+|of|part|shard|data|set|split")
+_HIDDEN = re.compile(r"\.|~\$|__(MACOSX|pycache__)")
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]es?|dataset_infos?)(\.|$)", re.IGNORECASE)
+_RUN = "written by a run"
+
+
+def files_by_split(folder: Path, options: ReadOptions) -> tuple[dict[str, list[str]], Unused]:
+    unused: Unused = {}
+    found = list(_walk(folder, Path(), {folder.resolve()}, unused))
+    if options.as_first_release:
+        by_split = first_release.files_by_split(folder, found)
+    else:
+        by_split = _by_split(_data_files(folder, found, unused))
+    splits = {split: [str(folder / file) for file in files] for split, files in by_split.items()}
+    # A file can also be asked for by its own name: train_prefs for train_prefs.jsonl.
+    readable = [file for file in found if file_format(file.name) in FORMATS and str(folder / file) not in unused]
+    by_name = {file.name.partition(".")[0]: [str(folder / file)] for file in readable if len(readable) < 20}
+    reasons = {str(folder / file): "in no split, and others are named train" for file in found}
+    reasons |= {file: f"in the split {split}" for split, files in splits.items() for file in files}
+    return (by_name if splits else {}) | splits, reasons | unused
+
+
+def is_run_folder(folder: Path) -> bool:
+    return (folder / STATE_FILE).is_file() or (folder / RECORD_FILE).is_file()
+
+
+def _walk(root: Path, inside: Path, seen: set[Path], unused: Unused) -> Iterator[Path]:
+    """Links are followed, and each folder is entered once."""
+    folder = root / inside
+    is_run = is_run_folder(folder)  # only the root can be: the data lies in the output folder
+    written = {name.partition("/")[0] for name in WrittenFiles(folder).names()} if is_run else set()
+    for name in sorted(os.listdir(folder)):
+        path = folder / name
+        if _HIDDEN.match(name):
+            unused[str(path)] = "hidden"
+        elif name in ("evaluation.json", "evaluation_rows.jsonl", STATE_FILE) or name in written:
+            unused[str(path)] = _RUN
+        elif path.is_file():
+            yield inside / name
+        elif not path.is_dir():
+            unused[str(path)] = "a link to nothing, or no regular file"
+        elif is_run_folder(path) or name == CACHE_NAME or (is_run and re.fullmatch(r"kept-\d+", name)):
+            unused[str(path)] = _RUN
+        elif path.resolve() in seen or (path.is_symlink() and _is_reached_anyway(path, root)):
+            unused[str(path)] = "a link to what is read already"
+        else:
+            seen.add(path.resolve())
+            yield from _walk(root, inside / name, seen, unused)
+
+
+def _is_reached_anyway(link: Path, root: Path) -> bool:
+    """Or leads back up, to all that lies around the folder."""
+    target, root = link.resolve(), root.resolve()
+    is_inside = target.is_relative_to(root) and not any(map(_HIDDEN.match, target.relative_to(root).parts))
+    return is_inside or root.is_relative_to(target)
+
+
+def _data_files(folder: Path, found: list[Path], unused: Unused) -> list[Path]:
+    kinds = {file_format(file.name) for file in found if not _ABOUT_THE_DATA.match(file.name)}
+    has_rows = bool(kinds & set(FORMATS) - {*PLAIN_TEXT, *MARKDOWN})
+    files = []
+    for file in found:
+        kind = file_format(file.name)
+        if kind not in FORMATS:
+            unused[str(folder / file)] = "of a kind that can't be read"
+        elif kind in MARKDOWN and has_rows:
+            unused[str(folder / file)] = "Markdown beside files of rows"
+        elif _ABOUT_THE_DATA.match(file.name) and not (kind in MARKDOWN and kinds & set(MARKDOWN)):
+            unused[str(folder / file)] = "about the data"
+        else:
+            files.append(file)
+    return files
+
+
+def _by_split(files: list[Path]) -> dict[str, list[Path]]:
+    words = {file: word for file in files if (word := _SPLIT_WORD.search(file.as_posix().lower()))}
+    rests = {file: word.string[: word.start()] + word.string[word.end() :] for file, word in words.items()}
+    alike = defaultdict(set)  # the splits of the files whose names differ only in that word
+    for file, word in words.items():
+        alike[re.sub(r"\d+", "", rests[file])].add(word[1])
+
+    def is_bare(file: Path) -> bool:
+        """As in test.txt, test-00001-of-00002.parquet or test/a.txt."""
+        part = next(part for part in file.parts if _SPLIT_WORD.search(part.lower()))
+        return not _FILLER.sub("", _SPLIT_WORD.sub("", part.lower().partition(".")[0], 1))
+
+    def is_document(file: Path) -> bool:
+        return file_format(file.name) in (*PLAIN_TEXT, *MARKDOWN)
+
+    def is_plain(file: Path) -> bool:
+        if len(alike[re.sub(r"\d+", "", rests[file])]) > 1:
+            return True
+        if words[file][2]:  # "training" and "testing" are everyday words
+            return is_bare(file) and len(words) == len(files) and all(map(is_bare, words))
+        return is_bare(file) or not is_document(file)
+
+    named = {file: word[1] for file, word in words.items() if is_plain(file)}
+    if "train" not in named.values() and len(named) < len(files):  # dev/setup.md is a chapter, not a split
+        named = {f: split for f, split in named.items() if is_bare(f) and (len(f.parts) == 1 or not is_document(f))}
+    by_split: dict[str, list[Path]] = {}
+    for file in files:
+        if file in named or "train" not in named.values():
+            by_split.setdefault(named.get(file, "train"), []).append(file)
+    return by_split

@@ -1,0 +1,88 @@
+"""What a run reads, which it must never touch, and the files that grow in its folder as it goes."""
+
+import re
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from callbacks.samples import SAMPLES_FILE, SamplesCallback
+from recipes.job import Job
+from recipes.run.folder import GROWING_FILES, MERGED, MODEL_FILES, RunFolder
+from recipes.written import WrittenFiles
+from trainers.runtime.errors import Refusal
+
+
+def folder_of(job: Job) -> RunFolder:
+    settings = job.settings
+    named = [value for name, value in settings.given.items() if isinstance(value, str) and name != "dump_tokens"]
+    inputs = [*job.data.files, *filter(_is_file, named)]
+    # A run.yaml that a run wrote is the run's to bring up to date.
+    is_runs_own = settings.follows_first_release or RunFolder(settings.training.output_dir).files.is_own("run.yaml")
+    if settings.config_file and not is_runs_own:
+        inputs.append(settings.config_file)
+    return RunFolder(settings.training.output_dir, inputs)
+
+
+def refuse_replacing_inputs(folder: RunFolder, job: Job, checkpoint: str | None) -> None:
+    """Where neither the input nor the run's own file can give way."""
+    root = folder.path.resolve()
+    models = [job.models.source, *job.models.frozen.values()]
+    names = [name for model in models if model for name in (model.name, model.base)]
+    for source in map(Path, filter(None, [*names, job.settings.loading.tokenizer_name, checkpoint])):
+        if source.is_dir() and (source.resolve() == root or _is_in_a_model_folder(source.resolve(), root)):
+            raise Refusal(f"This run starts from {source}, which it would replace. Choose another --output_dir.")
+    for file in (Path(file).resolve() for file in job.data.files):
+        is_model_file = file.parent == root and any(fnmatch(file.name, pattern) for pattern in MODEL_FILES)
+        if is_model_file or _is_in_a_model_folder(file, root):
+            raise Refusal(f"The data in {file} lies where this run saves. Move it, or choose another --output_dir.")
+
+
+class GrowingFiles(TrainerCallback):
+    """Records the logs, samples and caches that a trainer and its callbacks write in place."""
+
+    def __init__(self, files: WrittenFiles, trainer: Trainer) -> None:
+        self.files = files
+        self._not_ours: set[str] = set()
+        self._adds_samples = any(isinstance(other, SamplesCallback) for other in trainer.callback_handler.callbacks)
+        if self._adds_samples and files.is_input(SAMPLES_FILE):
+            raise Refusal(
+                f"--generate_during_eval would add to the data in {files.folder / SAMPLES_FILE}. Move that file, or "
+                "choose another --output_dir."
+            )
+
+    def begin(self) -> None:
+        if self._adds_samples and not self.files.is_own(SAMPLES_FILE):
+            self.files.make_room(SAMPLES_FILE)
+        self.files.discard(*(name for name in self._present() if _is_cache(name) and not self.files.is_own(name)))
+        self._not_ours = {name for name in self._present() if not self.files.is_own(name)}
+
+    def record(self) -> None:
+        self.files.record(*(name for name in self._present() if name not in self._not_ours))
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if state.is_world_process_zero:
+            self.record()
+
+    on_train_begin = on_evaluate
+
+    def _present(self) -> list[str]:
+        paths = (path for pattern in GROWING_FILES for path in self.files.folder.glob(pattern))
+        return [path.relative_to(self.files.folder).as_posix() for path in paths]
+
+
+def _is_cache(name: str) -> bool:
+    return name.endswith(".safetensors")
+
+
+def _is_in_a_model_folder(path: Path, root: Path) -> bool:
+    first = path.relative_to(root).parts[:1] if path.is_relative_to(root) else ()
+    return any(name == MERGED or re.fullmatch(r"checkpoint-\d+", name) for name in first)
+
+
+def _is_file(text: str) -> bool:
+    try:
+        return Path(text).expanduser().is_file()
+    except (OSError, RuntimeError):  # any text, such as a template
+        return False

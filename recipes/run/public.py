@@ -1,0 +1,68 @@
+"""What leaves this machine holds no local path: each is cut to its last part."""
+
+import json
+import pickle
+import re
+from pathlib import Path
+from typing import Any
+
+from recipes.files import RECORD_FILE, checksum
+from recipes.run.folder import MANIFEST
+
+_OWN_FILES = (RECORD_FILE, MANIFEST, "trainer_state.json")
+_CONFIGS = ("config.json", "tokenizer_config.json", "generation_config.json")
+_FSDP_INDEX = ".metadata"
+
+
+def public(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: public(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [public(item) for item in value]
+    return Path(value).name if isinstance(value, str) and _leads_outside(value) else value
+
+
+def _leads_outside(text: str) -> bool:
+    """Of the working directory. "/no_think" is no path."""
+    if re.match(r"~/|\.\./|[A-Za-z]:\\|\\\\", text):
+        return True
+    top = re.match(r"/[\w.@ -]{1,100}/", text)
+    return top is not None and Path(top[0]).is_dir()
+
+
+def public_copies(files: dict[str, Path], scratch: Path) -> dict[str, Path]:
+    """`files` by their names on the hub, with copies in `scratch` for those that held a path."""
+    copies = dict(files)
+    for name, path in sorted(files.items(), key=lambda item: item[1].name == MANIFEST):
+        if (content := _public_content(name, path, copies)) is not None:
+            copies[name] = scratch / name
+            copies[name].parent.mkdir(parents=True, exist_ok=True)
+            copies[name].write_bytes(content)
+    return copies
+
+
+def _public_content(name: str, path: Path, copies: dict[str, Path]) -> bytes | None:
+    if path.name == _FSDP_INDEX:  # this process has just written it
+        index = pickle.loads(path.read_bytes())
+        index.storage_meta.checkpoint_id = None
+        return pickle.dumps(index)
+    if path.name not in (*_OWN_FILES, *_CONFIGS):
+        return None
+    stored = json.loads(path.read_bytes())
+    if path.name in _CONFIGS:  # their other text may be tokens
+        changed = stored | public({key: value for key, value in stored.items() if key.endswith(("_path", "_file"))})
+    else:
+        changed = public(stored)
+    for file in changed["files"] if path.name == MANIFEST else ():
+        if (copy := copies[f"{Path(name).parent.as_posix()}/{file}"]) != path.parent / file:
+            changed["files"][file], changed["checksums"][file] = copy.stat().st_size, checksum(copy)
+    return None if changed == stored else json.dumps(changed, indent=2).encode()
+
+
+def local_base_notice(base: str | None) -> str | None:
+    if not (base and Path(base).is_absolute()):
+        return None
+    return (
+        f"the adapter names its base by the local path {base}, which is pushed with it and works only where that "
+        "folder is. To share a model that stands alone, make one with `recipes merge`, and `recipes push` its folder"
+    )

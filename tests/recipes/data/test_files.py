@@ -1,0 +1,315 @@
+"""Folders are read whole, a table in doubt gives a message, and limits hold for every format."""
+
+import csv
+import datetime
+import gzip
+import io
+import json
+import random
+import zipfile
+
+import openpyxl
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from recipes.config.yaml_files import read_yaml
+from recipes.data import tokenise
+from recipes.data.messages import as_structure
+from recipes.data.read import json_files, text
+from recipes.data.read.cells import shown_date, shown_number
+from recipes.data.read.options import MAX_ROW_CHARACTERS, ReadOptions
+from recipes.data.read.readers import read_file
+from recipes.data.read.sources import find_collection
+from recipes.data.rows import BadRow, Text
+from trainers import Refusal
+
+from support import tiny
+
+MADE = tiny.tokenizer()
+
+
+def texts(records):
+    return [MADE.decode(record["input_ids"], skip_special_tokens=True) for record in records]
+
+
+def read(path, **options):
+    rows = read_file(str(path), path.name, set(), {"question", "answer", "text"}.__contains__, ReadOptions(**options))
+    return [row.fields for row in rows]
+
+
+def filled(folder, names):
+    for name in names.split():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "unused"),
+    [
+        ("dev-setup.txt faq.txt intro.txt test-plan.txt", "", ""),
+        ("faq.txt staff-training.txt", "", ""),
+        ("faq.txt training.txt", "", ""),
+        ("blood-test.txt staff-training.txt train-times.md", "", ""),
+        ("README.md dev/setup.md intro.md test/plan.md training/hr.md", "", "logo.png .git/config"),
+        ("faq.csv staff-training.csv test-results.csv", "", "notes.md"),
+        ("corpus.txt", "test.txt", "README.md"),
+        ("train/a.md train/dev-notes.md", "test/a.md", "index.md"),
+        ("wiki.train.txt", "wiki.test.txt", ""),
+        ("training.txt", "testing.txt", ""),
+        ("gsm8k_train.jsonl", "holdout_test.jsonl", "meta.json"),
+        ("training_data.jsonl", "test_data.jsonl", ""),
+        ("rows.jsonl", "test_data.jsonl", ""),
+        ("data/train-00000-of-00002.parquet data/train-00001-of-00002.parquet", "data/test-00000-of-00001.parquet", ""),
+    ],
+)
+def test_a_name_picks_a_split_only_where_it_plainly_is_one(train, test, unused, tmp_path):
+    found = find_collection(str(filled(tmp_path, f"{train} {test} {unused}")), ReadOptions())
+    assert found.splits["train"] == [str(tmp_path / name) for name in train.split()]
+    assert found.splits.get("test", []) == [str(tmp_path / name) for name in test.split()]
+    assert {str(tmp_path / name.removesuffix("/config")) for name in unused.split()} <= found.unused.keys()
+
+
+def test_a_folder_of_documents_is_read_whole_and_the_rest_is_named(tokens, train, tmp_path):
+    docs, shared = filled(tmp_path / "docs", "b/c.md logo.png"), filled(tmp_path / "shared", "d.txt")
+    (docs / "a.md").write_text("# One\r\n\r\ntwo\r\n")
+    (shared / "d.txt").write_text("three\nfour\n")
+    for name, target in {"linked": shared, "loop": docs, "again": docs / "b", "gone": tmp_path / "gone"}.items():
+        (docs / name).symlink_to(target)
+    assert texts(tokens(docs)) == ["# One\n\ntwo", "b/c.md", "three", "four"]
+    assert texts(tokens(docs, txt_rows="files"))[2:] == ["three\nfour"]
+    options = {"dataset_name": docs, "output_dir": docs / "out", "cache_dir": docs, "max_steps": 1}
+    train("clm", **options)
+    named = tiny.read_json(docs, "out/data_report.json")["unused_files"].values()
+    assert {name for names in named for name in names} == {str(docs / n) for n in ("logo.png", "loop", "again", "gone")}
+    printed = train("clm", **options)
+    assert "nothing to train" in printed and f"{docs / 'out'}: written by a run" in printed
+
+
+def test_the_data_may_lie_in_the_output_folder_and_an_idle_split_is_named(train, tmp_path):
+    (run := tmp_path / "run").mkdir()
+    for name in ("train", "validation", "test"):
+        tiny.write_rows(run / f"{name}.jsonl", tiny.rows("sft", 4))
+    assert f"not read {run / 'test.jsonl'}: in the split test" in train("sft", dataset_name=run)
+    assert "nothing to train" in train("sft", dataset_name=run)
+
+
+STRAY = 'question\tanswer\nq1\t"Opening quote\nq2\tplain\nq3\tit is 5"\nq4\tfine\n'
+
+
+@pytest.mark.parametrize("delimiter", ["\t", ",", ";"])
+def test_quotes_in_doubt_give_a_message_whose_advice_works(delimiter, tokens, train, tmp_path):
+    (path := tmp_path / "a.csv").write_text(STRAY.replace("\t", delimiter))
+    assert "line 2: a quoted cell runs on to line 4" in train("sft", status=2, dataset_name=path)
+    assert len(tokens(path, table_quotes="csv")) == 2
+    assert '"Opening quote' in texts(records := tokens(path, table_quotes="text"))[0] and len(records) == 4
+
+
+@pytest.mark.parametrize("cell", ["Hello,\nthere, you", "def f():\n\treturn 1", 'say "a"\nb,c', "one\ntwo"])
+@pytest.mark.parametrize("delimiter", ["\t", ","])
+def test_ordinary_cells_of_several_lines_are_not_doubted(cell, delimiter, tmp_path):
+    with (path := tmp_path / "a.csv").open("w", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows([("question", "answer"), ("q", cell), (cell, "a")])
+    assert read(path) == [{"question": "q", "answer": cell}, {"question": cell, "answer": "a"}]
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["What is this?,A cat\nWhat is it called?,Text\nWhy?,So\n", "a\nb\ntext\nc\n", "a,b\nc,d\nquestion,answer\ne,f\n"],
+)
+def test_a_header_in_doubt_gives_a_message(content, train, tmp_path):
+    (path := tmp_path / "a.csv").write_text(content)
+    assert "might be the header" in train("sft", status=2, dataset_name=path)
+    path.write_text("Exported,today\nBy,me\n\nquestion,answer\ne,f\n")
+    assert "what is above it is not used: 'Exported'" in train("sft", dry_run=True, dataset_name=path)
+
+
+@pytest.mark.parametrize(
+    ("value", "format", "shown"),
+    [
+        (2.5, "0", "3"), (0.125, "0.00", "0.13"), (1.005, "0.00", "1.01"), (-2.5, "0", "-3"), (-0.001, "0.00", "0.00"),
+        (0.145, "0%", "15%"), (0.5, "#.##", ".5"), (1.5, "0.0#", "1.5"), (1234567, "#,##0", "1,234,567"),
+        (-1234.5, '"$"#,##0.00', "-$1,234.50"), (-5, "#,##0.00_);[Red](#,##0.00)", "(5.00)"), (7, "000", "007"),
+        (9.5, "#,##0.00\\ [$€-407]", "9.50 €"), (0, '_("$"* #,##0_);_("$"* \\(#,##0\\);_("$"* "-"??_);_(@_)', "$-"),
+        (12345, "0.00E+00", "1.23E+04"), (0.000999, "0.0E+00", "1.0E-03"), (5551234, "000\\-0000", "555-1234"),
+        (1250000, '0.0,,"M"', "1.3M"), (0.1 + 0.2, "General", "0.3"), (12, "@", "12"), (3, '0" kg"', "3 kg"),
+    ],
+)  # fmt: skip
+def test_a_number_reads_as_excel_shows_it(value, format, shown):
+    assert shown_number(value, format) == shown
+
+
+@pytest.mark.parametrize(
+    ("format", "shown"),
+    [
+        ("d mmm yyyy", "9 Mar 2024"), ("dd/mm/yy hh:mm", "09/03/24 14:05"), ("h:mm AM/PM", "2:05 PM"),
+        ("mm:ss", "05:07"), ("mm-dd-yy", "2024-03-09 14:05:07"),
+        ("[$-409]dddd\\,\\ mmmm\\ d;@", "Saturday, March 9"), ("yyyy\\-mm", "2024-03"),
+    ],
+)  # fmt: skip
+def test_a_date_reads_as_excel_shows_it(format, shown):
+    assert shown_date(datetime.datetime(2024, 3, 9, 14, 5, 7), format) == shown
+    assert shown_date(datetime.timedelta(hours=26, minutes=3), "[h]:mm") == "26:03"
+
+
+def test_error_cells_are_bad_rows_where_they_are_used(tokens, train, tmp_path):
+    book = openpyxl.Workbook()
+    for row in [("prompt", "completion", "aside"), ("a", 2.5, "#REF!"), ("b", "#N/A"), ("c", 0.5)]:
+        book.active.append(row)
+    book.active["B2"].number_format, book.active["B4"].number_format = "0", "# ?/?"
+    book.save(path := tmp_path / "a.xlsx")
+    assert "row 3: field completion holds Excel's error #N/A" in train("sft", status=2, dataset_name=path)
+    assert texts(tokens(path, skip_bad_rows=True, max_dropped_fraction=1)) == ["a3"]
+
+
+def saved(path, rows):
+    table, kind = pa.Table.from_pylist(rows), path.name.partition(".")[2]
+    if kind == "parquet":
+        pq.write_table(table, path, compression="zstd")
+    elif kind in ("arrow", "feather"):
+        pyarrow.feather.write_feather(table, path)
+    elif kind == "xlsx":  # openpyxl would cut a long text
+        book = openpyxl.Workbook()
+        for cell in ["text", *(f"<{index}>" for index in range(len(rows)))]:
+            book.active.append([cell])
+        book.save(buffer := io.BytesIO())
+        with zipfile.ZipFile(buffer) as old, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as new:
+            for name in old.namelist():
+                part = old.read(name).decode()
+                for index, row in enumerate(rows):
+                    part = part.replace(f"&lt;{index}&gt;", row["text"])
+                new.writestr(name, part)
+    else:
+        lines = "\n".join(row["text"] for row in rows)
+        forms = {"json": json.dumps(rows), "wrapped.json": json.dumps({"data": rows}), "csv": f"text\n{lines}"}
+        forms |= {"jsonl": "\n".join(map(json.dumps, rows)), "txt": lines, "md": lines}
+        content = forms[kind.removesuffix(".gz")].encode()
+        path.write_bytes(gzip.compress(content, 1, mtime=0) if kind.endswith(".gz") else content)
+    return path
+
+
+KINDS = "jsonl.gz json.gz wrapped.json csv.gz txt.gz md.gz xlsx parquet arrow feather".split()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_format_refuses_a_row_beyond_the_limit(kind, train, tmp_path):
+    path = saved(tmp_path / f"a.{kind}", [{"text": "a" * (MAX_ROW_CHARACTERS + 100)}, {"text": "next"}])
+    assert "16,000,000 characters" in train("sft", status=2, dataset_name=path)
+    if kind not in ("csv.gz", "md.gz"):
+        large, following = read(path, skip_bad_rows=True)
+        assert isinstance(large, BadRow) and following == {"text": "next"}
+
+
+@pytest.mark.parametrize("start", ['{"text": "', '[{"text": "', '{"data": [{"text": "'])
+def test_a_row_without_end_is_refused_and_the_rest_is_never_read(start, train, tmp_path):
+    member = gzip.compress(b"a" * (MAX_ROW_CHARACTERS // 2), 1)
+    (path := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(start.encode()) + member * 6 + b"no gzip")
+    assert "16,000,000 characters" in train("sft", status=2, dataset_name=path, eval_fraction=0.1)
+
+
+def test_the_start_of_an_array_is_read_without_its_end(tokens, tmp_path):
+    rows = json.dumps([{"text": f"row {number}"} for number in range(200_000)], indent=1).encode()
+    (path := tmp_path / "a.json.gz").write_bytes(gzip.compress(rows[:-9], 1) + b"no gzip")
+    assert len(tokens(path, max_train_samples=100)) == 100
+
+
+def test_nesting_is_limited_in_arrow_files_and_printed_lists(tmp_path):
+    deep = "x"
+    for _ in range(70):
+        deep = [deep]
+    pq.write_table(pa.Table.from_pylist([{"text": "a", "b": deep[0][0][0][0][0]}]), tmp_path / "a.parquet")
+    with pytest.raises((Refusal, BadRow), match=r"(?i)nested|recursion"):
+        raise read(tmp_path / "a.parquet")[0]
+    with pytest.raises(BadRow, match="nested"):
+        as_structure(repr(deep), "tools")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9)),
+        "a0: &a0 {x: y}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(9)),
+        "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(2000)),
+        "columns: &a [*a]",
+        "columns: " + "[" * 5000,
+        "# " + "a" * 600_000,
+    ],
+    ids=["aliases", "merges", "chain", "loop", "deep", "large"],
+)
+def test_yaml_beyond_the_limits_is_refused(content, train, tmp_path):
+    (path := tmp_path / "a.yaml").write_text(content)
+    printed = train("sft", status=2, config=path)
+    assert "500,000" in printed or "64 levels" in printed
+
+
+@pytest.mark.parametrize("style", ["bytes", "metaspace"])
+@given(st.lists(st.sampled_from([*tiny.WORDS, " ", " ", "\n\n", "é😀", "a" * 700, " " * 90, "</s>"]), min_size=400))
+def test_a_long_text_gets_the_tokens_that_it_has_whole(style, words):
+    made, whole = tiny.tokenizer(style), "".join(words)
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"_WINDOW": 600, "_OVERLAP": 200, "_AGREEING": 8}.items():
+            patch.setattr(tokenise, name, value)
+        [(ids, _)] = tokenise.Tokeniser(made, [Text(whole)]).tokens(0, False, False)
+    assert ids == made.encode(whole, add_special_tokens=False)
+
+
+LEAVES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(st.characters(codec="utf-8"))
+VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("ab"), inner))
+
+
+@settings(max_examples=100)
+@given(st.lists(st.fixed_dictionaries({"text": VALUES}), min_size=1), st.sampled_from([None, 1]), st.integers(4, 40))
+def test_json_read_in_pieces_equals_json_read_whole(tmp_path_factory, rows, indent, piece):
+    (path := tmp_path_factory.mktemp("json") / "a.json").write_text(json.dumps(rows, indent=indent, ensure_ascii=False))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(text, "_PIECE", piece)
+        patch.setattr(json_files, "_LOOKAHEAD", piece)
+        assert read(path) == rows
+
+
+def mutations(content, seed, count):
+    draw = random.Random(seed)
+    for _ in range(count):
+        changed = bytearray(content)
+        for _ in range(draw.randint(1, 4)):
+            place, new = draw.randrange(len(changed) + 1), draw.choices(b'"\\,;\t\n\r[]{}:*&!-0e\0\xff', k=2)
+            changed[place : place + draw.choice([0, 1, 1, 8])] = new[: draw.randint(0, 2)]
+        yield bytes(changed)
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "json", "wrapped.json", "csv", "txt", "md", "xlsx", "parquet"])
+def test_a_damaged_file_gives_rows_or_a_message(kind, tmp_path):
+    path = saved(tmp_path / f"a.{kind}", [{"text": word} for word in ("é one", '"two, 2"', "three")])
+    outcomes = set()
+    for content in mutations(path.read_bytes(), kind, 300):
+        path.write_bytes(content)
+        try:
+            outcomes |= set(map(type, read(path)))
+        except Refusal as error:
+            assert path.name in str(error)
+            outcomes.add(Refusal)
+    assert Refusal in outcomes and outcomes <= {dict, BadRow, Refusal}
+
+
+def test_damaged_yaml_is_read_as_pyyaml_reads_it_or_refused(tmp_path):
+    path, whole = tmp_path / "a.yaml", b"a: &x [1, {b: 2024-01-02}]\nc: *x\nd:\n  - e: !!str 1.5\n    <<: {f: g}\n"
+    for content in mutations(whole, 0, 1000):
+        path.write_bytes(content)
+        try:
+            assert read_yaml(path) == yaml.safe_load(content)
+        except Refusal as error:
+            assert path.name in str(error)
+
+
+@settings(max_examples=300)
+@given(st.floats(-1e18, 1e18), st.text('0#?.,%;E+-"$\\_*[]() @', min_size=1, max_size=10))
+def test_any_number_format_gives_text_or_is_declined(value, format):
+    try:
+        assert isinstance(shown_number(value, format), str)
+    except NotImplementedError:
+        assert "[" in format
