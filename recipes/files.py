@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,8 @@ _WRITE_ERRORS = ("no space left", "file too large", "quota", "write failed", "un
 
 def read_versioned(path: Path) -> dict[str, Any]:
     stored = json.loads(path.read_text(encoding="utf-8"))
+    if not isinstance(stored, dict):
+        raise json.JSONDecodeError("not an object", "", 0)
     if stored.get("format_version", 0) > FORMAT_VERSION:
         raise Refusal(f"{path} was written by a newer release of finetune-recipes. Upgrade to read it.")
     return stored
@@ -66,11 +68,15 @@ def sync(path: Path) -> None:
 def scratch(folder: Path) -> Iterator[Path]:
     """An empty folder for this block. Its name is fixed, so the next run removes what a killed one left."""
     shutil.rmtree(folder, ignore_errors=True)
+    had_parent = folder.parent.exists()
     try:
         folder.mkdir(parents=True)
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+        if not had_parent:
+            with suppress(OSError):
+                folder.parent.rmdir()
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from recipes.command import Command
 from recipes.config.values import setting
-from recipes.files import RECORD_FILE
+from recipes.files import RECORD_FILE, STATE_FILE
 from recipes.run.folder import MANIFEST, RunFolder, RunState
 from recipes.run.hub import Publisher, push_result
 from trainers.runtime.errors import Refusal
@@ -22,20 +22,18 @@ class PushArguments:
 
 def _push(args: PushArguments) -> None:
     folder = RunFolder(args.model_name_or_path)
+    names = sorted(os.listdir(folder.path)) if folder.path.is_dir() else []
+    if {RECORD_FILE, "config.json"} <= set(names) and not {STATE_FILE, MANIFEST} & set(names):
+        publisher = Publisher(args, folder, earlier={})
+        publisher.check()
+        return push_result(publisher, folder, RunState({}, 0, finished=True, results=names), "Add the merged model")
     with folder.claimed():
-        state, message = folder.state(), ""
-        if (
-            state is None
-            and {RECORD_FILE, "config.json"} <= (names := set(os.listdir(folder.path)))
-            and MANIFEST not in names
-        ):
-            state, message = RunState({}, 0, finished=True, results=sorted(names)), "Add the merged model"
-        if state is None or not state.finished:
+        if (state := folder.state()) is None or not state.finished:
             raise Refusal(f"{folder.path} holds no finished run. Run its training command again to finish it.")
         publisher = Publisher(args, folder, earlier={} if args.hub_model_id else state.hub)
         publisher.check()
         folder.update_state(hub=publisher.target)  # where a second try goes, should this one fail
-        push_result(publisher, folder, state, message)
+        push_result(publisher, folder, state)
 
 
 _EXAMPLE = "push outputs/sft --hub_model_id me/my-model"

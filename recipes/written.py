@@ -46,7 +46,7 @@ class WrittenFiles:
 
     def __init__(self, folder: Path, inputs: Iterable[str | Path] = ()) -> None:
         self.folder, self.private = folder, folder / PRIVATE
-        self._inputs = {Path(path).expanduser().resolve() for path in inputs}
+        self.inputs = {Path(path).expanduser().resolve() for path in inputs}
         self._kept: Path | None = None
 
     def names(self, under: str = "") -> list[str]:
@@ -57,7 +57,7 @@ class WrittenFiles:
         return self._is_own(name, self._read())
 
     def is_input(self, name: str) -> bool:
-        return (self.folder / name).resolve() in self._inputs
+        return (self.folder / name).resolve() in self.inputs
 
     def present(self, under: str) -> list[str]:
         path = self.folder / under

@@ -3,11 +3,14 @@
 Tokenised whole, the prompt "assistant\\n" and the answer "\\nHi" can share the token "\\n\\n", which no server sends.
 """
 
+import copy
 from bisect import bisect_left, bisect_right
 from functools import lru_cache
 from itertools import pairwise
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
+from transformers.utils.chat_template_utils import encode_marked_chat
 
 from recipes.data.rows import BadRow, Spans, Text, Tokens
 
@@ -72,13 +75,26 @@ class Tokeniser:
         return ids[len(lead_ids) :]
 
     def _encode(self, text: str, has_typed_markers: bool = False) -> list[int]:
-        if len(text) > _WINDOW and self.tokenizer.is_fast and not has_typed_markers:
+        is_long = len(text) > _WINDOW and self.tokenizer.is_fast
+        if is_long and not has_typed_markers:
             return self._encode_in_windows(text)
         options = {"sanitize_control_tokens": True} if has_typed_markers else {}
         try:
+            if is_long:
+                return encode_marked_chat(self._with_windows(), text)
             return self.tokenizer(text, add_special_tokens=False, verbose=False, **options)["input_ids"]
         except ValueError as error:
             raise BadRow(f"a typed marker can't be tokenised as text ({error}). Remove it") from None
+
+    def _with_windows(self) -> PreTrainedTokenizerBase:
+        """For transformers, which encodes the stretches between typed markers one by one."""
+
+        def encode(text: str, **options: Any) -> list[int]:
+            return self._encode_in_windows(text) if len(text) > _WINDOW else self.tokenizer.encode(text, **options)
+
+        windowed = copy.copy(self.tokenizer)
+        vars(windowed)["encode"] = encode
+        return windowed
 
     def _encode_in_windows(self, text: str) -> list[int]:
         """The tokens of the whole. Windows overlap, and are joined where both have the same run of tokens."""

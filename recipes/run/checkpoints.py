@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from recipes.files import FORMAT_VERSION, checksum, read_versioned, sync
-from recipes.run.folder import CHECKPOINT_FILES, MANIFEST, RunFolder, checkpoint_step
+from recipes.run.folder import CHECKPOINT_FILES, MANIFEST, RunFolder, RunState, checkpoint_step
 from recipes.written import Fingerprint
 from trainers.runtime.console import notice
 from trainers.runtime.processes import on_main_process, wait_for_all
@@ -62,6 +63,8 @@ class CheckpointKeeper(TrainerCallback):
             return
         best = Path(state.best_model_checkpoint or "").name
         older = [other for other in self.folder.own_checkpoints() if checkpoint_step(other) < state.global_step]
+        chosen = (self.folder.state() or RunState({}, 0)).resumed_from  # an input
+        older = [other for other in older if str(other.resolve()) != chosen]
         spare = [other.name for other in older if other.name != best]
         self.folder.files.discard(*spare[: max(0, len(older) + 1 - self.limit)])
 
@@ -79,6 +82,16 @@ class FindBestCheckpoint(TrainerCallback):
                     f"the best checkpoint so far, {best.name}, is lost ({problem}); the best of the later ones is kept"
                 )
                 state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+
+
+class FollowNewSchedule(TrainerCallback):
+    """A checkpoint holds the next step's rate under its own schedule, which is zero where that ended."""
+
+    def on_train_begin(self, *_: Any, lr_scheduler: Any, **__: Any) -> None:
+        scheduler = getattr(lr_scheduler, "scheduler", lr_scheduler)
+        if isinstance(scheduler, LambdaLR):
+            scheduler.last_epoch -= 1
+            scheduler.step()
 
 
 def recall_unrecorded(folder: RunFolder, identities: Iterable[dict[str, Any]] = ()) -> None:
@@ -104,9 +117,11 @@ def recall_unrecorded(folder: RunFolder, identities: Iterable[dict[str, Any]] = 
 
 def manifest(checkpoint: Path) -> dict[str, Any] | None:
     try:
-        return read_versioned(checkpoint / MANIFEST)
+        listing = read_versioned(checkpoint / MANIFEST)
     except (OSError, json.JSONDecodeError, UnicodeError):
         return None
+    is_whole = listing.keys() >= {"files", "step", "steps", "identity"}
+    return listing if is_whole and listing.get("checksums", {}).keys() <= listing["files"].keys() else None
 
 
 def checkpoint_problem(checkpoint: Path, may_be_stock: bool) -> str | None:

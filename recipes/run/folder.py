@@ -30,7 +30,8 @@ CHECKPOINT_FILES = (
     MODEL_FILES
     + """
     README.md recipe.json checkpoint.json trainer_state.json training_args.bin optimizer.pt optimizer.bin scheduler.pt
-    scaler.pt rng_state*.pth pytorch_model_fsdp*.bin *.distcp .metadata* *_states.pt latest zero_to_fp32.py .tmp*
+    scaler.pt rng_state*.pth pytorch_model_fsdp*.bin *.distcp .metadata* *_states.pt latest zero_to_*.py
+    .tmp* .*.partial
 """.split()
 )
 _SIDE_OUTPUTS = (
@@ -92,7 +93,9 @@ class RunFolder:
         try:
             return RunState(**read_versioned(path)) if path.is_file() else None
         except (json.JSONDecodeError, TypeError) as error:
-            raise Refusal(f"{path} is damaged. Remove it, and the run resumes from its checkpoints.") from error
+            raise Refusal(
+                f"{path} is damaged, or not ours. Move it away; a run resumes from its checkpoints."
+            ) from error
 
     def write_state(self, state: RunState) -> None:
         write_json(self.path / STATE_FILE, asdict(state))

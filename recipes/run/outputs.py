@@ -9,19 +9,27 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 
 from callbacks.samples import SAMPLES_FILE, SamplesCallback
 from recipes.job import Job
-from recipes.run.folder import GROWING_FILES, MERGED, MODEL_FILES, RunFolder
+from recipes.run.folder import CHECKPOINT_FILES, GROWING_FILES, MERGED, RunFolder
 from recipes.written import WrittenFiles
 from trainers.runtime.errors import Refusal
+
+_SAVED_FILES = (*CHECKPOINT_FILES, "data_report.json", "train_results.json", "eval_results.json", "all_results.json")
 
 
 def folder_of(job: Job) -> RunFolder:
     settings = job.settings
     named = [value for name, value in settings.given.items() if isinstance(value, str) and name != "dump_tokens"]
     inputs = [*job.data.files, *filter(_is_file, named)]
-    # A run.yaml that a run wrote is the run's to bring up to date.
-    is_runs_own = settings.follows_first_release or RunFolder(settings.training.output_dir).files.is_own("run.yaml")
-    if settings.config_file and not is_runs_own:
-        inputs.append(settings.config_file)
+    if settings.config_file:
+        folder, config = RunFolder(settings.training.output_dir), Path(settings.config_file).expanduser().resolve()
+        # The settings that a run wrote are the run's to bring up to date, in the same file.
+        is_runs_own = config == folder.settings_file().resolve() and (
+            settings.follows_first_release or folder.files.is_own(config.name)
+        )
+        if not is_runs_own:
+            inputs.append(str(config))
+        elif config.name != "run.yaml":
+            inputs.append(str(folder.path / "run.yaml"))
     return RunFolder(settings.training.output_dir, inputs)
 
 
@@ -33,10 +41,11 @@ def refuse_replacing_inputs(folder: RunFolder, job: Job, checkpoint: str | None)
     for source in map(Path, filter(None, [*names, job.settings.loading.tokenizer_name, checkpoint])):
         if source.is_dir() and (source.resolve() == root or _is_in_a_model_folder(source.resolve(), root)):
             raise Refusal(f"This run starts from {source}, which it would replace. Choose another --output_dir.")
-    for file in (Path(file).resolve() for file in job.data.files):
-        is_model_file = file.parent == root and any(fnmatch(file.name, pattern) for pattern in MODEL_FILES)
-        if is_model_file or _is_in_a_model_folder(file, root):
-            raise Refusal(f"The data in {file} lies where this run saves. Move it, or choose another --output_dir.")
+    # A template that is given is also the one that is saved.
+    for file in folder.files.inputs - {root / "chat_template.jinja"}:
+        is_saved_name = file.parent == root and any(fnmatch(file.name, pattern) for pattern in _SAVED_FILES)
+        if is_saved_name or (_is_in_a_model_folder(file, root) and file.name != "chat_template.jinja"):
+            raise Refusal(f"The input {file} lies where this run saves. Move it, or choose another --output_dir.")
 
 
 class GrowingFiles(TrainerCallback):

@@ -14,7 +14,7 @@ from recipes.job import Job
 from recipes.recipe import Recipe
 from recipes.run.building import make_quiet_trainer
 from recipes.run.card import write_card
-from recipes.run.checkpoints import CheckpointKeeper, FindBestCheckpoint, manifest, recall_unrecorded
+from recipes.run.checkpoints import CheckpointKeeper, FindBestCheckpoint, FollowNewSchedule, manifest, recall_unrecorded
 from recipes.run.evaluation import evaluation_at, final_evaluation
 from recipes.run.failures import failures_explained, halves_removed
 from recipes.run.folder import MERGED, RunFolder
@@ -104,8 +104,9 @@ def _begin(job: Job, folder: RunFolder, start: ResumePoint) -> None:
             files.set_aside([checkpoint.name])
         files.discard(checkpoint.name)
     folder.write_state(start.state)
-    files.discard(beside_input("run.yaml"))
-    files.write("run.yaml", job.settings.to_yaml())
+    files.write("run.yaml", settings := job.settings.to_yaml())
+    if (folder.path / "run.yaml").read_bytes() == settings.encode():
+        files.discard(beside_input("run.yaml"))
     files.write_json("data_report.json", job.data.report())
 
 
@@ -122,6 +123,8 @@ def _add_guards(trainer: Trainer, job: Job, folder: RunFolder, start: ResumePoin
         details = {"identity": start.state.identity, "steps": job.steps, "loss_sum": _loss_sum(trainer)}
         return details | split.state_dict(step * job.examples_per_step)
 
+    if start.details and start.details["steps"] != job.steps:
+        trainer.add_callback(FollowNewSchedule())
     stopper = StopOnSignal()
     keeper = CheckpointKeeper(folder, trainer.args.save_total_limit, describe)
     trainer.before_checkpoint = keeper.make_room

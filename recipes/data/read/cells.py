@@ -45,7 +45,7 @@ def displayed(cell: Any) -> str:
 def shown_number(value: float, format: str) -> str:
     """A format may have sections for positive numbers, negative ones and zero."""
     sections: list[list[str]] = [[]]
-    for part in _NUMBER_PART.findall(format):
+    for part in _NUMBER_PART.findall(re.sub(r'(?i)general(?!")', "General", format)):
         sections.append([]) if part == ";" else sections[-1].append(part)
     if any(part == "/" or part.startswith(("[<", "[>", "[=")) for section in sections for part in section):
         raise NotImplementedError  # fractions and conditions

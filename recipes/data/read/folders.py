@@ -22,8 +22,8 @@ Unused = dict[str, str]  # the reason, by the file's path
 _SPLIT_WORD = re.compile(rf"(?<![a-z])(train|{'|'.join(EVAL_SPLITS)})(ing)?(?![a-z])")
 _FILLER = re.compile(r"[\W\d_]+|of|part|shard|data|set|split")
 _HIDDEN = re.compile(r"\.|~\$|__(MACOSX|pycache__)")
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]es?|dataset_infos?)(\.|$)", re.IGNORECASE)
-_RUN = "written by a run"
+_ABOUT_THE_DATA = re.compile(r"(readme|changelog|licen[sc]es?|dataset_infos?)(\.|$)", re.IGNORECASE)
+_RUN = "written by a recipes command"
 
 
 def files_by_split(folder: Path, options: ReadOptions) -> tuple[dict[str, list[str]], Unused]:
@@ -43,14 +43,16 @@ def files_by_split(folder: Path, options: ReadOptions) -> tuple[dict[str, list[s
 
 
 def is_run_folder(folder: Path) -> bool:
-    return (folder / STATE_FILE).is_file() or (folder / RECORD_FILE).is_file()
+    """Or a checkpoint, or a merged model."""
+    return (folder / STATE_FILE).is_file() or ((folder / RECORD_FILE).is_file() and any(folder.glob("*config.json")))
 
 
 def _walk(root: Path, inside: Path, seen: set[Path], unused: Unused) -> Iterator[Path]:
     """Links are followed, and each folder is entered once."""
     folder = root / inside
-    is_run = is_run_folder(folder)  # only the root can be: the data lies in the output folder
-    written = {name.partition("/")[0] for name in WrittenFiles(folder).names()} if is_run else set()
+    files = WrittenFiles(folder)
+    # A file that the user has changed since is the user's.
+    written = {name.partition("/")[0] for name in files.names() if "/" in name or files.is_own(name)}
     for name in sorted(os.listdir(folder)):
         path = folder / name
         if _HIDDEN.match(name):
@@ -61,7 +63,7 @@ def _walk(root: Path, inside: Path, seen: set[Path], unused: Unused) -> Iterator
             yield inside / name
         elif not path.is_dir():
             unused[str(path)] = "a link to nothing, or no regular file"
-        elif is_run_folder(path) or name == CACHE_NAME or (is_run and re.fullmatch(r"kept-\d+", name)):
+        elif is_run_folder(path) or name == CACHE_NAME or (files.private.is_dir() and re.fullmatch(r"kept-\d+", name)):
             unused[str(path)] = _RUN
         elif path.resolve() in seen or (path.is_symlink() and _is_reached_anyway(path, root)):
             unused[str(path)] = "a link to what is read already"
@@ -95,32 +97,46 @@ def _data_files(folder: Path, found: list[Path], unused: Unused) -> list[Path]:
 
 
 def _by_split(files: list[Path]) -> dict[str, list[Path]]:
-    words = {file: word for file in files if (word := _SPLIT_WORD.search(file.as_posix().lower()))}
-    rests = {file: word.string[: word.start()] + word.string[word.end() :] for file, word in words.items()}
-    alike = defaultdict(set)  # the splits of the files whose names differ only in that word
-    for file, word in words.items():
-        alike[re.sub(r"\d+", "", rests[file])].add(word[1])
-
-    def is_bare(file: Path) -> bool:
-        """As in test.txt, test-00001-of-00002.parquet or test/a.txt."""
-        part = next(part for part in file.parts if _SPLIT_WORD.search(part.lower()))
-        return not _FILLER.sub("", _SPLIT_WORD.sub("", part.lower().partition(".")[0], 1))
-
-    def is_document(file: Path) -> bool:
-        return file_format(file.name) in (*PLAIN_TEXT, *MARKDOWN)
-
-    def is_plain(file: Path) -> bool:
-        if len(alike[re.sub(r"\d+", "", rests[file])]) > 1:
-            return True
-        if words[file][2]:  # "training" and "testing" are everyday words
-            return is_bare(file) and len(words) == len(files) and all(map(is_bare, words))
-        return is_bare(file) or not is_document(file)
-
-    named = {file: word[1] for file, word in words.items() if is_plain(file)}
-    if "train" not in named.values() and len(named) < len(files):  # dev/setup.md is a chapter, not a split
-        named = {f: split for f, split in named.items() if is_bare(f) and (len(f.parts) == 1 or not is_document(f))}
+    """A split's word in a name counts if the name says nothing else, or if every file of its kind has such a word."""
+    kinds = defaultdict(list)
+    for file in files:
+        kinds["documents" if _is_document(file) else file_format(file.name)].append(file)
+    named: dict[Path, str] = {}
+    for kind, group in kinds.items():
+        words = {file: word[1] for file in group if (word := _split_word(file))}
+        splits = set(words.values())
+        if len(words) == len(group) and "train" in splits and (len(splits) > 1 or kind != "documents"):
+            named |= words
+        else:
+            named |= {file: split for file, split in words.items() if _is_bare(file)}
     by_split: dict[str, list[Path]] = {}
     for file in files:
         if file in named or "train" not in named.values():
             by_split.setdefault(named.get(file, "train"), []).append(file)
     return by_split
+
+
+def doubtful_names(folder: Path, train_files: list[str]) -> list[str]:
+    """Notes on train files that may have been meant for evaluation."""
+    words = {file: _split_word(Path(file).relative_to(folder)) for file in train_files}
+    return [
+        f"{file} is train data; to evaluate on it, call it {word[1]}{Path(file).suffix}"
+        for file, word in words.items()
+        if word and word[1] != "train" and file_format(file) not in MARKDOWN
+    ][:5]
+
+
+def _split_word(file: Path) -> re.Match | None:
+    return _SPLIT_WORD.search(file.as_posix().lower())
+
+
+def _is_bare(file: Path) -> bool:
+    """As in test.txt, test-00001-of-00002.parquet or test/a.csv. Among documents, dev/ or training.txt is a chapter."""
+    part = next(part for part in file.parts if _SPLIT_WORD.search(part.lower()))
+    if _is_document(file) and (len(file.parts) > 1 or "ing" in part.lower()):
+        return False
+    return not _FILLER.sub("", _SPLIT_WORD.sub("", part.lower().partition(".")[0], 1))
+
+
+def _is_document(file: Path) -> bool:
+    return file_format(file.name) in (*PLAIN_TEXT, *MARKDOWN)

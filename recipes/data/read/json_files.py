@@ -12,7 +12,7 @@ from recipes.data.rows import BadRow, Row
 from trainers.runtime.errors import Refusal
 
 _WRAPPERS = ("data", "rows", "records", "items", "examples", "instances", "train")
-_WRAPPER_START = re.compile(rf'\s*\{{[^[]*"({"|".join(_WRAPPERS)})"\s*:\s*\[\s*\{{')
+_WRAPPER_START = re.compile(rf'\s*\{{.*?"({"|".join(_WRAPPERS)})"\s*:\s*\[\s*\{{', re.DOTALL)
 _LOOKAHEAD = 1 << 16  # characters
 _STREAM = object()
 _SPACE = re.compile(r"\s*")

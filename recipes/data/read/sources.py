@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from recipes.data.read import hub
-from recipes.data.read.folders import Unused, files_by_split, is_run_folder
+from recipes.data.read.folders import Unused, doubtful_names, files_by_split, is_run_folder
 from recipes.data.read.options import TOO_LARGE, ReadOptions
 from recipes.data.read.readers import FORMATS, file_format, read_file
 from recipes.data.read.tables import IsKnown
@@ -30,6 +30,7 @@ class Collection:
     name: str
     splits: dict[str, list[str]]
     unused: Unused = field(default_factory=dict)  # why each file that was found would not be read
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -64,6 +65,7 @@ class Source:
         return self.collection.name if is_only_split else f"{self.collection.name} ({self.split})"
 
     def rows(self, notes: set[str], is_known: IsKnown) -> Iterator[Row]:
+        notes.update(self.collection.notes if self.split.startswith("train") else ())
         for files, *bounds in self._parts:
 
             def whole(files: list[str] = files) -> Iterator[Row]:
@@ -158,7 +160,9 @@ def _folder(name: str, folder: Path, options: ReadOptions) -> Collection:
         raise Refusal(f"Can't read {error.filename}: {error.strerror}.") from error
     if not splits:
         raise Refusal(f"The folder {name} holds no data files ({', '.join(FORMATS)}).")
-    return Collection(name, splits, unused)
+    return Collection(
+        name, splits, unused, [] if options.as_first_release else doubtful_names(folder, splits.get("train", []))
+    )
 
 
 def _saved_files(folder: Path) -> list[str]:

@@ -90,24 +90,21 @@ def _cells(lines: Iterator[str], skipped: int, file: TextFile, delimiter: str, s
         quotes_are_sure = quotes_are_sure or any(
             '"' in cell and cell.replace('"', '""') in "".join(row_lines) for cell in cells
         )
-        if len(row_lines) > 1 and not quotes_are_sure:
-            if width > 1 and all(
-                _is_whole_row(line, delimiter, width, spaced) for line in row_lines[1:] if line.strip()
-            ):
-                raise Refusal(
-                    f"{file.name}, line {number}: a quoted cell runs on to line {number + len(row_lines) - 1}, and "
-                    "those lines look like rows of their own. If they are, pass --table_quotes text; if it is one "
-                    "cell, --table_quotes csv."
-                )
-            quotes_are_sure = True
+        filled = [line for line in row_lines if line.strip()]
+        may_be_rows = width > 1 and len(filled) > 1 and not quotes_are_sure
+        if may_be_rows and all(_is_whole_row(line, delimiter, width, spaced) for line in filled):
+            raise Refusal(
+                f"{file.name}, line {number}: a quoted cell runs on to line {number + len(row_lines) - 1}, and those "
+                "lines look like rows of their own. If they are, pass --table_quotes text; if it is one cell, "
+                "--table_quotes csv."
+            )
         yield number, cells
 
 
 def _is_whole_row(line: str, delimiter: str, width: int, spaced: bool) -> bool:
     """Prose has a space after its commas, and code has nothing before its tabs."""
-    cells = line.split(delimiter)
-    is_prose = not spaced and delimiter != "\t" and f"{delimiter} " in line
-    return len(cells) == width and bool(cells[0].strip()) and not is_prose and not cells[0].rstrip().endswith('"')
+    separator = re.escape(delimiter) + ("" if spaced or delimiter == "\t" else r"(?!\s)")
+    return len(re.findall(separator, line)) >= width - 1 and bool(line.partition(delimiter)[0].strip())
 
 
 def check_above_header(rows: list[list[str]], index: int, file: TextFile, unit: str, is_known: IsKnown) -> None:

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import random
+import re
 import zipfile
 
 import openpyxl
@@ -16,6 +17,7 @@ import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers.utils.chat_template_utils import mark_control_tokens
 
 from recipes.config.yaml_files import read_yaml
 from recipes.data import tokenise
@@ -55,11 +57,17 @@ def filled(folder, names):
         ("dev-setup.txt faq.txt intro.txt test-plan.txt", "", ""),
         ("faq.txt staff-training.txt", "", ""),
         ("faq.txt training.txt", "", ""),
-        ("blood-test.txt staff-training.txt train-times.md", "", ""),
+        ("blood-test.txt faq.txt staff-training.txt train-times.md", "", ""),
+        ("faq.jsonl how-to-train-your-dog.jsonl", "", ""),
+        ("faq.csv test-plan.csv train-times.csv", "", ""),
+        ("faq.md train/tickets.md", "", ""),
+        ("sft_training_set.jsonl", "my_test_v2.jsonl", ""),
+        ("train_corpus.txt", "test_text.txt", "CHANGELOG.md README.md"),
+        ("pasta/recipe.json", "", ""),
         ("README.md dev/setup.md intro.md test/plan.md training/hr.md", "", "logo.png .git/config"),
         ("faq.csv staff-training.csv test-results.csv", "", "notes.md"),
         ("corpus.txt", "test.txt", "README.md"),
-        ("train/a.md train/dev-notes.md", "test/a.md", "index.md"),
+        ("train/a.md train/dev-notes.md", "test/a.md", "README.txt"),
         ("wiki.train.txt", "wiki.test.txt", ""),
         ("training.txt", "testing.txt", ""),
         ("gsm8k_train.jsonl", "holdout_test.jsonl", "meta.json"),
@@ -88,7 +96,7 @@ def test_a_folder_of_documents_is_read_whole_and_the_rest_is_named(tokens, train
     named = tiny.read_json(docs, "out/data_report.json")["unused_files"].values()
     assert {name for names in named for name in names} == {str(docs / n) for n in ("logo.png", "loop", "again", "gone")}
     printed = train("clm", **options)
-    assert "nothing to train" in printed and f"{docs / 'out'}: written by a run" in printed
+    assert "nothing to train" in printed and f"{docs / 'out'}: written by a recipes command" in printed
 
 
 def test_the_data_may_lie_in_the_output_folder_and_an_idle_split_is_named(train, tmp_path):
@@ -97,6 +105,31 @@ def test_the_data_may_lie_in_the_output_folder_and_an_idle_split_is_named(train,
         tiny.write_rows(run / f"{name}.jsonl", tiny.rows("sft", 4))
     assert f"not read {run / 'test.jsonl'}: in the split test" in train("sft", dataset_name=run)
     assert "nothing to train" in train("sft", dataset_name=run)
+
+
+def test_a_commands_outputs_are_no_data_and_a_doubtful_name_is_noted(train, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    for name in ("data", "test_questions"):
+        tiny.write_rows(folder / f"{name}.jsonl", tiny.rows("sft", 4))
+    options = {"dataset_name": folder, "eval_fraction": 0.5, "do_train": False, "output_dir": folder / "out"}
+    for _ in range(2):
+        train("sft", dump_tokens=folder / "tokens.jsonl", **options)
+    printed = train("sft", dataset_name=folder, dry_run=True)
+    assert "8 read" in printed and "test_questions.jsonl is train data" in printed
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        '"open\ta1\nq2\ta2\nIs it 5"\tno\n',
+        'q0\t"two\nlines"\nq1\t"open\nq2\ta2\nq3\tsize 5"\n',
+        'q1,"open\nq2,yes, sure\nq3,5"\n',
+    ],
+)
+def test_a_stray_quote_is_doubted_wherever_it_stands(rows, tmp_path):
+    (path := tmp_path / "a.csv").write_text(("question\tanswer\n" if "\t" in rows else "question,answer\n") + rows)
+    with pytest.raises(Refusal, match="--table_quotes"):
+        read(path)
 
 
 STRAY = 'question\tanswer\nq1\t"Opening quote\nq2\tplain\nq3\tit is 5"\nq4\tfine\n'
@@ -137,7 +170,8 @@ def test_a_header_in_doubt_gives_a_message(content, train, tmp_path):
         (-1234.5, '"$"#,##0.00', "-$1,234.50"), (-5, "#,##0.00_);[Red](#,##0.00)", "(5.00)"), (7, "000", "007"),
         (9.5, "#,##0.00\\ [$€-407]", "9.50 €"), (0, '_("$"* #,##0_);_("$"* \\(#,##0\\);_("$"* "-"??_);_(@_)', "$-"),
         (12345, "0.00E+00", "1.23E+04"), (0.000999, "0.0E+00", "1.0E-03"), (5551234, "000\\-0000", "555-1234"),
-        (1250000, '0.0,,"M"', "1.3M"), (0.1 + 0.2, "General", "0.3"), (12, "@", "12"), (3, '0" kg"', "3 kg"),
+        (1250000, '0.0,,"M"', "1.3M"), (0.1 + 0.2, "General", "0.3"), (12, "@", "12"),
+        (42, "GENERAL", "42"), (3, '0" kg"', "3 kg"),
     ],
 )  # fmt: skip
 def test_a_number_reads_as_excel_shows_it(value, format, shown):
@@ -186,7 +220,11 @@ def saved(path, rows):
                 new.writestr(name, part)
     else:
         lines = "\n".join(row["text"] for row in rows)
-        forms = {"json": json.dumps(rows), "wrapped.json": json.dumps({"data": rows}), "csv": f"text\n{lines}"}
+        forms = {
+            "json": json.dumps(rows),
+            "wrapped.json": json.dumps({"meta": {"tags": ["a"]}, "data": rows}),
+            "csv": f"text\n{lines}",
+        }
         forms |= {"jsonl": "\n".join(map(json.dumps, rows)), "txt": lines, "md": lines}
         content = forms[kind.removesuffix(".gz")].encode()
         path.write_bytes(gzip.compress(content, 1, mtime=0) if kind.endswith(".gz") else content)
@@ -255,7 +293,10 @@ def test_a_long_text_gets_the_tokens_that_it_has_whole(style, words):
         for name, value in {"_WINDOW": 600, "_OVERLAP": 200, "_AGREEING": 8}.items():
             patch.setattr(tokenise, name, value)
         [(ids, _)] = tokenise.Tokeniser(made, [Text(whole)]).tokens(0, False, False)
+        marked = mark_control_tokens(whole + "</s>" + whole, re.compile("</s>"))
+        [(as_text, _)] = tokenise.Tokeniser(made, [Text(marked)]).tokens(0, True, False)
     assert ids == made.encode(whole, add_special_tokens=False)
+    assert as_text == made(marked, add_special_tokens=False, sanitize_control_tokens=True)["input_ids"]
 
 
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(st.characters(codec="utf-8"))

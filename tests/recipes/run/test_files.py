@@ -41,7 +41,7 @@ def files_in(folder):
 def test_foreign_files_and_edits_survive_any_sequence_of_commands(seed, settings, data, tmp_path, capsys):
     draw, run, recipe = random.Random(seed), tmp_path / "run", ["sft", "dpo"][seed % 2]
     run.mkdir()
-    rows = shutil.copy(data[recipe] / "train.jsonl", run / draw.choice(["rows.jsonl", "train_results.json"]))
+    rows = shutil.copy(data[recipe] / "train.jsonl", run / draw.choice(["rows.jsonl", "evaluation.jsonl"]))
     mine, steps, statuses = {rows.read_bytes()}, 1, Counter()
 
     def scatter(number):
@@ -126,6 +126,12 @@ def test_inputs_stay_where_they_are(train, cli, settings, data, tmp_path):
     assert (run / "kept-1/recipe.json").read_text() == "my soup"
     assert f"{run / 'run.used.yaml'} works as --config" in train("sft", status=2, **options | {"seed": 1})
     assert "nothing to train" in cli("sft", config=run / "run.used.yaml")
+    cli("sft", config=run / "run.used.yaml", max_steps=5)
+    assert (
+        "max_steps: 5" in (run / "run.used.yaml").read_text() and (run / "run.yaml").read_text() == inputs["run.yaml"]
+    )
+    (run / "recipe.json").write_text('{"seed": 42}')
+    assert "Move it" in train("sft", status=2, config=run / "recipe.json", overwrite_output_dir=True)
 
     for name, more in {"samples.jsonl": {"generate_during_eval": True}, "checkpoint-4/a.jsonl": {}}.items():
         rows = shutil.copy(data["sft"] / "train.jsonl", run / name)
@@ -231,6 +237,13 @@ def test_a_run_can_be_shortened_to_any_step_that_it_has_not_passed(steps, train,
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
 
 
+def test_a_lengthened_run_follows_its_new_schedule_and_keeps_a_chosen_checkpoint(train, tmp_path):
+    train("sft", max_steps=2, save_steps=1)
+    train("sft", save_steps=1, save_total_limit=1, resume_from_checkpoint=tmp_path / "run/checkpoint-2")
+    assert tiny.logged(tmp_path / "run", "learning_rate") == pytest.approx([1e-3, 5e-4, 5e-4, 2.5e-4])
+    assert {path.name for path in (tmp_path / "run").glob("checkpoint-*")} == {"checkpoint-2", "checkpoint-4"}
+
+
 def test_a_killed_or_failed_merge_leaves_nothing_after_the_next(train, cli, settings, tmp_path):
     values = settings("sft", use_peft=True, merge_adapter=True)
     merge = {"model_name_or_path": tmp_path / "run", "output_dir": tmp_path / "out/merged"}
@@ -299,7 +312,7 @@ def test_no_token_is_written_and_no_local_path_pushed(lora, hub, settings, cli, 
         assert printed.count("recipes merge") == 2  # before training, and after
         cli("merge", tmp_path / "run", output_dir=tmp_path / "merged")
         cli("push", tmp_path / "merged", hub_token=WRITE_TOKEN)
-        assert "model.safetensors" in hub.repos["me/merged"]["main"]
+        assert "model.safetensors" in hub.repos["me/merged"]["main"] and not list(tmp_path.glob("merged/.*"))
     root = os.path.commonpath([tmp_path, base]).encode()
     pushed = [entry for branches in hub.repos.values() for entry in branches["main"].items()]
     assert "checkpoint-4/trainer_state.json" in dict(pushed) and not any(b"SECRET" in content for _, content in pushed)
