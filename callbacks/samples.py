@@ -2,17 +2,18 @@
 
 import json
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import torch
+from accelerate.utils import gather_object
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from callbacks.metric import MetricCallback, tensorboard_writer
-from trainers.generation import generate_answers, is_exact_match
+from trainers.generation import generate_answers
 from trainers.runtime.console import say
-from trainers.runtime.processes import summed
+from trainers.runtime.processes import on_main_process, wait_for_all
 from trainers.runtime.sharding import is_sharded
 
 SAMPLES_FILE = "samples.jsonl"
@@ -26,6 +27,7 @@ class SamplesCallback(TrainerCallback):
 
     def __init__(self, prompts: Sequence[str | Sequence[int]], max_new_tokens: int = 64) -> None:
         self.prompts, self.max_new_tokens = prompts, max_new_tokens
+        self.writer: Any = None  # TensorBoard's, where a run has one for all
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         tokenizer = kwargs["processing_class"]
@@ -48,24 +50,27 @@ class SamplesCallback(TrainerCallback):
             say(f"Sample at step {step}\n  prompt: {shown}")
             say("  answer: " + answer.strip().replace("\n", "\n" + " " * 10))
         if "tensorboard" in args.report_to:
-            with tensorboard_writer(args) as writer:
+            with nullcontext(self.writer) if self.writer else tensorboard_writer(args) as writer:
                 for number, sample in enumerate(samples, 1):
                     # Indented, so that Markdown shows it as it is.
                     text = textwrap.indent(f"{sample['prompt']}{sample['answer']}", "    ")
                     writer.add_text(f"samples/{number}", text, step)
 
 
-class ExactMatchCallback(MetricCallback):
-    """Adds `eval_exact_match`: the share of prompts whose greedy answer ends in the reference's value."""
+class AnswersCallback(MetricCallback):
+    """Answers every prompt greedily, and adds the metrics that `judge` makes of all the answers."""
 
-    def __init__(self, prompts: Sequence[Sequence[int]], references: Sequence[str], max_new_tokens: int) -> None:
-        self.prompts, self.references, self.max_new_tokens = prompts, references, max_new_tokens
+    def __init__(
+        self, prompts: Sequence[Sequence[int]], judge: Callable[[list[str]], dict[str, float]], max_new_tokens: int
+    ) -> None:
+        self.prompts, self.judge, self.max_new_tokens = prompts, judge, max_new_tokens
 
     def measure(self, args: TrainingArguments, **kwargs: Any) -> dict[str, float]:
         # A sharded model runs only when all processes call it, so there each answers every prompt.
-        own = slice(None) if is_sharded(args) else slice(args.process_index, None, args.world_size)
-        model, tokenizer = kwargs["model"], kwargs["processing_class"]
-        answers = generate_answers(model, tokenizer, self.prompts[own], self.max_new_tokens, args.eval_batch_size)
-        right = sum(map(is_exact_match, answers, self.references[own]))
-        right, total = summed(torch.tensor([right, len(answers)])).tolist()
-        return {"exact_match": right / total}
+        shares = 1 if is_sharded(args) else args.world_size
+        own = range(args.process_index % shares, len(self.prompts), shares)
+        model, tokenizer, prompts = kwargs["model"], kwargs["processing_class"], [self.prompts[index] for index in own]
+        texts = generate_answers(model, tokenizer, prompts, self.max_new_tokens, args.eval_batch_size)
+        wait_for_all()
+        answers = dict(gather_object(list(zip(own, texts, strict=True))))
+        return on_main_process(lambda: self.judge([answers[index] for index in range(len(self.prompts))]))

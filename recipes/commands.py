@@ -10,8 +10,10 @@ RECIPES = {
 COMMANDS = RECIPES | {
     "evaluate": "compare models on a data set",
     "generate": "answer prompts, or score answers",
+    "chat": "talk to a model in the terminal",
     "merge": "turn an adapter into a standalone model",
-    "push": "upload a finished run to the hub",
+    "export": "convert a model for llama.cpp or Ollama, and check it there",
+    "push": "upload a finished run or a merged model to the hub",
     "launch": "list and copy launcher configs and example settings",
     "demo": "fine-tune a small model on the bundled sample",
 }

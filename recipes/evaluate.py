@@ -4,69 +4,90 @@ import importlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from recipes.command import Command
 from recipes.commands import RECIPES
 from recipes.config.arguments import DataArguments
 from recipes.config.values import setting
 from recipes.data.formats.answers import Answers
-from recipes.data.formats.base import Format
+from recipes.data.formats.base import Format, Result, column
 from recipes.data.formats.documents import Documents
 from recipes.data.formats.pairs import Pairs, ScoredPairs
+from recipes.data.questions import gist
 from recipes.data.report import describe
 from recipes.files import full_disk_explained, writing_to
+from recipes.inference import scorers
+from recipes.inference.labels import describe_labels, label_reports
 from recipes.inference.measure import Measurement
 from recipes.inference.saved_model import SavedModel, UseArguments
 from recipes.written import WrittenFiles
 from trainers.models.source import LM_HEAD
-from trainers.runtime.console import say, table
+from trainers.runtime.console import notice, say, table
 from trainers.runtime.errors import Refusal
 
 FORMAT_VERSION = 1
 _SUMMARY_FILE, _ROWS_FILE = "evaluation.json", "evaluation_rows.jsonl"
+_WORST_SHOWN = 3
 
 
 @dataclass
 class EvaluateArguments:
     model_name_or_path: list[str] | None = setting(None, "One or more models, adapters, runs or checkpoints.")
-    metrics: list[Literal["exact_match"]] | None = setting(None, "exact_match: also answer and check each prompt.")
+    metrics: list[str] | None = setting(None, f"Also answer each prompt, and score that: {scorers.HELP}")
     ref_model_name_or_path: str | None = setting(None, "The reference for preferences. By default a run's own.")
     output_dir: str = setting("outputs/evaluation", "The folder for the two result files (outputs/evaluation).")
 
 
 def _evaluate(options: EvaluateArguments, use: UseArguments, data: DataArguments) -> None:
     models = [SavedModel(name, use, data) for name in dict.fromkeys(options.model_name_or_path or ())]
-    longest = max(model.max_length for model in models)
-    for model in models:  # so that no model's rows are cut sooner than another's
-        model.max_length = min(longest, model.positions)
-        model.pick_dtype(wants_exact=True)  # half precision moves a long answer's log-probability by about a nat
-    dtype: Any = next((model.options.dtype for model in models if model.options.dtype != "float32"), "float32")
-    for model in models:  # and all are measured alike
-        model.options.dtype = dtype
+    dtype = _treat_alike(models)
     # All that can be refused, for every model, before any weights load.
-    waiting = [_planned(model, _formats(models), options) for model in models]
+    planned = [_planned(model, _formats(models), options) for model in models]
     folder = Path(options.output_dir).expanduser()
-    files = WrittenFiles(folder, [file for measurement, _ in waiting for file in measurement.files])
+    files = WrittenFiles(folder, [file for measurement, _ in planned for file in measurement.files])
     if taken := next(filter(files.is_input, (_SUMMARY_FILE, _ROWS_FILE)), None):
         raise Refusal(f"The results would replace the data in {folder / taken}. Choose another --output_dir.")
     with writing_to(folder):
         files.private.mkdir(parents=True, exist_ok=True)
     entries: dict[str, Any] = {}
-    lines = []
-    while waiting:  # one at a time, so that each model's memory is free for the next
-        measurement, reference = waiting.pop(0)
-        name, results = measurement.model.name, measurement.results(reference, wants_answers=bool(options.metrics))
+    lines, first = [], None
+    while planned:  # one at a time, so that each model's memory is free for the next
+        measurement, reference = planned.pop(0)
+        name, results = measurement.model.name, measurement.results(reference)
         entries[name] = {
-            "metrics": {metric: estimate._asdict() for metric, estimate in measurement.metrics(results).items()},
+            "metrics": {metric: estimate.to_json() for metric, estimate in measurement.metrics(results).items()},
             "prompts": len({result["prompt_key"] for result in results}),
             "data": measurement.summary,
         }
+        if first:
+            differences = measurement.differences(results, *first)
+            entries[name]["difference_from_first"] = {metric: one.to_json() for metric, one in differences.items()}
+        first = first or (measurement, results)
+        if measurement.scoring:
+            entries[name] |= _look_at_answers(name, results, measurement.scoring.metrics[0])
         lines += [json.dumps({"model": name, **r, "prompt_key": f"{r['prompt_key']:016x}"}) + "\n" for r in results]
         with full_disk_explained("the results", folder):
             files.write_json(_SUMMARY_FILE, {"format_version": FORMAT_VERSION, "dtype": dtype, "models": entries})
             files.write(_ROWS_FILE, "".join(lines))
-    say(f"\n{_table(entries)}\n\nIn brackets, 95% intervals over prompts. Computed in {dtype}. Saved to {folder}")
+    say(f"\n{_tables(entries)}\n\nIn brackets, 95% intervals over prompts. Computed in {dtype}. Saved to {folder}")
+
+
+def _treat_alike(models: list[SavedModel]) -> str:
+    """The same length, precision and columns for all. Returns the precision."""
+    longest = max(model.max_length for model in models)
+    composed = next((data for model in models if (data := model.with_trained_columns()) != model.data), None)
+    for model in models:
+        model.data, model.max_length = composed or model.data, min(longest, model.positions)
+        model.pick_dtype(wants_exact=True)  # half precision moves a long answer's log-probability by about a nat
+    dtype: Any = next((model.options.dtype for model in models if model.options.dtype != "float32"), "float32")
+    for model in models:
+        model.options.dtype = dtype
+    if len({model.system_prompt for model in models}) > 1:
+        notice(
+            "each model is asked with the system prompt of its training, or none; --system_prompt gives all the same"
+        )
+    return dtype
 
 
 def _formats(models: list[SavedModel]) -> list[type[Format]]:
@@ -83,7 +104,9 @@ def _planned(
     measurement = Measurement(model, formats if writes_text else [ScoredPairs])
     say(f"{model.name}\n" + describe({"eval": measurement.summary, "unused_files": measurement.unused_files}))
     if options.metrics and not (writes_text and measurement.format.has_prompts):
-        raise Refusal("--metrics exact_match needs a language model, and rows with a prompt and an answer.")
+        raise Refusal("--metrics needs a language model, and rows with a prompt and an answer.")
+    if options.metrics:
+        measurement.plan_scoring(options.metrics)
     if measurement.format.uses_reference:
         return measurement, model.reference(options.ref_model_name_or_path)
     if options.ref_model_name_or_path:
@@ -91,13 +114,41 @@ def _planned(
     return measurement, None
 
 
-def _table(models: dict[str, Any]) -> str:
-    def cell(estimate: dict[str, float] | None) -> str:
-        return "{value:.3f} [{low:.3f}, {high:.3f}]".format(**estimate) if estimate else "-"
+def _look_at_answers(name: str, results: list[Result], metric: str) -> dict[str, Any]:
+    """Show the worst rows and the labels. Returns what evaluation.json keeps of that."""
+    answered = [result for result in results if "answer" in result]
+    scored = sorted((result for result in answered if metric in result), key=lambda result: result[metric])
+    # Where 1 means right, a row that has it is not among the worst.
+    worst = [result for result in scored[:_WORST_SHOWN] if result[metric] != 1 or scored[-1][metric] > 1]
+    if worst:
+        say(f"\n{name}: the worst rows by {metric}")
+    for result in worst:
+        say(f"  {result['row']} ({result[metric]:.3g})")
+        for part in ("prompt", "reference", "answer"):
+            say(f"    {part:10} {gist(result[part])}")
+    if not (reports := label_reports(column(answered, "answer"), column(answered, "reference"))):
+        return {}
+    say(f"\n{name}: by label\n{describe_labels(reports)}")
+    return {"labels": reports}
 
-    names = dict.fromkeys(metric for model in models.values() for metric in model["metrics"])
-    rows = [[name, *(cell(model["metrics"].get(name)) for model in models.values())] for name in names]
-    return table([["", *models], *rows, ["prompts", *(f"{model['prompts']:,}" for model in models.values())]])
+
+def _tables(models: dict[str, Any]) -> str:
+    def rows(entries: dict[str, Any], part: str, sign: str) -> list[list[str]]:
+        def cell(estimate: dict[str, float] | None) -> str:
+            return "{value:{0}.3f} [{low:{0}.3f}, {high:{0}.3f}]".format(sign, **estimate) if estimate else "-"
+
+        names = dict.fromkeys(metric for entry in entries.values() for metric in entry[part])
+        return [
+            ["", *entries],
+            *([name, *(cell(entry[part].get(name)) for entry in entries.values())] for name in names),
+        ]
+
+    text = table([*rows(models, "metrics", ""), ["prompts", *(f"{model['prompts']:,}" for model in models.values())]])
+    first, *others = models
+    if others:
+        differences = table(rows({name: models[name] for name in others}, "difference_from_first", "+"))
+        text += f"\n\nThe difference from {first}, on the same rows:\n{differences}"
+    return text
 
 
 COMMAND = Command(
@@ -106,7 +157,8 @@ COMMAND = Command(
     "evaluate HuggingFaceTB/SmolLM2-135M-Instruct outputs/sft --dataset_name test.jsonl",
     (EvaluateArguments, UseArguments, DataArguments),
     _evaluate,
-    also_shown="dataset_name dataset_eval_split max_eval_samples max_new_tokens max_length columns chat_template dtype",
+    also_shown="dataset_name dataset_eval_split eval_fraction max_eval_samples max_new_tokens max_length columns "
+    "system_prompt prompt_template answer_columns chat_template dtype",
 )
 main = COMMAND.main
 

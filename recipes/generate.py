@@ -14,12 +14,12 @@ from recipes.data.encode import KeptRow, kept_rows
 from recipes.data.formats.base import Format
 from recipes.data.formats.pairs import ScoredAnswers
 from recipes.data.formats.prompts import Prompts
+from recipes.data.questions import gist
 from recipes.data.read.options import ReadOptions
 from recipes.data.read.sources import Source, find_collection, unused_files
 from recipes.data.report import RowCounts
 from recipes.data.rows import Row
-from recipes.data.shapes import Recogniser
-from recipes.inference.saved_model import SavedModel, UseArguments
+from recipes.inference.saved_model import AskArguments, SavedModel, UseArguments
 from recipes.written import OutputFile
 from trainers.models.source import SCORE_HEAD
 from trainers.runtime.console import notice, say
@@ -27,7 +27,7 @@ from trainers.runtime.errors import Refusal
 
 
 @dataclass
-class GenerateArguments:
+class GenerateArguments(AskArguments):
     model_name_or_path: str = setting("", "A model, an adapter, a run or a checkpoint.")
     prompt: list[str] | None = setting(None, "One or more prompts, each in quotes.")
     answer: list[str] | None = setting(None, "For a reward model: one or more answers to the one prompt.")
@@ -40,8 +40,8 @@ class GenerateArguments:
     table_quotes: Literal["auto", "csv", "text"] = setting(
         "auto", 'Whether a " in CSV or TSV quotes a cell, or is text.'
     )
-    chat_template: str = setting("auto", "As in training. By default, what the model was trained with.")
-    chat_template_kwargs: dict | None = setting(None, "Arguments for the template, over those of training.")
+    prompt_template: str | None = setting(None, "The prompt, from any columns. By default the one of training.")
+    answer_columns: list[str] | None = setting(None, "For a reward model: the columns of the answer to score.")
     temperature: float = setting(0.0, "Sample at this temperature. By default answers are greedy.")
     output_file: str | None = setting(None, "Also write the results to this JSON Lines file.")
 
@@ -51,8 +51,13 @@ class GenerateArguments:
 def _generate(options: GenerateArguments, use: UseArguments) -> None:
     if bool(options.prompt) == bool(options.dataset_name):
         raise Refusal("Give either --prompt or --dataset_name.")
-    data = instantiate(DataArguments, vars(options) | {"dataset_name": options.dataset_name or "--prompt"})
+    if options.prompt and (options.prompt_template or options.answer_columns):
+        raise Refusal("--prompt_template and --answer_columns are for --dataset_name. Leave them out.")
+    rows = {"dataset_name": options.dataset_name or "--prompt", "dataset_train_split": options.dataset_eval_split}
+    data = instantiate(DataArguments, vars(options) | rows | {"dataset_eval_split": None})
     model = SavedModel(options.model_name_or_path, use, data)
+    if options.dataset_name:
+        model.data = model.with_trained_columns(needs_answers=False)
     model.pick_dtype(wants_exact=False)
     scores = model.source.head is SCORE_HEAD
     if options.prompt and (scores != bool(options.answer) or (scores and len(options.prompt) > 1)):
@@ -71,9 +76,9 @@ def _generate(options: GenerateArguments, use: UseArguments) -> None:
         output.write(json.dumps(result, ensure_ascii=False) + "\n" for result in results)
     for result in results:
         if scores:
-            say(f"{result['score']:+.4f}  {_gist(result['answer'])}")
+            say(f"{result['score']:+.4f}  {gist(result['answer'])}")
         else:
-            say(result["answer"] if len(results) == 1 else f"> {_gist(result['prompt'])}\n{result['answer']}\n")
+            say(result["answer"] if len(results) == 1 else f"> {gist(result['prompt'])}\n{result['answer']}\n")
 
 
 def _source(options: GenerateArguments) -> Source | None:
@@ -107,12 +112,7 @@ def _scores(model: SavedModel, source: Source | None, options: GenerateArguments
 
 def _read(model: SavedModel, format: Format, source: Source | None, options: GenerateArguments) -> list[KeptRow]:
     """Every row, or a refusal: each is to get its result."""
-    trained_as = model.record.prompt_format or ("chat" if model.tokenizer.chat_template else "plain")
-    template, counts = options.chat_template, RowCounts()
-    if template == "auto":
-        template = "tokenizer" if trained_as == "chat" else "messages"
-    recogniser = Recogniser(format, options.columns or {}, template)
-    prompt_column = "question" if trained_as == "question" else "prompt"
+    recogniser, prompt_column, counts = model.recogniser(format), model.prompt_column, RowCounts()
     if source:
         rows = list(islice(source.rows(counts.notes, recogniser.is_known), options.max_eval_samples))
         for note in sorted(counts.notes):
@@ -121,7 +121,12 @@ def _read(model: SavedModel, format: Format, source: Source | None, options: Gen
         answers = [{"completion": answer} for answer in options.answer or ()] or [{}]
         rows = [Row("--prompt", {prompt_column: text, **answer}) for text in options.prompt or () for answer in answers]
     for _, fields in rows:
-        if not format.needs_answers and isinstance(fields, dict) and fields.keys() == {"text"}:
+        if (
+            not format.needs_answers
+            and isinstance(fields, dict)
+            and fields.keys() == {"text"}
+            and not recogniser.composer.names
+        ):
             fields[prompt_column] = fields.pop("text")
     kept = list(kept_rows(recogniser.items(rows, set()), format, counts, skip_bad_rows=True))
     if counts.first_bad_row:
@@ -132,12 +137,6 @@ def _read(model: SavedModel, format: Format, source: Source | None, options: Gen
         remedy = "Raise --max_length" if reason == "too long" else "Correct or remove the row"
         raise Refusal(f"{entry['examples'][0]}: {reason}. {remedy}.")
     return kept
-
-
-def _gist(value: Any) -> str:
-    is_chat = isinstance(value, list) and isinstance(value[-1], dict)
-    text = " ".join((value[-1]["content"] if is_chat else str(value)).split())
-    return text if len(text) <= 100 else text[:97] + "..."
 
 
 _EXAMPLE = 'generate outputs/sft --prompt "What is 17 + 25?"'

@@ -3,16 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from transformers import PreTrainedModel, TrainerCallback
 
 from callbacks.perplexity import PerplexityCallback
-from callbacks.samples import ExactMatchCallback, SamplesCallback
+from callbacks.samples import AnswersCallback, SamplesCallback
 from recipes.config.dependents import Dependents
 from recipes.config.settings import Settings
 from recipes.config.values import setting
 from recipes.data.load import Data
+from recipes.data.splits.base import Split
+from recipes.inference import scorers
+from recipes.inference.saved_model import UseArguments
 from recipes.job import Job, Metric, Models
 from trainers.models.source import LM_HEAD
 from trainers.models.tokenizer import refuse_unfit_reference
@@ -56,8 +59,8 @@ class RecipeArguments:
         """Why a resumed run won't equal an uninterrupted one, if the recipe knows a reason."""
         return None
 
-    def extra_metrics(self) -> tuple[Metric, ...]:
-        """Those that the settings add to the recipe's."""
+    def extra_metrics(self, settings: Settings, data: Data, own: tuple[Metric, ...]) -> tuple[Metric, ...]:
+        """Those that the settings add to the recipe's `own`."""
         return ()
 
     def callbacks(self, job: Job) -> list[TrainerCallback]:
@@ -71,7 +74,7 @@ def hooks_of(settings: Settings) -> RecipeArguments:
 @dataclass
 class SampleArguments(RecipeArguments):
     generate_during_eval: bool = setting(False, "Answer a few eval prompts at each evaluation.")
-    max_new_tokens: int | None = setting(None, "The longest answer: by default 64 for samples, 256 for exact match.")
+    max_new_tokens: int | None = setting(None, "The longest answer: by default 64 for samples, 256 for --metrics.")
 
     positive = "max_new_tokens"
     may_change = "generate_during_eval max_new_tokens"
@@ -79,8 +82,8 @@ class SampleArguments(RecipeArguments):
 
     def check(self, settings: Settings) -> None:
         super().check(settings)
-        if self.max_new_tokens and not (self.generate_during_eval or self.extra_metrics()):
-            raise Refusal("--max_new_tokens has no effect without --generate_during_eval or --metrics exact_match.")
+        if self.max_new_tokens and not (self.generate_during_eval or getattr(self, "metrics", None)):
+            raise Refusal("--max_new_tokens has no effect without --generate_during_eval or --metrics.")
 
     def callbacks(self, job: Job) -> list[TrainerCallback]:
         callbacks = super().callbacks(job)
@@ -93,7 +96,7 @@ class SampleArguments(RecipeArguments):
 
 @dataclass
 class AnswerArguments(SampleArguments):
-    metrics: list[Literal["exact_match"]] | None = setting(None, "exact_match: answer and check every eval prompt.")
+    metrics: list[str] | None = setting(None, f"Answer every eval prompt, and score that: {scorers.HELP}")
 
     may_change = need_eval_data = "metrics"
 
@@ -105,17 +108,26 @@ class AnswerArguments(SampleArguments):
                 "TRL's trainers take no LoRA on lm_head. Train it whole, with --lora_modules_to_save lm_head."
             )
 
-    def extra_metrics(self) -> tuple[Metric, ...]:
-        return tuple(Metric(name, "curve") for name in self.metrics or ())
+    def extra_metrics(self, settings: Settings, data: Data, own: tuple[Metric, ...]) -> tuple[Metric, ...]:
+        if not (self.metrics and data.eval):
+            return ()
+        scoring = self._scoring(settings, data.eval)
+        scoring.check(["loss", "runtime", "samples", *(metric.name for metric in own)])
+        return tuple(Metric(name, "table" if "/" in name else "curve", is_scorer=True) for name in scoring.metrics)
 
     def callbacks(self, job: Job) -> list[TrainerCallback]:
         callbacks = super().callbacks(job)
         if self.metrics and job.data.eval:
-            if not (rows := list(job.data.eval.prompts_and_references())):
-                raise Refusal("--metrics exact_match needs eval rows with a right answer. Add some, or leave it out.")
-            prompts, references = map(list, zip(*rows, strict=True))
-            callbacks.append(ExactMatchCallback(prompts, references, self.max_new_tokens or 256))
+            scoring = self._scoring(job.settings, job.data.eval)
+            prompts = [question.prompt_ids for question in scoring.questions]
+            callbacks.append(AnswersCallback(prompts, scoring.means, self.max_new_tokens or 256))
         return callbacks
+
+    def _scoring(self, settings: Settings, split: Split) -> scorers.Scoring:
+        use = UseArguments(use_cpu=settings.training.use_cpu, trust_remote_code=settings.loading.trust_remote_code)
+        return scorers.Scoring(
+            self.metrics or (), split.questions, split.format.tokenizer, use, settings.data.cache_dir
+        )
 
 
 @dataclass

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from peft import PeftConfig, PeftModel
 from peft.tuners.lora import LoraLayer
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, set_seed
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback, TrainingArguments, set_seed
 
 from recipes.config.settings import Settings
 from recipes.data.load import Data
@@ -28,6 +28,7 @@ class Metric(NamedTuple):
     shown: Literal["never", "log", "table", "curve"] = "table"  # each place includes those before it
     higher_is_better: bool = True
     alias: str | None = None  # a second name in the results
+    is_scorer: bool = False  # named by --metrics
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Job:
     stock_reason: str | None  # why it doesn't take the compact path
     activation_checkpointing: bool  # not a recorded setting: it follows the machine, and changes no result
     peak_bytes: float
+    callbacks: Sequence[TrainerCallback] = ()  # the user's
 
     @property
     def is_compact(self) -> bool:

@@ -18,19 +18,22 @@ class PushArguments:
     hub_revision: str | None = setting(None, "The branch.")
     hub_private_repo: bool | None = setting(None, "For a new repository (true).")
     hub_token: str | None = setting(None, "By default HF_TOKEN, or the token of `hf auth login`.")
+    push_system_prompt: bool | None = setting(None, "false leaves the system prompt out of what is pushed.")
 
 
 def _push(args: PushArguments) -> None:
     folder = RunFolder(args.model_name_or_path)
     names = sorted(os.listdir(folder.path)) if folder.path.is_dir() else []
     if {RECORD_FILE, "config.json"} <= set(names) and not {STATE_FILE, MANIFEST} & set(names):
-        publisher = Publisher(args, folder, earlier={})
+        publisher = Publisher(args, folder, {}, args.push_system_prompt)
         publisher.check()
         return push_result(publisher, folder, RunState({}, 0, finished=True, results=names), "Add the merged model")
     with folder.claimed():
         if (state := folder.state()) is None or not state.finished:
             raise Refusal(f"{folder.path} holds no finished run. Run its training command again to finish it.")
-        publisher = Publisher(args, folder, earlier={} if args.hub_model_id else state.hub)
+        # Another repository has its own settings, but a system prompt that was kept back stays so.
+        earlier = {"system_prompt": state.hub.get("system_prompt", True)} if args.hub_model_id else state.hub
+        publisher = Publisher(args, folder, earlier, args.push_system_prompt)
         publisher.check()
         folder.update_state(hub=publisher.target)  # where a second try goes, should this one fail
         push_result(publisher, folder, state)

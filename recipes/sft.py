@@ -31,7 +31,7 @@ class SFTArguments(AnswerArguments):
         if self.normalize_constant and (args.loss_type == "dft" or args.label_smoothing_factor):
             raise Refusal("--normalize_constant replaces the loss. Leave --loss_type and --label_smoothing_factor out.")
         if self.metrics and False in (args.assistant_only_loss, args.completion_only_loss):
-            raise Refusal("--metrics exact_match needs prompts and answers told apart. Train on the answers only.")
+            raise Refusal("--metrics needs prompts and answers told apart. Train on the answers only.")
 
 
 def _make_trainer(job: Job) -> SFTTrainer:

@@ -16,6 +16,7 @@ LAYERS = [
     ("recipes.recipe",),
     ("recipes.hooks",),
     ("recipes.job",),
+    ("recipes.serving",),
     ("recipes.inference",),
     ("recipes.data",),
     ("recipes.command",),

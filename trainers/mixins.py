@@ -1,7 +1,7 @@
 """What we add to the stock trainers. The loops and the losses stay the libraries' own."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,12 @@ import torch
 from datasets import Dataset
 from peft import PeftModel
 from torch.utils.data import DataLoader
-from transformers import Trainer
+from transformers import PreTrainedTokenizerBase, Trainer
 
 from trainers.compact.path import CompactPath
 from trainers.compact.support import mismatch_reason, report_unsupported, unsupported_in_training
 from trainers.models.loading import expose_head_bias
+from trainers.models.portable import make_portable
 from trainers.runtime.memory import keep_freed_memory
 from trainers.runtime.modes import follow_umask
 from trainers.runtime.processes import random_state_kept, real_rows, summed, without_repeats
@@ -31,16 +32,21 @@ class RunMixin(Trainer):
     eval_batch: Batch | None = None  # while it is evaluated; Trainer doesn't show it to callbacks
     writes_model_card = True
     before_checkpoint: Callable[[Path], None] | None = None  # Trainer has no callback for that moment
+    after_saving: Callable[[Path], None] | None = None
+    tokens_seen: Any = 0  # on this process, since it started
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
-        if self.state.global_step >= self.state.max_steps:
-            # Resumed from the last step's checkpoint, where Trainer would take one step more.
+        if self.state.global_step >= self.state.max_steps or self.control.should_training_stop:
+            # Resumed from the checkpoint on which it ended, where Trainer would take one step more.
             self.control.should_training_stop = True
             return [], None
         return super().get_batch_samples(epoch_iterator, num_batches, device)
 
     def training_step(self, model: torch.nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> torch.Tensor:
         loss = super().training_step(model, inputs, num_items_in_batch)
+        if isinstance(inputs, Mapping) and "input_ids" in inputs:
+            mask = inputs.get("attention_mask")
+            self.tokens_seen += inputs["input_ids"].numel() if mask is None else mask.sum()
         self.loss_sum += loss.to(torch.float64 if self.args.use_cpu else torch.float32)
         return loss
 
@@ -89,7 +95,11 @@ class RunMixin(Trainer):
             state_dict = {name: weight for name, weight in state_dict.items() if name not in tied}
         super()._save(output_dir, state_dict)
         if self.args.should_save:
-            follow_umask(Path(output_dir or self.args.output_dir))
+            follow_umask(folder := Path(output_dir or self.args.output_dir))
+            if isinstance(self.processing_class, PreTrainedTokenizerBase):
+                make_portable(folder, self.processing_class)
+            if self.after_saving:
+                self.after_saving(folder)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         if self.writes_model_card:

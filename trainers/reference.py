@@ -13,9 +13,9 @@ from datasets import Dataset
 from peft import PeftModel
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
-from tqdm.auto import tqdm
 
 from trainers.mixins import Batch, TokenBatchMixin
+from trainers.runtime.console import progress
 from trainers.runtime.errors import RunFailure
 from trainers.runtime.processes import on_any_process, random_state_kept
 from trainers.runtime.sharding import is_sharded, shard_layers
@@ -145,8 +145,7 @@ class ReferenceMixin(TokenBatchMixin):
     def _fill(self, table: ReferenceTable, batches: Iterable[Batch], count: int) -> None:
         self.model.eval()
         unsaved = 0
-        hidden = self.args.disable_tqdm or not self.is_world_process_zero()
-        for batch in tqdm(batches, "reference", count, leave=False, disable=hidden, delay=1):
+        for batch in batches if self.args.disable_tqdm else progress(batches, "reference", count):
             keys = self._keys(batch)
             if not on_any_process(any(key not in table.values for key in keys)):
                 continue

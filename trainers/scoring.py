@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from peft import PeftModel
 from peft.tuners.lora import LoraLayer
-from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 from trl.trainer.utils import add_fused_lm_head, pad
 
@@ -15,6 +14,7 @@ from trainers.compact.path import CompactPath
 from trainers.compact.support import mismatch_reason, slower_reason, unsupported_reason
 from trainers.models.loading import expose_head_bias
 from trainers.models.source import LM_HEAD, Head
+from trainers.runtime.console import progress
 from trainers.runtime.errors import Refusal
 
 Rows = Sequence[Sequence[int]]
@@ -52,7 +52,7 @@ class SequenceScorer:
         def padded(values: Rows, filler: int) -> torch.Tensor:
             return pad([torch.tensor(row) for row in values], filler).to(self.model.device)
 
-        for start in tqdm(range(0, len(rows), self.batch_size), "scoring", leave=False, delay=1):
+        for start in progress(range(0, len(rows), self.batch_size), "scoring"):
             batch = slice(start, start + self.batch_size)
             mask = padded([[1] * len(row) for row in rows[batch]], 0)
             inputs = {"input_ids": padded(rows[batch], self.pad_id), "attention_mask": mask, "use_cache": False}

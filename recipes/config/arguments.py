@@ -2,8 +2,12 @@
 
 import codecs
 import io
+import json
+import os
+import re
 from dataclasses import dataclass
 from datetime import date
+from pathlib import Path
 from typing import Any, Literal
 
 from trl import ModelConfig
@@ -46,6 +50,9 @@ class DataArguments:
     datasets: list[dict] | None = setting(None, "A mixture in TRL's form.")
     dataset_mixture: dict | None = setting(None, "A mixture in alignment-handbook's form.")
     columns: dict | None = setting(None, "Columns that aren't recognised: question=frage,answer=antwort.")
+    prompt_template: str | None = setting(None, 'The user\'s turn, from any columns: "Subject: {Subject}\\n{Body}".')
+    answer_columns: list[str] | None = setting(None, "The answer: one column's text, or a JSON object of several.")
+    system_prompt: str | None = setting(None, "Text or a file, for rows that have none. The model remembers it.")
     encoding: str | None = setting(None, "The text files' encoding, such as cp1251, where it isn't recognised.")
     txt_rows: Literal["lines", "files"] = setting("lines", "files: each .txt file is one document, as a .md file is.")
     table_quotes: Literal["auto", "csv", "text"] = setting(
@@ -87,9 +94,22 @@ class DataArguments:
             self.template_date = self.template_date and date.fromisoformat(self.template_date).isoformat()
         except ValueError:
             raise Refusal(f"--template_date takes a day as YYYY-MM-DD, not {self.template_date!r}.") from None
+        self.system_text = _text_or_file(self.system_prompt)
         if self.sanity_check:
             self.max_train_samples = min(self.max_train_samples or 50, 50)
             self.max_eval_samples = min(self.max_eval_samples or 50, 50)
+
+
+def _text_or_file(given: str | None) -> str | None:
+    if given and os.path.isfile(path := os.path.expanduser(given)):
+        content = Path(path).read_bytes()
+        try:
+            return content.decode(json.detect_encoding(content)).replace("\r\n", "\n").strip()
+        except UnicodeError:
+            raise Refusal(f"--system_prompt: {given} is not in UTF-8. Save it as that.") from None
+    if given and re.fullmatch(r"\S+\.(txt|md)", given):
+        raise Refusal(f"--system_prompt: there is no file {given}.")
+    return given
 
 
 @dataclass
@@ -100,6 +120,12 @@ class RunArguments:
     overwrite_output_dir: bool = setting(False, "Remove the run in the output folder and start anew.")
     merge_adapter: bool = setting(False, "Also write the merged model, to merged/ in the output folder.")
     push_each_evaluation: bool = setting(False, "Push the model to the branch step<N> at each evaluation.")
+    push_system_prompt: bool = setting(True, "false leaves the system prompt out of what is pushed.")
+    early_stopping_patience: int | None = setting(
+        None, "Stop after N evaluations without a new best, and keep the best."
+    )
+
+    positive = "early_stopping_patience"
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ def check_together(settings: Settings) -> None:
         raise Refusal("--learning_rate and --max_steps must be above 0.")
     if "num_train_epochs" in given and args.max_steps > 0:
         notice("num_train_epochs: no effect, as max_steps is given; --max_steps -1 goes by epochs")
+    if settings.run.early_stopping_patience and not args.load_best_model_at_end:
+        raise Refusal("--early_stopping_patience keeps the best model. Leave --load_best_model_at_end false out.")
     if not args.do_train and (args.push_to_hub or settings.run.merge_adapter):
         raise Refusal("Without training there is nothing to push or merge. Use `recipes push` or `recipes merge`.")
     if settings.data.streaming and args.do_train and not (settings.streams or settings.data.max_train_samples):

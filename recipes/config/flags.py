@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 from transformers import HfArgumentParser
 
-from recipes.config.spellings import SPELLINGS, translate
-from recipes.config.values import coerce, field_types, is_boolean
+from recipes.config.spellings import SPELLINGS, is_older_spelling, translate
+from recipes.config.values import coerce, field_types, is_boolean, with_python_values
 from recipes.config.yaml_files import read_yaml
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
@@ -36,7 +36,7 @@ def parse_flags(
     parser = _Parser(classes, allow_abbrev=False, add_help=False, usage=argparse.SUPPRESS)
     types, switches = field_types(classes), []
     for action in parser._actions:  # argparse has no public list of them
-        if action.dest in SPELLINGS:
+        if is_older_spelling(action.dest, types):
             action.help = argparse.SUPPRESS
         action.help = action.help and action.help.replace("%%", "%").replace("%", "%%")
         action.default, action.required = argparse.SUPPRESS, False
@@ -79,7 +79,7 @@ def parse_flags(
 
 def given_settings(classes: tuple[type, ...], values: Mapping[str, Any], command: str) -> dict[str, Any]:
     """`values` laid over their `config` file, under today's names and in their fields' types."""
-    types, values = field_types(classes), dict(values)
+    types, values = field_types(classes), with_python_values(values)
     layers = (
         [(f"setting in {path}: ", _read_config(Path(path), command))] if (path := values.pop("config", None)) else []
     )

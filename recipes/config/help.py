@@ -14,6 +14,7 @@ TRAINING_FLAGS: dict[str, Descriptions] = {
     },
     "Data": {
         **dict.fromkeys(("eval_dataset_name", "eval_fraction", "dataset_train_split", "columns", "chat_template")),
+        **dict.fromkeys(("prompt_template", "answer_columns", "system_prompt")),
         "max_length": "The most tokens in an example (1024).",
         **dict.fromkeys(("max_train_samples", "sanity_check", "streaming", "dry_run", "dump_tokens")),
     },
@@ -26,6 +27,7 @@ TRAINING_FLAGS: dict[str, Descriptions] = {
         "per_device_train_batch_size": "Examples in a forward pass (8).",
         "gradient_accumulation_steps": "Forward passes in an optimizer step (1).",
         "eval_steps": "Also evaluate every N steps, not only before and after.",
+        **dict.fromkeys(("metrics", "early_stopping_patience")),
     },
     "Results": {
         "save_steps": "Save a checkpoint every N steps (a tenth of the run, from 10 to 500).",

@@ -134,11 +134,17 @@ def shared_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
         implied["per_device_eval_batch_size"] = given["per_device_train_batch_size"]
     if given.get("train_sampling_strategy") == "sequential" and given.get("streaming"):
         implied["shuffle_buffer_size"] = 1
+    if given.get("early_stopping_patience"):
+        implied["load_best_model_at_end"] = True
+    if keeps_best := given.get("load_best_model_at_end", implied.get("load_best_model_at_end")):
+        implied["eval_strategy"] = "epoch" if given.get("save_strategy") == "epoch" else "steps"
+        if given.get("save_steps") and "eval_steps" not in given and given.get("eval_strategy", "steps") == "steps":
+            implied["eval_steps"] = given["save_steps"]
     if given.get("eval_steps"):
         implied["eval_strategy"] = "steps"
     if (schedule := given.get("eval_strategy", implied.get("eval_strategy", "no"))) != "no":
         implied["do_eval"] = True
-        if given.get("load_best_model_at_end"):
+        if keeps_best:
             implied["save_strategy"] = schedule
             if given.get("eval_steps") and given.get("save_strategy", schedule) == "steps":
                 implied["save_steps"] = given["eval_steps"]

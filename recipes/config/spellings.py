@@ -144,16 +144,21 @@ SPELLINGS = {old: _renamed(new) for new, olds in _RENAMED.items() for old in old
 }
 
 
+def is_older_spelling(name: str, types: Mapping[str, Any]) -> bool:
+    """A trainer's config may still have the field. In a command without one, a field of that name is its own."""
+    return name in SPELLINGS and (name not in types or "learning_rate" in types)
+
+
 def translate(values: Mapping[str, Any], types: dict[str, Any]) -> dict[str, Any]:
     """Today's settings, in their fields' types. Unknown names are left for the caller to refuse."""
     result = {
         name: coerce(name, value, types[name]) if name in types else value
         for name, value in values.items()
-        if name not in SPELLINGS
+        if not is_older_spelling(name, types)
     }
     origins = {name: name for name in result}
     for old, value in values.items():
-        if old not in SPELLINGS or value is None:
+        if not is_older_spelling(old, types) or value is None:
             continue
         today, convert = SPELLINGS[old]
         if convert is None:

@@ -13,8 +13,34 @@ from typing import Any, Literal
 
 from trainers.runtime.errors import Refusal
 
+FROM_PYTHON = "rows from Python"
 _BOOLEANS = {"true": True, "yes": True, "1": True, "on": True, "false": False, "no": False, "0": False, "off": False}
 _DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+class PythonValue(str):
+    """Rows or a function that were given in place of a name. Files and messages show it by that text."""
+
+    value: Any
+
+    def __new__(cls, text: str, value: Any = None) -> "PythonValue":
+        made = super().__new__(cls, text)
+        made.value = value
+        return made
+
+
+def with_python_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    def named(scorer: Any) -> Any:
+        name = getattr(scorer, "__qualname__", type(scorer).__name__)
+        return PythonValue(f"{getattr(scorer, '__module__', '')}.{name}", scorer) if callable(scorer) else scorer
+
+    found = dict(values)
+    for name in ("dataset_name", "eval_dataset_name"):
+        if not isinstance(rows := found.get(name), str | os.PathLike | None):
+            found[name] = PythonValue(FROM_PYTHON, rows)
+    for name in found.keys() & {"metrics", "reward_funcs"}:
+        found[name] = list(map(named, found[name])) if isinstance(found[name], list | tuple) else named(found[name])
+    return found
 
 
 def setting(default: Any, description: str) -> Any:
@@ -98,6 +124,8 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
             return value
         if isinstance(value, dict | list | bool | None):
             raise TypeError
+        if isinstance(value, PythonValue):
+            return value
         return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
     if base is list:
         items = list(value) if isinstance(value, list | tuple) else [value]

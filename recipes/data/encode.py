@@ -44,6 +44,7 @@ def kept_rows(
                 counts.drop(location, outcome.reason)
             elif isinstance(example, Example):
                 counts.keep(location, example.shape, outcome, format, example.prompt_format)
+                counts.count_system_prompt(example.system)
                 yield KeptRow(location, example, outcome.records, outcome.cut, outcome.reply)
 
 

@@ -61,7 +61,7 @@ def load_data(
         if finds_eval_split and "eval" in lists:
             held = WindowedSplit(lists["eval"], eval_format, args, seed)
         return Data(train, held, [str(path) for path in lists.values()])
-    recogniser = Recogniser(format, format.named_columns(args.columns or {}), args.chat_template)
+    recogniser = Recogniser(format, args)
     train_rows, eval_rows = select(args, recogniser, seed, finds_eval_split, as_first_release)
     if eval_rows and evaluates:
         held = CachedSplit(eval_rows, eval_format, args, seed, workers)

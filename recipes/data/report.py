@@ -36,6 +36,10 @@ class RowCounts:
     split_chats: int = 0
     repeated_tokens: int = 0
     served_with: Counter = field(default_factory=Counter)
+    shared_system_prompt: str | None = None  # empty once two rows differ in it
+
+    def count_system_prompt(self, text: str) -> None:
+        self.shared_system_prompt = text if self.shared_system_prompt in (None, text) else ""
 
     @property
     def prompt_format(self) -> str:

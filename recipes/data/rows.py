@@ -1,5 +1,6 @@
 """What passes between the stages of the data layer."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -47,6 +48,10 @@ class Remark(NamedTuple):
     text: str
 
 
+def normalised(column: str) -> str:
+    return re.sub(r"[\s-]+", "_", column.strip("\ufeff\u200b").strip().lower())
+
+
 def is_trained(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
 
@@ -65,6 +70,8 @@ class Example:
     is_question: bool = False  # a question in plain text, which gets a newline before its answer
     remarks: set[Remark] = field(default_factory=set)
     served_with: dict[str, Any] = field(default_factory=dict)  # template arguments that were picked for its last answer
+    system: str = ""  # its system prompt, which `prompt` holds too
+    columns: dict[str, Any] = field(default_factory=dict)  # the row as it was read, where a scorer is to get it
 
     @property
     def is_chat(self) -> bool:

@@ -1,5 +1,6 @@
 """Which rows make up a split: a mixture's shares, the rows held out, the first N."""
 
+import copy
 import math
 import random
 from array import array
@@ -41,12 +42,18 @@ class Selection:
         label = " + ".join(source.label for source in self.sources)
         return f"{label}, held out by prompt" if self.takes_held_out else label
 
+    def with_columns(self) -> "Selection":
+        """Its examples keep their rows' columns."""
+        recogniser = copy.copy(self.recogniser)
+        recogniser.keeps_columns = True
+        return replace(self, recogniser=recogniser)
+
     def files(self) -> list[str]:
         return [file for source in self.sources for file in source.labels()]
 
     def identity(self) -> list[Any]:
         is_drawn = self.eval_fraction or any(source.weight not in (None, 1) for source in self.sources)
-        how = [self.recogniser.columns, self.recogniser.templating, self.recogniser.asks_questions, self.streaming]
+        how = [*self.recogniser.identity(), self.streaming]
         how += (
             [self.recogniser.winner_columns]
             if set(self.recogniser.winner_columns.values()) != set(WINNER_FIELDS)

@@ -1,11 +1,12 @@
 """Recognise a row by its columns, and turn it into an `Example`."""
 
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from os.path import commonprefix
 from typing import Any
 
+from recipes.config.arguments import DataArguments
+from recipes.data.compose import ANSWER_COLUMN, PROMPT_COLUMN, Composer
 from recipes.data.dialects import DIALECTS, ROLES
 from recipes.data.examples import ANSWER_IDS, history_turns, new_turn, reason_to_drop, split_chat, tokenised
 from recipes.data.formats.base import Format
@@ -20,7 +21,7 @@ from recipes.data.messages import (
     as_tools,
     from_transcript,
 )
-from recipes.data.rows import BadRow, Dropped, Example, Item, Remark, Row
+from recipes.data.rows import BadRow, Dropped, Example, Item, Remark, Row, normalised
 from recipes.data.winners import WINNER_FIELDS, ranked
 from trainers.runtime.errors import Refusal
 
@@ -43,13 +44,13 @@ _SECOND_SYSTEM = Remark("left out", "the system column: the messages have a syst
 _MAIN = ("prompt", "completion", "messages", "chosen", "rejected", "text", "input_ids", *ANSWER_IDS)
 
 
-def normalised(column: str) -> str:
-    return re.sub(r"[\s-]+", "_", column.strip("\ufeff\u200b").strip().lower())
-
-
 class Recogniser:
-    def __init__(self, format: Format, columns: dict[str, str], chat_template: str) -> None:
-        self.format = format
+    def __init__(self, format: Format, args: DataArguments, chat_template: str | None = None) -> None:
+        self.format, self.system_prompt = format, args.system_text or ""
+        self.composer = Composer(args.prompt_template, args.answer_columns)
+        self.keeps_columns = False
+        chat_template = chat_template or args.chat_template
+        columns = format.named_columns(args.columns or {}) | self._composed_columns(args)
         self.fields = FIELDS | {name: annotation.columns for name, annotation in format.annotations.items()}
         self.columns, self.winner_columns = {}, {name: name for name in WINNER_FIELDS}
         for name, column in columns.items():
@@ -63,6 +64,7 @@ class Recogniser:
             self.columns[field] = normalised(column)
         self._known = {name for names in self.fields.values() for name in names} | set(self.columns.values())
         self._known |= {
+            *self.composer.names,
             *self.winner_columns.values(),
             *(name.lower() for dialect in DIALECTS for name in dialect.columns),
         }
@@ -71,8 +73,22 @@ class Recogniser:
         self._takes_chats = chat_template != "none" and has_template
         by_choice = {"none": "never", "messages": "roles", "auto": "questions" if has_template else "roles"}
         self.templating = by_choice.get(chat_template, "always")
-        self.asks_questions = bool({"question", "instruction"} & columns.keys())
+        self.asks_questions = bool({"question", "instruction"} & columns.keys() or self.composer.names)
         self._matches: dict[tuple[str, ...], dict[str, str] | None] = {}
+
+    def _composed_columns(self, args: DataArguments) -> dict[str, str]:
+        if not self.format.has_prompts and (args.prompt_template or args.system_prompt):
+            raise Refusal("Documents have no prompts. Leave --prompt_template and --system_prompt out, or use sft.")
+        if args.answer_columns and not self.format.takes_one_answer:
+            raise Refusal(f"--answer_columns gives one answer, and this needs {self.format.needs}. Use --columns.")
+        columns = {"prompt": PROMPT_COLUMN, "input": ""} if args.prompt_template else {}
+        return columns | ({"completion": ANSWER_COLUMN} if args.answer_columns else {})
+
+    def identity(self) -> list[Any]:
+        """Checkpoints of a stream hold this, so a setting joins only when it is used."""
+        how: list[Any] = [self.columns, self.templating, self.asks_questions]
+        later = [self.system_prompt, self.composer.template, self.composer.answer_columns]
+        return [*how, *([later] if any(later) else [])]
 
     def is_known(self, column: str) -> bool:
         return normalised(column) in self._known
@@ -83,12 +99,15 @@ class Recogniser:
     def _items(self, rows: Iterable[Row], notes: set[str]) -> Iterator[Item]:
         for location, fields in rows:
             try:
-                yield Item(location, fields if isinstance(fields, BadRow) else self._recognised(fields, notes))
+                example = fields if isinstance(fields, BadRow) else self._recognised(fields, notes)
             except BadRow as error:
-                yield Item(location, error)
+                example = error
+            if self.keeps_columns and isinstance(example, Example) and isinstance(fields, dict):
+                example.columns = fields
+            yield Item(location, example)
 
     def _recognised(self, row: dict[str, Any], notes: set[str]) -> Example | Dropped:
-        row = self._in_our_dialect(row)
+        row = self._in_our_dialect(self.composer.composed(row) if self.composer.names else row)
         if not (found := self._found(row)) and (sides := self._winner_columns(row)):
             if isinstance(pair := ranked(row, sides), Dropped):
                 return pair
@@ -101,6 +120,8 @@ class Recogniser:
             notes.add(f"columns not used: {', '.join(key for key in row if key not in found.values())}")
         shape = "/".join(column for field, column in found.items() if field in _MAIN)
         values = {field: row[column] for field, column in found.items()}
+        if self.system_prompt and found.keys() & {"input_ids", "text", *ANSWER_IDS}:
+            notes.add("rows of text or of token ids have no place for the system prompt")
         if found.keys() & {"input_ids", *ANSWER_IDS}:
             example = tokenised(shape, values, found)
         else:
@@ -188,7 +209,8 @@ class Recogniser:
             ]
             if isinstance(prompt, list) or all(printed):
                 answers = [messages or answer for messages, answer in zip(printed, answers, strict=True)]
-        system = as_system_text(values.get("system"), "system")
+        own_system = as_system_text(values.get("system"), "system")
+        system = own_system if own_system.strip() else self.system_prompt or own_system
         history = history_turns(as_structure(values.get("history"), "history") or [])
         extra = as_text(values.get("input"), "input")
         if isinstance(prompt, list) and (extra.strip() or history):
@@ -208,14 +230,14 @@ class Recogniser:
             cause = "--chat_template is none" if self.templating == "never" else "the model has no chat template"
             raise Refusal(f"The rows are chats, and {cause}. Pass --chat_template chatml, zephyr or a Jinja file.")
         if not has_roles and not (prompt and self.templating in ("always", "questions" if is_question else "")):
-            if prompt:
+            if has_prompt := bool(prompt):
                 earlier = [text for text in (system, *(turn["content"] for turn in history)) if text]
                 prompt = "\n\n".join([*earlier, prompt + "\n" if is_question else prompt])
             elif len(answers) == 2 and all(answers) and "prompt" not in found:
                 # As in TRL, a space before the first difference goes with the answers.
                 prompt = commonprefix([answer.rstrip()[:-1] for answer in answers]).removesuffix(" ")
                 answers = [answer[len(prompt) :] for answer in answers]
-            return Example(shape, prompt, answers, is_question=is_question)
+            return Example(shape, prompt, answers, is_question=is_question, system=system if has_prompt else "")
         answers = [[new_turn("assistant", answer)] if isinstance(answer, str) else answer for answer in answers]
         if isinstance(prompt, str):
             prompt = [*history, new_turn("user", prompt)] if prompt else []
@@ -225,14 +247,15 @@ class Recogniser:
         systems = [message["content"] for message in prompt if message["role"] == "system"]
         if system and not systems:
             prompt = [new_turn("system", system), *prompt]
-        is_overruled = system.strip() and systems and system.strip() not in map(str.strip, systems)
+        is_overruled = own_system.strip() and systems and own_system.strip() not in map(str.strip, systems)
         kwargs = as_structure(values.get("chat_template_kwargs"), "chat_template_kwargs") or {}
         if not isinstance(kwargs, dict):
             raise BadRow("field chat_template_kwargs is not an object. Write it as {name: value}")
         is_sharegpt = normalised(found.get("messages", "")).startswith("conversation")
         if tools := as_tools(values.get("tools"), "tools", is_sharegpt):
             kwargs = kwargs | {"tools": tools}
-        return Example(shape, prompt, answers, kwargs, remarks={_SECOND_SYSTEM} if is_overruled else set())
+        remarks = {_SECOND_SYSTEM} if is_overruled else set()
+        return Example(shape, prompt, answers, kwargs, remarks=remarks, system=systems[0] if systems else system)
 
 
 def _is_one_message(row: dict[str, Any]) -> bool:

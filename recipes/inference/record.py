@@ -25,6 +25,9 @@ class TrainingRecord:
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)  # given by the user
     thinking_kwargs: dict[str, Any] = field(default_factory=dict)  # picked for most train rows, by their reasoning
     template_date: str | None = None
+    system_prompt: str | None = None
+    prompt_template: str | None = None
+    answer_columns: list[str] | None = None
     base: dict[str, Any] = field(default_factory=dict)  # how an adapter's base was loaded
     base_weights: str | None = None
     reference: str | None = None
@@ -39,6 +42,11 @@ class TrainingRecord:
         return instantiate(cls, read_versioned(Path(path)) if (path := source.file(RECORD_FILE)) else {})
 
 
+def remembered_system_prompt(settings: Settings, split: Split) -> str | None:
+    """The one that all rows share, or else the one that was given for rows without."""
+    return split.counts.shared_system_prompt or settings.data.system_text or None
+
+
 def write_record(
     folder: Path, settings: Settings, source: ModelSource, split: Split, frozen: dict[str, tuple[ModelSource, str]]
 ) -> None:
@@ -47,6 +55,8 @@ def write_record(
     record |= {"prompt_format": split.counts.prompt_format, "max_length": split.format.max_length}
     asked_with = {name: getattr(split.format, name) for name in ("chat_template_kwargs", "template_date")}
     asked_with["thinking_kwargs"] = split.counts.thinking_kwargs
+    asked_with["system_prompt"] = remembered_system_prompt(settings, split)
+    asked_with |= {name: getattr(settings.data, name) for name in ("prompt_template", "answer_columns")}
     record |= {name: value for name, value in asked_with.items() if value}
     if settings.model.use_peft:
         record["base"] = {name: getattr(settings.model, name) for name in ("dtype", *QUANTIZATION)}

@@ -13,8 +13,12 @@ from recipes.config.arguments import DataArguments
 from recipes.config.hardware import device_type, half_precision
 from recipes.config.values import setting
 from recipes.data.chat.template import unread_names
+from recipes.data.encode import encode_chunk
 from recipes.data.formats.base import Format, Result
-from recipes.data.rows import Record
+from recipes.data.formats.prompts import Prompts
+from recipes.data.rows import BadRow, Encoded, Item, Message, Record, Row
+from recipes.data.selection import select
+from recipes.data.shapes import Recogniser
 from recipes.inference.record import TrainingRecord, as_trained
 from trainers.generation import generate_answers
 from trainers.models.loading import load_model
@@ -41,6 +45,13 @@ class UseArguments:
     positive = "max_length max_new_tokens"
 
 
+@dataclass
+class AskArguments:
+    system_prompt: str | None = setting(None, 'Text or a file. By default the one of training; "" for none.')
+    chat_template: str = setting("auto", "As in training. By default, what the model was trained with.")
+    chat_template_kwargs: dict | None = setting(None, "Arguments for the template, over those of training.")
+
+
 class SavedModel:
     """Its weights load at first use, so that bad data is refused before."""
 
@@ -57,6 +68,67 @@ class SavedModel:
         if (use.max_length or 0) > self.positions:
             raise Refusal(f"--max_length {use.max_length} is beyond {name}'s {self.positions} positions. Lower it.")
         self.max_length = use.max_length or min(max(1024, self.record.max_length or 0), self.positions)
+
+    @property
+    def system_prompt(self) -> str:
+        return (self.record.system_prompt or "") if self.data.system_text is None else self.data.system_text
+
+    @property
+    def trained_as(self) -> str:
+        if self.data.chat_template not in ("auto", "none"):
+            return "chat"
+        has_template = self.tokenizer.chat_template and self.data.chat_template != "none"
+        trained = self.record.prompt_format or "chat"
+        return "plain" if trained == "chat" and not has_template else trained
+
+    @property
+    def prompt_column(self) -> str:
+        return "question" if self.trained_as == "question" else "prompt"
+
+    def recogniser(self, format: Format, chat_template: str | None = None) -> Recogniser:
+        """By default, strings go through the template if the model is one for chats."""
+        if (chosen := self.data.chat_template) == "auto":
+            chosen = chat_template or ("tokenizer" if self.trained_as == "chat" else "messages")
+        recogniser = Recogniser(format, self.data, chosen)
+        recogniser.system_prompt, recogniser.keeps_columns = self.system_prompt if format.has_prompts else "", True
+        return recogniser
+
+    def with_trained_columns(self, needs_answers: bool = True) -> DataArguments:
+        """The data settings, with training's template and answer columns where the user gave none and they fit."""
+        data, record = self.data, self.record
+        for name in ("prompt_template", "answer_columns") if needs_answers else ("prompt_template",):
+            if getattr(record, name) and not (getattr(data, name) or data.columns):
+                changed = replace(data, **{name: getattr(record, name)})
+                recogniser = Recogniser(self.format(Prompts), changed)
+                train, held = select(changed, recogniser, self.use.seed, needs_answers)
+                rows = (held or train).sources[0].rows(set(), recogniser.is_known)  # type: ignore[union-attr]
+                first = next((row.fields for row in rows if isinstance(row.fields, dict)), {})
+                data = changed if recogniser.composer.fits(first) else data
+        return data
+
+    def prompt_ids(self, turns: list[Message]) -> list[int]:
+        """Of a chat that ends with the user's turn. A model that is not for chats gets none of its history."""
+        [outcome], _ = encode_chunk(self._prompts, [self._item(turns)])
+        if not isinstance(outcome, Encoded):
+            raise Refusal(f"{outcome if isinstance(outcome, BadRow) else outcome.reason}.")
+        return outcome.records[0]["prompt_ids"]
+
+    def prompt_text(self, turns: list[Message]) -> str:
+        """Those tokens as text."""
+        self.prompt_ids(turns)  # which refuses what can't be asked
+        example: Any = self._item(turns).example
+        return self._prompts.prompt_text(self._prompts.chat.fitted(example, set()) if example.is_chat else example).text
+
+    @cached_property
+    def _prompts(self) -> Format:
+        return self.format(Prompts, sys.maxsize)
+
+    def _item(self, turns: list[Message]) -> Item:
+        row: dict[str, Any] = {"prompt": turns}
+        if self.trained_as != "chat":
+            system = turns[0]["content"] if turns[0]["role"] == "system" else ""
+            row = {self.prompt_column: turns[-1]["content"], "system": system}
+        return next(self.recogniser(self._prompts).items([Row("", row)], set()))
 
     def pick_dtype(self, wants_exact: bool) -> None:
         """Where the user left it open. A GPU gets half precision, unless exact results are wanted and float32 fits."""

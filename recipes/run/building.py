@@ -1,15 +1,20 @@
 """From a job to its trainer, with the recipe's callbacks."""
 
+from pathlib import Path
+
 import torch
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, get_scheduler
 
 from callbacks.metric import MetricCallback
 from recipes.hooks import hooks_of
+from recipes.inference.record import write_record
 from recipes.job import Job
 from recipes.recipe import Recipe
+from recipes.run.best import KeepBest
 from recipes.run.progress import BriefProgress
 from trainers.compact.support import report_unsupported
 from trainers.mixins import RunMixin, TokenBatchMixin, with_run_mixin
+from trainers.models.towers import copy_processor
 from trainers.runtime.errors import Refusal
 
 
@@ -24,9 +29,11 @@ def make_trainer(recipe: Recipe, job: Job) -> RunMixin:
         trainer.train_dataset = job.data.main.dataset
     if job.is_compact and not isinstance(trainer, TokenBatchMixin):
         report_unsupported(f"{type(trainer).__name__} has no TokenBatchMixin", job.settings.run.compact)
+    if job.settings.training.load_best_model_at_end:
+        callbacks.append(KeepBest(job.settings.run.early_stopping_patience))
     if isinstance(job.data.train, TrainerCallback):  # a split that follows the epoch
         callbacks.append(job.data.train)
-    for callback in callbacks:
+    for callback in (*callbacks, *job.callbacks):
         if isinstance(callback, MetricCallback):
             callback.attach(trainer)
         else:
@@ -38,8 +45,21 @@ def make_quiet_trainer(recipe: Recipe, job: Job) -> RunMixin:
     trainer = make_trainer(recipe, job)
     trainer.writes_model_card = False  # TRL would write its own over the run's at each checkpoint
     trainer.remove_callback(PrinterCallback if trainer.args.disable_tqdm else ProgressCallback)
-    trainer.add_callback(BriefProgress(job))
+    trainer.add_callback(BriefProgress(job, trainer))
     return trainer
+
+
+def record_with_each_save(trainer: RunMixin, job: Job) -> None:
+    """So that the commands can use whatever the trainer saves."""
+    models = job.models
+    frozen = {role: (source or models.source) for role, source in models.frozen.items()}
+    weights = {role: (source, source.identity()) for role, source in frozen.items()}
+
+    def write(folder: Path) -> None:
+        write_record(folder, job.settings, models.source, job.data.main, weights)
+        copy_processor(models.source, folder)
+
+    trainer.after_saving = write
 
 
 def _try_optimizer_settings(trainer: Trainer, steps: int) -> None:

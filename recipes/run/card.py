@@ -10,16 +10,19 @@ from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 from matplotlib.figure import Figure
+from transformers import TrainerState
 
+from recipes.inference.record import remembered_system_prompt
 from recipes.job import Job
+from recipes.run.best import kept_sentence, kept_step
 from recipes.run.progress import comparison
-from recipes.run.public import public
+from recipes.run.public import public, system_literal
 
 _LIBRARIES = ("finetune-recipes", "transformers", "trl", "peft", "datasets", "accelerate", "torch")
-_NOT_IN_COMMAND = ("push_to_hub", "push_each_evaluation", "cache_dir", "report_to")
+_NOT_IN_COMMAND = ("push_to_hub", "push_each_evaluation", "push_system_prompt", "cache_dir", "report_to")
 
 
-def write_card(folder: Path, job: Job, report: dict[str, Any], history: list[dict], before: dict, after: dict) -> None:
+def write_card(folder: Path, job: Job, report: dict[str, Any], state: TrainerState, before: dict, after: dict) -> None:
     settings, source, args = job.settings, job.models.source, job.settings.training
     name, dataset = args.hub_model_id or Path(args.output_dir).resolve().name, settings.data.dataset_name
     asked_with = job.data.main.counts.thinking_kwargs | (settings.data.chat_template_kwargs or {})
@@ -36,7 +39,10 @@ def write_card(folder: Path, job: Job, report: dict[str, Any], history: list[dic
         title=_code(name.rpartition("/")[2]),
         name_literal=json.dumps(name),
         recipe=settings.recipe,
-        steps=f"{job.steps:,}",
+        steps=f"{state.global_step:,}",
+        kept=kept_sentence(args, state),
+        system=(system := remembered_system_prompt(settings, job.data.main)) and system_literal(system),
+        prompt_template="\\n".join((settings.data.prompt_template or "").splitlines()),
         start=_code(public(settings.model.model_name_or_path)),
         from_scratch=settings.loading.from_scratch,
         trust_remote_code=source.trust_remote_code,
@@ -45,13 +51,13 @@ def write_card(folder: Path, job: Job, report: dict[str, Any], history: list[dic
         auto=source.auto_class(job.models.head).__name__,
         has_towers=source.has_towers,
         results=comparison(job, before, after) if after else [],
-        has_curves=_draw_curves(job, history, folder / "curves.png"),
+        has_curves=_draw_curves(job, state.log_history, kept_step(args, state), folder / "curves.png"),
         splits=[_data_row(split, report[split]) for split in ("train", "eval") if split in report],
         shared_prompts=report.get("shared_prompts"),
         prompt_format=report["train"]["prompt_format"],
         template_kwargs=asked_with,
         command=(command := _command(job)),
-        fence=_fence(f"{name} {command} {asked_with}", 3),
+        fence=_fence(f"{name} {command} {asked_with} {system}", 3),
         versions=", ".join(f"{library} {version(library)}" for library in _LIBRARIES),
     ).save(folder / "README.md")
 
@@ -74,7 +80,11 @@ def _command(job: Job) -> str:
     is_shipped = name.isidentifier() and find_spec(f"recipes.{name}")
     alone, launched = (f"recipes {name}", f"-m recipes.{name}") if is_shipped else (f"python {name}.py", f"{name}.py")
     lines = [f"torchrun --nproc_per_node {processes} {launched}" if processes > 1 else alone]
-    for flag, value in public(job.settings.recorded()).items():
+    # The snippet has the system prompt, so that there is one place to leave it out of.
+    values = public(job.settings.recorded()) | (
+        {"system_prompt": "system_prompt.txt"} if job.settings.data.system_text else {}
+    )
+    for flag, value in values.items():
         if flag in _NOT_IN_COMMAND or flag.startswith("hub_") or value in (None, []):
             continue
         words = value if isinstance(value, list) and all(isinstance(item, str | float) for item in value) else [value]
@@ -82,7 +92,7 @@ def _command(job: Job) -> str:
     return " \\\n  ".join(lines)
 
 
-def _draw_curves(job: Job, history: list[dict], path: Path) -> bool:
+def _draw_curves(job: Job, history: list[dict], kept: int, path: Path) -> bool:
     names = ["loss", *(f"eval_{metric.name}" for metric in job.metrics if metric.shown == "curve")]
     series = {name: points for name in names if (points := {e["step"]: e[name] for e in history if name in e})}
     if not series:
@@ -91,8 +101,11 @@ def _draw_curves(job: Job, history: list[dict], path: Path) -> bool:
     for axes, (name, points) in zip(figure.subplots(1, len(series), squeeze=False)[0], series.items(), strict=True):
         title, colour = ("training loss", "C0") if name == "loss" else (name.replace("_", " "), "C1")
         axes.plot(list(points), list(points.values()), marker="o" if len(points) < 15 else None, color=colour)
+        if kept < history[-1]["step"]:
+            axes.axvline(kept, color="grey", linestyle="--", label=f"step {kept}, kept")
+            axes.legend(frameon=False)
         axes.set(title=title, xlabel="step")
-        if "accurac" in name or "exact_match" in name:
+        if re.search("accurac|exact_match|json_valid", name) and max(points.values()) <= 1:
             axes.set_ylim(-0.02, 1.02)
         axes.locator_params(axis="x", integer=True)
         axes.spines[["top", "right"]].set_visible(False)

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from recipes.config.settings import Settings
 from recipes.data.splits.base import Split
-from recipes.inference.record import QUANTIZATION, TrainingRecord, as_trained
+from recipes.inference.record import QUANTIZATION, TrainingRecord, as_trained, remembered_system_prompt
 from trainers.models.adapters import SCORE_HEADS, train_tokens
 from trainers.models.source import ModelSource
 from trainers.runtime.console import notice
@@ -64,6 +64,8 @@ def notice_other_format(settings: Settings, source: ModelSource, split: Split) -
         notice(
             f"{source.name} was trained with --chat_template_kwargs {shlex.quote(json.dumps(kwargs))}; give it again"
         )
+    if record.system_prompt and split.format.has_prompts and not remembered_system_prompt(settings, split):
+        notice(f"{source.name} remembers a system prompt, and this run won't; --system_prompt gives it to these rows")
     if settings.data.chat_template != "auto" or not split.format.has_prompts:
         return
     earlier, now, name = record.prompt_format, split.counts.prompt_format, source.name

@@ -34,7 +34,7 @@ class CheckpointKeeper(TrainerCallback):
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         # Never write over a sealed checkpoint, and always end on one, so that the run can be lengthened.
-        is_last = state.global_step >= state.max_steps and args.save_strategy != "no"
+        is_last = (state.global_step >= state.max_steps or control.should_training_stop) and args.save_strategy != "no"
         control.should_save = (control.should_save or is_last) and self.sealed_step != state.global_step
 
     def make_room(self, path: Path) -> None:

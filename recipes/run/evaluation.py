@@ -8,11 +8,13 @@ from transformers.integrations import TensorBoardCallback
 
 from recipes.job import Job
 from recipes.recipe import Recipe
+from recipes.run.best import kept_step
 from recipes.run.building import make_quiet_trainer
 from recipes.run.failures import failures_explained
 from recipes.run.folder import RunFolder
 from recipes.run.outputs import GrowingFiles
-from recipes.run.progress import close_loggers, say_comparison
+from recipes.run.progress import say_comparison
+from recipes.run.trackers import Trackers
 from trainers.runtime.console import say
 from trainers.runtime.errors import Refusal
 from trainers.runtime.processes import on_main_process
@@ -34,8 +36,9 @@ def evaluate_only(recipe: Recipe, job: Job, folder: RunFolder) -> dict[str, Any]
         for callback in trainer.callback_handler.callbacks:
             if isinstance(callback, TensorBoardCallback):  # it would write to the working directory
                 callback.logging_dir = callback.logging_dir or str(folder.path / "runs" / "evaluation")
+        trackers = Trackers(trainer)
         metrics = final_evaluation(trainer, job) | {"step": trainer.state.global_step}
-        close_loggers(trainer)
+        trackers.close()
     is_a_run = folder.state() is not None or folder.checkpoints()
     names = [f"eval_results_step{metrics['step']}.json"] if is_a_run else ["eval_results.json", "all_results.json"]
     if trainer.is_world_process_zero():
@@ -60,8 +63,9 @@ def final_evaluation(trainer: Trainer, job: Job) -> dict[str, Any]:
     if not job.data.eval:
         return {}
     state = trainer.state
-    is_best = trainer.args.load_best_model_at_end and state.best_model_checkpoint
-    is_fresh = not is_best and trainer.evaluated_step == state.global_step
-    metrics = evaluation_at(state, state.global_step) if is_fresh else trainer.evaluate()
+    # Evaluating the best checkpoint again would log its values at the last step.
+    is_best = trainer.args.do_train and trainer.args.load_best_model_at_end
+    is_logged = (is_best and state.best_model_checkpoint) or trainer.evaluated_step == state.global_step
+    metrics = (is_logged and evaluation_at(state, kept_step(trainer.args, state))) or trainer.evaluate()
     metrics |= {f"eval_{metric.alias}": metrics[f"eval_{metric.name}"] for metric in job.metrics if metric.alias}
     return metrics | {"eval_samples": job.data.eval.counts.examples}

@@ -54,6 +54,7 @@ class RunState:
     results: list[str] = field(default_factory=list)  # the files of the final save
     hub: dict[str, Any] = field(default_factory=dict)  # where the result is to go
     pushed_to: list[Any] | None = None
+    trackers: dict[str, str] = field(default_factory=dict)  # the ids of its run in them
     format_version: int = FORMAT_VERSION
 
 

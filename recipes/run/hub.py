@@ -17,10 +17,10 @@ from typing import Any, TypeVar
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from recipes.files import RECORD_FILE, scratch
+from recipes.files import RECORD_FILE, read_versioned, scratch
 from recipes.run.checkpoints import manifest
 from recipes.run.folder import MANIFEST, RunFolder, RunState, checkpoint_step
-from recipes.run.public import local_base_notice, public_copies
+from recipes.run.public import local_base_notice, public_copies, system_prompt_notice
 from recipes.run.weights import weights_problem
 from trainers.models.towers import PROCESSOR_FILES
 from trainers.runtime.console import notice, say
@@ -48,17 +48,25 @@ _LONGEST_WAIT = 600  # seconds; the hub's rate limits start anew every five minu
 
 
 class Publisher:
-    def __init__(self, args: Any, folder: RunFolder, earlier: dict[str, Any]) -> None:
+    def __init__(self, args: Any, folder: RunFolder, earlier: dict[str, Any], with_system_prompt: bool | None) -> None:
         """`args` has the `hub_` settings. What they leave open is taken from an `earlier` target."""
         self.repo_id: str = args.hub_model_id or earlier.get("repo_id") or folder.path.resolve().name
         self.revision: str | None = args.hub_revision or earlier.get("revision")
         self.private: bool = earlier.get("private", True) if args.hub_private_repo is None else args.hub_private_repo
+        self.with_system_prompt: bool = (
+            earlier.get("system_prompt", True) if with_system_prompt is None else with_system_prompt
+        )
         self.token: str | None = args.hub_token
         self._api, self._scratch = HfApi(token=self.token), folder.upload
 
     @property
     def target(self) -> dict[str, Any]:
-        return {"repo_id": self.repo_id, "revision": self.revision, "private": self.private}
+        return {
+            "repo_id": self.repo_id,
+            "revision": self.revision,
+            "private": self.private,
+            "system_prompt": self.with_system_prompt,
+        }
 
     def check(self) -> None:
         """Make sure of the login, the repository, write access and the branch."""
@@ -101,7 +109,7 @@ class Publisher:
 
         try:
             with scratch(self._scratch):
-                copies = public_copies(files, self._scratch)
+                copies = public_copies(files, self._scratch, self.with_system_prompt)
                 _retried(lambda: commit(copies))
         except Exception as error:
             raise RunFailure(f"The push to {self.repo_id} failed: {self._describe(error)}.") from None
@@ -138,6 +146,9 @@ def published(folder: Path, names: Iterable[str]) -> dict[str, Path]:
 def push_result(publisher: Publisher, folder: RunFolder, state: RunState, message: str = "") -> None:
     if problem := weights_problem(folder.path):
         raise Refusal(f"In {folder.path} {problem}. Run its training command again, which saves them anew.")
+    record = read_versioned(folder.path / RECORD_FILE) if (folder.path / RECORD_FILE).is_file() else {}
+    if text := system_prompt_notice(record.get("system_prompt"), publisher.with_system_prompt):
+        notice(text)
     try:
         publisher.push(published(folder.path, state.results), message or f"Train for {state.steps} steps")
     except RunFailure as error:

@@ -41,6 +41,7 @@ def identity(job: Job) -> dict[str, Any]:
         "shuffle_buffer_size",
         "compact",
         "template_date",
+        "early_stopping_patience",
     }
     free.update(listed(settings.classes, "may_change"))
     if args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):  # they follow the evaluations

@@ -7,23 +7,24 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
 from recipes.command import command
 from recipes.config.flags import parse_flags
 from recipes.data.report import describe
 from recipes.data.show import LEGEND, dumped_lines, show_record
 from recipes.files import RECORD_FILE, full_disk_explained, scratch
+from recipes.inference.record import remembered_system_prompt
 from recipes.job import Job
 from recipes.recipe import Recipe
-from recipes.run.building import make_trainer
+from recipes.run.building import make_trainer, record_with_each_save
 from recipes.run.evaluation import evaluate_only
 from recipes.run.folder import MERGED, RunFolder
 from recipes.run.hub import Publisher, pending_upload_message, push_result
 from recipes.run.outputs import folder_of
 from recipes.run.plan import plan_job
 from recipes.run.progress import header
-from recipes.run.public import local_base_notice
+from recipes.run.public import local_base_notice, system_prompt_notice
 from recipes.run.resume import ResumePoint, find_resume_point, resume_from_hub, started_with
 from recipes.run.training import train
 from recipes.run.weights import weights_problem
@@ -42,10 +43,12 @@ _ONLY_IN_RUN = ("push_to_hub", "dry_run", "dump_tokens", "merge_adapter", "overw
 def run(recipe: Recipe, settings: Mapping[str, Any] | None = None, /, **overrides: Any) -> dict[str, Any]:
     """Do all that the recipe's command does, and return the metrics. Settings have the names of the flags.
 
+    Data may also be a list of rows, a DataFrame or a Dataset, a scorer a function, and `callbacks` go to the trainer.
     Raises `trainers.Refusal` for settings or data that can't be used, `trainers.RunFailure` for a run that can't go
     on, and `SystemExit` once a signal has stopped the run with a checkpoint.
     """
-    job = plan_job(recipe, recipe.resolve({**(settings or {}), **overrides}, started_with))
+    values, callbacks = _apart_from_callbacks({**(settings or {}), **overrides})
+    job = replace(plan_job(recipe, recipe.resolve(values, started_with)), callbacks=callbacks)
     _show(job)
     if job.settings.run.dry_run:
         return {}
@@ -66,13 +69,15 @@ def run(recipe: Recipe, settings: Mapping[str, Any] | None = None, /, **override
 
 
 def build_trainer(recipe: Recipe, settings: Mapping[str, Any] | None = None, /, **overrides: Any) -> Trainer:
-    resolved = recipe.resolve({**(settings or {}), **overrides})
+    values, callbacks = _apart_from_callbacks({**(settings or {}), **overrides})
+    resolved = recipe.resolve(values)
     if name := next((name for name in _ONLY_IN_RUN if resolved.given.get(name)), None):
         raise Refusal(f"{name} has no effect on the trainer that build() returns. Use recipes.run.run for a whole run.")
-    job = plan_job(recipe, resolved)
+    job = replace(plan_job(recipe, resolved), callbacks=callbacks)
     if job.stock_reason and resolved.run.compact != "off":  # a run has this in its header
         notice(f"using the stock forward, because {job.stock_reason}")
-    return make_trainer(recipe, job)
+    record_with_each_save(trainer := make_trainer(recipe, job), job)
+    return trainer
 
 
 def run_command(recipe: Recipe, argv: Sequence[str] | None) -> None:
@@ -85,10 +90,20 @@ def run_command(recipe: Recipe, argv: Sequence[str] | None) -> None:
         run(recipe, flags)
 
 
+def _apart_from_callbacks(values: dict[str, Any]) -> tuple[dict[str, Any], list[TrainerCallback]]:
+    callbacks = values.pop("callbacks", None) or []
+    if not isinstance(callbacks, list | tuple):
+        raise Refusal("callbacks takes a list of TrainerCallback.")
+    return values, list(callbacks)
+
+
 def _show(job: Job) -> None:
     options, split = job.settings.run, job.data.main
     say(header(job))
     say(describe(job.data.report()))
+    is_pushed = job.settings.training.push_to_hub and options.push_system_prompt
+    if text := system_prompt_notice(remembered_system_prompt(job.settings, split), is_pushed):
+        notice(text)
     if path := options.dump_tokens:
         output = OutputFile("--dump_tokens", path, ("input_ids", "prompt_ids"), job.data.files)
         needed = job.steps * job.examples_per_step if split.size is None else None  # a stream may have no end
@@ -104,7 +119,7 @@ def _prepare(job: Job, folder: RunFolder) -> tuple[ResumePoint, Publisher | None
     start, args = find_resume_point(folder, job), job.settings.training
     if not args.push_to_hub:
         return start, None
-    publisher = Publisher(args, folder, earlier={})
+    publisher = Publisher(args, folder, {}, job.settings.run.push_system_prompt)
     repo_id, revision = start.state.pushed_to or ("", None)
     if publisher.repo_id in (repo_id, repo_id.partition("/")[2]) and revision == publisher.revision:
         return start, None

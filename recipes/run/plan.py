@@ -24,7 +24,10 @@ from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 from trainers.runtime.processes import start_heartbeat, wait_for_all
 
-_NEED_EVAL_DATA = ("do_eval", "push_each_evaluation", "metric_for_best_model", "eval_on_start")
+_NEED_EVAL_DATA = (
+    "early_stopping_patience", "load_best_model_at_end", "push_each_evaluation", "metric_for_best_model",
+    "eval_on_start", "eval_steps", "do_eval",
+)  # fmt: skip
 
 
 def plan_job(recipe: Recipe, settings: Settings) -> Job:
@@ -53,7 +56,7 @@ def plan_job(recipe: Recipe, settings: Settings) -> Job:
             try_new_adapter(adapter, skeleton)
     refuse_unshardable(settings, models, adapter)
 
-    args, metrics = settings.training, recipe.metrics + hooks_of(settings).extra_metrics()
+    args = settings.training
     data = load_data(
         settings.data,
         format,
@@ -65,6 +68,7 @@ def plan_job(recipe: Recipe, settings: Settings) -> Job:
         workers=settings.loading.dataset_num_proc,
         as_first_release=settings.follows_first_release,
     )
+    metrics = recipe.metrics + hooks_of(settings).extra_metrics(settings, data, recipe.metrics)
     _check_against_data(settings, data, metrics)
     hooks_of(settings).check_data(settings, data)
     notice_other_format(settings, source, data.main)
@@ -131,7 +135,7 @@ def _check_against_data(settings: Settings, data: Data, metrics: tuple[Metric, .
         name for name in (*_NEED_EVAL_DATA, *listed(settings.classes, "need_eval_data")) if settings.inputs.get(name)
     ]
     if not data.eval and (needing or not args.do_train):
-        asked = "eval_strategy" if args.eval_strategy != "no" else next(iter(needing), "do_train false")
+        asked = next((name for name in (*needing, "eval_strategy") if name in settings.given), "do_train false")
         raise Refusal(f"--{asked} needs eval data. Add --eval_dataset_name, --dataset_eval_split or --eval_fraction.")
     if settings.evaluates is False and (named.eval_dataset_name or named.dataset_eval_split or named.eval_fraction):
         notice("the eval data is not used: that takes --do_eval")
@@ -144,7 +148,9 @@ def _check_against_data(settings: Settings, data: Data, metrics: tuple[Metric, .
 def _with_intervals(settings: Settings, steps: int) -> Settings:
     args, picks = settings.training, {}
     if args.save_strategy == "steps" and "save_steps" not in settings.inputs:
-        picks["save_steps"] = (args.load_best_model_at_end and args.eval_steps) or min(500, max(10, steps // 10))
+        picks["save_steps"] = min(500, max(10, steps // 10))
+    if args.load_best_model_at_end and args.eval_strategy == "steps" and "eval_steps" not in settings.inputs:
+        picks["eval_steps"] = picks.get("save_steps", min(500, max(10, steps // 10)))
     if args.logging_strategy == "steps" and "logging_steps" not in settings.inputs:
         picks["logging_steps"] = min(25, max(1, steps // 20))
     return settings.with_picks(**picks)

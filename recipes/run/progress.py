@@ -1,13 +1,15 @@
 """What a run prints: its header, a line per log, and the closing table."""
 
+import time
+from datetime import timedelta
 from typing import Any
 
 import torch
 from transformers import ProgressCallback, Trainer, TrainerControl, TrainerState, TrainingArguments
-from transformers.integrations import TensorBoardCallback
 
 from recipes.job import Job
-from trainers.runtime.console import say, table
+from trainers.runtime.console import say, shows_bars, table
+from trainers.runtime.processes import summed
 from trainers.runtime.sharding import sharding_of
 
 
@@ -63,23 +65,39 @@ def say_comparison(job: Job, before: dict[str, Any], after: dict[str, Any]) -> N
 class BriefProgress(ProgressCallback):
     """Trainer's bars, with one short line a log. TensorBoard and trainer_state.json have every metric."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, trainer: Trainer) -> None:
         super().__init__()
+        self._trainer = trainer
+        self._start = (time.monotonic(), 0)  # and its step
+        self._last_log = (time.monotonic(), 0)  # and the tokens until then
         metrics = [metric.name for metric in job.metrics if metric.shown != "never"]
         self._logged = dict.fromkeys(["loss", "grad_norm", "learning_rate", *metrics])
-        if job.settings.training.disable_tqdm:
-            for event in ("on_train_begin", "on_step_end", "on_prediction_step", "on_train_end"):
+        self._has_bars = shows_bars() and not job.settings.training.disable_tqdm
+        if not self._has_bars:
+            for event in ("on_step_end", "on_prediction_step", "on_train_end"):
                 setattr(self, event, lambda *_, **__: None)
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._start, self._last_log = (time.monotonic(), state.global_step), (time.monotonic(), 0)
+        if self._has_bars:
+            super().on_train_begin(args, state, control)
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict, **_: Any
     ) -> None:
         names = [name for short in self._logged for name in (short, f"eval_{short}") if name in logs]
-        if names and "train_runtime" not in logs:
-            say(f"step {state.global_step}: " + ", ".join(f"{name} {logs[name]:.4g}" for name in names))
+        if not names or "train_runtime" in logs:
+            return
+        parts = [f"{name} {logs[name]:.4g}" for name in names]
+        if "loss" in logs:
+            parts += self._pace(state)
+        say(f"step {state.global_step}: {', '.join(parts)}")
 
-
-def close_loggers(trainer: Trainer) -> None:
-    for callback in trainer.callback_handler.callbacks:
-        if isinstance(callback, TensorBoardCallback):
-            callback.on_train_end(trainer.args, trainer.state, trainer.control)
+    def _pace(self, state: TrainerState) -> list[str]:
+        """Evaluating and saving count as time spent. All processes call this together."""
+        now, tokens = time.monotonic(), int(summed(torch.as_tensor(self._trainer.tokens_seen)))
+        (earlier, earlier_tokens), self._last_log = self._last_log, (now, tokens)
+        started, first_step = self._start
+        left = (now - started) / max(state.global_step - first_step, 1) * (state.max_steps - state.global_step)
+        rate = [f"{(tokens - earlier_tokens) / max(now - earlier, 1e-3):,.0f} tokens/s"] if tokens else []
+        return [*rate, f"{timedelta(seconds=round(left))} left"]

@@ -1,8 +1,9 @@
-"""What leaves this machine holds no local path: each is cut to its last part."""
+"""What leaves this machine holds no local path, each cut to its last part, and no system prompt if that is asked."""
 
 import json
 import pickle
 import re
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -30,18 +31,20 @@ def _leads_outside(text: str) -> bool:
     return top is not None and Path(top[0]).is_dir()
 
 
-def public_copies(files: dict[str, Path], scratch: Path) -> dict[str, Path]:
+def public_copies(files: dict[str, Path], scratch: Path, with_system_prompt: bool) -> dict[str, Path]:
     """`files` by their names on the hub, with copies in `scratch` for those that held a path."""
     copies = dict(files)
     for name, path in sorted(files.items(), key=lambda item: item[1].name == MANIFEST):
-        if (content := _public_content(name, path, copies)) is not None:
+        if (content := _public_content(name, path, copies, with_system_prompt)) is not None:
             copies[name] = scratch / name
             copies[name].parent.mkdir(parents=True, exist_ok=True)
             copies[name].write_bytes(content)
     return copies
 
 
-def _public_content(name: str, path: Path, copies: dict[str, Path]) -> bytes | None:
+def _public_content(name: str, path: Path, copies: dict[str, Path], with_system_prompt: bool) -> bytes | None:
+    if path.name == "README.md" and not with_system_prompt:
+        return re.sub(rb"(?m)^system_prompt = .*$", b'system_prompt = "..."  # not published', path.read_bytes())
     if path.name == _FSDP_INDEX:  # this process has just written it
         index = pickle.loads(path.read_bytes())
         index.storage_meta.checkpoint_id = None
@@ -52,11 +55,27 @@ def _public_content(name: str, path: Path, copies: dict[str, Path]) -> bytes | N
     if path.name in _CONFIGS:  # their other text may be tokens
         changed = stored | public({key: value for key, value in stored.items() if key.endswith(("_path", "_file"))})
     else:
-        changed = public(stored)
+        changed = public(stored) | {key: stored[key] for key in ("system_prompt", "prompt_template") if key in stored}
+    if not with_system_prompt:
+        changed.pop("system_prompt", None)
     for file in changed["files"] if path.name == MANIFEST else ():
         if (copy := copies[f"{Path(name).parent.as_posix()}/{file}"]) != path.parent / file:
             changed["files"][file], changed["checksums"][file] = copy.stat().st_size, checksum(copy)
     return None if changed == stored else json.dumps(changed, indent=2).encode()
+
+
+def system_literal(text: str) -> str:
+    """The card's line."""
+    return f"system_prompt = {json.dumps(text, ensure_ascii=False)}"
+
+
+def system_prompt_notice(text: str | None, is_pushed: bool) -> str | None:
+    if not (text and is_pushed):
+        return None
+    return (
+        f"the system prompt ({textwrap.shorten(text, 60)!r}) is pushed with the model, in {RECORD_FILE} and on the "
+        "card; --push_system_prompt false leaves it out"
+    )
 
 
 def local_base_notice(base: str | None) -> str | None:

@@ -61,6 +61,8 @@ def find_resume_point(folder: RunFolder, job: Job) -> ResumePoint:
     state = RunState(identity(job), job.steps, resumed_from=chosen)
     if earlier:
         state = replace(state, results=earlier.results, resumed_from=chosen or earlier.resumed_from)
+        if earlier.identity == state.identity or folder.checkpoints():
+            state = replace(state, trackers=earlier.trackers or _first_releases_logs(folder))
     elif not (chosen or clears):
         _refuse_foreign(folder)
     checkpoint: Path | None = None
@@ -100,11 +102,18 @@ def resume_from_hub(start: ResumePoint, publisher: Publisher, folder: RunFolder,
         except Refusal as error:
             message = str(error).replace(str(fetched), f"The checkpoint in {publisher.repo_id}")
             raise Refusal(message.replace("--output_dir", "--hub_model_id")) from None
+        start = replace(start, state=replace(start.state, trackers=start.details.get("trackers", {})))
         checkpoint = folder.path / f"checkpoint-{start.details['step']}"
         folder.files.make_room(checkpoint.name)
         fetched.rename(checkpoint)
         folder.files.record(checkpoint.name)
         return replace(start, checkpoint=checkpoint, damaged=[path for path in start.damaged if path != checkpoint])
+
+
+def _first_releases_logs(folder: RunFolder) -> dict[str, str]:
+    """It named TensorBoard's folder by the time, such as Dec26_10-16-09_host."""
+    found = sorted(folder.path.glob("runs/???[0-9][0-9]_*"), key=lambda path: path.stat().st_mtime)
+    return {"name": found[-1].name} if found else {}
 
 
 def _named_checkpoint(name: Any) -> str | None:

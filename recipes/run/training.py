@@ -1,6 +1,7 @@
 """Train from a `ResumePoint` to a saved result, under the guards."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from recipes.files import write_json
 from recipes.inference.record import write_record
 from recipes.job import Job
 from recipes.recipe import Recipe
+from recipes.run.best import kept_sentence, worse_than_best
 from recipes.run.building import make_quiet_trainer
 from recipes.run.card import write_card
 from recipes.run.checkpoints import CheckpointKeeper, FindBestCheckpoint, FollowNewSchedule, manifest, recall_unrecorded
@@ -20,8 +22,9 @@ from recipes.run.failures import failures_explained, halves_removed
 from recipes.run.folder import MERGED, RunFolder
 from recipes.run.hub import Publisher, PushDuringTraining
 from recipes.run.outputs import GrowingFiles
-from recipes.run.progress import close_loggers, say_comparison
+from recipes.run.progress import say_comparison
 from recipes.run.resume import ResumePoint
+from recipes.run.trackers import Trackers
 from recipes.run.weights import trained_size, weights_problem
 from recipes.written import beside_input
 from trainers.models.towers import copy_processor
@@ -37,14 +40,16 @@ def train(recipe: Recipe, job: Job, folder: RunFolder, start: ResumePoint, publi
         # Only now, with the model loaded and nothing left to refuse, does the folder change.
         on_main_process(lambda: _begin(job, folder, start))
         on_main_process(growing.begin)
-        stopper = _add_guards(trainer, job, folder, start)
+        trackers = Trackers(trainer)
+        ids = on_main_process(lambda: _open(trackers, folder, start))
+        stopper = _add_guards(trainer, job, folder, replace(start, state=replace(start.state, trackers=ids)))
         if publisher:
             trainer.add_callback(PushDuringTraining(trainer, publisher, folder, job.settings.run.push_each_evaluation))
         try:
             _train_and_save(trainer, job, folder, start, stopper)
         finally:
             stopper.restore_handlers()
-            close_loggers(trainer)
+            trackers.close()
             if is_main_process():
                 growing.record()
 
@@ -83,11 +88,15 @@ def _save_result(trainer: Trainer, job: Job, folder: RunFolder, start: ResumePoi
         trainer.state.save_to_json(folder.staging / "trainer_state.json")
         _write_record(job, start, folder.staging)
         copy_processor(job.models.source, folder.staging)
-        write_card(folder.staging, job, report, trainer.state.log_history, before, after)
+        write_card(folder.staging, job, report, trainer.state, before, after)
         folder.adopt_staged(start.state)
 
     on_main_process(finish)
     say_comparison(job, before, after)
+    if kept := kept_sentence(job.settings.training, trainer.state):
+        say(kept)
+    if worse := worse_than_best(job, trainer.state):
+        notice(worse)
     say(f"Saved to {folder.path}")
     if MERGED in start.state.results and not job.settings.run.merge_adapter:
         notice(f"{folder.path / MERGED} still holds the earlier, shorter run's model; --merge_adapter renews it")
@@ -110,6 +119,12 @@ def _begin(job: Job, folder: RunFolder, start: ResumePoint) -> None:
     files.write_json("data_report.json", job.data.report())
 
 
+def _open(trackers: Trackers, folder: RunFolder, start: ResumePoint) -> dict[str, str]:
+    ids = trackers.open(start.state.trackers, start.details.get("step", 0))
+    folder.update_state(trackers=ids)
+    return ids
+
+
 def _add_guards(trainer: Trainer, job: Job, folder: RunFolder, start: ResumePoint) -> StopOnSignal:
     split = job.data.main
     if start.details and not trainer.args.ignore_data_skip:
@@ -121,6 +136,7 @@ def _add_guards(trainer: Trainer, job: Job, folder: RunFolder, start: ResumePoin
         on_main_process(lambda: _write_record(job, start, folder.path / f"checkpoint-{step}"))
         on_main_process(lambda: folder.files.write_json("data_report.json", job.data.report()))
         details = {"identity": start.state.identity, "steps": job.steps, "loss_sum": _loss_sum(trainer)}
+        details["trackers"] = start.state.trackers
         return details | split.state_dict(step * job.examples_per_step)
 
     if start.details and start.details["steps"] != job.steps:

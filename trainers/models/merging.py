@@ -7,11 +7,12 @@ from pathlib import Path
 import torch
 from peft import PeftModel
 from peft.utils.integrations import dequantize_module_weight
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl import ModelConfig
 
 from trainers.models.adapters import merge_adapter
 from trainers.models.loading import load_model
+from trainers.models.portable import make_portable
 from trainers.models.source import LM_HEAD, ModelSource
 from trainers.models.tokenizer import load_tokenizer
 from trainers.models.towers import copy_processor
@@ -52,17 +53,24 @@ def write_merged(
             )
         merged = merged.to(getattr(torch, dtype))
         difference = float((_outputs(merged, ids) - expected).abs().max())
-    merged.save_pretrained(folder)
-    follow_umask(folder)
-    tokenizer.save_pretrained(folder)
-    copy_processor(source, folder)
-    if kept := source.file(keep):
-        shutil.copyfile(kept, folder / keep)
+    save_standalone(merged, tokenizer, source, folder, keep)
     outputs = "logits" if source.head is LM_HEAD else "score"
     return (
         f"On a probe text its {outputs} and the adapter's differ by at most "
         f"{difference:.2g} (the largest is {float(expected.abs().max()):.3g})."
     )
+
+
+def save_standalone(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, source: ModelSource, folder: Path, keep: str
+) -> None:
+    model.save_pretrained(folder)
+    follow_umask(folder)
+    tokenizer.save_pretrained(folder)
+    make_portable(folder, tokenizer)
+    copy_processor(source, folder)
+    if kept := source.file(keep):
+        shutil.copyfile(kept, folder / keep)
 
 
 def _outputs(model: PreTrainedModel, ids: torch.Tensor) -> torch.Tensor:

@@ -3,10 +3,12 @@
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from tqdm.auto import tqdm
 
+T = TypeVar("T")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -29,6 +31,15 @@ def say(text: str = "", is_safe: bool = False) -> None:
 def notice(text: str) -> None:
     if is_main_process():
         tqdm.write(printable(f"note: {text}"), file=sys.stderr)
+
+
+def shows_bars() -> bool:
+    """In a terminal or a notebook. A log file gets plain lines."""
+    return is_main_process() and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+
+
+def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
+    return tqdm(items, description, total, leave=False, delay=1, disable=not shows_bars())
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

@@ -55,13 +55,16 @@ class ChatTemplate:
         self._has_calls = PLACEHOLDER in self.probe([QUESTION, self.call])
         self._has_tools = PLACEHOLDER in self.probe([QUESTION], tools=[{"type": "function", "function": _TOOL}])
         self._has_results = _RESULT["content"] in self.probe([QUESTION, self.call, _RESULT])
-        self._has_system = PLACEHOLDER in self.probe([{"role": "system", "content": PLACEHOLDER}, QUESTION])
+        self.has_system = PLACEHOLDER in self.probe([{"role": "system", "content": PLACEHOLDER}, QUESTION])
         self._must_alternate = not self.probe([QUESTION, QUESTION])
         self.markers = any_of(self._turn_markers())
 
+    def source(self, tools: Any = None) -> str:
+        return self._dated[self.tokenizer.get_chat_template(tools=tools)]
+
     def render(self, messages: list[Message], kwargs: dict[str, Any], prompting: bool = False) -> str:
         try:
-            source = self._dated[self.tokenizer.get_chat_template(tools=kwargs.get("tools"))]
+            source = self.source(kwargs.get("tools"))
             return self.tokenizer.apply_chat_template(
                 messages, chat_template=source, tokenize=False, add_generation_prompt=prompting, **kwargs
             )
@@ -86,7 +89,7 @@ class ChatTemplate:
             if prompt[0]["role"] == "system":
                 listing, prompt = f"{prompt[0]['content']}\n\n{listing}", prompt[1:]
             prompt = [{"role": "system", "content": listing}, *prompt]
-        if not self._has_system and len(prompt) > 1 and prompt[0]["role"] == "system":
+        if not self.has_system and len(prompt) > 1 and prompt[0]["role"] == "system":
             notes.add("the chat template has no system role: that text opens the first user turn")
             prompt = [prompt[1] | {"content": f"{prompt[0]['content']}\n\n{prompt[1]['content']}"}, *prompt[2:]]
         typed = [[self._fitted(messages, notes) for messages in (prompt, *example.answers)], kwargs]

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import torch
 from datasets import Dataset
@@ -66,13 +67,16 @@ class Format:
     )
     annotations: ClassVar[dict[str, Annotation]] = {"margin": Annotation(("margin",), as_number)}
     needs: ClassVar[str] = "text, messages, or prompt and completion"  # for a row that fits no shape
-    columns_hint: ClassVar[str] = "question=COLUMN,answer=COLUMN or text=COLUMN"
+    columns_hint: ClassVar[str] = (
+        "question=COLUMN,answer=COLUMN or text=COLUMN, or --prompt_template with --answer_columns"
+    )
     schema: ClassVar[pa.Schema] = pa.schema({"input_ids": IDS, "labels": IDS})  # of a record
     stored_name: ClassVar[str] = ""  # checkpoints of a stream hold a digest of it, so it never changes
     token_fields: ClassVar[tuple[str, ...]] = ()  # the further fields that decide the tokens
     filters: ClassVar[dict[str, str]] = {}  # reasons to drop a row that the user asked for, and how to undo each
     sequences_per_record: ClassVar[int] = 1
     has_prompts: ClassVar[bool] = True
+    takes_one_answer: ClassVar[bool] = True  # whether --answer_columns applies
     needs_answers: ClassVar[bool] = True
     uses_reference: ClassVar[bool] = False  # whether `measure` compares with a reference model
 
@@ -179,9 +183,9 @@ class Format:
         def per_token(name: str) -> Estimate:
             return ratio(column(results, name), column(results, "tokens"), column(results, "prompt_key"), seed)
 
-        value, low, high = per_token("log_prob")
+        value, low, high, draws = per_token("log_prob")
         return {
-            "perplexity": Estimate(math.exp(-value), math.exp(-high), math.exp(-low)),
+            "perplexity": Estimate(math.exp(-value), math.exp(-high), math.exp(-low), np.exp(-draws)),
             "token_accuracy": per_token("correct_tokens"),
             "entropy": per_token("entropy"),
         }

@@ -20,7 +20,8 @@ class Documents(Format):
     stored_name = "DocumentEncoder"
     token_fields = ("min_length",)
     filters = {"too short": "Lower --min_train_seq_length or --min_eval_seq_length"}  # noqa: RUF012
-    has_prompts = False
+    has_prompts = takes_one_answer = False
+    columns_hint = "text=COLUMN"
 
     @property
     def min_length(self) -> int:

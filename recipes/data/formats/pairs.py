@@ -28,6 +28,7 @@ class Pairs(Completions):
     stored_name = "PairEncoder"
     sequences_per_record = 2
     uses_reference = True
+    takes_one_answer = False
 
     def named_columns(self, columns: dict[str, str]) -> dict[str, str]:
         # AutoTrain calls the chosen side `text`.
@@ -98,6 +99,7 @@ class ScoredAnswers(ScoredPairs):
     """What a reward model scores in use: both sides of a pair, or one answer, which fills both."""
 
     shapes = (*PAIR_SHAPES, *Completions.shapes)
+    takes_one_answer = True
     needs = Completions.needs
     columns_hint = Completions.columns_hint
 

@@ -52,13 +52,16 @@ def read_json(file: TextFile) -> Iterator[Row]:
         yield from _read_document(file)
         return
     for number, line in enumerate(file.lines(), 1):
-        if not line.strip() and not is_too_large(line):
-            continue
-        try:
-            value = BadRow(TOO_LARGE) if is_too_large(line) else parse_json(line)
-        except BadRow as error:
-            value = error
-        yield from _rows(value, f"{file.name}, line {number}")
+        if line.strip() or is_too_large(line):
+            yield from rows_of_line(line, f"{file.name}, line {number}")
+
+
+def rows_of_line(line: str, location: str) -> Iterator[Row]:
+    try:
+        value = BadRow(TOO_LARGE) if is_too_large(line) else parse_json(line)
+    except BadRow as error:
+        value = error
+    return _rows(value, location)
 
 
 def _is_line_based(file: TextFile) -> bool:

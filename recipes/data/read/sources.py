@@ -10,8 +10,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from recipes.config.values import FROM_PYTHON, PythonValue
 from recipes.data.read import hub
 from recipes.data.read.folders import Unused, doubtful_names, files_by_split, is_run_folder
+from recipes.data.read.objects import digest_objects, objects_by_split, read_objects
 from recipes.data.read.options import TOO_LARGE, ReadOptions
 from recipes.data.read.readers import FORMATS, file_format, read_file
 from recipes.data.read.tables import IsKnown
@@ -70,6 +72,9 @@ class Source:
 
             def whole(files: list[str] = files) -> Iterator[Row]:
                 for file in files:
+                    if isinstance(file, PythonValue):
+                        yield from read_objects(file)
+                        continue
                     path = hub.readable(file, self.download, self.cache_dir)
                     yield from read_file(path, hub.label(file), notes, is_known, self.options)
 
@@ -91,6 +96,8 @@ class Source:
         return [hub.label(file) for files, *_ in self._parts for file in files]
 
     def _file_identity(self, file: str) -> str:
+        if isinstance(file, PythonValue):
+            return digest_objects(file)
         if "://" in file:
             return file  # a hub address holds the commit
         path = Path(file)
@@ -121,6 +128,10 @@ def find_collection(
     data_dir: str | None = None,
     data_files: Any = None,
 ) -> Collection:
+    if isinstance(name, PythonValue):
+        return Collection(name, objects_by_split(name))
+    if name == FROM_PYTHON:
+        raise Refusal("This run's rows came from Python. Give them again, or name a file of them with --dataset_name.")
     path = Path(name).expanduser()
     if data_files is not None and f".{name}" in FORMATS:  # TRL's `path: json` with `data_files`
         by_split = data_files if isinstance(data_files, dict) else {"train": data_files}

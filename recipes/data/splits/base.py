@@ -1,9 +1,11 @@
 """What a run asks of its train or eval data, however the rows are held."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from recipes.data.formats.base import Format
+from recipes.data.questions import Question
 from recipes.data.report import RowCounts
 from recipes.data.rows import Record
 
@@ -29,9 +31,10 @@ class Split:
         """Records that stand for the trainer's rows. Without any, each row is taken to be as long as it may be."""
         return []
 
-    def prompts_and_references(self) -> Iterator[tuple[list[int], str]]:
-        """The prompt of each record that is a target, with the whole text of its answer."""
-        raise NotImplementedError
+    @cached_property
+    def questions(self) -> list[Question]:
+        """One for each row that has a right answer, with the whole text of that."""
+        return []
 
     def summary(self) -> dict[str, Any]:
         """The split's entry in data_report.json."""

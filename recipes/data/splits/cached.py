@@ -7,6 +7,7 @@ import inspect
 import json
 from array import array
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 
@@ -16,11 +17,11 @@ import pyarrow as pa
 import transformers
 import trl
 import xxhash
-from tqdm.auto import tqdm
 
 from recipes.config.arguments import DataArguments
 from recipes.data.encode import digest, format_identity, kept_rows
 from recipes.data.formats.base import PACKED_TOGETHER, Format
+from recipes.data.questions import Question, question_of
 from recipes.data.read.hub import cache_folder
 from recipes.data.report import RowCounts
 from recipes.data.rows import Record
@@ -28,7 +29,7 @@ from recipes.data.selection import Selection
 from recipes.data.splits.base import Split
 from recipes.data.splits.cache import cache_entry
 from trainers.models.source import digest_files
-from trainers.runtime.console import is_main_process
+from trainers.runtime.console import progress
 
 _SAMPLE_SIZE = 1000
 
@@ -58,10 +59,10 @@ class CachedSplit(Split):
         count = len(self._examples)
         return list(self._examples.select(range(0, count, count // _SAMPLE_SIZE + 1)))
 
-    def prompts_and_references(self) -> Iterator[tuple[list[int], str]]:
-        for _, example, records, _, reply in kept_rows(self.selection.items(set()), self.format, RowCounts(), True):
-            for record in self.format.answered(records):
-                yield self.format.prompt_and_answer(record)[0], self.format.reference_answer(example, record, reply)
+    @cached_property
+    def questions(self) -> list[Question]:
+        rows = kept_rows(self.selection.with_columns().items(set()), self.format, RowCounts(), True)
+        return [question_of(row, record, self.format) for row in rows for record in self.format.answered(row.records)]
 
     def _cache_key(self) -> str:
         kind = type(self.format)
@@ -84,8 +85,7 @@ class CachedSplit(Split):
         counts, keys, token_digest, schema = RowCounts(), array("Q"), xxhash.xxh3_128(), self.format.schema
 
         def records() -> Iterator[Record]:
-            items = self.selection.items(counts.notes)
-            items = tqdm(items, "tokenising", unit=" rows", leave=False, delay=1, disable=not is_main_process())
+            items = progress(self.selection.items(counts.notes), "tokenising")
             for row in kept_rows(items, self.format, counts, self._skip_bad_rows, workers):
                 keys.append(row.example.prompt_key())
                 yield from row.records

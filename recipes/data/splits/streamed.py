@@ -88,8 +88,13 @@ class StreamedSplit(Split, IterableDataset):
 
     def state_dict(self, rows_seen: int) -> dict[str, Any]:
         position = self._position_before(rows_seen)
-        stored = vars(position) | {"tally": position.counts.to_json(), "shared_keys": sorted(position.shared_keys)}
+        stored: dict[str, Any] = vars(position) | {
+            "tally": position.counts.to_json(),
+            "shared_keys": sorted(position.shared_keys),
+        }
         del stored["counts"]
+        if position.counts.shared_system_prompt:  # it may be private, and the first rows have it too
+            stored["tally"]["shared_system_prompt"] = None
         seen = next((digest for count, digest in reversed(self._digests) if count == rows_seen), None)
         return {"stream": stored | {"seen_digest": seen}}
 
@@ -107,6 +112,8 @@ class StreamedSplit(Split, IterableDataset):
     def load_state_dict(self, state: dict[str, Any], rows_seen: int) -> None:
         stored = state["stream"]
         counts, keys = RowCounts.from_json(stored["tally"]), set(stored["shared_keys"])
+        if counts.shared_system_prompt is None:
+            counts.shared_system_prompt = self.counts.shared_system_prompt
         place = stored["examples"], stored["pass_number"], stored["chunk"]
         self._positions.append(Position(*place, counts, keys, stored.get("digest")))
         self._start, self.resumes_itself = rows_seen, True

@@ -12,9 +12,9 @@ import torch
 from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
+from recipes.inference import matching
+from recipes.inference.matching import is_exact_match
 from recipes.intervals import ratio, share
-from trainers import generation
-from trainers.generation import is_exact_match
 
 from support import tiny
 from support.stock import load
@@ -217,6 +217,6 @@ def test_the_cards_command_reproduces_the_run_whatever_a_file_is_called(train, c
 def test_answers_are_compared_by_value_where_no_alarm_can_be_set(monkeypatch):
     with ThreadPoolExecutor() as pool:
         assert pool.submit(is_exact_match, "#### 1/2", "#### 0.5").result()
-    monkeypatch.setattr(generation, "os", SimpleNamespace(name="nt"))
+    monkeypatch.setattr(matching, "os", SimpleNamespace(name="nt"))
     monkeypatch.delattr(signal, "SIGALRM")
     assert is_exact_match("#### 1/4", "#### 0.25") and not is_exact_match("#### 1/3", "#### 0.25")

@@ -1,0 +1,107 @@
+"""Talk to a model in the terminal, as it was trained. /reset starts over, and /exit or Ctrl-D ends."""
+
+import signal
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase, TextStreamer
+
+from recipes.command import Command
+from recipes.config.arguments import DataArguments
+from recipes.config.values import instantiate, setting
+from recipes.data.examples import new_turn
+from recipes.data.rows import Message
+from recipes.inference.saved_model import AskArguments, SavedModel, UseArguments
+from trainers.models.endings import end_token_ids
+from trainers.models.source import LM_HEAD
+from trainers.runtime.console import notice, printable, say
+from trainers.runtime.errors import Refusal
+
+
+@dataclass
+class ChatArguments(AskArguments):
+    model_name_or_path: str = setting("", "A model, an adapter, a run or a checkpoint.")
+    temperature: float = setting(0.0, "Sample at this temperature. By default answers are greedy.")
+
+
+class _Printer(TextStreamer):
+    """Prints an answer as it is written, without its end token."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        super().__init__(tokenizer, skip_prompt=True)
+        self._ends = end_token_ids(tokenizer)
+
+    def put(self, value: Any) -> None:
+        if self.next_tokens_are_prompt or value.item() not in self._ends:
+            super().put(value)
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        print(printable(text), end="\n" if stream_end else "", flush=True)
+
+
+def _chat(options: ChatArguments, use: UseArguments) -> None:
+    data = instantiate(DataArguments, vars(options) | {"dataset_name": "the terminal"})
+    model = SavedModel(options.model_name_or_path, use, data)
+    if model.source.head is not LM_HEAD:
+        raise Refusal(f"{model.name} is a reward model. `recipes generate` has it score answers.")
+    if options.temperature < 0:
+        raise Refusal("--temperature takes a number from 0 up.")
+    model.pick_dtype(wants_exact=False)
+    if model.trained_as != "chat":
+        notice(f"{model.name} was not trained on chats, so each line is answered by itself")
+    if is_terminal := sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401  # gives `input` line editing
+    _ = model.model
+    say(f"{model.name}. /reset starts over, /exit ends, and a line that ends in \\ goes on.")
+    if model.system_prompt:
+        say(f"System prompt: {model.system_prompt}")
+    sampling = {"do_sample": True, "temperature": options.temperature} if options.temperature else {}
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    history: list[Message] = []
+    while True:
+        try:
+            text = _read_turn(is_terminal)
+            if text.strip() in ("/exit", "/quit"):
+                return
+            if text.strip() == "/reset":
+                history.clear()
+                say("Starting over.")
+            elif text.strip():
+                turns, ids = _fitted([*history, new_turn("user", text)], model)
+                [answer] = model.answers([ids], streamer=_Printer(model.tokenizer), **sampling)
+                history = [*turns, new_turn("assistant", answer)] if model.trained_as == "chat" else []
+        except EOFError:
+            return say()
+        except KeyboardInterrupt:
+            say("\n(Left out. Ctrl-D ends.)")
+        except Refusal as error:
+            notice(str(error))
+
+
+def _read_turn(is_terminal: bool) -> str:
+    text = input("\n> " if is_terminal else "")
+    while text.endswith("\\"):
+        text = text[:-1] + "\n" + input("  " if is_terminal else "")
+    return text
+
+
+def _fitted(turns: list[Message], model: SavedModel) -> tuple[list[Message], list[int]]:
+    """The latest turns that leave room for an answer, and their tokens."""
+    room = model.positions - min(model.use.max_new_tokens, model.positions // 2)
+    while len(ids := model.prompt_ids(turns)) > room:
+        if len(turns) == 1:
+            raise Refusal(f"that has {len(ids):,} tokens, and there is room for {room:,}")
+        notice("the oldest exchange no longer fits, and is forgotten")
+        turns = turns[2:]
+    return turns, ids
+
+
+_CLASSES = (ChatArguments, UseArguments)
+COMMAND = Command("chat MODEL", __doc__, "chat outputs/sft", _CLASSES, _chat, also_shown="max_new_tokens dtype")
+main = COMMAND.main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+"""Rows as a scorer sees them: what was asked, the right answer, and the row's own columns."""
+
+from typing import Any, NamedTuple
+
+from recipes.data.encode import KeptRow
+from recipes.data.formats.base import Format
+from recipes.data.rows import Message, Record, is_trained
+
+
+class Question(NamedTuple):
+    location: str
+    prompt: str | list[Message]
+    prompt_ids: list[int]
+    reference: str
+    columns: dict[str, Any]
+
+
+def question_of(row: KeptRow, record: Record, format: Format) -> Question:
+    example, ids = row.example, format.prompt_and_answer(record)[0]
+    if example.is_chat:
+        trained = [index for index, turn in enumerate(example.answers[0]) if is_trained(turn)]
+        prompt = example.prompt + example.answers[0][: trained[row.reply]]
+    elif example.is_tokenised or not example.prompt:
+        prompt = format.tokenizer.decode(ids)
+    else:
+        prompt = example.prompt
+    return Question(row.location, prompt, ids, format.reference_answer(example, record, row.reply), example.columns)
+
+
+def gist(value: Any, width: int = 100) -> str:
+    """A text, or a chat's last turn, on one line."""
+    is_chat = isinstance(value, list) and isinstance(value[-1], dict)
+    text = " ".join((value[-1]["content"] if is_chat else str(value)).split())
+    return text if len(text) <= width else text[: width - 3] + "..."

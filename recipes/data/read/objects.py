@@ -1,0 +1,57 @@
+"""Rows that come from Python: a list, a DataFrame, a `Dataset` or a `DatasetDict`. They read as JSON Lines do."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pandas as pd
+import xxhash
+from datasets import Dataset
+
+from recipes.config.values import PythonValue
+from recipes.data.read.arrow_files import without_filler
+from recipes.data.read.json_files import rows_of_line
+from recipes.data.rows import Row
+from trainers.runtime.errors import Refusal
+
+
+def objects_by_split(data: PythonValue) -> dict[str, list[str]]:
+    splits = data.value if isinstance(data.value, Mapping) else {"train": data.value}
+    for rows in splits.values():
+        if not isinstance(rows, list | tuple | pd.DataFrame | Dataset):
+            raise Refusal(
+                f"Data of type {type(rows).__name__} can't be read twice, as resuming needs. Give a list of rows, a "
+                "DataFrame, a Dataset, or a file's name."
+            )
+    return {str(split): [PythonValue(data, rows)] for split, rows in splits.items()}
+
+
+def read_objects(data: PythonValue) -> Iterator[Row]:
+    for number, line in enumerate(_lines(data.value), 1):
+        yield from rows_of_line(line, f"{data}, row {number}")
+
+
+def digest_objects(data: PythonValue) -> str:
+    digest = xxhash.xxh3_128()
+    for line in _lines(data.value):
+        digest.update(line.encode())
+    return digest.hexdigest()
+
+
+def _lines(rows: Any) -> Iterator[str]:
+    if isinstance(rows, pd.DataFrame):
+        names = list(map(str, rows.columns))
+        rows = (dict(zip(names, row, strict=True)) for row in rows.itertuples(index=False))
+    elif isinstance(rows, Dataset):
+        rows = ({name: without_filler(value) for name, value in row.items()} for row in rows.with_format(None))
+    for row in rows:
+        yield json.dumps({"text": row} if isinstance(row, str) else row, default=_plain)
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's and torch's
+        return value.tolist()
+    if value is pd.NA or value is pd.NaT:
+        return None
+    # Python's own text for an object holds its address, which would make each run's data another.
+    return str(value) if " at 0x" not in str(value) else type(value).__name__

@@ -1,0 +1,163 @@
+"""Convert a model or an adapter for llama.cpp or Ollama, and check it in that server."""
+
+import re
+import shlex
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock, Timeout
+
+from recipes.command import Command
+from recipes.config.arguments import DataArguments
+from recipes.config.values import instantiate, setting
+from recipes.data.examples import new_turn
+from recipes.files import RECORD_FILE, full_disk_explained, scratch, writing_to
+from recipes.inference.record import as_trained
+from recipes.inference.saved_model import SavedModel, UseArguments
+from recipes.serving import servers
+from recipes.serving.check import check, expected_cases
+from recipes.serving.programs import CONVERTER, LlamaCpp, end_leftovers, run_program
+from recipes.serving.templates import jinja_template, modelfile
+from recipes.written import WrittenFiles
+from trainers.models.endings import end_token_ids, stop_tokens
+from trainers.models.merging import save_standalone, write_merged
+from trainers.models.portable import edited
+from trainers.models.source import LM_HEAD
+from trainers.runtime.console import notice, say
+from trainers.runtime.errors import Refusal
+
+_SIXTEEN_BITS = ("f16", "bf16")
+_GET_PROGRAMS = "conda-forge and Homebrew have it"
+
+
+@dataclass
+class ExportArguments:
+    model_name_or_path: str = setting("", "A model, an adapter, a run or a checkpoint.")
+    output_dir: str | None = setting(None, "By default outputs/export.")
+    format: Literal["gguf", "ollama"] = setting("gguf", "gguf, or ollama for a Modelfile beside it.")
+    quantization: str = setting("f16", "f16, bf16, or a type of llama-quantize, such as q8_0 or q4_k_m.")
+    llama_cpp: str | None = setting(None, "llama.cpp's source folder. By default $LLAMA_CPP, or ./llama.cpp.")
+    system_prompt: str | None = setting(None, 'Text or a file. By default the one of training; "" for none.')
+    chat_template_kwargs: dict | None = setting(None, "Arguments for the template, over those of training.")
+    check: bool = setting(True, "Compare the server with transformers, where it is installed.")
+    prompt: list[str] | None = setting(None, "Prompts of your own for that.")
+    max_new_tokens: int = setting(32, "The longest answer that is compared.")
+    model_revision: str | None = setting(None, "A branch, tag or commit on the hub.")
+    trust_remote_code: bool = setting(False, "Run the code that comes with the model.")
+
+    positive = "max_new_tokens"
+
+
+def _export(options: ExportArguments) -> None:
+    llama_cpp, kind = LlamaCpp(options.llama_cpp), options.quantization.lower()
+    if not re.fullmatch(r"b?f16|f32|[it]?q\d\w*|mxfp4\w*", kind):
+        raise Refusal(f"--quantization {options.quantization} is unknown. Give f16, or one such as q8_0 or q4_k_m.")
+    if not (quantizer := llama_cpp.program("llama-quantize")) and kind not in _SIXTEEN_BITS:
+        raise Refusal(f"--quantization {kind} needs llama.cpp's llama-quantize on the PATH; {_GET_PROGRAMS}.")
+    use = instantiate(UseArguments, vars(options) | {"use_cpu": True, "dtype": "float32"})
+    model = SavedModel(
+        options.model_name_or_path, use, instantiate(DataArguments, vars(options) | {"dataset_name": "-"})
+    )
+    if model.source.head is not LM_HEAD:
+        raise Refusal(f"{model.name} is a reward model, which these servers don't run. Use `recipes merge`.")
+    export = _Export(model, options, llama_cpp)  # what its template can't do is refused here
+    files = WrittenFiles(
+        Path(options.output_dir or "outputs/export").expanduser(), filter(None, [options.system_prompt])
+    )
+    staging = files.private.resolve() / "export"
+    with writing_to(files.folder):
+        files.private.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(staging.with_suffix(".lock"), timeout=0), full_disk_explained("the export", files.folder):
+            end_leftovers(staging)
+            with scratch(staging):
+                files.move_in(made := export.made_in(staging, kind, quantizer))
+    except Timeout:
+        raise Refusal(f"Another export is using {files.folder}. Wait for it, or choose another --output_dir.") from None
+    paths = [shlex.quote(str(files.folder / name)) for name in made]
+    serve = f"llama-server --model {paths[0]}"
+    if options.format == "ollama":
+        serve = f"ollama create {export.name} --file {paths[1]} && ollama run {export.name}"
+    say(f"Wrote {' and '.join(paths)}. To serve it:\n  {serve}")
+
+
+class _Export:
+    def __init__(self, model: SavedModel, options: ExportArguments, llama_cpp: LlamaCpp) -> None:
+        self.model, self.options, self.llama_cpp = model, options, llama_cpp
+        self.name = re.sub(r"[^a-z0-9]+", "-", Path(model.source.name).name.lower()).strip("-") or "model"
+        # A server adds BOS itself or never, whatever the template writes.
+        bos = [model.tokenizer.bos_token_id]
+        starts = model.tokenizer.encode("a")[:1], model.prompt_ids([new_turn("user", "a")])[:1]
+        self.start_ids = bos if starts == (bos, bos) else []
+        self.template = jinja_template(model)
+        if options.format == "ollama":
+            modelfile(model, "", bool(self.start_ids))
+        server = "ollama" if options.format == "ollama" else "llama-server"
+        self.server = llama_cpp.program(server) if options.check else None
+        if options.check and not self.server:
+            notice(f"{server} is not on the PATH, so the export is NOT checked; {_GET_PROGRAMS}")
+        if model.system_prompt:
+            say("The system prompt goes into the export, for requests that have none.")
+
+    def made_in(self, staging: Path, kind: str, quantizer: str | None) -> dict[str, Path]:
+        """The files by their names, the GGUF first."""
+        precision = kind if kind in _SIXTEEN_BITS else "f16"
+        gguf = staging / f"{self.name}-{precision}.gguf"
+        self._save(source := staging / self.name)
+        say("Converting with llama.cpp")
+        convert: list[str | Path] = [
+            self.llama_cpp.python,
+            self.llama_cpp.folder / CONVERTER,
+            source,
+            "--outtype",
+            precision,
+        ]
+        run_program([*convert, "--outfile", gguf], staging, {"HF_HUB_OFFLINE": "1"})
+        shutil.rmtree(source)
+        cases = expected_cases(self.model, self.options.prompt or []) if self.server else []
+        vars(self.model).pop("model", None)  # to make room for the server
+        made = self._checked(gguf, cases, is_quantized=False)
+        if quantizer and kind != precision:
+            run_program([quantizer, gguf, quantized := staging / f"{self.name}-{kind}.gguf", kind.upper()], staging)
+            made = self._checked(quantized, cases, is_quantized=True)
+        return made
+
+    def _save(self, folder: Path) -> None:
+        model = self.model
+        if model.source.adapter:
+            say(f"Merged. {write_merged(model.source, folder, as_trained(model.source), RECORD_FILE)}")
+        else:
+            save_standalone(model.model, model.tokenizer, model.source, folder, RECORD_FILE)
+        # transformers no longer saves SentencePiece's file, without which such a tokenizer is converted inexactly.
+        if sentencepiece := model.source.file("tokenizer.model") or model.source.base_file("tokenizer.model"):
+            shutil.copyfile(sentencepiece, folder / "tokenizer.model")
+        (folder / "chat_template.jinja").write_text(self.template, encoding="utf-8")
+        end = stop_tokens(model.tokenizer)[0] if model.trained_as == "chat" else model.tokenizer.eos_token
+        with edited(folder / "tokenizer_config.json") as config:
+            config |= {"chat_template": self.template, "eos_token": end, "add_bos_token": bool(self.start_ids)}
+
+    def _checked(self, gguf: Path, cases: list, is_quantized: bool) -> dict[str, Path]:
+        model, made = self.model, {gguf.name: gguf}
+        if self.options.format == "ollama":
+            made["Modelfile"] = gguf.with_name("Modelfile")
+            made["Modelfile"].write_bytes(modelfile(model, gguf.name, bool(self.start_ids)).encode())
+        if not self.server:
+            return made
+        if self.options.format == "ollama":
+            serving = servers.ollama(self.server, made["Modelfile"], self.start_ids)
+        else:
+            end = end_token_ids(model.tokenizer)[0] if model.trained_as == "chat" else model.tokenizer.eos_token_id
+            serving = servers.llama_server(self.server, gguf, end)
+        with serving as ask:
+            check(ask, cases, model, f"{gguf.name} in {Path(self.server).name}", is_quantized)
+        return made
+
+
+_EXAMPLE = "export outputs/sft --format ollama --quantization q8_0 --llama_cpp llama.cpp"
+COMMAND = Command("export MODEL", __doc__, _EXAMPLE, (ExportArguments,), _export)
+main = COMMAND.main
+
+if __name__ == "__main__":
+    main()

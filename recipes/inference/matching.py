@@ -1,0 +1,90 @@
+"""Whether an answer is the reference's. The reference decides how they are compared.
+
+reference                          compared
+{"team": "billing", "urgent": 2}   as JSON
+1,200   or   ... #### 1200         by final value
+SELECT ... LIMIT 10                whole, ignoring case and outer spaces
+"""
+
+import json
+import os
+import re
+import threading
+from typing import Any
+
+_NUMBER = re.compile(r"([-$]*\d(?:[\d,/]|\.\d)*)(?:[.%]| [^\d=+*/^\\-]*)?")  # with a full stop, or with its unit
+_BARE_NUMBER = re.compile(r"[-$]*((0|[1-9]\d{0,2}(,\d{3})+|[1-9]\d*)(\.\d+)?|\d+/\d+)[.%]?")  # 007 is a code
+_HEADING = re.compile(r"(\d+\. +\S|[^\W\d][\w:.]+ +\S).*")
+_NO_JSON = object()
+
+
+def without_reasoning(text: str) -> str:
+    return text.rpartition("</think>")[2].strip()
+
+
+def is_exact_match(answer: str, reference: str) -> bool:
+    answer, reference = without_reasoning(answer), without_reasoning(reference)
+    if isinstance(expected := _json(reference), dict | list):
+        return _same_json(_json(answer), expected)
+    if answer.casefold() == reference.casefold():
+        return True
+    last_line = reference.rpartition("\n")[2]
+    if _BARE_NUMBER.fullmatch(reference) or "\\boxed" in reference or _final_answer(last_line) != last_line.strip():
+        return _same_value(_final_answer(answer), _final_answer(reference))
+    return False
+
+
+def is_valid_json(answer: str) -> bool:
+    return _json(without_reasoning(answer)) is not _NO_JSON
+
+
+def json_fields(text: str) -> dict[str, Any]:
+    """None for a text that is no JSON object."""
+    return value if isinstance(value := _json(without_reasoning(text)), dict) else {}
+
+
+def right_fields(answer: str, reference: str) -> dict[str, bool]:
+    given = json_fields(answer)
+    return {name: _same_json(given.get(name, _NO_JSON), value) for name, value in json_fields(reference).items()}
+
+
+def _json(text: str) -> Any:
+    def refuse(constant: str) -> None:
+        raise ValueError(constant)
+
+    try:
+        return json.loads(text, parse_constant=refuse)
+    except (ValueError, RecursionError):
+        return _NO_JSON
+
+
+def _same_json(one: Any, other: Any) -> bool:
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(_same_json(one[key], other[key]) for key in one)
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(_same_json, one, other))
+    return one == other and isinstance(one, bool) == isinstance(other, bool)  # in Python, True is 1
+
+
+def _same_value(answer: str, reference: str) -> bool:
+    from math_verify import parse, verify  # it imports SymPy's LaTeX parser, which takes a second
+
+    # Its timeout needs SIGALRM. Where it can't have that, it fails inside and calls every answer wrong.
+    seconds = 5 if os.name == "posix" and threading.current_thread() is threading.main_thread() else None
+    values = [parse(text, parsing_timeout=seconds) for text in (reference, answer)]
+    return answer.casefold() == reference.casefold() or verify(values[0], values[1], timeout_seconds=seconds)
+
+
+def _final_answer(text: str) -> str:
+    """The first marked value, since a model that doesn't stop goes on to other questions. Without one, the text."""
+    for line in map(str.strip, re.findall(r"####(.*)", text)):
+        if line and not _HEADING.fullmatch(line):  # Markdown's headings have the same marker
+            if number := _NUMBER.fullmatch(line):
+                return number[1]
+            return f"\\boxed{{{line.strip('$')}}}" if re.search(r"[\d\\]", line) else line
+    for line in map(str.strip, re.findall(r"^A:(.*)", text, re.MULTILINE)):
+        if number := _NUMBER.fullmatch(line):
+            return number[1]
+        if len(line.split()) == 1:
+            return line
+    return text.strip()

@@ -1,0 +1,265 @@
+"""All that judges an answer: a built-in, a function with the signature of TRL's reward functions, or a reward model."""
+
+import asyncio
+import importlib
+import inspect
+import math
+import numbers
+import re
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase, TrainerState
+
+from recipes.config.arguments import DataArguments
+from recipes.config.values import PythonValue
+from recipes.data.encode import encode_chunk
+from recipes.data.examples import new_turn
+from recipes.data.formats.pairs import ScoredAnswers
+from recipes.data.questions import Question
+from recipes.data.rows import Encoded, Example, Item, Row
+from recipes.inference.matching import is_exact_match, is_valid_json, json_fields, right_fields
+from recipes.inference.saved_model import SavedModel, UseArguments
+from trainers.models.source import SCORE_HEAD
+from trainers.runtime.errors import Refusal, RunFailure
+from trainers.runtime.processes import random_state_kept
+from trainers.runtime.sharding import whole_models
+
+Scores = dict[str, float]  # of one answer, by metric. One that doesn't apply to it is left out
+HELP = "exact_match, json_valid, field_accuracy, FILE.py:FUNCTION, module.function, or a reward model."
+_MOST_FIELDS = 20
+
+
+class Scorer:
+    name: str
+
+    def metrics(self, questions: Sequence[Question]) -> list[str]:
+        return [self.name]
+
+    def check(self, questions: Sequence[Question]) -> None:
+        """Raise `Refusal` for what can be seen without a model's answers."""
+
+    def __call__(self, questions: Sequence[Question], answers: Sequence[str]) -> list[Scores]:
+        raise NotImplementedError
+
+
+class BuiltIn(Scorer):
+    def __init__(self, name: str, judge: Callable[[str, str], bool]) -> None:
+        self.name, self.judge = name, judge
+
+    def __call__(self, questions: Sequence[Question], answers: Sequence[str]) -> list[Scores]:
+        return [{self.name: self.judge(answer, one.reference)} for one, answer in zip(questions, answers, strict=True)]
+
+
+class FieldAccuracy(Scorer):
+    """The share of a JSON reference's fields that are right, and each of the commonest fields by itself."""
+
+    name = "field_accuracy"
+
+    def metrics(self, questions: Sequence[Question]) -> list[str]:
+        fields = dict.fromkeys(field for question in questions for field in json_fields(question.reference))
+        return [self.name, *(f"{self.name}/{field}" for field in list(fields)[:_MOST_FIELDS])]
+
+    def check(self, questions: Sequence[Question]) -> None:
+        if len(self.metrics(questions)) == 1:
+            raise Refusal("field_accuracy needs answers that are JSON objects. Use exact_match for others.")
+
+    def __call__(self, questions: Sequence[Question], answers: Sequence[str]) -> list[Scores]:
+        shown, results = set(self.metrics(questions)), []
+        for question, answer in zip(questions, answers, strict=True):
+            right = {f"{self.name}/{field}": hit for field, hit in right_fields(answer, question.reference).items()}
+            scores: Scores = {self.name: sum(right.values()) / len(right)} if right else {}
+            results.append(scores | {name: hit for name, hit in right.items() if name in shown})
+        return results
+
+
+class Function(Scorer):
+    def __init__(self, function: Callable, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.function, self.tokenizer = function, tokenizer
+        named = getattr(function, "func", function)  # inside `functools.partial`
+        self.name = getattr(named, "__name__", type(named).__name__).strip("<>")
+
+    def check(self, questions: Sequence[Question]) -> None:
+        try:
+            self(questions[:1], [questions[0].reference])
+        except RunFailure as error:
+            raise Refusal(f"{error} It was tried with the row's own answer.") from error
+
+    def __call__(self, questions: Sequence[Question], answers: Sequence[str]) -> list[Scores]:
+        try:
+            values = self._values(questions, answers)
+        except Exception as error:
+            if len(questions) > 1:  # to find the row
+                for question, answer in zip(questions, answers, strict=True):
+                    self([question], [answer])
+            where = questions[0].location if len(questions) == 1 else f"{len(questions):,} rows together"
+            raise RunFailure(f"The scorer {self.name} failed on {where}: {_described(error)}. Correct it.") from error
+        for question, value in zip(questions, values, strict=True):
+            if value is not None and not (isinstance(value, numbers.Real) and math.isfinite(value)):
+                raise RunFailure(
+                    f"The scorer {self.name} gave {value!r:.80} for {question.location}. Have it give a finite number, "
+                    "or None where it doesn't apply."
+                )
+        return [{} if value is None else {self.name: float(value)} for value in values]
+
+    def _values(self, questions: Sequence[Question], answers: Sequence[str]) -> list[Any]:
+        names = dict.fromkeys(name for question in questions for name in question.columns)
+        references = [question.reference for question in questions]
+        arguments: dict[str, Any] = {"reference": references, "solution": references}  # TRL's own take the latter
+        arguments |= {name: [question.columns.get(name) for question in questions] for name in names}
+        arguments |= {
+            "prompts": [question.prompt for question in questions],
+            "completions": [
+                answer if isinstance(question.prompt, str) else [new_turn("assistant", answer)]
+                for question, answer in zip(questions, answers, strict=True)
+            ],
+            "completion_ids": [self.tokenizer.encode(answer, add_special_tokens=False) for answer in answers],
+            "trainer_state": TrainerState(),
+            **dict.fromkeys(("log_extra", "log_metric"), lambda *_, **__: None),
+        }
+        parameters = inspect.signature(self.function).parameters
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            arguments = {name: value for name, value in arguments.items() if name in parameters}
+        values = self.function(**arguments)
+        values = _plain(asyncio.run(values) if inspect.iscoroutine(values) else values)
+        if not isinstance(values, list | tuple) or len(values) != len(answers):
+            raise ValueError(f"it must return a list with a number for each completion, and returned {values!r:.80}")
+        return list(map(_plain, values))
+
+
+class RewardModel(Scorer):
+    def __init__(self, name: str, use: UseArguments, cache_dir: str | None) -> None:
+        self.model = SavedModel(name, use, DataArguments(name, cache_dir=cache_dir))
+        self.name = re.sub(r"[^\w.-]", "_", Path(self.model.source.name).name)
+        if self.model.source.head is not SCORE_HEAD:
+            raise Refusal(f"{name} is a language model, and gives no score. Train a reward model: `recipes reward`.")
+        if self.model.source.adapter is None and self.model.source.config.num_labels != 1:
+            raise Refusal(f"{name} is a classifier with several labels, and gives no single score.")
+        self.model.pick_dtype(wants_exact=False)
+
+    def check(self, questions: Sequence[Question]) -> None:
+        self._records(questions[:1], [questions[0].reference])
+
+    def __call__(self, questions: Sequence[Question], answers: Sequence[str]) -> list[Scores]:
+        records = self._records(questions, answers)
+        with whole_models():
+            found = self.model.scores(self.model.format(ScoredAnswers), list(records.values()))
+        del self.model.model  # the room may be needed for training
+        scores = {index: sides[0]["score"] for index, sides in zip(records, found, strict=True)}
+        return [{self.name: scores[index]} if index in scores else {} for index in range(len(answers))]
+
+    def _records(self, questions: Sequence[Question], answers: Sequence[str]) -> dict[int, Any]:
+        """In the reward model's own format, by the answer's index. One that is too long for it has none."""
+        format = self.model.format(ScoredAnswers, self.model.positions)
+        items = []
+        for question, answer in zip(questions, answers, strict=True):
+            prompt = question.prompt
+            if not isinstance(prompt, str) and self.model.trained_as != "chat":
+                prompt = "\n\n".join(message["content"] for message in prompt)
+            # The answer is put in afterwards: a row with an empty one would be dropped, and that deserves a score.
+            row = Row(question.location, {self.model.prompt_column: prompt, "completion": "?"})
+            [(location, example)] = self.model.recogniser(format).items([row], set())
+            if isinstance(example, Example):
+                example.answers = [[new_turn("assistant", answer)] if example.is_chat else answer]
+            items.append(Item(location, example))
+        outcomes, _ = encode_chunk(format, items)
+        return {index: one.records[0] for index, one in enumerate(outcomes) if isinstance(one, Encoded)}
+
+
+class Scoring:
+    """The scorers that `names` stand for, on these questions."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        questions: Sequence[Question],
+        tokenizer: PreTrainedTokenizerBase,
+        use: UseArguments,
+        cache_dir: str | None,
+    ) -> None:
+        if not questions:
+            raise Refusal("--metrics needs eval rows with a prompt and a right answer. Add some, or leave it out.")
+        self.questions = questions
+        self.scorers = [_scorer(name, tokenizer, use, cache_dir) for name in names]
+        self.metrics = [metric for scorer in self.scorers for metric in scorer.metrics(questions)]
+
+    def check(self, taken: Sequence[str]) -> None:
+        """`taken` are the names that are reported anyway."""
+        for name in self.metrics:
+            if name in taken or self.metrics.count(name) > 1:
+                raise Refusal(f"--metrics: two results would be named {name}. Rename the scorer, or leave one out.")
+        for scorer in self.scorers:
+            scorer.check(self.questions)
+
+    def scores(self, answers: Sequence[str]) -> list[Scores]:
+        with random_state_kept():
+            columns = [scorer(self.questions, answers) for scorer in self.scorers]
+        return [{name: value for scores in row for name, value in scores.items()} for row in zip(*columns, strict=True)]
+
+    def means(self, answers: Sequence[str]) -> dict[str, float]:
+        rows, means = self.scores(answers), {}
+        for name in self.metrics:
+            if not (values := [row[name] for row in rows if name in row]):
+                raise RunFailure(f"The scorer {name} applied to none of the {len(rows):,} answers. Correct it.")
+            means[name] = sum(values) / len(values)
+        return means
+
+
+def _scorer(name: str, tokenizer: PreTrainedTokenizerBase, use: UseArguments, cache_dir: str | None) -> Scorer:
+    built_in = [
+        BuiltIn("exact_match", is_exact_match),
+        BuiltIn("json_valid", lambda answer, _: is_valid_json(answer)),
+        FieldAccuracy(),
+    ]
+    if isinstance(name, PythonValue):
+        return Function(name.value, tokenizer)
+    if found := next((scorer for scorer in built_in if scorer.name == name), None):
+        return found
+    if match := re.fullmatch(r"(.+\.py):(\w+)", name):
+        return Function(_function(match[1], match[2]), tokenizer)
+    if Path(name).expanduser().is_dir() or ("/" in name and not name.endswith(".py")):
+        return RewardModel(name, use, cache_dir)
+    if not name.endswith(".py") and (match := re.fullmatch(r"([\w.]+)[.:](\w+)", name)):
+        return Function(_function(match[1], match[2]), tokenizer)
+    raise Refusal(f"{name} is no scorer. Name {HELP}")
+
+
+def _function(module: str, name: str) -> Callable:
+    try:
+        loaded = _file_module(Path(module).expanduser().resolve()) if module.endswith(".py") else _module(module)
+    except Exception as error:
+        raise Refusal(f"Can't load the scorer's {module}: {_described(error)}.") from error
+    if not callable(function := getattr(loaded, name, None)):
+        raise Refusal(f"{module} has no function {name}.")
+    return function
+
+
+def _module(name: str) -> Any:
+    if str(Path.cwd()) not in sys.path:  # as under `python -m`
+        sys.path.append(str(Path.cwd()))
+    return importlib.import_module(name)
+
+
+def _file_module(path: Path) -> Any:
+    return _loaded_file(path, path.read_bytes())
+
+
+@cache
+def _loaded_file(path: Path, content: bytes) -> Any:
+    """Once for each content, as it may load a model of its own."""
+    sys.path.append(str(path.parent))  # for the files beside it
+    module = sys.modules[f"scorer_{path.stem}"] = type(sys)(f"scorer_{path.stem}")
+    module.__file__ = str(path)
+    exec(compile(content, path, "exec"), vars(module))
+    return module
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value  # NumPy's and torch's
+
+
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".rstrip(".")

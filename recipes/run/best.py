@@ -1,0 +1,79 @@
+"""Choosing among a run's evaluations. All is read from the logged history, so a resumed run decides alike."""
+
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from recipes.job import Job
+from trainers.runtime.console import say
+
+_CLEARLY_WORSE = 0.05  # of the best value, and at least a fifth of this in all
+
+
+def curve(state: TrainerState, metric: str) -> dict[int, float]:
+    """By step. The model before training is not one that could be kept."""
+    name = f"eval_{metric.removeprefix('eval_')}"
+    return {entry["step"]: entry[name] for entry in state.log_history if name in entry and entry["step"]}
+
+
+def best_step(values: dict[int, float], higher_is_better: bool) -> int:
+    """The first of equals, as in Trainer."""
+    return (max if higher_is_better else min)(values, key=values.__getitem__)
+
+
+class KeepBest(TrainerCallback):
+    """Saves each new best, which Trainer does only on a step that is saved anyway, and stops when patience runs out."""
+
+    def __init__(self, patience: int | None) -> None:
+        self.patience = patience
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if state.global_step and self._evaluations_since_best(args, state) == 0:
+            control.should_save = True
+        self.on_train_begin(args, state, control)
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        is_over = state.global_step >= state.max_steps
+        if self.patience and not is_over and self._evaluations_since_best(args, state) >= self.patience:
+            say(f"Stopping early at step {state.global_step}: {self.patience} evaluations brought no new best.")
+            control.should_training_stop = True
+
+    def _evaluations_since_best(self, args: TrainingArguments, state: TrainerState) -> int:
+        values = curve(state, args.metric_for_best_model)
+        best = best_step(values, args.greater_is_better) if values else 0
+        return sum(step > best for step in values)
+
+
+def kept_step(args: TrainingArguments, state: TrainerState) -> int:
+    """The step whose weights the trainer holds once it has trained."""
+    if args.load_best_model_at_end and state.best_model_checkpoint:
+        return int(state.best_model_checkpoint.rpartition("-")[2])
+    return state.global_step
+
+
+def kept_sentence(args: TrainingArguments, state: TrainerState) -> str | None:
+    if not (args.load_best_model_at_end and state.best_model_checkpoint):
+        return None
+    metric = args.metric_for_best_model.removeprefix("eval_")
+    return f"The model of step {kept_step(args, state):,} of {state.global_step:,} is kept: its eval_{metric} was best."
+
+
+def worse_than_best(job: Job, state: TrainerState) -> str | None:
+    """By the metric that was named, or else by the first scorer and by the loss."""
+    args = job.settings.training
+    if args.load_best_model_at_end:
+        return None
+    directions = {metric.name: True for metric in job.metrics if metric.is_scorer}
+    directions = {**dict(list(directions.items())[:1]), "loss": False}
+    if args.metric_for_best_model:
+        directions = {args.metric_for_best_model.removeprefix("eval_"): args.greater_is_better}
+    for name, higher_is_better in directions.items():
+        if state.global_step in (values := curve(state, name)):
+            step, last = best_step(values, higher_is_better), values[state.global_step]
+            if abs(last - values[step]) > _CLEARLY_WORSE * max(abs(values[step]), 0.2):
+                flags = "--load_best_model_at_end" + ("" if name == "loss" else f" --metric_for_best_model {name}")
+                return (
+                    f"eval_{name} ended at {last:.4g}, and was {values[step]:.4g} at step {step}. A run with {flags} "
+                    "keeps its best model, and one with --early_stopping_patience N also stops sooner"
+                )
+    return None
