@@ -116,6 +116,10 @@ class _Export:
         ]
         run_program([*convert, "--outfile", gguf], staging, {"HF_HUB_OFFLINE": "1"})
         shutil.rmtree(source)
+        if self.model.tokenizer.encode("a")[0] == self.model.tokenizer.bos_token_id and not self.start_ids:
+            # The converter goes by the tokenizer, and this template writes no BOS. Only "" reads as false there.
+            setter = self.llama_cpp.folder / "gguf-py" / "gguf" / "scripts" / "gguf_set_metadata.py"
+            run_program([self.llama_cpp.python, setter, gguf, "tokenizer.ggml.add_bos_token", "", "--force"], staging)
         cases = expected_cases(self.model, self.options.prompt or []) if self.server else []
         vars(self.model).pop("model", None)  # to make room for the server
         made = self._checked(gguf, cases, is_quantized=False)

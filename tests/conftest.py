@@ -13,6 +13,10 @@ os.environ.update(
     HF_HOME=_HOME.name,
     HF_HUB_DISABLE_XET="1",
     HF_HUB_DISABLE_TELEMETRY="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    DO_NOT_TRACK="1",
     DS_ACCELERATOR="cpu",
     OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",
@@ -30,7 +34,9 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-sharded", action="store_true", help="run the whole matrix of sharded runs, not a sample")
+    parser.addoption(
+        "--all-sharded", action="store_true", help="run the slow tests too, such as the whole matrix of sharded runs"
+    )
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,22 +1,29 @@
 """Each command in the docs and each example config parses, and the docs' rows and recipe work."""
 
 import importlib
+import io
 import json
+import os
 import re
 import runpy
 import shlex
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import yaml
 
+from recipes import sft
 from recipes.commands import COMMANDS
 from recipes.config.flags import parse_flags
 from recipes.config.spellings import SPELLINGS
 from recipes.launch import launch_files
 from recipes.run import run
+from recipes.serving import servers
 
 from support import tiny
+from support.serving import needs, save_servable
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -45,7 +52,7 @@ def test_commands_parse(line, monkeypatch):
         assert flags <= set(re.findall(r'add_argument\(\s*"(--\w+)"', (ROOT / script).read_text()))
     elif words[0] == "sbatch":
         assert {Path(word).name for word in words[3:5]} <= launch_files().keys()
-    elif words[0] not in ("hf", "pip", "source", "tensorboard"):
+    elif words[0] not in ("hf", "pip", "source", "tensorboard", "git", "ollama", "curl", "transformers", "vllm"):
         start = next(index for index, word in enumerate(words) if word.startswith("recipes"))
         name, *flags = words[start + 1 :] if words[start] == "recipes" else [words[start][8:], *words[start + 1 :]]
         assert name in COMMANDS
@@ -68,6 +75,35 @@ def test_example_configs_parse(path):
 def test_each_documented_shape_trains(line, tokens):
     recipe = "dpo" if "rejected" in line else "kto" if '"label"' in line else "sft"
     assert len(tokens([json.loads(line)], recipe, max_length=512)) == 1
+
+
+@pytest.mark.whole_matrix
+@needs("ollama")
+def test_the_walkthrough_runs_on_a_tiny_model(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples", "examples")
+    Path("llama.cpp").symlink_to(os.environ["LLAMA_CPP"])
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Subject: Parcel lost\n"))
+    page = PAGES["walkthrough.md"].replace(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", str(save_servable(tmp_path / "base", "qwen2_5"))
+    )
+    commands = [shlex.split(line) for block in blocks("bash", page) for line in block.replace("\\\n", " ").splitlines()]
+    printed = [cli(*words[1:]) for words in commands if words[0] == "recipes"]
+    assert "<|im_end|>]]" in printed[0]
+    assert "F1" in printed[2] and "prompt tokens   the same on 4" in printed[4]
+    request = json.loads(commands[-1][-1])
+    with servers.ollama("ollama", Path(commands[-2][-1]).resolve(), []) as ask:
+        answer = ask(request["messages"], 12).answer
+    assert (
+        answer == cli("generate", "outputs/tickets", prompt=request["messages"][0]["content"], max_new_tokens=12)[:-1]
+    )
+
+
+def test_the_documented_scorer_works(settings):
+    exec(blocks("python", PAGES["training.md"])[0], namespace := {})
+    options = {"prompt_template": "{Body}", "answer_columns": "Category", "eval_fraction": 2, "max_new_tokens": 1}
+    values = settings("sft", dataset_name=ROOT / "examples/tickets.csv", metrics=namespace["names_the_team"], **options)
+    assert run(sft.RECIPE, values, do_train=False)["eval_names_the_team"] == 0
 
 
 def test_the_memory_table_is_the_estimates():

@@ -31,7 +31,10 @@ def jinja_template(model: SavedModel) -> str:
     if not chat.has_system:
         joined = "{'role': 'user', 'content': messages[0]['content'] + '\\n\\n' + messages[1]['content']}"
         lines += ["if messages[0]['role'] == 'system'", f"set messages = [{joined}] + messages[2:]", "endif"]
-    return "".join("{% " + line + " %}" for line in lines) + "{{ '' }}" + chat.source()
+    source = chat.source()
+    for name in {"strftime_now", "date_string"} - values.keys():  # llama.cpp would put today's date there
+        source = source.replace(name, f"trained_{name}")
+    return "".join("{% " + line + " %}" for line in lines) + "{{ '' }}" + source
 
 
 def modelfile(model: SavedModel, gguf_name: str, adds_bos: bool) -> str:

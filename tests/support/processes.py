@@ -115,4 +115,5 @@ def _child(argv, environment, log, fault):
             return original(*args, **kwargs)
 
         setattr(owner, name, patched)
+    sys.argv[1:] = argv
     main(argv)

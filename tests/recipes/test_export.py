@@ -1,0 +1,166 @@
+"""Exports against llama.cpp's own converter, the real llama-server and the real Ollama."""
+
+import json
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from recipes import export, sft
+from recipes.config.arguments import DataArguments
+from recipes.inference.saved_model import SavedModel, UseArguments
+from recipes.serving import programs
+from recipes.serving.templates import jinja_template
+
+from support import tiny
+from support.serving import TRANSFORMERS_4, needs, save_servable
+
+SYSTEM = 'Say "{{ 7*7 }}" or {% raw %} é,\nthen """stop""" \\n'
+SERVERS = {"gguf": "llama-server", "ollama": "ollama"}
+FORMATS = [pytest.param(name, marks=needs(server)) for name, server in SERVERS.items()]
+TAUGHT = {"why": "cat", "how": "dog"}
+
+
+@pytest.fixture
+def taught(train, tmp_path):
+    def run(family, columns=("question", "answer"), **options):
+        rows = tiny.write_rows(tmp_path / "a.jsonl", [dict(zip(columns, row, strict=True)) for row in TAUGHT.items()])
+        options = {"max_steps": 30, "learning_rate": 1e-2, "save_strategy": "no", "max_length": 400} | options
+        train("sft", model_name_or_path=save_servable(tmp_path / "base", family), dataset_name=rows, **options)
+        return tmp_path / "run"
+
+    return run
+
+
+@pytest.mark.whole_matrix
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        (None, {"chat_template": "chatml", "use_peft": True, "system_prompt": SYSTEM, "max_steps": 60}),
+        (None, {"system_prompt": "Be brief."}),
+        ("qwen3", {"system_prompt": "Be brief."}),
+        ("llama3_2", {"template_date": "2020-02-03"}),
+        ("deepseek_r1_distill", {}),
+        ("gemma", {"system_prompt": "Be brief."}),
+    ],
+)
+def test_a_server_gives_the_trained_prompt_and_answer_and_stops(format, family, options, taught, cli, tmp_path):
+    run = taught(family, **options)
+    printed = cli("export", run, format=format, prompt=list(TAUGHT), quantization="q8_0", output_dir=tmp_path / "out")
+    assert printed.count("prompt tokens   the same on 6") == 2 and "at the trained end token" in printed, printed
+    assert "to 'why'" not in printed and "to 'how'" not in printed
+    files = {"run-q8_0.gguf", ".recipes", *(["Modelfile"] if format == "ollama" else [])}
+    assert set(os.listdir(tmp_path / "out")) == files
+    assert not [child for child in psutil.Process().children() if child.name() in SERVERS.values()]
+
+
+@pytest.mark.whole_matrix
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("fault", ["prompt", "stop"])
+def test_a_wrong_prompt_or_stop_fails_the_export(format, fault, taught, cli, tmp_path, monkeypatch):
+    run, modelfile = taught("odd end", system_prompt="Be brief."), export.modelfile
+    if fault == "prompt":
+        monkeypatch.setattr(export, "jinja_template", lambda model: model.tokenizer.chat_template)
+        monkeypatch.setattr(export, "modelfile", lambda *args: modelfile(*args).replace("brief", "grief"))
+    else:
+        monkeypatch.setattr(export, "stop_tokens", lambda _: ["</s>"])
+        monkeypatch.setattr(export, "modelfile", lambda *args: modelfile(*args).replace('stop "<fin>"', 'stop "</s>"'))
+    printed = cli("export", run, format=format, prompt="why", output_dir=tmp_path / "out", status=1)
+    assert ("another prompt" if fault == "prompt" else "doesn't stop") in printed
+    assert os.listdir(tmp_path / "out") == [".recipes"]
+    monkeypatch.undo()
+    (tmp_path / "out/Modelfile").write_text("mine")
+    assert "at the trained end token" in cli("export", run, format=format, prompt="why", output_dir=tmp_path / "out")
+    assert (tmp_path / ("out/kept-1" if format == "ollama" else "out") / "Modelfile").read_text() == "mine"
+
+
+def test_what_is_missing_is_named_with_the_way_to_get_it(cli, models, tmp_path, monkeypatch):
+    assert "git clone" in cli("export", models(), llama_cpp=tmp_path, status=2)
+    (tmp_path / programs.CONVERTER).write_text("raise SystemExit('Model Tiny is not supported')")
+    monkeypatch.setenv("PATH", "")
+    options = {"llama_cpp": tmp_path, "output_dir": tmp_path / "out"}
+    assert "needs llama.cpp's llama-quantize" in cli("export", models(), quantization="q4_k_m", status=2, **options)
+    printed = cli("export", models(), status=1, **options)
+    assert "NOT checked" in printed and "Model Tiny is not supported" in printed
+
+
+def test_the_next_export_ends_what_a_killed_one_started(tmp_path):
+    left, other = (psutil.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) for _ in range(2))
+    for process, started in ((left, left.create_time()), (other, 1.0)):  # the second has only the same id
+        (tmp_path / f"{process.pid}.running.pid").write_text(json.dumps([process.pid, started]))
+    programs.end_leftovers(tmp_path)
+    assert not left.is_running() and other.is_running()
+    other.kill()
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama3_2", "deepseek_r1_distill", "gemma", "gptoss"])
+def test_the_exported_template_writes_the_trained_prompt_without_being_told(family, settings, tmp_path):
+    base = save_servable(tmp_path / "base", family)
+    sft.build(settings("sft", model_name_or_path=base, system_prompt=SYSTEM, max_length=512)).save_model()
+    model = SavedModel(str(tmp_path / "run"), UseArguments(), DataArguments("-"))
+    for chat in ([tiny.turn("user", "why")], [tiny.turn("system", "Mine."), tiny.turn("user", "why")]):
+        served = model.tokenizer.apply_chat_template(
+            chat, chat_template=jinja_template(model), add_generation_prompt=True
+        )
+        assert served["input_ids"] == model.prompt_ids(chat)
+        assert (SYSTEM in model.tokenizer.decode(served["input_ids"])) == (len(chat) == 1)
+
+
+YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 256, "rope_theta": 777.0}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LONG = {"rope_type": "longrope", "short_factor": [1.5] * 4, "long_factor": [3.0] * 4, "rope_theta": 777.0}
+LAYERED = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 777.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 33.0},
+}
+ROPES = {"llama": LLAMA3, "qwen2": YARN, "qwen3": {"rope_theta": 777.0}, "phi3": LONG, "gemma3_text": LAYERED}
+IN_VERSION_4 = """
+import sys, torch, transformers
+assert transformers.__version__.startswith("4.")
+for folder in sys.argv[1:]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer.apply_chat_template([{"role": "user", "content": "red cat " * 9}], return_tensors="pt")
+    torch.save([ids, transformers.AutoModelForCausalLM.from_pretrained(folder)(ids).logits], folder + "/version4.pt")
+"""
+
+
+@pytest.fixture
+def saved_with_ropes(models, settings, tmp_path):
+    for kind, rope in ROPES.items():
+        base = models(kind, template=None, markers=(), rope_parameters=rope)
+        sft.build(settings("sft", model_name_or_path=base, chat_template="chatml")).save_model(tmp_path / kind)
+        before = AutoConfig.from_pretrained(base).rope_parameters
+        assert {name: AutoConfig.from_pretrained(tmp_path / kind).rope_parameters.get(name) for name in rope} == {
+            name: before[name] for name in rope
+        }
+    return [tmp_path / kind for kind in ROPES]
+
+
+def test_saved_configs_have_the_older_names_and_the_trained_end(saved_with_ropes):
+    for folder in saved_with_ropes:
+        config, tokenizer = tiny.read_json(folder, "config.json"), tiny.read_json(folder, "tokenizer_config.json")
+        end = AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids("<|im_end|>")
+        assert config["rope_theta"] == 777 and config["eos_token_id"][0] == end
+        assert "<|im_start|>" in tokenizer["chat_template"]
+
+
+@pytest.mark.whole_matrix
+@pytest.mark.skipif(not TRANSFORMERS_4.is_dir(), reason="needs transformers 4, which `make servers` installs")
+def test_transformers_4_gives_the_same_tokens_and_logits(saved_with_ropes, train, tmp_path):
+    train("sft", use_peft=True, merge_adapter=True)
+    folders = [*saved_with_ropes, tmp_path / "run/merged"]
+    environment = os.environ | {"PYTHONPATH": str(TRANSFORMERS_4)}
+    done = subprocess.run(
+        [sys.executable, "-c", IN_VERSION_4, *folders], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    for folder in folders:
+        ids, logits = torch.load(folder / "version4.pt")
+        chat = [tiny.turn("user", "red cat " * 9)]
+        assert ids[0].tolist() == AutoTokenizer.from_pretrained(folder).apply_chat_template(chat)["input_ids"]
+        torch.testing.assert_close(logits, AutoModelForCausalLM.from_pretrained(folder)(ids).logits)

@@ -1,0 +1,50 @@
+"""Where `make servers` puts its programs, and a tiny model that llama.cpp can convert."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders, models, normalizers
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+
+from recipes.serving.programs import CONVERTER
+
+from support import templates, tiny
+
+_SERVERS = Path(__file__).parents[2] / ".venv" / "servers"
+TRANSFORMERS_4 = _SERVERS / "transformers4"
+os.environ.setdefault("LLAMA_CPP", str(_SERVERS / "llama.cpp"))
+os.environ["PATH"] += "".join(f"{os.pathsep}{_SERVERS / name / 'bin'}" for name in ("llama", "ollama"))
+
+
+def needs(server):
+    programs = all(map(shutil.which, (server, "llama-quantize")))
+    is_there = programs and Path(os.environ["LLAMA_CPP"], CONVERTER).is_file()
+    return pytest.mark.skipif(not is_there, reason=f"needs {server} and llama.cpp, which `make servers` installs")
+
+
+def save_servable(folder, family=None):
+    """The converter knows a byte-level tokenizer only by a hash, so this one is like SentencePiece's, of characters."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *"abcdefghijklmnopqrstuvwxyz"]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    backend = Tokenizer(models.BPE(vocabulary, [], unk_token="<unk>", byte_fallback=True))
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    made = PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", unk_token="<unk>", add_prefix_space=False,
+        add_bos_token=family != "qwen3",
+    )  # fmt: skip
+    if family == "odd end":  # which no server knows by its name
+        chat = {"template": tiny.CHATML.replace("<|im_end|>", "<fin>"), "markers": ("<|im_start|>", "<fin>")}
+    else:
+        chat = templates.shipped(family) if family else {"template": None, "markers": ()}
+    made.add_tokens(list(chat["markers"]), special_tokens=True)
+    made.chat_template = chat["template"]
+    torch.manual_seed(0)
+    shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = LlamaConfig(**shape, vocab_size=len(made), rope_parameters={"rope_theta": 777.0}, initializer_range=0.1)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    made.save_pretrained(folder)
+    return folder
