@@ -29,7 +29,7 @@ class MetricCallback(TrainerCallback):
         if runtime is None:
             return
         prefix = runtime.removesuffix("runtime")
-        metrics = {prefix + name: value for name, value in self.measure(args, **kwargs).items()}
+        metrics = {prefix + name: value for name, value in self.measure(args, state=state, **kwargs).items()}
         # `logs` is the very dict that `evaluate()` returns and that the best checkpoint is chosen from.
         logs.update(metrics)
         state.log_history[-1].update(metrics)

@@ -58,10 +58,10 @@ class SamplesCallback(TrainerCallback):
 
 
 class AnswersCallback(MetricCallback):
-    """Answers every prompt greedily, and adds the metrics that `judge` makes of all the answers."""
+    """Answers every prompt greedily, and adds the metrics that `judge` makes of all the answers and the state."""
 
     def __init__(
-        self, prompts: Sequence[Sequence[int]], judge: Callable[[list[str]], dict[str, float]], max_new_tokens: int
+        self, prompts: Sequence[Sequence[int]], judge: Callable[..., dict[str, float]], max_new_tokens: int
     ) -> None:
         self.prompts, self.judge, self.max_new_tokens = prompts, judge, max_new_tokens
 
@@ -73,4 +73,6 @@ class AnswersCallback(MetricCallback):
         texts = generate_answers(model, tokenizer, prompts, self.max_new_tokens, args.eval_batch_size)
         wait_for_all()
         answers = dict(gather_object(list(zip(own, texts, strict=True))))
-        return on_main_process(lambda: self.judge([answers[index] for index in range(len(self.prompts))]))
+        return on_main_process(
+            lambda: self.judge([answers[index] for index in range(len(self.prompts))], kwargs["state"])
+        )

@@ -19,6 +19,8 @@ from trainers.models.source import LM_HEAD
 from trainers.runtime.console import notice, printable, say
 from trainers.runtime.errors import Refusal
 
+_HELP = "/reset starts over, /exit ends, and a line that ends in \\ goes on."
+
 
 @dataclass
 class ChatArguments(AskArguments):
@@ -55,7 +57,7 @@ def _chat(options: ChatArguments, use: UseArguments) -> None:
         with suppress(ImportError):
             import readline  # noqa: F401  # gives `input` line editing
     _ = model.model
-    say(f"{model.name}. /reset starts over, /exit ends, and a line that ends in \\ goes on.")
+    say(f"{model.name}. {_HELP}")
     if model.system_prompt:
         say(f"System prompt: {model.system_prompt}")
     sampling = {"do_sample": True, "temperature": options.temperature} if options.temperature else {}
@@ -66,7 +68,9 @@ def _chat(options: ChatArguments, use: UseArguments) -> None:
             text = _read_turn(is_terminal)
             if text.strip() in ("/exit", "/quit"):
                 return
-            if text.strip() == "/reset":
+            if text.strip() in ("/help", "/?"):
+                say(_HELP)
+            elif text.strip() == "/reset":
                 history.clear()
                 say("Starting over.")
             elif text.strip():

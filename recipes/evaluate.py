@@ -62,9 +62,13 @@ def _evaluate(options: EvaluateArguments, use: UseArguments, data: DataArguments
         }
         if first:
             differences = measurement.differences(results, *first)
+            if (rows := set(column(results, "row"))) != (theirs := set(column(first[1], "row"))):
+                notice(f"{name} has other rows than the first; {len(rows & theirs):,} are in both")
             entries[name]["difference_from_first"] = {metric: one.to_json() for metric, one in differences.items()}
         first = first or (measurement, results)
         if measurement.scoring:
+            for metric in set(measurement.scoring.metrics) - entries[name]["metrics"].keys():
+                notice(f"the scorer {metric} applied to none of {name}'s answers")
             entries[name] |= _look_at_answers(name, results, measurement.scoring.metrics[0])
         lines += [json.dumps({"model": name, **r, "prompt_key": f"{r['prompt_key']:016x}"}) + "\n" for r in results]
         with full_disk_explained("the results", folder):
@@ -74,11 +78,20 @@ def _evaluate(options: EvaluateArguments, use: UseArguments, data: DataArguments
 
 
 def _treat_alike(models: list[SavedModel]) -> str:
-    """The same length, precision and columns for all. Returns the precision."""
+    """The same length and precision for all. Returns the precision."""
     longest = max(model.max_length for model in models)
-    composed = next((data for model in models if (data := model.with_trained_columns()) != model.data), None)
+    # A model that remembers no columns or held-out rows, such as the base, is given another's.
+    lender = next(
+        (model.record for model in models if model.record.prompt_template or model.record.answer_columns), None
+    )
+    seed = next((model.record.held_out_seed for model in models if model.record.held_out_seed is not None), None)
     for model in models:
-        model.data, model.max_length = composed or model.data, min(longest, model.positions)
+        if lender:
+            has_own = model.record.prompt_template or model.record.answer_columns
+            model.use_columns_of(model.record if has_own else lender, needs_answers=True, finds_eval_split=True)
+        if model.data.eval_fraction and seed is not None and model.use.seed == UseArguments.seed:
+            model.split_seed = seed if model.record.held_out_seed is None else model.record.held_out_seed
+        model.max_length = min(longest, model.positions)
         model.pick_dtype(wants_exact=True)  # half precision moves a long answer's log-probability by about a nat
     dtype: Any = next((model.options.dtype for model in models if model.options.dtype != "float32"), "float32")
     for model in models:

@@ -57,7 +57,7 @@ def _generate(options: GenerateArguments, use: UseArguments) -> None:
     data = instantiate(DataArguments, vars(options) | rows | {"dataset_eval_split": None})
     model = SavedModel(options.model_name_or_path, use, data)
     if options.dataset_name:
-        model.data = model.with_trained_columns(needs_answers=False)
+        model.use_columns_of(model.record, needs_answers=False, finds_eval_split=False)
     model.pick_dtype(wants_exact=False)
     scores = model.source.head is SCORE_HEAD
     if options.prompt and (scores != bool(options.answer) or (scores and len(options.prompt) > 1)):

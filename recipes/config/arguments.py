@@ -107,7 +107,7 @@ def _text_or_file(given: str | None) -> str | None:
             return content.decode(json.detect_encoding(content)).replace("\r\n", "\n").strip()
         except UnicodeError:
             raise Refusal(f"--system_prompt: {given} is not in UTF-8. Save it as that.") from None
-    if given and re.fullmatch(r"\S+\.(txt|md)", given):
+    if given and re.fullmatch(r"(\S+|.+/\S+)\.(txt|md)|[\w.~-]+(/[\w.-]+)+", given):
         raise Refusal(f"--system_prompt: there is no file {given}.")
     return given
 

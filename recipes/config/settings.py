@@ -137,6 +137,8 @@ def shared_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     if given.get("early_stopping_patience"):
         implied["load_best_model_at_end"] = True
     if keeps_best := given.get("load_best_model_at_end", implied.get("load_best_model_at_end")):
+        if given.get("save_strategy") == "no":
+            raise Refusal("The best model is kept as a checkpoint. Leave --save_strategy no out.")
         implied["eval_strategy"] = "epoch" if given.get("save_strategy") == "epoch" else "steps"
         if given.get("save_steps") and "eval_steps" not in given and given.get("eval_strategy", "steps") == "steps":
             implied["eval_steps"] = given["save_steps"]

@@ -27,9 +27,6 @@ class Composer:
             raise Refusal("--prompt_template names no column. Write each in braces, as in {Subject}.")
         self.names = {normalised(name) for name in (*self.prompt_columns, *self.answer_columns)}
 
-    def fits(self, row: dict[str, Any]) -> bool:
-        return self.names <= set(map(normalised, row))
-
     def composed(self, row: dict[str, Any]) -> dict[str, Any]:
         """`row`, with the two new columns in place of those that they are made from."""
         by_name = {normalised(name): value for name, value in row.items()}

@@ -126,6 +126,9 @@ class Recogniser:
             example = tokenised(shape, values, found)
         else:
             example = self._example(shape, values, found)
+        if self.system_prompt and example.system not in ("", self.system_prompt):
+            where = f"column {found['system']}" if "system" in found else "their messages"
+            notes.add(f"rows with a system prompt of their own, in {where}, keep it in place of --system_prompt")
         is_raw = not (example.is_chat or example.is_tokenised) and example.prompt and example.prompt.strip()
         if is_raw and self.templating == "questions" and self.format.has_prompts:
             notes.add(
@@ -183,7 +186,7 @@ class Recogniser:
 
     def _unknown(self, row: dict[str, Any]) -> str:
         present = {normalised(column) for column in row}
-        listed = ", ".join(list(row)[:20]) or "none"
+        listed = ", ".join([name for name in row if name not in (PROMPT_COLUMN, ANSWER_COLUMN)][:20]) or "none"
         named = [*self.columns.values(), *(name for field, name in self.winner_columns.items() if name != field)]
         if missing := [column for column in named if column and column not in present]:
             return f"field {missing[0]}, which --columns names, is missing. The columns are: {listed}"

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from recipes.inference.matching import is_exact_match, json_fields, without_reasoning
+from recipes.inference.matching import json_fields, without_reasoning
 from trainers.runtime.console import table
 
 _MOST_LABELS, _LONGEST_LABEL, _CONFUSIONS = 30, 60, 5
@@ -55,8 +55,7 @@ def _report(pairs: list[tuple[str, str]], is_json: bool) -> dict[str, Any] | Non
         return None
     counts: Counter = Counter()
     for answer, reference in pairs:
-        is_right = not is_json and is_exact_match(answer, reference)
-        counts[labels[key(reference)], labels.get(key(reference if is_right else answer), _NO_LABEL)] += 1
+        counts[labels[key(reference)], labels.get(key(answer), _NO_LABEL)] += 1
     found = {}
     for label in sorted(labels.values()):
         rows, given = (sum(count for pair, count in counts.items() if pair[side] == label) for side in (0, 1))

@@ -10,6 +10,7 @@ import json
 import os
 import re
 import threading
+from decimal import Decimal
 from typing import Any
 
 _NUMBER = re.compile(r"([-$]*\d(?:[\d,/]|\.\d)*)(?:[.%]| [^\d=+*/^\\-]*)?")  # with a full stop, or with its unit
@@ -28,6 +29,8 @@ def is_exact_match(answer: str, reference: str) -> bool:
         return _same_json(_json(answer), expected)
     if answer.casefold() == reference.casefold():
         return True
+    if all(re.fullmatch(r"-?(0|[1-9]\d*)\.\d+", text) for text in (answer, reference)):
+        return Decimal(answer) == Decimal(reference)  # math-verify rounds to six places
     last_line = reference.rpartition("\n")[2]
     if _BARE_NUMBER.fullmatch(reference) or "\\boxed" in reference or _final_answer(last_line) != last_line.strip():
         return _same_value(_final_answer(answer), _final_answer(reference))

@@ -120,7 +120,7 @@ class Measurement:
         args = self.model.data
         # Strings are templated, or not, as they were in training.
         as_trained = {"chat": "tokenizer", "question": "messages"}.get(self.model.record.prompt_format or "", "auto")
-        train, held = select(args, self.model.recogniser(format, as_trained), self.model.use.seed, True)
+        train, held = select(args, self.model.recogniser(format, as_trained), self.model.split_seed, True)
         if not (chosen := held or train):
             raise Refusal("Name the data with --dataset_name.")
         return replace(chosen, limit=min(filter(None, (args.max_eval_samples, chosen.limit)), default=None))

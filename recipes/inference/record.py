@@ -26,6 +26,7 @@ class TrainingRecord:
     thinking_kwargs: dict[str, Any] = field(default_factory=dict)  # picked for most train rows, by their reasoning
     template_date: str | None = None
     system_prompt: str | None = None
+    held_out_seed: int | None = None  # of --eval_fraction, unless that was the default
     prompt_template: str | None = None
     answer_columns: list[str] | None = None
     base: dict[str, Any] = field(default_factory=dict)  # how an adapter's base was loaded
@@ -57,7 +58,11 @@ def write_record(
     asked_with["thinking_kwargs"] = split.counts.thinking_kwargs
     asked_with["system_prompt"] = remembered_system_prompt(settings, split)
     asked_with |= {name: getattr(settings.data, name) for name in ("prompt_template", "answer_columns")}
+    asked_with["system_prompt_is_private"] = bool(asked_with["system_prompt"]) and not settings.run.push_system_prompt
     record |= {name: value for name, value in asked_with.items() if value}
+    seed = settings.training.seed if settings.training.data_seed is None else settings.training.data_seed
+    if settings.data.eval_fraction and seed != type(settings.training).seed:
+        record["held_out_seed"] = seed
     if settings.model.use_peft:
         record["base"] = {name: getattr(settings.model, name) for name in ("dtype", *QUANTIZATION)}
         record["base_weights"] = source.base_digest

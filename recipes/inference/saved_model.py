@@ -18,7 +18,7 @@ from recipes.data.formats.base import Format, Result
 from recipes.data.formats.prompts import Prompts
 from recipes.data.rows import BadRow, Encoded, Item, Message, Record, Row
 from recipes.data.selection import select
-from recipes.data.shapes import Recogniser
+from recipes.data.shapes import FIELDS, Recogniser
 from recipes.inference.record import TrainingRecord, as_trained
 from trainers.generation import generate_answers
 from trainers.models.loading import load_model
@@ -59,6 +59,7 @@ class SavedModel:
         self.name, self.use, self.data = name, use, data
         self.source = find_model(name, use.model_revision, use.trust_remote_code, data.cache_dir)
         self.record = TrainingRecord.read(self.source)
+        self.split_seed = use.seed  # for --eval_fraction
         self.tokenizer, _ = load_tokenizer(self.source, data.chat_template)
         for unread in unread_names(self.tokenizer, data.chat_template_kwargs):
             notice(f"--chat_template_kwargs: the chat template of {name} doesn't read {unread}")
@@ -93,18 +94,22 @@ class SavedModel:
         recogniser.system_prompt, recogniser.keeps_columns = self.system_prompt if format.has_prompts else "", True
         return recogniser
 
-    def with_trained_columns(self, needs_answers: bool = True) -> DataArguments:
-        """The data settings, with training's template and answer columns where the user gave none and they fit."""
-        data, record = self.data, self.record
-        for name in ("prompt_template", "answer_columns") if needs_answers else ("prompt_template",):
-            if getattr(record, name) and not (getattr(data, name) or data.columns):
-                changed = replace(data, **{name: getattr(record, name)})
-                recogniser = Recogniser(self.format(Prompts), changed)
-                train, held = select(changed, recogniser, self.use.seed, needs_answers)
-                rows = (held or train).sources[0].rows(set(), recogniser.is_known)  # type: ignore[union-attr]
-                first = next((row.fields for row in rows if isinstance(row.fields, dict)), {})
-                data = changed if recogniser.composer.fits(first) else data
-        return data
+    def use_columns_of(self, record: TrainingRecord, needs_answers: bool, finds_eval_split: bool) -> None:
+        """Take a training's template and answer columns, where the user gave none and the rows have those columns."""
+        fields = {"prompt_template": "prompt", **({"answer_columns": "completion"} if needs_answers else {})}
+        for name, field in fields.items():
+            is_given = getattr(self.data, name) or set(FIELDS[field]) & set(self.data.columns or ())
+            if is_given or not getattr(record, name):
+                continue
+            changed = replace(self.data, **{name: getattr(record, name)})
+            recogniser = Recogniser(self.format(Prompts), replace(changed, columns=None))
+            train, held = select(changed, recogniser, self.use.seed, finds_eval_split)
+            rows = (held or train).sources[0].rows(set(), recogniser.is_known)  # type: ignore[union-attr]
+            try:
+                recogniser.composer.composed(next((row.fields for row in rows if isinstance(row.fields, dict)), {}))
+                self.data = changed
+            except BadRow as error:
+                notice(f"{self.name} is used without training's --{name}: {error}")
 
     def prompt_ids(self, turns: list[Message]) -> list[int]:
         """Of a chat that ends with the user's turn. A model that is not for chats gets none of its history."""

@@ -1,6 +1,7 @@
 """All that judges an answer: a built-in, a function with the signature of TRL's reward functions, or a reward model."""
 
 import asyncio
+import copy
 import importlib
 import inspect
 import math
@@ -35,6 +36,7 @@ _MOST_FIELDS = 20
 
 class Scorer:
     name: str
+    state = TrainerState()  # in training, the trainer's
 
     def metrics(self, questions: Sequence[Question]) -> list[str]:
         return [self.name]
@@ -117,9 +119,9 @@ class Function(Scorer):
                 for question, answer in zip(questions, answers, strict=True)
             ],
             "completion_ids": [self.tokenizer.encode(answer, add_special_tokens=False) for answer in answers],
-            "trainer_state": TrainerState(),
             **dict.fromkeys(("log_extra", "log_metric"), lambda *_, **__: None),
         }
+        arguments = copy.deepcopy(arguments) | {"trainer_state": self.state}  # the rows serve every evaluation
         parameters = inspect.signature(self.function).parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             arguments = {name: value for name, value in arguments.items() if name in parameters}
@@ -199,7 +201,9 @@ class Scoring:
             columns = [scorer(self.questions, answers) for scorer in self.scorers]
         return [{name: value for scores in row for name, value in scores.items()} for row in zip(*columns, strict=True)]
 
-    def means(self, answers: Sequence[str]) -> dict[str, float]:
+    def means(self, answers: Sequence[str], state: TrainerState) -> dict[str, float]:
+        for scorer in self.scorers:
+            scorer.state = state
         rows, means = self.scores(answers), {}
         for name in self.metrics:
             if not (values := [row[name] for row in rows if name in row]):

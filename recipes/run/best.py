@@ -55,7 +55,10 @@ def kept_sentence(args: TrainingArguments, state: TrainerState) -> str | None:
     if not (args.load_best_model_at_end and state.best_model_checkpoint):
         return None
     metric = args.metric_for_best_model.removeprefix("eval_")
-    return f"The model of step {kept_step(args, state):,} of {state.global_step:,} is kept: its eval_{metric} was best."
+    best = "highest" if args.greater_is_better else "lowest"
+    return (
+        f"The model of step {kept_step(args, state):,} of {state.global_step:,} is kept: its eval_{metric} was {best}."
+    )
 
 
 def worse_than_best(job: Job, state: TrainerState) -> str | None:

@@ -53,9 +53,10 @@ class Publisher:
         self.repo_id: str = args.hub_model_id or earlier.get("repo_id") or folder.path.resolve().name
         self.revision: str | None = args.hub_revision or earlier.get("revision")
         self.private: bool = earlier.get("private", True) if args.hub_private_repo is None else args.hub_private_repo
-        self.with_system_prompt: bool = (
-            earlier.get("system_prompt", True) if with_system_prompt is None else with_system_prompt
-        )
+        path = folder.path / RECORD_FILE
+        is_private = path.is_file() and read_versioned(path).get("system_prompt_is_private")
+        as_before = earlier.get("system_prompt", True) and not is_private
+        self.with_system_prompt: bool = as_before if with_system_prompt is None else with_system_prompt
         self.token: str | None = args.hub_token
         self._api, self._scratch = HfApi(token=self.token), folder.upload
 

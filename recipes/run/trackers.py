@@ -45,6 +45,8 @@ class Trackers:
         parts = {"model": trainer.model, "processing_class": trainer.processing_class}
         for callback in self._callbacks:
             type(callback).on_train_end(callback, trainer.args, trainer.state, trainer.control, **parts)
+            if isinstance(callback, MLflowCallback):
+                callback._auto_end_run = False  # or collecting it would end a later training's run
         if self._wandb_run:
             self._wandb_run.finish()
 

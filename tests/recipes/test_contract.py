@@ -53,7 +53,10 @@ def test_it_trains_reports_its_metrics_and_pushes_a_card_that_repeats_it(
     assert (tmp_path / "from_yaml/eval_results.json").exists()
 
 
-@pytest.mark.parametrize(("processes", "streaming"), [(1, False), (2, False), (2, True)])
+@pytest.mark.parametrize(
+    ("processes", "streaming"),
+    [(1, False), *(pytest.param(2, streams, marks=pytest.mark.whole_matrix) for streams in (False, True))],
+)
 def test_a_killed_run_resumes_to_the_same_weights(recipe, processes, streaming, settings, tmp_path):
     values = settings(recipe, **LONG, streaming=streaming, per_device_train_batch_size=4 // processes)
     statuses, printed = spawn(recipe, values | {"output_dir": tmp_path / "whole"}, processes)

@@ -10,6 +10,7 @@ from datasets import Dataset
 
 from recipes.config.values import PythonValue
 from recipes.data.read.arrow_files import without_filler
+from recipes.data.read.folders import EVAL_SPLITS
 from recipes.data.read.json_files import rows_of_line
 from recipes.data.rows import Row
 from trainers.runtime.errors import Refusal
@@ -17,6 +18,8 @@ from trainers.runtime.errors import Refusal
 
 def objects_by_split(data: PythonValue) -> dict[str, list[str]]:
     splits = data.value if isinstance(data.value, Mapping) else {"train": data.value}
+    if all(isinstance(items, list) for items in splits.values()) and not splits.keys() & {"train", *EVAL_SPLITS}:
+        splits = {"train": pd.DataFrame(splits, dtype=object)}  # columns
     for rows in splits.values():
         if not isinstance(rows, list | tuple | pd.DataFrame | Dataset):
             raise Refusal(

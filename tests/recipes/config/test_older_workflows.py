@@ -37,7 +37,7 @@ def test_an_early_dpo_command_line_and_samples_that_change_nothing(cli, settings
     printed = cli("dpo", *older.split(), **settings("dpo", **lora))
     assert "max_target_length has no effect" in printed and "Sample at step 2" in printed
     assert [sample["step"] for sample in tiny.read_rows(tmp_path / "run/samples.jsonl")] == [0] * 3 + [2] * 3 + [4] * 3
-    assert list((tmp_path / "run/runs/callbacks").iterdir())
+    assert b"samples/1" in next(tmp_path.glob("run/runs/*/events*")).read_bytes()
     cli("dpo", **settings("dpo", warmup_steps=2, do_eval=False, output_dir=tmp_path / "plain", **lora))
     tiny.assert_same_weights(tmp_path / "run", tmp_path / "plain")
 

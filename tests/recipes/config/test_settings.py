@@ -33,7 +33,7 @@ ROOT = Path(__file__).parents[3]
         ("sft", {"metric_for_best_model": "bleu"}, "bleu is not measured"),
         ("sft", {"use_peft": True, "lora_target_modules": "q_proj,v_prj"}, "Did you mean v_proj"),
         ("sft", {"lr_scheduler_type": "cosine_with_min_lr"}, "--lr_scheduler_kwargs"),
-        ("sft", {"report_to": "wandb"}, "not installed"),
+        ("sft", {"report_to": "clearml"}, "not installed"),
         ("sft", {"do_train": False, "push_to_hub": True}, "nothing to push"),
         ("clm", {"metric_for_best_model": "entropy"}, "entropy is not measured"),
         ("sft", {"lr": 0.5}, "Give only one"),

@@ -104,7 +104,7 @@ def test_a_split_chat_is_one_row_on_one_side_with_one_answer_to_check(settings, 
     )
     data = plan.plan_job(sft.RECIPE, sft.RECIPE.resolve(values)).data
     assert (data.train.size, data.eval.size, data.report()["shared_prompts"]) == (20, 6, 0)
-    assert [reference for _, reference in data.eval.prompts_and_references()] == [THINKS[3]["content"]] * 3
+    assert [question.reference for question in data.eval.questions] == [THINKS[3]["content"]] * 3
 
 
 def test_system_text_that_only_a_last_user_turn_gets(shown):

@@ -184,7 +184,7 @@ def test_no_file_of_a_folder_or_an_archive_goes_unnoticed(tokens, train, tmp_pat
 def test_exact_match_gets_whole_references_from_rows_that_were_cut(settings, tmp_path):
     path = tiny.write_rows(tmp_path / "a.jsonl", [{"question": "why", "answer": "red " * 50 + "#### 42"}])
     trainer = sft.build(settings("sft", eval_dataset_name=path, max_length=32, metrics="exact_match"))
-    assert trainer.callback_handler.callbacks[0].judge(["42"]) == {"exact_match": 1}
+    assert trainer.callback_handler.callbacks[0].judge(["42"], trainer.state) == {"exact_match": 1}
 
 
 @pytest.mark.parametrize("streaming", [False, True])

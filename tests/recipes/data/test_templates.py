@@ -13,6 +13,7 @@ from itertools import groupby
 import pytest
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id, supports_tool_calling
 
+from recipes.config.arguments import DataArguments
 from recipes.data.encode import encode_chunk
 from recipes.data.formats.answers import Answers
 from recipes.data.formats.labelled import Labelled
@@ -103,7 +104,9 @@ def tools_of(chat):
 
 def encoded(format, row):
     notes = set()
-    (outcome,), more = encode_chunk(format, list(Recogniser(format, {}, "auto").items([Row("row", row)], notes)))
+    (outcome,), more = encode_chunk(
+        format, list(Recogniser(format, DataArguments("rows")).items([Row("row", row)], notes))
+    )
     assert hasattr(outcome, "records"), (outcome, row)
     assert not [
         remark for remark in outcome.remarks if remark.kind == "left out" and "aren't trained" not in remark.text

@@ -109,9 +109,9 @@ def test_evaluate_uses_long_documents_whole(cli, models, data, tokens, tmp_path)
 
 def test_intervals_count_prompts_and_not_rows():
     hits = [1] * 30 + [0] * 70
-    assert share(hits, range(100), 0) == pytest.approx((0.3, 0.2189, 0.3958), abs=1e-4)  # Wilson's, from a table
+    assert share(hits, range(100), 0)[:3] == pytest.approx((0.3, 0.2189, 0.3958), abs=1e-4)  # Wilson's, from a table
     once, repeated = ratio(hits, [1] * 100, range(100), 0), share(hits * 6, [*range(100)] * 6, 0)
-    assert repeated == pytest.approx(once) and once.high - once.low == pytest.approx(
+    assert repeated[:3] == pytest.approx(once[:3]) and once.high - once.low == pytest.approx(
         2 * 1.96 * math.sqrt(0.21 / 100), rel=0.1
     )
 

@@ -143,6 +143,30 @@ def test_the_model_remembers_how_to_be_asked(given_by, train, cli, tickets, prom
     assert f"system\n{system}<" in MADE.decode(snippet["inputs"]["input_ids"][0])
 
 
+def test_each_model_keeps_its_own_template_and_held_out_rows(train, cli, models, tickets, prompts, tmp_path):
+    for name, template in {"one": "A {Ticket Body}", "two": "B {Ticket Body}"}.items():
+        options = COLUMNS | {"prompt_template": template, "output_dir": tmp_path / name, "seed": 7}
+        train("sft", dataset_name=tickets, eval_fraction=0.25, max_steps=1, **options)
+    names = [models(), tmp_path / "one", tmp_path / "two"]
+    options = {"eval_fraction": 0.25, "metrics": "exact_match", "max_new_tokens": 1, "output_dir": tmp_path}
+    cli("evaluate", *names, dataset_name=tickets, **options)
+    assert [prompt.partition("user\n")[2][0] for prompt in prompts] == list("AAAABB")
+    for name, entry in list(tiny.read_json(tmp_path, "evaluation.json")["models"].items())[1:]:
+        own = tiny.read_json(name, "eval_results.json")["eval_perplexity"]
+        assert entry["metrics"]["perplexity"]["value"] == pytest.approx(own, rel=1e-4)
+    tickets.write_text(tickets.read_text().replace("Ticket Body", "Ticket Bdy"))
+    assert "Did you mean Ticket Bdy?" in cli("generate", names[1], dataset_name=tickets, status=2)
+
+
+def test_a_scorer_gets_the_trainers_state_and_rows_of_its_own(settings):
+    def step(prompts, completions, trainer_state, **_):
+        for prompt, completion in zip(prompts, completions, strict=True):
+            prompt += completion
+        return [trainer_state.global_step + len(prompt) for prompt in prompts]
+
+    assert run(sft.RECIPE, settings("sft", metrics=step, max_new_tokens=1))["eval_step"] == 4 + 2
+
+
 def test_a_push_says_that_it_holds_the_system_prompt_and_can_leave_it_out(hub, train, cli, tmp_path):
     def holding(repository):
         return {name for name, content in hub.repos[repository]["main"].items() if b"PRIVATE" in content}
@@ -151,6 +175,9 @@ def test_a_push_says_that_it_holds_the_system_prompt_and_can_leave_it_out(hub, t
     assert "--push_system_prompt false" in train("sft", dry_run=True, **options)
     assert "is pushed" not in train("sft", push_system_prompt=False, streaming=True, max_steps=1, **options)
     assert holding("me/run") == set() and tiny.read_json(tmp_path, "run/recipe.json")["system_prompt"] == "PRIVATE"
+    (tmp_path / "run/run_state.json").unlink()  # as in a merged model's folder
+    cli("push", tmp_path / "run", hub_model_id="me/later", hub_token=WRITE_TOKEN)
+    assert holding("me/later") == set()
     assert "is pushed" in cli(
         "push", tmp_path / "run", hub_model_id="me/all", hub_token=WRITE_TOKEN, push_system_prompt=True
     )
@@ -168,6 +195,7 @@ def test_a_push_says_that_it_holds_the_system_prompt_and_can_leave_it_out(hub, t
         ("<think>bug?</think> Billing\n", "billing", True),
         ("tier 2", "level 2", False),
         ("7", "007", False),
+        ("0.0000001", "0.0000002", False),
         ("#### Summary\nNo.", "#### Summary\nYes.", False),
         ("So it is 1,200.", "1200", True),
         ("\\boxed{0.5}", "Thus \\boxed{\\frac{1}{2}}.", True),

@@ -40,7 +40,7 @@ def test_keeping_the_best_brings_its_own_schedule_and_needs_eval_data(train, dat
     assert "--early_stopping_patience needs eval data" in train("sft", status=2, **options)
 
 
-@pytest.mark.parametrize("killed", ["while waiting", "after stopping"])
+@pytest.mark.parametrize("killed", ["while waiting", pytest.param("after stopping", marks=pytest.mark.whole_matrix)])
 def test_early_stopping_is_exact_across_a_resume(killed, train, settings, tmp_path):
     options = OVERFITS | {"eval_steps": 2, "early_stopping_patience": 3}
     assert "Stopping early" in train("sft", output_dir=tmp_path / "whole", **options)
@@ -106,6 +106,16 @@ def test_mlflow_has_one_run_with_its_parameters(resumed, config, tracking):
     [run] = client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
     assert run.data.params["learning_rate"] == "0.001" and run.info.status == "FINISHED"
     assert {point.step for point in client.get_metric_history(run.info.run_id, "eval_loss")} == {0, 5}
+
+
+@pytest.mark.whole_matrix
+def test_each_training_of_one_process_is_one_run_in_mlflow(train, tracking, tmp_path):
+    import mlflow
+
+    for name in "abc":
+        train("sft", report_to="mlflow", output_dir=tmp_path / name)
+    runs = mlflow.search_runs(search_all_experiments=True, output_format="list")
+    assert [bool(run.data.params and run.data.metrics) for run in runs] == [True] * 3
 
 
 @pytest.mark.whole_matrix

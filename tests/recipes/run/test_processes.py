@@ -44,6 +44,7 @@ def test_two_processes_equal_one_at_the_same_global_batch(recipe, options, train
     assert names and {name: two[name] for name in names} == pytest.approx({name: one[name] for name in names}, rel=1e-4)
 
 
+@pytest.mark.whole_matrix
 def test_a_signal_to_one_then_a_kill_then_one_upload(hub, settings, tmp_path):
     values = settings("dpo", max_steps=6, save_steps=2, per_device_train_batch_size=2)
     assert spawn("dpo", values | {"output_dir": tmp_path / "whole"}, processes=2)[0] == [0, 0]

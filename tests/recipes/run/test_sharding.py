@@ -19,7 +19,6 @@ QLORA = {"use_peft": True, "load_in_4bit": True, "bnb_4bit_quant_storage": "floa
 # Adam's usual epsilon would blow rounding up. The steps reach into a second epoch, through an uneven last batch.
 EXACT = {"adam_epsilon": 1e-2, "learning_rate": 1e-2, "max_steps": 7, "save_steps": 3}
 SAMPLE = [("fsdp2", "dpo", True), ("fsdp2", "sft", False), ("zero2", "reward", False), ("zero3", "kto", True)]
-SAMPLE += [("fsdp2_qlora", "clm", True)]
 MATRIX = [
     pytest.param(name, recipe, lora, marks=() if (name, recipe, lora) in SAMPLE else pytest.mark.whole_matrix)
     for name in SHARDS
