@@ -6,11 +6,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
+from recipes.appending import AppendedFile
 from recipes.command import Command
 from recipes.config.arguments import DataArguments
 from recipes.config.hardware import device_type
 from recipes.config.values import instantiate, setting
-from recipes.data.encode import KeptRow, kept_rows
+from recipes.data.encode import KeptRow, digest, kept_rows
 from recipes.data.formats.base import Format
 from recipes.data.formats.pairs import ScoredAnswers
 from recipes.data.formats.prompts import Prompts
@@ -19,6 +20,7 @@ from recipes.data.read.options import ReadOptions
 from recipes.data.read.sources import Source, find_collection, unused_files
 from recipes.data.report import RowCounts
 from recipes.data.rows import Row
+from recipes.inference.best_of_n import BestOf, BestOfArguments
 from recipes.inference.saved_model import AskArguments, SavedModel, UseArguments
 from recipes.written import OutputFile
 from trainers.models.source import SCORE_HEAD
@@ -41,14 +43,14 @@ class GenerateArguments(AskArguments):
         "auto", 'Whether a " in CSV or TSV quotes a cell, or is text.'
     )
     prompt_template: str | None = setting(None, "The prompt, from any columns. By default the one of training.")
-    answer_columns: list[str] | None = setting(None, "For a reward model: the columns of the answer to score.")
+    answer_columns: list[str] | None = setting(None, "The columns of the answer to score, or to compare with.")
     temperature: float = setting(0.0, "Sample at this temperature. By default answers are greedy.")
     output_file: str | None = setting(None, "Also write the results to this JSON Lines file.")
 
     positive = "max_eval_samples"
 
 
-def _generate(options: GenerateArguments, use: UseArguments) -> None:
+def _generate(options: GenerateArguments, best_of: BestOfArguments, use: UseArguments) -> None:
     if bool(options.prompt) == bool(options.dataset_name):
         raise Refusal("Give either --prompt or --dataset_name.")
     if options.prompt and (options.prompt_template or options.answer_columns):
@@ -57,7 +59,7 @@ def _generate(options: GenerateArguments, use: UseArguments) -> None:
     data = instantiate(DataArguments, vars(options) | rows | {"dataset_eval_split": None})
     model = SavedModel(options.model_name_or_path, use, data)
     if options.dataset_name:
-        model.use_columns_of(model.record, needs_answers=False, finds_eval_split=False)
+        model.use_columns_of(model.record, needs_answers=bool(best_of.reward_funcs), finds_eval_split=False)
     model.pick_dtype(wants_exact=False)
     scores = model.source.head is SCORE_HEAD
     if options.prompt and (scores != bool(options.answer) or (scores and len(options.prompt) > 1)):
@@ -71,6 +73,10 @@ def _generate(options: GenerateArguments, use: UseArguments) -> None:
     output = OutputFile("--output_file", options.output_file, ("row",), inputs) if options.output_file else None
     if (device := device_type(use.use_cpu)) != "cpu" and not use.dtype:
         notice(f"computing in {model.options.dtype} on {device}; --dtype names another precision")
+    if best_of.is_used:
+        if scores:
+            raise Refusal("--num_samples and --reward_funcs are for a language model. Leave them out.")
+        return _sample(model, source, options, best_of, output)
     results = _scores(model, source, options) if scores else _answers(model, source, options)
     if output:
         output.write(json.dumps(result, ensure_ascii=False) + "\n" for result in results)
@@ -79,6 +85,40 @@ def _generate(options: GenerateArguments, use: UseArguments) -> None:
             say(f"{result['score']:+.4f}  {gist(result['answer'])}")
         else:
             say(result["answer"] if len(results) == 1 else f"> {gist(result['prompt'])}\n{result['answer']}\n")
+
+
+def _sample(
+    model: SavedModel,
+    source: Source | None,
+    options: GenerateArguments,
+    best_of: BestOfArguments,
+    output: OutputFile | None,
+) -> None:
+    rows = _read(model, model.format(Prompts, model.positions), source, options)
+    temperature = options.temperature or (1.0 if best_of.num_samples > 1 else 0.0)
+    work = BestOf(model, rows, best_of, temperature)
+    if output is None or (output.path.exists() and not output.path.is_file()):
+        lines = (batch.lines for batch in work.batches())
+        if output:
+            return output.write(lines)
+        for text in lines:
+            say(text.removesuffix("\n"))
+        return None
+    judges = [scorer.identity() for scorer in work.scorers]
+    settings = [vars(best_of), vars(model.use), temperature, model.options.dtype]
+    file = AppendedFile(output.path, digest([model.source.identity(), work.questions, judges, settings]))
+    with file.opened():
+        if file.done:
+            say(f"{file.done:,} of {len(rows):,} prompts are done already")
+        for batch in work.batches(file.done):
+            file.add(batch.lines, batch.prompts_done, batch.outcomes)
+            say(f"{file.done:,} of {len(rows):,} prompts")
+    say(
+        "\n".join(
+            [f"Saved to {output.path}", *(f"  {count:,} prompts {text}" for text, count in file.outcomes.items())]
+        )
+    )
+    return None
 
 
 def _source(options: GenerateArguments) -> Source | None:
@@ -140,8 +180,15 @@ def _read(model: SavedModel, format: Format, source: Source | None, options: Gen
 
 
 _EXAMPLE = 'generate outputs/sft --prompt "What is 17 + 25?"'
-_CLASSES = (GenerateArguments, UseArguments)
-COMMAND = Command("generate MODEL", __doc__, _EXAMPLE, _CLASSES, _generate, also_shown="max_new_tokens dtype")
+_CLASSES = (GenerateArguments, BestOfArguments, UseArguments)
+COMMAND = Command(
+    "generate MODEL",
+    __doc__,
+    _EXAMPLE,
+    _CLASSES,
+    _generate,
+    also_shown="num_samples reward_funcs keep min_score max_new_tokens dtype",
+)
 main = COMMAND.main
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ LAYERS = [
     ("recipes.data",),
     ("recipes.command",),
     ("recipes.config",),
+    ("recipes.appending",),
     ("recipes.written",),
     ("recipes.commands", "recipes.files", "recipes.intervals"),
     ("callbacks",),

@@ -24,7 +24,7 @@ from recipes.data.questions import Question
 from recipes.data.rows import Encoded, Example, Item, Row
 from recipes.inference.matching import is_exact_match, is_valid_json, json_fields, right_fields
 from recipes.inference.saved_model import SavedModel, UseArguments
-from trainers.models.source import SCORE_HEAD
+from trainers.models.source import SCORE_HEAD, digest_files
 from trainers.runtime.errors import Refusal, RunFailure
 from trainers.runtime.processes import random_state_kept
 from trainers.runtime.sharding import whole_models
@@ -41,6 +41,10 @@ class Scorer:
     def metrics(self, questions: Sequence[Question]) -> list[str]:
         return [self.name]
 
+    def identity(self) -> str:
+        """Changes when its scores may."""
+        return self.name
+
     def check(self, questions: Sequence[Question]) -> None:
         """Raise `Refusal` for what can be seen without a model's answers."""
 
@@ -51,6 +55,11 @@ class Scorer:
 class BuiltIn(Scorer):
     def __init__(self, name: str, judge: Callable[[str, str], bool]) -> None:
         self.name, self.judge = name, judge
+
+    def check(self, questions: Sequence[Question]) -> None:
+        for question in questions if self.judge is is_exact_match else ():
+            if not question.reference.strip():
+                raise Refusal(f"{question.location}: {self.name} needs the row's right answer. Add it to the row.")
 
     def __call__(self, questions: Sequence[Question], answers: Sequence[str]) -> list[Scores]:
         return [{self.name: self.judge(answer, one.reference)} for one, answer in zip(questions, answers, strict=True)]
@@ -83,6 +92,11 @@ class Function(Scorer):
         self.function, self.tokenizer = function, tokenizer
         named = getattr(function, "func", function)  # inside `functools.partial`
         self.name = getattr(named, "__name__", type(named).__name__).strip("<>")
+
+    def identity(self) -> str:
+        """Its whole file, as it may call other functions there."""
+        file = getattr(sys.modules.get(self.function.__module__), "__file__", None)
+        return f"{self.name} {digest_files([Path(file)]) if file else ''}"
 
     def check(self, questions: Sequence[Question]) -> None:
         try:
@@ -141,6 +155,9 @@ class RewardModel(Scorer):
         if self.model.source.adapter is None and self.model.source.config.num_labels != 1:
             raise Refusal(f"{name} is a classifier with several labels, and gives no single score.")
         self.model.pick_dtype(wants_exact=False)
+
+    def identity(self) -> str:
+        return self.model.source.identity()
 
     def check(self, questions: Sequence[Question]) -> None:
         self._records(questions[:1], [questions[0].reference])

@@ -21,8 +21,12 @@ class Prompts(Format):
     needs_answers = False
 
     def parse(self, example: Example, notes: set[str]) -> Example:
+        replies = [] if example.is_tokenised else example.replies()
+        example.annotations["reference"] = replies[-1] if replies else ""  # for scorers
         if example.is_chat:
             chat = example.prompt + example.answers[0]
+            if chat and chat[-1]["role"] != "assistant":
+                example.annotations["reference"] = ""
             example.prompt = chat[:-1] if chat and chat[-1]["role"] == "assistant" else chat
         example.answers = []
         return example

@@ -1,0 +1,70 @@
+"""Sampled answers are scored and kept as rows that train, and a stopped command goes on."""
+
+import pytest
+
+from recipes.appending import AppendedFile
+
+from support import tiny
+
+SCORER = """
+def cats(completions, worth, **_):
+    return [points * one[0]["content"].count("cat") for one, points in zip(completions, worth)]
+"""
+
+
+@pytest.fixture
+def sample(train, cli, tmp_path):
+    """A model that answers with cat or dog."""
+    rows = [{"question": word, "answer": answer} for word in tiny.WORDS for answer in ("cat", "dog")]
+    options = {"max_steps": 40, "learning_rate": 1e-2, "save_strategy": "no", "per_device_train_batch_size": 12}
+    train("sft", dataset_name=tiny.write_rows(tmp_path / "a.jsonl", rows), **options)
+    (tmp_path / "mine.py").write_text(SCORER)
+    prompts = tiny.write_rows(tmp_path / "prompts.jsonl", [row | {"worth": 2} for row in rows[::2]])
+    values = {
+        "dataset_name": prompts,
+        "num_samples": 3,
+        "max_new_tokens": 5,
+        "reward_funcs": f"{tmp_path}/mine.py:cats",
+    }
+    return lambda name, **more: cli("generate", tmp_path / "run", output_file=tmp_path / name, **values | more)
+
+
+def test_the_best_and_the_pairs_are_those_of_all_samples_and_train(sample, tokens, tmp_path):
+    sample("all.jsonl")
+    groups = {}
+    for row in tiny.read_rows(tmp_path / "all.jsonl"):
+        assert row["score"] == 2 * row["answer"].count("cat")
+        groups.setdefault(row["row"], []).append(row)
+    best = {name: max((one["score"] for one in group if not one["cut"]), default=0) for name, group in groups.items()}
+    assert len(groups) == 18 and all(len(group) == 3 for group in groups.values())
+    sample("best.jsonl", keep="best", min_score=1)
+    kept = tiny.read_rows(tmp_path / "best.jsonl")
+    assert {row["row"]: row["score"] for row in kept} == {name: score for name, score in best.items() if score}
+    trained = [tiny.trained_texts(record, tiny.tokenizer()) for record in tokens(tmp_path / "best.jsonl")]
+    assert trained == [[row["completion"][0]["content"] + "<|im_end|>"] for row in kept]
+    printed = sample("pairs.jsonl", keep="pairs", reward_funcs="exact_match")
+    pairs = tiny.read_rows(tmp_path / "pairs.jsonl")
+    assert pairs and all(row["chosen"][0]["content"] == "cat" != row["rejected"][0]["content"] for row in pairs)
+    assert len(tokens(tmp_path / "pairs.jsonl", "dpo")) == len(pairs) and f"{len(pairs)} prompts written" in printed
+
+
+def test_it_goes_on_from_half_a_line_and_never_over_an_edit(sample, tmp_path, monkeypatch):
+    sample("whole.jsonl")
+    append = AppendedFile._append
+
+    def stopped(self, content):
+        append(self, content[:50] if self.done == 16 else content)
+        if self.done == 16:
+            raise SystemExit(143)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(AppendedFile, "_append", stopped)
+        sample("out.jsonl", status=143)
+    assert "16 of 18 prompts are done already" in sample("out.jsonl")
+    whole = (tmp_path / "whole.jsonl").read_text()
+    assert whole == (tmp_path / "out.jsonl").read_text()
+    (tmp_path / "mine.py").write_text(SCORER + "# changed")
+    assert "done already" not in sample("out.jsonl") and not (tmp_path / "kept-1").exists()
+    (tmp_path / "out.jsonl").write_text(whole + "mine\n")
+    sample("out.jsonl")
+    assert (tmp_path / "kept-1/out.jsonl").read_text() == whole + "mine\n"
