@@ -61,6 +61,10 @@ class Job:
         return self.stock_reason is None
 
     @property
+    def groups_by_prompt(self) -> bool:
+        return self.settings.training.train_sampling_strategy == "group_by_prompt"
+
+    @property
     def examples_per_step(self) -> int:
         args = self.settings.training
         return args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
@@ -101,6 +105,8 @@ class Job:
             self.activation_checkpointing and not fsdp_checkpoints_activations(args)
         )
         args.compact = self.settings.run.compact if self.is_compact else "off"
+        if self.groups_by_prompt:  # ours, and Trainer is given the sampler
+            args.train_sampling_strategy = type(args).train_sampling_strategy
         args.streams = self.data.main.size is None
         args.accelerator_config = copy.copy(args.accelerator_config)
         args.accelerator_config.dispatch_batches = False  # each process reads a stream itself, to resume exactly

@@ -37,7 +37,7 @@ class KTOArguments(AnswerArguments, PromptArguments, ReferenceArguments):
                 f"{reason}, and accumulation doesn't count. Give --per_device_train_batch_size 2 or more, or "
                 "--loss_type apo_zero_unpaired, which has no such term."
             )
-        if args.train_sampling_strategy != "sequential" or args.auto_find_batch_size:
+        if args.train_sampling_strategy not in ("sequential", "group_by_prompt") or args.auto_find_batch_size:
             raise Refusal(
                 f"{reason}, so batches must stay as they are. Leave --train_sampling_strategy and "
                 "--auto_find_batch_size out: the rows are shuffled once."

@@ -15,9 +15,12 @@ from trainers.reference import ReferenceMixin, row_bytes
 class KLCollator(DataCollatorForUnpairedPreference):
     """Each prompt also gets its neighbour's completion, for the KL estimate. TRL does that while it tokenises."""
 
+    reaches_across = False  # to the batch's other half, where neighbours share their prompt
+
     def torch_call(self, examples: list[dict[str, Any]]) -> Batch:
+        back = len(examples) // 2 if self.reaches_across else 1
         rows = [
-            row | {"KL_completion_ids": examples[index - 1]["completion_ids"]} for index, row in enumerate(examples)
+            row | {"KL_completion_ids": examples[index - back]["completion_ids"]} for index, row in enumerate(examples)
         ]
         return super().torch_call(rows)
 
@@ -32,6 +35,13 @@ class KTORecipeTrainer(ReferenceMixin, PreferenceMixin, KTOTrainer):
         if self.calculate_KL:
             self.data_collator: Any = KLCollator(**vars(self.data_collator))
             self.reference_columns += ("ref_KL_logps",)
+
+    def group_by_prompt(self, prompt_keys: Any) -> None:
+        """The KL term needs another prompt's answer in the batch, and the reference table the same one each epoch."""
+        super().group_by_prompt(prompt_keys)
+        if self.calculate_KL:
+            self.prompt_sampler.largest_part = self.args.per_device_train_batch_size // 2
+            self.prompt_sampler.follows_epoch, self.data_collator.reaches_across = False, True
 
     def reference_setting(self) -> Any:
         return self.calculate_KL

@@ -20,6 +20,7 @@ from trainers.runtime.memory import keep_freed_memory
 from trainers.runtime.modes import follow_umask
 from trainers.runtime.processes import random_state_kept, real_rows, summed, without_repeats
 from trainers.runtime.sharding import gather_head_after_backbone, is_sharded
+from trainers.sampling import PromptGroupSampler
 
 Batch = dict[str, Any]
 
@@ -33,7 +34,15 @@ class RunMixin(Trainer):
     writes_model_card = True
     before_checkpoint: Callable[[Path], None] | None = None  # Trainer has no callback for that moment
     after_saving: Callable[[Path], None] | None = None
+    prompt_sampler: Any = None
     tokens_seen: Any = 0  # on this process, since it started
+
+    def group_by_prompt(self, prompt_keys: Any) -> None:
+        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+        self.prompt_sampler = PromptGroupSampler(prompt_keys, self.args.per_device_train_batch_size, seed)
+
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        return self.prompt_sampler or super()._get_train_sampler(*args, **kwargs)
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
         if self.state.global_step >= self.state.max_steps or self.control.should_training_stop:

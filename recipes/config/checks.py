@@ -39,4 +39,4 @@ def check_together(settings: Settings) -> None:
     if "epoch" in (args.save_strategy, args.eval_strategy, args.logging_strategy):
         raise Refusal("A stream has no epochs. Save, evaluate and log by steps.")
     if args.train_sampling_strategy not in ("random", "sequential"):
-        raise Refusal("A stream can't be grouped by length. Leave that out: the compact path skips padding anyway.")
+        raise Refusal("A stream's rows can't be grouped. Leave --train_sampling_strategy out, or --streaming.")

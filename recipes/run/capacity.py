@@ -8,13 +8,18 @@ from transformers import PreTrainedModel
 from trl.trainer.utils import pad
 
 from recipes.config.settings import Settings
+from recipes.data.formats.base import Format
+from recipes.data.rows import Record
 from recipes.data.splits.base import Split
+from recipes.data.splits.cached import CachedSplit
 from trainers.compact.layout import find_layout
 from trainers.compact.support import report_unsupported, slower_reason, unsupported_in_training
 from trainers.runtime.memory import available_bytes, estimate_peak_bytes
 from trainers.runtime.processes import on_any_process
 from trainers.runtime.sharding import fsdp_checkpoints_activations, sharding_of
+from trainers.sampling import PromptGroupSampler
 
+_BATCHES = 40
 _LEAST_SAVING = 0.1  # of a batch's positions: below that a GPU gains too little to pay for laying them out
 
 
@@ -24,9 +29,26 @@ def batch_tokens(split: Split, batch_size: int) -> tuple[np.ndarray, np.ndarray]
     if not records:  # full rows
         full = np.array([batch_size * format.sequences_per_record * (format.max_length or 1024)])
         return full, full
+    return _positions(format, [draw.sample(records, min(batch_size, len(records))) for _ in range(_BATCHES)])
+
+
+def saving_by_grouping(split: Split, batch_size: int) -> float:
+    """How many times fewer positions the compact path would run if each prompt's examples shared a batch."""
+    if not isinstance(split, CachedSplit) or split.row_prompts() is None:
+        return 1.0
+    grouped = PromptGroupSampler(np.asarray(split.record_prompts), batch_size, 0).batches()
+    order = np.random.default_rng(0).permutation(len(split.record_prompts)).tolist()
+    mixed = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+
+    def positions(batches: list[list[int]]) -> int:
+        return _positions(split.format, list(map(split.records_at, batches[: 5 * _BATCHES])))[0].sum()
+
+    return positions(mixed) / positions(grouped)
+
+
+def _positions(format: Format, batches: list[list[Record]]) -> tuple[np.ndarray, np.ndarray]:
     distinct, padded = [], []
-    for _ in range(40):
-        batch = draw.sample(records, min(batch_size, len(records)))
+    for batch in batches:
         ids = pad([torch.tensor(sequence.ids) for record in batch for sequence in format.sequences(record)], -1)
         layout = find_layout(ids, ids >= 0)
         distinct.append(layout.input_ids.numel() if layout else ids.numel())
@@ -50,7 +72,8 @@ def stock_reason(settings: Settings, skeleton: PreTrainedModel, split: Split, de
     dtype = "bfloat16" if args.bf16 else "float16" if args.fp16 else settings.model.dtype or "float32"
     if reason := slower_reason(skeleton, device, getattr(torch, dtype)):
         return f"the compact path would be slower: {reason}"
-    if device.type == "cpu" or split.format.packs:  # TRL would mask packed rows with a dense matrix
+    # TRL would mask packed rows with a dense matrix.
+    if device.type == "cpu" or split.format.packs or args.train_sampling_strategy == "group_by_prompt":
         return None
     distinct, padded = batch_tokens(split, args.per_device_train_batch_size)
     saving = 1 - distinct.sum() / padded.sum()

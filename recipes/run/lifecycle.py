@@ -18,6 +18,7 @@ from recipes.inference.record import remembered_system_prompt
 from recipes.job import Job
 from recipes.recipe import Recipe
 from recipes.run.building import make_trainer, record_with_each_save
+from recipes.run.capacity import saving_by_grouping
 from recipes.run.evaluation import evaluate_only
 from recipes.run.folder import MERGED, RunFolder
 from recipes.run.hub import Publisher, pending_upload_message, push_result
@@ -109,6 +110,10 @@ def _show(job: Job) -> None:
         needed = job.steps * job.examples_per_step if split.size is None else None  # a stream may have no end
         on_main_process(lambda: output.write(dumped_lines(islice(split.records(), needed))))
     if options.dry_run:
+        could_group = job.is_compact and job.data.train and not job.groups_by_prompt
+        saving = saving_by_grouping(split, job.settings.training.per_device_train_batch_size) if could_group else 1
+        if saving >= 1.5:
+            notice(f"prompts repeat: --train_sampling_strategy group_by_prompt runs {saving:.1f} times fewer tokens")
         say(f"\n{LEGEND}")
         for number, record in enumerate(islice(split.records(), _EXAMPLES_SHOWN), 1):
             say(f"\nExample {number}")

@@ -137,6 +137,8 @@ def _check_against_data(settings: Settings, data: Data, metrics: tuple[Metric, .
     if not data.eval and (needing or not args.do_train):
         asked = next((name for name in (*needing, "eval_strategy") if name in settings.given), "do_train false")
         raise Refusal(f"--{asked} needs eval data. Add --eval_dataset_name, --dataset_eval_split or --eval_fraction.")
+    if args.train_sampling_strategy == "group_by_prompt" and data.train and data.train.row_prompts() is None:
+        raise Refusal("--train_sampling_strategy group_by_prompt needs rows with prompts that aren't packed.")
     if settings.evaluates is False and (named.eval_dataset_name or named.dataset_eval_split or named.eval_fraction):
         notice("the eval data is not used: that takes --do_eval")
     best = (args.metric_for_best_model or "loss").removeprefix("eval_")

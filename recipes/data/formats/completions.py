@@ -26,7 +26,7 @@ class Completions(Format):
     cuts_answers: ClassVar[bool] = True
 
     def check(self) -> None:
-        if self.train_sampling_strategy not in ("random", "sequential"):
+        if self.train_sampling_strategy not in ("random", "sequential", "group_by_prompt"):
             raise Refusal("These rows can't be grouped by length. Leave that out: the compact path skips padding.")
         if self.truncation_mode == "keep_end":
             raise Refusal("--truncation_mode has no effect here: prompts are cut. Leave it out.")

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from recipes.data.formats.base import Format
 from recipes.data.questions import Question
 from recipes.data.report import RowCounts
@@ -35,6 +37,10 @@ class Split:
     def questions(self) -> list[Question]:
         """One for each row that has a right answer, with the whole text of that."""
         return []
+
+    def row_prompts(self) -> np.ndarray | None:
+        """The prompt's key for each of the trainer's rows, where those can be put in any order."""
+        return None
 
     def summary(self) -> dict[str, Any]:
         """The split's entry in data_report.json."""

@@ -43,7 +43,8 @@ class CachedSplit(Split):
         self.counts, self.digest = RowCounts.from_json(stored["counts"]), stored["digest"]
         self.counts.check(format, args.max_dropped_fraction)
         self._examples = datasets.Dataset.from_file(str(folder / "tokens.arrow"))
-        self.prompt_keys = np.load(folder / "prompts.npy")
+        self.record_prompts, self._seed = np.load(folder / "prompts.npy", mmap_mode="r"), seed
+        self.prompt_keys = np.unique(self.record_prompts)
         self.dataset = format.arrange(self._examples, seed)
         if format.fills_rows:
             packed = cache / digest([key, format.packing_identity, format.is_train, seed, trl.__version__])
@@ -52,6 +53,16 @@ class CachedSplit(Split):
 
     def records(self) -> Iterator[Record]:
         return iter(self._examples)
+
+    def records_at(self, indices: list[int]) -> list[Record]:
+        return [self._examples[index] for index in indices]
+
+    def row_prompts(self) -> np.ndarray | None:
+        if self.format.fills_rows or not self.format.has_prompts:
+            return None
+        keys = datasets.Dataset(pa.table({"prompt_key": np.asarray(self.record_prompts)}), fingerprint="keys")
+        arranged = self.format.arrange(keys, self._seed)  # in the order that the examples are in
+        return arranged.with_format("arrow")["prompt_key"][:].to_numpy()
 
     def sample(self) -> list[Record]:
         if self.format.fills_rows:
@@ -87,7 +98,7 @@ class CachedSplit(Split):
         def records() -> Iterator[Record]:
             items = progress(self.selection.items(counts.notes), "tokenising")
             for row in kept_rows(items, self.format, counts, self._skip_bad_rows, workers):
-                keys.append(row.example.prompt_key())
+                keys.extend([row.example.prompt_key()] * len(row.records))
                 yield from row.records
 
         with pa.ipc.new_stream(str(folder / "tokens.arrow"), schema) as writer:
@@ -99,6 +110,6 @@ class CachedSplit(Split):
                 for column in batch.columns:
                     for part in (column.offsets, column.values) if pa.types.is_list(column.type) else (column,):
                         token_digest.update(part.to_numpy(zero_copy_only=False).tobytes())
-        np.save(folder / "prompts.npy", np.unique(keys))
+        np.save(folder / "prompts.npy", np.array(keys, np.uint64))
         summary = {"counts": counts.to_json(), "digest": token_digest.hexdigest()}
         (folder / "counts.json").write_text(json.dumps(summary))

@@ -1,0 +1,86 @@
+"""Examples that share a prompt share a batch, and samples share their prompt's pass."""
+
+import random
+import signal
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM
+
+from recipes import dpo, kto, reward, sft
+from trainers.generation import generate_ids, sample_ids
+from trainers.sampling import PromptGroupSampler
+
+from support import templates, tiny
+from support.processes import spawn
+
+GROUPED = {"train_sampling_strategy": "group_by_prompt"}
+
+
+@pytest.fixture
+def ranked(tmp_path):
+    """Six prompts with four pairs each, in no order."""
+    prompts = [[tiny.turn("user", f"{word} " * 30)] for word in tiny.WORDS[:6]]
+    rows = [row | {"prompt": prompts[index % 6]} for index, row in enumerate(tiny.rows("dpo", 24))]
+    random.Random(0).shuffle(rows)
+    return tiny.write_rows(tmp_path / "ranked.jsonl", rows)
+
+
+@given(st.lists(st.integers(0, 12), min_size=1, max_size=80), st.integers(1, 9))
+def test_every_example_is_seen_once_in_full_batches(keys, size):
+    sampler = PromptGroupSampler(np.array(keys, np.uint64), size, seed=0)
+    assert sorted(sampler) == list(range(len(keys))) and list(sampler) == list(sampler)
+    assert all(len(batch) == size for batch in sampler.batches()[:-1])
+
+
+@pytest.mark.parametrize(("module", "prompts_in_a_batch"), [(dpo, 1), (reward, 1), (kto, 2)])
+def test_a_batch_holds_few_prompts(module, prompts_in_a_batch, settings, ranked):
+    trainer = module.build(settings(module.RECIPE.name, dataset_name=ranked, **GROUPED))
+    loader, epochs = trainer.get_train_dataloader(), []
+    for epoch in range(2):
+        loader.set_epoch(epoch)
+        epochs.append([batch["input_ids"].tolist() for batch in loader])
+        assert max(len({tuple(row[:12]) for row in batch}) for batch in epochs[-1]) == prompts_in_a_batch
+    assert sorted(epochs[0]) == sorted(epochs[1]) and (epochs[0] == epochs[1]) == (module is kto)
+
+
+def test_a_split_chats_examples_share_a_batch(settings, models, tmp_path):
+    def exchange(word):
+        return [tiny.turn("user", f"{word} why"), tiny.turn("assistant", "<think>so</think>cat")]
+
+    path = tiny.write_rows(tmp_path / "a.jsonl", [{"messages": exchange(word) * 2} for word in tiny.WORDS[:8]])
+    options = {"model_name_or_path": models(**templates.shipped("qwen3")), "per_device_train_batch_size": 2}
+    trainer = sft.build(settings("sft", dataset_name=path, shuffle_dataset=True, **options, **GROUPED))
+    batches = [batch["input_ids"][:, :8].tolist() for batch in trainer.get_train_dataloader()]
+    assert len(batches) == 8 and all(one == other for one, other in batches)
+
+
+@pytest.mark.parametrize(("recipe", "processes"), [("dpo", 1), pytest.param("kto", 2, marks=pytest.mark.whole_matrix)])
+def test_a_grouped_run_resumes_exactly_in_its_second_epoch(recipe, processes, settings, ranked, tmp_path):
+    values = settings(recipe, dataset_name=ranked, max_steps=10, save_steps=1, **GROUPED)
+    assert spawn(recipe, values | {"output_dir": tmp_path / "whole"}, processes)[0] == [0] * processes
+    assert spawn(recipe, values, processes, ("step", 8, [signal.SIGTERM]))[0] == [143] * processes
+    assert spawn(recipe, values, processes)[0] == [0] * processes
+    tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
+
+
+def test_the_dry_run_suggests_grouping_where_it_saves_much(train, ranked):
+    assert "group_by_prompt" in train("reward", dataset_name=ranked, dry_run=True, per_device_train_batch_size=4)
+    assert "group_by_prompt" not in train("reward", dry_run=True)
+    assert "needs rows with prompts" in train("clm", status=2, **GROUPED)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma3_text", "lfm2"])
+def test_samples_from_a_shared_prompt_equal_those_from_separate_ones(kind, models):
+    model, made, prompt = AutoModelForCausalLM.from_pretrained(models(kind)), tiny.tokenizer(), list(range(5, 25))
+    made.pad_token = made.eos_token
+    torch.manual_seed(0)
+    separate = generate_ids(model, made, [prompt] * 5, 9, 3, do_sample=True, temperature=0.7)
+    tokens = []
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: tokens.append(inputs[0].numel()))
+    torch.manual_seed(0)
+    assert [ids for ids, _ in sample_ids(model, made, prompt, 5, 9, 3, 0.7)] == separate
+    assert kind == "lfm2" or sum(tokens) <= len(prompt) + 5 * 9

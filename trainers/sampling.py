@@ -1,0 +1,45 @@
+"""Put the examples of a prompt into one batch, where the compact path runs that prompt once.
+
+prompts     a a a a a b b b c d d        batches of 4     a a a a | b b b c | a d d
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+from torch.utils.data import Sampler
+
+
+class PromptGroupSampler(Sampler[int]):
+    """Each example once an epoch, in an order that follows from the seed and the epoch alone."""
+
+    def __init__(self, prompt_keys: np.ndarray, batch_size: int, seed: int) -> None:
+        order = np.argsort(prompt_keys, kind="stable")
+        self.groups = np.split(order, np.flatnonzero(np.diff(prompt_keys[order])) + 1)
+        self.batch_size, self.seed, self.epoch = batch_size, seed, 0
+        self.largest_part = batch_size  # of one prompt's examples in a batch
+        self.follows_epoch = True
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch if self.follows_epoch else 0
+
+    def __len__(self) -> int:
+        return sum(map(len, self.groups))
+
+    def __iter__(self) -> Iterator[int]:
+        return (index for batch in self.batches() for index in batch)
+
+    def batches(self) -> list[list[int]]:
+        """All are full but the last, so that every process gets as many examples."""
+        draw, size, step = np.random.default_rng([self.seed, self.epoch]), self.batch_size, self.largest_part
+        parts = [group[start : start + step].tolist() for group in self.groups for start in range(0, len(group), step)]
+        by_room: dict[int, list[list[int]]] = defaultdict(list)
+        for index in draw.permutation(len(parts)):
+            part = parts[index]
+            room = next((room for room in range(len(part), size) if by_room[room]), size)  # the tightest fit
+            batch = (by_room[room].pop() if room < size else []) + part
+            by_room[size - len(batch)].append(batch)
+        rest = [index for room in range(1, size) for batch in by_room[room] for index in batch]
+        whole = len(rest) // size * size
+        full = by_room[0] + [rest[start : start + size] for start in range(0, whole, size)]
+        return [full[index] for index in draw.permutation(len(full))] + ([rest[whole:]] if rest[whole:] else [])
