@@ -78,4 +78,4 @@ def _whole(file: TextFile) -> Row:
         size += len(piece)
         if size > MAX_ROW_CHARACTERS + 1:
             return Row(file.name, BadRow(TOO_LARGE))
-    return Row(file.name, {"text": "".join(pieces).removesuffix("\n")})
+    return Row(file.name, {"text": "".join(pieces).rstrip()})
