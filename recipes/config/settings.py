@@ -140,7 +140,7 @@ def shared_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
         if given.get("save_strategy") == "no":
             raise Refusal("The best model is kept as a checkpoint. Leave --save_strategy no out.")
         implied["eval_strategy"] = "epoch" if given.get("save_strategy") == "epoch" else "steps"
-        if given.get("save_steps") and "eval_steps" not in given and given.get("eval_strategy", "steps") == "steps":
+        if given.get("save_steps") and not given.keys() & {"eval_steps", "eval_strategy"}:
             implied["eval_steps"] = given["save_steps"]
     if given.get("eval_steps"):
         implied["eval_strategy"] = "steps"

@@ -57,9 +57,8 @@ class BuiltIn(Scorer):
         self.name, self.judge = name, judge
 
     def check(self, questions: Sequence[Question]) -> None:
-        for question in questions if self.judge is is_exact_match else ():
-            if not question.reference.strip():
-                raise Refusal(f"{question.location}: {self.name} needs the row's right answer. Add it to the row.")
+        if self.judge is is_exact_match and not any(question.reference.strip() for question in questions):
+            raise Refusal(f"{self.name} needs rows with a right answer. Add a column of them, or use another scorer.")
 
     def __call__(self, questions: Sequence[Question], answers: Sequence[str]) -> list[Scores]:
         return [{self.name: self.judge(answer, one.reference)} for one, answer in zip(questions, answers, strict=True)]

@@ -149,10 +149,14 @@ def _check_against_data(settings: Settings, data: Data, metrics: tuple[Metric, .
 
 def _with_intervals(settings: Settings, steps: int) -> Settings:
     args, picks = settings.training, {}
+    interval = min(500, max(10, steps // 10))
+    if args.load_best_model_at_end and args.eval_strategy == "steps":
+        if "eval_strategy" in settings.given or "eval_steps" in settings.inputs:
+            interval = args.eval_steps
+        else:
+            picks["eval_steps"] = interval
     if args.save_strategy == "steps" and "save_steps" not in settings.inputs:
-        picks["save_steps"] = min(500, max(10, steps // 10))
-    if args.load_best_model_at_end and args.eval_strategy == "steps" and "eval_steps" not in settings.inputs:
-        picks["eval_steps"] = picks.get("save_steps", min(500, max(10, steps // 10)))
+        picks["save_steps"] = interval
     if args.logging_strategy == "steps" and "logging_steps" not in settings.inputs:
         picks["logging_steps"] = min(25, max(1, steps // 20))
     return settings.with_picks(**picks)

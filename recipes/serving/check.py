@@ -49,7 +49,8 @@ def check(ask: Ask, cases: list[Case], model: SavedModel, title: str, is_quantiz
         say(f"                  to {gist(case.chat, 40)!r}: {gist(reply.answer, 60)!r}, not {gist(case.answer, 60)!r}")
     say(f"  stop            {stop}")
     remedy = "Nothing was written; --check false exports it anyway."
-    for case, reply in wrong:
+    if wrong:
+        case, reply = wrong[0]
         same = len(commonprefix([case.prompt_ids, reply.prompt_ids]))
         served, trained = (
             model.tokenizer.convert_ids_to_tokens(ids[same : same + 6]) for ids in (reply.prompt_ids, case.prompt_ids)

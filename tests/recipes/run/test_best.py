@@ -36,6 +36,9 @@ def test_the_best_step_is_kept_and_named_and_the_curve_stays_true(saving, train,
 def test_keeping_the_best_brings_its_own_schedule_and_needs_eval_data(train, data, tmp_path):
     train("sft", load_best_model_at_end=True, max_steps=20)
     assert [step for step, _ in curve(tmp_path / "run")] == [0, 10, 20]
+    as_in_trainer = {"eval_strategy": "steps", "logging_steps": 2, "output_dir": tmp_path / "by_logs"}
+    train("sft", load_best_model_at_end=True, **as_in_trainer)
+    assert [step for step, _ in curve(tmp_path / "by_logs")] == [0, 2, 4]
     options = {"dataset_name": data["sft"] / "train.jsonl", "early_stopping_patience": 2}
     assert "--early_stopping_patience needs eval data" in train("sft", status=2, **options)
 
