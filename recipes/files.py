@@ -29,6 +29,16 @@ def read_versioned(path: Path) -> dict[str, Any]:
     return stored
 
 
+def read_record(path: str | Path | None) -> dict[str, Any]:
+    """A model's recipe.json, or nothing where it has none."""
+    try:
+        return read_versioned(Path(path)) if path and Path(path).is_file() else {}
+    except (json.JSONDecodeError, UnicodeError) as error:
+        raise Refusal(
+            f"{path} is damaged ({error}). Correct it, or copy it from one of the run's checkpoints."
+        ) from None
+
+
 def write_json(path: Path, value: Any) -> None:
     """Whole or not at all. For a name that can only be ours: `WrittenFiles` writes the others."""
     partial = path.with_name(f".{path.name}.partial")

@@ -8,7 +8,7 @@ from recipes.config.arguments import ModelArguments
 from recipes.config.settings import Settings
 from recipes.config.values import instantiate
 from recipes.data.splits.base import Split
-from recipes.files import FORMAT_VERSION, RECORD_FILE, read_versioned, write_json
+from recipes.files import FORMAT_VERSION, RECORD_FILE, read_record, write_json
 from trainers.models.source import ModelSource
 from trainers.runtime.console import notice
 
@@ -40,7 +40,7 @@ class TrainingRecord:
 
     @classmethod
     def read(cls, source: ModelSource) -> "TrainingRecord":
-        return instantiate(cls, read_versioned(Path(path)) if (path := source.file(RECORD_FILE)) else {})
+        return instantiate(cls, read_record(source.file(RECORD_FILE)))
 
 
 def remembered_system_prompt(settings: Settings, split: Split) -> str | None:

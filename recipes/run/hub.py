@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from recipes.files import RECORD_FILE, read_versioned, scratch
+from recipes.files import RECORD_FILE, read_record, scratch
 from recipes.run.checkpoints import manifest
 from recipes.run.folder import MANIFEST, RunFolder, RunState, checkpoint_step
 from recipes.run.public import local_base_notice, public_copies, system_prompt_notice
@@ -53,10 +53,10 @@ class Publisher:
         self.repo_id: str = args.hub_model_id or earlier.get("repo_id") or folder.path.resolve().name
         self.revision: str | None = args.hub_revision or earlier.get("revision")
         self.private: bool = earlier.get("private", True) if args.hub_private_repo is None else args.hub_private_repo
-        path = folder.path / RECORD_FILE
-        is_private = path.is_file() and read_versioned(path).get("system_prompt_is_private")
-        as_before = earlier.get("system_prompt", True) and not is_private
-        self.with_system_prompt: bool = as_before if with_system_prompt is None else with_system_prompt
+        if with_system_prompt is None:
+            is_private = read_record(folder.path / RECORD_FILE).get("system_prompt_is_private")
+            with_system_prompt = earlier.get("system_prompt", True) and not is_private
+        self.with_system_prompt = bool(with_system_prompt)
         self.token: str | None = args.hub_token
         self._api, self._scratch = HfApi(token=self.token), folder.upload
 
@@ -147,7 +147,7 @@ def published(folder: Path, names: Iterable[str]) -> dict[str, Path]:
 def push_result(publisher: Publisher, folder: RunFolder, state: RunState, message: str = "") -> None:
     if problem := weights_problem(folder.path):
         raise Refusal(f"In {folder.path} {problem}. Run its training command again, which saves them anew.")
-    record = read_versioned(folder.path / RECORD_FILE) if (folder.path / RECORD_FILE).is_file() else {}
+    record = read_record(folder.path / RECORD_FILE)
     if text := system_prompt_notice(record.get("system_prompt"), publisher.with_system_prompt):
         notice(text)
     try:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from huggingface_hub import is_offline_mode
 from peft import PeftConfig, PeftModel
+from safetensors import SafetensorError
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 from trl import ModelConfig, get_quantization_config
 
@@ -51,7 +52,10 @@ def load_model(
         model.generation_config.pad_token_id = tokenizer.pad_token_id
         _make_savable(model.generation_config)
     if source.adapter is not None:
-        adapted = with_saved_adapter(model, source, head, grown_adapter)
+        try:
+            adapted = with_saved_adapter(model, source, head, grown_adapter)
+        except SafetensorError as error:
+            raise Refusal(f"The weights of {source.name} are damaged ({error}). Use one of its checkpoints.") from error
         if options.use_peft:
             return adapted
         model = merge_adapter(adapted).requires_grad_(True)
@@ -100,7 +104,7 @@ def _load_pretrained(
     kwargs |= {"revision": source.base_revision, "output_loading_info": True, "ignore_mismatched_sizes": gives_score}
     try:
         model, info = source.auto_class(head).from_pretrained(source.base, **kwargs)
-    except (OSError, ValueError, ImportError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
         reason = str(error).splitlines()[0]
         if isinstance(error, OSError) and is_offline_mode() and not Path(source.base).is_dir():
             revision = f" --revision {source.base_revision}" if source.base_revision else ""

@@ -175,6 +175,13 @@ def test_a_damaged_cache_is_made_anew(name, settings, tmp_path, capsys):
     assert sft.build(values).train_dataset.to_list() == whole and "damaged" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("name", ["recipe.json", "adapter_model.safetensors"])
+def test_a_damaged_result_is_named(name, train, cli, tmp_path):
+    train("sft", use_peft=True, max_steps=1)
+    (tmp_path / "run" / name).write_text("{")
+    assert "damaged" in cli("generate", tmp_path / "run", prompt="why", status=2)
+
+
 def test_a_warm_cache_is_only_read(train, tmp_path):
     train("sft", packing=True, dry_run=True, cache_dir=(cache := tmp_path / "cache"))
     for lock in cache.rglob("*.lock"):
