@@ -192,6 +192,7 @@ def test_a_warm_cache_is_only_read(train, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["checkpoint-4/optimizer.pt", "checkpoint-4/model.safetensors", "reference*/train*"])
+@pytest.mark.whole_matrix
 def test_damage_that_keeps_the_size_is_found(name, train, tmp_path):
     options = {"save_steps": 2, "lr_scheduler_type": "constant"}
     train("dpo", **options)
@@ -251,6 +252,7 @@ def test_a_lengthened_run_follows_its_new_schedule_and_keeps_a_chosen_checkpoint
     assert {path.name for path in (tmp_path / "run").glob("checkpoint-*")} == {"checkpoint-2", "checkpoint-4"}
 
 
+@pytest.mark.whole_matrix
 def test_a_killed_or_failed_merge_leaves_nothing_after_the_next(train, cli, settings, tmp_path):
     values = settings("sft", use_peft=True, merge_adapter=True)
     merge = {"model_name_or_path": tmp_path / "run", "output_dir": tmp_path / "out/merged"}

@@ -74,6 +74,7 @@ def test_no_process_waits_for_one_that_has_failed(settings):
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
+@pytest.mark.whole_matrix
 def test_launchers(launcher, settings, tmp_path):
     start = {
         "torchrun": [
