@@ -6,6 +6,8 @@ RECIPES = {
     "kto": "train on answers with a thumbs up or down (Kahneman-Tversky optimization)",
     "reward": "train a reward model on preference pairs",
     "clm": "train on documents (continued pretraining)",
+    "grpo": "learn from rewards for its own answers (group relative policy optimization)",
+    "distill": "learn from a teacher model, on prompts (on-policy distillation)",
 }
 COMMANDS = RECIPES | {
     "evaluate": "compare models on a data set",

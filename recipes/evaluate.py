@@ -14,7 +14,6 @@ from recipes.data.formats.answers import Answers
 from recipes.data.formats.base import Format, Result, column
 from recipes.data.formats.documents import Documents
 from recipes.data.formats.pairs import Pairs, ScoredPairs
-from recipes.data.questions import gist
 from recipes.data.report import describe
 from recipes.files import full_disk_explained, writing_to
 from recipes.inference import scorers
@@ -23,7 +22,7 @@ from recipes.inference.measure import Measurement
 from recipes.inference.saved_model import SavedModel, UseArguments
 from recipes.written import WrittenFiles
 from trainers.models.source import LM_HEAD
-from trainers.runtime.console import notice, say, table
+from trainers.runtime.console import gist, notice, say, table
 from trainers.runtime.errors import Refusal
 
 FORMAT_VERSION = 1
@@ -107,6 +106,7 @@ def _formats(models: list[SavedModel]) -> list[type[Format]]:
     """To try on the rows in turn: any format that one of the models was trained in and that isn't usual, then those."""
     names = [model.record.recipe for model in models if model.record.recipe in RECIPES]
     own = [importlib.import_module(f"recipes.{name}").RECIPE.format for name in names]
+    own = [kind for kind in own if kind.needs_answers]
     return [*(kind for kind in own if not issubclass(kind, Pairs | Documents | Answers)), Pairs, Documents, Answers]
 
 

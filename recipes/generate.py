@@ -15,7 +15,6 @@ from recipes.data.encode import KeptRow, digest, kept_rows
 from recipes.data.formats.base import Format
 from recipes.data.formats.pairs import ScoredAnswers
 from recipes.data.formats.prompts import Prompts
-from recipes.data.questions import gist
 from recipes.data.read.options import ReadOptions
 from recipes.data.read.sources import Source, find_collection, unused_files
 from recipes.data.report import RowCounts
@@ -24,7 +23,7 @@ from recipes.inference.best_of_n import BestOf, BestOfArguments
 from recipes.inference.saved_model import AskArguments, SavedModel, UseArguments
 from recipes.written import OutputFile
 from trainers.models.source import SCORE_HEAD
-from trainers.runtime.console import notice, say
+from trainers.runtime.console import gist, notice, say
 from trainers.runtime.errors import Refusal
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -22,13 +22,15 @@ from trainers.runtime.sharding import fsdp_checkpoints_activations, is_sharded, 
 
 
 class Metric(NamedTuple):
-    """What an evaluation reports, less its `eval_`."""
+    """What a run reports. An evaluation puts `eval_` before the name."""
 
     name: str
     shown: Literal["never", "log", "table", "curve"] = "table"  # each place includes those before it
     higher_is_better: bool = True
     alias: str | None = None  # a second name in the results
     is_scorer: bool = False  # named by --metrics
+    replaces_loss: bool = False  # as what tells how training goes, and which evaluation is the best
+    is_evaluated: bool = True  # or else only training logs it
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Job:
     stock_reason: str | None  # why it doesn't take the compact path
     activation_checkpointing: bool  # not a recorded setting: it follows the machine, and changes no result
     peak_bytes: float
+    count_examples: Callable[[TrainingArguments, int], int]
     callbacks: Sequence[TrainerCallback] = ()  # the user's
 
     @property
@@ -65,9 +68,12 @@ class Job:
         return self.settings.training.train_sampling_strategy == "group_by_prompt"
 
     @property
-    def examples_per_step(self) -> int:
-        args = self.settings.training
-        return args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+    def objective(self) -> Metric:
+        return objective_of(self.metrics)
+
+    def examples_before(self, step: int) -> int:
+        """How many of the train examples a run is done with after that many steps."""
+        return self.count_examples(self.settings.training, step)
 
     def trainer_arguments(self) -> dict[str, Any]:
         """What `Trainer` takes, and `peft_config` where an adapter is to be added. This is where the weights load."""
@@ -137,6 +143,14 @@ class Job:
             )
         wait_for_all()  # one node may have had to download it
         return model
+
+
+def objective_of(metrics: Sequence[Metric]) -> Metric:
+    return next((metric for metric in metrics if metric.replaces_loss), Metric("loss", higher_is_better=False))
+
+
+def count_examples(args: TrainingArguments, steps: int) -> int:
+    return steps * args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
 
 
 def count_steps(args: TrainingArguments, examples: int) -> int:

@@ -14,7 +14,7 @@ from recipes.config.help import TRAINING_FLAGS, Descriptions, short_help
 from recipes.config.settings import Settings, make_settings, shared_defaults
 from recipes.data.formats.base import Format
 from recipes.hooks import RecipeArguments, hooks_of
-from recipes.job import Job, Metric, count_steps
+from recipes.job import Job, Metric, count_examples, count_steps, objective_of
 from trainers.models.source import LM_HEAD, Head
 from trainers.runtime.errors import Refusal
 
@@ -34,7 +34,9 @@ class Recipe:
     defaults: dict[str, Any] = field(default_factory=dict)  # they are recorded in run.yaml
     dependents: tuple[Dependents, ...] = ()
     count_steps: Callable[[TrainingArguments, int], int] = count_steps  # from the number of examples
+    count_examples: Callable[[TrainingArguments, int], int] = count_examples  # that so many steps are done with
     in_short_help: Descriptions = field(default_factory=dict)
+    example_flags: str = ""  # what the example in --help needs beyond those of all recipes
 
     @property
     def dataclasses(self) -> tuple[type, ...]:
@@ -63,6 +65,8 @@ class Recipe:
             f"{self.name} --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct \\\n"
             f"    --dataset_name data.jsonl --eval_fraction 0.05 --use_peft --output_dir outputs/{self.name}"
         )
+        if self.example_flags:
+            example += f" \\\n    {self.example_flags}"
         usage = f"{self.name} [MODEL] [--config FILE.yaml] [--name value ...]"
         groups = TRAINING_FLAGS | {f"Only in {self.name}": self.in_short_help}
         rest = f"Every field of {self.config.__name__} and of TRL's ModelConfig is a setting too: see --help-all."
@@ -73,7 +77,10 @@ class Recipe:
         implied = self.defaults | {"learning_rate": full_rate} | shared_defaults(given)
         if given.get("use_peft"):
             implied |= {"learning_rate": lora_rate, "lora_task_type": self.head.task_type}
-        if best := given.get("metric_for_best_model"):
+        objective = objective_of(self.metrics)
+        if objective.replaces_loss and (implied | dict(given)).get("load_best_model_at_end"):
+            implied["metric_for_best_model"] = objective.name
+        if best := given.get("metric_for_best_model", implied.get("metric_for_best_model")):
             lower_is_better = ["loss", *(metric.name for metric in self.metrics if not metric.higher_is_better)]
             implied["greater_is_better"] = best.removeprefix("eval_") not in lower_is_better
         return self.arguments.implied(given, implied) if issubclass(self.arguments, RecipeArguments) else implied

@@ -88,6 +88,10 @@ def settings(models, data, tmp_path):
             "bf16": False,
             "use_cpu": True,
         }
+        if recipe == "grpo":
+            values |= {"reward_funcs": "support.tiny.letters", "num_generations": 2, "max_completion_length": 6}
+        if recipe == "distill":
+            values |= {"teacher_model_name_or_path": models(seed=1), "max_completion_length": 6}
         return {name: value for name, value in (values | overrides).items() if value is not None}
 
     return make

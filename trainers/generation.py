@@ -2,12 +2,12 @@
 
 import copy
 import inspect
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 from trl.trainer.utils import pad
 
 from trainers.compact.support import stateful_layers
@@ -82,6 +82,36 @@ def sample_ids(
             sampling["cache_implementation"] = None
         samples += _generated(model, tokenizer, [prompt] * rows, max_new_tokens, sampling)
     return samples
+
+
+@contextmanager
+def shared_prefill(model: PreTrainedModel) -> Iterator[None]:
+    """Inside, `generate` runs each distinct prompt of a batch once, and copies its cache to the other rows."""
+    copies: list[torch.Tensor] = []
+
+    def keep_distinct(_: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
+        cache, ids, mask = (kwargs.get(name) for name in ("past_key_values", "input_ids", "attention_mask"))
+        if cache is None or type(cache) is not DynamicCache or cache.get_seq_length() or ids is None:
+            return None
+        tensors = {name: value for name, value in kwargs.items() if torch.is_tensor(value)}
+        if any(value.shape != ids.shape for value in tensors.values()):
+            return None
+        distinct, inverse = (ids if mask is None else ids.where(mask.bool(), -1)).unique(dim=0, return_inverse=True)
+        rows = (inverse == torch.arange(len(distinct), device=ids.device)[:, None]).int().argmax(1)
+        copies.append(inverse)
+        return args, kwargs | {name: value[rows] for name, value in tensors.items()}
+
+    def copy_to_all(_: Any, args: tuple, output: Any) -> None:
+        if copies:
+            output.past_key_values.batch_select_indices(inverse := copies.pop())
+            output.last_hidden_state = output.last_hidden_state[inverse]
+
+    backbone = model.base_model
+    with (
+        backbone.register_forward_pre_hook(keep_distinct, with_kwargs=True),
+        backbone.register_forward_hook(copy_to_all),
+    ):
+        yield
 
 
 def _parameters(model: Any) -> Any:

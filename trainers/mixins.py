@@ -177,15 +177,22 @@ class TokenBatchMixin(RunMixin):
         self.args.parallelism_config = self.accelerator.parallelism_config
         reason = unsupported_in_training(self.model, self.args)
         if reason is None:
-            autocast = bool(self.accelerator.native_amp)
-            self.compact = CompactPath(self.model, self.head_statistics, autocast)
-            with self.accelerator.autocast():
-                reason = mismatch_reason(self.compact, model, autocast)
+            self.compact, reason = self.tried_path(self.model, model)
         if reason is not None:
             self.compact = None
             report_unsupported(reason, self._compact_mode)
         elif self.args.device.type == "cpu":
             keep_freed_memory()
+
+    def new_path(self, model: Any, autocast: bool) -> CompactPath:
+        return CompactPath(model, self.head_statistics, autocast)
+
+    def tried_path(self, model: Any, wrapped: torch.nn.Module) -> tuple[CompactPath, str | None]:
+        """A compact path under `model`, and how it differs from the stock forward, if it does."""
+        autocast = bool(self.accelerator.native_amp)
+        path = self.new_path(model, autocast)
+        with self.accelerator.autocast():
+            return path, mismatch_reason(path, wrapped, autocast)
 
     def compacted(self, log_probs_only: bool = False) -> AbstractContextManager:
         return self.compact.active(log_probs_only) if self.compact else nullcontext()

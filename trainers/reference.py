@@ -61,7 +61,30 @@ def _checksum(tensors: dict[str, torch.Tensor]) -> str:
     return xxhash.xxh3_128_hexdigest(save(tensors))
 
 
-class ReferenceMixin(TokenBatchMixin):
+class ReferenceModelMixin(TokenBatchMixin):
+    """For any trainer with a reference, which may be TRL's frozen copy of an adapter that is trained further."""
+
+    def finish_setup(self) -> None:
+        # That copy misses the rows of the adapter's trained tokens.
+        parameters = dict(self.model.named_parameters())
+        for name, parameter in parameters.items():
+            if name.endswith(".ref"):
+                parameter.data.copy_(parameters[name.removesuffix("ref") + "default"])
+
+    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
+        """Without that frozen copy, which building the trainer makes again."""
+        adapters = getattr(self.model, "peft_config", {})
+        if "ref" not in adapters:
+            return super()._save(output_dir, state_dict)
+        weights = self.model.state_dict() if state_dict is None else state_dict
+        frozen = adapters.pop("ref")
+        try:
+            super()._save(output_dir, {name: value for name, value in weights.items() if "ref" not in name.split(".")})
+        finally:
+            adapters["ref"] = frozen
+
+
+class ReferenceMixin(ReferenceModelMixin):
     reference_columns: tuple[str, ...]  # where TRL's loss reads what its `compute_ref_log_probs` returns
 
     def reference_rows(self, batch: Batch) -> list[list[bytes]]:
@@ -88,30 +111,11 @@ class ReferenceMixin(TokenBatchMixin):
             for split in ("train", "eval"):
                 self._tables[split] = ReferenceTable(Path(args.output_dir, "reference_log_probs", f"{split}-{name}"))
 
-    def finish_setup(self) -> None:
-        # TRL's frozen copy of an adapter that is trained further misses the rows of its trained tokens.
-        parameters = dict(self.model.named_parameters())
-        for name, parameter in parameters.items():
-            if name.endswith(".ref"):
-                parameter.data.copy_(parameters[name.removesuffix("ref") + "default"])
-
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         if self._given_reference is not None and self.accelerator.is_fsdp2:
             shard_layers(self._given_reference, self.accelerator)
         self._given_reference = None
-
-    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
-        """Without that frozen copy, which building the trainer makes again."""
-        adapters = getattr(self.model, "peft_config", {})
-        if "ref" not in adapters:
-            return super()._save(output_dir, state_dict)
-        weights = self.model.state_dict() if state_dict is None else state_dict
-        frozen = adapters.pop("ref")
-        try:
-            super()._save(output_dir, {name: value for name, value in weights.items() if "ref" not in name.split(".")})
-        finally:
-            adapters["ref"] = frozen
 
     def _precompute_ref_logps(self, dataset: Dataset, *args: Any) -> Dataset:
         return dataset  # TRL's private pass takes every row on the stock path; `tabulate_reference` replaces it

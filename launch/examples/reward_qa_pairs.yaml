@@ -4,13 +4,16 @@ model_name_or_path: HuggingFaceTB/SmolLM2-135M
 dataset_name: data/qa_pairs
 chat_template: chatml
 max_length: 1536  # no prompt is cut, as each opens with its question
-# The file keeps a prompt's pairs together. In that order they share a batch, which computes their prompt once.
-train_sampling_strategy: sequential
-activation_checkpointing: false  # the memory estimate doesn't count on that sharing
-max_eval_samples: 24
+train_sampling_strategy: group_by_prompt
+max_train_samples: 540
+eval_fraction: 0.1  # a validation split picks the epoch, and the test split stays unseen
+max_eval_samples: 112
+eval_strategy: epoch
+load_best_model_at_end: true
+metric_for_best_model: accuracy
 use_peft: true
 learning_rate: 5.0e-4
 warmup_steps: 10
-max_steps: 110
+num_train_epochs: 3
 per_device_train_batch_size: 16
 output_dir: outputs/reward_qa_pairs

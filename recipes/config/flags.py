@@ -33,7 +33,8 @@ def parse_flags(
     if {"-h", "--help"} & set(argv):
         print(short_help)
         raise SystemExit(0)
-    parser = _Parser(classes, allow_abbrev=False, add_help=False, usage=argparse.SUPPRESS)
+    # A setting of ours may be a field of the trainer's config too. Both then get its value.
+    parser = _Parser(classes, allow_abbrev=False, add_help=False, usage=argparse.SUPPRESS, conflict_handler="resolve")
     types, switches = field_types(classes), []
     for action in parser._actions:  # argparse has no public list of them
         if is_older_spelling(action.dest, types):

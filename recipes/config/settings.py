@@ -73,10 +73,10 @@ class Settings:
 
     def with_picks(self, **picks: Any) -> "Settings":
         """A copy with settings that depend on the model or the data."""
-        model, data, training = copy.copy(self.model), copy.copy(self.data), copy.copy(self.training)
+        homes = {name: copy.copy(getattr(self, name)) for name in ("model", "data", "own", "training")}
         for name, value in picks.items():
-            setattr(next((home for home in (model, data) if hasattr(home, name)), training), name, value)
-        return dataclasses.replace(self, model=model, data=data, training=training, inputs={**self.inputs, **picks})
+            setattr(next((home for home in homes.values() if hasattr(home, name)), homes["training"]), name, value)
+        return dataclasses.replace(self, **homes, inputs={**self.inputs, **picks})
 
     def everything(self) -> dict[str, Any]:
         return _as_json({**defaults_of(self.classes), **self.inputs, "hub_token": None})

@@ -17,7 +17,7 @@ class Question(NamedTuple):
 
 def question_of(row: KeptRow, record: Record, format: Format) -> Question:
     example, ids = row.example, format.prompt_and_answer(record)[0]
-    if example.is_chat:
+    if example.is_chat and example.answers:
         trained = [index for index, turn in enumerate(example.answers[0]) if is_trained(turn)]
         prompt = example.prompt + example.answers[0][: trained[row.reply]]
     elif example.is_tokenised or not example.prompt:
@@ -25,10 +25,3 @@ def question_of(row: KeptRow, record: Record, format: Format) -> Question:
     else:
         prompt = example.prompt
     return Question(row.location, prompt, ids, format.reference_answer(example, record, row.reply), example.columns)
-
-
-def gist(value: Any, width: int = 100) -> str:
-    """A text, or a chat's last turn, on one line."""
-    is_chat = isinstance(value, list) and isinstance(value[-1], dict)
-    text = " ".join((value[-1]["content"] if is_chat else str(value)).split())
-    return text if len(text) <= width else text[: width - 3] + "..."

@@ -92,7 +92,7 @@ class RowCounts:
             return
         reason = max(self.dropped, key=lambda name: self.dropped[name]["count"])
         remedies = {BAD_ROW: f"The first is {self.first_bad_row} Correct them", "too long": "Raise --max_length"}
-        remedy = (remedies | format.filters).get(reason, "Correct them")
+        remedy = (remedies | format.filters).get(reason, "Change that setting" if "--" in reason else "Correct them")
         if self.kept:
             remedy += f", or allow it with --max_dropped_fraction {math.ceil(100 * lost / self.read) / 100:g}"
         reasons = "\n".join(_reason_lines("dropped", self.dropped))
@@ -152,10 +152,11 @@ def describe(report: dict[str, Any]) -> str:
         shapes = ", ".join(entry["shapes"])
         read = "read so far" if entry.get("partial") else "read"
         labels = ", ".join(f"{count:,} {label}" for label, count in entry.get("labels", {}).items())
+        trained = f", {entry['trained_token_share']:.0%} trained" if entry["trained_token_share"] else " in prompts"
         lines += [
             f"{split.capitalize()} data: {entry['source']}",
             f"  rows     {entry['rows_read']:,} {read}, {entry['rows_kept']:,} kept{blocks} ({shapes})",
-            f"  tokens   {entry['tokens']:,}, {entry['trained_token_share']:.0%} trained; a row has {lengths}",
+            f"  tokens   {entry['tokens']:,}{trained}; a row has {lengths}",
             *([f"  labels   {labels}"] if labels else []),
             *_reason_lines("cut", entry["cut"]),
             *_reason_lines("dropped", entry["dropped"]),

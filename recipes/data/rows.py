@@ -72,6 +72,7 @@ class Example:
     served_with: dict[str, Any] = field(default_factory=dict)  # template arguments that were picked for its last answer
     system: str = ""  # its system prompt, which `prompt` holds too
     columns: dict[str, Any] = field(default_factory=dict)  # the row as it was read, where a scorer is to get it
+    location: str = ""  # likewise
 
     @property
     def is_chat(self) -> bool:

@@ -48,7 +48,7 @@ class Recogniser:
     def __init__(self, format: Format, args: DataArguments, chat_template: str | None = None) -> None:
         self.format, self.system_prompt = format, args.system_text or ""
         self.composer = Composer(args.prompt_template, args.answer_columns)
-        self.keeps_columns = False
+        self.keeps_columns = format.keeps_columns
         chat_template = chat_template or args.chat_template
         columns = format.named_columns(args.columns or {}) | self._composed_columns(args)
         self.fields = FIELDS | {name: annotation.columns for name, annotation in format.annotations.items()}
@@ -103,7 +103,7 @@ class Recogniser:
             except BadRow as error:
                 example = error
             if self.keeps_columns and isinstance(example, Example) and isinstance(fields, dict):
-                example.columns = fields
+                example.columns, example.location = fields, location
             yield Item(location, example)
 
     def _recognised(self, row: dict[str, Any], notes: set[str]) -> Example | Dropped:

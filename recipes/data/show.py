@@ -27,7 +27,7 @@ def show_record(record: Record, format: Format) -> str:
             lines.append(f"{sequence.name}: {shown[-1]}")
         else:
             lines.append("".join(shown))
-    return "\n".join(lines)
+    return "\n".join(lines) + printable(format.sampled(record))
 
 
 def dumped_lines(records: Iterable[Record]) -> Iterator[str]:

@@ -65,7 +65,9 @@ class BestOf:
         ]
         self.scorers = []
         if options.reward_funcs and rows:
-            scoring = scorers.Scoring(options.reward_funcs, self.questions, model.tokenizer, model.use, None)
+            scoring = scorers.Scoring(
+                options.reward_funcs, self.questions, model.tokenizer, model.use, None, "--reward_funcs"
+            )
             scoring.check(())
             self.scorers = scoring.scorers
 

@@ -59,7 +59,7 @@ class Measurement:
         scores = self.model.scores(format, records)
         questions = self.scoring.questions if self.scoring else []
         texts = self.model.answers([question.prompt_ids for question in questions])
-        del self.model.model  # to make room for a reference or a reward model
+        self.model.release()  # to make room for a reference or a reward model
         judged = self.scoring.scores(texts) if self.scoring else []
         answers = {
             index: {"prompt": question.prompt, "reference": question.reference, "answer": text, **own}

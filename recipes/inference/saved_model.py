@@ -200,19 +200,22 @@ class SavedModel:
         groups = [format.sequences(record) for record in records]
         rows = [sequence.ids for group in groups for sequence in group]
         labels = [sequence.labels for group in groups for sequence in group]
-        scorer = SequenceScorer(
-            self.model,
-            self.source.head,
-            self.tokenizer.pad_token_id,
-            self.use.per_device_eval_batch_size,
-            may_compact=not self.use.attn_implementation,
-        )
-        scores = iter(scorer(rows, labels))
+        scores = iter(self._scorer(rows, labels))
         return [list(islice(scores, len(group))) for group in groups]
+
+    def release(self) -> None:
+        """Let the weights go, until they are next used."""
+        for name in ("model", "_scorer"):
+            vars(self).pop(name, None)
+
+    @cached_property
+    def _scorer(self) -> SequenceScorer:
+        pad_id, batch_size = self.tokenizer.pad_token_id, self.use.per_device_eval_batch_size
+        return SequenceScorer(self.model, self.source.head, pad_id, batch_size, not self.use.attn_implementation)
 
     @cached_property
     def model(self) -> Any:
         options, device = self.options, torch.device(device_type(self.use.use_cpu))
         set_seed(self.use.seed)
-        model = load_model(self.source, options, self.tokenizer, head=self.source.head, device=device)
+        model = load_model(self.source, options, self.tokenizer, head=self.source.head, device=device, needs_head=True)
         return (model if options.is_quantized else model.to(device)).eval()

@@ -8,16 +8,20 @@ import math
 import numbers
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
+from pickle import PicklingError
 from typing import Any
 
+import trl.rewards
+from accelerate.utils import patch_environment
+from datasets.fingerprint import Hasher
 from transformers import PreTrainedTokenizerBase, TrainerState
 
 from recipes.config.arguments import DataArguments
 from recipes.config.values import PythonValue
-from recipes.data.encode import encode_chunk
+from recipes.data.encode import digest, encode_chunk
 from recipes.data.examples import new_turn
 from recipes.data.formats.pairs import ScoredAnswers
 from recipes.data.questions import Question
@@ -25,18 +29,33 @@ from recipes.data.rows import Encoded, Example, Item, Row
 from recipes.inference.matching import is_exact_match, is_valid_json, json_fields, right_fields
 from recipes.inference.saved_model import SavedModel, UseArguments
 from trainers.models.source import SCORE_HEAD, digest_files
+from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal, RunFailure
 from trainers.runtime.processes import random_state_kept
 from trainers.runtime.sharding import whole_models
 
 Scores = dict[str, float]  # of one answer, by metric. One that doesn't apply to it is left out
-HELP = "exact_match, json_valid, field_accuracy, FILE.py:FUNCTION, module.function, or a reward model."
+HELP = (
+    "exact_match, json_valid, field_accuracy, one of trl.rewards, FILE.py:FUNCTION, module.function, or a reward model."
+)
 _MOST_FIELDS = 20
+_BUILT_IN = ("exact_match", "json_valid", "field_accuracy")
+_TRL_REWARDS = [name for name in trl.rewards.__all__ if not name.endswith("_rewards")]  # those are its modules
+
+
+class SampledText(str):
+    """An answer together with the tokens that it was sampled as, which tokenising it again may not give."""
+
+    ids: list[int]
 
 
 class Scorer:
     name: str
-    state = TrainerState()  # in training, the trainer's
+    # What a trainer passes to reward functions beside the rows.
+    context: Mapping[str, Any] = {
+        "trainer_state": TrainerState(),
+        **dict.fromkeys(("log_extra", "log_metric"), lambda *_, **__: None),
+    }
 
     def metrics(self, questions: Sequence[Question]) -> list[str]:
         return [self.name]
@@ -50,6 +69,12 @@ class Scorer:
 
     def __call__(self, questions: Sequence[Question], answers: Sequence[str]) -> list[Scores]:
         raise NotImplementedError
+
+    def load(self) -> None:
+        """Do now what the first call would have to."""
+
+    def release(self) -> None:
+        """Give back the memory that scoring took."""
 
 
 class BuiltIn(Scorer):
@@ -87,15 +112,24 @@ class FieldAccuracy(Scorer):
 
 
 class Function(Scorer):
-    def __init__(self, function: Callable, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.function, self.tokenizer = function, tokenizer
+    def __init__(self, function: Callable, tokenizer: PreTrainedTokenizerBase, is_from_python: bool = False) -> None:
+        self.function, self.tokenizer, self.is_from_python = function, tokenizer, is_from_python
         named = getattr(function, "func", function)  # inside `functools.partial`
         self.name = getattr(named, "__name__", type(named).__name__).strip("<>")
 
     def identity(self) -> str:
-        """Its whole file, as it may call other functions there."""
-        file = getattr(sys.modules.get(self.function.__module__), "__file__", None)
-        return f"{self.name} {digest_files([Path(file)]) if file else ''}"
+        """Its whole file, as it may call other functions there. TRL's go by name, so that an upgrade ends no run."""
+        module = getattr(getattr(self.function, "func", self.function), "__module__", None) or ""
+        file = getattr(sys.modules.get(module), "__file__", None)
+        # A script changes with its settings, and a notebook has no file. There the function's own content tells.
+        has_file = file and module != "__main__" and not module.startswith("trl.") and Path(file).is_file()
+        parts = [digest_files([Path(str(file))])] if has_file else []
+        if self.is_from_python:
+            try:
+                parts.append(Hasher.hash(self.function))
+            except (TypeError, PicklingError):
+                notice(f"{self.name} holds something that can't be hashed, so a resumed run won't notice changes to it")
+        return f"{self.name} ({digest(parts)[:12]})"
 
     def check(self, questions: Sequence[Question]) -> None:
         try:
@@ -128,13 +162,17 @@ class Function(Scorer):
         arguments |= {
             "prompts": [question.prompt for question in questions],
             "completions": [
-                answer if isinstance(question.prompt, str) else [new_turn("assistant", answer)]
+                str(answer) if isinstance(question.prompt, str) else [new_turn("assistant", str(answer))]
                 for question, answer in zip(questions, answers, strict=True)
             ],
-            "completion_ids": [self.tokenizer.encode(answer, add_special_tokens=False) for answer in answers],
-            **dict.fromkeys(("log_extra", "log_metric"), lambda *_, **__: None),
+            "completion_ids": [
+                answer.ids
+                if isinstance(answer, SampledText)
+                else self.tokenizer.encode(answer, add_special_tokens=False)
+                for answer in answers
+            ],
         }
-        arguments = copy.deepcopy(arguments) | {"trainer_state": self.state}  # the rows serve every evaluation
+        arguments = copy.deepcopy(arguments) | dict(self.context)  # the rows serve every evaluation
         parameters = inspect.signature(self.function).parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             arguments = {name: value for name, value in arguments.items() if name in parameters}
@@ -163,11 +201,22 @@ class RewardModel(Scorer):
 
     def __call__(self, questions: Sequence[Question], answers: Sequence[str]) -> list[Scores]:
         records = self._records(questions, answers)
-        with whole_models():
+        self.load()
+        with random_state_kept():
             found = self.model.scores(self.model.format(ScoredAnswers), list(records.values()))
-        del self.model.model  # the room may be needed for training
         scores = {index: sides[0]["score"] for index, sides in zip(records, found, strict=True)}
+        for index, score in scores.items():
+            if not math.isfinite(score):
+                raise RunFailure(f"The reward model {self.name} gave {score} for {questions[index].location}.")
         return [{self.name: scores[index]} if index in scores else {} for index in range(len(answers))]
+
+    def load(self) -> None:
+        # Under FSDP only the main process would get the weights.
+        with whole_models(), patch_environment(fsdp_cpu_ram_efficient_loading=False), random_state_kept():
+            self.model.model  # noqa: B018
+
+    def release(self) -> None:
+        self.model.release()
 
     def _records(self, questions: Sequence[Question], answers: Sequence[str]) -> dict[int, Any]:
         """In the reward model's own format, by the answer's index. One that is too long for it has none."""
@@ -197,10 +246,11 @@ class Scoring:
         tokenizer: PreTrainedTokenizerBase,
         use: UseArguments,
         cache_dir: str | None,
+        flag: str = "--metrics",
     ) -> None:
         if not questions:
-            raise Refusal("--metrics needs eval rows with a prompt and a right answer. Add some, or leave it out.")
-        self.questions = questions
+            raise Refusal(f"{flag} needs eval rows with a prompt and a right answer. Add some, or leave it out.")
+        self.questions, self.flag = questions, flag
         self.scorers = [_scorer(name, tokenizer, use, cache_dir) for name in names]
         self.metrics = [metric for scorer in self.scorers for metric in scorer.metrics(questions)]
 
@@ -208,18 +258,21 @@ class Scoring:
         """`taken` are the names that are reported anyway."""
         for name in self.metrics:
             if name in taken or self.metrics.count(name) > 1:
-                raise Refusal(f"--metrics: two results would be named {name}. Rename the scorer, or leave one out.")
+                raise Refusal(f"{self.flag}: two results would be named {name}. Rename the scorer, or leave one out.")
         for scorer in self.scorers:
             scorer.check(self.questions)
 
     def scores(self, answers: Sequence[str]) -> list[Scores]:
         with random_state_kept():
-            columns = [scorer(self.questions, answers) for scorer in self.scorers]
+            columns = []
+            for scorer in self.scorers:
+                columns.append(scorer(self.questions, answers))
+                scorer.release()  # the room may be needed for training
         return [{name: value for scores in row for name, value in scores.items()} for row in zip(*columns, strict=True)]
 
     def means(self, answers: Sequence[str], state: TrainerState) -> dict[str, float]:
         for scorer in self.scorers:
-            scorer.state = state
+            scorer.context = {**scorer.context, "trainer_state": state}
         rows, means = self.scores(answers), {}
         for name in self.metrics:
             if not (values := [row[name] for row in rows if name in row]):
@@ -235,16 +288,33 @@ def _scorer(name: str, tokenizer: PreTrainedTokenizerBase, use: UseArguments, ca
         FieldAccuracy(),
     ]
     if isinstance(name, PythonValue):
-        return Function(name.value, tokenizer)
+        return Function(name.value, tokenizer, is_from_python=True)
     if found := next((scorer for scorer in built_in if scorer.name == name), None):
         return found
+    if (short := name.removeprefix("trl.rewards.")) in _TRL_REWARDS:
+        return Function(_trl_reward(short, use.max_new_tokens), tokenizer)
     if match := re.fullmatch(r"(.+\.py):(\w+)", name):
         return Function(_function(match[1], match[2]), tokenizer)
-    if Path(name).expanduser().is_dir() or ("/" in name and not name.endswith(".py")):
+    if names_a_model(name):
         return RewardModel(name, use, cache_dir)
     if not name.endswith(".py") and (match := re.fullmatch(r"([\w.]+)[.:](\w+)", name)):
         return Function(_function(match[1], match[2]), tokenizer)
     raise Refusal(f"{name} is no scorer. Name {HELP}")
+
+
+def names_a_model(name: str) -> bool:
+    if isinstance(name, PythonValue) or name in (*_BUILT_IN, *_TRL_REWARDS) or re.search(r"\.py(:\w+)?$", name):
+        return False
+    return "/" in name or Path(name).expanduser().is_dir()
+
+
+def _trl_reward(name: str, longest: int) -> Callable:
+    """Those that are made by a `get_` function are fitted to the `longest` answer."""
+    function = getattr(trl.rewards, name)
+    if not name.startswith("get_"):
+        return function
+    lengths = {"max_len": longest, "max_completion_len": longest, "soft_punish_cache": max(longest // 5, 1)}
+    return function(**{key: value for key, value in lengths.items() if key in inspect.signature(function).parameters})
 
 
 def _function(module: str, name: str) -> Callable:

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, TrainingArguments
 from trl.trainer.utils import pad
 
 from recipes.config.settings import Settings
@@ -23,9 +23,13 @@ _BATCHES = 40
 _LEAST_SAVING = 0.1  # of a batch's positions: below that a GPU gains too little to pay for laying them out
 
 
-def batch_tokens(split: Split, batch_size: int) -> tuple[np.ndarray, np.ndarray]:
+def batch_tokens(split: Split, args: TrainingArguments) -> tuple[np.ndarray, np.ndarray]:
     """For some batches like those of training: the distinct positions of each, and all positions with padding."""
     format, records, draw = split.format, split.sample(), random.Random(0)
+    batch_size = args.per_device_train_batch_size
+    if args.train_sampling_strategy == "group_by_prompt" and isinstance(split, CachedSplit) and records:
+        grouped = PromptGroupSampler(np.asarray(split.record_prompts), batch_size, 0).batches()
+        return _positions(format, list(map(split.records_at, grouped[:_BATCHES])))
     if not records:  # full rows
         full = np.array([batch_size * format.sequences_per_record * (format.max_length or 1024)])
         return full, full
@@ -49,7 +53,7 @@ def saving_by_grouping(split: Split, batch_size: int) -> float:
 def _positions(format: Format, batches: list[list[Record]]) -> tuple[np.ndarray, np.ndarray]:
     distinct, padded = [], []
     for batch in batches:
-        ids = pad([torch.tensor(sequence.ids) for record in batch for sequence in format.sequences(record)], -1)
+        ids = pad([torch.tensor(row) for row in format.batch_ids(batch)], -1)
         layout = find_layout(ids, ids >= 0)
         distinct.append(layout.input_ids.numel() if layout else ids.numel())
         padded.append(ids.numel())
@@ -75,12 +79,14 @@ def stock_reason(settings: Settings, skeleton: PreTrainedModel, split: Split, de
     # TRL would mask packed rows with a dense matrix.
     if device.type == "cpu" or split.format.packs or args.train_sampling_strategy == "group_by_prompt":
         return None
-    distinct, padded = batch_tokens(split, args.per_device_train_batch_size)
+    distinct, padded = batch_tokens(split, args)
     saving = 1 - distinct.sum() / padded.sum()
     return f"only {saving:.0%} of a batch is padding or shared" if saving < _LEAST_SAVING else None
 
 
-def fit_to_memory(settings: Settings, skeleton: PreTrainedModel, tokens: int, model_copies: int) -> tuple[bool, float]:
+def fit_to_memory(
+    settings: Settings, skeleton: PreTrainedModel, tokens: int, model_copies: float
+) -> tuple[bool, float]:
     """Whether to checkpoint activations, and the peak that is then expected."""
     args = settings.training
 

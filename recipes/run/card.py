@@ -93,13 +93,13 @@ def _command(job: Job) -> str:
 
 
 def _draw_curves(job: Job, history: list[dict], kept: int, path: Path) -> bool:
-    names = ["loss", *(f"eval_{metric.name}" for metric in job.metrics if metric.shown == "curve")]
+    names = [job.objective.name, *(f"eval_{metric.name}" for metric in job.metrics if metric.shown == "curve")]
     series = {name: points for name in names if (points := {e["step"]: e[name] for e in history if name in e})}
     if not series:
         return False
     figure = Figure(figsize=(4 * len(series), 3), layout="constrained")
     for axes, (name, points) in zip(figure.subplots(1, len(series), squeeze=False)[0], series.items(), strict=True):
-        title, colour = ("training loss", "C0") if name == "loss" else (name.replace("_", " "), "C1")
+        title, colour = (f"training {name}", "C0") if name == names[0] else (name.replace("_", " "), "C1")
         axes.plot(list(points), list(points.values()), marker="o" if len(points) < 15 else None, color=colour)
         if kept < history[-1]["step"]:
             axes.axvline(kept, color="grey", linestyle="--", label=f"step {kept}, kept")

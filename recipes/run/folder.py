@@ -19,19 +19,20 @@ from trainers.runtime.errors import Refusal
 from trainers.runtime.processes import on_main_process
 
 MANIFEST, MERGED = "checkpoint.json", "merged"
-GROWING_FILES = ("samples.jsonl", "reference_log_probs/*.safetensors", "runs/*/events.out.tfevents.*")
+COMPLETIONS = "completions/completions_*.parquet"  # of --log_completions
+GROWING_FILES = ("samples.jsonl", "reference_log_probs/*.safetensors", "runs/*/events.out.tfevents.*", COMPLETIONS)
 # A loader would read these together with a new model in the same folder.
 MODEL_FILES = """
     config.json adapter_config.json model.safetensors model-*-of-*.safetensors model.safetensors.index.json
     adapter_model.safetensors chat_template.jinja generation_config.json tokenizer.json tokenizer_config.json
 """.split()
-# What Trainer, PEFT, FSDP and DeepSpeed put into a checkpoint. `.tmp` is safetensors' file while it writes.
+# What the trainers, PEFT, FSDP and DeepSpeed put into a checkpoint. `.tmp` is safetensors' file while it writes.
 CHECKPOINT_FILES = (
     MODEL_FILES
     + """
     README.md recipe.json checkpoint.json trainer_state.json training_args.bin optimizer.pt optimizer.bin scheduler.pt
     scaler.pt rng_state*.pth pytorch_model_fsdp*.bin *.distcp .metadata* *_states.pt latest zero_to_*.py
-    .tmp* .*.partial
+    entropy_ctrl_state.json rollouts_*.pt .tmp* .*.partial
 """.split()
 )
 _SIDE_OUTPUTS = (
@@ -41,6 +42,7 @@ _SIDE_OUTPUTS = (
     "samples.jsonl",
     "reference_log_probs",
     "runs",
+    "completions",
 )
 _WOULD_BE_REPLACED = ("config.json", "adapter_config.json", "tokenizer_config.json", "README.md", "*.safetensors")
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from recipes.config.arguments import DataArguments, RunArguments
 from recipes.config.values import fields_of, listed
+from recipes.hooks import hooks_of
 from recipes.job import Job
 from recipes.run.folder import RunFolder
 from recipes.run.public import public
@@ -50,6 +51,7 @@ def identity(job: Job) -> dict[str, Any]:
         "recipe": settings.recipe,
         "model": job.models.source.identity(),
         **{f"{role} model": source and source.identity() for role, source in job.models.frozen.items()},
+        **hooks_of(settings).identity(job),
         "train data": job.data.main.digest,
         TOKENISATION: 2,
         "model rules": 1 if settings.follows_first_release else 2,

@@ -107,7 +107,7 @@ def _show(job: Job) -> None:
         notice(text)
     if path := options.dump_tokens:
         output = OutputFile("--dump_tokens", path, ("input_ids", "prompt_ids"), job.data.files)
-        needed = job.steps * job.examples_per_step if split.size is None else None  # a stream may have no end
+        needed = job.examples_before(job.steps) if split.size is None else None  # a stream may have no end
         on_main_process(lambda: output.write(dumped_lines(islice(split.records(), needed))))
     if options.dry_run:
         could_group = job.is_compact and job.data.train and not job.groups_by_prompt

@@ -9,7 +9,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 
 from callbacks.samples import SAMPLES_FILE, SamplesCallback
 from recipes.job import Job
-from recipes.run.folder import CHECKPOINT_FILES, GROWING_FILES, MERGED, RunFolder
+from recipes.run.folder import CHECKPOINT_FILES, COMPLETIONS, GROWING_FILES, MERGED, RunFolder
 from recipes.written import WrittenFiles
 from trainers.runtime.errors import Refusal
 
@@ -54,6 +54,7 @@ class GrowingFiles(TrainerCallback):
     def __init__(self, files: WrittenFiles, trainer: Trainer) -> None:
         self.files = files
         self._not_ours: set[str] = set()
+        self._adds_completions = getattr(trainer.args, "log_completions", False)
         self._adds_samples = any(isinstance(other, SamplesCallback) for other in trainer.callback_handler.callbacks)
         if self._adds_samples and files.is_input(SAMPLES_FILE):
             raise Refusal(
@@ -64,6 +65,9 @@ class GrowingFiles(TrainerCallback):
     def begin(self) -> None:
         if self._adds_samples and not self.files.is_own(SAMPLES_FILE):
             self.files.make_room(SAMPLES_FILE)
+        if self._adds_completions:
+            tables = (name for name in self._present() if fnmatch(name, COMPLETIONS))
+            self.files.make_room(*(name for name in tables if not self.files.is_own(name)))
         self.files.discard(*(name for name in self._present() if _is_cache(name) and not self.files.is_own(name)))
         self._not_ours = {name for name in self._present() if not self.files.is_own(name)}
 
@@ -74,7 +78,7 @@ class GrowingFiles(TrainerCallback):
         if state.is_world_process_zero:
             self.record()
 
-    on_train_begin = on_evaluate
+    on_train_begin = on_save = on_evaluate
 
     def _present(self) -> list[str]:
         paths = (path for pattern in GROWING_FILES for path in self.files.folder.glob(pattern))

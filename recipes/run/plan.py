@@ -10,7 +10,7 @@ from recipes.data.chat.template import unread_names, writes_date
 from recipes.data.formats.base import Format
 from recipes.data.load import Data, load_data
 from recipes.hooks import hooks_of
-from recipes.job import Job, Metric, Models
+from recipes.job import Job, Metric, Models, objective_of
 from recipes.recipe import Recipe
 from recipes.run.capacity import batch_tokens, fit_to_memory, stock_reason
 from recipes.run.chaining import continue_adapter, notice_other_format
@@ -46,6 +46,7 @@ def plan_job(recipe: Recipe, settings: Settings) -> Job:
     try_generation_config(models)
     if (max_length := _pick_max_length(settings, format, source)) != format.max_length:
         settings, format = settings.with_picks(max_length=max_length), replace(format, max_length=max_length)
+        format.check()
     if source.adapter:
         settings, grown_adapter = continue_adapter(settings, source, skeleton, models.new_token_ids)
         models = replace(models, grown_adapter=grown_adapter)
@@ -78,12 +79,13 @@ def plan_job(recipe: Recipe, settings: Settings) -> Job:
     wait_for_all()  # one node may have had to tokenise, and another had it cached
     reason = stock_reason(settings, skeleton, data.main, args.device)
     if not data.train:
-        return Job(settings, models, data, metrics, 0, reason, activation_checkpointing=False, peak_bytes=0)
+        return Job(settings, models, data, metrics, 0, reason, False, 0, recipe.count_examples)
     steps = args.max_steps if data.train.size is None else recipe.count_steps(args, data.train.size)
-    distinct, padded = batch_tokens(data.train, args.per_device_train_batch_size)
+    distinct, padded = batch_tokens(data.train, args)
     tokens, copies = int((padded if reason else distinct).max()), hooks_of(settings).models_in_memory(settings, models)
     checkpointing, peak_bytes = fit_to_memory(settings, skeleton, tokens, copies)
-    return Job(_with_intervals(settings, steps), models, data, metrics, steps, reason, checkpointing, peak_bytes)
+    settings = _with_intervals(settings, steps)
+    return Job(settings, models, data, metrics, steps, reason, checkpointing, peak_bytes, recipe.count_examples)
 
 
 def _find_models(settings: Settings, head: Head) -> Models:
@@ -97,7 +99,9 @@ def _find_models(settings: Settings, head: Head) -> Models:
         source = replace(source, has_towers=False)
     vocabulary = replace(source, name=options.tokenizer_name, revision=None) if options.tokenizer_name else source
     tokenizer, new_ids = load_tokenizer(vocabulary, settings.data.chat_template, options.eos_token, options.pad_token)
-    frozen = {role: find(name) if name else None for role, name in hooks.frozen_models().items()}
+    frozen = {
+        role: find(name, hooks.revision_of(role)) if name else None for role, name in hooks.frozen_models().items()
+    }
     hooks.check_models(models := Models(source, head, tokenizer, new_ids, frozen))
     return models
 
@@ -141,8 +145,9 @@ def _check_against_data(settings: Settings, data: Data, metrics: tuple[Metric, .
         raise Refusal("--train_sampling_strategy group_by_prompt needs rows with prompts that aren't packed.")
     if settings.evaluates is False and (named.eval_dataset_name or named.dataset_eval_split or named.eval_fraction):
         notice("the eval data is not used: that takes --do_eval")
-    best = (args.metric_for_best_model or "loss").removeprefix("eval_")
-    known = dict.fromkeys(["loss", *(metric.name for metric in metrics)])
+    objective = objective_of(metrics).name
+    best = (args.metric_for_best_model or objective).removeprefix("eval_")
+    known = dict.fromkeys([objective, *(metric.name for metric in metrics if metric.is_evaluated)])
     if best not in known:
         raise Refusal(f"--metric_for_best_model {best} is not measured in this run. Choose from {', '.join(known)}.")
 

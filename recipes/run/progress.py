@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import ProgressCallback, Trainer, TrainerControl, TrainerState, TrainingArguments
 
-from recipes.job import Job
+from recipes.job import Job, count_examples
 from trainers.runtime.console import say, shows_bars, table
 from trainers.runtime.processes import summed
 from trainers.runtime.sharding import sharding_of
@@ -38,7 +38,7 @@ def header(job: Job) -> str:
         lines["new tokens"] = " ".join(job.models.tokenizer.convert_ids_to_tokens(job.models.new_token_ids[:8]))
     if args.do_train:
         rate, length = marked("learning_rate", f"learning rate {args.learning_rate:g}"), job.data.main.format.max_length
-        lines["schedule"] = f"{job.steps:,} steps of {job.examples_per_step} examples, {rate}, max_length {length}"
+        lines["schedule"] = f"{job.steps:,} steps of {count_examples(args, 1)} examples, {rate}, max_length {length}"
         checkpointing = marked("activation_checkpointing", "on" if job.activation_checkpointing else "off")
         lines["memory"] = f"about {job.peak_bytes / 1e9:.1f} GB a process, activation checkpointing {checkpointing}"
         when = {"steps": f"every {args.save_steps:g} steps", "no": "only when stopped"}

@@ -218,7 +218,7 @@ def _with_same_rows(details: dict[str, Any], job: Job) -> dict[str, Any]:
     split = job.data.main
     if details["identity"]["train data"] == split.digest:
         return details
-    if (state := split.state_if_unchanged(details, details["step"] * job.examples_per_step)) is None:
+    if (state := split.state_if_unchanged(details, job.examples_before(details["step"]))) is None:
         return details
     return details | state | {"identity": details["identity"] | {"train data": split.digest}}
 

@@ -128,7 +128,7 @@ def _open(trackers: Trackers, folder: RunFolder, start: ResumePoint) -> dict[str
 def _add_guards(trainer: Trainer, job: Job, folder: RunFolder, start: ResumePoint) -> StopOnSignal:
     split = job.data.main
     if start.details and not trainer.args.ignore_data_skip:
-        split.load_state_dict(start.details, start.details["step"] * job.examples_per_step)
+        split.load_state_dict(start.details, job.examples_before(start.details["step"]))
     trainer.loss_sum += start.details.get("loss_sum", 0.0)
 
     def describe() -> dict[str, Any]:
@@ -137,7 +137,7 @@ def _add_guards(trainer: Trainer, job: Job, folder: RunFolder, start: ResumePoin
         on_main_process(lambda: folder.files.write_json("data_report.json", job.data.report()))
         details = {"identity": start.state.identity, "steps": job.steps, "loss_sum": _loss_sum(trainer)}
         details["trackers"] = start.state.trackers
-        return details | split.state_dict(step * job.examples_per_step)
+        return details | split.state_dict(job.examples_before(step))
 
     if start.details and start.details["steps"] != job.steps:
         trainer.add_callback(FollowNewSchedule())

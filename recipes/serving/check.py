@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from os.path import commonprefix
 
 from recipes.data.examples import new_turn
-from recipes.data.questions import gist
 from recipes.data.rows import Message
 from recipes.inference.saved_model import SavedModel
 from recipes.serving.servers import Ask, Reply
 from trainers.generation import generate_ids
-from trainers.runtime.console import say
+from trainers.runtime.console import gist, say
 from trainers.runtime.errors import RunFailure
 
 _PROMPTS = ("What is 17 + 25?", 'My café\'s order #20341 came twice 😀\n\n  Who pays for the "second" one?')

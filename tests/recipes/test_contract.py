@@ -26,16 +26,18 @@ def test_it_trains_reports_its_metrics_and_pushes_a_card_that_repeats_it(
     recipe, hub, train, cli, models, data, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    for name, target in (("base", models()), ("rows", data[recipe])):
+    for name, target in (("base", models()), ("teacher", models(seed=1)), ("rows", data[recipe])):
         (tmp_path / name).symlink_to(target)
     local = {"model_name_or_path": "base", "dataset_name": "rows", "output_dir": "run"}
+    if recipe == "distill":
+        local["teacher_model_name_or_path"] = "teacher"
     train(recipe, use_peft=True, lora_r=4, learning_rate=None, push_to_hub=True, hub_token=WRITE_TOKEN, **local)
     assert any("lora_B" in name and weight.any() for name, weight in load(recipe, tmp_path / "run").named_parameters())
     metrics, results = (
         importlib.import_module(f"recipes.{recipe}").RECIPE.metrics,
         tiny.read_json("run/eval_results.json"),
     )
-    assert {f"eval_{metric.name}" for metric in metrics} <= results.keys()
+    assert {f"eval_{metric.name}" for metric in metrics if metric.is_evaluated} <= results.keys()
 
     pushed = hub.repos["me/run"]["main"]
     assert pushed["adapter_model.safetensors"] == (tmp_path / "run/adapter_model.safetensors").read_bytes()

@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from recipes import commands
 
 RECIPES = tuple(commands.RECIPES)
+SAMPLING = ("grpo", "distill")  # the recipes that train on their own answers
 WORDS = "red green blue cat dog bird runs sleeps eats one two three house tree river why what how".split()
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -101,7 +102,7 @@ def rows(recipe, count, seed=0):
     draw = random.Random(seed)
     if recipe == "clm":
         return [{"text": sentence(draw, 20, 70)} for _ in range(count)]
-    if recipe == "sft":
+    if recipe in ("sft", *SAMPLING):
         return [{"question": sentence(draw, 4), "answer": sentence(draw, 1, 14)} for _ in range(count)]
     if recipe == "kto":
         return [
@@ -120,6 +121,12 @@ def rows(recipe, count, seed=0):
         }
         for _ in range(count)
     ]
+
+
+def letters(completions, **_):
+    """A reward function that few answers tie on."""
+    texts = [answer if isinstance(answer, str) else answer[0]["content"] for answer in completions]
+    return [sum(ord(letter) for letter in text if letter.isascii() and letter.isalpha()) / 500 for text in texts]
 
 
 def save_data(folder, recipe):

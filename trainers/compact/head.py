@@ -15,6 +15,7 @@ def score_tokens(
     labels: torch.Tensor,
     statistics: tuple[str, ...],
     num_items_in_batch: torch.Tensor | int | None = None,
+    temperature: float = 1.0,
 ) -> FusedCausalLMOutput:
     """What TRL's fused head returns: batch x (length - 1) values, zero where there is no label."""
     labels = labels[:, 1:]
@@ -23,7 +24,9 @@ def score_tokens(
     if torch.is_autocast_enabled(hidden.device.type):
         hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
     with torch.autocast(hidden.device.type, enabled=False):
-        values = _LogProbs.apply(hidden, head.weight, head.bias, labels[scored], statistics, torch.is_grad_enabled())
+        values = _LogProbs.apply(
+            hidden, head.weight, head.bias, labels[scored], temperature, statistics, torch.is_grad_enabled()
+        )
     fields = {
         name: value.new_zeros(scored.shape).masked_scatter(scored, value)
         for name, value in zip(("log_probs", *statistics), values, strict=True)
@@ -40,6 +43,7 @@ class _LogProbs(torch.autograd.Function):
         weight: torch.Tensor,
         bias: torch.Tensor | None,
         labels: torch.Tensor,
+        temperature: float,
         statistics: tuple[str, ...],
         training: bool,
     ) -> tuple[torch.Tensor, ...]:
@@ -52,7 +56,7 @@ class _LogProbs(torch.autograd.Function):
         frozen = not any(ctx.needs_input_grad[1:3])
         slope = torch.empty_like(hidden) if training and frozen else None
         for rows in _chunks(len(hidden)):
-            logits, targets = F.linear(hidden[rows], weight, bias).float(), labels[rows]
+            logits, targets = _logits(hidden[rows], weight, bias, temperature), labels[rows]
             log_probs = logits.log_softmax(-1)
             values["log_probs"][rows] = log_probs.gather(1, targets[:, None])[:, 0]
             if "is_top1" in values:
@@ -70,26 +74,33 @@ class _LogProbs(torch.autograd.Function):
             if slope is not None:
                 slope[rows] = _minus_one_hot(probs, targets).to(weight.dtype) @ weight
         ctx.save_for_backward(slope, hidden, weight, bias, labels)
+        ctx.temperature = temperature
         ctx.mark_non_differentiable(*(values[name] for name in statistics))
         return tuple(values.values())
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor, *_: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         slope, hidden, weight, bias, labels = ctx.saved_tensors
+        grad = grad / ctx.temperature
         if slope is not None:
-            return (slope * -grad[:, None]).to(hidden.dtype), None, None, None, None, None
+            return (slope * -grad[:, None]).to(hidden.dtype), None, None, None, None, None, None
         hidden_grad = torch.empty_like(hidden)
         weight_grad = torch.zeros_like(weight, dtype=torch.float32)
         bias_grad = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
         # Larger chunks here, since each one costs a pass over the whole weight gradient.
         for rows in _chunks(len(hidden), 4 * _CHUNK):
-            probs = F.linear(hidden[rows], weight, bias).softmax(-1, dtype=torch.float32)
+            probs = _logits(hidden[rows], weight, bias, ctx.temperature).softmax(-1)
             logits_grad = _minus_one_hot(probs, labels[rows]).mul_(-grad[rows, None]).to(weight.dtype)
             hidden_grad[rows] = logits_grad @ weight
             weight_grad += logits_grad.T @ hidden[rows]
             if bias_grad is not None:
                 bias_grad += logits_grad.sum(0)
-        return hidden_grad, weight_grad, bias_grad, None, None, None
+        return hidden_grad, weight_grad, bias_grad, None, None, None, None
+
+
+def _logits(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, temperature: float) -> torch.Tensor:
+    logits = F.linear(hidden, weight, bias).float()
+    return logits if temperature == 1 else logits.div_(temperature)
 
 
 def _chunks(length: int, size: int = _CHUNK) -> list[slice]:

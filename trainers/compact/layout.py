@@ -67,8 +67,12 @@ def find_layout(
     attention_mask: torch.Tensor | None = None,
     position_ids: torch.Tensor | None = None,
     labels: torch.Tensor | None = None,
+    left_padded: bool = False,
 ) -> Layout | None:
-    """The layout of a right-padded or packed batch, and None for any other."""
+    """The layout of a right-padded or packed batch, and None for any other.
+
+    With `left_padded` a row may start with padding too. Its positions count from its first token, as in `generate`.
+    """
     rows, width = input_ids.shape
     columns = np.broadcast_to(np.arange(width), (rows, width))
     positions = columns if position_ids is None else np.broadcast_to(position_ids.cpu().numpy(), (rows, width))
@@ -76,10 +80,13 @@ def find_layout(
         if attention_mask.shape != input_ids.shape:
             return None
         real = attention_mask.cpu().numpy().astype(bool)
-        lengths = real.sum(1)
-        if (real != (columns < lengths[:, None])).any() or (positions != columns)[real].any():
+        first = real.argmax(1) if left_padded else np.zeros(rows, int)
+        stop = first + real.sum(1)
+        if (real != ((first[:, None] <= columns) & (columns < stop[:, None]))).any():
             return None
-        spans = [(row * width, row * width + int(length)) for row, length in enumerate(lengths) if length]
+        if (positions != columns)[real].any():
+            return None
+        spans = [(int(row * width + first[row]), int(row * width + stop[row])) for row in np.flatnonzero(real.any(1))]
     else:
         if positions[:, 0].any() or ((np.diff(positions) != 1) & (positions[:, 1:] != 0)).any():
             return None

@@ -24,7 +24,16 @@ _LOGIT_TRANSFORMS = (
 class CompactPath:
     """Inside `with path.active():` the model takes and returns what it always does, with less work in between."""
 
-    def __init__(self, model: PreTrainedModel | PeftModel, statistics: tuple[str, ...], autocast: bool) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel | PeftModel,
+        statistics: tuple[str, ...],
+        autocast: bool,
+        left_padded: bool = False,
+        temperature: float = 1.0,
+        keeps_stock_head: bool = False,
+    ) -> None:
+        self.left_padded, self.temperature, self.keeps_stock_head = left_padded, temperature, keeps_stock_head
         self.model = model.get_base_model() if isinstance(model, PeftModel) else model
         self.backbone = self.model.base_model
         self.statistics = statistics  # what the head reports beside log-probabilities; none for a reward model
@@ -52,6 +61,16 @@ class CompactPath:
             self._cast_lora_inputs(not self._is_active)
             self._use_attention(self._stock_attention)
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For generating in the middle of a step."""
+        was_active, self._is_active = self._is_active, False
+        self._use_attention(self._stock_attention)
+        try:
+            yield
+        finally:
+            self._is_active = was_active
+
     def _cast_lora_inputs(self, enabled: bool) -> None:
         for layer in self._needless_casts:
             layer.cast_input_dtype_enabled = enabled
@@ -73,7 +92,8 @@ class CompactPath:
         labels, self._labels = self._labels, None
         layout = None
         if input_ids is not None and kwargs.get("token_type_ids") is None:
-            layout = find_layout(input_ids, kwargs.get("attention_mask"), kwargs.get("position_ids"), labels)
+            mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
+            layout = find_layout(input_ids, mask, positions, labels, self.left_padded)
         self._use_attention(self._stock_attention if layout is None else IMPLEMENTATION)
         if layout is None:
             return stock(input_ids, **kwargs)
@@ -86,9 +106,10 @@ class CompactPath:
         if not kwargs.get("fused_lm_head") or kwargs.get("labels") is None:
             return stock(*args, **kwargs)
         labels = self._labels = kwargs["labels"]
-        if labels.device.type != "cpu" or any(getattr(self._config, name, None) for name in _LOGIT_TRANSFORMS):
+        changes_logits = any(getattr(self._config, name, None) for name in _LOGIT_TRANSFORMS)
+        if labels.device.type != "cpu" or changes_logits or self.keeps_stock_head:
             return stock(*args, **kwargs)
         inputs = {name: kwargs.get(name) for name in ("input_ids", "attention_mask", "position_ids")}
         hidden = self.backbone(**inputs, use_cache=False).last_hidden_state
         head = self.model.get_output_embeddings()
-        return score_tokens(hidden, head, labels, self.statistics, kwargs.get("num_items_in_batch"))
+        return score_tokens(hidden, head, labels, self.statistics, kwargs.get("num_items_in_batch"), self.temperature)

@@ -30,6 +30,7 @@ def load_model(
     fresh_weights: bool = False,
     grown_adapter: PeftConfig | None = None,
     unties_head: bool = False,
+    needs_head: bool = False,
     **init_kwargs: Any,
 ) -> PreTrainedModel | PeftModel:
     """An adapter comes back trainable on its base under `options.use_peft`, and merged into it otherwise."""
@@ -39,7 +40,7 @@ def load_model(
     if fresh_weights:
         model = source.auto_class(head).from_config(copy.deepcopy(source.config), **init_kwargs)
     else:
-        model = _load_pretrained(source, options, head, device, init_kwargs)
+        model = _load_pretrained(source, options, head, device, needs_head, init_kwargs)
     if len(tokenizer) > model.config.get_text_config().vocab_size:
         model.resize_token_embeddings(len(tokenizer))
     if unties_head:
@@ -90,7 +91,12 @@ def _untie_head(model: PreTrainedModel) -> None:
 
 
 def _load_pretrained(
-    source: ModelSource, options: ModelConfig, head: Head, device: torch.device | None, kwargs: dict[str, Any]
+    source: ModelSource,
+    options: ModelConfig,
+    head: Head,
+    device: torch.device | None,
+    needs_head: bool,
+    kwargs: dict[str, Any],
 ) -> PreTrainedModel:
     if (quantization := get_quantization_config(options)) is not None:
         kwargs |= {"quantization_config": quantization, "device_map": device and {"": device}}
@@ -113,6 +119,10 @@ def _load_pretrained(
             )
         raise Refusal(f"Can't load {source.base}: {reason}") from error
     missing = [*info["missing_keys"], *(key[0] for key in info["mismatched_keys"])]
+    if gives_score and needs_head and missing and source.adapter is None:
+        raise Refusal(
+            f"{source.name} has no weights for {min(missing)}, so its scores are random. Train it: `recipes reward`."
+        )
     if missing := [key for key in missing if not gives_score or key.startswith(model.base_model_prefix + ".")]:
         raise Refusal(f"{source.base} has no weights for {min(missing)}. Start from a model that has them all.")
     for module in model.modules():

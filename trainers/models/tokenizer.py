@@ -9,6 +9,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from trainers.models.endings import ANSWER, PLACEHOLDER, QUESTION
 from trainers.models.source import LM_HEAD, ModelSource
+from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 
 TEMPLATES = {
@@ -64,6 +65,32 @@ def refuse_unfit_reference(reference: ModelSource, tokenizer: PreTrainedTokenize
         raise Refusal(f"The reference {reference.name} is a reward model. Choose a language model.")
     if not load_tokenizer(reference)[0].get_vocab().items() <= tokenizer.get_vocab().items():
         raise Refusal(f"The reference {reference.name} has another vocabulary. Choose one with the model's.")
+
+
+def refuse_unfit_teacher(teacher: ModelSource, student: ModelSource, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Their probabilities are compared id by id, so each id must be the same token for both."""
+    if teacher.head is not LM_HEAD:
+        raise Refusal(f"The teacher {teacher.name} is a reward model. Choose a language model, or use `recipes grpo`.")
+    own = load_tokenizer(teacher)[0]
+    theirs, ours = ({index: token for token, index in one.get_vocab().items()} for one in (own, tokenizer))
+    if different := [index for index in theirs.keys() | ours.keys() if theirs.get(index) != ours.get(index)]:
+        first = min(different)
+        raise Refusal(
+            f"The teacher {teacher.name} has other tokens than the student: {len(different):,} ids differ, such as "
+            f"{first}, which is {theirs.get(first)!r} for it and {ours.get(first)!r} for the student. Choose a teacher "
+            "with the student's tokenizer, or train on its answers: `recipes generate`, then `recipes sft`."
+        )
+    if max(teacher.vocab_size, len(own)) < student.vocab_size:
+        raise Refusal(
+            f"The teacher {teacher.name} scores {teacher.vocab_size:,} ids and the student {student.vocab_size:,}. "
+            "Choose a teacher with at least as many."
+        )
+    if teacher.identity() == student.identity():
+        raise Refusal(f"The teacher {teacher.name} is the student itself, so there is nothing to learn.")
+    if own.chat_template and own.chat_template != tokenizer.chat_template:
+        notice(
+            "the teacher gets the student's prompts, and has another chat template; --chat_template TEACHER uses that"
+        )
 
 
 def _template_of_model(name: str) -> str:

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
@@ -20,6 +20,13 @@ def is_main_process() -> bool:
 def printable(text: str) -> str:
     """Spell out control characters, so that text from a data file or a model stays text."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def gist(value: Any, width: int = 100) -> str:
+    """A text, or a chat's last turn, on one line."""
+    is_chat = isinstance(value, list) and isinstance(value[-1], dict)
+    text = " ".join((value[-1]["content"] if is_chat else str(value)).split())
+    return text if len(text) <= width else text[: width - 3] + "..."
 
 
 def say(text: str = "", is_safe: bool = False) -> None:

@@ -24,7 +24,7 @@ def estimate_peak_bytes(
     *,
     is_mixed_precision: bool,
     tokens: int,
-    model_copies: int,
+    model_copies: float,
     checkpointing: bool,
 ) -> float:
     """A rough peak for one process on a batch of `tokens`. `model` may be on the meta device."""
@@ -42,7 +42,7 @@ def estimate_peak_bytes(
 
 
 def _state_bytes(
-    model: PreTrainedModel, options: ModelConfig, sharding: Sharding, value_bytes: int, copies: int
+    model: PreTrainedModel, options: ModelConfig, sharding: Sharding, value_bytes: int, copies: float
 ) -> float:
     """Weights, gradients and the optimizer. `value_bytes` is the size of a number that is computed with."""
     config, parameters = model.config.get_text_config(), model.num_parameters()

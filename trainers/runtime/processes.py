@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from accelerate.state import GradientState, PartialState
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import broadcast_object_list, gather_object
 
 from trainers.runtime.errors import Refusal, RunFailure
 
@@ -98,6 +98,21 @@ def on_main_process(work: Callable[[], T]) -> T:
     result, failure = broadcast_object_list(outcome)
     if failure is not None:
         raise failure
+    return result
+
+
+def on_each_process(work: Callable[[], T]) -> T:
+    """Each does its own `work`, however long that takes. If it fails on one, all get that error."""
+    if not dist.is_initialized():
+        return work()
+    failure = None
+    try:
+        result = work()
+    except (Refusal, RunFailure) as error:
+        failure = error
+    wait_for_all()
+    if failures := list(filter(None, gather_object([failure]))):
+        raise failures[0]
     return result
 
 

@@ -78,6 +78,7 @@ class Format:
     has_prompts: ClassVar[bool] = True
     takes_one_answer: ClassVar[bool] = True  # whether --answer_columns applies
     needs_answers: ClassVar[bool] = True
+    keeps_columns: ClassVar[bool] = False  # whether `finish` gets a row's own columns and its location
     uses_reference: ClassVar[bool] = False  # whether `measure` compares with a reference model
 
     def check(self) -> None:
@@ -136,6 +137,14 @@ class Format:
 
     def sequences(self, record: Record) -> list[TokenSequence]:
         return [TokenSequence(record["input_ids"], record["labels"])]
+
+    def batch_ids(self, records: list[Record]) -> list[list[int]]:
+        """The longest rows that the model may run for a batch of that many records."""
+        return [sequence.ids for record in records for sequence in self.sequences(record)]
+
+    def sampled(self, record: Record) -> str:
+        """What the dry run shows for tokens that only training will add."""
+        return ""
 
     def is_target(self, record: Record) -> bool:
         return self.sequences(record)[0].is_target

@@ -58,7 +58,7 @@ class CachedSplit(Split):
         return [self._examples[index] for index in indices]
 
     def row_prompts(self) -> np.ndarray | None:
-        if self.format.fills_rows or not self.format.has_prompts:
+        if self.format.fills_rows or not (self.format.has_prompts and self.format.needs_answers):
             return None
         keys = datasets.Dataset(pa.table({"prompt_key": np.asarray(self.record_prompts)}), fingerprint="keys")
         arranged = self.format.arrange(keys, self._seed)  # in the order that the examples are in
@@ -107,9 +107,16 @@ class CachedSplit(Split):
                 batch = pa.RecordBatch.from_pylist(group, schema)
                 writer.write_batch(batch)
                 counts.examples += len(group)
-                for column in batch.columns:
-                    for part in (column.offsets, column.values) if pa.types.is_list(column.type) else (column,):
-                        token_digest.update(part.to_numpy(zero_copy_only=False).tobytes())
+                for name in schema.names:
+                    if name != "location":  # a file may move
+                        token_digest.update(_column_bytes(batch[name]))
         np.save(folder / "prompts.npy", np.array(keys, np.uint64))
         summary = {"counts": counts.to_json(), "digest": token_digest.hexdigest()}
         (folder / "counts.json").write_text(json.dumps(summary))
+
+
+def _column_bytes(column: pa.Array) -> bytes:
+    if pa.types.is_string(column.type):
+        return json.dumps(column.to_pylist()).encode()
+    parts = (column.offsets, column.values) if pa.types.is_list(column.type) else (column,)
+    return b"".join(part.to_numpy(zero_copy_only=False).tobytes() for part in parts)

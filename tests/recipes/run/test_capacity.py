@@ -54,9 +54,10 @@ def test_a_prefix_that_rows_share_is_counted_once(settings, tmp_path):
     system = tiny.turn("system", "cat dog " * 30)
     rows = [row | {"prompt": [system, *row["prompt"]]} for row in tiny.rows("dpo", 4)]
     values = settings("dpo", dataset_name=tiny.write_rows(tmp_path / "rows.jsonl", rows), max_length=256)
-    split = plan_job(dpo.RECIPE, dpo.RECIPE.resolve(values)).data.train
+    job = plan_job(dpo.RECIPE, dpo.RECIPE.resolve(values))
+    split = job.data.train
     sequences = [row["prompt_ids"] + row[side] for row in split.dataset for side in ("chosen_ids", "rejected_ids")]
-    distinct, padded = capacity.batch_tokens(split, 4)
+    distinct, padded = capacity.batch_tokens(split, job.settings.training)
     assert set(distinct) == {len({tuple(ids[: end + 1]) for ids in sequences for end in range(len(ids))})}
     assert set(padded) == {8 * max(map(len, sequences))}
 
