@@ -1,16 +1,15 @@
 """Answers to tokenised prompts: one to each of many, or many to one."""
 
-import copy
-import inspect
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
-from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
+from peft import PeftModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl.trainer.utils import pad
 
-from trainers.compact.support import stateful_layers
+from trainers.compact.decoding import shared_prompts
 from trainers.models.endings import end_token_ids
 from trainers.runtime.console import progress
 from trainers.runtime.processes import random_state_kept
@@ -62,60 +61,13 @@ def sample_ids(
     batch_size: int,
     temperature: float,
 ) -> list[tuple[list[int], bool]]:
-    """Several answers, and whether each was cut. Where the cache allows, the prompt runs once."""
+    """Several answers, and whether each was cut."""
     sampling: dict[str, Any] = {"do_sample": True, "temperature": temperature} if temperature else {}
-    cache = None
-    if (
-        len(prompt) > 1
-        and not stateful_layers(model)
-        and not getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
-    ):
-        start = torch.tensor([prompt[:-1]], device=model.device)
-        last_only = {"logits_to_keep": 1} if "logits_to_keep" in _parameters(model) else {}
-        cache = getattr(model(input_ids=start, use_cache=True, **last_only), "past_key_values", None)
     samples = []
-    for first in range(0, count, batch_size):
-        rows = min(batch_size, count - first)
-        if cache is not None:
-            sampling["past_key_values"] = copy.deepcopy(cache)
-            sampling["past_key_values"].batch_repeat_interleave(rows)
-            sampling["cache_implementation"] = None
-        samples += _generated(model, tokenizer, [prompt] * rows, max_new_tokens, sampling)
+    with shared_prompts(model.get_base_model() if isinstance(model, PeftModel) else model):
+        for first in range(0, count, batch_size):
+            samples += _generated(model, tokenizer, [prompt] * min(batch_size, count - first), max_new_tokens, sampling)
     return samples
-
-
-@contextmanager
-def shared_prefill(model: PreTrainedModel) -> Iterator[None]:
-    """Inside, `generate` runs each distinct prompt of a batch once, and copies its cache to the other rows."""
-    copies: list[torch.Tensor] = []
-
-    def keep_distinct(_: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
-        cache, ids, mask = (kwargs.get(name) for name in ("past_key_values", "input_ids", "attention_mask"))
-        if cache is None or type(cache) is not DynamicCache or cache.get_seq_length() or ids is None:
-            return None
-        tensors = {name: value for name, value in kwargs.items() if torch.is_tensor(value)}
-        if any(value.shape != ids.shape for value in tensors.values()):
-            return None
-        distinct, inverse = (ids if mask is None else ids.where(mask.bool(), -1)).unique(dim=0, return_inverse=True)
-        rows = (inverse == torch.arange(len(distinct), device=ids.device)[:, None]).int().argmax(1)
-        copies.append(inverse)
-        return args, kwargs | {name: value[rows] for name, value in tensors.items()}
-
-    def copy_to_all(_: Any, args: tuple, output: Any) -> None:
-        if copies:
-            output.past_key_values.batch_select_indices(inverse := copies.pop())
-            output.last_hidden_state = output.last_hidden_state[inverse]
-
-    backbone = model.base_model
-    with (
-        backbone.register_forward_pre_hook(keep_distinct, with_kwargs=True),
-        backbone.register_forward_hook(copy_to_all),
-    ):
-        yield
-
-
-def _parameters(model: Any) -> Any:
-    return inspect.signature((model.get_base_model() if hasattr(model, "get_base_model") else model).forward).parameters
 
 
 def _generated(

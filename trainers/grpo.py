@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object
+from accelerate.utils import gather_object, send_to_device
 from trl import GRPOTrainer, SyncRefModelCallback
 from trl.models import prepare_deepspeed, prepare_fsdp
 from trl.trainer.utils import add_fused_lm_head, disable_dropout_in_model
@@ -205,8 +205,9 @@ class GRPORecipeTrainer(RolloutMixin, ReferenceModelMixin, GRPOTrainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint and not self.args.ignore_data_skip and (file := self._rollouts_file(checkpoint)).is_file():
-            state = torch.load(file, map_location=self.args.device, weights_only=True)
-            self._step, self._buffered_inputs = state["micro_batches_done"], state["micro_batches"]
+            state = torch.load(file, map_location="cpu", weights_only=True)
+            self._step = state["micro_batches_done"]
+            self._buffered_inputs = send_to_device(state["micro_batches"], self.args.device)
             self.watch = RewardWatch(**state["watch"])
 
     # Evaluation.

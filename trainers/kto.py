@@ -1,5 +1,6 @@
 """Kahneman-Tversky optimization."""
 
+import copy
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from trl.trainer.utils import add_fused_lm_head
 from trainers.mixins import Batch
 from trainers.preference import PreferenceMixin
 from trainers.reference import ReferenceMixin, row_bytes
+from trainers.sampling import PromptGroupSampler, has_repeats
 
 
 class KLCollator(DataCollatorForUnpairedPreference):
@@ -35,6 +37,7 @@ class KTORecipeTrainer(ReferenceMixin, PreferenceMixin, KTOTrainer):
         if self.calculate_KL:
             self.data_collator: Any = KLCollator(**vars(self.data_collator))
             self.reference_columns += ("ref_KL_logps",)
+            self.rows_stand_alone = False
 
     def group_by_prompt(self, prompt_keys: Any) -> None:
         """The KL term needs another prompt's answer in the batch, and the reference table the same one each epoch."""
@@ -42,6 +45,23 @@ class KTORecipeTrainer(ReferenceMixin, PreferenceMixin, KTOTrainer):
         if self.calculate_KL:
             self.prompt_sampler.largest_part = self.args.per_device_train_batch_size // 2
             self.prompt_sampler.follows_epoch, self.data_collator.reaches_across = False, True
+
+    def grouped_eval_order(self) -> list[int]:
+        if not self.calculate_KL:
+            return super().grouped_eval_order()
+        sampler = PromptGroupSampler(self.eval_prompts, self.args.per_device_eval_batch_size, seed=0)
+        sampler.largest_part = max(sampler.batch_size // 2, 1)
+        return list(sampler)
+
+    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        collator = self.data_collator
+        if self.calculate_KL:
+            self.data_collator = copy.copy(collator)
+            self.data_collator.reaches_across = has_repeats(self.eval_prompts)
+        try:
+            return super().get_eval_dataloader(*args, **kwargs)
+        finally:
+            self.data_collator = collator
 
     def reference_setting(self) -> Any:
         return self.calculate_KL

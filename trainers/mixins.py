@@ -20,7 +20,7 @@ from trainers.runtime.memory import keep_freed_memory
 from trainers.runtime.modes import follow_umask
 from trainers.runtime.processes import random_state_kept, real_rows, summed, without_repeats
 from trainers.runtime.sharding import gather_head_after_backbone, is_sharded
-from trainers.sampling import PromptGroupSampler
+from trainers.sampling import PromptGroupSampler, has_repeats, side_by_side
 
 Batch = dict[str, Any]
 
@@ -35,6 +35,8 @@ class RunMixin(Trainer):
     before_checkpoint: Callable[[Path], None] | None = None  # Trainer has no callback for that moment
     after_saving: Callable[[Path], None] | None = None
     prompt_sampler: Any = None
+    train_prompts: Any = None  # the key of each row's prompt, where rows can be put in any order
+    eval_prompts: Any = None
     tokens_seen: Any = 0  # on this process, since it started
 
     def group_by_prompt(self, prompt_keys: Any) -> None:
@@ -43,6 +45,14 @@ class RunMixin(Trainer):
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
         return self.prompt_sampler or super()._get_train_sampler(*args, **kwargs)
+
+    def _get_eval_sampler(self, eval_dataset: Any) -> Any:
+        if has_repeats(self.eval_prompts) and len(eval_dataset) == len(self.eval_prompts):
+            return self.grouped_eval_order()
+        return super()._get_eval_sampler(eval_dataset)
+
+    def grouped_eval_order(self) -> list[int]:
+        return side_by_side(self.eval_prompts)
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
         if self.state.global_step >= self.state.max_steps or self.control.should_training_stop:

@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from accelerate.utils import gather_object
@@ -19,6 +20,7 @@ from trainers.runtime.console import progress
 from trainers.runtime.errors import RunFailure
 from trainers.runtime.processes import on_any_process, random_state_kept
 from trainers.runtime.sharding import is_sharded, shard_layers
+from trainers.sampling import has_repeats, side_by_side
 
 _FORMAT_VERSION = 1
 _SAVE_EVERY = 200  # batches
@@ -86,6 +88,7 @@ class ReferenceModelMixin(TokenBatchMixin):
 
 class ReferenceMixin(ReferenceModelMixin):
     reference_columns: tuple[str, ...]  # where TRL's loss reads what its `compute_ref_log_probs` returns
+    rows_stand_alone = True  # whether an example's values are the same in any batch
 
     def reference_rows(self, batch: Batch) -> list[list[bytes]]:
         """For each of those columns, the `row_bytes` that it scores."""
@@ -131,13 +134,21 @@ class ReferenceMixin(ReferenceModelMixin):
         with random_state_kept():
             loader = self.get_train_dataloader()
             epochs, *_, max_steps = self.set_initial_training_values(self.args, loader)
-            # The very batches of the first epoch, so that the first loss is exact and every attempt rounds alike.
             count = len(loader)
             if self.args.train_sampling_strategy in ("random", "sequential"):
                 count = min(count, max_steps * self.args.gradient_accumulation_steps)
             for epoch in range(epochs if self.args.dataloader_drop_last else 1):
                 loader.set_epoch(epoch)
-                self._fill(self._tables["train"], islice(loader, count), count)
+                if (
+                    self.compact
+                    and self.rows_stand_alone
+                    and not self.prompt_sampler
+                    and has_repeats(self.train_prompts)
+                ):
+                    grouped = self._grouped(loader, count)
+                    self._fill(self._tables["train"], grouped, len(grouped))
+                else:  # training's very batches, so that the first loss is exact
+                    self._fill(self._tables["train"], islice(loader, count), count)
             if self.eval_dataset is not None:
                 loader = self.get_eval_dataloader()
                 self._fill(self._tables["eval"], loader, len(loader))
@@ -145,6 +156,14 @@ class ReferenceMixin(ReferenceModelMixin):
             self.model.delete_adapter("ref")  # TRL's frozen copy of an adapter that is trained further
         self.ref_model, self._has_reference = None, False
         self.accelerator.free_memory()
+
+    def _grouped(self, loader: Any, count: int) -> Any:
+        """A loader of the rows in the first `count` batches of all processes, with each prompt's side by side."""
+        rows = np.unique(gather_object([row for batch in islice(loader.batch_sampler, count) for row in batch]))
+        order = rows[side_by_side(self.train_prompts[rows])].tolist()
+        if self.args.dataloader_drop_last:  # this loader would drop its end too
+            order += order[:1] * (-len(order) % (self._train_batch_size * self.args.world_size))
+        return self._get_dataloader(self.train_dataset, "Reference", self._train_batch_size, lambda _: order)
 
     def _fill(self, table: ReferenceTable, batches: Iterable[Batch], count: int) -> None:
         self.model.eval()

@@ -17,13 +17,14 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import TrainingArguments
 from trl.trainer.utils import RepeatSampler
 
+from trainers.compact.decoding import can_share_keys, shared_prompts
 from trainers.compact.path import CompactPath
 from trainers.compact.support import unsupported_reason
-from trainers.generation import shared_prefill
 from trainers.mixins import Batch, TokenBatchMixin
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 from trainers.runtime.processes import random_state_kept
+from trainers.runtime.sharding import is_sharded
 
 
 def generation_batch(args: Any) -> tuple[int, int]:
@@ -67,6 +68,7 @@ class RolloutMixin(TokenBatchMixin):
 
     def __init__(self, **kwargs: Any) -> None:
         self._frozen_paths: list[CompactPath] = []
+        self._shares_keys = False
         self._prompt_ids: list[list[int]] = []
         super().__init__(**kwargs)
 
@@ -91,7 +93,11 @@ class RolloutMixin(TokenBatchMixin):
     def _decide_compact(self, model: torch.nn.Module) -> None:
         was_decided = self._compact_is_decided
         super()._decide_compact(model)
-        for wrapped in self.frozen_models() if self.compact and not was_decided else ():
+        if was_decided or not self.compact:
+            return
+        with self.accelerator.autocast():
+            self._shares_keys = not is_sharded(self.args) and can_share_keys(self.language_model)
+        for wrapped in self.frozen_models():
             frozen = self.accelerator.unwrap_model(wrapped)
             if (reason := unsupported_reason(frozen)) is None:
                 path, reason = self.tried_path(frozen, wrapped)
@@ -124,7 +130,7 @@ class RolloutMixin(TokenBatchMixin):
         with ExitStack() as stack:
             if self.compact:
                 stack.enter_context(self.compact.paused())
-                stack.enter_context(shared_prefill(self.language_model))
+                stack.enter_context(shared_prompts(self.language_model, self._shares_keys))
             return super()._generate_single_turn(*args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:

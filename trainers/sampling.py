@@ -10,13 +10,23 @@ import numpy as np
 from torch.utils.data import Sampler
 
 
+def side_by_side(prompt_keys: np.ndarray) -> list[int]:
+    """The order in which each prompt's examples follow its first one. Where they do already, nothing moves."""
+    _, first, prompt = np.unique(prompt_keys, return_index=True, return_inverse=True)
+    return np.argsort(first[prompt], kind="stable").tolist()
+
+
+def has_repeats(prompt_keys: np.ndarray | None) -> bool:
+    return prompt_keys is not None and len(np.unique(prompt_keys)) < len(prompt_keys)
+
+
 class PromptGroupSampler(Sampler[int]):
     """Each example once an epoch, in an order that follows from the seed and the epoch alone."""
 
     def __init__(self, prompt_keys: np.ndarray, batch_size: int, seed: int) -> None:
         order = np.argsort(prompt_keys, kind="stable")
         self.groups = np.split(order, np.flatnonzero(np.diff(prompt_keys[order])) + 1)
-        self.batch_size, self.seed, self.epoch = batch_size, seed, 0
+        self.prompt_keys, self.batch_size, self.seed, self.epoch = prompt_keys, batch_size, seed, 0
         self.largest_part = batch_size  # of one prompt's examples in a batch
         self.follows_epoch = True
 
@@ -36,8 +46,15 @@ class PromptGroupSampler(Sampler[int]):
         by_room: dict[int, list[list[int]]] = defaultdict(list)
         for index in draw.permutation(len(parts)):
             part = parts[index]
-            room = next((room for room in range(len(part), size) if by_room[room]), size)  # the tightest fit
-            batch = (by_room[room].pop() if room < size else []) + part
+            # The tightest fit, in a batch that has no other part of this prompt.
+            fitting = (
+                (room, place)
+                for room in range(len(part), size)
+                for place in reversed(range(len(by_room[room])))
+                if self.prompt_keys[part[0]] not in self.prompt_keys[by_room[room][place]]
+            )
+            room, place = next(fitting, (None, 0))
+            batch = (by_room[room].pop(place) if room else []) + part
             by_room[size - len(batch)].append(batch)
         rest = [index for room in range(1, size) for batch in by_room[room] for index in batch]
         whole = len(rest) // size * size

@@ -5,15 +5,15 @@ dataset_name: data/qa_pairs
 chat_template: chatml
 max_length: 1536  # no prompt is cut, as each opens with its question
 train_sampling_strategy: group_by_prompt
-max_train_samples: 540
+max_train_samples: 288
 eval_fraction: 0.1  # a validation split picks the epoch, and the test split stays unseen
-max_eval_samples: 112
+max_eval_samples: 80
 eval_strategy: epoch
 load_best_model_at_end: true
 metric_for_best_model: accuracy
 use_peft: true
 learning_rate: 5.0e-4
-warmup_steps: 10
+warmup_steps: 5
 num_train_epochs: 3
 per_device_train_batch_size: 16
 output_dir: outputs/reward_qa_pairs

@@ -196,12 +196,15 @@ class SavedModel:
         return generate_answers(self.model, self.tokenizer, prompts, *limits, **sampling)
 
     def scores(self, format: Format, records: list[Record]) -> list[list[Result]]:
-        """Of each record's sequences. They are neighbours in a batch, so a prompt that they share is computed once."""
+        """Of each record's sequences. Those that open alike are neighbours in a batch, so a prompt is computed once."""
         groups = [format.sequences(record) for record in records]
+        order = sorted(range(len(groups)), key=lambda index: groups[index][0].ids)
+        groups = [groups[index] for index in order]
         rows = [sequence.ids for group in groups for sequence in group]
         labels = [sequence.labels for group in groups for sequence in group]
         scores = iter(self._scorer(rows, labels))
-        return [list(islice(scores, len(group))) for group in groups]
+        found = {index: list(islice(scores, len(group))) for index, group in zip(order, groups, strict=True)}
+        return [found[index] for index in range(len(records))]
 
     def release(self) -> None:
         """Let the weights go, until they are next used."""

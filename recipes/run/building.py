@@ -27,8 +27,11 @@ def make_trainer(recipe: Recipe, job: Job) -> RunMixin:
         raise Refusal(str(error)) from error
     if job.data.main.size is None:  # it was built with the stream's stand-in
         trainer.train_dataset = job.data.main.dataset
+    trainer.train_prompts, trainer.eval_prompts = (
+        split.row_prompts() if split else None for split in (job.data.train, job.data.eval)
+    )
     if job.groups_by_prompt and job.data.train:
-        trainer.group_by_prompt(job.data.train.row_prompts())
+        trainer.group_by_prompt(trainer.train_prompts)
     if job.is_compact and not isinstance(trainer, TokenBatchMixin):
         report_unsupported(f"{type(trainer).__name__} has no TokenBatchMixin", job.settings.run.compact)
     if job.settings.training.load_best_model_at_end:

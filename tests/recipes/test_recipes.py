@@ -85,7 +85,7 @@ def test_ignore_bias_buffers_keeps_boolean_buffers_out_of_ddp(ignored, settings,
     assert any(buffer.dtype == torch.bool for buffer in broadcast) != ignored
 
 
-@pytest.mark.parametrize("recipe", tiny.RECIPES)
+@pytest.mark.parametrize("recipe", [name for name in tiny.RECIPES if name not in tiny.SAMPLING])
 def test_one_batch_equals_accumulated_ones_also_in_an_uneven_last_step(recipe, train, tmp_path):
     options = {"max_steps": None, "num_train_epochs": 1, "optim": "sgd", "learning_rate": 0.1, "do_eval": False}
     if recipe == "kto":  # its KL term is estimated batch by batch

@@ -5,7 +5,10 @@ import transformers
 import trl
 from datasets import Dataset
 from peft import AutoPeftModelForCausalLM, AutoPeftModelForSequenceClassification, LoraConfig, get_peft_model
+from torch.nn.utils import parameters_to_vector
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from support import tiny
 
 STOCK = {"sft": trl.SFTTrainer, "dpo": trl.DPOTrainer, "reward": trl.RewardTrainer, "clm": transformers.Trainer}
 SHARED = ("output_dir", "per_device_train_batch_size", "max_steps", "learning_rate", "logging_steps", "bf16", "use_cpu")
@@ -33,6 +36,41 @@ def stock_trainer(recipe, values, records, lora, **config):
     kind = type("Stock", (STOCK[recipe],), {"_prepare_dataset": lambda self, rows, *_: rows})
     args = {"sft": trl.SFTConfig, "dpo": trl.DPOConfig, "reward": trl.RewardConfig}[recipe](**config)
     return kind(model, args=args, peft_config=peft, **common)
+
+
+def sampling_trainer(recipe, values, lora, config, **arguments):
+    """TRL's trainer on the rows' questions, which it tokenises itself."""
+    made = AutoTokenizer.from_pretrained(values["model_name_or_path"], pad_token="</s>")
+    model = AutoModelForCausalLM.from_pretrained(values["model_name_or_path"])
+    model.generation_config.eos_token_id = made.convert_tokens_to_ids(["</s>", "<|im_end|>"])
+    rows = [
+        {"prompt": [tiny.turn("user", row["question"])]}
+        for row in tiny.read_rows(values["dataset_name"] / "train.jsonl")
+    ]
+    shared = {name: values[name] for name in (*SHARED, "optim", "save_strategy")}
+    name = {"grpo": "GRPO", "distill": "Distillation"}[recipe]
+    return getattr(trl, f"{name}Trainer")(
+        model,
+        args=getattr(trl, f"{name}Config")(**shared | config | {"report_to": "none"}),
+        train_dataset=Dataset.from_list(rows),
+        processing_class=made,
+        peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+        if lora
+        else None,
+        **arguments,
+    )
+
+
+def trained_weights(*trainers):
+    """How each one changes its weights, from the same random state."""
+    changes = []
+    for trainer in trainers:
+        before = parameters_to_vector(trainer.model.parameters()).detach()
+        transformers.set_seed(0)
+        trainer.train()
+        changes.append(parameters_to_vector(trainer.model.parameters()).detach() - before)
+        assert changes[-1].abs().max() > 1e-4
+    return changes
 
 
 def stock_losses(trainer):

@@ -83,4 +83,46 @@ def test_samples_from_a_shared_prompt_equal_those_from_separate_ones(kind, model
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: tokens.append(inputs[0].numel()))
     torch.manual_seed(0)
     assert [ids for ids, _ in sample_ids(model, made, prompt, 5, 9, 3, 0.7)] == separate
-    assert kind == "lfm2" or sum(tokens) <= len(prompt) + 5 * 9
+    assert kind == "lfm2" or sum(tokens) <= 2 * len(prompt) + 5 * 9  # once for each batch
+
+
+def scattered(tmp_path):
+    """Four prompts with four pairs each, no two of them next to each other."""
+    prompts = [[tiny.turn("user", f"{word} " * 20)] for word in tiny.WORDS[:4]]
+    rows = [row | {"prompt": prompts[number % 4]} for number, row in enumerate(tiny.rows("dpo", 16))]
+    return tiny.write_rows(tmp_path / "scattered.jsonl", rows)
+
+
+@pytest.mark.parametrize(("module", "prompts_in_a_batch"), [(dpo, 1), (reward, 1), (kto, 2)])
+def test_evaluation_always_groups(module, prompts_in_a_batch, settings, tmp_path):
+    trainer = module.build(settings(module.RECIPE.name, eval_dataset_name=scattered(tmp_path)))
+    batches = list(trainer.get_eval_dataloader())
+    assert {len({tuple(row[:12].tolist()) for row in batch["input_ids"]}) for batch in batches} == {prompts_in_a_batch}
+    assert sum(len(batch["input_ids"]) for batch in batches) == 32
+
+
+@pytest.mark.parametrize("options", [{}, {"max_steps": 2}, {"dataloader_drop_last": True, "max_train_samples": 15}])
+def test_the_reference_pass_groups_and_changes_no_result(options, settings, tmp_path):
+    values = settings("dpo", dataset_name=scattered(tmp_path), optim="sgd", learning_rate=0.1, **options)
+    counts, losses = [], []
+    for compact in ("on", "off"):
+        trainer = dpo.build(values, compact=compact, output_dir=tmp_path / compact)
+        sizes = []
+        embeddings = trainer.model.get_input_embeddings()
+        with embeddings.register_forward_hook(lambda _, ids, __, sizes=sizes: sizes.append(ids[0].numel())):
+            trainer.tabulate_reference()
+        counts.append(sum(sizes))
+        losses.append(trainer.train().training_loss)
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+    assert options or counts[0] < 0.3 * counts[1]
+
+
+@pytest.mark.whole_matrix
+def test_two_processes_find_all_that_a_grouped_reference_pass_scored(settings, tmp_path):
+    data = {"dataset_name": scattered(tmp_path), "eval_dataset_name": scattered(tmp_path), "max_eval_samples": 13}
+    for steps in (1, 5):
+        values = settings(
+            "dpo", **data, per_device_train_batch_size=3, max_steps=steps, output_dir=tmp_path / str(steps)
+        )
+        statuses, printed = spawn("dpo", values, 2)
+        assert statuses == [0, 0], printed

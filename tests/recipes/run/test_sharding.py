@@ -45,24 +45,32 @@ def sharded(settings, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "recipe", "lora"), MATRIX)
-def test_a_sharded_run_resumes_exactly_reloads_and_equals_one_process(name, recipe, lora, sharded, train, tmp_path):
+def test_a_sharded_run_resumes_exactly_reloads_and_equals_one_process(
+    name, recipe, lora, sharded, train, settings, tmp_path
+):
     options = EXACT | (QLORA if name == "fsdp2_qlora" else {"use_peft": lora})
     if recipe == "kto":  # its KL term is estimated within each process's batch
         options["loss_type"] = "apo_zero_unpaired"
+    if recipe == "grpo":  # with a reference, and a stop inside a generation batch
+        options |= {"beta": 0.1, "steps_per_generation": 3}
     printed = sharded(name, recipe, output_dir=tmp_path / "whole", **options)
     assert printed.count(f"sharded: {SHARDS[name]}") == 2
-    if name == "fsdp2" and recipe in ("dpo", "kto") and not lora:
+    if name == "fsdp2" and recipe in ("dpo", "kto", "grpo") and not lora:
         assert "reference units: 3" in printed  # each layer, and the rest
     sharded(name, recipe, 128 + signal.SIGTERM, ("step", 4, [signal.SIGTERM]), **options)
     assert f"Resuming from {tmp_path / 'run/checkpoint-4'}" in sharded(name, recipe, **options)
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
 
-    train(recipe, output_dir=tmp_path / "one", **options)
+    if recipe in tiny.SAMPLING:  # each process samples with a seed of its own, so the same two, unsharded
+        plain = settings(recipe, output_dir=tmp_path / "one", per_device_train_batch_size=2, **options)
+        assert spawn(recipe, plain, 2)[0] == [0, 0]
+    else:
+        train(recipe, output_dir=tmp_path / "one", **options)
     ids = torch.tensor([[5, 40, 300, 7]])
     torch.testing.assert_close(*(load(recipe, tmp_path / run)(ids).logits for run in ("one", "run")), rtol=0, atol=1e-3)
     tiny.assert_same_weights(tmp_path / "one", tmp_path / "run", 2e-5)
     one, two = (tiny.read_json(tmp_path, run, "eval_results.json") for run in ("one", "run"))
-    names = one.keys() & {"eval_perplexity", "eval_margin", "eval_rewards/margins"}
+    names = one.keys() & {"eval_perplexity", "eval_margin", "eval_rewards/margins", "eval_reward", "eval_divergence"}
     assert names and {key: two[key] for key in names} == pytest.approx({key: one[key] for key in names}, rel=2e-3)
 
 
@@ -265,3 +273,17 @@ def test_gradients_that_are_not_finite_stop_the_run(name, precision, sharded, tm
 def test_fsdps_own_activation_checkpointing_is_used_in_place_of_trainers(sharded):
     printed = sharded("fsdp2", "sft", changes={"fsdp_activation_checkpointing": True}, activation_checkpointing=True)
     assert "activation checkpointing on" in printed and "sharded by FSDP" in printed
+
+
+@pytest.mark.whole_matrix
+@pytest.mark.parametrize("name", ["fsdp2", "zero3"])
+@pytest.mark.parametrize("recipe", tiny.SAMPLING)
+def test_each_process_has_a_whole_reward_model_or_teacher_in_bf16(recipe, name, sharded, train, settings, tmp_path):
+    options = {"use_peft": True, "max_steps": 2, "top_k": 1, "max_completion_length": 1}
+    if recipe == "grpo":
+        train("reward", output_dir=tmp_path / "judge")
+        options["reward_funcs"] = tmp_path / "judge"
+    sharded(name, recipe, precision="bf16", **options)
+    train(recipe, output_dir=tmp_path / "one", **options)
+    metric = "eval_reward" if recipe == "grpo" else "eval_divergence"
+    assert tiny.logged(tmp_path / "run", metric)[0] == pytest.approx(tiny.logged(tmp_path / "one", metric)[0], rel=0.1)

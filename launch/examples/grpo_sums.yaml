@@ -1,0 +1,14 @@
+# grpo: SmolLM2-135M-Instruct is rewarded for right sums. Its results are in docs/results.md.
+recipe: grpo
+model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+dataset_name: data/sums  # from examples/make_sums.py
+dataset_eval_split: validation
+reward_funcs: [exact_match]
+num_generations: 8
+max_completion_length: 16
+per_device_train_batch_size: 32  # answers, so four prompts
+use_peft: true
+learning_rate: 1.0e-4
+max_steps: 40
+eval_steps: 20
+output_dir: outputs/grpo_sums

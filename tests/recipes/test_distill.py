@@ -1,0 +1,70 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from recipes import distill
+
+from support import tiny
+from support.processes import spawn
+from support.stock import sampling_trainer, trained_weights
+
+SGD = {"optim": "sgd", "learning_rate": 0.05, "max_steps": 2, "save_strategy": "no", "do_eval": False}
+
+
+@pytest.mark.parametrize(
+    ("lora", "teacher", "config"),
+    [
+        (True, "llama", {}),
+        (False, "qwen3", {"beta": 0.5, "temperature": 0.7, "gradient_accumulation_steps": 2}),
+        (False, "lfm2", {"beta": 0.0}),
+    ],
+)
+def test_it_takes_the_stock_trainers_steps(lora, teacher, config, settings, models):
+    config, teacher = config | {"max_completion_length": 6}, models(teacher, seed=1)
+    values = settings("distill", **SGD | config, use_peft=lora, teacher_model_name_or_path=teacher, compact="on")
+    ours = distill.build(values)
+    stock = sampling_trainer("distill", values, lora, config, teacher_model=teacher)
+    torch.testing.assert_close(*trained_weights(ours, stock), rtol=0, atol=5e-6)
+
+
+def greedy_divergence(student, teacher, prompts, length):
+    student, teacher = (AutoModelForCausalLM.from_pretrained(name) for name in (student, teacher))
+    ends, values = tiny.tokenizer().convert_tokens_to_ids(["</s>", "<|im_end|>"]), []
+    for prompt in prompts:
+        ids = student.generate(torch.tensor([prompt]), max_new_tokens=length, eos_token_id=ends, do_sample=False)
+        ours, theirs = (model(ids).logits[0, len(prompt) - 1 : -1].log_softmax(-1) for model in (student, teacher))
+        values += (ours.exp() * (ours - theirs)).sum(1).tolist()
+    return sum(values) / len(values)
+
+
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.whole_matrix)])
+def test_the_held_out_divergence_is_over_all_tokens_and_falls(processes, settings, tokens, models, data, tmp_path):
+    values = settings("distill", top_k=1, per_device_eval_batch_size=3, learning_rate=1e-2, max_steps=8)
+    statuses, printed = spawn("distill", values, processes)
+    assert statuses == [0] * processes, printed
+    prompts = [record["prompt_ids"] for record in tokens(data["distill"] / "test.jsonl", "distill")]
+    expected = [greedy_divergence(student, models(seed=1), prompts, 6) for student in (models(), tmp_path / "run")]
+    assert tiny.logged(tmp_path / "run", "eval_divergence") == pytest.approx(expected, rel=1e-4)
+    assert expected[1] < 0.8 * expected[0]
+
+
+def test_a_teacher_must_have_the_students_tokens(train, models, tmp_path):
+    def refusal(teacher):
+        return train("distill", 2, teacher_model_name_or_path=teacher, dry_run=True)
+
+    swapped = models(markers=tiny.MARKERS[::-1])  # as many tokens, under other ids
+    assert "2 ids differ" in refusal(swapped) and "'<|im_end|>' for it" in refusal(swapped)
+    assert "student itself" in refusal(models()) and "Name the teacher" in refusal(None)
+    train("reward", max_steps=1)
+    assert "is a reward model" in refusal(tmp_path / "run")
+
+
+def test_a_teacher_may_be_an_adapter_or_have_more_padding_and_binds_the_run(train, models, tmp_path):
+    train("sft", use_peft=True, learning_rate=2e-2, output_dir=tmp_path / "sft", merge_adapter=True)
+    teachers = {"from_adapter": tmp_path / "sft", "from_merged": tmp_path / "sft/merged"}
+    for name, teacher in teachers.items():
+        train("distill", teacher_model_name_or_path=teacher, use_peft=True, output_dir=tmp_path / name)
+    first, second = (tiny.logged(tmp_path / name, "eval_divergence") for name in teachers)
+    assert first == pytest.approx(second, rel=1e-3) and first[0] > 0.01
+    train("distill", teacher_model_name_or_path=models(seed=1, vocab_size=384), max_steps=1)
+    assert "teacher model: was" in train("distill", 2)

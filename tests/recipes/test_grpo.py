@@ -1,0 +1,305 @@
+import re
+import shutil
+import signal
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
+
+from recipes import grpo
+from recipes.run import run
+from trainers import Refusal
+
+from support import tiny
+from support.processes import spawn
+from support.stock import load, sampling_trainer, trained_weights
+
+SGD = {"optim": "sgd", "learning_rate": 0.05, "max_steps": 2, "save_strategy": "no", "do_eval": False}
+SLOW = pytest.mark.whole_matrix
+
+
+def by_ids(completion_ids, prompts, **_):
+    """For about half the prompts, all answers tie."""
+    return [sum(ids) % 7 * (len(prompt[0]["content"]) % 2) for ids, prompt in zip(completion_ids, prompts, strict=True)]
+
+
+def scorer_file(tmp_path, body, name="reward"):
+    (path := tmp_path / "rewards.py").write_text(f"def {name}(completions, **columns):\n    return {body}\n")
+    return f"{path}:{name}"
+
+
+@pytest.mark.parametrize(
+    ("lora", "config"),
+    [
+        (True, {}),
+        (False, {"temperature": 0.7, "beta": 0.5}),
+        (True, {"temperature": 1.4, "beta": 0.5, "gradient_accumulation_steps": 3, "loss_type": "grpo"}),
+        (False, {"steps_per_generation": 4, "gradient_accumulation_steps": 2, "num_iterations": 2, "max_steps": 4}),
+        (False, {"steps_per_generation": 3, "gradient_accumulation_steps": 2, "max_steps": 3}),
+        *((False, {"loss_type": loss, "gradient_accumulation_steps": 2}) for loss in grpo.RECIPE.losses[1:]),
+        (False, {"entropy_coef": 0.1, "gradient_accumulation_steps": 2}),
+        (False, {"top_entropy_quantile": 0.5, "gradient_accumulation_steps": 2}),
+        (False, {"scale_rewards": "batch", "importance_sampling_level": "sequence", "num_iterations": 2}),
+        (False, {"beta": 0.5, "sync_ref_model": True, "ref_model_sync_steps": 1, "max_steps": 3}),
+        (False, {"beta": 0.5, "cast_lm_head_to_fp32": True, "pad_to_multiple_of": 16, "top_k": 20}),
+    ],
+)
+def test_it_takes_the_stock_trainers_steps(lora, config, settings):
+    config = {"num_generations": 4, "per_device_train_batch_size": 8, "max_completion_length": 6} | config
+    values = settings("grpo", **SGD | config, use_peft=lora, reward_funcs=by_ids, compact="on")
+    ours, stock = grpo.build(values), sampling_trainer("grpo", values, lora, config, reward_funcs=by_ids)
+    torch.testing.assert_close(*trained_weights(ours, stock), rtol=0, atol=2e-6)
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "mistral", "gemma3_text", "lfm2"])
+def test_other_architectures_take_them_too(kind, settings, models):
+    config = {"num_generations": 4, "per_device_train_batch_size": 8, "max_completion_length": 9, "beta": 0.1}
+    values = settings("grpo", **SGD | config, model_name_or_path=models(kind), reward_funcs=by_ids)
+    ours, stock = grpo.build(values), sampling_trainer("grpo", values, False, config, reward_funcs=by_ids)
+    assert (ours.compact is None) == (kind == "lfm2") != ours._shares_keys
+    torch.testing.assert_close(*trained_weights(ours, stock), rtol=0, atol=5e-6)
+
+
+@pytest.mark.parametrize("lora", [True, False])
+def test_each_prompt_runs_once_in_each_pass(lora, settings):
+    options = {"num_generations": 4, "gradient_accumulation_steps": 3, "max_completion_length": 1, "beta": 0.1}
+    trainer = grpo.build(settings("grpo", **SGD | options | {"max_steps": 1}, use_peft=lora, shuffle_dataset=False))
+    shapes = []
+    for model in filter(None, (trainer.model, trainer.ref_model)):
+        model.get_input_embeddings().register_forward_hook(lambda _, ids, __: shapes.append(tuple(ids[0].shape)))
+    trainer.train()
+    lengths = [len(ids) for ids in trainer.train_dataset[:3]["prompt_ids"]]
+    assert shapes[0] == (3, max(lengths))  # the prefill
+    for one_pass in (shapes[1:4], shapes[4:]):  # the reference's, and training's
+        assert all(rows == 1 and 0 < size - length <= 4 for (rows, size), length in zip(one_pass, lengths, strict=True))
+
+
+def test_answers_without_advantage_are_not_run_and_the_run_says_why(settings, capsys):
+    trainer = grpo.build(settings("grpo", max_steps=11, reward_funcs=lambda completions: [0.5] * len(completions)))
+    trained = []
+    trainer.model.get_input_embeddings().register_forward_hook(
+        lambda _, ids, __: trained.append(ids[0].numel()) if torch.is_grad_enabled() else None
+    )
+    trainer.train()
+    printed = capsys.readouterr().err
+    assert trained == [2] * 11 and "last 10 generation batches taught nothing: every answer got 0.5" in printed
+    assert "in the whole run" in printed
+    logs = [entry for entry in trainer.state.log_history if "loss" in entry]
+    assert all(entry["groups_without_advantage"] == 1 and "entropy" not in entry for entry in logs)
+
+
+@pytest.mark.parametrize(
+    ("body", "options", "status", "message"),
+    [
+        ("[None] * len(completions)", {"do_eval": False}, 1, "reward applied to none"),
+        ("[None] * len(completions)", {"do_eval": False, "max_steps": 30}, 1, "in 10 generation batches"),
+        ("[None] * len(completions)", {}, 1, "No eval answer got a reward"),
+        (
+            "[1.0 if len(completions) == 1 else float('inf')] * len(completions)",
+            {},
+            1,
+            "gave inf for .*test.jsonl, line",
+        ),
+        ("[1e39] * len(completions)", {}, 1, "too large"),
+        ("[float('nan')] * len(completions)", {"dry_run": True}, 2, "gave nan for .*train.jsonl, line 1"),
+        ("[len(str(one)) for one in completions]", {"top_k": 1}, 0, "answers were all the same"),
+        ("[len(str(one)) for one in completions]", {"mask_truncated_completions": True, "max_steps": 1}, 0, "was cut"),
+    ],
+)
+def test_rewards_that_teach_nothing_are_never_silent(body, options, status, message, train, tmp_path):
+    assert re.search(message, train("grpo", status, reward_funcs=scorer_file(tmp_path, body), **options))
+
+
+def test_rewards_get_the_rows_columns_and_the_log_is_true(settings, models, tmp_path, capsys):
+    rows = [row | {"level": number} for number, row in enumerate(tiny.rows("sft", 11))]
+    calls = []
+
+    def level(prompts, completions, completion_ids, reference, level, trainer_state, log_metric, **_):
+        for prompt, answer, ids, right, number in zip(
+            prompts, completions, completion_ids, reference, level, strict=True
+        ):
+            assert prompt == [tiny.turn("user", rows[number]["question"])] and right == rows[number]["answer"]
+            calls.append((trainer_state.global_step, number, ids, tiny.letters([answer])[0]))
+        log_metric("mine", 3.0)
+        return [number if number % 2 else None for number in level]
+
+    options = {"reward_funcs": [level, tiny.letters], "reward_weights": [0.5, 2], "max_completion_length": 40}
+    data = {"dataset_name": rows[:4], "eval_dataset_name": rows[4:], "eval_on_start": False}
+    metrics = run(grpo.RECIPE, settings("grpo", **options, **data, max_steps=1, num_generations_eval=2))
+
+    def mean(step):
+        found = [0.5 * number * (number % 2) + 2 * letters for at, number, _, letters in calls[1:] if at == step]
+        return sum(found) / len(found), len(found)
+
+    assert (metrics["eval_reward"], 14) == pytest.approx(mean(1)) and metrics["eval_rewards/level/mean"] == 7
+    assert (*tiny.logged(tmp_path / "run", "reward"), 4) == pytest.approx(mean(0))
+    ends = AutoTokenizer.from_pretrained(models()).convert_tokens_to_ids(["</s>", "<|im_end|>"])
+    cut = [ids[-1] not in ends for step, _, ids, _ in calls if step == 1]
+    assert 0 < metrics["eval_completions/clipped_ratio"] == pytest.approx(sum(cut) / 14) and not all(cut)
+    assert (
+        tiny.logged(tmp_path / "run", "mine") == [3]
+        and len(re.findall(r"\n  reward [\d.]+: ", capsys.readouterr().out)) == 2
+    )
+
+
+def test_a_reward_model_scores_as_it_does_alone_and_needs_a_trained_head(train, settings, models, tmp_path):
+    train("reward", output_dir=(judge := tmp_path / "judge"))
+    seen = []
+
+    def spy(prompts, completions):
+        seen.extend(prompt + answer for prompt, answer in zip(prompts, completions, strict=True))
+        return [0] * len(prompts)
+
+    options = {
+        "max_steps": 1,
+        "do_eval": False,
+        "generation_kwargs": {"suppress_tokens": [0, 1, 340, *range(100, 230)]},
+    }
+    run(grpo.RECIPE, settings("grpo", reward_funcs=[str(judge), spy], **options))
+    model, made = load("reward", judge), AutoTokenizer.from_pretrained(judge)
+    texts = [made.apply_chat_template(chat, tokenize=False) for chat in seen[1:]]
+    scores = [model(torch.tensor([made.encode(text)])).logits.item() for text in texts]
+    assert tiny.logged(tmp_path / "run", "reward") == pytest.approx([sum(scores) / 4], abs=1e-4)
+
+    options["output_dir"] = tmp_path / "other"
+    assert "is a language model" in train("grpo", 2, reward_funcs=models(), **options)
+    assert "would replace" in train("grpo", 2, reward_funcs=judge, output_dir=judge, overwrite_output_dir=True)
+    train("grpo", reward_funcs=judge, **options)
+    weights = load_file(judge / "model.safetensors")
+    save_file(weights | {"score.weight": -weights["score.weight"]}, judge / "model.safetensors", {"format": "pt"})
+    assert "different run" in train("grpo", 2, reward_funcs=judge, **options | {"max_steps": 2})
+    del weights["score.weight"]
+    save_file(weights, judge / "model.safetensors", {"format": "pt"})
+    assert "scores are random" in train("grpo", 2, reward_funcs=judge, output_dir=tmp_path / "refused")
+    assert not (tmp_path / "refused").exists()
+
+
+def test_trls_own_rewards_go_by_name(train, tmp_path):
+    names = ["think_format_reward", "get_soft_overlong_punishment", "trl.rewards.get_repetition_penalty_reward"]
+    train("grpo", reward_funcs=names, max_steps=1, max_completion_length=5, generation_kwargs={"min_new_tokens": 5})
+    results = tiny.read_json(tmp_path, "run/eval_results.json")
+    assert results["eval_rewards/soft_overlong_punishment_reward/mean"] == -1
+    assert results["eval_rewards/think_format_reward/mean"] == 0
+
+
+def test_a_changed_reward_or_row_is_a_changed_run_and_a_moved_one_is_not(train, settings, data, tmp_path):
+    reward = scorer_file(tmp_path, "[len(str(one)) for one in completions]")
+    train("grpo", reward_funcs=reward, max_steps=1)
+    shutil.copytree(data["grpo"], moved := tmp_path / "moved")
+    shutil.copy(tmp_path / "rewards.py", moved)
+    same = {"reward_funcs": f"{moved}/rewards.py:reward", "dataset_name": moved}
+    assert "Resuming" in train("grpo", max_steps=2, **same)
+    assert "--min_p: was None" in train("grpo", 2, max_steps=3, min_p=0.1, **same)
+    scorer_file(tmp_path, "[-len(str(one)) for one in completions]")
+    assert "reward functions: was reward (" in train("grpo", 2, reward_funcs=reward, max_steps=3)
+    tiny.write_rows(moved / "train.jsonl", [row | {"answer": "other"} for row in tiny.rows("grpo", 22)])
+    assert "train data" in train("grpo", 2, max_steps=3, **same)
+
+    values = settings("grpo", output_dir=tmp_path / "python", max_steps=1)
+    run(grpo.RECIPE, values, reward_funcs=partial(tiny.letters, scale=1))
+    run(grpo.RECIPE, values, reward_funcs=partial(tiny.letters, scale=1), max_steps=2)
+    with pytest.raises(Refusal, match="reward functions"):
+        run(grpo.RECIPE, values, reward_funcs=partial(tiny.letters, scale=2), max_steps=3)
+
+
+@pytest.mark.parametrize(
+    ("processes", "options"),
+    [
+        (1, {"steps_per_generation": 3, "num_iterations": 3, "gradient_accumulation_steps": 2, "beta": 0.1}),
+        pytest.param(1, {"steps_per_generation": 2, "num_iterations": 2, "streaming": True}, marks=SLOW),
+        pytest.param(1, {"num_iterations": 2, "use_adaptive_entropy": True, "entropy_target": 9}, marks=SLOW),
+        pytest.param(2, {"steps_per_generation": 4, "use_peft": True, "lora_dropout": 0.1}, marks=SLOW),
+        pytest.param(2, {"steps_per_generation": 4, "streaming": True}, marks=SLOW),
+    ],
+)
+def test_it_resumes_exactly_inside_a_generation_batch_of_a_later_epoch(processes, options, settings, tmp_path):
+    values = settings("grpo", max_steps=19, save_steps=1, max_train_samples=8, do_eval=False, **options)
+    values["per_device_train_batch_size"] = 4 // processes
+    assert spawn("grpo", values | {"output_dir": tmp_path / "whole"}, processes)[0] == [0] * processes
+    for number in (signal.SIGKILL, signal.SIGTERM):
+        statuses, printed = spawn("grpo", values, processes, fault=("step", 8, [number]))
+        newest = max(tmp_path.glob("run/checkpoint-*"), key=lambda path: int(path.name.rpartition("-")[2]))
+        assert abs(statuses[-1]) % 128 == number and torch.load(newest / "rollouts_0.pt")["micro_batches"], printed
+    statuses, printed = spawn("grpo", values, processes)
+    assert statuses == [0] * processes and "Resuming" in printed, printed
+    tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
+
+
+def test_an_epoch_has_the_steps_that_were_planned_and_a_new_order(settings, capsys):
+    asked = []
+
+    def spy(question):
+        asked.append(question[::2])
+        return list(range(len(question)))
+
+    options = {"steps_per_generation": 3, "gradient_accumulation_steps": 2, "num_train_epochs": 2, "max_steps": None}
+    run(grpo.RECIPE, settings("grpo", reward_funcs=spy, do_eval=False, **options))
+    printed = "".join(capsys.readouterr())
+    assert "10 steps of 8" in printed and "step 10: " in printed and "leaves out 4 prompts" in printed
+    first, second = ([one for batch in epoch for one in batch] for epoch in (asked[1:4], asked[4:]))
+    assert len(set(first)) == len(set(second)) == 18 and first != second
+
+
+@pytest.mark.parametrize("lora", [True, False])
+def test_the_reference_is_the_adapter_that_it_starts_from(lora, train, models, tmp_path):
+    base = {"model_name_or_path": models(template=None, markers=()), "chat_template": "chatml"}
+    train("sft", use_peft=True, learning_rate=2e-2, output_dir=tmp_path / "sft", **base)
+    train("grpo", model_name_or_path=tmp_path / "sft", use_peft=lora, beta=0.1, learning_rate=1e-2, max_steps=2)
+    first, second = tiny.logged(tmp_path / "run", "kl")
+    assert abs(first) < 1e-6 < 1e-4 < second and not list(tmp_path.glob("run/**/ref"))
+
+
+def test_prompts_are_those_of_other_recipes_and_the_long_ones_are_counted(tokens, train):
+    rows = [
+        {"messages": [tiny.turn("system", "be a cat"), *row["prompt"], *row["chosen"]]} for row in tiny.rows("dpo", 4)
+    ]
+    prompts = [record["prompt_ids"] for record in tokens(rows, "grpo")]
+    assert prompts == [record["prompt_ids"] for record in tokens([row | {"label": True} for row in rows], "kto")]
+    assert "too long to leave room for --max_completion_length" in train("grpo", 2, max_completion_length=120)
+    assert "leaves no room" in train("grpo", 2, max_completion_length=None, max_length=None)
+
+
+def test_it_learns_and_keeps_the_best_reward(train, tmp_path):
+    options = {"num_generations": 8, "per_device_train_batch_size": 16, "learning_rate": 2e-2, "max_steps": 12}
+    printed = train(
+        "grpo", **options, load_best_model_at_end=True, eval_steps=4, metrics="json_valid", max_new_tokens=2
+    )
+    before, *later = tiny.logged(tmp_path / "run", "eval_reward")
+    assert "its eval_reward was highest" in printed and max(later) > 1.5 * before
+    assert f"| eval_reward | {before:.4f} | {max(later):.4f} |" in (tmp_path / "run/README.md").read_text()
+
+
+def test_logged_completions_replace_no_file_of_the_users(train, tmp_path):
+    (table := tmp_path / "run/completions/completions_00001.parquet").parent.mkdir(parents=True)
+    table.write_text("mine")
+    train("grpo", log_completions=True, max_steps=2)
+    assert (
+        table.read_bytes().startswith(b"PAR1")
+        and (tmp_path / "run/kept-1/completions" / table.name).read_text() == "mine"
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"reward_funcs": None}, "--reward_funcs"),
+        ({"reward_weights": [1, 2]}, "one number for each"),
+        ({"num_generations": 3}, "divisible by num_generations"),
+        ({"per_device_train_batch_size": 64}, "takes 32 prompts, and the train data has 22"),
+        ({"vllm_mode": "server"}, "no effect without --use_vllm"),
+        ({"metric_for_best_model": "loss"}, "not measured"),
+        ({"train_sampling_strategy": "group_by_prompt"}, "kept together anyway"),
+        ({"use_transformers_continuous_batching": True, "bf16": True}, "half precision"),
+    ],
+)
+def test_refusals(options, message, train):
+    assert message in train("grpo", 2, **options)
+
+
+@SLOW
+def test_a_reward_that_fails_on_one_process_stops_both_with_its_row(settings, tmp_path):
+    body = "[1 / (len(completions) == 1 or __import__('os').environ['RANK'] == '0')] * len(completions)"
+    statuses, printed = spawn("grpo", settings("grpo", reward_funcs=scorer_file(tmp_path, body)), 2)
+    assert statuses == [1, 1] and "ZeroDivisionError" in printed and "Traceback" not in printed

@@ -1,0 +1,134 @@
+"""Sampling several answers to a prompt with less work: hooks for the time of a call of `generate`.
+
+rows        prefill      then, at each new token
+a b c       a b c        each row attends to its prompt's one copy of "a b c", and to its own new tokens
+a b c
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from transformers import AttentionInterface, DynamicCache, PreTrainedModel
+from transformers.cache_utils import DynamicLayer
+
+from trainers.compact.support import stateful_layers
+
+_IMPLEMENTATION = "recipes_shared_prompt"
+_FEW_ROWS = 16
+
+
+@contextmanager
+def shared_prompts(model: PreTrainedModel, shares_keys: bool = False) -> Iterator[None]:
+    """Neighbouring rows with one prompt run it once. With `shares_keys` they don't even copy its keys and values."""
+    hooks, backbone = _Hooks(model, shares_keys), model.base_model
+    with ExitStack() as stack:
+        if not stateful_layers(model):
+            stack.enter_context(backbone.register_forward_pre_hook(hooks.before, with_kwargs=True))
+            stack.enter_context(backbone.register_forward_hook(hooks.after, always_call=True))
+        for layer in model.modules() if shares_keys else ():
+            if type(layer) is torch.nn.Linear and layer.weight.dtype == torch.float32 and "forward" not in vars(layer):
+                vars(layer)["forward"] = partial(_linear_for_few_rows, layer)
+                stack.callback(delattr, layer, "forward")
+        yield
+
+
+def can_share_keys(model: PreTrainedModel) -> bool:
+    """By trying it, for a model that the compact path is exact for. A GPU's own kernels are left to do the work."""
+    if model.device.type != "cpu":
+        return False
+    ids = torch.arange(3, 15).view(2, 6).repeat_interleave(2, 0)
+    mask = (torch.arange(6) >= torch.tensor([[0], [0], [2], [2]])).long()
+    options = {"do_sample": False, "min_new_tokens": 2, "max_new_tokens": 2, "output_logits": True}
+
+    def logits(shares_keys: bool) -> torch.Tensor:
+        with shared_prompts(model, shares_keys):
+            return model.generate(ids, attention_mask=mask, return_dict_in_generate=True, **options).logits[1].float()
+
+    was_training = model.training
+    try:
+        model.eval()
+        stock, ours = logits(False), logits(True)
+    except (RuntimeError, ValueError, LookupError, AttributeError):  # it caches something else than what it attends to
+        return False
+    finally:
+        model.train(was_training)
+    is_fp32 = model.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return bool((ours - stock).norm() < (1e-3 if is_fp32 else 0.05) * stock.norm())
+
+
+class _Hooks:
+    def __init__(self, model: PreTrainedModel, shares_keys: bool) -> None:
+        self.shares_keys, self.config = shares_keys, model.base_model.config.get_text_config()
+        self.stock_attention = self.config._attn_implementation
+        self.prefilling: tuple[DynamicCache, torch.Tensor, torch.Tensor] | None = None
+        self.cache: DynamicCache | None = None  # the one whose prompts are held here
+        self.prompts: list[tuple[torch.Tensor, ...]] = []  # by layer: keys, values, and where they are padding
+
+    def before(self, _: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
+        cache = next((value for value in kwargs.values() if type(value) is DynamicCache), None)
+        ids, mask = args[0] if args else kwargs.get("input_ids"), kwargs.get("attention_mask")
+        if cache is not None and cache is self.cache:
+            self.config._attn_implementation = _IMPLEMENTATION
+            return args, kwargs | {"shared_prompts": self.prompts}
+        if cache is None or cache.get_seq_length() or ids is None or len(args) > 1:
+            return None
+        tensors = {name: value for name, value in kwargs.items() if torch.is_tensor(value)}
+        if any(value.shape != ids.shape for value in tensors.values()):
+            return None
+        marked = ids if mask is None else ids.where(mask.bool(), -1)
+        distinct, counts = marked.unique_consecutive(dim=0, return_counts=True)
+        rows = counts.cumsum(0) - 1
+        self.prefilling = cache, counts, distinct < 0
+        return tuple(value[rows] for value in args), kwargs | {name: value[rows] for name, value in tensors.items()}
+
+    def after(self, _: Any, args: tuple, output: Any) -> None:
+        self.config._attn_implementation = self.stock_attention
+        if self.prefilling is None or output is None:
+            return
+        (cache, counts, is_padding), self.prefilling = self.prefilling, None
+        if self.shares_keys and len(counts.unique()) == 1 and all(type(one) is DynamicLayer for one in cache.layers):
+            self.cache, self.prompts = cache, []
+            for layer in cache.layers:  # it keeps the last token, as an empty one would count as new
+                self.prompts.append((layer.keys[:, :, :-1], layer.values[:, :, :-1], is_padding[:, :-1]))
+                layer.keys, layer.values = layer.keys[:, :, -1:], layer.values[:, :, -1:]
+        cache.batch_select_indices(copies := torch.repeat_interleave(counts))
+        output.last_hidden_state = output.last_hidden_state[copies]
+
+
+def _attention(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: None,
+    shared_prompts: list[tuple[torch.Tensor, ...]],
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **_: Any,
+) -> tuple[torch.Tensor, None]:
+    """For one new token a row. The letters are prompts, their rows, key heads, their query heads, tokens and width."""
+    prompt_keys, prompt_values, is_padding = shared_prompts[module.layer_idx]
+    key, value = (states.unflatten(0, (len(prompt_keys), -1)) for states in (key, value))
+    grouped = query.reshape(*key.shape[:3], -1, query.shape[-1]) * (scaling or query.shape[-1] ** -0.5)
+    shared = torch.einsum("prhgd,phtd->prhgt", grouped, prompt_keys)
+    scores = torch.cat([shared.masked_fill_(is_padding[:, None, None, None], -torch.inf), grouped @ key.mT], -1)
+    weights = F.dropout(scores.softmax(-1, dtype=torch.float32), dropout).to(value.dtype)
+    on_prompt, on_own = weights.split([shared.shape[-1], key.shape[-2]], -1)
+    output = torch.einsum("prhgt,phtd->prhgd", on_prompt, prompt_values) + on_own @ value
+    return output.reshape(len(query), 1, query.shape[1], -1), None
+
+
+AttentionInterface.register(_IMPLEMENTATION, _attention)
+
+
+def _linear_for_few_rows(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    """For a few rows, the CPU's matrix library is much faster with the weight as the left factor."""
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    if len(rows) > _FEW_ROWS:
+        return F.linear(inputs, layer.weight, layer.bias)
+    output = (layer.weight @ rows.T).T.contiguous().view(*inputs.shape[:-1], -1)
+    return output if layer.bias is None else output + layer.bias
