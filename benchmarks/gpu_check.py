@@ -28,6 +28,7 @@ CASES = [
     ("dpo", False, 1500, 1.5),
     ("kto", False, 300, 1.0),
     ("reward", False, 1500, 1.5),
+    ("grpo", False, 600, 1.0),
     ("clm", False, 300, 1.0),
     ("sft", True, 300, 1.0),
 ]
@@ -57,9 +58,8 @@ def timed(contender, args, folder):
 def compare(case, model, is_tiny):
     recipe, full, prompt_words, goal = case
     sizes = {"batch_size": 2, "steps": 2} if is_tiny else {"batch_size": 8, "steps": 16}
-    args = argparse.Namespace(
-        recipe=recipe, full=full, prompt_words=prompt_words, model=model, data=None, epochs=1, max_length=2048, **sizes
-    )
+    args = speed.parse([recipe])
+    vars(args).update(full=full, prompt_words=prompt_words, model=model, max_length=2048, **sizes)
     with tempfile.TemporaryDirectory() as name:
         speed.write_rows(args, folder := Path(name))
         ours, tuned = (timed(contender, args, folder) for contender in ("ours", "TRL tuned"))

@@ -1,6 +1,8 @@
 """Time a recipe against TRL at its defaults and TRL tuned: each in its own process, on the same batches.
 
 python benchmarks/speed.py dpo --data pairs.jsonl --batch_size 4
+python benchmarks/speed.py dpo --data ranked.jsonl --prompts 4
+python benchmarks/speed.py grpo --prompt_words 570 --new_tokens 32
 python benchmarks/speed.py sft --random_1b      # on a GPU; nothing is downloaded
 """
 
@@ -15,7 +17,6 @@ import resource
 import statistics
 import tempfile
 import time
-from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -25,23 +26,22 @@ from datasets import Dataset
 from peft import LoraConfig
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
-    AutoConfig,
     AutoModelForCausalLM,
     LlamaConfig,
     PreTrainedTokenizerFast,
     TrainerCallback,
 )
-from trl.trainer.utils import pad
 
 from recipes.command import set_library_log_level
+from recipes.config.hardware import pick_precision
 from recipes.run import run
-from trainers.compact.layout import find_layout
 from trainers.models.tokenizer import TEMPLATES
 from trainers.runtime.console import table
 
 CONTENDERS = ("ours", "TRL default", "TRL tuned")
 WORDS = "the a of seven apples train river because twice remains green window sum after each".split()
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+PRECISION = pick_precision({"use_peft": True}, DEVICE, {})  # what the product picks here, on all sides
 
 
 def now():
@@ -62,26 +62,39 @@ class StepTimer(TrainerCallback):
         self.last = now()
 
 
+def varied(completion_ids, **_):
+    """A reward that no group ties on, so that no step is skipped."""
+    return [float(sum(ids) % 1000) for ids in completion_ids]
+
+
 def shared_settings(args, folder):
-    return {
+    settings = {
         "output_dir": str(folder / "run"),
         "per_device_train_batch_size": args.batch_size,
-        "max_length": args.max_length,
         "num_train_epochs": args.epochs,
-        "train_sampling_strategy": "sequential",
         "save_strategy": "no",
         "logging_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
-        "bf16": True,
+        "bf16": PRECISION["bf16"],
+        "fp16": PRECISION["fp16"],
         "learning_rate": 2e-5,  # the same on all sides, so that their losses can be compared
         "use_cpu": DEVICE == "cpu",
     }
+    if args.recipe != "grpo":
+        return settings | {"max_length": args.max_length, "train_sampling_strategy": "sequential"}
+    lengths = {"max_completion_length": args.new_tokens, "generation_kwargs": {"min_new_tokens": args.new_tokens}}
+    return settings | lengths | {"num_generations": args.batch_size, "beta": args.beta}
 
 
-def our_settings(args, folder, rows="rows.jsonl"):
-    data = {"model_name_or_path": args.model, "dataset_name": str(folder / rows)}
-    return shared_settings(args, folder) | data | {"use_peft": not args.full}
+def our_settings(args, folder):
+    settings = shared_settings(args, folder) | {"model_name_or_path": args.model, "use_peft": not args.full}
+    if args.recipe == "grpo":
+        settings["reward_funcs"] = varied
+    if args.prompts:
+        settings["train_sampling_strategy"] = "group_by_prompt"
+        settings["per_device_train_batch_size"] = args.grouped_batch_size
+    return settings | {"dataset_name": str(folder / "rows.jsonl")}
 
 
 def stock_trainer(args, folder, tuned):
@@ -98,16 +111,17 @@ def stock_trainer(args, folder, tuned):
         rows = [{"input_ids": json.loads(line)["input_ids"]} for line in (folder / "tokens.jsonl").open()]
     if tuned:
         settings |= {"activation_checkpointing": False}
-        settings["model_init_kwargs"]["dtype"] = "float32" if args.full else "bfloat16"
+        settings["model_init_kwargs"]["dtype"] = "float32" if args.full else PRECISION["dtype"]
         # On a GPU, TRL's own padding spares cuDNN new shapes, and SDPA would mask one long row with a dense matrix.
         if DEVICE == "cpu" and args.recipe == "sft":
             settings["padding_free"] = True
-    name = {"dpo": "DPO", "kto": "KTO", "reward": "Reward"}.get(args.recipe, "SFT")
+    name = {"grpo": "GRPO", "dpo": "DPO", "kto": "KTO", "reward": "Reward"}.get(args.recipe, "SFT")
     task = "SEQ_CLS" if args.recipe == "reward" else "CAUSAL_LM"
     lora = None if args.full else LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type=task)
     config = getattr(trl, f"{name}Config")(**settings)
+    rewards = {"reward_funcs": varied} if args.recipe == "grpo" else {}
     return getattr(trl, f"{name}Trainer")(
-        args.model, args=config, train_dataset=Dataset.from_list(rows), peft_config=lora
+        args.model, args=config, train_dataset=Dataset.from_list(rows), peft_config=lora, **rewards
     )
 
 
@@ -151,6 +165,11 @@ def write_rows(args, folder):
     if args.data:
         rows = [json.loads(line) for line in Path(args.data).read_bytes().splitlines()]
         draw.shuffle(rows)
+        if args.prompts:
+            chosen = list(dict.fromkeys(str(row["prompt"]) for row in rows))[: args.prompts]
+            count = len(rows := [row for row in rows if str(row["prompt"]) in chosen])
+    elif args.recipe == "grpo":
+        rows = [{"prompt": [{"role": "user", "content": text(*[args.prompt_words] * 2)}]} for _ in range(args.steps)]
     elif args.recipe == "clm":
         rows = [{"text": text(args.max_length, 2 * args.max_length)} for _ in range(count)]
     else:
@@ -165,52 +184,6 @@ def write_rows(args, folder):
     lines = (folder / "tokens.jsonl").read_text().splitlines(keepends=True)[:count]
     (folder / "tokens.jsonl").write_text("".join(lines))
     return [json.loads(line) for line in lines]
-
-
-def useful_flops(args, records):
-    """The products that no method can skip: each distinct prefix once, and the head where a token is scored."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config := AutoConfig.from_pretrained(args.model))
-    body = sum(p.numel() for name, p in model.base_model.named_parameters() if "embed" not in name)
-    if args.recipe == "kto":
-        records = list(Dataset.from_list(records).shuffle(seed=42))
-    totals = Counter()
-
-    def forward_flops(rows, scored):
-        ids = pad([torch.tensor(row) for row in rows], -1)
-        positions = find_layout(ids, ids >= 0).position_ids
-        totals.update(distinct=positions.numel(), padded=ids.numel())
-        products = 2 * (body * positions.numel() + config.vocab_size * config.hidden_size * scored)
-        return products, 4 * config.num_hidden_layers * config.hidden_size * int((positions + 1).sum())
-
-    reference_passes = 1 if args.recipe in ("dpo", "kto") else 0
-    for start in range(0, len(records), args.batch_size):
-        batch = records[start : start + args.batch_size]
-        if "labels" in batch[0]:
-            rows = [record["input_ids"] for record in batch]
-            scored = sum(label != -100 for record in batch for label in record["labels"][1:])
-        else:
-            sides = ["completion_ids"] if args.recipe == "kto" else ["chosen_ids", "rejected_ids"]
-            rows = [record["prompt_ids"] + record[side] for record in batch for side in sides]
-            scored = 0 if args.recipe == "reward" else sum(len(record[side]) for record in batch for side in sides)
-        products, attention = forward_flops(rows, scored)
-        totals["flops"] += args.epochs * (products * (3 if args.full else 2) + attention * 3)
-        totals["flops"] += reference_passes * (products + attention)
-        if args.recipe == "kto":  # each prompt with its neighbour's completion, without gradients
-            rows = [record["prompt_ids"] + batch[index - 1]["completion_ids"] for index, record in enumerate(batch)]
-            totals["flops"] += (args.epochs + reference_passes) * sum(forward_flops(rows, scored))
-    return totals["flops"], totals["distinct"] / totals["padded"]
-
-
-def matrix_rate():
-    size = 8192 if DEVICE == "cuda" else 2048
-    matrix = torch.randn(size, size, dtype=torch.bfloat16, device=DEVICE)
-    best = float("inf")
-    for _ in range(10):
-        start = now()
-        matrix @ matrix
-        best = min(best, now() - start)
-    return 2 * size**3 / best
 
 
 def save_random_model(folder, is_tiny=False):
@@ -234,9 +207,9 @@ def save_random_model(folder, is_tiny=False):
     return str(folder)
 
 
-def main():
+def parse(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("recipe", choices=("sft", "dpo", "kto", "reward", "clm"))
+    parser.add_argument("recipe", choices=("sft", "dpo", "kto", "reward", "clm", "grpo"))
     parser.add_argument("--data", help="JSON Lines of chat pairs, or of text for clm; by default seeded synthetic rows")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--random_1b", action="store_true", help="random weights of a 1B Llama, for synthetic rows")
@@ -244,32 +217,42 @@ def main():
     parser.add_argument("--full", action="store_true", help="train all weights, not LoRA of rank 16")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--batch_size", type=int, default=4)
+    parser.add_argument("--prompts", type=int, help="an epoch over all rows of that many prompts, which ours groups")
+    parser.add_argument("--grouped_batch_size", type=int, default=8, help="ours, with --prompts")
+    parser.add_argument("--new_tokens", type=int, default=64, help="in each of grpo's answers; a batch is one group")
+    parser.add_argument("--beta", type=float, default=0.04, help="grpo's; 0 has no reference pass")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--max_length", type=int, default=1536)
-    args = parser.parse_args()
+    return parser.parse_args(argv)
+
+
+def main():
+    args = parse()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if args.random_1b:
             args.model = save_random_model(folder / "model")
-        flops, distinct = useful_flops(args, write_rows(args, folder))
-        rows = [["", "s/step (range)", "reference pass", "whole run", "peak GB", "GFLOP/s", "useful", "mean loss"]]
+        records, results = write_rows(args, folder), {}
         for contender in args.contenders:
-            rate = matrix_rate()  # each time, as a shared machine's speed drifts
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                result = pool.submit(measure, contender, args, folder).result()
-            steps = result["steps"][1:] or result["steps"]  # the first one warms up
-            rows.append([
-                contender,
-                f"{statistics.median(steps):.2f} ({min(steps):.2f}-{max(steps):.2f})",
-                f"{result['before']:.1f}",
-                f"{result['whole']:.1f}",
-                f"{result['peak'] / 1e9:.2f}",
-                f"{rate / 1e9:.0f}",
-                f"{flops / result['whole'] / rate:.0%}",
-                f"{result['loss']:.4f}",
-            ])  # fmt: skip
-    print(f"\n{args.recipe} on {DEVICE}: {distinct:.0%} of the padded positions are distinct\n{table(rows)}")
+                results[contender] = pool.submit(measure, contender, args, folder).result()
+    rows = [["", "s/step (range)", "reference pass", "whole run", "peak GB", "mean loss", "ours: speed", "memory"]]
+    for contender, result in results.items():
+        steps, ours = result["steps"][1:] or result["steps"], results.get("ours", result)  # the first step warms up
+        rows.append([
+            contender,
+            f"{statistics.median(steps):.2f} ({min(steps):.2f}-{max(steps):.2f})",
+            f"{result['before']:.1f}",
+            f"{result['whole']:.1f}",
+            f"{result['peak'] / 1e9:.2f}",
+            f"{result['loss']:.4f}",
+            f"{result['whole'] / ours['whole']:.2f} x",
+            f"{ours['peak'] / result['peak']:.2f}",
+        ])  # fmt: skip
+    prompt = statistics.mean(len(record.get("prompt_ids", ())) for record in records)
+    about = f"{len(records)} rows" + (f", with {prompt:.0f} tokens in a prompt" if prompt else "")
+    print(f"\n{args.recipe} on {DEVICE} in {PRECISION['dtype']}: {about}\n{table(rows)}")
 
 
 if __name__ == "__main__":

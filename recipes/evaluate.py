@@ -14,6 +14,7 @@ from recipes.data.formats.answers import Answers
 from recipes.data.formats.base import Format, Result, column
 from recipes.data.formats.documents import Documents
 from recipes.data.formats.pairs import Pairs, ScoredPairs
+from recipes.data.formats.prompts import Prompts
 from recipes.data.report import describe
 from recipes.files import full_disk_explained, writing_to
 from recipes.inference import scorers
@@ -114,6 +115,8 @@ def _planned(
     model: SavedModel, formats: list[type[Format]], options: EvaluateArguments
 ) -> tuple[Measurement, SavedModel | None]:
     writes_text = model.source.head is LM_HEAD
+    if options.metrics:  # a scorer may do without right answers
+        formats = [*formats[:-1], Prompts, formats[-1]]
     measurement = Measurement(model, formats if writes_text else [ScoredPairs])
     say(f"{model.name}\n" + describe({"eval": measurement.summary, "unused_files": measurement.unused_files}))
     if options.metrics and not (writes_text and measurement.format.has_prompts):

@@ -56,7 +56,7 @@ class Measurement:
 
     def results(self, reference: SavedModel | None) -> list[Result]:
         format, records = self.format, [record for _, record in self.rows]
-        scores = self.model.scores(format, records)
+        scores = self.model.scores(format, records) if format.needs_answers else [[] for _ in records]
         questions = self.scoring.questions if self.scoring else []
         texts = self.model.answers([question.prompt_ids for question in questions])
         self.model.release()  # to make room for a reference or a reward model

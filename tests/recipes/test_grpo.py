@@ -303,3 +303,14 @@ def test_a_reward_that_fails_on_one_process_stops_both_with_its_row(settings, tm
     body = "[1 / (len(completions) == 1 or __import__('os').environ['RANK'] == '0')] * len(completions)"
     statuses, printed = spawn("grpo", settings("grpo", reward_funcs=scorer_file(tmp_path, body)), 2)
     assert statuses == [1, 1] and "ZeroDivisionError" in printed and "Traceback" not in printed
+
+
+def test_prompts_without_answers_train_and_are_evaluated_by_a_scorer(train, cli, models, tmp_path):
+    path = tiny.write_rows(tmp_path / "asked.jsonl", [{"prompt": row["prompt"]} for row in tiny.rows("dpo", 6)])
+    train("grpo", dataset_name=path, eval_dataset_name=path, top_k=1, max_steps=1)
+    options = {"metrics": "support.tiny.letters", "max_new_tokens": 6, "output_dir": tmp_path / "measured"}
+    printed = cli("evaluate", models(), tmp_path / "run", dataset_name=path, **options)
+    rows = tiny.read_rows(tmp_path / "measured/evaluation_rows.jsonl")
+    assert "perplexity" not in printed and len(rows) == 12
+    assert sum(row["letters"] for row in rows[:6]) / 6 == pytest.approx(tiny.logged(tmp_path / "run", "eval_reward")[0])
+    assert "needs rows with a right answer" in train("grpo", 2, dataset_name=path, reward_funcs="exact_match")

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from recipes.data.formats.base import CHAT_FIELDS, IDS, Format, TokenSequence
-from recipes.data.rows import Annotation, Dropped, Encoded, Example, Record, Shape, Text, Tokens
+from recipes.data.formats.base import CHAT_FIELDS, IDS, Format, Result, TokenSequence
+from recipes.data.rows import Annotation, BadRow, Dropped, Encoded, Example, Record, Shape, Text, Tokens
+from recipes.intervals import Estimate
 
 
 @dataclass
@@ -42,3 +43,20 @@ class Prompts(Format):
 
     def sequences(self, record: Record) -> list[TokenSequence]:
         return [TokenSequence(record["prompt_ids"], [-100] * len(record["prompt_ids"]))]
+
+    def prompt_and_answer(self, record: Record) -> tuple[list[int], list[int]]:
+        return record["prompt_ids"], []
+
+    def reference_answer(self, example: Example, record: Record, reply: int) -> str:
+        return example.annotations["reference"]
+
+    def claims(self, start: list[Example | Dropped | BadRow]) -> bool:
+        """Rows with answers have more to be measured by."""
+        references = [example.annotations["reference"] for example in start if isinstance(example, Example)]
+        return bool(references) and not any(references) and not any(isinstance(one, BadRow) for one in start)
+
+    def measure(self, record: Record, scores: list[Result], reference: list[Result] | None) -> Result:
+        return {}
+
+    def metrics(self, results: list[Result], seed: int) -> dict[str, Estimate]:
+        return {}

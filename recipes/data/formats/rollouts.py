@@ -74,12 +74,6 @@ class Rollouts(Prompts):
         shown = f"[[{answers}, of up to {self.max_completion_length} tokens]]"
         return f"{shown}\nreference: {gist(reference, 300)}" if reference else shown
 
-    def prompt_and_answer(self, record: Record) -> tuple[list[int], list[int]]:
-        return record["prompt_ids"], []
-
-    def reference_answer(self, example: Example, record: Record, reply: int) -> str:
-        return example.annotations["reference"]
-
 
 def stored_question(record: Record) -> Question:
     return Question(record["location"], prompt_ids=record["prompt_ids"], **json.loads(record["question"]))
