@@ -15,6 +15,7 @@ from typing import Any
 
 _NUMBER = re.compile(r"([-$]*\d(?:[\d,/]|\.\d)*)(?:[.%]| [^\d=+*/^\\-]*)?")  # with a full stop, or with its unit
 _BARE_NUMBER = re.compile(r"[-$]*((0|[1-9]\d{0,2}(,\d{3})+|[1-9]\d*)(\.\d+)?|\d+/\d+)[.%]?")  # 007 is a code
+_OPERATION = re.compile(r"[\d)}]\s*([-+*^\u00d7\u00f7]|\\times|\\cdot|\\div)")
 _HEADING = re.compile(r"(\d+\. +\S|[^\W\d][\w:.]+ +\S).*")
 _NO_JSON = object()
 
@@ -75,7 +76,20 @@ def _same_value(answer: str, reference: str) -> bool:
     # Its timeout needs SIGALRM. Where it can't have that, it fails inside and calls every answer wrong.
     seconds = 5 if os.name == "posix" and threading.current_thread() is threading.main_thread() else None
     values = [parse(text, parsing_timeout=seconds) for text in (reference, answer)]
-    return answer.casefold() == reference.casefold() or verify(values[0], values[1], timeout_seconds=seconds)
+    if answer.casefold() == reference.casefold():
+        return True
+    if all(values) and _is_left_to_compute(str(values[1][-1]), str(values[0][-1])):
+        return False
+    return verify(values[0], values[1], timeout_seconds=seconds)
+
+
+def _is_left_to_compute(found: str, expected: str) -> bool:
+    """math-verify would work 78 + 53 out, and so call it right to repeat the question."""
+    found = found.rpartition("=")[2]
+    if not _BARE_NUMBER.fullmatch(expected):
+        return False
+    is_whole = not re.search(r"[./]", expected)
+    return bool(_OPERATION.search(found) or (is_whole and "/" in found))
 
 
 def _final_answer(text: str) -> str:

@@ -353,3 +353,18 @@ def test_chat_in_a_terminal_survives_ctrl_c_and_ends_on_ctrl_d(models):
         assert process.wait(60) == 0
     finally:
         process.kill()
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_right"),
+    [
+        *(
+            (text, False)
+            for text in ("To add 80 + 4, we", "80+4", "It is 90 - 6.", "42 * 2", "168 / 2", "$42 \\times 2$")
+        ),
+        *((text, False) for text in ("\\boxed{80 + 4}", "#### 80 + 4", "80 + 4 = 80 + 4")),
+        *((text, True) for text in ("80 + 4 = 84", "80 + 4 is 84.", "$80 + 4 = 84$", "\\boxed{84}", "90 - 6 = 84.0")),
+    ],
+)
+def test_repeating_the_sum_is_not_its_result(answer, is_right):
+    assert is_exact_match(answer, "84") == is_exact_match(answer, "so\n#### 84") == is_right
