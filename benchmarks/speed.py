@@ -109,6 +109,8 @@ def stock_trainer(args, folder, tuned):
         ]
     elif args.recipe == "clm":
         rows = [{"input_ids": json.loads(line)["input_ids"]} for line in (folder / "tokens.jsonl").open()]
+    if args.prompts:  # the same rows a step as ours, which wouldn't fit into one batch here
+        settings["gradient_accumulation_steps"] = max(args.grouped_batch_size // args.batch_size, 1)
     if tuned:
         settings |= {"activation_checkpointing": False}
         settings["model_init_kwargs"]["dtype"] = "float32" if args.full else PRECISION["dtype"]

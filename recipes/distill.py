@@ -15,7 +15,6 @@ from recipes.recipe import Recipe
 from recipes.run.lifecycle import build_trainer, run_command
 from trainers import rollouts
 from trainers.distill import DistillRecipeTrainer
-from trainers.models.source import LM_HEAD
 from trainers.models.tokenizer import refuse_unfit_teacher
 from trainers.runtime.errors import Refusal
 
@@ -45,10 +44,7 @@ class DistillArguments(RolloutArguments):
             refuse_unfit_teacher(teacher, models.source, models.tokenizer)
 
     def models_in_memory(self, settings: Settings, models: Models) -> float:
-        sizes = [
-            source.skeleton(LM_HEAD).num_parameters() for source in (models.source, models.frozen["teacher"]) if source
-        ]
-        return sum(sizes) / sizes[0]
+        return 1 + models.relative_size("teacher")
 
 
 def _make_trainer(job: Job) -> DistillationTrainer:

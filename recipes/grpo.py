@@ -14,7 +14,7 @@ from recipes.data.load import Data
 from recipes.hooks import SYNC_DEPENDENTS, ReferenceArguments, RolloutArguments, scorer_options
 from recipes.inference import scorers
 from recipes.inference.rewards import as_reward
-from recipes.job import Job, Metric
+from recipes.job import Job, Metric, Models
 from recipes.recipe import Recipe
 from recipes.run.lifecycle import build_trainer, run_command
 from trainers import rollouts
@@ -57,6 +57,10 @@ class GRPOArguments(RolloutArguments, ReferenceArguments):
 
     def needs_reference_at_each_step(self, settings: Settings) -> bool:
         return settings.training.beta != 0
+
+    def models_in_memory(self, settings: Settings, models: Models) -> float:
+        judges = sum(models.relative_size(role) for role in models.frozen if role != "reference")
+        return super().models_in_memory(settings, models) + judges
 
     def extra_metrics(self, settings: Settings, data: Data, own: tuple[Metric, ...]) -> tuple[Metric, ...]:
         (scoring := self.rewards(settings, data)).check(())

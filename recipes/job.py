@@ -45,6 +45,13 @@ class Models:
     grown_adapter: PeftConfig | None = None  # a config with more rank, layers or tokens for the adapter in `source`
     towers: Sequence[str] = ()  # the names of modules for images or sound, which get no adapter
 
+    def relative_size(self, role: str) -> float:
+        """Of a frozen model, in multiples of the trained one."""
+        own, other = (
+            one.skeleton(one.head).num_parameters() for one in (self.source, self.frozen[role] or self.source)
+        )
+        return other / own
+
 
 @dataclass(frozen=True)
 class Job:

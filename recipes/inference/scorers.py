@@ -82,11 +82,17 @@ class BuiltIn(Scorer):
         self.name, self.judge = name, judge
 
     def check(self, questions: Sequence[Question]) -> None:
-        if self.judge is is_exact_match and not any(question.reference.strip() for question in questions):
+        if not any(map(self._applies, questions)):
             raise Refusal(f"{self.name} needs rows with a right answer. Add a column of them, or use another scorer.")
 
     def __call__(self, questions: Sequence[Question], answers: Sequence[str]) -> list[Scores]:
-        return [{self.name: self.judge(answer, one.reference)} for one, answer in zip(questions, answers, strict=True)]
+        return [
+            {self.name: self.judge(answer, question.reference)} if self._applies(question) else {}
+            for question, answer in zip(questions, answers, strict=True)
+        ]
+
+    def _applies(self, question: Question) -> bool:
+        return self.judge is not is_exact_match or bool(question.reference.strip())
 
 
 class FieldAccuracy(Scorer):

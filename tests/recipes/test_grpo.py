@@ -314,3 +314,10 @@ def test_prompts_without_answers_train_and_are_evaluated_by_a_scorer(train, cli,
     assert "perplexity" not in printed and len(rows) == 12
     assert sum(row["letters"] for row in rows[:6]) / 6 == pytest.approx(tiny.logged(tmp_path / "run", "eval_reward")[0])
     assert "needs rows with a right answer" in train("grpo", 2, dataset_name=path, reward_funcs="exact_match")
+
+
+def test_exact_match_does_not_apply_to_a_row_without_an_answer(settings, tmp_path):
+    rows = [{"question": "why", "answer": "never"}, {"question": "how"}]
+    values = settings("grpo", dataset_name=rows, max_steps=1, per_device_train_batch_size=2, shuffle_dataset=False)
+    run(grpo.RECIPE, values, max_steps=2, reward_funcs=["exact_match", tiny.letters])
+    assert tiny.logged(tmp_path / "run", "rewards/exact_match/mean") == [0]
