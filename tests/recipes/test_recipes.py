@@ -138,7 +138,8 @@ def test_a_reward_model_grows_its_embeddings_and_records_its_pad_token(train, mo
     assert (config["vocab_size"], config["pad_token_id"], len(config["id2label"])) == (size, 2, 1)
 
 
-@pytest.mark.parametrize(("recipe", "lora"), [("sft", False), ("reward", True)])
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("recipe", tiny.RECIPES)
 def test_what_is_trained_stays_fp32_under_bf16(recipe, lora, train, tmp_path):
     train(recipe, use_peft=lora, bf16=True, max_steps=1)
     assert {tensor.dtype for tensor in tiny.weights(tmp_path / "run").values()} == {torch.float32}

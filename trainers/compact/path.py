@@ -63,13 +63,15 @@ class CompactPath:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For generating in the middle of a step."""
+        """For generating in the middle of a step, which happens outside autocast."""
         was_active, self._is_active = self._is_active, False
         self._use_attention(self._stock_attention)
+        self._cast_lora_inputs(True)
         try:
             yield
         finally:
             self._is_active = was_active
+            self._cast_lora_inputs(not was_active)
 
     def _cast_lora_inputs(self, enabled: bool) -> None:
         for layer in self._needless_casts:
