@@ -5,13 +5,14 @@ a b c       a b c        each row attends to its prompt's one copy of "a b c", a
 a b c
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from peft.tuners import lora
 from transformers import AttentionInterface, DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 
@@ -30,8 +31,8 @@ def shared_prompts(model: PreTrainedModel, shares_keys: bool = False) -> Iterato
             stack.enter_context(backbone.register_forward_pre_hook(hooks.before, with_kwargs=True))
             stack.enter_context(backbone.register_forward_hook(hooks.after, always_call=True))
         for layer in model.modules() if shares_keys else ():
-            if type(layer) is torch.nn.Linear and layer.weight.dtype == torch.float32 and "forward" not in vars(layer):
-                vars(layer)["forward"] = partial(_linear_for_few_rows, layer)
+            if forward := _lighter_forward(layer):
+                vars(layer)["forward"] = forward
                 stack.callback(delattr, layer, "forward")
         yield
 
@@ -93,7 +94,8 @@ class _Hooks:
         if self.shares_keys and len(counts.unique()) == 1 and all(type(one) is DynamicLayer for one in cache.layers):
             self.cache, self.prompts = cache, []
             for layer in cache.layers:  # it keeps the last token, as an empty one would count as new
-                self.prompts.append((layer.keys[:, :, :-1], layer.values[:, :, :-1], is_padding[:, :-1]))
+                keys, values = (states[:, :, :-1].float() for states in (layer.keys, layer.values))
+                self.prompts.append((keys, values, is_padding[:, :-1]))
                 layer.keys, layer.values = layer.keys[:, :, -1:], layer.values[:, :, -1:]
         cache.batch_select_indices(copies := torch.repeat_interleave(counts))
         output.last_hidden_state = output.last_hidden_state[copies]
@@ -112,21 +114,51 @@ def _attention(
 ) -> tuple[torch.Tensor, None]:
     """For one new token a row. The letters are prompts, their rows, key heads, their query heads, tokens and width."""
     prompt_keys, prompt_values, is_padding = shared_prompts[module.layer_idx]
-    key, value = (states.unflatten(0, (len(prompt_keys), -1)) for states in (key, value))
-    grouped = query.reshape(*key.shape[:3], -1, query.shape[-1]) * (scaling or query.shape[-1] ** -0.5)
+    # In fp32, as a CPU's bf16 product would first make a transposed copy of the keys.
+    key, value = (states.float().unflatten(0, (len(prompt_keys), -1)) for states in (key, value))
+    grouped = query.float().reshape(*key.shape[:3], -1, query.shape[-1]) * (scaling or query.shape[-1] ** -0.5)
     shared = torch.einsum("prhgd,phtd->prhgt", grouped, prompt_keys)
     scores = torch.cat([shared.masked_fill_(is_padding[:, None, None, None], -torch.inf), grouped @ key.mT], -1)
-    weights = F.dropout(scores.softmax(-1, dtype=torch.float32), dropout).to(value.dtype)
+    weights = F.dropout(scores.softmax(-1), dropout)
     on_prompt, on_own = weights.split([shared.shape[-1], key.shape[-2]], -1)
     output = torch.einsum("prhgt,phtd->prhgd", on_prompt, prompt_values) + on_own @ value
-    return output.reshape(len(query), 1, query.shape[1], -1), None
+    return output.reshape(len(query), 1, query.shape[1], -1).to(query.dtype), None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attention)
 
 
+def _lighter_forward(layer: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    if "forward" in vars(layer):  # another library has wrapped it
+        return None
+    if type(layer) is torch.nn.Linear and layer.weight.dtype == torch.float32:
+        return partial(_linear_for_few_rows, layer)
+    if type(layer) is not lora.Linear or layer.lora_variant or layer.merged or layer.disable_adapters:
+        return None
+    name, *others = layer.active_adapters
+    if others or name not in layer.lora_A:
+        return None
+    if layer.lora_bias[name] or isinstance(layer.lora_dropout[name], torch.nn.Dropout):
+        return None
+    down, up = layer.lora_A[name].weight.T, layer.lora_B[name].weight.T
+    return partial(_plain_lora, layer.base_layer, down, up, layer.scaling[name])
+
+
+def _plain_lora(
+    base: torch.nn.Module, down: torch.Tensor, up: torch.Tensor, scaling: float, inputs: torch.Tensor
+) -> torch.Tensor:
+    """PEFT's sum in fewer calls, which for one token a row cost more than their products.
+
+    The adapter isn't merged: rounding to half precision would lose most of a young one.
+    """
+    output = base(inputs)
+    low_rank = inputs.flatten(0, -2).to(down.dtype) @ down
+    total = torch.addmm(output.flatten(0, -2).to(up.dtype), low_rank, up, alpha=scaling)
+    return total.to(output.dtype).view_as(output)
+
+
 def _linear_for_few_rows(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
-    """For a few rows, the CPU's matrix library is much faster with the weight as the left factor."""
+    """For a few rows, the CPU's matrix library is faster with the weight as the left factor."""
     rows = inputs.reshape(-1, inputs.shape[-1])
     if len(rows) > _FEW_ROWS:
         return F.linear(inputs, layer.weight, layer.bias)
