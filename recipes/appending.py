@@ -30,6 +30,9 @@ class AppendedFile:
         try:
             with FileLock(self._note.with_suffix(".lock"), timeout=0), full_disk_explained("rows", self.path.parent):
                 if not self._go_on():
+                    if self.path.is_file() and self.path.stat().st_size:  # it may hold hours of work
+                        why = "changed, or from another model, scorer, setting or data"
+                        self._files.set_aside([self.path.name], why)
                     self._files.make_room(self.path.name)
                     self.path.touch()
                 try:

@@ -67,7 +67,7 @@ RECIPE = Recipe(
     in_short_help={
         "teacher_model_name_or_path": None,
         "max_completion_length": "The most tokens in an answer (512).",
-        "temperature": "For sampling (1).",
+        "temperature": "For sampling, and for both models' probabilities in the loss (1).",
         "beta": "1 is the reverse KL divergence (the default), 0 the forward one, and 0.5 Jensen-Shannon's.",
     },
     example_flags="--teacher_model_name_or_path outputs/sft",

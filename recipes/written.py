@@ -158,7 +158,7 @@ class WrittenFiles:
         self.discard(*names)
         self.set_aside(names)
 
-    def set_aside(self, names: Iterable[str]) -> None:
+    def set_aside(self, names: Iterable[str], why: str = "changed or not on record as ours") -> None:
         names = [name for name in dict.fromkeys(names) if os.path.lexists(self.folder / name)]
         if not (names := [name for name in names if not any(map(self.is_input, self.present(name)))]):
             return
@@ -169,7 +169,7 @@ class WrittenFiles:
             (self._kept / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.move(self.folder / name, self._kept / name)
         listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-        notice(f"moved to {self._kept}, as changed or not on record as ours: {listed}")
+        notice(f"moved to {self._kept}, as {why}: {listed}")
 
     def _is_inside(self, name: str) -> bool:
         """Not reached through a link, which may lead to a backup."""

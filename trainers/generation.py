@@ -62,7 +62,9 @@ def sample_ids(
     temperature: float,
 ) -> list[tuple[list[int], bool]]:
     """Several answers, and whether each was cut."""
-    sampling: dict[str, Any] = {"do_sample": True, "temperature": temperature} if temperature else {}
+    # A model's own top_k and top_p, and transformers' top 50, would narrow the choice without a word.
+    whole = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "typical_p": 1.0}
+    sampling: dict[str, Any] = {"do_sample": True, "temperature": temperature, **whole} if temperature else {}
     samples = []
     with shared_prompts(model.get_base_model() if isinstance(model, PeftModel) else model):
         for first in range(0, count, batch_size):

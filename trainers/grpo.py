@@ -1,5 +1,6 @@
 """Group relative policy optimization."""
 
+import copy
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
@@ -21,7 +22,8 @@ from trainers.runtime.errors import RunFailure
 from trainers.runtime.processes import on_each_process
 from trainers.runtime.sharding import shard_layers
 
-# Given the rows, each one's sampled tokens and what TRL passes to reward functions: a reward or None for each.
+# Given the rows, each one's sampled tokens and what TRL passes to reward functions: a reward for each. That is
+# None where it doesn't apply, and NaN for an answer that can't be judged, which then has no reward at all.
 Reward = Callable[[list[dict[str, Any]], list[list[int]], dict[str, Any]], list[float | None]]
 IDLE_GROUPS = "groups_without_advantage"
 _FORMAT_VERSION = 1
@@ -29,6 +31,8 @@ _FORMAT_VERSION = 1
 
 class GRPORecipeTrainer(RolloutMixin, ReferenceModelMixin, GRPOTrainer):
     head_statistics = ("entropy",)
+    log_completions: bool
+    _logs: dict[str, Any]  # TRL's latest answers, for `log_completions`
     _buffered_inputs: list[Batch]  # TRL's micro-batches of the current generation batch
 
     def __init__(self, *, rewards: dict[str, Reward], ref_model: Any = None, args: Any, **kwargs: Any) -> None:
@@ -86,6 +90,8 @@ class GRPORecipeTrainer(RolloutMixin, ReferenceModelMixin, GRPOTrainer):
                 "model, with a new --output_dir."
             ) from error
         own = torch.tensor([[torch.nan if value is None else value for value in column] for column in columns]).T
+        is_unjudged = torch.tensor([[value or 0.0 for value in column] for column in columns]).isnan().any(0)
+        own[is_unjudged] = torch.nan  # or it would get 0, which may be the best of its group
         scores = self.accelerator.gather(own.float().contiguous().to(self.accelerator.device))
         self._look_at(scores.cpu(), gather_object(list(zip(prompts, ids, strict=True))))
         return scores
@@ -101,11 +107,11 @@ class GRPORecipeTrainer(RolloutMixin, ReferenceModelMixin, GRPOTrainer):
             return
         size = self.num_generations
         rewards, is_cut = totals.view(-1, size), is_cut.view(-1, size)
-        self._metrics["train"][IDLE_GROUPS].append(1 - teaches(rewards).float().mean().item())
         self._samples = self._best_and_worst(rewards, answers)
         are_alike = all(answer == answers[index // size * size] for index, answer in enumerate(answers))
         if self.mask_truncated_completions:
             rewards = rewards.masked_fill(is_cut.all(1, keepdim=True), torch.nan)
+        self._metrics["train"][IDLE_GROUPS].append(1 - teaches(rewards).float().mean().item())
         self.watch.see(dict(zip(self.reward_func_names, scores.T, strict=True)), rewards, is_cut, are_alike)
 
     def _best_and_worst(self, rewards: torch.Tensor, answers: list[tuple[Any, list[int]]]) -> list[str]:
@@ -120,7 +126,12 @@ class GRPORecipeTrainer(RolloutMixin, ReferenceModelMixin, GRPOTrainer):
         return lines
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        super().log(logs, *args, **kwargs)
+        shows_completions = self.log_completions
+        self.log_completions = shows_completions and "loss" in logs
+        try:
+            super().log(logs, *args, **kwargs)
+        finally:
+            self.log_completions = shows_completions
         if "loss" in logs and self._samples:
             say("\n".join(self._samples))
 
@@ -226,7 +237,9 @@ class GRPORecipeTrainer(RolloutMixin, ReferenceModelMixin, GRPOTrainer):
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         """TRL's metrics are means of batch means, with the rows that fill the last batch. These are exact."""
         self._eval_values = []
+        training_logs = copy.deepcopy(self._logs)  # or eval answers would replace the step's in `completions/`
         output = super().evaluation_loop(dataloader, *args, **kwargs)
+        self._logs = training_logs
         values = torch.cat(self._eval_values)[: len(dataloader.dataset) * self.num_generations_eval]
         names = ["reward", "completions/clipped_ratio", "completions/mean_length"]
         names += [f"rewards/{name}/mean" for name in self.reward_func_names]

@@ -67,7 +67,11 @@ def _cause(has_rewards: bool, rewards: torch.Tensor, is_cut: torch.Tensor, are_a
         return "each prompt's answers were all the same. Raise --temperature, or loosen --top_p and --top_k"
     if not len(values):
         return "every answer was cut, and --mask_truncated_completions leaves those out. Raise --max_completion_length"
-    found = f"every answer got {values.item():g}" if len(values) == 1 else "each prompt's answers got the same reward"
+    found = "each prompt's answers got the same reward"
+    if rewards.isnan().any():
+        found += ", or were left out"
+    elif len(values) == 1:
+        found = f"every answer got {values.item():g}"
     if is_cut.float().mean() > 0.5:
         return f"{found}, and most were cut. Raise --max_completion_length, or check --reward_funcs"
     return f"{found}. Check --reward_funcs against the samples in the log, or use prompts that it gets right at times"

@@ -8,7 +8,7 @@ num_generations: 8
 max_completion_length: 16
 per_device_train_batch_size: 32  # answers, so four prompts
 use_peft: true
-learning_rate: 1.0e-4
+learning_rate: 4.0e-4
 max_steps: 40
 eval_steps: 20
 output_dir: outputs/grpo_sums

@@ -117,7 +117,11 @@ class Recogniser:
         if found.keys() == {"text"} and "text" not in self.columns and _is_one_message(row):
             raise BadRow(f"{self._unknown(row)}, or train on each text alone with --columns text={found['text']}")
         if len(found) < len(row) and len(notes) < 20:
-            notes.add(f"columns not used: {', '.join(key for key in row if key not in found.values())}")
+            others = [key for key in row if key not in found.values()]
+            if not self.format.keeps_columns:
+                notes.add(f"columns not used: {', '.join(others)}")
+            elif filled := [key for key in others if row[key] is not None]:
+                notes.add(f"columns that only scorer functions get: {', '.join(filled)}")
         shape = "/".join(column for field, column in found.items() if field in _MAIN)
         values = {field: row[column] for field, column in found.items()}
         if self.system_prompt and found.keys() & {"input_ids", "text", *ANSWER_IDS}:
@@ -197,7 +201,12 @@ class Recogniser:
 
     def _example(self, shape: str, values: dict[str, Any], found: dict[str, str]) -> Example:
         def read(field: str) -> Any:
-            return as_text_or_messages(values.get(field), found.get(field, field))
+            try:
+                return as_text_or_messages(values.get(field), found.get(field, field))
+            except BadRow as error:
+                if field == "completion" and not self.format.needs_answers:
+                    raise BadRow(f"{error}, or leave the column to your scorers with --columns completion=") from None
+                raise
 
         answers: list[Any] = [read(field) for field in ("completion", "text", "chosen", "rejected") if field in found]
         if not answers and "messages" not in found:  # a prompt alone

@@ -47,7 +47,7 @@ class Sample(NamedTuple):
     text: str
     is_cut: bool
     scores: dict[str, float]
-    score: float | None  # their weighted sum, if any scorer applied
+    score: float | None  # their weighted sum, unless no scorer applied or a reward model couldn't read it
 
 
 class Batch(NamedTuple):
@@ -96,7 +96,8 @@ class BestOf:
         samples = []
         for index, (text, (_, is_cut)) in enumerate(zip(texts, drawn, strict=True)):
             scores = {name: float(rows[index][name]) for name, rows in by_scorer.items() if name in rows[index]}
-            total = sum(weights[name] * value for name, value in scores.items()) if scores else None
+            is_comparable = scores and all(scorer.name in scores for scorer in self.scorers if scorer.applies_to_all)
+            total = sum(weights[name] * value for name, value in scores.items()) if is_comparable else None
             samples.append(Sample(text, is_cut, scores, total))
         return samples
 

@@ -15,7 +15,7 @@ from typing import Any
 
 _NUMBER = re.compile(r"([-$]*\d(?:[\d,/]|\.\d)*)(?:[.%]| [^\d=+*/^\\-]*)?")  # with a full stop, or with its unit
 _BARE_NUMBER = re.compile(r"[-$]*((0|[1-9]\d{0,2}(,\d{3})+|[1-9]\d*)(\.\d+)?|\d+/\d+)[.%]?")  # 007 is a code
-_OPERATION = re.compile(r"[\d)}]\s*([-+*^\u00d7\u00f7]|\\times|\\cdot|\\div)")
+_OPERATION = re.compile(r"[\d)}]\s*([-+*^\u00d7\u00f7]|\\times|\\cdot|\\div)[\s({-]*\d")
 _HEADING = re.compile(r"(\d+\. +\S|[^\W\d][\w:.]+ +\S).*")
 _NO_JSON = object()
 
@@ -78,9 +78,11 @@ def _same_value(answer: str, reference: str) -> bool:
     values = [parse(text, parsing_timeout=seconds) for text in (reference, answer)]
     if answer.casefold() == reference.casefold():
         return True
-    if all(values) and _is_left_to_compute(str(values[1][-1]), str(values[0][-1])):
+    if not verify(values[0], values[1], timeout_seconds=seconds):
         return False
-    return verify(values[0], values[1], timeout_seconds=seconds)
+    if _is_left_to_compute(str(values[1][-1]), str(values[0][-1])):
+        return "=" in answer and _same_value(answer.rpartition("=")[0], reference)  # as in 131 = 78 + 53
+    return True
 
 
 def _is_left_to_compute(found: str, expected: str) -> bool:
@@ -89,7 +91,7 @@ def _is_left_to_compute(found: str, expected: str) -> bool:
     if not _BARE_NUMBER.fullmatch(expected):
         return False
     is_whole = not re.search(r"[./]", expected)
-    return bool(_OPERATION.search(found) or (is_whole and "/" in found))
+    return bool(_OPERATION.search(found) or (is_whole and re.search(r"/|frac", found)))
 
 
 def _final_answer(text: str) -> str:

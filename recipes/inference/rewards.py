@@ -1,5 +1,6 @@
 """A scorer as a trainer's reward: from stored rows and sampled tokens to one number for each."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,7 @@ def as_reward(scorer: Scorer, tokenizer: PreTrainedTokenizerBase) -> Callable[..
             answers.append(answer := SampledText(tokenizer.decode(ids[:-1] if is_ended else ids)))
             answer.ids = ids
         scores = scorer(list(map(stored_question, rows)), answers)
-        return [float(one[scorer.name]) if scorer.name in one else None for one in scores]
+        missing = math.nan if scorer.applies_to_all else None
+        return [float(one[scorer.name]) if scorer.name in one else missing for one in scores]
 
     return reward

@@ -39,6 +39,7 @@ HELP = (
     "exact_match, json_valid, field_accuracy, one of trl.rewards, FILE.py:FUNCTION, module.function, or a reward model."
 )
 _MOST_FIELDS = 20
+_STAND_IN = "It is 1."  # to try a function on a row without an answer
 _BUILT_IN = ("exact_match", "json_valid", "field_accuracy")
 _TRL_REWARDS = [name for name in trl.rewards.__all__ if not name.endswith("_rewards")]  # those are its modules
 
@@ -51,6 +52,7 @@ class SampledText(str):
 
 class Scorer:
     name: str
+    applies_to_all = False  # then an answer without its score can't be compared with the others
     # What a trainer passes to reward functions beside the rows.
     context: Mapping[str, Any] = {
         "trainer_state": TrainerState(),
@@ -83,7 +85,10 @@ class BuiltIn(Scorer):
 
     def check(self, questions: Sequence[Question]) -> None:
         if not any(map(self._applies, questions)):
-            raise Refusal(f"{self.name} needs rows with a right answer. Add a column of them, or use another scorer.")
+            raise Refusal(
+                f"{self.name} needs rows with a right answer. Name their column with --answer_columns, or use another "
+                "scorer."
+            )
 
     def __call__(self, questions: Sequence[Question], answers: Sequence[str]) -> list[Scores]:
         return [
@@ -138,10 +143,12 @@ class Function(Scorer):
         return f"{self.name} ({digest(parts)[:12]})"
 
     def check(self, questions: Sequence[Question]) -> None:
+        answer = questions[0].reference
         try:
-            self(questions[:1], [questions[0].reference])
+            self(questions[:1], [answer or _STAND_IN])
         except RunFailure as error:
-            raise Refusal(f"{error} It was tried with the row's own answer.") from error
+            tried = "the row's own answer" if answer else f"the answer {_STAND_IN!r}"
+            raise Refusal(f"{error} It was tried with {tried}.") from error
 
     def __call__(self, questions: Sequence[Question], answers: Sequence[str]) -> list[Scores]:
         try:
@@ -190,6 +197,8 @@ class Function(Scorer):
 
 
 class RewardModel(Scorer):
+    applies_to_all = True
+
     def __init__(self, name: str, use: UseArguments, cache_dir: str | None) -> None:
         self.model = SavedModel(name, use, DataArguments(name, cache_dir=cache_dir))
         self.name = re.sub(r"[^\w.-]", "_", Path(self.model.source.name).name)
@@ -198,6 +207,7 @@ class RewardModel(Scorer):
         if self.model.source.adapter is None and self.model.source.config.num_labels != 1:
             raise Refusal(f"{name} is a classifier with several labels, and gives no single score.")
         self.model.pick_dtype(wants_exact=False)
+        self._answers = self._too_long = self._noticed = 0
 
     def identity(self) -> str:
         return self.model.source.identity()
@@ -207,6 +217,7 @@ class RewardModel(Scorer):
 
     def __call__(self, questions: Sequence[Question], answers: Sequence[str]) -> list[Scores]:
         records = self._records(questions, answers)
+        self._count(len(answers), too_long=len(answers) - len(records))
         self.load()
         with random_state_kept():
             found = self.model.scores(self.model.format(ScoredAnswers), list(records.values()))
@@ -223,6 +234,16 @@ class RewardModel(Scorer):
 
     def release(self) -> None:
         self.model.release()
+
+    def _count(self, answers: int, too_long: int) -> None:
+        self._answers += answers
+        self._too_long += too_long
+        if self._too_long > 10 * self._noticed:
+            self._noticed = self._too_long
+            notice(
+                f"{self._too_long:,} of {self._answers:,} answers so far are too long for the {self.model.positions:,} "
+                f"positions of {self.name}, and are left out. Ask for shorter answers, or use another reward model"
+            )
 
     def _records(self, questions: Sequence[Question], answers: Sequence[str]) -> dict[int, Any]:
         """In the reward model's own format, by the answer's index. One that is too long for it has none."""

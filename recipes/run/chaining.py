@@ -3,6 +3,7 @@
 import copy
 import json
 import shlex
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from recipes.config.settings import Settings
 from recipes.data.splits.base import Split
 from recipes.inference.record import QUANTIZATION, TrainingRecord, as_trained, remembered_system_prompt
 from trainers.models.adapters import SCORE_HEADS, train_tokens
-from trainers.models.source import ModelSource
+from trainers.models.source import LM_HEAD, ModelSource
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 
@@ -56,6 +57,14 @@ def continue_adapter(
         raise _merge_first(source, "is not plain LoRA, so it can't take a template's new tokens. Keep its template")
     train_tokens(grown, skeleton, new_token_ids)
     return settings, None if grown == saved else grown
+
+
+def notice_other_system_prompts(settings: Settings, frozen: Iterable[ModelSource | None], split: Split) -> None:
+    """A frozen language model gets this run's prompts, and not those that it was trained on."""
+    for source in frozen:
+        own = source and source.head is LM_HEAD and TrainingRecord.read(source).system_prompt
+        if source and own and own != remembered_system_prompt(settings, split):
+            notice(f"{source.name} remembers a system prompt that these rows lack; --system_prompt gives it to them")
 
 
 def notice_other_format(settings: Settings, source: ModelSource, split: Split) -> None:

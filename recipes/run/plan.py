@@ -13,7 +13,7 @@ from recipes.hooks import hooks_of
 from recipes.job import Job, Metric, Models, objective_of
 from recipes.recipe import Recipe
 from recipes.run.capacity import batch_tokens, fit_to_memory, stock_reason
-from recipes.run.chaining import continue_adapter, notice_other_format
+from recipes.run.chaining import continue_adapter, notice_other_format, notice_other_system_prompts
 from recipes.run.model_checks import refuse_unpackable, try_generation_config, try_new_adapter, with_untrained_markers
 from recipes.run.unshardable import refuse_unshardable
 from trainers.models.adapters import lora_config
@@ -73,6 +73,7 @@ def plan_job(recipe: Recipe, settings: Settings) -> Job:
     _check_against_data(settings, data, metrics)
     hooks_of(settings).check_data(settings, data)
     notice_other_format(settings, source, data.main)
+    notice_other_system_prompts(settings, models.frozen.values(), data.main)
     if data.main.counts.prompt_format == "chat":
         models = with_untrained_markers(settings, models, skeleton)
 

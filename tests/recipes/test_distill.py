@@ -68,3 +68,11 @@ def test_a_teacher_may_be_an_adapter_or_have_more_padding_and_binds_the_run(trai
     assert first == pytest.approx(second, rel=1e-3) and first[0] > 0.01
     train("distill", teacher_model_name_or_path=models(seed=1, vocab_size=384), max_steps=1)
     assert "teacher model: was" in train("distill", 2)
+
+
+def test_a_teachers_system_prompt_and_template_are_named_and_can_be_given(train, models, tmp_path, monkeypatch):
+    train("sft", system_prompt="be a cat", max_steps=1, output_dir=tmp_path / "teacher")
+    monkeypatch.chdir(tmp_path)
+    values = {"teacher_model_name_or_path": "teacher", "dry_run": True}
+    assert "teacher remembers a system prompt" in train("distill", **values)
+    assert "remembers" not in train("distill", system_prompt="be a cat", chat_template="teacher", **values)

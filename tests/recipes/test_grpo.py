@@ -3,6 +3,7 @@ import shutil
 import signal
 from functools import partial
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -321,3 +322,48 @@ def test_exact_match_does_not_apply_to_a_row_without_an_answer(settings, tmp_pat
     values = settings("grpo", dataset_name=rows, max_steps=1, per_device_train_batch_size=2, shuffle_dataset=False)
     run(grpo.RECIPE, values, max_steps=2, reward_funcs=["exact_match", tiny.letters])
     assert tiny.logged(tmp_path / "run", "rewards/exact_match/mean") == [0]
+
+
+def test_an_answer_too_long_for_the_reward_model_gets_no_reward_at_all(train, settings, models, tmp_path, capsys):
+    short = models(max_position_embeddings=64)
+    train("reward", model_name_or_path=short, max_length=64, max_steps=1, output_dir=(judge := tmp_path / "judge"))
+
+    def is_long(completion_ids, **_):
+        return [1000.0 * (len(ids) > 70) for ids in completion_ids]
+
+    ends_at_times = {
+        "sequence_bias": [[[AutoTokenizer.from_pretrained(short).convert_tokens_to_ids("<|im_end|>")], 1.5]]
+    }
+    values = settings("grpo", max_steps=1, max_completion_length=80, generation_kwargs=ends_at_times)
+    metrics = run(grpo.RECIPE, values, reward_funcs=[str(judge), is_long], max_length=256, num_generations_eval=2)
+    assert metrics["eval_completions/clipped_ratio"] > 0
+    assert metrics["eval_reward"] == pytest.approx(metrics["eval_rewards/judge/mean"])
+    assert "too long for the 64 positions of judge" in "".join(capsys.readouterr())
+
+
+def test_an_answer_that_is_labelled_bad_is_no_reference(tokens, train, tmp_path):
+    rows = [{"prompt": "why", "completion": text, "label": label} for text, label in (("cat", True), ("dog", False))]
+    path = tiny.write_rows(tmp_path / "judged.jsonl", rows * 2)
+    printed = train("grpo", dataset_name=path, dry_run=True, do_eval=False)
+    assert "reference: cat" in printed and "reference: dog" not in printed and "are no references" in printed
+
+
+@pytest.mark.parametrize(
+    ("row", "advice", "remedy"),
+    [
+        ({"text": "why"}, "--columns question=COLUMN", {"columns": {"question": "text"}}),
+        ({"question": "why", "answer": ["a", "b"]}, "--columns completion=", {"columns": {"completion": ""}}),
+    ],
+)
+def test_the_advice_for_rows_that_are_refused_works(row, advice, remedy, train, tmp_path):
+    per_token = scorer_file(tmp_path, "[1 / len(ids) for ids in columns['completion_ids']]")
+    values = {"dataset_name": tiny.write_rows(tmp_path / "a.jsonl", [row] * 4), "reward_funcs": per_token}
+    assert advice in train("grpo", 2, dry_run=True, **values)
+    assert "4 read, 4 kept" in train("grpo", dry_run=True, **values | remedy)
+
+
+def test_logged_completions_are_the_steps_own_after_an_evaluation_too(train, tmp_path):
+    train("grpo", log_completions=True, max_steps=2, eval_steps=1, output_dir=tmp_path / "evaluated")
+    train("grpo", log_completions=True, max_steps=2, do_eval=False)
+    first, second = (pq.read_table(tmp_path / name / "completions") for name in ("evaluated", "run"))
+    assert len(first) == 8 and first.to_pylist() == second.to_pylist()

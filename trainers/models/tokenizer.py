@@ -95,7 +95,8 @@ def refuse_unfit_teacher(teacher: ModelSource, student: ModelSource, tokenizer: 
 
 def _template_of_model(name: str) -> str:
     with suppress(OSError, ValueError):
-        if "/" in name and isinstance(template := AutoTokenizer.from_pretrained(name).chat_template, str):
+        is_model = "/" in name or Path(name).is_dir()
+        if is_model and isinstance(template := AutoTokenizer.from_pretrained(name).chat_template, str):
             return template
     raise Refusal(f"--chat_template {name} is no file, and no model with a template. Give one, or chatml or zephyr.")
 

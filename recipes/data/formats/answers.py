@@ -9,18 +9,15 @@ labels        -    - - - -   -        -      5 <end>
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
 from typing import Any
 
 from datasets import Dataset
 from trl.data_utils import common_prefix_length, pack_dataset
 
-from recipes.data.formats.base import LABEL_COLUMNS, Format
-from recipes.data.messages import as_truth
-from recipes.data.rows import Annotation, Dropped, Encoded, Example, Item, Record, Shape, Text, Tokens
+from recipes.data.formats.base import Format
+from recipes.data.formats.verdicts import LABEL, LABELLED_SHAPES, with_verdicts
+from recipes.data.rows import Dropped, Encoded, Example, Item, Record, Text, Tokens
 from trainers.runtime.errors import Refusal
-
-_ROWS_TO_JUDGE_LABELS = 1000
 
 
 @dataclass
@@ -34,14 +31,8 @@ class Answers(Format):
     padding_free: bool = False
     split_chats: bool = True
 
-    # A label judges an answer. Beside a document or token ids it is a class.
-    shapes = tuple(
-        Shape(required, (*optional, "label") if required in (("messages",), ("prompt", "completion")) else optional)
-        for required, optional in Format.shapes
-    )
-    annotations = Format.annotations | {
-        "label": Annotation(LABEL_COLUMNS, lambda value, _: "" if value is None else str(value))
-    }
+    shapes = LABELLED_SHAPES
+    annotations = Format.annotations | {"label": LABEL}
     filters = {"labelled bad": "Use the kto recipe, which learns from bad answers too"}  # noqa: RUF012
     stored_name = "AnswerEncoder"
     token_fields = ("assistant_only_loss", "completion_only_loss", "truncation_mode")
@@ -81,20 +72,8 @@ class Answers(Format):
         return {"assistant_only_loss": False, **skips}
 
     def screened(self, items: Iterator[Item], notes: set[str]) -> Iterator[Item]:
-        """Leave out the answers that are labelled bad, unless the first labelled rows show the label to be a class."""
-        for item in items:
-            if _label(item):
-                start = [item, *islice(items, _ROWS_TO_JUDGE_LABELS)]
-                break
-            yield item
-        else:
-            return
-        if _is_class([row.example for row in start if _label(row)]):
-            notes.add("the label looks like a class and not like a verdict, so all answers are trained")
-            yield from chain(start, items)
-            return
-        for item in chain(start, items):
-            if as_truth(_label(item), "label") is False:
+        for item, is_bad in with_verdicts(items, notes, "all answers are trained"):
+            if is_bad:
                 notes.add(
                     "answers labelled false, 0 or -1 are left out; the kto recipe learns from them too. If that "
                     "column is a class and no verdict, pass --columns label="
@@ -155,17 +134,6 @@ class Answers(Format):
     @property
     def packing_identity(self) -> list[Any]:
         return [self.max_length, self.packing_strategy, self.shuffle_dataset]
-
-
-def _label(item: Item) -> str:
-    return item.example.annotations.get("label", "").strip() if isinstance(item.example, Example) else ""
-
-
-def _is_class(examples: list[Any]) -> bool:
-    """It has other values too, or many rows have so few answers that it merely numbers them, as 0 does "no"."""
-    labels = [as_truth(example.annotations["label"], "label") for example in examples]
-    answers = {repr(example.answers) for example in examples}
-    return None in labels or (len(examples) >= 20 and len(answers) <= len(set(labels)) and len(answers) > 1)
 
 
 def _has_peers() -> bool:

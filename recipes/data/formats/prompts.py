@@ -3,22 +3,24 @@
 {"question": "2 + 3?", "answer": "5"}      prompt_ids   <user> 2 + 3 ? <end> <assistant>
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import pyarrow as pa
 
 from recipes.data.formats.base import CHAT_FIELDS, IDS, Format, Result, TokenSequence
-from recipes.data.rows import Annotation, BadRow, Dropped, Encoded, Example, Record, Shape, Text, Tokens
+from recipes.data.formats.verdicts import LABEL, LABELLED_SHAPES, with_verdicts
+from recipes.data.rows import Annotation, BadRow, Dropped, Encoded, Example, Item, Record, Shape, Text, Tokens
 from recipes.intervals import Estimate
 
 
 @dataclass
 class Prompts(Format):
-    shapes = (*Format.shapes, Shape(("prompt",), ("input", "history", *CHAT_FIELDS)))
+    shapes = (*LABELLED_SHAPES, Shape(("prompt",), ("input", "history", *CHAT_FIELDS)))
     needs = "a prompt, or messages"
     columns_hint = "prompt=COLUMN"
     schema = pa.schema({"prompt_ids": IDS})
-    annotations = {"margin": Annotation(("margin",), lambda *_: None)}  # noqa: RUF012  # any value will do
+    annotations = {"margin": Annotation(("margin",), lambda *_: None), "label": LABEL}  # noqa: RUF012  # any margin
     needs_answers = False
 
     def parse(self, example: Example, notes: set[str]) -> Example:
@@ -31,6 +33,13 @@ class Prompts(Format):
             example.prompt = chat[:-1] if chat and chat[-1]["role"] == "assistant" else chat
         example.answers = []
         return example
+
+    def screened(self, items: Iterator[Item], notes: set[str]) -> Iterator[Item]:
+        for item, is_bad in with_verdicts(items, notes, "all answers are references"):
+            if is_bad and isinstance(item.example, Example):
+                notes.add("answers labelled false, 0 or -1 are no references; for a class, pass --columns label=")
+                item.example.annotations["reference"] = ""
+            yield item
 
     def texts(self, example: Example) -> list[Text]:
         return [self.prompt_text(example)]

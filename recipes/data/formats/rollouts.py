@@ -27,6 +27,8 @@ class Rollouts(Prompts):
     num_generations: int = 1
     train_sampling_strategy: str = "random"
 
+    shapes = tuple(shape for shape in Prompts.shapes if shape.required != ("text",))  # a document has no prompt
+    columns_hint = "question=COLUMN"
     schema = pa.schema({"prompt_ids": IDS, "question": pa.string(), "location": pa.string()})
     stored_name = "rollouts"
     token_fields = ("max_prompt_length", "max_completion_length")

@@ -1,5 +1,7 @@
 """Sampled answers are scored and kept as rows that train, and a stopped command goes on."""
 
+import json
+
 import pytest
 
 from recipes.appending import AppendedFile
@@ -64,7 +66,27 @@ def test_it_goes_on_from_half_a_line_and_never_over_an_edit(sample, tmp_path, mo
     whole = (tmp_path / "whole.jsonl").read_text()
     assert whole == (tmp_path / "out.jsonl").read_text()
     (tmp_path / "mine.py").write_text(SCORER + "# changed")
-    assert "done already" not in sample("out.jsonl") and not (tmp_path / "kept-1").exists()
+    printed = sample("out.jsonl")
+    assert "done already" not in printed and "another model, scorer" in printed
+    assert (tmp_path / "kept-1/out.jsonl").read_text() == whole
     (tmp_path / "out.jsonl").write_text(whole + "mine\n")
     sample("out.jsonl")
-    assert (tmp_path / "kept-1/out.jsonl").read_text() == whole + "mine\n"
+    assert (tmp_path / "kept-2/out.jsonl").read_text() == whole + "mine\n"
+
+
+def test_the_models_own_top_k_does_not_narrow_the_samples(cli, tmp_path):
+    model = tiny.save_model(tmp_path / "model")
+    values = {"prompt": "why", "num_samples": 4, "max_new_tokens": 4}
+    free = cli("generate", model, **values)
+    (tmp_path / "model/generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": 1, "top_p": 0.1}))
+    assert cli("generate", model, **values) == free and len(set(free.splitlines())) >= 4
+
+
+def test_an_answer_too_long_for_the_reward_model_has_no_score(train, cli, models, tmp_path):
+    train("reward", model_name_or_path=models(max_position_embeddings=64), max_length=64, max_steps=1)
+    values = {"num_samples": 24, "max_new_tokens": 80, "reward_funcs": [tmp_path / "run", "json_valid"]}
+    printed = cli("generate", models(), prompt="why", output_file=tmp_path / "all.jsonl", **values)
+    rows = tiny.read_rows(tmp_path / "all.jsonl")
+    unread = [row for row in rows if "run" not in row["scores"]]
+    assert 0 < len(unread) < 24 and unread == [row for row in rows if row["score"] is None]
+    assert f"{len(unread)} of 24 answers so far are too long" in printed

@@ -362,7 +362,9 @@ def test_chat_in_a_terminal_survives_ctrl_c_and_ends_on_ctrl_d(models):
             (text, False)
             for text in ("To add 80 + 4, we", "80+4", "It is 90 - 6.", "42 * 2", "168 / 2", "$42 \\times 2$")
         ),
-        *((text, False) for text in ("\\boxed{80 + 4}", "#### 80 + 4", "80 + 4 = 80 + 4")),
+        *((text, False) for text in ("\\boxed{80 + 4}", "#### 80 + 4", "80 + 4 = 80 + 4", "\\boxed{\\frac{168}{2}}")),
+        *((text, False) for text in ("84 = 80 + 5", "x = 80 + 4", "80 + 4 =", "$80 + (4)$")),
+        *((text, True) for text in ("It is **84**.", "**Answer: 84**", "\\boxed{84^\\circ}", "84 = 80 + 4")),
         *((text, True) for text in ("80 + 4 = 84", "80 + 4 is 84.", "$80 + 4 = 84$", "\\boxed{84}", "90 - 6 = 84.0")),
     ],
 )
