@@ -85,6 +85,9 @@ class RunMixin(Trainer):
     def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> DataLoader:
         if getattr(self.train_dataset, "resumes_itself", False):
             return dataloader
+        # Trainer sets the epoch after the skipping, which on several processes hides our samplers from it.
+        if hasattr(dataloader, "set_epoch"):
+            dataloader.set_epoch(int(self.state.epoch or 0))
         return super().get_resumed_dataloader(dataloader, num_batches)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:

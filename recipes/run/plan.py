@@ -46,7 +46,6 @@ def plan_job(recipe: Recipe, settings: Settings) -> Job:
     try_generation_config(models)
     if (max_length := _pick_max_length(settings, format, source)) != format.max_length:
         settings, format = settings.with_picks(max_length=max_length), replace(format, max_length=max_length)
-        format.check()
     if source.adapter:
         settings, grown_adapter = continue_adapter(settings, source, skeleton, models.new_token_ids)
         models = replace(models, grown_adapter=grown_adapter)

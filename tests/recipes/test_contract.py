@@ -56,15 +56,20 @@ def test_it_trains_reports_its_metrics_and_pushes_a_card_that_repeats_it(
 
 
 @pytest.mark.parametrize(
-    ("processes", "streaming"),
-    [(1, False), *(pytest.param(2, streams, marks=pytest.mark.whole_matrix) for streams in (False, True))],
+    ("processes", "streaming", "saved"),
+    [
+        (1, False, 6),
+        pytest.param(2, True, 6, marks=pytest.mark.whole_matrix),
+        pytest.param(2, False, 14, marks=pytest.mark.whole_matrix),  # inside a later epoch, in every recipe
+    ],
 )
-def test_a_killed_run_resumes_to_the_same_weights(recipe, processes, streaming, settings, tmp_path):
-    values = settings(recipe, **LONG, streaming=streaming, per_device_train_batch_size=4 // processes)
+def test_a_killed_run_resumes_to_the_same_weights(recipe, processes, streaming, saved, settings, tmp_path):
+    length = LONG | {"max_steps": saved + 7}
+    values = settings(recipe, **length, streaming=streaming, per_device_train_batch_size=4 // processes)
     statuses, printed = spawn(recipe, values | {"output_dir": tmp_path / "whole"}, processes)
     assert statuses == [0] * processes, printed
-    assert spawn(recipe, values, processes, fault=("step", 8, [signal.SIGKILL]))[0][-1] == -signal.SIGKILL
+    assert spawn(recipe, values, processes, fault=("step", saved + 2, [signal.SIGKILL]))[0][-1] == -signal.SIGKILL
     statuses, printed = spawn(recipe, values, processes)
-    assert statuses == [0] * processes and f"Resuming from {tmp_path / 'run/checkpoint-6'}" in printed, printed
+    assert statuses == [0] * processes and f"Resuming from {tmp_path}/run/checkpoint-{saved}" in printed, printed
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
     assert tiny.logged(tmp_path / "run") == pytest.approx(tiny.logged(tmp_path / "whole"))

@@ -259,7 +259,8 @@ def test_prompts_are_those_of_other_recipes_and_the_long_ones_are_counted(tokens
     prompts = [record["prompt_ids"] for record in tokens(rows, "grpo")]
     assert prompts == [record["prompt_ids"] for record in tokens([row | {"label": True} for row in rows], "kto")]
     assert "too long to leave room for --max_completion_length" in train("grpo", 2, max_completion_length=120)
-    assert "leaves no room" in train("grpo", 2, max_completion_length=None, max_length=None)
+    assert "room for --max_completion_length" in train("grpo", 2, max_completion_length=None, max_length=None)
+    assert "leaves no room" in train("grpo", 2, max_completion_length=128)
 
 
 def test_it_learns_and_keeps_the_best_reward(train, tmp_path):

@@ -58,9 +58,13 @@ def test_a_split_chats_examples_share_a_batch(settings, models, tmp_path):
     assert len(batches) == 8 and all(one == other for one, other in batches)
 
 
-@pytest.mark.parametrize(("recipe", "processes"), [("dpo", 1), pytest.param("kto", 2, marks=pytest.mark.whole_matrix)])
+@pytest.mark.parametrize(
+    ("recipe", "processes"),
+    [("dpo", 1), *(pytest.param(recipe, 2, marks=pytest.mark.whole_matrix) for recipe in ("reward", "kto"))],
+)
 def test_a_grouped_run_resumes_exactly_in_its_second_epoch(recipe, processes, settings, ranked, tmp_path):
     values = settings(recipe, dataset_name=ranked, max_steps=10, save_steps=1, **GROUPED)
+    values["per_device_train_batch_size"] //= processes
     assert spawn(recipe, values | {"output_dir": tmp_path / "whole"}, processes)[0] == [0] * processes
     assert spawn(recipe, values, processes, ("step", 8, [signal.SIGTERM]))[0] == [143] * processes
     assert spawn(recipe, values, processes)[0] == [0] * processes
@@ -78,7 +82,7 @@ def test_samples_from_a_shared_prompt_equal_those_from_separate_ones(kind, model
     model, made, prompt = AutoModelForCausalLM.from_pretrained(models(kind)), tiny.tokenizer(), list(range(5, 25))
     made.pad_token = made.eos_token
     torch.manual_seed(0)
-    separate = generate_ids(model, made, [prompt] * 5, 9, 3, do_sample=True, temperature=0.7)
+    separate = generate_ids(model, made, [prompt] * 5, 9, 3, do_sample=True, temperature=0.7, top_k=0)
     tokens = []
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: tokens.append(inputs[0].numel()))
     torch.manual_seed(0)

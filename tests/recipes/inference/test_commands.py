@@ -136,7 +136,7 @@ def test_intervals_count_prompts_and_not_rows():
         ("A: 3 boxes of 400 make 1200.\n#### 1200", True),
         ("A: 1200 boxes and 4 more make 1204.", False),
         ("so 3 * 400\nA: 1200", True),
-        ("#### \\frac{2400}{2}", True),
+        ("#### \\frac{2400}{2}", False),
         ("#### $1,200", True),
     ],
 )

@@ -1,5 +1,6 @@
 """Keeping the best model, stopping early, and what the trackers and a log file get."""
 
+import os
 import re
 import signal
 import sqlite3
@@ -86,7 +87,7 @@ def test_tensorboard_has_one_run_and_a_log_file_plain_lines(resumed, tmp_path):
 def tracking(tmp_path, monkeypatch):
     """Local stores, for the processes that `spawn` starts. Nothing is reported to anyone."""
     variables = {"MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}
-    variables |= {f"{name}_DIR": tmp_path for name in ("TRACKIO", "WANDB", "WANDB_CACHE", "WANDB_CONFIG", "WANDB_DATA")}
+    variables |= {f"{name}_DIR": tmp_path for name in ("WANDB", "WANDB_CACHE", "WANDB_CONFIG", "WANDB_DATA")}
     for name, value in variables.items():
         monkeypatch.setenv(name, str(value))
     return {"env": variables}
@@ -122,12 +123,12 @@ def test_each_training_of_one_process_is_one_run_in_mlflow(train, tracking, tmp_
 
 
 @pytest.mark.whole_matrix
-def test_trackio_has_one_run(train, settings, config, tmp_path):
-    values = settings("sft", report_to="trackio", config=config)
+def test_trackio_has_one_run(settings):
+    values = settings("sft", report_to="trackio", project="resumed")
     for steps in (2, 4):
         statuses, printed = spawn("sft", values | {"max_steps": steps})
         assert statuses == [0], printed
-    with sqlite3.connect(tmp_path / "huggingface.db") as store:
+    with sqlite3.connect(f"{os.environ['HF_HOME']}/trackio/resumed.db") as store:
         rows = store.execute("SELECT run_id, metrics FROM metrics").fetchall()
     assert len({run for run, _ in rows}) == 1 and sum(b"eval/loss" in bytes(metrics) for _, metrics in rows) == 3
 
