@@ -1,5 +1,6 @@
 import os
 import tempfile
+from collections import Counter
 
 from support.stand_in_hub import Hub
 
@@ -40,9 +41,17 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--all-sharded"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("whole_matrix")])
-        items[:] = [item for item in items if not item.get_closest_marker("whole_matrix")]
+    if config.getoption("--all-sharded"):
+        return
+    quick, slow, cases = [], [], Counter()
+    for item in items:
+        is_slow = item.get_closest_marker("whole_matrix")
+        if not is_slow and item.get_closest_marker("sampled"):
+            is_slow = cases[item.function] % 3
+            cases[item.function] += 1
+        (slow if is_slow else quick).append(item)
+    config.hook.pytest_deselected(items=slow)
+    items[:] = quick
 
 
 @pytest.fixture

@@ -26,6 +26,7 @@ def plain_trainer(job):
     return transformers.Trainer(data_collator=collator, **job.trainer_arguments())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("module", "make_trainer", "options"),
     [

@@ -65,6 +65,7 @@ def test_a_stopped_run_resumes_to_the_releases_weights(name, stored, cli):
         assert tiny.read_json("stopped", name, file) == tiny.read_json("finished", name, file)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", RUNS)
 def test_run_yaml_finds_the_run_finished_repeats_it_and_lengthens_it(name, stored, cli):
     recipe, config = name.partition("-")[0], f"finished/{name}/run.yaml"

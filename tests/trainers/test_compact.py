@@ -22,6 +22,7 @@ from support.gradients import assert_close, compare, gradients
 EXACT = ["llama", "qwen2", "qwen3", "phi3", "gpt2", "mistral", "gemma3_text"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("module", "options"),
     [

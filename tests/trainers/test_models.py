@@ -107,6 +107,7 @@ def test_markers_that_a_base_never_saw_are_trained_beside_lora(tied, train, toke
     assert end > 0.03 and end > 20 * start
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("lora", [True, False])
 @pytest.mark.parametrize("kind", WITH_TOWERS)
 def test_a_vision_checkpoint_keeps_its_tower_and_its_class(kind, lora, train, cli, tokens, data, tmp_path, monkeypatch):

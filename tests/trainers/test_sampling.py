@@ -105,6 +105,7 @@ def test_evaluation_always_groups(module, prompts_in_a_batch, settings, tmp_path
     assert sum(len(batch["input_ids"]) for batch in batches) == 32
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("options", [{}, {"max_steps": 2}, {"dataloader_drop_last": True, "max_train_samples": 15}])
 def test_the_reference_pass_groups_and_changes_no_result(options, settings, tmp_path):
     values = settings("dpo", dataset_name=scattered(tmp_path), optim="sgd", learning_rate=0.1, **options)

@@ -102,6 +102,7 @@ def test_help_is_short_and_help_all_has_every_field(module, cli):
     }
 
 
+@pytest.mark.whole_matrix
 def test_a_wheel_runs_in_any_folder_and_survives_a_users_own_callbacks_file(settings, tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site := tmp_path / "site")

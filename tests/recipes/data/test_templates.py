@@ -149,6 +149,7 @@ def answers_in(records):
             position += len(labels)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", templates.NAMES)
 def test_the_two_rules(name):
     draw = random.Random(name)

@@ -37,7 +37,7 @@ def files_in(folder):
     return [path for path in sorted(folder.rglob("*")) if path.is_file() and ".recipes" not in path.parts]
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.whole_matrix) for n in range(2, 12))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.whole_matrix) for n in range(1, 12))])
 def test_foreign_files_and_edits_survive_any_sequence_of_commands(seed, settings, data, tmp_path, capsys):
     draw, run, recipe = random.Random(seed), tmp_path / "run", ["sft", "dpo"][seed % 2]
     run.mkdir()
@@ -204,6 +204,7 @@ def test_damage_that_keeps_the_size_is_found(name, train, tmp_path):
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
 
 
+@pytest.mark.whole_matrix
 def test_a_stream_goes_on_if_the_rows_that_it_trained_on_are_unchanged(train, tmp_path):
     rows, path = tiny.rows("sft", 1200), tmp_path / "rows.jsonl"
     options = {"dataset_name": path, "streaming": True, "shuffle_buffer_size": 20, "max_steps": 5, "save_steps": 1}
@@ -220,6 +221,7 @@ def test_a_stream_goes_on_if_the_rows_that_it_trained_on_are_unchanged(train, tm
     assert "nothing to train" in train("sft", **options)
 
 
+@pytest.mark.whole_matrix
 def test_run_yaml_and_the_first_command_both_go_on_from_a_stock_checkpoint(
     train, cli, settings, tokens, data, tmp_path
 ):

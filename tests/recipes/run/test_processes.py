@@ -17,6 +17,7 @@ from support.stand_in_hub import WRITE_TOKEN
 EXACT = {"optim": "sgd", "learning_rate": 0.05, "max_steps": 7}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("recipe", "options"),
     [

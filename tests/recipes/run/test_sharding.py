@@ -18,7 +18,7 @@ SHARDS = {"fsdp2": "weights", "fsdp2_qlora": "weights", "zero2": "optimizer", "z
 QLORA = {"use_peft": True, "load_in_4bit": True, "bnb_4bit_quant_storage": "float32"}
 # Adam's usual epsilon would blow rounding up. The steps reach into a second epoch, through an uneven last batch.
 EXACT = {"adam_epsilon": 1e-2, "learning_rate": 1e-2, "max_steps": 7, "save_steps": 3}
-SAMPLE = [("fsdp2", "dpo", True), ("fsdp2", "sft", False), ("zero2", "reward", False), ("zero3", "kto", True)]
+SAMPLE = [("fsdp2", "dpo", True), ("zero2", "reward", False), ("zero3", "kto", True)]
 MATRIX = [
     pytest.param(name, recipe, lora, marks=() if (name, recipe, lora) in SAMPLE else pytest.mark.whole_matrix)
     for name in SHARDS
