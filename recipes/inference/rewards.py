@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from recipes.data.formats.rollouts import stored_question
 from recipes.data.rows import Record
-from recipes.inference.scorers import SampledText, Scorer
+from recipes.inference.scorers.base import SampledText, Scorer
 from trainers.models.endings import end_token_ids
 from trainers.runtime.processes import on_each_process
 
