@@ -15,7 +15,9 @@ from recipes.recipe import Recipe
 from recipes.run.lifecycle import build_trainer, run_command
 from trainers import rollouts
 from trainers.distill import DistillRecipeTrainer
+from trainers.models.endings import end_token_ids
 from trainers.models.tokenizer import refuse_unfit_teacher
+from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 
 
@@ -49,6 +51,9 @@ class DistillArguments(RolloutArguments):
 
 def _make_trainer(job: Job) -> DistillationTrainer:
     teacher: Any = job.models.frozen["teacher"]
+    # Only the forward KL pulls hard at a token that the student gives almost no probability.
+    if job.settings.training.beta > 0 and end_token_ids(job.models.tokenizer)[0] in job.models.new_token_ids:
+        notice("the token that ends an answer is new to the student, which may never learn to stop. Use --beta 0")
     return DistillRecipeTrainer(teacher_model=job.load_frozen(teacher), **job.trainer_arguments())
 
 
@@ -60,7 +65,11 @@ RECIPE = Recipe(
     format=Rollouts,
     make_trainer=_make_trainer,
     learning_rates=(2e-5, 2e-4),
-    metrics=(Metric("divergence", "curve", higher_is_better=False), ENTROPY),
+    metrics=(
+        Metric("divergence", "curve", higher_is_better=False),
+        Metric("completions/clipped_ratio", higher_is_better=False),
+        ENTROPY,
+    ),
     dependents=RolloutArguments.dependents,
     count_steps=rollouts.count_steps,
     count_examples=rollouts.count_examples,

@@ -17,7 +17,7 @@ class DistillRecipeTrainer(RolloutMixin, DistillationTrainer):
         size = model.config.get_text_config().vocab_size
         if teacher_model.config.get_text_config().vocab_size > size:
             teacher_model.resize_token_embeddings(size)
-        self._eval_sums = torch.zeros(2, dtype=torch.float64)  # the divergence, and the tokens
+        self._eval_sums = torch.zeros(4, dtype=torch.float64)  # the divergence, tokens, cut answers, answers
         super().__init__(model=model, teacher_model=teacher_model, **kwargs)
 
     def frozen_models(self) -> Iterable[torch.nn.Module]:
@@ -32,14 +32,19 @@ class DistillRecipeTrainer(RolloutMixin, DistillationTrainer):
             batch = self._prepare_inputs(inputs)
             batch["completion_mask"][real_rows(self.args.per_device_eval_batch_size) :] = 0
             loss = self.compute_loss(model, batch)
-        tokens = int(batch["completion_mask"].sum())
-        self._eval_sums += torch.tensor([float(loss) * tokens, tokens])
+        lengths = batch["completion_mask"].sum(1).tolist()
+        last_ids = [
+            ids[length - 1] for ids, length in zip(batch["completion_ids"].tolist(), lengths, strict=True) if length
+        ]
+        cut = sum(token not in self.eos_token_ids for token in last_ids)
+        self._eval_sums += torch.tensor([float(loss) * sum(lengths), sum(lengths), cut, len(last_ids)])
         return loss, None, None
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """The loss is a mean of batch means. The divergence is the same over all tokens."""
         self._eval_sums.zero_()
         output = super().evaluation_loop(*args, **kwargs)
-        divergence, tokens = summed(self._eval_sums).tolist()
+        divergence, tokens, cut, answers = summed(self._eval_sums).tolist()
+        self._metrics["eval"]["completions/clipped_ratio"] = [cut / answers]
         self._metrics["eval"]["divergence"] = [divergence / tokens]
         return output

@@ -76,3 +76,32 @@ def test_a_teachers_system_prompt_and_template_are_named_and_can_be_given(train,
     values = {"teacher_model_name_or_path": "teacher", "dry_run": True}
     assert "teacher remembers a system prompt" in train("distill", **values)
     assert "remembers" not in train("distill", system_prompt="be a cat", chat_template="teacher", **values)
+
+
+def test_a_student_that_may_never_learn_to_stop_is_told_and_its_cut_answers_show(train, models, tmp_path):
+    values = {"model_name_or_path": models(template=None), "chat_template": "chatml", "max_steps": 1}
+    printed = train("distill", max_completion_length=1, top_k=1, **values)
+    assert "may never learn to stop" in printed and "completions/clipped_ratio 1" in printed
+    assert "learn to stop" not in train("distill", beta=0.0, output_dir=tmp_path / "forward", **values)
+    assert "learn to stop" not in train("distill", max_steps=1, output_dir=tmp_path / "known")
+
+
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.whole_matrix)])
+def test_the_share_of_cut_answers_is_over_the_eval_prompts(processes, settings, train, tokens, data, tmp_path):
+    train("sft", learning_rate=1e-2, max_steps=30, output_dir=(student := tmp_path / "sft"))
+    model, ends = (
+        AutoModelForCausalLM.from_pretrained(student),
+        tiny.tokenizer().convert_tokens_to_ids(["</s>", "<|im_end|>"]),
+    )
+    prompts = [record["prompt_ids"] for record in tokens(data["distill"] / "test.jsonl", "distill")]
+    lengths = [
+        model.generate(torch.tensor([prompt]), max_new_tokens=40, eos_token_id=ends, do_sample=False).shape[1]
+        - len(prompt)
+        for prompt in prompts
+    ]
+    assert min(lengths) < max(lengths)
+    values = {"max_completion_length": min(lengths), "top_k": 1, "per_device_eval_batch_size": 3, "max_steps": 1}
+    statuses, printed = spawn("distill", settings("distill", model_name_or_path=student, **values), processes)
+    assert statuses == [0] * processes, printed
+    expected = sum(length > min(lengths) for length in lengths) / len(lengths)
+    assert tiny.logged(tmp_path / "run", "eval_completions/clipped_ratio")[0] == pytest.approx(expected)
