@@ -79,7 +79,8 @@ def soak(recipe, variant, folder, draw):
     for part in (".", "merged") if options.get("merge_adapter") else (".",):
         tiny.assert_same_weights(folder / "whole" / part, folder / "killed" / part)
     left = [path for pattern in ("*.partial", "staging", ".tmp*") for path in folder.glob(f"killed*/**/{pattern}")]
-    assert not left and len(list(folder.glob("killed/checkpoint-*"))) == 2, (left, log[-3000:])
+    checkpoints = list(folder.glob("killed/checkpoint-*"))
+    assert not left and len(checkpoints) == 2, (left + checkpoints, log[-3000:])
     return kills, log, len(list(folder.glob("killed/kept-*")))
 
 

@@ -143,13 +143,14 @@ class WrittenFiles:
                 elif file in record["files"] and self._is_inside(file):
                     changed.append(file)
             self.set_aside(changed)
+            for name in names:
+                for folder, *_ in os.walk(self.folder / name, topdown=False):
+                    with suppress(OSError):  # it holds something else
+                        os.rmdir(folder)
+            # Last, so that what a kill leaves is still on record.
             for part in ("files", "unfinished"):
                 for file in [file for file in record[part] if any(_is_under(file, name) for name in names)]:
                     del record[part][file]
-        for name in names:
-            for folder, *_ in os.walk(self.folder / name, topdown=False):
-                with suppress(OSError):  # it holds something else
-                    os.rmdir(folder)
 
     def discard_unfinished(self) -> None:
         self.discard(*self._read()["unfinished"])

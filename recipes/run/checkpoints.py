@@ -47,6 +47,10 @@ class CheckpointKeeper(TrainerCallback):
         on_main_process(lambda: self._seal(state, details))
         self.sealed_step = state.global_step
 
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self.sealed_step == state.global_step:  # an attempt may have been killed just after its last seal
+            on_main_process(lambda: self._remove_older(state))
+
     def _seal(self, state: TrainerState, details: dict[str, Any]) -> None:
         path = self.folder.path / f"checkpoint-{state.global_step}"
         sync(path)
@@ -59,6 +63,9 @@ class CheckpointKeeper(TrainerCallback):
             "checksums": {name: entry.checksum for name, entry in found.items()},
         }
         self.folder.files.write_json(f"{path.name}/{MANIFEST}", listing | details)
+        self._remove_older(state)
+
+    def _remove_older(self, state: TrainerState) -> None:
         if not self.limit or self.limit < 0:
             return
         best = Path(state.best_model_checkpoint or "").name

@@ -17,6 +17,7 @@ import transformers
 
 from recipes.__main__ import main
 from recipes.data.report import RowCounts
+from recipes.written import WrittenFiles
 from trainers.models import merging
 from trainers.runtime import processes as runtime
 
@@ -37,6 +38,8 @@ MOMENTS = {
     "train": (transformers.Trainer, "train"),
     "step": (transformers.Trainer, "training_step"),
     "checkpoint": (transformers.Trainer, "_save_optimizer_and_scheduler"),  # the weights are written, the rest is not
+    "removing": (WrittenFiles, "discard"),
+    "removing a folder": (os, "rmdir"),
     "evaluation": (transformers.Trainer, "evaluation_loop"),
     "result": (transformers.TrainerState, "save_to_json"),
 }
@@ -51,7 +54,7 @@ def free_port():
 def spawn(recipe, values, processes=1, fault=None, launcher=None, kill_after=None):
     """Each process's exit status, and all output. `fault` is (moment, its nth time, actions), for the last process.
 
-    `launcher` is an environment from `sharding.launcher`. `kill_after` is in seconds, for all processes.
+    An nth of None is every time. `launcher` is an environment from `sharding.launcher`. `kill_after` is in seconds, for all processes.
     """
     group = {
         "WORLD_SIZE": processes,
@@ -90,6 +93,11 @@ def spawn(recipe, values, processes=1, fault=None, launcher=None, kill_after=Non
         return statuses, log.read_text()
 
 
+def kill_if_exists(path, *_):
+    if path.exists():
+        signal.raise_signal(signal.SIGKILL)
+
+
 def _child(argv, environment, log, fault):
     os.environ.update({name: str(value) for name, value in environment.items()})
     runtime.LONGEST_SILENCE = 10
@@ -105,7 +113,7 @@ def _child(argv, environment, log, fault):
 
         def patched(*args, **kwargs):
             calls.append(None)
-            for action in actions if len(calls) == nth else ():
+            for action in actions if nth in (None, len(calls)) else ():
                 if action == "full disk":
                     resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
                 elif callable(action):

@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from filelock import FileLock
 from recipes import sft
 
 from support import tiny
-from support.processes import spawn
+from support.processes import kill_if_exists, spawn
 from support.stock import stock_trainer
 
 KILL = [signal.SIGKILL]
@@ -55,6 +56,16 @@ def test_a_signal_finishes_the_step_and_saves(number, train, settings, tmp_path)
     assert "checkpoint-2" in train("sft", **options)
     train("sft", output_dir=tmp_path / "whole", **options)
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
+
+
+@pytest.mark.parametrize("moment", ["removing", "removing a folder"])
+def test_a_kill_while_an_old_checkpoint_is_removed_leaves_none_of_it(moment, train, settings, tmp_path):
+    options = {"save_steps": 2, "save_total_limit": 1}
+    fault = (moment, None, [partial(kill_if_exists, tmp_path / "run/checkpoint-4/checkpoint.json")])
+    assert spawn("sft", settings("sft", **options), fault=fault)[0] == [-signal.SIGKILL]
+    assert (tmp_path / "run/checkpoint-2").exists()
+    train("sft", **options)
+    assert [path.name for path in (tmp_path / "run").glob("checkpoint-*")] == ["checkpoint-4"]
 
 
 def test_a_second_ctrl_c_stops_at_once(settings, tmp_path):
