@@ -47,7 +47,7 @@ def test_commands_parse(line, monkeypatch):
     words = shlex.split(line, comments=True)
     if words[0] == "make":
         assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
-    elif script := next((word for word in words if word.startswith("benchmarks/")), None):
+    elif script := next((word for word in words if re.fullmatch(r"(benchmarks|examples)/\w+\.py", word)), None):
         flags = {word for word in words[words.index(script) :] if word.startswith("--")}
         assert flags <= set(re.findall(r'add_argument\(\s*"(--\w+)"', (ROOT / script).read_text()))
     elif words[0] == "sbatch":

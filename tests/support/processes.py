@@ -54,7 +54,8 @@ def free_port():
 def spawn(recipe, values, processes=1, fault=None, launcher=None, kill_after=None):
     """Each process's exit status, and all output. `fault` is (moment, its nth time, actions), for the last process.
 
-    An nth of None is every time. `launcher` is an environment from `sharding.launcher`. `kill_after` is in seconds, for all processes.
+    An nth of None is every time. `launcher` is an environment from `sharding.launcher`. `kill_after` is in seconds,
+    for all processes.
     """
     group = {
         "WORLD_SIZE": processes,
