@@ -48,8 +48,9 @@ class CheckpointKeeper(TrainerCallback):
         self.sealed_step = state.global_step
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self.sealed_step == state.global_step:  # an attempt may have been killed just after its last seal
-            on_main_process(lambda: self._remove_older(state))
+        # An attempt may have been killed just after its last seal. All processes call, whatever their disks show.
+        is_sealed = self.sealed_step == state.global_step
+        on_main_process(lambda: self._remove_older(state) if is_sealed else None)
 
     def _seal(self, state: TrainerState, details: dict[str, Any]) -> None:
         path = self.folder.path / f"checkpoint-{state.global_step}"
