@@ -26,13 +26,13 @@ MODEL_FILES = """
     config.json adapter_config.json model.safetensors model-*-of-*.safetensors model.safetensors.index.json
     adapter_model.safetensors chat_template.jinja generation_config.json tokenizer.json tokenizer_config.json
 """.split()
-# What the trainers, PEFT, FSDP and DeepSpeed put into a checkpoint. `.tmp` is safetensors' file while it writes.
+# What the trainers, PEFT, FSDP and DeepSpeed put into a checkpoint, with their temporary files.
 CHECKPOINT_FILES = (
     MODEL_FILES
     + """
     README.md recipe.json checkpoint.json trainer_state.json training_args.bin optimizer.pt optimizer.bin scheduler.pt
     scaler.pt rng_state*.pth pytorch_model_fsdp*.bin *.distcp .metadata* *_states.pt latest zero_to_*.py
-    entropy_ctrl_state.json rollouts_*.pt .tmp* .*.partial
+    entropy_ctrl_state.json rollouts_*.pt latest.tmp.* .tmp* .*.partial
 """.split()
 )
 _SIDE_OUTPUTS = (
