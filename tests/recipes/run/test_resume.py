@@ -206,3 +206,12 @@ def test_a_run_never_replaces_the_merged_model_that_it_starts_from(train, tmp_pa
     assert "starts from" in train(
         "dpo", status=2, model_name_or_path=tmp_path / "run/merged", overwrite_output_dir=True
     )
+
+
+def test_deepspeeds_temporary_file_goes_with_its_unfinished_checkpoint(settings, tmp_path):
+    values = settings("sft", max_steps=4, save_steps=2)
+    assert spawn("sft", values, fault=("checkpoint", 1, KILL))[0] == [-signal.SIGKILL]
+    (tmp_path / "run/checkpoint-2/latest.tmp.4242").write_text("global_step2")  # not yet renamed to `latest`
+    statuses, printed = spawn("sft", values)
+    assert statuses == [0], printed
+    assert not list(tmp_path.glob("run/kept-*")) and not list(tmp_path.glob("run/**/latest*"))

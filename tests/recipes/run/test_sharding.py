@@ -8,9 +8,6 @@ import time
 import pytest
 import torch
 
-from recipes.run.folder import CHECKPOINT_FILES
-from recipes.written import WrittenFiles
-
 from support import tiny
 from support.processes import spawn
 from support.sharding import launcher
@@ -290,12 +287,3 @@ def test_each_process_has_a_whole_reward_model_or_teacher_in_bf16(recipe, name, 
     train(recipe, output_dir=tmp_path / "one", **options)
     metric = "eval_reward" if recipe == "grpo" else "eval_divergence"
     assert tiny.logged(tmp_path / "run", metric)[0] == pytest.approx(tiny.logged(tmp_path / "one", metric)[0], rel=0.1)
-
-
-@pytest.mark.whole_matrix
-def test_deepspeeds_temporary_file_goes_with_its_unfinished_checkpoint(sharded, tmp_path):
-    WrittenFiles(tmp_path / "run").announce("checkpoint-3", CHECKPOINT_FILES)
-    (checkpoint := tmp_path / "run/checkpoint-3").mkdir()
-    (checkpoint / "latest.tmp.4242").write_text("global_step3")  # killed before the rename to `latest`
-    assert "moved to" not in sharded("zero2", "sft", **EXACT)
-    assert not list(tmp_path.glob("run/kept-*"))
