@@ -178,8 +178,8 @@ class GRPORecipeTrainer(RolloutMixin, ReferenceModelMixin, GRPOTrainer):
     def compute_loss(self, model: torch.nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
         if self.compact and self.beta == 0 and self._adds_up_by_answer:
             # An answer with no advantage has no gradient, and the losses' denominators were counted before.
-            has_advantage = (inputs["advantages"] != 0)[:, None]
-            inputs = inputs | {"completion_mask": inputs["completion_mask"] * has_advantage}
+            no_advantage = (inputs["advantages"] == 0)[:, None]
+            inputs = inputs | {"completion_mask": inputs["completion_mask"].masked_fill(no_advantage, 0)}
         loss = super().compute_loss(model, inputs, *args, **kwargs)
         if self.model.training and not self._metrics["train"]["entropy"][-1]:
             self._metrics["train"]["entropy"].pop()  # no token was run, so it isn't known
