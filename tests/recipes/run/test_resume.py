@@ -208,10 +208,8 @@ def test_a_run_never_replaces_the_merged_model_that_it_starts_from(train, tmp_pa
     )
 
 
-def test_deepspeeds_temporary_file_goes_with_its_unfinished_checkpoint(settings, tmp_path):
-    values = settings("sft", max_steps=4, save_steps=2)
-    assert spawn("sft", values, fault=("checkpoint", 1, KILL))[0] == [-signal.SIGKILL]
+def test_deepspeeds_temporary_file_goes_with_its_unfinished_checkpoint(train, settings, tmp_path):
+    assert spawn("sft", settings("sft", **LONG), fault=("checkpoint", 1, KILL))[0] == [-signal.SIGKILL]
     (tmp_path / "run/checkpoint-2/latest.tmp.4242").write_text("global_step2")  # not yet renamed to `latest`
-    statuses, printed = spawn("sft", values)
-    assert statuses == [0], printed
+    train("sft", **LONG)
     assert not list(tmp_path.glob("run/kept-*")) and not list(tmp_path.glob("run/**/latest*"))
