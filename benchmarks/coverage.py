@@ -5,7 +5,8 @@ python benchmarks/coverage.py
 
 import numpy as np
 
-from recipes.evaluation.intervals import mean, ratio
+from recipes.evaluation import intervals
+from recipes.evaluation.intervals import mean
 from trainers.runtime.console import table
 
 
@@ -37,7 +38,7 @@ def losses(draw, prompts):
 
 def perplexity(draw, prompts):
     tokens, loss = losses(draw, prompts)
-    return np.exp(2), ratio(tokens * loss, tokens, range(prompts), 0).exponential()
+    return np.exp(2), intervals.perplexity(tokens * loss, tokens, range(prompts), 0)
 
 
 def paired_right_or_wrong(draw, prompts):
@@ -64,7 +65,7 @@ def paired_perplexity(draw, prompts):
     tokens, loss = losses(draw, prompts)
     gain = draw.uniform(0, 0.3)
     sides = (loss - draw.normal(gain, 0.1, prompts), loss)
-    after, before = (ratio(tokens * side, tokens, range(prompts), 0).exponential() for side in sides)
+    after, before = (intervals.perplexity(tokens * side, tokens, range(prompts), 0) for side in sides)
     return np.exp(2 - gain) - np.exp(2), after.minus(before, 0)
 
 

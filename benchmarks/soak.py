@@ -30,6 +30,7 @@ VARIANTS = {
     "LoRA, merged": (LORA | {"merge_adapter": True}, 1, None),
     "streaming": ({"streaming": True}, 1, None),
     "two processes": (LORA, 2, None),
+    "rows held out": ({"eval_fraction": 0.25}, 2, None),
     "FSDP2": ({}, 2, "fsdp2"),
     "ZeRO-2": (LORA, 2, "zero2"),
     "ZeRO-3": ({}, 2, "zero3"),
@@ -52,6 +53,8 @@ def soak(recipe, variant, folder, draw):
         "learning_rate": 1e-3,
         "bf16": False,
     }
+    if "eval_fraction" in options:
+        values["dataset_name"] /= "train.jsonl"
     if recipe in tiny.REWARDED:  # most checkpoints then lie inside a generation batch
         values |= {"reward_funcs": "support.tiny.letters", "num_generations": 2, "steps_per_generation": 3, "beta": 0.1}
     if recipe == "distill":

@@ -26,14 +26,14 @@ class StopOnSignal(TrainerCallback):
 
     def __init__(self) -> None:
         self.received: int | None = None
-        self._pending: int | None = None
+        self.pending: int | None = None  # the last signal that came, even if training was over by then
         self._terminated_at = math.inf
         self._is_over = False  # and the result is being saved
         self._saved_step: int | None = None
         self._previous: dict[int, Any] = {}
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.received = self._pending = self._saved_step = None
+        self.received = self.pending = self._saved_step = None
         self._terminated_at, self._is_over = math.inf, False
         self.catch_signals()
 
@@ -42,18 +42,18 @@ class StopOnSignal(TrainerCallback):
             self._previous = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
 
     def _handle(self, number: int, _: Any) -> None:
-        if number == signal.SIGINT and self._pending == signal.SIGINT:
+        if number == signal.SIGINT and self.pending == signal.SIGINT:
             os._exit(128 + number)
         if number == signal.SIGTERM and not self.received and not self._is_over:
             if time.monotonic() > self._terminated_at + _ECHO_SECONDS:
                 os._exit(128 + number)
             self._terminated_at = min(self._terminated_at, time.monotonic())
-        self._pending = number
+        self.pending = number
         hint = " Ctrl-C again stops at once." if number == signal.SIGINT else ""
         os.write(2, f"\n{signal.Signals(number).name}: saving after this step.{hint}\n".encode())
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        counts = summed(torch.tensor([int(self._pending == number) for number in STOP_SIGNALS]))
+        counts = summed(torch.tensor([int(self.pending == number) for number in STOP_SIGNALS]))
         if counts.any():
             self.received = int(STOP_SIGNALS[int(counts.argmax())])
             control.should_training_stop = True

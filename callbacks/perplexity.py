@@ -20,9 +20,11 @@ class PerplexityCallback(MetricCallback):
 
     It reads them off the evaluation's own forward passes and keeps only sums. Only where those passes didn't show it
     the labels does it make a pass of its own. Under DPO it scores the chosen answers, and under KTO the good ones.
+    Unless `sets_direction` is off, a `metric_for_best_model` that ends in "perplexity" is better when lower.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, sets_direction: bool = True) -> None:
+        self.sets_direction = sets_direction
         self._batch: Mapping[str, Any] = {}  # the one that is being evaluated, which Trainer doesn't show to callbacks
         self._hook: Any = None
         self._rows: list[torch.Tensor] = []  # for each batch, each row's loss, correct tokens and tokens
@@ -64,7 +66,7 @@ class PerplexityCallback(MetricCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self.on_init_end(args, state, control, **kwargs)
-        if (args.metric_for_best_model or "").endswith("perplexity"):
+        if self.sets_direction and (args.metric_for_best_model or "").endswith("perplexity"):
             args.greater_is_better = False  # Trainer assumes that of any name but "loss"
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:

@@ -80,6 +80,7 @@ class AnswersCallback(MetricCallback):
     ) -> None:
         self.prompts, self.judge, self.max_new_tokens, self.images = prompts, judge, max_new_tokens, images
         self.picks_batch_size = False  # from memory, in place of the trainer's
+        self.prompt_keys: Sequence[int] = range(len(prompts))  # equal for prompts that count as one in an interval
         self.answers: list[Drawn] = []
         self.scores: dict[str, list[float]] = {}
         self.defers_last_failure = False  # for a caller that saves the model first, and then raises `failure`

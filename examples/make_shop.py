@@ -25,12 +25,12 @@ QUESTIONS = {
 VAGUE = ["Tell me about the {}.", "What do you have on the {}?", "How about the {}?", "How much do you know of the {}?"]
 
 
-def calls_a_tool(completions):
-    return [bool(turns[0].get("tool_calls")) for turns in completions]
+def calls_a_tool(parsed_completions):
+    return [bool(turns[0].get("tool_calls")) for turns in parsed_completions]
 
 
-def calls_the_right_tool(completions, tool, item):
-    first_calls = ([call["function"] for call in turns[0].get("tool_calls", ())] for turns in completions)
+def calls_the_right_tool(parsed_completions, tool, item):
+    first_calls = ([call["function"] for call in turns[0].get("tool_calls", ())] for turns in parsed_completions)
     wanted = ([{"name": name, "arguments": {"item": one}}] for name, one in zip(tool, item, strict=True))
     return [calls == right for calls, right in zip(first_calls, wanted, strict=True)]
 

@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+__version__ = "0.2.0"
+
 
 def __getattr__(name: str) -> Any:
     # On first use, so that `recipes --help` starts without the training libraries.

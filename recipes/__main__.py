@@ -4,6 +4,7 @@ import difflib
 import importlib
 import sys
 
+from recipes import __version__
 from recipes.config.commands import COMMANDS
 
 
@@ -11,7 +12,9 @@ def main(argv: list[str] | None = None) -> None:
     command, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help"):
         lines = [f"  {name:10}{summary}" for name, summary in COMMANDS.items()]
-        print("usage: recipes COMMAND [--help] ...", "", *lines, sep="\n")
+        print("usage: recipes COMMAND [--help] ...", "       recipes --version", "", *lines, sep="\n")
+    elif command == "--version":
+        print(f"finetune-recipes {__version__}")
     elif command in COMMANDS:
         importlib.import_module(f"recipes.{command}").main(rest)
     else:

@@ -67,10 +67,15 @@ def run(model: str | os.PathLike | None = None, **flags: Any) -> dict[str, Any]:
     settings = given_settings(_CLASSES, flags | ({"model_name_or_path": model} if model else {}), "sft")
     folds, folder = settings.pop("folds", None), Path(settings.pop("output_dir", "outputs/audit")).expanduser()
     _refuse_unfit(settings, folds)
-    settings = (_data_settings(config, flags) if config else {}) | settings
-    inputs, listed = read_rows(**settings)
-    # A mixture may draw a row several times.
-    files, every = WrittenFiles(folder, inputs), list({one.location: Row.of(one) for one in listed}.values())
+    label_is_verdict = False
+    if config:
+        recipe, data_settings = _data_settings(config, flags)
+        settings = data_settings | settings
+        label_is_verdict = recipe.format.label_is_verdict
+    inputs, listed = read_rows(**settings, label_is_verdict=label_is_verdict)
+    files = WrittenFiles(folder, inputs)
+    # A mixture may draw a row several times. A row that is in both splits stays in both, as that is a leak.
+    every = list({(one.split, one.location): Row.of(one) for one in listed}.values())
     if not every:
         raise Refusal("The data has no rows. Check the file and the split.")
     if files.is_input("audit.csv"):
@@ -117,14 +122,15 @@ def _refuse_unfit(settings: dict[str, Any], folds: int | None) -> None:
         raise Refusal(f"--{name} has no effect without a model and --folds. Add those, or leave it out.")
 
 
-def _data_settings(config: str | os.PathLike, flags: dict[str, Any]) -> dict[str, Any]:
-    """Of any recipe's config."""
+def _data_settings(config: str | os.PathLike, flags: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Return the first recipe that takes the config, and the config's settings about the data."""
     overriding, errors = {name: value for name, value in flags.items() if name in _READING}, []
     for name in RECIPES:
         try:
-            classes = importlib.import_module(f"recipes.{name}").RECIPE.dataclasses
-            given = given_settings(classes, overriding | {"config": config}, name)
-            return {name: value for name, value in given.items() if name in _READING and name not in _NOT_TAKEN}
+            recipe = importlib.import_module(f"recipes.{name}").RECIPE
+            given = given_settings(recipe.dataclasses, overriding | {"config": config}, name)
+            about_data = given.keys() & _READING - set(_NOT_TAKEN)
+            return recipe, {setting: given[setting] for setting in about_data}
         except Refusal as error:
             errors.append(error)
     raise errors[0]
@@ -141,18 +147,13 @@ def _line(finding: Finding) -> dict[str, Any]:
 
 
 def _as_text(line: dict[str, Any]) -> dict[str, Any]:
-    """A spreadsheet would make 7 of 007, and a date of 1-2 or MAR1."""
-    cells = {name: printable(gist(value, 1000)) if isinstance(value, str) else value for name, value in line.items()}
-    for name in COLUMNS[-4:]:
-        may_be_value = re.fullmatch(r"(?=.*\d)([^_?]{1,24}|[\d\W]+)|true|false", cells[name], re.IGNORECASE)
-        if may_be_value and not re.fullmatch(r"0|[1-9]\d{0,10}", cells[name]):  # a whole number looks the same
-            cells[name] = f"'{cells[name]}"
-    return cells
+    """Return the line with each text shortened to one printable line."""
+    return {name: printable(gist(value, 1000)) if isinstance(value, str) else value for name, value in line.items()}
 
 
 def _show(rows: list[Row], findings: list[Finding], counts: dict[str, int], remarks: list[str]) -> None:
     splits = " and ".join(f"{count:,} {split}" for split, count in Counter(row.listed.split for row in rows).items())
-    listed = len({finding.row.listed.location for finding in findings})
+    listed = len({(finding.row.listed.split, finding.row.listed.location) for finding in findings})
     say(f"\nOf {splits} rows, {listed:,} need a look." if listed else f"\nNothing was found in {splits} rows.")
     if counts:
         say(table([[problem, f"{count:,}"] for problem, count in counts.items()]))

@@ -1,13 +1,15 @@
 """Talk to a model in the terminal, as it was trained. /reset starts over, and /exit or Ctrl-D ends."""
 
 import io
+import itertools
 import signal
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase, TextStreamer
+from transformers import TextStreamer
 
 from recipes.config.arguments import AskArguments
 from recipes.config.command import Command
@@ -21,7 +23,7 @@ from recipes.inference.answers import Answer
 from recipes.inference.model import InferenceArguments
 from recipes.inference.saved_model import SavedModel
 from recipes.inference.tool_use import answers_with_tools
-from trainers.models.endings import end_token_ids
+from trainers.models.generation_config import all_end_token_ids
 from trainers.models.images import ImageFile, UnreadableImage
 from trainers.models.source import LM_HEAD
 from trainers.runtime.console import has_undecoded_bytes, notice, printable, say
@@ -42,9 +44,9 @@ class ChatArguments:
 class _Printer(TextStreamer):
     """Prints an answer as it is written, without its end token."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        super().__init__(tokenizer, skip_prompt=True)
-        self._ends = end_token_ids(tokenizer)
+    def __init__(self, model: SavedModel) -> None:
+        super().__init__(model.tokenizer, skip_prompt=True)
+        self._ends = all_end_token_ids(model.model.generation_config, model.tokenizer)
 
     def put(self, value: Any) -> None:
         if self.next_tokens_are_prompt or value.item() not in self._ends:
@@ -78,6 +80,7 @@ def _chat(options: ChatArguments, asking: AskArguments, args: InferenceArguments
     signal.signal(signal.SIGINT, signal.default_int_handler)
     history: list[Message] = []
     images: list[ImageFile] = []
+    answer_numbers = itertools.count()  # Each answer is sampled with other random numbers, also after /reset.
     while True:
         try:
             text = _read_turn(is_terminal)
@@ -92,7 +95,7 @@ def _chat(options: ChatArguments, asking: AskArguments, args: InferenceArguments
                 images.append(_image(text.strip().removeprefix("/image").strip(" '\""), model))
             elif text.strip():
                 turn, images = _turn(text, images), []
-                history = _answered([*history, turn], model, options)
+                history = _answered([*history, turn], model, options, answer_numbers)
         except EOFError:
             return say()
         except KeyboardInterrupt:
@@ -118,7 +121,9 @@ def _turn(text: str, images: list[ImageFile]) -> Message:
     return new_turn("user", text if IMAGE in text else IMAGE * len(images) + text) | {"image_files": images}
 
 
-def _answered(turns: list[Message], model: SavedModel, options: ChatArguments) -> list[Message]:
+def _answered(
+    turns: list[Message], model: SavedModel, options: ChatArguments, answer_numbers: Iterator[int]
+) -> list[Message]:
     """The chat after the answer, and after any calls and results on the way to it."""
 
     def ask(questions: list[Question]) -> list[Answer]:
@@ -128,7 +133,7 @@ def _answered(turns: list[Message], model: SavedModel, options: ChatArguments) -
             raise Refusal("the tools' results leave no room for an answer, so this turn is left out")
         if model.trained_as != "chat" and not images_in(turns):
             question = question._replace(prompt=turns[-1]["content"])
-        return model.answers([question], options.temperature, streamer=_Printer(model.tokenizer))
+        return model.answers([question], options.temperature, next(answer_numbers), _Printer(model))
 
     turns, ids = _fitted(turns, model)
     schemas, functions = load_tools(model.data.tools)
@@ -165,7 +170,9 @@ def _fitted(turns: list[Message], model: SavedModel) -> tuple[list[Message], lis
 
 
 _CLASSES = (ChatArguments, AskArguments, InferenceArguments)
-_ALSO_SHOWN = ("system_prompt", "tools", "chat_template", "chat_template_kwargs", "max_new_tokens", "dtype")
+_ALSO_SHOWN = (
+    "system_prompt", "system_prompt_file", "tools", "chat_template", "chat_template_kwargs", "max_new_tokens", "dtype",
+)  # fmt: skip
 COMMAND = Command("chat MODEL", __doc__, "chat outputs/sft", _CLASSES, _chat, _ALSO_SHOWN)
 main = COMMAND.main
 

@@ -15,7 +15,8 @@ from recipes.data.report import describe
 from recipes.data.tools import load_tools
 from recipes.evaluation import evaluators, scorers
 from recipes.evaluation.agreement import agreement, describe_agreement, graded_rows
-from recipes.evaluation.evaluators import ChoiceEvaluator, Evaluator, Result, column
+from recipes.evaluation.evaluators import ChoiceEvaluator, Evaluator, Result, column, without_missing
+from recipes.evaluation.held_out import hold_out_as_in_training
 from recipes.evaluation.measure import Measurement
 from recipes.evaluation.scorers.judge import Judge, JudgeArguments
 from recipes.evaluation.summary import look_at_answers, tables
@@ -27,7 +28,7 @@ from recipes.storage.files import full_disk_explained
 from recipes.storage.journal import Journal, journal_of
 from recipes.storage.written import WrittenFiles
 from trainers.runtime.console import notice, say
-from trainers.runtime.errors import Refusal
+from trainers.runtime.errors import Refusal, RunFailure
 from trainers.runtime.files import FORMAT_VERSION
 
 _SUMMARY_FILE, _ROWS_FILE = "evaluation.json", "evaluation_rows.jsonl"
@@ -58,7 +59,9 @@ def _evaluate(
         raise Refusal("Name the data with --dataset_name.")
     if options.max_tool_calling_iterations and not (load_tools(data.tools).functions and options.metrics):
         raise Refusal("--max_tool_calling_iterations needs functions in --tools, and --metrics. Add them.")
-    judge.check_judge([Judge.name] if options.judge_grades else options.metrics or ())
+    judge.check_judge([Judge.name] if options.judge_grades else options.metrics or (), bool(server.base_url))
+    if server.base_url:
+        judge = judge.beside_served_model()
     if options.judge_grades:
         return _check_judge(options, args, data, Judge(judge))
     models = open_models(options.model_name_or_path or (), args, data, server)
@@ -79,17 +82,15 @@ def _evaluate(
 
 def _treat_alike(models: list[Model]) -> str | None:
     """The same columns, length and precision for all. Returns the precision."""
-    # A model that remembers no columns or held-out rows, such as the base, is given another's.
+    # A model that remembers no columns, such as the base, is given another's.
     composed = next(
         (model.record for model in models if model.record.prompt_template or model.record.answer_columns), None
     )
-    seed = next((model.record.held_out_seed for model in models if model.record.held_out_seed is not None), None)
     for model in models:
         if composed:
             has_own = model.record.prompt_template or model.record.answer_columns
             model.use_columns_of(model.record if has_own else composed, needs_answers=True, finds_eval_split=True)
-        if model.data.eval_fraction and seed is not None and model.args.seed == InferenceArguments.seed:
-            model.split_seed = seed if model.record.held_out_seed is None else model.record.held_out_seed
+    hold_out_as_in_training(models)
     if len({model.system_prompt for model in models}) > 1:
         notice(
             "each model is asked with the system prompt of its training, or none; --system_prompt gives all the same"
@@ -179,13 +180,16 @@ def _measure(
     first = None
     for measurement in planned:
         measurement.model.journal = journal
-        name, results = measurement.model.name, measurement.results()
+        name, all_results = measurement.model.name, measurement.results()
+        results = without_missing(all_results)
+        if not results:
+            raise RunFailure(f"{name} answered no row, such as {all_results[0]['row']}: {all_results[0]['missing']}.")
         measurement.reference = None  # so that its memory is free for the next model
         entries[name] = {
             "metrics": {metric: estimate.to_json() for metric, estimate in measurement.metrics(results).items()},
             "prompts": len({result["prompt_key"] for result in results}),
             "data": measurement.summary,
-            **look_at_answers(measurement, results),
+            **look_at_answers(measurement, all_results),
         }
         if first:
             differences = measurement.differences(results, *first)
@@ -194,7 +198,7 @@ def _measure(
                 notice(f"{name} has other rows than the first; {len(own & theirs):,} are in both")
             entries[name]["difference_from_first"] = {metric: one.to_json() for metric, one in differences.items()}
         first = first or (measurement, results)
-        rows += [{"model": name, **result, "prompt_key": f"{result['prompt_key']:016x}"} for result in results]
+        rows += [{"model": name, **result, "prompt_key": f"{result['prompt_key']:016x}"} for result in all_results]
         found = _write(files, summary | {"models": entries}, rows)
     return found
 
@@ -241,7 +245,8 @@ COMMAND = Command(
     also_shown=(
         "dataset_name", "dataset_eval_split", "eval_fraction", "max_eval_samples", "max_new_tokens", "max_length",
         "columns", "system_prompt", "prompt_template", "answer_columns", "chat_template", "tools", "dtype",
-        "base_url", "api_key_env", "judge_model", "judge_base_url", "judge_rubric",
+        "base_url", "api_key_env", "judge_model", "judge_base_url", "judge_rubric", "judge_rubric_file",
+        "system_prompt_file",
     ),
     in_place_of_model="judge_grades",
 )  # fmt: skip

@@ -39,7 +39,8 @@ class ExportArguments:
     format: Literal["gguf", "ollama"] = setting("gguf", "gguf, or ollama for a Modelfile beside it.")
     quantization: str = setting("f16", "f16, bf16, or a type of llama-quantize, such as q8_0 or q4_k_m.")
     llama_cpp: str | None = setting(None, "llama.cpp's source folder. By default $LLAMA_CPP, or ./llama.cpp.")
-    system_prompt: str | None = setting(None, 'Text or a file. By default the one of training; "" for none.')
+    system_prompt: str | None = setting(None, 'Text. By default the one of training; "" for none.')
+    system_prompt_file: str | None = setting(None, "A file that holds the system prompt.")
     chat_template_kwargs: dict | None = setting(None, "Arguments for the template, over those of training.")
     check: bool = setting(True, "Compare the server with transformers, where it is installed.")
     prompt: list[str] | None = setting(None, "Prompts of your own for that.")
@@ -68,7 +69,7 @@ def _export(options: ExportArguments) -> None:
     if not quantizer and kind not in _SIXTEEN_BITS:
         raise Refusal(f"--quantization {kind} needs llama.cpp's llama-quantize on the PATH; {_GET_PROGRAMS}.")
     export = _Export(model, options, llama_cpp)  # what its template can't do is refused here
-    inputs = [options.system_prompt] if options.system_prompt else []
+    inputs = [options.system_prompt_file] if options.system_prompt_file else []
     files = WrittenFiles(Path(options.output_dir or "outputs/export").expanduser(), inputs)
     staging = files.private.resolve() / "export"
     with locked(staging.with_suffix(".lock"), files.folder), full_disk_explained("the export", files.folder):

@@ -1,7 +1,7 @@
 """Answer prompts in the format that the model was trained in, or at a server. A reward model scores answers instead."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -57,7 +57,11 @@ def _generate(
     server: ServerArguments,
     judge: JudgeArguments,
 ) -> list[Result]:
-    judge.check_judge(best_of.reward_funcs or ())
+    judge.check_judge(best_of.reward_funcs or (), bool(server.base_url))
+    if server.base_url:
+        judge = judge.beside_served_model()
+    if not best_of.reward_funcs:  # only a scorer asks whether the row's own answer is labelled good
+        data = replace(data, columns=(data.columns or {}) | {"label": ""})
     [model] = open_models([options.model_name_or_path], args, data, server)
     _check(options, data, best_of, model)
     if data.dataset_name:
@@ -173,9 +177,9 @@ def _answers(model: Model, rows: list[Example], options: GenerateArguments) -> l
     labels = choices.read_labels(options.choices, model.data.encoding) if options.choices else None
     if labels or (rows and all(row.choices for row in rows) and not options.temperature):
         found = list(map(_chosen, model.choose(rows, labels)))
-        missing = sum(not one["answer"] for one in found)
-        if missing:
-            notice(f"{missing:,} of the server's replies are none of the choices, so their answers are empty")
+        unmatched = sum(not (one["answer"] or "missing" in one) for one in found)
+        if unmatched:
+            notice(f"{unmatched:,} of the server's replies are none of the choices, so their answers are empty")
     else:
         found = [answer.to_json() for answer in model.answers(list(map(prompt_question, rows)), options.temperature)]
     return [[{"row": row.location, "prompt": row.prompt, **one}] for row, one in zip(rows, found, strict=True)]
@@ -183,6 +187,8 @@ def _answers(model: Model, rows: list[Example], options: GenerateArguments) -> l
 
 def _chosen(choice: Choice) -> Result:
     result: Result = {"answer": choice.text.strip()} | ({"cut": True} if choice.is_cut else {})
+    if choice.missing:
+        result["missing"] = choice.missing
     return result if choice.probability is None else result | {"probability": choice.probability}
 
 
@@ -220,6 +226,7 @@ def _show(results: list[Result]) -> None:
             continue
         lines = [f"<think>\n{result['reasoning']}\n</think>"] if "reasoning" in result else []
         lines.append(result["answer"] + (f" ({result['probability']:.3f})" if result.get("probability") else ""))
+        lines += [f"(no answer: {result['missing']})"] if "missing" in result else []
         lines += [json.dumps(call, ensure_ascii=False) for call in result.get("tool_calls", ())]
         lines = list(filter(None, lines))
         say("\n".join(lines if len(results) == 1 else [f"> {gist(result['prompt'])}", *lines, ""]))
@@ -235,7 +242,7 @@ def _source(data: RowArguments) -> Source | None:
     if not data.dataset_name:
         return None
     reading = instantiate(ReadOptions, vars(data))
-    source = Source(find_collection(data.dataset_name, reading), data.dataset_eval_split or "train", options=reading)
+    source = Source(find_collection(data.dataset_name), data.dataset_eval_split or "train", options=reading)
     for reason, files in unused_files([source]).items():
         notice(f"not read ({reason}): {', '.join(files[:10])}")
     return source
@@ -281,6 +288,7 @@ _CLASSES = (GenerateArguments, RowArguments, BestOfArguments, InferenceArguments
 _ALSO_SHOWN = (
     "dataset_name", "dataset_eval_split", "max_eval_samples", "columns", "prompt_template", "system_prompt", "tools",
     "num_samples", "reward_funcs", "keep", "min_score", "max_new_tokens", "dtype", "base_url", "api_key_env",
+    "system_prompt_file",
 )  # fmt: skip
 COMMAND = Command("generate MODEL", __doc__, _EXAMPLE, _CLASSES, _generate, _ALSO_SHOWN)
 main, run, SETTINGS = COMMAND.main, COMMAND.run, frozenset(fields_of(COMMAND.classes))

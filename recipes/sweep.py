@@ -12,7 +12,7 @@ from recipes.run import run as run_recipe
 from recipes.sweeps import ranking
 from recipes.sweeps.processes import train_in_processes, visible_gpus
 from recipes.sweeps.trials import Trial, checked_trial, combinations, dry_run, quiet, shared_settings
-from recipes.toolkit import RECIPES, WrittenFiles, command, given_settings, notice, parse_flags, say
+from recipes.toolkit import RECIPES, WrittenFiles, command, given_settings, notice, parse_flags, say, size_to_hold_out
 from trainers import Refusal, RunFailure
 
 HELP = f"""usage: recipes sweep RECIPE [MODEL] [--grid NAME=A,B ...] [--name value ...]
@@ -77,6 +77,12 @@ def _sweep(
     folder, is_dry, overwrites = (given.pop(name, None) for name in _OF_THE_SWEEP)
     folder = Path(folder or "").expanduser()
     for_best = {name: given.pop(name) for name in list(given) if _FOR_THE_BEST.fullmatch(name)}
+    if any(name.endswith(("model_name_or_path", "model_revision")) for name in grid):
+        given.pop("expected_weights", None)  # of a run.yaml, whose models the grid replaces
+    started_runs = sorted(folder.glob("*=*/run.yaml"))
+    if started_runs and size_to_hold_out(given) and not overwrites and not grid.keys() & {"seed", "data_seed"}:
+        # The remaining trials must hold out the same rows, whichever release trains them.
+        given.setdefault("hold_out_like", str(started_runs[0].parent))
     settings = shared_settings(given | callbacks, grid)
     combined = combinations(recipe, settings, grid)
     if number is not None:

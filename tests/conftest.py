@@ -28,6 +28,7 @@ os.environ.update(
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
+import transformers  # noqa: E402
 
 from recipes.__main__ import main  # noqa: E402
 
@@ -59,10 +60,24 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
+def same_random_state():
+    """Start every test from one seed, so that its result doesn't depend on the tests that ran before it."""
+    transformers.set_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def blank_curves(request, monkeypatch):
     """Drawing them takes a third of a tiny run."""
     if not request.node.get_closest_marker("draws"):
         monkeypatch.setattr("matplotlib.figure.Figure.draw", lambda *_: None)
+
+
+@pytest.fixture(autouse=True)
+def nothing_destroyed_on_the_hub():
+    """Fail a test in which the product asked for that, even if it swallowed the hub's refusal."""
+    _HUB.destructive.clear()
+    yield
+    assert _HUB.destructive == []
 
 
 @pytest.fixture

@@ -258,7 +258,7 @@ def test_the_documented_scorer_works(settings, monkeypatch):
 
     monkeypatch.setattr(Scoring, "by_metric", with_one_wrong_answer)
     exec(blocks("python", PAGES["docs/reference/metrics.md"])[0], namespace := {})
-    options = {"prompt_template": "{Body}", "answer_columns": "Category", "eval_fraction": 4, "max_new_tokens": 1}
+    options = {"prompt_template": "{Body}", "answer_columns": "Category", "eval_rows": 4, "max_new_tokens": 1}
     values = settings("sft", dataset_name=ROOT / "examples/tickets.csv", metrics=namespace["names_the_team"], **options)
     assert run(sft.RECIPE, values, do_train=False)["eval_names_the_team"] == 0.75
 

@@ -18,12 +18,13 @@ LAYERS = [
     ("recipes.__main__", *(f"recipes.{name}" for name in COMMANDS), "recipes.audits", "recipes.sweeps"),
     ("recipes.toolkit",),
     ("recipes.run",),
-    ("recipes.compat",),
     ("recipes.core",),
     ("recipes.evaluation",),
     ("recipes.inference",),
+    ("recipes.compat.prompts", "recipes.compat.data_files"),
     ("recipes.data",),
     ("recipes.config",),
+    ("recipes.compat",),
     ("recipes.storage",),
     ("callbacks",),
     ("trainers",),
@@ -97,7 +98,6 @@ def test_push_starts_without_the_life_cycle_or_matplotlib():
     assert "recipes.run.hub" in loaded and not {"recipes.run.lifecycle", "matplotlib"} & set(loaded)
 
 
-def test_only_the_run_asks_about_older_releases():
-    assert {module.split(".")[1] for module, others in GRAPH.items() if "recipes.compat" in others} == {"run"}
+def test_only_the_migrations_know_a_particular_release():
     outside = (path for module, path in FILES.items() if not module.startswith("recipes.compat"))
-    assert [path for path in outside if re.search("(first|earlier|older).release", path.read_text())] == []
+    assert [path for path in outside if re.search(r"(first|second).release|0\.1\.0", path.read_text())] == []

@@ -1,22 +1,34 @@
-"""Answers to tokenised prompts: one to each of many, or many to one."""
+"""Answer tokenised prompts in batches, greedily or by sampling.
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+    answers = generate_ids(model, tokenizer, prompts, max_new_tokens=64, batch_size=None)
+
+`trainers/models/generation_config.py` says which of the model's own generation settings apply.
+"""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import lru_cache, partial
-from typing import Any
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, StopStringCriteria
+from transformers.generation import BaseStreamer
 from trl.trainer.utils import pad
 
 from trainers.compact.decoding import ended_rows_dropped, shared_prompts
 from trainers.compact.path import language_model
 from trainers.compact.prefixes import Prefix, can_share_prefix, prefix_lengths
-from trainers.models.endings import end_token_ids
+from trainers.models.generation_config import (
+    USED_FIELDS,
+    all_end_token_ids,
+    only_generation_fields,
+    report_unused_fields,
+)
 from trainers.models.images import NO_IMAGES, RowImages
 from trainers.runtime.console import progress
 from trainers.runtime.memory import available_bytes, generation_bytes
 from trainers.runtime.processes import random_state_kept
+from trainers.token_sampler import Sampling, TokenSampler
 
 Drawn = tuple[list[int], bool]  # an answer without its end token, and whether it was cut
 
@@ -53,6 +65,12 @@ class SharedStarts:
     def prefix(self, index: int) -> Prefix | None:
         return self._prefix(self.starts[index]) if self.starts[index] else None
 
+    def of(self, indices: Iterable[int]) -> "SharedStarts":
+        """Return the starts of some of the prompts. A start that has run already is not run again for them."""
+        part = copy.copy(self)
+        part.starts = [self.starts[index] for index in indices]
+        return part
+
 
 def generate_ids(
     model: PreTrainedModel,
@@ -60,22 +78,40 @@ def generate_ids(
     prompts: Sequence[Sequence[int]],
     max_new_tokens: int,
     batch_size: int | None,
-    on_batch: Callable[[dict[int, Drawn]], None] = lambda _: None,
+    *,
     images: RowImages = NO_IMAGES,
-    **sampling: Any,
+    sampling: Sampling | None = None,
+    shared: SharedStarts | None = None,
+    finished: Mapping[int, Drawn] | None = None,
+    on_batch: Callable[[dict[int, Drawn]], None] = lambda _: None,
+    streamer: BaseStreamer | None = None,
 ) -> list[Drawn]:
-    """Each prompt's answer. `on_batch` gets them by index as they come. Only sampling changes the random state.
+    """Return each prompt's answer, which is greedy without `sampling`. The global random state stays as it is.
 
-    Without a `batch_size`, a batch is as large as memory allows.
+    Without a `batch_size`, a batch is as large as memory allows. `shared` is for a job that takes several calls.
+    `on_batch` gets the answers by index as they come, and a job that was stopped passes those back as `finished`.
     """
-    answers: dict[int, Drawn] = {}
+    answers = dict(finished or {})
     was_training = model.training
     model.eval()
-    with nullcontext() if sampling.get("do_sample") else random_state_kept(), torch.no_grad():
-        shared = SharedStarts(model, prompts, max_new_tokens, images, is_sorted=True)
-        for batch in progress(_batches(model, prompts, shared.starts, max_new_tokens, batch_size), "generating"):
-            rows, prefix = [prompts[index] for index in batch], shared.prefix(batch[0])
-            found = _generated(model, tokenizer, rows, images.of(batch), max_new_tokens, sampling, prefix)
+    report_unused_fields(language_model(model), USED_FIELDS, "it answers")
+    with only_generation_fields(model, USED_FIELDS), random_state_kept(), torch.no_grad():
+        shared = shared or SharedStarts(model, prompts, max_new_tokens, images, is_sorted=True)
+        # Finished prompts keep their places in the plan. In half precision a row's logits depend on its batch, so a
+        # resumed job has to form the batches of one that never stopped.
+        planned = _batches(model, prompts, shared.starts, max_new_tokens, batch_size)
+        unfinished = [[index for index in batch if index not in answers] for batch in planned]
+        for batch in progress([batch for batch in unfinished if batch], "generating"):
+            found = _generated(
+                model,
+                tokenizer,
+                [prompts[index] for index in batch],
+                images.of(batch),
+                max_new_tokens,
+                sampling.of(batch) if sampling else None,
+                shared.prefix(batch[0]),
+                streamer,
+            )
             done = dict(zip(batch, found, strict=True))
             on_batch(done)
             answers |= done
@@ -116,43 +152,27 @@ def _positions(model: PreTrainedModel) -> int:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
 
 
-@torch.no_grad()
-def sample_ids(
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    prompt: Sequence[int],
-    count: int,
-    max_new_tokens: int,
-    batch_size: int,
-    temperature: float,
-    images: RowImages = NO_IMAGES,
-    prefix: Prefix | None = None,
-) -> list[Drawn]:
-    # A model's own top_k and top_p, and transformers' top 50, would narrow the choice without a word.
-    whole = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "typical_p": 1.0}
-    sampling: dict[str, Any] = {"do_sample": True, "temperature": temperature, **whole} if temperature else {}
-    samples = []
-    with nullcontext() if any(images.files) else shared_prompts(language_model(model)):
-        for first in range(0, count, batch_size):
-            size = min(batch_size, count - first)
-            rows = [prompt] * size
-            samples += _generated(model, tokenizer, rows, images.of([0] * size), max_new_tokens, sampling, prefix)
-    return samples
-
-
 def _generated(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     prompts: Sequence[Sequence[int]],
     images: RowImages,
     max_new_tokens: int,
-    sampling: dict[str, Any],
+    sampling: Sampling | None,
     prefix: Prefix | None,
+    streamer: BaseStreamer | None,
 ) -> list[Drawn]:
-    ends, start = end_token_ids(tokenizer), len(prefix.ids) if prefix else 0
+    """Return the answers of one batch, from one call of transformers' `generate`."""
+    config = model.generation_config
+    ends = all_end_token_ids(config, tokenizer)
+    stop_strings = StopStringCriteria(tokenizer, config.stop_strings) if config.stop_strings else None
+    start = len(prefix.ids) if prefix else 0
     rows = [torch.tensor(prompt[start:], device=model.device) for prompt in prompts]
     input_ids = pad(rows, tokenizer.pad_token_id, padding_side="left")
+    width = input_ids.shape[1]
     with ExitStack() as stack:
+        if sampling and not any(images.files):
+            stack.enter_context(shared_prompts(language_model(model)))
         if prefix:
             stack.enter_context(prefix.before_each_row())
         if len(rows) > 1 and not hasattr(model.config, "vision_config"):  # which may keep a state for each row
@@ -160,16 +180,26 @@ def _generated(
         output = model.generate(
             input_ids=input_ids,
             attention_mask=pad([torch.ones_like(row) for row in rows], 0, padding_side="left"),
-            max_new_tokens=max(1, min(max_new_tokens, _positions(model) - start - input_ids.shape[1])),
+            max_new_tokens=max(1, min(max_new_tokens, _positions(model) - start - width)),
             eos_token_id=ends,
             pad_token_id=tokenizer.pad_token_id,
             use_cache=True,
-            prefill_chunk_size=None,  # a chunk that ends in padding would look like a row that has ended
+            do_sample=False,
+            logits_processor=[TokenSampler(sampling.temperature, sampling.draws, model.device)] if sampling else [],
+            stop_strings=None,  # They are in `stopping_criteria`, which is needed again below.
+            stopping_criteria=[stop_strings] if stop_strings else [],
+            streamer=streamer,
             **images.inputs(input_ids),
-            **{"do_sample": False, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "num_beams": 1, **sampling},
         )
-    answers = []
-    for ids in output[:, input_ids.shape[1] :].tolist():
-        length = next((place for place, token in enumerate(ids) if token in ends), len(ids))
-        answers.append((ids[:length], length == len(ids)))
-    return answers
+    return [_answer_in(row, width, ends, stop_strings) for row in output]
+
+
+def _answer_in(row: torch.Tensor, start: int, ends: list[int], stop_strings: StopStringCriteria | None) -> Drawn:
+    """Return the answer that begins at `start`. As in transformers, the stop string that ended it is part of it."""
+    ids = row[start:].tolist()
+    for place, token in enumerate(ids):
+        if token in ends:
+            return ids[:place], False
+        if stop_strings and stop_strings(row[None, : start + place + 1], None):
+            return ids[: place + 1], False
+    return ids, True

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
-from peft import PeftModel
+from accelerate.utils import send_to_device
+from PIL import Image
 from torch.utils.data import DataLoader
-from transformers import PreTrainedModel, Trainer
+from transformers import Trainer
 
-from trainers.compact.path import language_model
 from trainers.models.images import Processor
+from trainers.runtime.console import notice
 from trainers.runtime.wrapping import Batch, around
 
 IMAGE_KEYS = "image_keys"  # a number for each row of a batch, which tells rows of equal tokens apart
@@ -61,31 +63,29 @@ def image_inputs(batch: Mapping[str, Any], prefix: str = "") -> Batch:
     return {name: batch.get(prefix + name, batch[name]) for name in names}
 
 
-def allow_text_among_images(trainer: Trainer, models: list[PreTrainedModel | PeftModel]) -> None:
-    """For one that samples its answers, and has the processor itself. TRL expects an image in every row."""
+def to_stored_batches(batches: list[Batch]) -> list[Batch]:
+    """Return sampled micro-batches with their PIL images as tensors, so that loading them unpickles no objects."""
+    stored: dict[int, torch.Tensor] = {}  # All answers to a prompt share its images, which are then written once.
 
-    def by_row(batch: Batch) -> Batch:
-        # Where each row's images are padded to one entry, TRL would take as many images as rows for one in each.
-        is_padded = batch.get("pixel_attention_mask") is not None and batch.get("spatial_shapes") is None
-        return batch | {"num_images": [1] * len(batch["pixel_values"])} if is_padded else batch
+    def to_tensor(image: Image.Image) -> torch.Tensor:
+        if id(image) not in stored:
+            stored[id(image)] = torch.from_numpy(np.array(image.convert("RGB")))
+        return stored[id(image)]
 
-    def without_empty_images(backbone: PreTrainedModel, args: tuple, kwargs: Batch) -> tuple[tuple, Batch] | None:
-        if kwargs.get("pixel_values") is None or (kwargs["input_ids"] == backbone.config.image_token_id).any():
-            return None
-        return args, {name: value for name, value in kwargs.items() if not name.startswith(("pixel_", "image_"))}
+    return [_convert_images(batch, to_tensor) for batch in batches]
 
-    @around(trainer)
-    def _tokenize_prompts(stock: Callable, prompts: list) -> tuple:
-        ids, images, inputs = stock(prompts)
-        return ids, images and [own or [] for own in images], inputs
 
-    @around(trainer)
-    def _generate_and_score_completions(stock: Callable, rows: list) -> Batch:
-        return by_row(stock(rows))
+def from_stored_batches(stored: list[Batch], device: torch.device) -> list[Batch] | None:
+    """Return the micro-batches that were given to `to_stored_batches`, or None if they must be sampled again."""
+    if any("pixel_values" in batch for batch in stored):
+        # TRL reads only the images themselves, and would train on these answers as if they had none.
+        notice("the checkpoint holds unused answers without their images, so those answers are sampled again")
+        return None
+    batches = [_convert_images(batch, lambda pixels: Image.fromarray(pixels.numpy())) for batch in stored]
+    return send_to_device(batches, device)
 
-    @around(trainer)
-    def _get_per_token_logps_and_entropies(stock: Callable, *args: Any, **kwargs: Any) -> Any:
-        return stock(*args, **by_row(kwargs))
 
-    for model in models:
-        language_model(model).base_model.register_forward_pre_hook(without_empty_images, with_kwargs=True)
+def _convert_images(batch: Batch, convert: Callable[[Any], Any]) -> Batch:
+    if "images" not in batch:
+        return batch
+    return batch | {"images": [[convert(image) for image in row or ()] for row in batch["images"]]}

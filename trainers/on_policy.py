@@ -13,18 +13,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object, send_to_device, set_seed
+from accelerate.utils import gather_object, set_seed
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 from trl import SyncRefModelCallback
 from trl.models import prepare_deepspeed, prepare_fsdp
 from trl.trainer.utils import add_fused_lm_head, disable_dropout_in_model
 
+from trainers.compact.path import language_model
+from trainers.images import from_stored_batches, to_stored_batches
+from trainers.models.generation_config import BANNED_TOKEN_FIELDS, only_generation_fields, report_unused_fields
 from trainers.reward_watch import RewardWatch, best_and_worst, teaches
 from trainers.runtime.console import notice, say
 from trainers.runtime.errors import RunFailure
 from trainers.runtime.files import FORMAT_VERSION
 from trainers.runtime.processes import random_state_kept
-from trainers.runtime.sharding import shard_layers
 from trainers.runtime.wrapping import Batch
 
 IDLE_GROUPS = "groups_without_advantage"
@@ -38,7 +40,16 @@ class OnPolicyMixin(Trainer):
         self._rows = inputs
         return super()._generate_and_score_completions(inputs)
 
-    def _tokenize_prompts(self, prompts: list) -> tuple[list, Any, dict]:
+    def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
+        """Sample by the run's settings. TRL would take any that it leaves open from the model's generation_config."""
+        model = language_model(self.model)
+        # TRL finds an answer's end by its end token, so it would train on the padding that follows a stop string.
+        used = () if self.args.use_vllm else BANNED_TOKEN_FIELDS
+        report_unused_fields(model, used, "training samples answers")
+        with only_generation_fields(model, used):
+            return super()._generate_single_turn(*args, **kwargs)
+
+    def _tokenize_prompts(self, prompts: list) -> tuple[list, Any]:
         if any(row.get("images") for row in self._rows):
             if not self._is_vlm:
                 raise RunFailure("The stream has images, and its first rows had none. Move such a row to its start.")
@@ -49,9 +60,9 @@ class OnPolicyMixin(Trainer):
             # An environment may have added to the prompt, and a factory may have given tools that the rows don't list.
             if row.get("prompt_ids") is None or row["prompt"] != prompt or shown != running:
                 return self._within_positions(super()._tokenize_prompts(prompts))
-        return [row["prompt_ids"] for row in self._rows], None, {}
+        return [row["prompt_ids"] for row in self._rows], None
 
-    def _within_positions(self, tokenised: tuple[list, Any, dict]) -> tuple[list, Any, dict]:
+    def _within_positions(self, tokenised: tuple[list, Any]) -> tuple[list, Any]:
         longest = max(map(len, tokenised[0]))
         if longest >= getattr(self.model.config.get_text_config(), "max_position_embeddings", math.inf):
             raise RunFailure(f"A prompt has grown to {longest:,} tokens, beyond the model's limit. Add less to it.")
@@ -81,7 +92,7 @@ class RewardsMixin(OnPolicyMixin):
     log_completions: bool
     _has_told_of_waiting = False
     _logs: dict[str, Any]  # TRL's latest answers, for `log_completions`
-    _buffered_inputs: list[Batch]  # TRL's micro-batches of the current generation batch
+    _buffered_inputs: list[Batch] | None  # TRL's micro-batches of the current generation batch
 
     def __init__(self, *, args: TrainingArguments, ref_model: PreTrainedModel | None = None, **kwargs: Any) -> None:
         self.watch = RewardWatch()
@@ -107,8 +118,6 @@ class RewardsMixin(OnPolicyMixin):
         if self.is_deepspeed_enabled:
             self.ref_model = prepare_deepspeed(reference, self.accelerator)
         elif self.is_fsdp_enabled:
-            if self.accelerator.is_fsdp2:
-                shard_layers(reference, self.accelerator)
             self.ref_model = prepare_fsdp(reference, self.accelerator)
         else:
             self.ref_model = self.accelerator.prepare_model(reference, evaluation_mode=True)
@@ -180,7 +189,7 @@ class RewardsMixin(OnPolicyMixin):
         state = {
             "format_version": FORMAT_VERSION,
             "micro_batches_done": self._step,
-            "micro_batches": [] if is_used_up else self._buffered_inputs,
+            "micro_batches": [] if is_used_up else to_stored_batches(self._buffered_inputs or []),
             "watch": asdict(self.watch),
         }
         torch.save(state, self._rollouts_file(Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")))
@@ -190,7 +199,7 @@ class RewardsMixin(OnPolicyMixin):
         if checkpoint and not self.args.ignore_data_skip and self._rollouts_file(checkpoint).is_file():
             state = torch.load(self._rollouts_file(checkpoint), map_location="cpu", weights_only=True)
             self._step = state["micro_batches_done"]
-            self._buffered_inputs = send_to_device(state["micro_batches"], self.args.device)
+            self._buffered_inputs = from_stored_batches(state["micro_batches"], self.args.device)
             self.watch = RewardWatch(**state["watch"])
 
     # Evaluation.

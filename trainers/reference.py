@@ -24,7 +24,7 @@ from trainers.runtime.console import progress
 from trainers.runtime.errors import RunFailure
 from trainers.runtime.files import write_whole
 from trainers.runtime.processes import on_any_process, random_state_kept
-from trainers.runtime.sharding import is_sharded, shard_layers
+from trainers.runtime.sharding import is_sharded
 from trainers.runtime.wrapping import Batch
 from trainers.sampling import has_repeats, side_by_side
 from trainers.speed import Compaction
@@ -89,15 +89,8 @@ class ReferenceTableMixin(Trainer):
         # The order of the rows must be the same for the table and for training, whoever reseeds in between.
         args.data_seed = args.seed if args.data_seed is None else args.data_seed
         self._tables: dict[str, ReferenceTable] = {}  # training's is apart, so evaluating can't change a result
-        self._given_reference = kwargs.get("ref_model")
         super().__init__(args=args, **kwargs)
         self.precompute_ref_logps = True  # TRL's loss then reads the values that `compute_loss` puts in the batch
-
-    def create_accelerator_and_postprocess(self) -> None:
-        super().create_accelerator_and_postprocess()
-        if self._given_reference is not None and self.accelerator.is_fsdp2:
-            shard_layers(self._given_reference, self.accelerator)
-        self._given_reference = None
 
     def _prepare_dataset(self, dataset: Dataset, *args: Any) -> Dataset:
         """Rows that have their tokens aren't tokenised again, and so need no text."""

@@ -27,13 +27,9 @@ def repair_model(trainer: Trainer, loaded: Mapping[torch.nn.Parameter, torch.Ten
         gather_head_after_backbone(language_model(model))
     if not isinstance(model, PeftModel):
         return
-    parameters = dict(model.named_parameters())
-    for name, parameter in parameters.items():
-        if name.endswith(".ref"):  # TRL's frozen copy of an adapter misses the rows of its trained tokens
-            parameter.data.copy_(parameters[name.removesuffix("ref") + "default"])
     if (args.bf16 or args.fp16) and not trainer.is_deepspeed_enabled:  # which keeps fp32 copies itself
         # Small updates vanish in half precision. TRL casts QLoRA's adapters to it, and PEFT leaves a head in it.
-        for parameter in parameters.values():
+        for parameter in model.parameters():
             if parameter.requires_grad and parameter.dtype != torch.float32:
                 parameter.data = loaded.get(parameter, parameter.data).to(parameter.device, torch.float32)
 

@@ -5,6 +5,7 @@ prompts     a a a a a b b b c d d        batches of 4     a a a a | b b b c | a 
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from torch.utils.data import Sampler
@@ -78,9 +79,15 @@ def generation_batch(args: TrainingArguments) -> tuple[int, int]:
 
 
 class EpochSampler(RepeatSampler):
-    """TRL's order follows from all the epochs before, which a resumed run hasn't drawn."""
+    """Shuffle each epoch with the seed plus the epoch's number.
 
-    epoch = 0
+    TRL's sampler also resumes exactly, but in another order. A stored run must go on in the order that it began with,
+    or it would see some prompts of an epoch twice and others never.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch

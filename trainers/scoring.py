@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from peft.tuners.lora import LoraLayer
 from transformers import PreTrainedModel
 from trl.data_utils import common_prefix_length
-from trl.trainer.utils import add_fused_lm_head, pad
+from trl.trainer.utils import FusedCausalLMOutput, add_fused_lm_head, pad
 
 from trainers.compact.path import CompactPath, language_model
 from trainers.compact.support import mismatch_reason, slower_reason, unsupported_reason
+from trainers.compact.unmodified import has_plain_head, has_transformers_forward
 from trainers.models.images import NO_IMAGES, RowImages
 from trainers.models.loading import expose_head_bias
 from trainers.models.source import LM_HEAD, Head
 from trainers.runtime.console import progress
-from trainers.runtime.errors import Refusal
+from trainers.tokens import compute_entropy, label_log_probs
 
 Rows = Sequence[Sequence[int]]
 _ROWS = 8
@@ -30,12 +30,14 @@ class SequenceScorer:
         self, model: PreTrainedModel | PeftModel, head: Head, pad_id: int, batch_size: int | None, may_compact: bool
     ) -> None:
         self.model, self.head, self.pad_id, self.batch_size = model.eval(), head, pad_id, batch_size
-        if isinstance(model.get_output_embeddings(), LoraLayer):  # the fused head would leave the adapter out
-            raise Refusal("An adapter on the LM head can't be scored as it is. Merge it first, with `recipes merge`.")
-        if head is LM_HEAD:
-            add_fused_lm_head(language_model(model), outputs=("log_probs", "entropy", "is_top1"))
-        expose_head_bias(model)
+        # The fused head reads the head's weight, and would leave out an adapter on it, or a forward of the model's own.
+        inner = language_model(model)
+        self._fuses_head = head is LM_HEAD and has_plain_head(inner) and has_transformers_forward(inner)
+        if self._fuses_head:
+            add_fused_lm_head(inner, outputs=("log_probs", "entropy", "is_top1"))
+            expose_head_bias(model)
         self._path = None
+        may_compact = may_compact and (self._fuses_head or head is not LM_HEAD)
         if may_compact and not (unsupported_reason(model) or slower_reason(model, model.device, model.dtype)):
             path = CompactPath(model)
             self._path = None if mismatch_reason(path, model) else path
@@ -75,11 +77,26 @@ class SequenceScorer:
                 "use_cache": False,
             }
             inputs |= images.of(range(len(rows))[batch]).inputs(inputs["input_ids"])
-            if labels is not None:
+            if labels is not None and self._fuses_head:
                 inputs |= {"labels": padded(labels[batch], -100), "fused_lm_head": True}
             with torch.no_grad(), self._path.active() if self._path else nullcontext():
                 output = self.model(**inputs)
+            if labels is not None and not self._fuses_head:
+                output = _from_logits(output.logits, padded(labels[batch], -100))
             yield output
+
+
+def _from_logits(logits: torch.Tensor, labels: torch.Tensor) -> FusedCausalLMOutput:
+    """Return what TRL's fused head would: a value for each next token, and zero where it has no label."""
+    logits = logits[:, -labels.shape[1] : -1]  # Prompt tuning puts tokens of its own first.
+    labels = labels[:, 1:]
+    is_scored = labels != -100
+    # One row at a time, since each of these makes several copies of the logits.
+    log_probs = torch.stack([label_log_probs(*row) for row in zip(logits, labels, strict=True)])
+    entropy = torch.stack([compute_entropy(row) for row in logits])
+    return FusedCausalLMOutput(
+        log_probs=log_probs, entropy=entropy * is_scored, is_top1=logits.argmax(-1) == labels, label_mask=is_scored
+    )
 
 
 def _batches_by_tokens(rows: Rows) -> list[slice]:

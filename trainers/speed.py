@@ -23,6 +23,7 @@ from trainers.compact.support import (
     unsupported_in_training,
     unsupported_reason,
 )
+from trainers.compact.unmodified import has_plain_head, has_transformers_forward, has_transformers_loss
 from trainers.models.loading import expose_head_bias
 from trainers.runtime.console import notice
 from trainers.runtime.memory import keep_freed_memory
@@ -70,6 +71,14 @@ class Compaction:
         reason = unsupported_in_training(trainer.model, trainer.args, trainer.accelerator.parallelism_config)
         if reason:
             return report_unsupported(reason, self.is_required)
+        model = language_model(trainer.model)
+        uses_models_loss = _uses_models_loss(trainer)
+        if uses_models_loss and not has_transformers_loss(model):
+            return report_unsupported("the model has a loss_function of its own", self.is_required)
+        # The fused head gives the model's loss without the logits of all positions, and calls neither the model's
+        # forward nor its head. This is decided here, before FSDP or DeepSpeed adds hooks of its own.
+        is_unmodified = has_transformers_forward(model) and has_plain_head(model)
+        self._adds_fused_head = uses_models_loss and is_unmodified and model.can_generate()
         if trainer.args.use_liger_kernel:  # as in TRL's trainers: its layers are welcome, and the head is fused anyway
             own = trainer.args.liger_kernel_config or {}
             trainer.args.liger_kernel_config = own | {"fused_linear_cross_entropy": False}
@@ -87,12 +96,6 @@ class Compaction:
 
     def _try_on(self, wrapped: torch.nn.Module) -> bool:
         trainer = self.trainer
-        # Trainer's own loss is the model's, for which the logits of all positions need not be kept.
-        has_own_loss = "compute_loss" in vars(trainer) or type(trainer).compute_loss is not Trainer.compute_loss
-        takes_logits = has_own_loss or trainer.compute_loss_func or trainer.label_smoother
-        # The fused head stands in for the model's forward, so that mustn't be a user's own, with a loss of its own.
-        has_stock_forward = type(language_model(trainer.model)).forward.__module__.startswith("transformers")
-        self._adds_fused_head = not takes_logits and has_stock_forward and trainer.model.can_generate()
         reason = self._add_path(trainer.model, wrapped, self._adds_fused_head)
         if reason:
             report_unsupported(reason, self.is_required)
@@ -139,11 +142,13 @@ class Compaction:
             path.compile_layers(**self.trainer.accelerator.state.dynamo_plugin.to_kwargs())
         elif not is_sharded(args):
             path.shorten_lora()
-            # These have their own say in what is saved.
-            if not (
-                args.activation_checkpointing or args.use_liger_kernel or getattr(args, "activation_offloading", 0)
-            ):
-                path.save_less()
+
+    def _may_fuse_head(self) -> bool:
+        """Return whether this step may use the fused head. A callback may have added a hook or a loss meanwhile."""
+        if not self._adds_fused_head or is_sharded(self.trainer.args):
+            return self._adds_fused_head
+        model = language_model(self.trainer.model)
+        return has_plain_head(model) and has_transformers_loss(model) and _uses_models_loss(self.trainer)
 
     def _wrap_steps(self, is_decided: bool) -> None:
         def step(stock: Callable, model: torch.nn.Module, inputs: Batch, wants_logits: bool) -> Any:
@@ -153,7 +158,7 @@ class Compaction:
                 self._try_on(model)
             if not self._paths or wants_logits or _has_labels_on_padding(inputs):
                 return stock(inputs)
-            if self._adds_fused_head and "labels" in inputs and is_text_alone(inputs):
+            if self._may_fuse_head() and "labels" in inputs and is_text_alone(inputs):
                 inputs = {**inputs, "fused_lm_head": True}
             with self.active():
                 return stock(inputs)
@@ -187,6 +192,12 @@ class Compaction:
                 return stock(*args, **kwargs)
 
         keep_groups_together(trainer)
+
+
+def _uses_models_loss(trainer: Trainer) -> bool:
+    """Return whether the trainer takes the loss that the model returns, and reads no logits."""
+    has_own_loss = "compute_loss" in vars(trainer) or type(trainer).compute_loss is not Trainer.compute_loss
+    return not (has_own_loss or trainer.compute_loss_func or trainer.label_smoother)
 
 
 def _has_labels_on_padding(inputs: Batch | list) -> bool:

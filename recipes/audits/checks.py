@@ -24,17 +24,17 @@ _NUMBER = re.compile(r"^-?\d+|\d+")  # labels that differ in one are different l
 
 def check(rows: list[Row]) -> tuple[list[Finding], list[str]]:
     """The findings, and remarks on the whole data set. Train rows come before eval rows."""
-    by_question = defaultdict(list)
+    by_prompt = defaultdict(list)
     for row in rows:
-        by_question[row.question].append(row)
+        by_prompt[row.listed.prompt_id].append(row)
     findings = [*_repeats(rows), *_typos(rows)]
-    groups = [group for group in by_question.values() if len(group) > 1 and group[0].prompt]
+    groups = [group for group in by_prompt.values() if len(group) > 1 and group[0].prompt]
     if rows and len(rows[0].answers) == 2:
         findings += [finding for group in groups for finding in _cycles(group)]
         by_length, remarks = _length(rows)
         return findings + by_length, remarks
     differing = [found for found in map(_contradictions, groups) if found]
-    if rows and rows[0].label is None and len(differing) >= max(10, len(by_question) / 2) and not has_labels(rows):
+    if rows and rows[0].label is None and len(differing) >= max(10, len(by_prompt) / 2) and not has_labels(rows):
         return findings, [f"{len(differing):,} prompts have several answers. That is the rule here, so none is listed."]
     return findings + [finding for found in differing for finding in found], []
 
@@ -46,18 +46,15 @@ def has_labels(rows: list[Row]) -> bool:
 
 
 def _repeats(rows: list[Row]) -> Iterator[Finding]:
-    trained: dict[tuple, Row] = {}
+    """Yield the eval rows that are in the train data, and the rows that repeat an earlier one, exactly or nearly."""
+    leaks = list(_leaks(rows))
+    yield from leaks
+    leaked = {id(finding.row) for finding in leaks}
     first: dict[tuple, Row] = {}
     for row in rows:
-        is_eval = row.listed.split == "eval"
-        keys = row.question, (row.question[1], row.plain_answers)  # the second is for another system prompt
-        twin = next(filter(None, map(trained.get, keys)), None)
-        if is_eval and twin:
-            yield Finding(row, IN_TRAIN, "a train row has the same prompt", twin, weight=2)
+        if id(row) in leaked:
             continue
-        for key in () if is_eval else keys:
-            trained.setdefault(key, row)
-        other = first.setdefault((row.question, row.plain_answers, row.label), row)
+        other = first.setdefault((row.context, row.prompt_words, row.plain_answers, row.label), row)
         if other is not row and row.listed.row == other.listed.row:
             yield Finding(row, DUPLICATE, "the same as an earlier row", other)
         elif other is not row:
@@ -65,6 +62,25 @@ def _repeats(rows: list[Row]) -> Iterator[Finding]:
     for row, other, similarity in near_duplicates(list(first.values())):
         problem = NEAR_DUPLICATE if row.listed.split == other.listed.split else IN_TRAIN
         yield Finding(row, problem, f"{similarity:.0%} of their word pairs are the same", other, weight=similarity)
+
+
+def _leaks(rows: list[Row]) -> Iterator[Finding]:
+    by_prompt: dict[int, Row] = {}
+    by_words: dict[tuple, Row] = {}
+    for row in rows:
+        # With the same answers, another system prompt doesn't make it another row.
+        wordings = [(row.context, row.prompt_words), (row.prompt_words, row.plain_answers)]
+        if row.listed.split == "train":
+            for prompt_id in (row.listed.prompt_id, *row.listed.earlier_prompt_ids):
+                by_prompt.setdefault(prompt_id, row)
+            for wording in wordings:
+                by_words.setdefault(wording, row)
+            continue
+        same_words = [by_words[wording] for wording in wordings if wording in by_words]
+        if row.listed.prompt_id in by_prompt:
+            yield Finding(row, IN_TRAIN, "a train row has the same prompt", by_prompt[row.listed.prompt_id], weight=2)
+        elif same_words:
+            yield Finding(row, IN_TRAIN, "a train row's prompt has the same words", same_words[0], weight=2)
 
 
 def _contradictions(group: list[Row]) -> list[Finding]:

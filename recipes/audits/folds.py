@@ -16,11 +16,11 @@ from recipes.audits.rows import Finding, Row, words
 from recipes.run import run
 from recipes.toolkit import say
 
-_NAME_EVAL_DATA = ("eval_dataset_name", "eval_dataset_config", "dataset_eval_split", "max_eval_samples")
+_NAME_EVAL_DATA = ("eval_dataset_name", "eval_dataset_config", "dataset_eval_split", "max_eval_samples", "eval_rows")
 _OF_TRAINING = ("model_name_or_path", "model_revision", "max_train_samples", "sanity_check", "chat_template", "metrics")
 _OF_COLUMNS = ("columns", "prompt_template", "answer_columns")
-# A label that has 5% is plausible, and so is a preference that has half.
-_LEAST_LOSS = {"label": math.log(20), "pair": math.log(2), "thumb": math.log(2), "text": 0.0}
+# A label or a choice that has 5% is plausible, and so is a preference that has half.
+_LEAST_LOSS = {"label": math.log(20), "choice": math.log(20), "pair": math.log(2), "thumb": math.log(2), "text": 0.0}
 _BETA = 0.1  # from log-probabilities to rewards, as in dpo and kto
 
 
@@ -31,19 +31,21 @@ def recipe_for(row: Row) -> Any:
 
 def unlikely_rows(rows: list[Row], settings: dict[str, Any], folds: int, folder: Path) -> tuple[list[Finding], dict]:
     """The rows whose loss is an outlier and whose model prefers another answer, and every scored row's loss."""
-    recipe, by_location = recipe_for(rows[0]), {row.listed.location: row for row in rows}
-    kind = {"dpo": "pair", "kto": "thumb"}.get(recipe.name, "label" if has_labels(rows) else "text")
+    recipe = recipe_for(rows[0])
+    train_rows = [row for row in rows if row.listed.split == "train"]
+    by_location = {row.listed.location: row for row in train_rows}
+    kind = _kind_of_answer(recipe, rows)
     settings = {name: value for name, value in settings.items() if name not in _NAME_EVAL_DATA}
     settings = {"use_peft": True, "skip_bad_rows": True} | settings | {"eval_fraction": 1 / folds}
     reading = {name: value for name, value in settings.items() if name in evaluate.SETTINGS}
     reading = {name: value for name, value in reading.items() if name not in _OF_TRAINING}
-    if settings.get("data_seed") is not None:  # it draws the folds in training, and `seed` does in evaluate
-        reading["seed"] = settings["data_seed"]
     losses, model_of = {}, {}
     for fold in range(1, folds + 1):
         say(f"\nFold {fold} of {folds}")
         model = folder / f"fold-{fold}"
-        run(recipe, settings, eval_fold=fold, do_train=True, do_eval=False, output_dir=model)
+        # A later release must split the rest of an audit as its first fold did, or the folds would overlap.
+        first_fold = {"hold_out_like": folder / "fold-1"} if fold > 1 else {}
+        run(recipe, settings | first_fold, eval_fold=fold, do_train=True, do_eval=False, output_dir=model)
         with contextlib.redirect_stdout(io.StringIO()):
             scored = evaluate.run(model, **reading, eval_fold=fold, keep_train_rows=True, output_dir=model / "held_out")
         results = defaultdict(list)
@@ -54,7 +56,9 @@ def unlikely_rows(rows: list[Row], settings: dict[str, Any], folds: int, folder:
     low, high = np.percentile(list(losses.values()), [25, 75])
     fence = max(high + 1.5 * (high - low), _LEAST_LOSS[kind])  # Tukey's, as in a box plot
     suspects = [row for location, row in by_location.items() if losses.get(location, fence) > fence]
-    unscored = (row for row in rows if row.listed.split == "train" and row.listed.location not in losses)
+    # An opening that several chats share is in every fold's train rows, so no fold can score it.
+    openings = {prompt_id for row in train_rows for prompt_id in row.listed.earlier_prompt_ids}
+    unscored = [row for row in train_rows if row.listed.location not in losses and row.listed.prompt_id not in openings]
     findings = [Finding(row, UNUSABLE, "the model couldn't score it: see the folds' data reports") for row in unscored]
     for model in sorted(set(model_of.values())):
         own = [row for row in suspects if model_of[row.listed.location] == model]
@@ -65,12 +69,24 @@ def unlikely_rows(rows: list[Row], settings: dict[str, Any], folds: int, folder:
     return findings, losses
 
 
+def _kind_of_answer(recipe: Any, rows: list[Row]) -> str:
+    if recipe.name == "dpo":
+        return "pair"
+    if recipe.name == "kto":
+        return "thumb"
+    if "choices" in rows[0].listed.row:
+        return "choice"
+    return "label" if has_labels(rows) else "text"
+
+
 def _loss(results: list[dict[str, Any]], kind: str) -> float:
     if kind == "pair":
         return float(np.logaddexp(0, -_BETA * results[0]["margin"]))
     if kind == "thumb":
         margin = results[0]["gain"] if results[0]["label"] else -results[0]["gain"]
         return float(np.logaddexp(0, -_BETA * margin))
+    if kind == "choice":
+        return -results[0]["reference_log_prob"]
     total = -sum(result["log_prob"] for result in results)
     # A label is one choice however many tokens it has. A long text is no worse for its length.
     return total if kind == "label" else total / sum(result["tokens"] for result in results)

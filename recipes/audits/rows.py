@@ -11,8 +11,9 @@ from recipes.toolkit import ListedRow
 
 _ANSWERS = ("completion", "text", "chosen", "rejected", "input_ids", "completion_ids", "chosen_ids", "rejected_ids")
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # scripts in which each character counts as a word
-# Punctuation is left out, but not signs such as + and -, which change what is asked.
-_WORD = re.compile(rf"\d+(?:[.,]\d+)*|[^\W{_UNSPACED}]+|[^\s.,!?;:'\"\u2018\u2019\u201c\u201d\u3001\u3002]")
+# Punctuation is left out, but not signs such as +, - and the ! of !=, which change what is asked.
+_PUNCTUATION = ".,!?;:'\"\u2018\u2019\u201c\u201d\u3001\u3002"
+_WORD = re.compile(rf"\d+(?:[.,]\d+)*|[^\W{_UNSPACED}]+|!(?=[=\w(])|[^\s{_PUNCTUATION}]")
 
 
 @dataclass
@@ -47,9 +48,9 @@ class Row:
         return self.listed.row.get("label")
 
     @cached_property
-    def question(self) -> tuple[str, str]:
-        """The same for rows that ask the same, whatever their case, spacing and punctuation."""
-        return self.context, " ".join(words(self.prompt or self.answers[0]))
+    def prompt_words(self) -> str:
+        """The words by which prompts are found to be nearly the same. `listed.prompt_id` says which are the same."""
+        return " ".join(words(self.prompt or self.answers[0]))
 
     @cached_property
     def plain_answers(self) -> tuple[str, ...]:

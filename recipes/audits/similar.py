@@ -22,7 +22,7 @@ def near_duplicates(rows: list[Row]) -> Iterator[tuple[Row, Row, float]]:
 
     def parts(row: Row) -> list[set[str]]:
         answers = row.plain_answers if row.prompt else row.plain_answers[1:]
-        return [_pairs(row.question[1]) - template, *map(_pairs, answers)]
+        return [_pairs(row.prompt_words) - template, *map(_pairs, answers)]
 
     for number, row in enumerate(rows):
         own = parts(row)
@@ -46,7 +46,7 @@ def near_duplicates(rows: list[Row]) -> Iterator[tuple[Row, Row, float]]:
 
 def _template(rows: list[Row]) -> set[str]:
     """Word pairs that many prompts have, such as an instruction's, make no two of them alike."""
-    questions = {row.question[1] for row in rows[:: len(rows) // _SAMPLE + 1]}
+    questions = {row.prompt_words for row in rows[:: len(rows) // _SAMPLE + 1]}
     counts = Counter(pair for question in questions for pair in _pairs(question))
     return {pair for pair, count in counts.items() if count >= max(8, len(questions) / 10)}
 

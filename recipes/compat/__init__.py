@@ -1,15 +1,13 @@
-"""All that only the folders of older releases need. Nothing else in the package knows one."""
+"""Migrations, which bring what earlier releases stored into today's form. No other module knows those releases.
 
-from recipes.compat.folders import current_manifest, current_state, upgrade
-from recipes.compat.rules import Rules, keeps_compact_path, kept_defaults, rules_of, with_todays_tokens
+| module            | migrates                                                                |
+| ----------------- | ----------------------------------------------------------------------- |
+| `folders`         | run_state.json and each checkpoint.json                                 |
+| `data_files`      | whether a run's files have changed, of which it stored no digest        |
+| `settings`        | run.yaml                                                                |
+| `prompts`         | which rows a run held out and trained on, once its data is given again  |
+"""
 
-__all__ = [
-    "Rules",
-    "current_manifest",
-    "current_state",
-    "keeps_compact_path",
-    "kept_defaults",
-    "rules_of",
-    "upgrade",
-    "with_todays_tokens",
-]
+from recipes.compat.folders import upgrade
+
+__all__ = ["upgrade"]

@@ -4,7 +4,7 @@ import codecs
 import io
 import json
 import os
-import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -18,6 +18,7 @@ from trainers.runtime.errors import Refusal
 
 PUSH_PRIVATE_TEXT = "Push your prompts, rows and local names. By default, only to a private repository."
 PUSH_SYSTEM_PROMPT = "The same for the system prompt alone."
+_TEXT_FILE_ENDINGS = (".txt", ".md", ".yaml", ".yml", ".json", ".jinja")
 
 
 @dataclass
@@ -46,7 +47,8 @@ class ModelArguments(ModelConfig):
 class AskArguments:
     """How a model is asked."""
 
-    system_prompt: str | None = setting(None, 'Text or a file, for rows without one. A model remembers it; "" is none.')
+    system_prompt: str | None = setting(None, 'Text, for rows without one. A model remembers it; "" is none.')
+    system_prompt_file: str | None = setting(None, "A file that holds the system prompt.")
     chat_template: str = setting("auto", "auto, none, tokenizer, chatml, zephyr, a Jinja file or the template itself.")
     chat_template_kwargs: dict | None = setting(None, 'Arguments for the template: {"enable_thinking": false}.')
     tools: list[str] | None = setting(
@@ -62,7 +64,7 @@ class AskArguments:
             self.chat_template_kwargs = {k: words.get(str(v).lower(), v) for k, v in self.chat_template_kwargs.items()}
         if self.processor_kwargs:
             self.processor_kwargs = {name: _as_json(value) for name, value in self.processor_kwargs.items()}
-        self.system_text = text_or_file(self.system_prompt, "--system_prompt")
+        self.system_text = text_or_file(self.system_prompt, self.system_prompt_file, "--system_prompt")
 
 
 @dataclass
@@ -78,7 +80,7 @@ class RowArguments(AskArguments):
     prompt_template: str | None = setting(None, 'The user\'s turn, from any columns: "Subject: {Subject}\\n{Body}".')
     answer_columns: list[str] | None = setting(None, "The answer: one column's text, or a JSON object of several.")
     fetch_image_urls: bool = setting(False, "Download the images that rows name by a URL, and keep them in the cache.")
-    encoding: str | None = setting(None, "The text files' encoding, such as cp1251, where it isn't recognised.")
+    encoding: str | None = setting(None, "The encoding of text files that aren't UTF-8, such as cp1251.")
     txt_rows: Literal["lines", "files"] = setting("lines", "files: each .txt file is one row, as a .md file is.")
     table_quotes: Literal["auto", "csv", "text"] = setting(
         "auto", 'csv: a " in a table quotes a cell. text: it is text.'
@@ -99,6 +101,7 @@ class DataArguments(RowArguments):
     eval_dataset_name: str | None = setting(None, "A separate file, folder, glob or hub id to evaluate on.")
     eval_dataset_config: str | None = setting(None, "The configuration of that hub data set.")
     eval_fraction: float | None = setting(None, "Hold out this share of the rows, by prompt.", "positive")
+    eval_rows: int | None = setting(None, "Hold out this number of rows, in place of a share.", "positive")
     eval_fold: int | None = setting(None, "For cross-validation: which such share is held out, from 1.", "positive")
     datasets: list[dict] | None = setting(None, "A mixture in TRL's form.")
     dataset_mixture: dict | None = setting(None, "A mixture in alignment-handbook's form.")
@@ -120,12 +123,7 @@ class DataArguments(RowArguments):
             raise Refusal(f"Give only one of {' and '.join(sources)}.")
         if not 0 <= self.max_dropped_fraction <= 1:
             raise Refusal("--max_dropped_fraction takes a share from 0 to 1.")
-        if self.eval_fraction and (self.eval_dataset_name or self.dataset_eval_split):
-            raise Refusal("--eval_fraction holds out train rows, and eval data is named too. Give only one of them.")
-        if self.eval_fraction and self.eval_fraction >= 1 and (self.streaming or self.eval_fraction % 1):
-            raise Refusal("--eval_fraction takes a share below 1, such as 0.05.")
-        if self.eval_fold and not 0 < (self.eval_fraction or 0) * self.eval_fold < 1 + 1e-6:
-            raise Refusal("--eval_fold needs an --eval_fraction of which there are that many, such as 0.2 for up to 5.")
+        self._check_held_out_rows()
         try:
             self.template_date = self.template_date and date.fromisoformat(self.template_date).isoformat()
         except ValueError:
@@ -133,6 +131,36 @@ class DataArguments(RowArguments):
         if self.sanity_check:
             self.max_train_samples = min(self.max_train_samples or 50, 50)
             self.max_eval_samples = min(self.max_eval_samples or 50, 50)
+
+    @property
+    def held_out_size(self) -> float | None:
+        """The share of the rows to hold out, or from 1 up their number."""
+        return self.eval_fraction or self.eval_rows
+
+    def _check_held_out_rows(self) -> None:
+        fraction = self.eval_fraction
+        if fraction and fraction >= 1:
+            message = f"--eval_fraction takes a share below 1, and not {fraction:g}."
+            if fraction < 100:
+                message += f" For {fraction:g}% of the rows, pass --eval_fraction {fraction / 100:g}."
+            if fraction == int(fraction):
+                message += f" For that number of rows, pass --eval_rows {fraction:.0f}."
+            raise Refusal(message)
+        if fraction and self.eval_rows:
+            raise Refusal("Give only one of --eval_fraction and --eval_rows.")
+        if self.eval_rows and self.streaming:
+            raise Refusal("A stream's rows aren't counted. Give a share with --eval_fraction, in place of --eval_rows.")
+        if self.held_out_size and (self.eval_dataset_name or self.dataset_eval_split):
+            flag = "--eval_fraction" if fraction else "--eval_rows"
+            raise Refusal(f"{flag} holds out train rows, and eval data is named too. Give only one of them.")
+        if self.eval_fold and not 0 < (fraction or 0) * self.eval_fold < 1 + 1e-6:
+            raise Refusal("--eval_fold needs an --eval_fraction of which there are that many, such as 0.2 for up to 5.")
+
+
+def size_to_hold_out(settings: Mapping[str, Any]) -> float | None:
+    """Return the share of rows, or from 1 up their number, that the flags or a mixture ask to hold out."""
+    mixture = settings.get("dataset_mixture") or {}
+    return mixture.get("test_split_size") or settings.get("eval_fraction") or settings.get("eval_rows")
 
 
 def _as_json(value: Any) -> Any:
@@ -143,16 +171,37 @@ def _as_json(value: Any) -> Any:
         return value
 
 
-def text_or_file(given: str | None, flag: str) -> str | None:
-    if given and os.path.isfile(os.path.expanduser(given)):
-        content = Path(given).expanduser().read_bytes()
-        try:
-            return content.decode(json.detect_encoding(content)).replace("\r\n", "\n").strip()
-        except UnicodeError:
-            raise Refusal(f"{flag}: {given} is not in UTF-8. Save it as that.") from None
-    if given and re.fullmatch(r"(\S+|.+/\S+)\.(txt|md)|[\w.~-]+(/[\w.-]+)+", given):
-        raise Refusal(f"{flag}: there is no file {given}.")
-    return given
+def text_or_file(text: str | None, file: str | None, flag: str) -> str | None:
+    """Return the text that `flag` gives, or the content of the file that `flag`_file names, or None for neither."""
+    if text is not None and file is not None:
+        raise Refusal(f"{flag} and {flag}_file are both given. Give only one of them.")
+    if file is not None:
+        return _read_text(file, f"{flag}_file")
+    if text and _looks_like_a_file_name(text):
+        raise Refusal(
+            f"{flag} takes the text itself, and {text!r} looks like a file's name. Name a file with {flag}_file. "
+            "If that really is the text, put it into a file."
+        )
+    return text
+
+
+def _looks_like_a_file_name(text: str) -> bool:
+    line = text.strip()
+    has_file_ending = "\n" not in line and line.lower().endswith(_TEXT_FILE_ENDINGS)
+    return has_file_ending or os.path.isfile(os.path.expanduser(text))
+
+
+def _read_text(file: str, flag: str) -> str:
+    path = os.path.expanduser(file)
+    if not os.path.isfile(path):  # a pipe won't do, as a command reads its settings more than once
+        raise Refusal(f"{flag}: there is no file {file}. Correct the name.")
+    try:
+        content = Path(path).read_bytes()
+        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n").strip()
+    except OSError as error:
+        raise Refusal(f"{flag}: can't read {file}: {error.strerror}.") from None
+    except UnicodeError:
+        raise Refusal(f"{flag}: {file} is not in UTF-8. Save it as that.") from None
 
 
 @dataclass
@@ -164,6 +213,11 @@ class RunArguments:
     )
     compact: Literal["auto", "on", "off"] = setting("auto", "The fast path. `on` refuses where it can't be exact.")
     overwrite_output_dir: bool = setting(False, "Remove the run in the output folder and start anew.")
+    resume_with_changed_data: bool = setting(False, "Resume although the run's train or eval data has changed.")
+    hold_out_like: str | None = setting(None, "A run's folder. Given its data and its share, hold out the same rows.")
+    expected_weights: dict | None = setting(
+        None, "Set by run.yaml: the weights that the run began from. Other weights under the same name are refused."
+    )
     merge_adapter: bool = setting(False, "Also write the merged model, to merged/ in the output folder.")
     push_each_evaluation: bool = setting(
         False, "Push the model to the branch step<N> at each evaluation.", "needs_eval_data"

@@ -11,7 +11,8 @@ from typing import Any, NoReturn
 
 from transformers import HfArgumentParser
 
-from recipes.config.spellings import SPELLINGS, is_older_spelling, translate
+from recipes.compat.settings import current_run_yaml
+from recipes.config.spellings import SPELLINGS, held_out_setting, is_older_spelling, translate
 from recipes.config.values import coerce, field_types, with_python_values
 from recipes.config.yaml_files import read_yaml
 from trainers.runtime.console import has_undecoded_bytes, notice
@@ -20,6 +21,9 @@ from trainers.runtime.files import check_version
 
 DATA_SOURCES = ("dataset_name", "datasets", "dataset_mixture")
 _OF_SOURCES = ("dataset_config", "dataset_train_split", "dataset_eval_split")
+_HELD_OUT_SIZES = ("eval_fraction", "eval_rows")
+# Two ways to give one thing. A flag for either replaces whichever the config has.
+_ALTERNATIVES = (_HELD_OUT_SIZES, ("system_prompt", "system_prompt_file"), ("judge_rubric", "judge_rubric_file"))
 
 
 class _Parser(HfArgumentParser):
@@ -96,23 +100,50 @@ def given_settings(classes: tuple[type, ...], values: Mapping[str, Any], command
 
 def _laid_over(config: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     """Data that is named by a flag replaces the file's, with all that the file says of that data's parts."""
+    for alternatives in _ALTERNATIVES:
+        if any(flags.get(name) is not None for name in alternatives):
+            config = {name: value for name, value in config.items() if name not in alternatives}
     replaced = [name for name in DATA_SOURCES if config.get(name) and name not in flags]
     if replaced and any(map(flags.get, DATA_SOURCES)):
         notice(f"the data that is given replaces the config's {replaced[0]}, with its splits")
         held_out = (config.get("dataset_mixture") or {}).get("test_split_size")
         config = {name: value for name, value in config.items() if name not in (*DATA_SOURCES, *_OF_SOURCES)}
-        if held_out and not flags.keys() & {"eval_dataset_name", "dataset_eval_split"}:
-            config["eval_fraction"] = held_out
+        if held_out and not flags.keys() & {"eval_dataset_name", "dataset_eval_split", *_HELD_OUT_SIZES}:
+            config |= held_out_setting(held_out)
+    if config.get("expected_weights"):
+        config = config | {"expected_weights": _weights_still_expected(config["expected_weights"], flags)}
     names_repository = config.get("hub_model_id") and "push_to_hub" not in config
     if names_repository and not any(name.startswith("hub_") for name in flags):
         config = config | {"push_to_hub": False}  # configs name a repository in case they are asked to push
     return config | flags
 
 
-def _read_config(path: Path, command: str) -> dict[str, Any]:
+def _weights_still_expected(expected: dict[str, str], changed_settings: Iterable[str]) -> dict[str, str]:
+    """Return `expected_weights` without the models that a flag names anew, as the user means those as they are now."""
+    naming_a_model = [name for name in changed_settings if name.endswith(("model_name_or_path", "model_revision"))]
+    if {"model_name_or_path", "model_revision"} & set(naming_a_model):
+        return {}  # the other models default to this one
+    if naming_a_model:
+        return {role: weights for role, weights in expected.items() if role == "model"}
+    return expected
+
+
+def config_defaults(path: str | os.PathLike) -> dict[str, Any]:
+    """Return the `defaults` of a run.yaml: the values that its run used for all settings that it doesn't list."""
+    return coerce("defaults", _config_content(Path(path)).get("defaults", {}), dict)
+
+
+def _config_content(path: Path) -> dict[str, Any]:
     values = read_yaml(path) or {}
     if not isinstance(values, dict):
         raise Refusal(f"{path} must hold one `name: value` line for each setting.")
+    return current_run_yaml(values, path)
+
+
+def _read_config(path: Path, command: str) -> dict[str, Any]:
+    values = _config_content(path)
+    values.pop("defaults", None)  # see `config_defaults`
+    values.pop("release", None)
     check_version({"format_version": coerce("format_version", values.pop("format_version", 0), int)}, path)
     recipe = values.pop("recipe", command)
     if recipe != command:

@@ -14,7 +14,7 @@ TRAINING_FLAGS: dict[str, Descriptions] = {
     },
     "Data": {
         **dict.fromkeys(("eval_dataset_name", "eval_fraction", "dataset_train_split", "columns", "chat_template")),
-        **dict.fromkeys(("prompt_template", "answer_columns", "system_prompt")),
+        **dict.fromkeys(("prompt_template", "answer_columns", "system_prompt", "system_prompt_file")),
         "max_length": "The most tokens in an example. By default, what the model has room for.",
         **dict.fromkeys(("max_train_samples", "sanity_check", "streaming", "dry_run", "dump_tokens")),
     },

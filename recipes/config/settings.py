@@ -11,9 +11,11 @@ import yaml
 from transformers import TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 
+from recipes import __version__
 from recipes.config.arguments import DataArguments, LoadingOptions, ModelArguments, RunArguments
 from recipes.config.hardware import device_type, pick_precision, refuse_unavailable
-from recipes.config.values import defaults_of, instantiate
+from recipes.config.origin import Origin, SavedRun
+from recipes.config.values import coerce, defaults_of, field_types, instantiate
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 from trainers.runtime.files import FORMAT_VERSION
@@ -22,7 +24,7 @@ T = TypeVar("T")
 # About this call and not about the run, so run.yaml and the model card leave them out.
 MOMENTARY = (
     "hub_token", "overwrite_output_dir", "resume_from_checkpoint", "dry_run", "dump_tokens", "dump_evaluations",
-    "local_rank",
+    "local_rank", "resume_with_changed_data", "expected_weights",
 )  # fmt: skip
 _SECRETS = (
     "token", "use_auth_token", "hf_token", "access_token", "api_key", "authorization", "headers", "proxies",
@@ -41,7 +43,9 @@ class Settings:
     training: TrainingArguments
     given: Mapping[str, Any]  # by the user
     inputs: Mapping[str, Any]  # that, and all that was picked: what the dataclasses were made from
-    started_with: Mapping[str, Any]  # what binds the run that is to go on, if there is one
+    started_with: Mapping[str, Any]  # the fixed settings of the run that is being resumed, or {} for a new run
+    origin: Origin  # of that run, or today's
+    implied: Mapping[str, Any]  # our defaults, where they differ from the dataclasses'
     config_file: str | None = None
 
     @property
@@ -74,13 +78,18 @@ class Settings:
 
     def with_picks(self, **picks: Any) -> "Settings":
         """A copy with settings that depend on the model or the data."""
-        homes = {name: copy.copy(getattr(self, name)) for name in ("model", "data", "own", "training")}
+        homes = {name: copy.copy(getattr(self, name)) for name in ("model", "data", "run", "own", "training")}
         for name, value in picks.items():
             setattr(next((home for home in homes.values() if hasattr(home, name)), homes["training"]), name, value)
         return dataclasses.replace(self, **homes, inputs={**self.inputs, **picks})
 
     def everything(self) -> dict[str, Any]:
         return _as_json({**defaults_of(self.classes), **self.inputs, "hub_token": None})
+
+    def defaults(self) -> dict[str, Any]:
+        """Return the default of each setting that wasn't given, before the model or the data have changed any."""
+        values = _as_json({**defaults_of(self.classes), **self.implied})
+        return {name: value for name, value in values.items() if name not in (*self.given, *MOMENTARY)}
 
     def recorded(self) -> dict[str, Any]:
         """The settings that reproduce the run: its inputs, and the defaults that readers look for."""
@@ -95,15 +104,26 @@ class Settings:
         values = self.everything()
         return {name: values[name] for name in names if name in values and name not in MOMENTARY}
 
-    def to_yaml(self) -> str:
-        head = {"format_version": FORMAT_VERSION, "recipe": self.recipe}
-        return yaml.safe_dump(head | self.recorded(), sort_keys=False, allow_unicode=True)
+    def to_yaml(self, weights: Mapping[str, str]) -> str:
+        """Return the text of run.yaml. `weights` has the identity of each model that the run began from."""
+        recorded = self.recorded()
+        defaults = {name: value for name, value in self.everything().items() if name not in (*recorded, *MOMENTARY)}
+        content = {
+            "format_version": FORMAT_VERSION,
+            "release": __version__,
+            "recipe": self.recipe,
+            **recorded,
+            "expected_weights": dict(weights),
+            "defaults": defaults,
+        }
+        return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
 
 
 def make_settings(
-    recipe: str, classes: tuple[type, ...], given: dict[str, Any], implied: dict[str, Any], earlier: Mapping[str, Any]
+    recipe: str, classes: tuple[type, ...], given: dict[str, Any], implied: dict[str, Any], saved: SavedRun | None
 ) -> Settings:
-    """`earlier` has the settings of a run that is to go on."""
+    """Build the dataclasses. `saved` is the run that is being resumed, if there is one."""
+    earlier, origin = saved or SavedRun({}, Origin())
     device = device_type(given.get("use_cpu", False))
     inputs = given | {name: value for name, value in implied.items() if name not in given}
     inputs |= pick_precision(given, device, earlier)
@@ -125,7 +145,15 @@ def make_settings(
     if training.n_gpu > 1:
         notice(f"using one of {training.n_gpu} GPUs; start with `accelerate launch` to use them all")
         training._n_gpu = 1  # as Trainer itself does to turn DataParallel off, which TRL refuses
-    return Settings(recipe, model, data, run, own, training, given, inputs, earlier)
+    return Settings(recipe, model, data, run, own, training, given, inputs, earlier, origin, implied)
+
+
+def changed_defaults(stored: Mapping[str, Any], today: Mapping[str, Any], classes: tuple[type, ...]) -> dict[str, Any]:
+    """Return the `stored` defaults of a run that differ from `today`'s, in their fields' types."""
+    types = field_types(classes)
+    current = _as_json({**defaults_of(classes), **today})
+    changed = [name for name in stored if name in types and stored[name] != current.get(name)]
+    return {name: None if stored[name] is None else coerce(name, stored[name], types[name]) for name in changed}
 
 
 def shared_defaults(given: Mapping[str, Any]) -> dict[str, Any]:

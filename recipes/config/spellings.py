@@ -61,6 +61,14 @@ def _splits(value: Any) -> dict[str, Any]:
     return {f"dataset_{use}_split": "+".join(splits) for use, splits in by_use.items() if splits}
 
 
+def held_out_setting(test_split_size: Any) -> dict[str, Any]:
+    """Return our setting for alignment-handbook's `test_split_size`, which is a share, or a number of rows."""
+    size = coerce("test_split_size", test_split_size, float)
+    if size < 1:
+        return {"eval_fraction": size}
+    return {"eval_rows": coerce("test_split_size", size, int)}
+
+
 _RENAMED = {
     "model_name_or_path": ("model", "model_path"),
     "dataset_name": ("data_path", "dataset_path", "Dataset_path", "train_file"),
@@ -68,7 +76,6 @@ _RENAMED = {
     "dataset_config": ("dataset_config_name",),
     "dataset_train_split": ("train_split",),
     "dataset_eval_split": ("valid_split", "dataset_test_split"),
-    "eval_fraction": ("test_split_size",),
     "dataset_num_proc": ("preprocessing_num_workers",),
     "streaming": ("dataset_streaming",),
     "output_dir": ("project_name",),
@@ -128,6 +135,7 @@ SPELLINGS = {old: _renamed(new) for new, olds in _RENAMED.items() for old in old
     "config_name": Spelling(
         "--model_name_or_path with --from_scratch", lambda name: {"model_name_or_path": name, "from_scratch": True}
     ),
+    "test_split_size": Spelling("--eval_fraction, or from 1 up --eval_rows", held_out_setting),
     "validation_split_percentage": Spelling(
         "--eval_fraction", lambda share: {"eval_fraction": coerce("validation_split_percentage", share, float) / 100}
     ),

@@ -27,6 +27,7 @@ _NOT_HERE = (
     "dataset_name", "dataset_eval_split", "eval_dataset_name", "eval_dataset_config", "eval_fraction", "streaming",
     "max_eval_samples", "shuffle_buffer_size", "datasets", "dataset_mixture", "shuffle_dataset", "padding_free",
     "train_sampling_strategy", "packing", "eval_packing", "packing_strategy", "min_eval_seq_length", "eval_fold",
+    "eval_rows",
 )  # fmt: skip
 
 

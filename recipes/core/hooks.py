@@ -17,6 +17,7 @@ from recipes.data.load import Data
 from recipes.data.questions import Question, prompt_and_answer
 from recipes.data.rows import calls
 from recipes.data.splits.base import Split
+from recipes.data.tools import load_tools
 from recipes.data.types import images_in
 from recipes.evaluation import scorers
 from recipes.evaluation.scorers.judge import JudgeArguments
@@ -69,7 +70,9 @@ class RecipeArguments:
         return None
 
     def callbacks(self, job: Job) -> list[TrainerCallback]:
-        return [PerplexityCallback()] if job.models.head is LM_HEAD and job.data.main.format.answers_per_row else []
+        if job.models.head is LM_HEAD and job.data.main.format.answers_per_row:
+            return [PerplexityCallback(sets_direction=False)]  # The run's metrics have their own directions.
+        return []
 
 
 def hooks_of(settings: Settings) -> RecipeArguments:
@@ -121,7 +124,11 @@ class AnswerArguments(JudgeArguments, SampleArguments):
             return own
         scoring = scoring_of("metrics", settings, data, self._questions(data.eval), self.max_new_tokens or 256)
         scoring.check(["loss", "runtime", "samples", *(metric.name for metric in own)])
-        return (*own, *(Metric(name, "table" if "/" in name else "curve", is_scorer=True) for name in scoring.metrics))
+        scored = [
+            Metric(name, "table" if "/" in name else "curve", higher_is_better, is_scorer=True)
+            for name, higher_is_better in scoring.higher_is_better.items()
+        ]
+        return (*own, *scored)
 
     def callbacks(self, job: Job) -> list[TrainerCallback]:
         callbacks, longest = super().callbacks(job), self.max_new_tokens or 256
@@ -130,6 +137,7 @@ class AnswerArguments(JudgeArguments, SampleArguments):
             prompts = [question.prompt_ids for question in scoring.questions]
             images = job.data.eval.format.images(images_in(question.prompt) for question in scoring.questions)
             answers = AnswersCallback(prompts, scoring.by_metric, longest, images)
+            answers.prompt_keys = [question.prompt_key for question in scoring.questions]
             answers.picks_batch_size = "per_device_eval_batch_size" not in job.settings.given
             callbacks.append(answers)
         return callbacks
@@ -143,8 +151,16 @@ def scoring_of(flag: str, settings: Settings, data: Data, questions: list[Questi
     options = InferenceArguments(
         use_cpu=settings.training.use_cpu, trust_remote_code=settings.loading.trust_remote_code, max_new_tokens=longest
     )
-    names, tokenizer = getattr(settings.own, flag) or (), data.main.format.tokenizer
-    return scorers.Scoring(names, questions, tokenizer, options, settings.data.cache_dir, f"--{flag}", settings.own)
+    return scorers.Scoring(
+        getattr(settings.own, flag) or (),
+        questions,
+        data.main.format.tokenizer,
+        options,
+        cache_dir=settings.data.cache_dir,
+        flag=f"--{flag}",
+        judge=settings.own,
+        has_tool_functions=bool(load_tools(settings.data.tools).functions),
+    )
 
 
 @dataclass

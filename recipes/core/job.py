@@ -8,12 +8,12 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from peft import PeftConfig, PeftModel
-from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback, TrainingArguments, set_seed
 
 from recipes.config.settings import Settings
 from recipes.data.load import Data
-from trainers.models.adapters import lora_config
+from trainers.models.adapters import lora_config, refuse_half_of_tied_pair
 from trainers.models.loading import expose_head_bias, load_model
 from trainers.models.source import Head, ModelSource, find_model
 from trainers.runtime.errors import Refusal
@@ -103,7 +103,13 @@ class Job:
             "eval_dataset": self.data.eval.placeholder_dataset() if self.data.eval else None,
         }
         peft_config = lora_config(self.settings.model, model, models.new_token_ids, models.towers)
-        return arguments | {"peft_config": peft_config} if peft_config else arguments
+        if peft_config is None:
+            return arguments
+        # A run that is resumed can't change its adapter's layers any more.
+        if models.new_token_ids and not self.settings.started_with:
+            refuse_half_of_tied_pair(peft_config, model)
+        peft_config.revision = models.source.commit()  # so that it loads on this base, even if the hub's changes
+        return arguments | {"peft_config": peft_config}
 
     def load_frozen(self, role: str) -> PreTrainedModel:
         args, source, dtype = self.settings.training, self.frozen_sources[role], None
@@ -113,7 +119,7 @@ class Job:
         expose_head_bias(model)
         if not isinstance(model, PeftModel):
             return model
-        if model.active_peft_config.is_prompt_learning or isinstance(model.get_output_embeddings(), LoraLayer):
+        if model.active_peft_config.is_prompt_learning or isinstance(model.get_output_embeddings(), BaseTunerLayer):
             raise Refusal(f"The adapter {source.name} can't be a reference as it is. Merge it first: `recipes merge`.")
         # TRL takes no PeftModel here. The layers inside keep their adapters, and merging would round them.
         return model.get_base_model()

@@ -15,6 +15,7 @@ from recipes.data.load import Data
 from recipes.data.tools import load_tools
 from recipes.evaluation import scorers
 from recipes.evaluation.rewards import reward_functions
+from trainers.models.generation_config import all_end_token_ids, read_generation_config
 from trainers.on_policy import IDLE_GROUPS
 from trainers.runtime.errors import Refusal
 
@@ -37,10 +38,10 @@ REWARD_DEPENDENTS = (
 )
 REWARD_METRICS = (
     Metric("reward", "curve", replaces_loss=True),
-    Metric(IDLE_GROUPS, "log", is_evaluated=False),
+    Metric(IDLE_GROUPS, "log", higher_is_better=False, is_evaluated=False),
     Metric("completions/clipped_ratio", higher_is_better=False),
     Metric("completions/mean_length"),
-    Metric("kl", "log", is_evaluated=False),
+    Metric("kl", "log", higher_is_better=False, is_evaluated=False),
 )
 REWARD_HELP = {
     "reward_funcs": None,
@@ -146,7 +147,13 @@ class RewardArguments(OnPolicyArguments, ReferenceArguments):
         scoring = self._scoring(settings, data)
         scoring.check(self.other_rewards(), self.runs_tools(settings))
         names = [f"rewards/{name}/mean" for name in (*(one.name for one in scoring.scorers), *self.other_rewards())]
-        each = [Metric(name, "table" if len(names) > 1 else "never") for name in names]
+        weights = settings.training.reward_weights or [1.0] * len(scoring.scorers)
+        weights = [*weights, *[1.0] * len(self.other_rewards())]
+        # A function with a negative weight is a penalty, which training lowers.
+        each = [
+            Metric(name, "table" if len(names) > 1 else "never", higher_is_better=weight >= 0)
+            for name, weight in zip(names, weights, strict=True)
+        ]
         return super().metrics_for(settings, data, (*own, *each))
 
     def identity(self, job: Job) -> dict[str, Any]:
@@ -158,7 +165,8 @@ class RewardArguments(OnPolicyArguments, ReferenceArguments):
 
     def load_rewards(self, job: Job) -> list[Callable]:
         """TRL's `reward_funcs`."""
-        return reward_functions(self._scoring(job.settings, job.data).scorers, job.models.tokenizer)
+        end_ids = all_end_token_ids(read_generation_config(job.models.source), job.models.tokenizer)
+        return reward_functions(self._scoring(job.settings, job.data).scorers, job.models.tokenizer, end_ids)
 
     def _scoring(self, settings: Settings, data: Data) -> scorers.Scoring:
         questions = list(map(stored_question, data.main.sample()))

@@ -6,12 +6,14 @@ from typing import Any
 
 from transformers import Trainer, TrainingArguments
 
+from recipes import __version__
 from recipes.config.arguments import DataArguments, ModelArguments, RunArguments
 from recipes.config.checks import check_together
 from recipes.config.dependents import Dependents, effective
-from recipes.config.flags import given_settings
+from recipes.config.flags import config_defaults, given_settings
 from recipes.config.help import TRAINING_FLAGS, Descriptions, short_help
-from recipes.config.settings import Settings, make_settings, shared_defaults
+from recipes.config.origin import SavedRun
+from recipes.config.settings import Settings, changed_defaults, make_settings, shared_defaults
 from recipes.config.values import fields_of
 from recipes.core.hooks import RecipeArguments, hooks_of
 from recipes.core.job import Job, Metric, objective_of
@@ -49,15 +51,11 @@ class Recipe:
         return self.format.defaults | self.defaults
 
     def resolve(
-        self,
-        values: Mapping[str, Any],
-        started_with: Callable[[Mapping], dict] = lambda _: {},
-        kept_defaults: Callable[["Recipe", Mapping, str | None], dict] = lambda *_: {},
+        self, values: Mapping[str, Any], find_saved_run: Callable[[Mapping], SavedRun | None] = lambda _: None
     ) -> Settings:
-        """From flags, YAML or Python values to settings that are checked as far as they can be alone.
+        """Turn flags, YAML or Python values into settings that are checked as far as they can be alone.
 
-        From the given settings, `started_with` finds those of a run that is to go on, and `kept_defaults` the defaults
-        that it keeps.
+        `find_saved_run` gets the given settings, and returns the run that they resume.
         """
         given = given_settings(self.dataclasses, values, self.name)
         given = effective(self.dataclasses, given, self._implied(given), self.dependents)
@@ -67,9 +65,9 @@ class Recipe:
         for loss in [losses] if isinstance(losses, str) else losses:
             if self.losses and loss not in self.losses:
                 raise Refusal(f"Unknown --loss_type {loss}. Choose from {', '.join(self.losses)}.")
-        earlier = started_with(given)
-        implied = self._implied(given) | kept_defaults(self, earlier, values.get("config"))
-        settings = make_settings(self.name, self.dataclasses, given, implied, earlier)
+        saved = find_saved_run(given)
+        implied = self._implied(given) | self._kept_defaults(given, saved, values.get("config"))
+        settings = make_settings(self.name, self.dataclasses, given, implied, saved)
         if settings.model.use_peft and settings.model.lora_task_type != self.head.task_type:
             raise Refusal(f"This recipe's --lora_task_type is {self.head.task_type}. Leave the setting out.")
         check_together(settings)
@@ -89,6 +87,17 @@ class Recipe:
         rest = f"Every field of {self.config.__name__} and of TRL's ModelConfig is a setting too: see --help-all."
         return short_help(usage, self.summary, example, self.dataclasses, groups, rest)
 
+    def _kept_defaults(self, given: Mapping[str, Any], saved: SavedRun | None, config: str | None) -> dict[str, Any]:
+        """Return the defaults that have changed since the run started, or since its run.yaml was written."""
+        kept: dict[str, Any] = {}
+        if config:
+            kept |= changed_defaults(config_defaults(config), self.all_defaults, self.dataclasses)
+        if saved and saved.origin.release != __version__:
+            kept |= changed_defaults(saved.origin.defaults, self._implied(given), self.dataclasses)
+        if "cut_long_rows" not in fields_of([self.format]):
+            kept.pop("cut_long_rows", None)
+        return kept
+
     def _implied(self, given: Mapping[str, Any]) -> dict[str, Any]:
         full_rate, lora_rate = self.learning_rates
         implied = self.all_defaults | {"learning_rate": full_rate} | shared_defaults(given)
@@ -99,8 +108,4 @@ class Recipe:
         objective = objective_of(self.metrics)
         if objective.replaces_loss and (implied | dict(given)).get("load_best_model_at_end"):
             implied["metric_for_best_model"] = objective.name
-        best = given.get("metric_for_best_model", implied.get("metric_for_best_model"))
-        if best:
-            lower_is_better = ["loss", *(metric.name for metric in self.metrics if not metric.higher_is_better)]
-            implied["greater_is_better"] = best.removeprefix("eval_") not in lower_is_better
         return self.arguments.implied(given, implied) if issubclass(self.arguments, RecipeArguments) else implied

@@ -16,6 +16,11 @@ from recipes.evaluation.scorers.functions import Function
 from trainers.runtime.console import gist, notice
 from trainers.runtime.errors import Refusal, RunFailure
 
+_TOOL_METRICS = (
+    Metric("tools/call_frequency", "log", is_evaluated=False),
+    Metric("tools/failure_frequency", "log", higher_is_better=False, is_evaluated=False),
+)
+
 
 @dataclass
 class ToolLoopArguments(RewardArguments):
@@ -46,8 +51,7 @@ class ToolLoopArguments(RewardArguments):
                 "--metrics would score answers whose tools weren't run. Name those scorers in --reward_funcs, with "
                 "--reward_weights 0 for any that is only to be reported."
             )
-        use = [Metric(f"tools/{name}_frequency", "log", is_evaluated=False) for name in ("call", "failure")]
-        return super().metrics_for(settings, data, (*own, *use) if self.runs_tools(settings) else own)
+        return super().metrics_for(settings, data, (*own, *_TOOL_METRICS) if self.runs_tools(settings) else own)
 
     def identity(self, job: Job) -> dict[str, Any]:
         code = list(load_tools(job.settings.data.tools).functions)

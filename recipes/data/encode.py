@@ -19,7 +19,7 @@ from recipes.data.render.pieces import NEVER_SERVED
 from recipes.data.render.template import TYPED_MARKERS
 from recipes.data.render.tokenise import Text, Tokeniser, Tokens
 from recipes.data.report import TOO_LONG_WITH_IMAGES, RowCounts
-from recipes.data.types import BadRow, Dropped, Example
+from recipes.data.types import BadRow, Dropped, Example, without_traceback
 from trainers.models.images import Processor
 
 CHUNK_ROWS = 1000
@@ -77,7 +77,10 @@ def encode_chunk(format: Format, chunk: list[Example]) -> Encoded:
                 if format.processor and not format.image_refusal:
                     _add_images(fitted, format, format.processor)
         except (BadRow, Dropped) as problem:
-            fitted.problem = Dropped(TOO_LONG_WITH_IMAGES) if example.images and str(problem) == "too long" else problem
+            if example.images and str(problem) == "too long":
+                fitted.problem = Dropped(TOO_LONG_WITH_IMAGES)
+            else:
+                fitted.problem = without_traceback(problem)
         encoded.append(replace(fitted, row=example.row))
     return encoded, notes
 
@@ -100,11 +103,11 @@ def _planned(format: Format, example: Example, notes: set[str]) -> tuple[Example
         if format.processor and example.images:
             texts, example.image_tokens = expanded(texts, example.images, format.processor)
         lost = sorted(piece for piece in example.left_out if not piece.startswith(NEVER_SERVED))
-        if lost and format.checks_rows:
+        if lost:
             raise Dropped(f"that would lose {lost[0]}")
         return example, texts
     except (BadRow, Dropped) as error:
-        return replace(example, problem=error), []
+        return replace(example, problem=without_traceback(error)), []
 
 
 def _add_images(example: Example, format: Format, processor: Processor) -> None:

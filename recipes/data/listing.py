@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from transformers import TrainingArguments
@@ -10,7 +9,7 @@ from transformers import TrainingArguments
 from recipes.config.arguments import DataArguments
 from recipes.config.values import instantiate, with_python_values
 from recipes.data.formats.answers import Answers
-from recipes.data.formats.base import Format
+from recipes.data.formats.base import Format, for_any_model
 from recipes.data.formats.labelled import Labelled
 from recipes.data.formats.pairs import Pairs
 from recipes.data.formats.prompts import Prompts
@@ -30,6 +29,8 @@ class ListedRow(NamedTuple):
     row: dict[str, Any]  # in TRL's form, with a prompt and answers as messages
     columns: dict[str, Any]  # as they were read
     problem: str | None  # why a recipe would refuse or drop it
+    prompt_id: int  # equal for rows with the same prompt, as in holding out and in `evaluate`
+    earlier_prompt_ids: list[int]  # of a chat, the ids that it would have if it ended at an earlier turn of the user
 
 
 def read_rows(**settings: Any) -> tuple[list[str], Iterator[ListedRow]]:
@@ -38,9 +39,8 @@ def read_rows(**settings: Any) -> tuple[list[str], Iterator[ListedRow]]:
     seed = settings.get("data_seed", settings.get("seed", TrainingArguments.seed))
 
     def selections(kind: type[Format]) -> dict[str, Selection]:
-        any_model = SimpleNamespace(chat_template="any")
-        format = instantiate(kind, settings | {"tokenizer": any_model, "processor": any_model, "vocab_size": 0})
-        format.names_text = "dataset_text_field" in settings
+        format = for_any_model(kind, settings.get("dataset_text_field"))
+        format.label_is_verdict = settings.get("label_is_verdict", False)  # no recipe is there to settle it
         train, held = select(args, Recogniser(format, args, "tokenizer"), seed, finds_eval_split=True)
         if not train:
             raise Refusal("Name the data with --dataset_name.")
@@ -48,10 +48,12 @@ def read_rows(**settings: Any) -> tuple[list[str], Iterator[ListedRow]]:
 
     def fits(kind: type[Format]) -> bool:
         try:
-            first = replace(selections(kind)["train"], limit=_ROWS_TO_RECOGNISE, eval_fraction=None, sample_seed=None)
+            first = replace(selections(kind)["train"], limit=_ROWS_TO_RECOGNISE, split=None, sample_seed=None)
             start = list(first.examples(set()))
-        except Refusal:  # it shows again with the last kind, unless it is only about this one
-            return False
+        except Refusal:
+            if kind is Answers:  # the kinds after it would pass over the doubt, and read the rows as bare prompts
+                raise
+            return False  # it may be only about this kind, and otherwise shows again
         return sum(not isinstance(example.problem, BadRow) for example in start) > len(start) / 2
 
     chosen = selections(next(filter(fits, (Pairs, Labelled, Answers, Prompts)), Answers))
@@ -63,4 +65,6 @@ def read_rows(**settings: Any) -> tuple[list[str], Iterator[ListedRow]]:
 
 def _listed(split: str, example: Example) -> ListedRow:
     row = example.row | ({"choices": example.choices} if example.choices else {})
-    return ListedRow(split, example.location, row, example.columns, str(example.problem) if example.problem else None)
+    problem = str(example.problem) if example.problem else None
+    prompt = example.prompt_identity
+    return ListedRow(split, example.location, row, example.columns, problem, prompt.id, prompt.earlier_ids)

@@ -7,10 +7,9 @@ import numpy as np
 
 from recipes.config.arguments import DataArguments
 from recipes.data.formats.base import Format
-from recipes.data.read.options import ReadOptions
 from recipes.data.read.sources import unused_files
 from recipes.data.rows.shapes import Recogniser
-from recipes.data.selection import select
+from recipes.data.selection import PromptSplit, SplitRule, select
 from recipes.data.splits.base import Split
 from recipes.data.splits.cached import CachedSplit
 from recipes.data.splits.streamed import StreamedSplit
@@ -24,6 +23,7 @@ class Data:
     eval: Split | None
     files: list[str] = field(default_factory=list)
     unused_files: dict[str, list[str]] = field(default_factory=dict)  # by reason
+    prompt_split: PromptSplit | None = None  # where the eval rows are held out from the train data
 
     @property
     def main(self) -> Split:
@@ -41,8 +41,9 @@ class Data:
         report: dict[str, Any] = {"format_version": FORMAT_VERSION}
         report |= {name: split.summary() for name, split in (("train", self.train), ("eval", self.eval)) if split}
         if self.train and self.eval:
-            keys = [np.fromiter(split.prompt_keys, np.uint64) for split in (self.train, self.eval)]
-            report["shared_prompts"] = len(np.intersect1d(keys[0], keys[1]))
+            train_ids = np.fromiter(self.train.prompt_ids, np.uint64)
+            eval_ids = np.fromiter(self.eval.prompt_ids, np.uint64)
+            report["shared_prompts"] = len(np.intersect1d(train_ids, eval_ids))
         return report | ({"unused_files": self.unused_files} if self.unused_files else {})
 
 
@@ -56,7 +57,7 @@ def load_data(
     finds_eval_split: bool = True,
     streams: bool = False,
     workers: int | None = None,
-    reading: type[ReadOptions] = ReadOptions,
+    split_rule: SplitRule = PromptSplit,
 ) -> Data:
     train_format, eval_format = replace(format, is_train=True), replace(format, is_train=False)
     train: Split | None = None
@@ -69,14 +70,15 @@ def load_data(
             held = WindowedSplit(lists["eval"], eval_format, args, seed)
         return Data(train, held, [str(path) for path in lists.values()])
     recogniser = Recogniser(format, args)
-    train_rows, eval_rows = select(args, recogniser, seed, finds_eval_split, reading)
+    train_rows, eval_rows = select(args, recogniser, seed, finds_eval_split, split_rule)
     if eval_rows and evaluates:
         held = CachedSplit(eval_rows, eval_format, args, seed, workers)
     if train_rows and trains and streams:
-        train = StreamedSplit(train_rows, train_format, args, set(map(int, held.prompt_keys if held else ())))
+        train = StreamedSplit(train_rows, train_format, args, set(map(int, held.prompt_ids if held else ())))
     elif train_rows and trains:
         train = CachedSplit(train_rows, train_format, args, seed, workers)
     selections = [rows for rows in (train_rows, eval_rows) if rows]
     used = [rows for rows in selections if (trains if rows is train_rows else evaluates)]
     files = [file for rows in selections for file in rows.files()]
-    return Data(train, held, files, unused_files([source for rows in used for source in rows.sources]))
+    unused = unused_files([source for rows in used for source in rows.sources])
+    return Data(train, held, files, unused, train_rows.split if train_rows else None)

@@ -17,6 +17,7 @@ class Question(NamedTuple):
     tools: list[dict] | None = None
     calls: list[dict] | None = None  # the right ones, where the row shows whether any are due
     is_earlier: bool = False  # than its row's last turn
+    prompt_key: int = 0  # the id of its row's `PromptIdentity`
 
     @property
     def right_answer(self) -> str:
@@ -27,8 +28,17 @@ class Question(NamedTuple):
 
 def prompt_question(example: Example) -> Question:
     """Of a row in the format `Prompts`."""
-    ids, about_tools = example.records[0]["prompt_ids"], (example.row.get("tools"), example.calls, example.is_earlier)
-    return Question(example.location, example.prompt, ids, example.reference, example.columns, *about_tools)
+    return Question(
+        example.location,
+        example.prompt,
+        example.records[0]["prompt_ids"],
+        example.reference,
+        example.columns,
+        tools=example.row.get("tools"),
+        calls=example.calls,
+        is_earlier=example.is_earlier,
+        prompt_key=example.prompt_identity.id,
+    )
 
 
 def asked_record(example: Example, format: Format) -> Record | None:
@@ -48,7 +58,16 @@ def question_of(example: Example, record: Record, format: Format) -> Question:
             trained = [index for index, turn in enumerate(example.answers[0]) if is_trained(turn)]
             prompt = prompt + example.answers[0][: trained[example.reply]]
             calls = expected_calls(prompt, example.answers[0][trained[example.reply]])
-    return Question(example.location, prompt, prompt_ids, reference, example.columns, example.row.get("tools"), calls)
+    return Question(
+        example.location,
+        prompt,
+        prompt_ids,
+        reference,
+        example.columns,
+        tools=example.row.get("tools"),
+        calls=calls,
+        prompt_key=example.prompt_identity.id,
+    )
 
 
 def prompt_and_answer(sequence: TokenSequence) -> tuple[list[int], list[int]]:

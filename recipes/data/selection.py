@@ -1,19 +1,15 @@
 """Which rows make up a split: a mixture's shares, the rows held out, a sample."""
 
-import math
 import random
-from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, compress, islice, repeat, zip_longest
 from typing import Any
 
-import numpy as np
-import xxhash
-
-from recipes.config.arguments import DataArguments
+from recipes.config.arguments import DataArguments, size_to_hold_out
 from recipes.config.values import instantiate
+from recipes.data.holding_out import HeldOutShare, PromptGroups
 from recipes.data.read.folders import EVAL_SPLITS
 from recipes.data.read.options import ReadOptions
 from recipes.data.read.sources import Source, find_collection
@@ -24,6 +20,7 @@ from trainers.models.images import ImageFile
 from trainers.runtime.errors import Refusal
 
 _STREAMED_EVAL_ROWS = 1000
+_ROWS_TO_FIND_GREETINGS = 10_000  # at the start of a stream that can't be counted
 EVAL_SAMPLE_SEED = 0  # so that runs with other seeds, and `evaluate`, score the same rows
 _PART_KEYS = ("path", "id", "name", "config", "split", "data_dir", "data_files", "columns", "weight", "fraction")
 
@@ -35,14 +32,18 @@ class Selection:
     seed: int
     streaming: bool
     limit: int | None = None
-    eval_fraction: float | None = None
+    split: "PromptSplit | None" = None  # where some of these rows are held out
     takes_held_out: bool = False
     sample_seed: int | None = None  # without one, `limit` takes the first rows
-    fold: int = 1  # which share of `eval_fraction` is held out
+
+    @cached_property
+    def is_at_hand(self) -> bool:
+        """Whether all rows may be read to choose among them, which a large or remote stream doesn't allow."""
+        return all(source.is_at_hand for source in self.sources)
 
     @property
     def stands_for_whole(self) -> bool:
-        return self.sample_seed is not None and all(source.is_at_hand for source in self.sources)
+        return self.sample_seed is not None and self.is_at_hand
 
     @property
     def label(self) -> str:
@@ -52,18 +53,25 @@ class Selection:
     def files(self) -> list[str]:
         return [file for source in self.sources for file in source.labels()]
 
+    def file_digests(self) -> list[str]:
+        """Return a digest of each file's content, wherever it lies and however it is read."""
+        return [file_digest for source in self.sources for file_digest in source.file_digests()]
+
     def identity(self) -> list[Any]:
-        is_drawn = self.eval_fraction or any(source.weight not in (None, 1) for source in self.sources)
+        held_out_size = self.split.share.size if self.split else None
+        is_drawn = self.split or any(source.weight not in (None, 1) for source in self.sources)
         how = [*self.recogniser.identity(), self.streaming]
         if set(self.recogniser.winner_columns.values()) != set(WINNER_FIELDS):
             how.append(self.recogniser.winner_columns)
-        which: list[Any] = [self.limit, self.eval_fraction, self.takes_held_out, self.seed if is_drawn else None]
+        which: list[Any] = [self.limit, held_out_size, self.takes_held_out, self.seed if is_drawn else None]
         if self.sample_seed is not None and (self.limit or self.streaming):
             which.append(self.sample_seed)
         if self.sample_seed is not None and self.sources[0].fraction is not None:
             which.append(self.seed)
-        if self.fold > 1:
-            which.append({"fold": self.fold})
+        if self.split and (self.split.share.fold or 1) > 1:
+            which.append({"fold": self.split.share.fold})
+        if self.split:
+            which += self.split.identity()
         return [[source.identity() for source in self.sources], how, which]
 
     def examples(self, notes: set[str], share: Iterable[bool] | None = None) -> Iterator[Example]:
@@ -87,12 +95,16 @@ class Selection:
         return set(random.Random(self.sample_seed).sample(range(total), min(total, self.limit or total)))
 
     def _own_examples(self, notes: set[str], share: Iterable[bool] | None = None) -> Iterator[Example]:
-        examples = self._all_examples(notes, share)
-        if not self.eval_fraction:
+        examples = self.all_examples(notes, share)
+        if self.split is None:
             return examples
         return (example for example in examples if self._is_held_out(example) == self.takes_held_out)
 
-    def _all_examples(self, notes: set[str], share: Iterable[bool] | None = None) -> Iterator[Example]:
+    def _is_held_out(self, example: Example) -> bool:
+        """A row that can't be used stays with the train rows, whose report counts it."""
+        return not example.problem and self.split is not None and self.split.is_held_out(example)
+
+    def all_examples(self, notes: set[str], share: Iterable[bool] | None = None) -> Iterator[Example]:
         parts = [self._drawn(index, source, notes) for index, source in enumerate(self.sources)]
         # In turns where only the start may be read, so that every part is in it.
         rows = filter(None, chain.from_iterable(zip_longest(*parts) if self.streaming or self.limit else parts))
@@ -132,33 +144,47 @@ class Selection:
     def sizes(self) -> list[int]:
         return [sum(1 for _ in source.rows(set(), self.recogniser.is_known)) for source in self.sources]
 
-    def _prompt_hash(self, example: Example) -> int:
-        return xxhash.xxh3_64_intdigest(example.prompt_key().to_bytes(8), self.seed)
 
-    def _is_held_out(self, example: Example) -> bool:
-        before, last = self._held_hashes
-        return not example.problem and before < self._prompt_hash(example) <= last
+class PromptSplit:
+    """Says of each row whether it is held out. It reads the rows once, when it is first asked."""
+
+    def __init__(self, rows: Selection, share: HeldOutShare) -> None:
+        self.rows = rows
+        self.share = share
+
+    def is_held_out(self, example: Example) -> bool:
+        if self.rows.is_at_hand:
+            return example.prompt_identity.id in self._prompt_ids
+        return self._groups.holds_out_alone(example.prompt_identity)
+
+    def held_out_examples(self) -> Iterator[Example]:
+        """Yield the usable rows that are held out, in file order."""
+        examples = self.rows.all_examples(set())
+        return (example for example in examples if not example.problem and self.is_held_out(example))
+
+    def identity(self) -> list[str]:
+        """Return what sets this way of splitting apart in a stream's checkpoints."""
+        return ["by prompt identity"]
+
+    def cache_key(self) -> str:
+        """Return what sets it apart in the token cache, beside the data."""
+        return f"{type(self).__name__} {self.share}"
 
     @cached_property
-    def _held_hashes(self) -> tuple[int, int]:
-        """Hash each prompt, and hold out a range of hashes: by rank, where all rows can be counted first."""
-        shares = [(self.eval_fraction or 0) * fold for fold in (self.fold - 1, self.fold)]
-        if self.streaming:
-            return int(shares[0] * 2**64) or -1, int(shares[1] * 2**64)
-        usable = (example for example in self._all_examples(set()) if not example.problem)
-        hashes = np.sort(array("Q", map(self._prompt_hash, usable)))
-        if not len(hashes):
-            return -1, -1
-        rows = 1 if (self.eval_fraction or 0) >= 1 else len(hashes)
-        start, stop = (math.ceil(round(share * rows, 6)) for share in shares)
-        if hashes[0] == hashes[-1] or stop - start >= len(hashes):
-            raise Refusal("--eval_fraction would hold out every row. Lower it, or add rows with other prompts.")
+    def _groups(self) -> PromptGroups:
+        examples = islice(self.rows.all_examples(set()), None if self.rows.is_at_hand else _ROWS_TO_FIND_GREETINGS)
+        # Rows that a recipe drops count too. Another recipe may keep them, and must get the same split.
+        prompts = (example.prompt_identity for example in examples if example.prompt_identity.turns)
+        return PromptGroups(prompts, self.share)
 
-        def highest(count: int) -> int:
-            """Of that many rows. Only the last fold takes the last prompt, so some are always left to train on."""
-            return min(int(hashes[count - 1]), int(hashes[-1]) - 1) if count < len(hashes) else 2**64
+    @cached_property
+    def _prompt_ids(self) -> set[int]:
+        prompt_ids = self._groups.held_out_prompt_ids()
+        del self._groups  # it is as large as the data has turns
+        return prompt_ids
 
-        return highest(start) if start else -1, highest(stop)
+
+SplitRule = Callable[[Selection, HeldOutShare], PromptSplit]
 
 
 def select(
@@ -166,15 +192,16 @@ def select(
     recogniser: Recogniser,
     seed: int,
     finds_eval_split: bool,
-    reading: type[ReadOptions] = ReadOptions,
+    split_rule: SplitRule = PromptSplit,
 ) -> tuple[Selection | None, Selection | None]:
     """The train and the eval rows that the settings name."""
-    options = instantiate(reading, vars(args))
+    options = instantiate(ReadOptions, vars(args))
     common: dict[str, Any] = {"download": not args.streaming, "cache_dir": args.cache_dir, "options": options}
     mixture = dict(args.dataset_mixture or {})
     parts = args.datasets or mixture.pop("datasets", None)
     seed = mixture.pop("seed", seed)
-    fraction = mixture.pop("test_split_size", None) or args.eval_fraction
+    mixture.pop("test_split_size", None)
+    held_out_size = size_to_hold_out(vars(args))
     if mixture or (args.dataset_mixture is not None and not parts):
         raise Refusal(
             "dataset_mixture takes a list `datasets`, and may have `seed` and `test_split_size`. Nothing else."
@@ -184,26 +211,26 @@ def select(
         if len({source.fraction is None for source in sources}) > 1:
             raise Refusal("Give `fraction` for every data set of the mixture, or for none.")
     elif args.dataset_name:
-        collection = find_collection(args.dataset_name, options, args.dataset_config, args.cache_dir)
+        collection = find_collection(args.dataset_name, args.dataset_config, args.cache_dir)
         sources = [Source(collection, args.dataset_train_split, **common)]
     else:
         sources = []
     train_seed, eval_seed = (seed, EVAL_SAMPLE_SEED) if args.sample_rows == "random" else (None, None)
-    train = Selection(sources, recogniser, seed, args.streaming, args.max_train_samples, fraction, False, train_seed)
-    train.fold = args.eval_fold or 1
+    train = Selection(sources, recogniser, seed, args.streaming, args.max_train_samples, sample_seed=train_seed)
     if recogniser.format.processor and recogniser.templating == "questions":
         # Only a chat can show an image, and one model is asked in one way.
-        examples = islice(train._all_examples(set()), _STREAMED_EVAL_ROWS if args.streaming else None)
+        examples = islice(train.all_examples(set()), _STREAMED_EVAL_ROWS if args.streaming else None)
         if any(example.images for example in examples if not example.problem):
             recogniser.templating = "always"
     limit = args.max_eval_samples or (_STREAMED_EVAL_ROWS if args.streaming else None)
-    if fraction:
+    if held_out_size:
+        train.split = split_rule(train, HeldOutShare(float(held_out_size), args.eval_fold, seed))
         return train, replace(train, limit=limit, takes_held_out=True, sample_seed=eval_seed)
     collections = [source.collection for source in sources]
     if args.eval_dataset_name:
         is_same = args.eval_dataset_name == args.dataset_name or not args.dataset_name
         config = args.eval_dataset_config or (args.dataset_config if is_same else None)
-        collections = [find_collection(args.eval_dataset_name, options, config, args.cache_dir)]
+        collections = [find_collection(args.eval_dataset_name, config, args.cache_dir)]
     split = args.dataset_eval_split
     if args.eval_dataset_name and set(collections[0].splits) == {"train"} and split in EVAL_SPLITS:
         split = "train"  # a file is its own only split
@@ -228,5 +255,5 @@ def _part(part: Any, default_split: str, common: dict[str, Any]) -> Source:
     if len(shares) > 1 or not all(isinstance(share, int | float) and share >= 0 for share in shares.values()):
         raise Refusal(f"The mixture's {name} takes either a `weight` or a `fraction`, as a number from 0 up.")
     config, where = part.get("name") or part.get("config"), (part.get("data_dir"), part.get("data_files"))
-    collection = find_collection(name, common["options"], config, common["cache_dir"], *where)
+    collection = find_collection(name, config, common["cache_dir"], *where)
     return Source(collection, part.get("split") or default_split, keep_columns=part.get("columns"), **shares, **common)

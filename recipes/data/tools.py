@@ -172,11 +172,12 @@ def _read_schemas(file: str) -> list[dict[str, Any]]:
     try:
         listed = json.loads(Path(file).expanduser().read_bytes())
         listed = listed.get("tools", [listed]) if isinstance(listed, dict) else listed
-        schemas = as_tools(listed, "tools", is_sharegpt=True) or []
+        schemas = as_tools(listed, "tools") or []
     except (OSError, ValueError, BadRow) as error:
         raise Refusal(
             f"--tools: can't read {file}: {described(error)}. It is a JSON list of tools, in UTF-8."
         ) from None
-    if not schemas or not all(isinstance(one["function"], dict) and one["function"].get("name") for one in schemas):
+    functions = [schema.get("function") for schema in schemas]
+    if not functions or not all(isinstance(function, dict) and function.get("name") for function in functions):
         raise Refusal(f"--tools: {file} must hold a list of tools, each with a name and parameters.")
     return schemas

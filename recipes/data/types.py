@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from recipes.data.prompt_identity import PromptIdentity
 from trainers.models.images import ImageFile
 
 IMAGE = "<image>"  # in a turn's text, where each of its `image_files` stands
@@ -26,6 +27,14 @@ class BadRow(Exception):
 
 class Dropped(Exception):
     """A row that is understood, and has nothing to train on. Its message is the reason that the report counts."""
+
+
+def without_traceback(problem: BadRow | Dropped) -> BadRow | Dropped:
+    """Return a copy of a caught exception, without its traceback, to store as an example's `problem`.
+
+    The traceback refers to the frames that were tokenising, and would keep all of their rows in memory.
+    """
+    return type(problem)(*problem.args)
 
 
 class Row(NamedTuple):
@@ -58,7 +67,7 @@ def images_in(turns: Any) -> list[ImageFile]:
     return [file for turn in turns for file in turn.get("image_files", ())] if isinstance(turns, list) else []
 
 
-def _asked_text(turn: Message) -> str:
+def text_with_image_digests(turn: Message) -> str:
     return turn["content"] + "".join(file["digest"] for file in turn.get("image_files", ()))
 
 
@@ -74,7 +83,10 @@ class Example:
     annotations: dict[str, tuple[Any, str]] = field(default_factory=dict)  # a label or margin, and its column's name
     is_question: bool = False  # a question in plain text, which gets a newline before its answer
     system: str = ""  # its system prompt, which `prompt` holds too
-    own_system: str = ""  # the same, unless a setting gave it
+    own_turns: list[Message] = field(default_factory=list)  # the row as a chat, without what the settings add
+    own_tools: list[dict] = field(default_factory=list)
+    prompt_identity: PromptIdentity = PromptIdentity(())  # it has no turns where the row wasn't understood
+    verdict: bool | None = None  # whether its answer is labelled good
     own_answer: str = ""  # the one that was taken off, where the model is to answer
     reference: str = ""  # for scorers: the result beside a worked answer, or else that one
     choices: list[str] = field(default_factory=list)  # where its answer is one of several
@@ -146,24 +158,17 @@ class Example:
             return self.answers[:1]
         return [turn["content"] for turn in self.answers[0] if is_trained(turn)]
 
-    def prompt_key(self) -> int:
-        """Equal for rows that ask the same thing, whatever their system message and answers."""
+    def batch_key(self) -> int:
+        """Return a number that is equal for rows whose tokens open alike, so that batching can put them together.
+
+        `prompt_identity` says which prompts are the same. This must not change: a resumed run needs the same order of
+        rows, and the migrations in `recipes.compat.prompts` build on it.
+        """
         if self.is_chat:
-            turns = [_asked_text(message) for message in self.prompt if message["role"] != "system"]
+            turns = [text_with_image_digests(message) for message in self.prompt if message["role"] != "system"]
             text = "\n".join(turns or [answer[0]["content"] for answer in self.answers[:1]])
         else:
             text = str(self.prompt or self.answers[0])
             if len(self.answers) == 2:  # an implicit prompt takes in the words that both answers open with
                 text = text.rpartition("Assistant:")[0] or text
         return xxhash.xxh3_64_intdigest(text.strip().encode())
-
-    def fingerprints(self, system: str | None = None) -> list[int]:
-        """Of all that is asked up to each of the user's turns, in whichever format. `system` stands in for its own."""
-        if self.is_chat:
-            turns = [*self.prompt, *(self.answers[0] if self.answers else ())]
-            asked = [_asked_text(turn).strip() for turn in turns if turn["role"] == "user"]
-        else:
-            asked = [self.prompt.removeprefix(self.system).strip()] if self.system or self.choices else []
-        given = [self.own_system if system is None else system, *sorted(map(str.strip, self.choices))]
-        texts = ("\n".join(filter(None, [*given, *asked[:count]])) for count in range(1, len(asked) + 1))
-        return [xxhash.xxh3_64_intdigest(text.encode()) for text in texts] or [self.prompt_key()]

@@ -25,6 +25,7 @@ def graded_rows(judge: Judge, examples: Sequence[Example], column: str) -> list[
     answers = [Answer.from_text(example.own_answer) for example in chosen]
     asked = [prompt_question(example)._replace(reference=_right_answer(example)) for example in chosen]
     judged = zip(asked, answers, grades.values(), judge(asked, answers, {}), strict=True)
+    judge.finish()
     return [
         {"row": question.location, "prompt": question.prompt, "answer": answer.content, "grade": grade, **scores}
         for question, answer, grade, scores in judged
@@ -53,7 +54,7 @@ def agreement(rows: list[dict[str, Any]]) -> dict[str, Any]:
 def describe_agreement(found: dict[str, Any]) -> str:
     correlation = found["rank_correlation"]
     lines = [
-        f"The judge against your grades, on {found['rows']:,} rows; {found['missing']:,} more replies held no grade",
+        f"The judge against your grades, on {found['rows']:,} rows; {found['missing']:,} more got no grade from it",
         f"  rank correlation   {'none, as all grades are equal' if correlation is None else f'{correlation:.2f}'}",
         f"  the same grade     {found['same_grade']:.2f}, where chance gives {found['same_grade_by_chance']:.2f}",
     ]

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from recipes.config.values import setting
 from recipes.data.questions import Question, prompt_question
+from recipes.data.tools import load_tools
 from recipes.data.types import Example
 from recipes.evaluation import scorers
 from recipes.evaluation.rewards import comparable_scores
@@ -63,7 +64,14 @@ class BestOf:
         self.scorers = []
         if options.reward_funcs and rows:
             scoring = scorers.Scoring(
-                options.reward_funcs, self.questions, model.tokenizer, model.args, None, "--reward_funcs", judge
+                options.reward_funcs,
+                self.questions,
+                model.tokenizer,
+                model.args,
+                cache_dir=None,
+                flag="--reward_funcs",
+                judge=judge,
+                has_tool_functions=bool(load_tools(model.data.tools).functions),
             )
             scoring.check(())
             scoring.use_journal(model.journal)
@@ -82,12 +90,17 @@ class BestOf:
                 outcomes[outcome] += 1
                 lines += [json.dumps({"row": row.location, **one}, ensure_ascii=False) + "\n" for one in kept]
             yield Batch(first + len(questions), "".join(lines), outcomes)
+        for scorer in self.scorers:
+            scorer.finish()
 
     def _scored(self, questions: list[Question], answers: list[Answer]) -> list[Sample]:
-        found = comparable_scores(self.scorers, questions, answers, {})
+        given = [index for index, answer in enumerate(answers) if not answer.missing]
+        scorers = self.scorers if given else []  # a user's function may not expect empty lists
+        found = iter(comparable_scores(scorers, [questions[i] for i in given], [answers[i] for i in given], {}))
         weights = self.options.reward_weights or [1.0] * len(self.scorers)
         samples = []
-        for answer, scores in zip(answers, found, strict=True):
+        for answer in answers:
+            scores = {} if answer.missing else next(found)
             total = sum(
                 weight * scores.get(scorer.name, 0) for scorer, weight in zip(self.scorers, weights, strict=True)
             )
@@ -98,10 +111,14 @@ class BestOf:
         """What became of the prompt, and its rows."""
         keep = self.options.keep
         asked = {"prompt": example.prompt}
+        is_missing = all(one.answer.missing for one in samples)
+        if is_missing and keep != "all":
+            return "left out, as the server gave no answer", []
         if keep == "all":
             scored = [{"score": one.score, "scores": one.scores} if self.scorers else {} for one in samples]
             answers = [one.answer.to_json() | {"cut": one.answer.is_cut} for one in samples]
-            return "written", [asked | answer | score for answer, score in zip(answers, scored, strict=True)]
+            outcome = "written without an answer, as the server gave none" if is_missing else "written"
+            return outcome, [asked | answer | score for answer, score in zip(answers, scored, strict=True)]
         answered = (one for one in samples if one.answer.content.strip() or one.answer.tool_calls)
         usable: list[Any] = [one for one in answered if one.score is not None]
         # Trained on, an answer that was cut would teach the model to stop in the middle.

@@ -38,11 +38,11 @@ class Evaluator:
 
     def metrics(self, results: list[Result], seed: int) -> dict[str, Estimate]:
         tokens, prompts = column(results, "tokens"), column(results, "prompt_key")
-        loss = ratio([-log_prob for log_prob in column(results, "log_prob")], tokens, prompts, seed)
+        losses = [-log_prob for log_prob in column(results, "log_prob")]
         return {
-            "perplexity": loss.exponential(),
+            "perplexity": intervals.perplexity(losses, tokens, prompts, seed),
             "token_accuracy": intervals.share(np.divide, [column(results, "correct_tokens"), tokens], prompts),
-            "entropy": ratio(column(results, "entropy"), tokens, prompts, seed),
+            "entropy": ratio(column(results, "entropy"), tokens, prompts, seed).within(0.0),
         }
 
 
@@ -98,9 +98,14 @@ class ChoiceEvaluator(PromptEvaluator):
         def is_right(text: str) -> bool:
             return _key(text) == _key(question.reference) if self.labels else text.strip() == question.reference.strip()
 
+        if choice.missing:
+            return {}
         result: Result = {"choice_accuracy": is_right(choice.text)}
         if choice.text_by_character is not None:
             result |= {"choice_accuracy_norm": is_right(choice.text_by_character), "probability": choice.probability}
+        right_log_probs = [log_prob for text, log_prob in (choice.log_probs or {}).items() if is_right(text)]
+        if right_log_probs:
+            result["reference_log_prob"] = max(right_log_probs)
         return result
 
     def metrics(self, results: list[Result], seed: int) -> dict[str, Estimate]:
@@ -172,6 +177,11 @@ class LabelEvaluator(Evaluator):
 
 def column(results: list[Result], name: str) -> list[Any]:
     return [result[name] for result in results]
+
+
+def without_missing(results: list[Result]) -> list[Result]:
+    """Return the results of the rows that count. A row that a server gave no answer to is neither right nor wrong."""
+    return [result for result in results if "missing" not in result]
 
 
 def mean(results: list[Result], name: str, seed: int) -> Estimate:

@@ -2,7 +2,7 @@
 
 scores from 0 to 1              Wilson's interval, for as many prompts as their spread is worth
 differences of right or wrong   Tango's (Statistics in Medicine 17, 1998)
-all else                        a symmetric bootstrap-t
+all else                        a symmetric bootstrap-t, cut off where the metric's range ends
 """
 
 import math
@@ -30,16 +30,19 @@ class Estimate(NamedTuple):
 
     def minus(self, other: "Estimate", seed: int) -> "Estimate":
         value, pulls = self.value - other.value, self.pulls - other.pulls
-        if self.is_share and other.is_share and len(pulls) >= LEAST_PROMPTS:
+        if not (self.is_share and other.is_share):
+            return _bootstrapped(value, pulls, seed)
+        if len(pulls) >= LEAST_PROMPTS:
             differences = (value + pulls).round(9)
             if set(np.abs(differences)) <= {0, 1} or np.count_nonzero(differences) < _FEW_DIFFERENCES:
                 return Estimate(value, *_tango(differences), pulls)
-        return _bootstrapped(value, pulls, seed)
+        return _bootstrapped(value, pulls, seed).within(-1.0, 1.0)
 
-    def exponential(self) -> "Estimate":
-        value, low, high = (None if one is None else float(np.exp(one)) for one in self[:3])
-        assert value is not None
-        return Estimate(value, low, high, value * self.pulls)
+    def within(self, least: float, most: float = math.inf) -> "Estimate":
+        """Cut the interval to the metric's range. The true value lies in that range, so no coverage is lost."""
+        if self.low is None or self.high is None:
+            return self
+        return self._replace(low=max(self.low, least), high=min(self.high, most))
 
 
 def estimate(
@@ -51,6 +54,16 @@ def estimate(
 
 def ratio(tops: Sequence[float], bottoms: Sequence[float], prompts: Sequence[int], seed: int) -> Estimate:
     return estimate(np.divide, [tops, bottoms], prompts, seed)
+
+
+def perplexity(losses: Sequence[float], tokens: Sequence[float], prompts: Sequence[int], seed: int) -> Estimate:
+    """Return the exponential of the loss per token. Each row has its summed loss, and its number of tokens."""
+    loss = ratio(losses, tokens, prompts, seed).within(0.0)
+    value = float(np.exp(loss.value))
+    pulls = value * loss.pulls
+    if loss.low is None or loss.high is None:
+        return Estimate(value, None, None, pulls)
+    return Estimate(value, float(np.exp(loss.low)), float(np.exp(loss.high)), pulls)
 
 
 def mean(scores: Sequence[float], prompts: Sequence[int], seed: int) -> Estimate:

@@ -36,6 +36,7 @@ _DECORATION = re.compile(r"\\?\$|[€£¥]|\*\*|(?<!\\)\\[()\[\]!,; ]|\\left|\\r
 _BEFORE_A_PART = re.compile(
     r"(\}\{|\w[({]|[<≤≥+/^]|(?<![-=>])>|\\(?!approx)[a-z]+|\d[ \u00a0]|\d,? or|\b[b-z] [-*]) ?$"
 )
+_MATH_DELIMITER = re.compile(r"(?<!\\)(?:\$|\\[(\[])")
 _NO_JSON = object()
 
 
@@ -63,6 +64,21 @@ def is_exact_match(answer: str, reference: str) -> bool:
     # Text that nobody has marked or written in LaTeX is no mathematics.
     is_value = bool(number or given or _marked(reference) or ("\\" in reference and "\\" in answer))
     return is_value and _same_value(_plain(given or answer), expected)
+
+
+def boxed_reference(reference: str) -> str:
+    r"""Return the reference's final value in `\boxed{}`, or the reference itself if it is prose without a marker.
+
+    math-verify reads LaTeX only between delimiters: it would take a bare `2\sqrt{2}` for 2.
+    """
+    reference = reference.strip()
+    value = _marked(reference)
+    if value is None:
+        is_prose = reference.isalpha() or _WORD.search(reference)
+        if not reference or is_prose or _MATH_DELIMITER.search(reference):
+            return reference
+        value = reference
+    return f"\\boxed{{{value}}}"
 
 
 def is_valid_json(answer: str) -> bool:

@@ -16,7 +16,6 @@ from recipes.data.questions import Question, asked_record, prompt_question, ques
 from recipes.data.read.sources import unused_files
 from recipes.data.report import RowCounts
 from recipes.data.rows import calls
-from recipes.data.rows.shapes import Recogniser
 from recipes.data.selection import EVAL_SAMPLE_SEED, Selection, select
 from recipes.data.tools import load_tools
 from recipes.evaluation.evaluators import ChoiceEvaluator, Evaluator, Result, column, mean
@@ -28,6 +27,7 @@ from recipes.inference.answers import Answer
 from recipes.inference.model import Model
 from recipes.inference.saved_model import SavedModel
 from recipes.inference.tool_use import answers_with_tools
+from recipes.inference.train_rows import trained_locations
 from trainers.runtime.errors import Refusal
 
 # A result's other entries and the evaluators' metrics, which no scorer may be named after.
@@ -35,7 +35,8 @@ _TAKEN = (
     "model", "row", "prompt_key", "prompt", "reference", "answer", "reasoning", "tool_calls", "cut", "tokens",
     "log_prob", "correct_tokens", "entropy", "perplexity", "token_accuracy", "margin", "label", "gain",
     "chosen_is_longer", "chosen_is_likelier", "preference_accuracy", "probability", "choice_accuracy",
-    "choice_accuracy_norm", "macro_f1", "turns", "unreadable_call", "is_earlier_turn", "expects_call",
+    "choice_accuracy_norm", "macro_f1", "turns", "unreadable_call", "is_earlier_turn", "expects_call", "missing",
+    "reference_log_prob",
 )  # fmt: skip
 
 
@@ -65,21 +66,18 @@ class Measurement:
         return {example.location for example, _ in self.rows}
 
     def trained_locations(self, fingerprints: np.ndarray) -> set[str]:
-        """Also among those that only another model holds out, and as the rows were written in training."""
-        model, examples = self.model, [example for example, _ in self.rows]
-        selections = [self.selection] if self.selection.eval_fraction else []
-        if model.record.prompt_template not in (None, model.data.prompt_template):
+        """Return the rows that the model was trained on, also among those that only another model holds out."""
+        model = self.model
+        examples = [example for example, _ in self.rows]
+        selections = [self.selection] if self.selection.split else []
+        if model.record.prompt_template not in (None, model.data.prompt_template):  # it may have used other columns
             as_trained = copy.copy(model)
             as_trained.data = replace(model.data, prompt_template=model.record.prompt_template)
-            selections.append(replace(self.selection, recogniser=self._recogniser(as_trained, self.format)))
+            selections.append(replace(self.selection, recogniser=as_trained.recogniser_as_trained(self.format)))
         for selection in selections:
-            whole = selection if selection.streaming else replace(selection, eval_fraction=None, limit=None)
+            whole = replace(selection, split=None, limit=None) if selection.is_at_hand else selection
             examples += [example for example in whole.examples(set()) if not example.problem]
-        # In training, a system prompt that all rows share may have been their own, or given by a setting.
-        systems = (None, "", model.record.system_prompt or "")
-        keys = np.array([[example.fingerprints(system)[-1] for system in systems] for example in examples], np.uint64)
-        is_trained = np.isin(keys, fingerprints).sum(1) > 0
-        return {example.location for example, is_in in zip(examples, is_trained, strict=True) if is_in}
+        return trained_locations(examples, fingerprints, model.record.system_prompt or "")
 
     def leave_out(self, locations: Collection[str]) -> None:
         self.rows = [(example, record) for example, record in self.rows if example.location not in locations]
@@ -97,10 +95,13 @@ class Measurement:
         for index, question in self.questions().items() if calls.SCORER in names else ():
             example = self.rows[index][0]
             turns = model.kept(calls.earlier_turns(example, question.prompt), self._prompts, RowCounts(), skips=True)
-            self._earlier += [(example.fingerprints()[-1], prompt_question(turn)) for turn in turns]
+            self._earlier += [(example.prompt_identity.id, prompt_question(turn)) for turn in turns]
         questions += [question for _, question in self._earlier]
         args = replace(model.args, model_revision=None, max_length=None)
-        self.scoring = Scoring(names, questions, model.tokenizer, args, model.data.cache_dir, judge=judge)
+        has_functions = bool(load_tools(model.data.tools).functions)
+        self.scoring = Scoring(
+            names, questions, model.tokenizer, args, model.data.cache_dir, judge=judge, has_tool_functions=has_functions
+        )
         self.scoring.check(_TAKEN)
 
     @cached_property
@@ -118,7 +119,7 @@ class Measurement:
         model.release()  # to make room for a reference or a reward model
         baselines = self.reference.scores(format, records) if self.reference else nothing
         results = [
-            {"row": example.location, "prompt_key": example.fingerprints()[-1]}
+            {"row": example.location, "prompt_key": example.prompt_identity.id}
             | self.evaluator.measure(record, own, baseline)
             for (example, record), own, baseline in zip(self.rows, scores, baselines, strict=True)
         ]
@@ -163,7 +164,7 @@ class Measurement:
             return answers, [{} for _ in questions]
         chosen = self.model.choose([example for example, _ in self.rows], self.evaluator.labels)
         judged = [self.evaluator.judged(*pair) for pair in zip(chosen, questions, strict=True)]
-        return [Answer(choice.text, choice.text, is_cut=choice.is_cut) for choice in chosen], judged
+        return [Answer(one.text, one.text, is_cut=one.is_cut, missing=one.missing) for one in chosen], judged
 
     def _ask(self, questions: list[Question]) -> list[Answer]:
         """A chat that tools have made too long for the model has no answer."""
@@ -188,21 +189,16 @@ class Measurement:
     def _matches(self, evaluator: Evaluator) -> bool:
         try:
             rows = self._selection(self.model.format(evaluator.format))
-            start = replace(rows, limit=100, eval_fraction=None, sample_seed=None)
+            start = replace(rows, limit=100, split=None, sample_seed=None)
             return evaluator.matches_rows(list(start.examples(set())))
         except Refusal:  # --columns may name a field of another format; any other fault shows again with the last
             return False
 
-    @staticmethod
-    def _recogniser(model: Model, format: Format) -> Recogniser:
-        """Strings are templated, or not, as they were in training."""
-        as_trained = {"chat": "tokenizer", "question": "messages"}.get(model.record.prompt_format or "", "auto")
-        return model.recogniser(format, as_trained)
-
     def _selection(self, format: Format) -> Selection:
         """The eval rows if there are any, and otherwise the data set itself."""
         args = self.model.data
-        train, held = select(args, self._recogniser(self.model, format), self.model.split_seed, True)
+        recogniser = self.model.recogniser_as_trained(format)
+        train, held = select(args, recogniser, self.model.split_seed, True, self.model.split_rule)
         chosen = held or train
         if not chosen:
             raise Refusal("Name the data with --dataset_name.")

@@ -8,20 +8,22 @@ from transformers import PreTrainedTokenizerBase
 from recipes.data.formats.rollouts import stored_question
 from recipes.data.questions import Question
 from recipes.data.types import Record
-from recipes.evaluation.scorers.base import Scorer
+from recipes.evaluation.scorers.base import PER_ANSWER_CONTEXT, Scorer
 from recipes.inference.answers import Answer, AnswerReader, with_calls
-from trainers.models.endings import end_token_ids
 from trainers.runtime.errors import RunFailure
 from trainers.runtime.processes import on_each_process
 
-_CONTEXT = ("trainer_state", "log_extra", "log_metric", "environments")  # what TRL passes beside the rows
+# What TRL passes beside the columns. A user's function gets these as TRL made them.
+_CONTEXT = (*PER_ANSWER_CONTEXT, "trainer_state", "log_extra", "log_metric")
 
 
-def reward_functions(scorers: Sequence[Scorer], tokenizer: PreTrainedTokenizerBase) -> list[Callable]:
+def reward_functions(
+    scorers: Sequence[Scorer], tokenizer: PreTrainedTokenizerBase, end_ids: Sequence[int]
+) -> list[Callable]:
     """One for each. An answer that a reward model can't read gets no reward from any, so the first runs them all."""
     for scorer in scorers:
         on_each_process(scorer.load)
-    reader, ends = AnswerReader(tokenizer), {*end_token_ids(tokenizer), *tokenizer.all_special_ids}
+    reader, ends = AnswerReader(tokenizer), {*end_ids, *tokenizer.all_special_ids}
     rewards: list[dict[str, float]] = []
 
     def read(question: Question, ids: list[int], turns: Any) -> Answer:
@@ -35,10 +37,11 @@ def reward_functions(scorers: Sequence[Scorer], tokenizer: PreTrainedTokenizerBa
         answer = answer._replace(reasoning=reasoning, ids=ids, turns=before)
         return with_calls(answer, last.get("tool_calls", ()), reader.call_opening)
 
-    def score(rows: list[Record], samples: list, completions: list, context: dict[str, Any]) -> list[dict[str, float]]:
+    def score(rows: list[Record], context: dict[str, Any]) -> list[dict[str, float]]:
         questions = list(map(stored_question, rows))
+        answers = list(map(read, questions, context["completion_ids"], context["completions"]))
         try:
-            return comparable_scores(scorers, questions, list(map(read, questions, samples, completions)), context)
+            return comparable_scores(scorers, questions, answers, context)
         except RunFailure as error:
             raise RunFailure(
                 f"{error} A changed reward is a changed run: to go on from a checkpoint's weights, name it as the "
@@ -46,10 +49,10 @@ def reward_functions(scorers: Sequence[Scorer], tokenizer: PreTrainedTokenizerBa
             ) from error
 
     def function_of(scorer: Scorer) -> Callable:
-        def function(stored_row: list[Record], completion_ids: list[list[int]], **kwargs: Any) -> list[float | None]:
+        def function(stored_row: list[Record], **kwargs: Any) -> list[float | None]:
             if scorer is scorers[0]:
                 context = {name: kwargs[name] for name in _CONTEXT if name in kwargs}
-                rewards[:] = on_each_process(lambda: score(stored_row, completion_ids, kwargs["completions"], context))
+                rewards[:] = on_each_process(lambda: score(stored_row, context))
             return [scores.get(scorer.name) for scores in rewards]
 
         function.__name__ = scorer.name

@@ -4,7 +4,7 @@ from typing import Any
 
 from recipes.data.rows import calls
 from recipes.data.tools import load_tools
-from recipes.evaluation.evaluators import Result, column
+from recipes.evaluation.evaluators import Result, column, without_missing
 from recipes.evaluation.intervals import LEAST_PROMPTS
 from recipes.evaluation.labels import describe_labels, label_reports
 from recipes.evaluation.measure import Measurement, last_turns
@@ -15,12 +15,16 @@ _WORST_SHOWN = 3
 
 def look_at_answers(measurement: Measurement, results: list[Result]) -> dict[str, Any]:
     """Show the worst rows and the labels. Returns what evaluation.json keeps of that."""
-    name, answered = measurement.model.name, [result for result in results if "answer" in result]
+    name = measurement.model.name
+    missing = sum("missing" in result for result in results)
+    results = without_missing(results)
+    answered = [result for result in results if "answer" in result]
     if not answered:
         return {}
     metrics = measurement.scoring.metrics if measurement.scoring else []
     _show_worst(name, answered, metrics[0] if metrics else "choice_accuracy")
     found: dict[str, Any] = {
+        "answers_missing": missing,
         "answers_cut": sum("cut" in result for result in answered),
         "answers_empty": sum(not (result["answer"].strip() or "tool_calls" in result) for result in answered),
         "unscored": {
@@ -47,6 +51,7 @@ def look_at_answers(measurement: Measurement, results: list[Result]) -> dict[str
 def tables(models: dict[str, Any]) -> str:
     first, *others = models
     counts = {"prompts": [entry["prompts"] for entry in models.values()]}
+    counts["left out, as the server gave no answer"] = [entry.get("answers_missing", 0) for entry in models.values()]
     counts["answers cut at --max_new_tokens"] = [entry.get("answers_cut", 0) for entry in models.values()]
     counts["empty answers"] = [entry.get("answers_empty", 0) for entry in models.values()]
     for name in models[first].get("unscored", ()):

@@ -31,6 +31,7 @@ class Answer(NamedTuple):
     ids: list[int] | None = None  # as it was sampled, which tokenising the text may not give
     has_unreadable_call: bool = False
     turns: Sequence[Message] = ()  # its calls and their results before this turn, where tools were run
+    missing: str = ""  # why a server gave no answer. Such an answer is empty, and must not be scored or trained on
 
     @classmethod
     def from_text(cls, text: str, is_cut: bool = False) -> "Answer":
@@ -53,7 +54,7 @@ class Answer(NamedTuple):
     def to_json(self) -> dict[str, Any]:
         """For a row of results."""
         parts = {"reasoning": self.reasoning, "tool_calls": openai_calls(self.tool_calls), "cut": self.is_cut}
-        parts |= {"unreadable_call": self.has_unreadable_call, "turns": list(self.turns)}
+        parts |= {"unreadable_call": self.has_unreadable_call, "turns": list(self.turns), "missing": self.missing}
         return {"answer": self.content} | {name: value for name, value in parts.items() if value}
 
 

@@ -13,7 +13,7 @@ from recipes.data.formats.prompts import Prompts
 from recipes.data.questions import Question
 from recipes.data.report import RowCounts
 from recipes.data.rows.shapes import FIELDS, Recogniser
-from recipes.data.selection import select
+from recipes.data.selection import PromptSplit, SplitRule, select
 from recipes.data.types import BadRow, Example
 from recipes.inference.answers import Answer
 from recipes.inference.record import TrainingRecord
@@ -37,7 +37,7 @@ class InferenceArguments:
 
     @property
     def fixed_batch_size(self) -> int:
-        """Where it can't follow the memory, as what a seed draws depends on it."""
+        """Where it can't follow the memory, as in half precision a sampled answer depends on its batch."""
         return self.per_device_eval_batch_size or 8
 
 
@@ -46,6 +46,8 @@ class Choice(NamedTuple):
     probability: float | None = None  # among the choices. A server gives none
     text_by_character: str | None = None  # the likeliest for its length, as in lm-eval's acc_norm
     is_cut: bool = False
+    missing: str = ""  # why a server gave no reply
+    log_probs: dict[str, float] | None = None  # of each choice, among the choices. A server gives none
 
 
 class Model:
@@ -56,6 +58,7 @@ class Model:
         self.name, self.args, self.data = name, args, instantiate(DataArguments, vars(asking))
         self.record = TrainingRecord()
         self.split_seed = args.seed  # for --eval_fraction
+        self.split_rule: SplitRule = PromptSplit
         self.journal = Journal()
 
     # From rows to questions.
@@ -83,6 +86,11 @@ class Model:
         recogniser = Recogniser(format, self.data, chosen)
         recogniser.system_prompt = self.system_prompt if format.has_prompts else ""
         return recogniser
+
+    def recogniser_as_trained(self, format: Format) -> Recogniser:
+        """Return one that puts strings through the chat template, or not, as the model's training did."""
+        templates = {"chat": "tokenizer", "question": "messages"}
+        return self.recogniser(format, templates.get(self.record.prompt_format or "", "auto"))
 
     def kept(self, examples: Iterable[Example], format: Format, counts: RowCounts, skips: bool) -> Iterator[Example]:
         """Those that it can be asked, with their records. `skips` is for bad rows."""

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from recipes.config.arguments import ModelArguments
+from recipes.config.arguments import ModelArguments, size_to_hold_out
 from recipes.config.settings import Settings
 from recipes.config.values import instantiate
 from recipes.data.formats.base import data_seed
 from recipes.data.splits.base import Split
-from recipes.storage.files import FINGERPRINTS_FILE, RECORD_FILE, read_record
+from recipes.storage.files import FINGERPRINTS_FILE, RECORD_FILE, read_fingerprints, read_record
 from trainers.models.source import ModelSource
 from trainers.runtime.errors import Refusal
 from trainers.runtime.files import FORMAT_VERSION, write_json
@@ -23,6 +23,7 @@ QUANTIZATION = ("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_
 class TrainingRecord:
     """Empty for a model that these recipes didn't train."""
 
+    release: str | None = None  # that started the run
     recipe: str | None = None
     prompt_format: str | None = None
     max_length: int | None = None
@@ -57,15 +58,15 @@ def remembered_system_prompt(settings: Settings, split: Split) -> str | None:
 
 def uses_tools(source: ModelSource, split: Split) -> bool:
     """In this stage, or in one before."""
-    has_rows = split.counts.with_tools and split.format.template_type.adds_tool_place
-    return bool(has_rows) or TrainingRecord.read(source).uses_tools
+    return bool(split.counts.with_tools) or TrainingRecord.read(source).uses_tools
 
 
 def write_record(
     folder: Path, settings: Settings, source: ModelSource, split: Split, frozen: dict[str, tuple[ModelSource, str]]
 ) -> None:
     """`frozen` has each further model by its role, with the identity of its weights."""
-    record: dict[str, Any] = {"format_version": FORMAT_VERSION, "recipe": settings.recipe}
+    record: dict[str, Any] = {"format_version": FORMAT_VERSION, "release": settings.origin.release}
+    record["recipe"] = settings.recipe
     is_unlimited = split.format.max_length == source.positions and "max_length" not in settings.given
     record |= {
         "prompt_format": split.counts.prompt_format,
@@ -83,7 +84,7 @@ def write_record(
     asked_with["text_is_private"] = settings.run.push_private_text is False
     record |= {name: value for name, value in asked_with.items() if value}
     seed = data_seed(settings.training)
-    if settings.data.eval_fraction and seed != type(settings.training).seed:
+    if size_to_hold_out(vars(settings.data)) and seed != type(settings.training).seed:
         record["held_out_seed"] = seed
     if settings.model.use_peft:
         record["base"] = {name: getattr(settings.model, name) for name in ("dtype", *QUANTIZATION)}
@@ -94,11 +95,6 @@ def write_record(
     if len(split.fingerprints):  # with those of the stages before
         rows = np.concatenate([np.asarray(split.fingerprints, "<u8"), read_fingerprints(Path(source.name))])
         np.unique(rows).tofile(folder / FINGERPRINTS_FILE)
-
-
-def read_fingerprints(folder: Path) -> np.ndarray:
-    path = folder / FINGERPRINTS_FILE
-    return np.fromfile(path, "<u8") if path.is_file() else np.array([], "<u8")
 
 
 def as_trained(source: ModelSource, dtype: str | None = None) -> ModelArguments:

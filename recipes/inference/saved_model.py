@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from transformers import set_seed
+from transformers.generation import BaseStreamer
 
 from recipes.config.arguments import AskArguments
 from recipes.config.hardware import device_type, half_precision
@@ -26,9 +27,11 @@ from recipes.data.types import Example, Message, Record, Row, images_in
 from recipes.inference.answers import Answer, AnswerReader
 from recipes.inference.choices import ChoiceTokens
 from recipes.inference.model import Choice, InferenceArguments, Model
-from recipes.inference.record import TrainingRecord, as_trained, read_fingerprints
-from trainers.generation import Drawn, SharedStarts, generate_ids, sample_ids
+from recipes.inference.record import TrainingRecord, as_trained
+from recipes.storage.files import read_fingerprints
+from trainers.generation import Drawn, SharedStarts, generate_ids
 from trainers.image_features import encode_images_once
+from trainers.models.generation_config import read_generation_config
 from trainers.models.images import Processor, RowImages
 from trainers.models.loading import load_model
 from trainers.models.source import LM_HEAD, find_model
@@ -37,6 +40,7 @@ from trainers.runtime.console import notice, progress
 from trainers.runtime.errors import Refusal
 from trainers.runtime.memory import available_bytes
 from trainers.scoring import SequenceScorer
+from trainers.token_sampler import Sampling, draws_for_prompt
 
 
 class SavedModel(Model):
@@ -48,6 +52,8 @@ class SavedModel(Model):
         self.source = find_model(name, args.model_revision, args.trust_remote_code, data.cache_dir)
         self.record = TrainingRecord.read(self.source)
         self.writes_text = self.source.head is LM_HEAD
+        if self.writes_text:
+            read_generation_config(self.source)  # One that transformers can't load is refused before any work.
         self.tokenizer, _ = load_tokenizer(self.source, data.chat_template)
         for unread in unread_names(self.tokenizer, data.chat_template_kwargs):
             notice(f"--chat_template_kwargs: the chat template of {name} doesn't read {unread}")
@@ -166,28 +172,53 @@ class SavedModel(Model):
         }
         return instantiate(kind, values)
 
-    def answers(self, questions: Sequence[Question], temperature: float = 0.0, **options: Any) -> list[Answer]:
-        """`options` go to transformers' `generate`."""
+    def answers(
+        self,
+        questions: Sequence[Question],
+        temperature: float = 0.0,
+        first: int = 0,
+        streamer: BaseStreamer | None = None,
+    ) -> list[Answer]:
+        """Return an answer to each question, from the journal where a stopped attempt left one.
+
+        The questions are numbered from `first`, and a sampled answer follows from that number and the seed.
+        """
         keys = list(map(str, range(len(questions))))
         if self.journal.path:
             how = digest([self.identity(), self.options.dtype, self.args.max_new_tokens, temperature, self.args.seed])
             keys = [digest([how, key, *self._asked_with(one)]) for key, one in zip(keys, questions, strict=True)]
-        drawn = self.journal.found(keys)
-        missing = {key: question for key, question in zip(keys, questions, strict=True) if key not in drawn}
-        names = list(missing)
+        saved = self.journal.found(keys)
+        finished = {index: saved[key] for index, key in enumerate(keys) if key in saved}
 
         def keep(batch: dict[int, Drawn]) -> None:
-            self.journal.add({names[index]: answer for index, answer in batch.items()})
+            self.journal.add({keys[index]: answer for index, answer in batch.items()})
 
-        if missing:
-            options |= {"do_sample": True, "temperature": temperature} if temperature else {}
-            prompts, images = [question.prompt_ids for question in missing.values()], self._images(missing.values())
-            is_free = not (temperature or any(images.files))  # a vision tower's memory is not estimated
-            size = self.args.per_device_eval_batch_size if is_free else self.args.fixed_batch_size
-            limits = self.args.max_new_tokens, size
-            found = generate_ids(self.model, self.tokenizer, prompts, *limits, keep, images, **options)
-            drawn |= dict(zip(names, found, strict=True))
-        return [self._reader.read(question, *drawn[key]) for key, question in zip(keys, questions, strict=True)]
+        if len(finished) == len(questions):
+            drawn = list(finished.values())
+        else:
+            images = self._images(questions)
+            # A vision tower's memory is not estimated, and a resumed job must sample in the same batches.
+            follows_memory = not (temperature or any(images.files))
+            drawn = generate_ids(
+                self.model,
+                self.tokenizer,
+                [question.prompt_ids for question in questions],
+                self.args.max_new_tokens,
+                self.args.per_device_eval_batch_size if follows_memory else self.args.fixed_batch_size,
+                images=images,
+                sampling=self._sampling(temperature, range(first, first + len(questions)), count=1),
+                finished=finished,
+                on_batch=keep,
+                streamer=streamer,
+            )
+        return [self._reader.read(question, *one) for question, one in zip(questions, drawn, strict=True)]
+
+    def _sampling(self, temperature: float, numbers: range, count: int) -> Sampling | None:
+        """Return how to draw `count` answers to each of the questions with these numbers, or None for greedy ones."""
+        if not temperature:
+            return None
+        draws = [draw for number in numbers for draw in draws_for_prompt(self.args.seed, number, count)]
+        return Sampling(temperature, draws)
 
     def _asked_with(self, question: Question) -> list[Any]:
         images = [file["digest"] for file in images_in(question.prompt)]
@@ -206,15 +237,19 @@ class SavedModel(Model):
         return SharedStarts(self.model, prompts, self.args.max_new_tokens, self._images(self._expected))
 
     def samples(self, questions: Sequence[Question], count: int, temperature: float, first: int) -> list[Answer]:
-        """Each question has a seed of its own, so going on after a stop changes nothing."""
-        answers, weights = [], self.model  # loading sets a seed too
-        for number, question in enumerate(questions, first):
-            prefix, images = self._shared.prefix(number), self._images([question])
-            set_seed((self.args.seed * 1_000_003 + number) % 2**32)
-            limits = count, self.args.max_new_tokens, self.args.fixed_batch_size
-            drawn = sample_ids(weights, self.tokenizer, question.prompt_ids, *limits, temperature, images, prefix)
-            answers += [self._reader.read(question, *one) for one in drawn]
-        return answers
+        numbers = range(first, first + len(questions))
+        repeated = [question for question in questions for _ in range(count)]
+        drawn = generate_ids(
+            self.model,
+            self.tokenizer,
+            [question.prompt_ids for question in repeated],
+            self.args.max_new_tokens,
+            self.args.fixed_batch_size,
+            images=self._images(repeated),
+            sampling=self._sampling(temperature, numbers, count),
+            shared=self._shared.of(number for number in numbers for _ in range(count)),
+        )
+        return [self._reader.read(question, *one) for question, one in zip(repeated, drawn, strict=True)]
 
     @cached_property
     def _reader(self) -> AnswerReader:
@@ -234,7 +269,9 @@ class SavedModel(Model):
                 log_probs = torch.tensor([score["log_prob"] for score in islice(scores, len(choices))])
                 lengths = torch.tensor([len(choice.removeprefix(" ")) for choice in choices])
                 best, by_character = int(log_probs.argmax()), int((log_probs / lengths).argmax())
-                chosen.append(Choice(choices[best], float(log_probs.softmax(0)[best]), choices[by_character]))
+                probability = float(log_probs.softmax(0)[best])
+                by_choice = dict(zip(choices, log_probs.log_softmax(0).tolist(), strict=True))
+                chosen.append(Choice(choices[best], probability, choices[by_character], log_probs=by_choice))
         return chosen
 
     def scores(self, format: Format, records: list[Record]) -> list[list[dict[str, float]]]:

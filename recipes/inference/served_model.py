@@ -4,7 +4,7 @@ import base64
 import io
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -19,12 +19,16 @@ from recipes.data.report import RowCounts
 from recipes.data.rows.shapes import Recogniser
 from recipes.data.types import BadRow, Example, Message
 from recipes.inference.answers import Answer, openai_calls, with_calls
-from recipes.inference.endpoint import Endpoint, Request
+from recipes.inference.endpoint import Endpoint, trial_rows
 from recipes.inference.model import Choice, InferenceArguments, Model
+from recipes.inference.replies import CUT, Missing, Reply
+from recipes.inference.requests import Request, check_extra_body
 from recipes.inference.saved_model import SavedModel
+from recipes.inference.tool_requests import sent_names, sent_tools, with_linked_calls
 from trainers.models.images import ImageFile, UnreadableImage, open_image
 from trainers.runtime.errors import Refusal
 
+EXTRA_BODY = 'Further fields of each request: {"reasoning_effort": "low"}. null drops a field, for a judge too.'
 _MESSAGE_KEYS = ("role", "content", "name", "tool_call_id")
 _LARGEST_PNG = 2_000_000  # pixels: servers take only a few megabytes
 
@@ -33,13 +37,17 @@ _LARGEST_PNG = 2_000_000  # pixels: servers take only a few megabytes
 class ServerArguments:
     base_url: str | None = setting(None, "An OpenAI-compatible server, such as http://127.0.0.1:8080/v1.")
     api_key_env: str | None = setting(None, "The environment variable that holds its key.")
-    extra_body: dict | None = setting(None, 'Further fields of each request: {"reasoning_effort": "low"}.')
+    extra_body: dict | None = setting(None, EXTRA_BODY)
     max_concurrency: int = setting(8, "The most requests that are under way at once, to a judge too.", "positive")
 
     def __post_init__(self) -> None:
-        for name in ("api_key_env", "extra_body"):
-            if getattr(self, name) and not self.base_url:
-                raise Refusal(f"--{name} has no effect without --base_url. Add that, or leave --{name} out.")
+        if self.api_key_env and not self.base_url:
+            raise Refusal("--api_key_env has no effect without --base_url. Add that, or leave --api_key_env out.")
+        check_extra_body(self.extra_body)
+
+    def endpoint(self) -> Endpoint:
+        """Return a new one. Each model needs its own, which learns the fields that this model refuses."""
+        return Endpoint(str(self.base_url), self.api_key_env, self.max_concurrency)
 
 
 def open_models(
@@ -49,7 +57,7 @@ def open_models(
     names = list(dict.fromkeys(names))
     if not server.base_url:
         return [SavedModel(name, args, asking) for name in names]
-    endpoint = Endpoint(server.base_url, server.api_key_env, server.max_concurrency)
+    endpoint = server.endpoint()
 
     def is_local(name: str) -> bool:
         return os.path.isdir(os.path.expanduser(name)) or (len(names) > 1 and "/" in name and endpoint.lacks(name))
@@ -63,7 +71,7 @@ def open_models(
     return [
         SavedModel(name, args, asking)
         if name in local
-        else ServedModel(name, args, asking, endpoint, server.extra_body)
+        else ServedModel(name, args, asking, server.endpoint(), server.extra_body)
         for name in names
     ]
 
@@ -76,6 +84,7 @@ class ServedModel(Model):
         self.endpoint, self._extra_body = endpoint, extra_body or {}
         if self.data.chat_template_kwargs:  # as vLLM and llama-server take them
             self._extra_body = {"chat_template_kwargs": self.data.chat_template_kwargs} | self._extra_body
+        self._all_questions: Sequence[Question] = ()
 
     def identity(self) -> str:
         return json.dumps([self.name, self.endpoint.base_url, self._extra_body])
@@ -104,13 +113,25 @@ class ServedModel(Model):
     def answers(self, questions: Sequence[Question], temperature: float = 0.0) -> list[Answer]:
         return self.samples(questions, 1, temperature, 0)
 
+    def expect(self, questions: Sequence[Question]) -> None:
+        self._all_questions = questions
+
     def samples(self, questions: Sequence[Question], count: int, temperature: float, first: int) -> list[Answer]:
+        def spares() -> list[Request]:
+            asked = {question.location for question in questions}
+            others = [question for question in self._all_questions if question.location not in asked]
+            return [self._request(question, temperature) for question in trial_questions(others)]
+
         repeated = [question for question in questions for _ in range(count)]
         requests = [
-            Request(question.location, self._body(question, temperature), draw if temperature else 0)
+            self._request(question, temperature)._replace(draw=draw if temperature else 0)
             for draw, question in enumerate(repeated, first * count)
         ]
-        return list(map(served_answer, self.endpoint.complete(requests, self.journal)))
+        replies = self.endpoint.complete(requests, self.journal, spares)
+        return [
+            served_answer(reply, sent_names(_chat(question), question.tools))
+            for question, reply in zip(repeated, replies, strict=True)
+        ]
 
     def choose(self, examples: Sequence[Example], labels: list[str] | None) -> list[Choice]:
         """It is shown the choices, and held to them by a JSON schema."""
@@ -119,24 +140,41 @@ class ServedModel(Model):
             choices, (*earlier, last) = labels or example.choices, example.prompt
             listed = json.dumps(choices, ensure_ascii=False)
             text = f'{last["content"]}\n\nReply with {{"answer": ...}}, and in it one of these: {listed}'
-            body = self._body(prompt_question(example)._replace(prompt=[*earlier, last | {"content": text}]), 0)
-            body["response_format"] = json_schema({"answer": {"type": "string", "enum": choices}})
-            requests.append(Request(example.location, body))
+            question = prompt_question(example)._replace(prompt=[*earlier, last | {"content": text}])
+            schema = json_schema({"answer": {"type": "string", "enum": choices}})
+            requests.append(self._request(question, 0, response_format=schema))
         chosen = []
         for example, reply in zip(examples, self.endpoint.complete(requests, self.journal), strict=True):
             answer = served_answer(reply)
             given = str(json_object(answer.content).get("answer", answer.content)).strip()
             text = next((choice for choice in labels or example.choices if choice.strip() == given), "")
-            chosen.append(Choice(text, is_cut=answer.is_cut))
+            chosen.append(Choice(text, is_cut=answer.is_cut, missing=answer.missing))
         return chosen
 
-    def _body(self, question: Question, temperature: float) -> dict[str, Any]:
-        body = {"model": self.name, "messages": list(map(as_sent, question.prompt))}  # type: ignore[arg-type]
-        body |= {"tools": question.tools} if question.tools else {}
-        return body | {"max_tokens": self.args.max_new_tokens, "temperature": temperature} | self._extra_body
+    def _request(self, question: Question, temperature: float, **further_fields: Any) -> Request:
+        chat = _chat(question)
+        names = sent_names(chat, question.tools)
+        fields: dict[str, Any] = {"model": self.name, "messages": with_linked_calls(list(map(as_sent, chat)), names)}
+        if question.tools:
+            fields["tools"] = sent_tools(question.tools, names)
+        fields |= {"max_tokens": self.args.max_new_tokens, "temperature": temperature, **further_fields}
+        return Request(question.location, fields, self._extra_body)
 
 
-def served_answer(reply: dict[str, Any]) -> Answer:
+def _chat(question: Question) -> list[Message]:
+    assert isinstance(question.prompt, list)  # `ServedModel.kept` lets only chats through
+    return question.prompt
+
+
+def trial_questions(questions: Sequence[Question]) -> list[Question]:
+    return trial_rows(questions, lambda question: len(str(question.prompt)))
+
+
+def served_answer(reply: Reply | Missing, tool_names: Mapping[str, str] | None = None) -> Answer:
+    """Take a reply apart. `tool_names` has the name that each tool was sent under, and calls get their own back."""
+    if isinstance(reply, Missing):
+        return Answer("", "", missing=reply.reason)
+
     def text(*names: str) -> str:
         value = next(filter(None, map(message.get, names)), "")
         if isinstance(value, list):
@@ -144,13 +182,15 @@ def served_answer(reply: dict[str, Any]) -> Answer:
         return str(value).encode(errors="replace").decode()  # a cut answer may end in half a character
 
     message = reply["message"]
-    answer = Answer.from_text(text("content"), is_cut=reply["finish_reason"] in ("length", "content_filter"))
+    answer = Answer.from_text(text("content"), is_cut=reply["finish_reason"] in CUT)
+    own_names = {sent: own for own, sent in (tool_names or {}).items()}
     calls = []
     for function in (call.get("function", {}) for call in message.get("tool_calls") or ()):
         arguments = function.get("arguments")
         with suppress(ValueError, TypeError):
             arguments = json.loads(arguments or "{}")
-        calls.append({"type": "function", "function": {"name": function.get("name"), "arguments": arguments}})
+        name = own_names.get(str(function.get("name")), function.get("name"))
+        calls.append({"type": "function", "function": {"name": name, "arguments": arguments}})
     return with_calls(answer._replace(reasoning=text("reasoning_content", "reasoning") or answer.reasoning), calls)
 
 
@@ -170,7 +210,8 @@ def json_object(text: str) -> dict[str, Any]:
 def image_part(file: ImageFile) -> dict[str, Any]:
     """The pixels that a local model gets, without what else the file says, such as where a photo was taken."""
     image, content = open_image(file), io.BytesIO()
-    kind = "png" if image.width * image.height <= _LARGEST_PNG else "jpeg"
+    fits_jpeg = max(image.size) <= 65_500  # pixels a side
+    kind = "jpeg" if fits_jpeg and image.width * image.height > _LARGEST_PNG else "png"
     image.save(content, kind, quality=95, exif=b"", comment=b"", icc_profile=None)
     url = f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
     return {"type": "image_url", "image_url": {"url": url}}

@@ -1,13 +1,37 @@
 """Choosing among a run's evaluations. All is read from the logged history, so a resumed run decides alike."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from recipes.core.job import Job
-from trainers.runtime.console import say
+from recipes.config.settings import Settings
+from recipes.core.job import Job, Metric, objective_of
+from trainers.runtime.console import notice, say
 
 _CLEARLY_WORSE = 0.05  # of the best value, and at least a fifth of this in all
+
+
+def with_direction_of_best(settings: Settings, metrics: Sequence[Metric]) -> Settings:
+    """Return the settings with --greater_is_better taken from the metric that picks the best model.
+
+    Trainer would take higher for better unless the name ends in "loss". A direction that the user gave stays.
+    """
+    name = (settings.inputs.get("metric_for_best_model") or "").removeprefix("eval_")
+    if not name or settings.given.get("greater_is_better") is not None:
+        return settings
+    [metric, *_] = [metric for metric in (*metrics, objective_of(metrics)) if metric.name == name]
+    stored = settings.started_with.get("greater_is_better")
+    is_same_metric = (settings.started_with.get("metric_for_best_model") or "").removeprefix("eval_") == name
+    if is_same_metric and stored not in (None, metric.higher_is_better):
+        # The checkpoints that were best in the other direction may be deleted by now, so the run can't switch.
+        kept, better = ("highest", "lower") if stored else ("lowest", "higher")
+        notice(
+            f"this run keeps the model with the {kept} eval_{name}, as it did when it started. To keep the one with "
+            f"the {better} value, train again with a new --output_dir"
+        )
+        return settings.with_picks(greater_is_better=stored)
+    return settings.with_picks(greater_is_better=metric.higher_is_better)
 
 
 def curve(state: TrainerState, metric: str) -> dict[int, float]:
@@ -44,6 +68,21 @@ class KeepBest(TrainerCallback):
         return sum(step > best for step in values)
 
 
+class SetEarlierEvaluationsAside(TrainerCallback):
+    """For a run that resumes with other eval data: its earlier scores can't be compared with the ones to come.
+
+    They stay in the history as `earlier_eval_loss` and so on, where no table, curve or choice of the best reads them.
+    """
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        for entry in state.log_history:
+            for name in [name for name in entry if name.startswith("eval_")]:
+                entry[f"earlier_{name}"] = entry.pop(name)
+        state.best_metric = None
+        state.best_global_step = None
+        state.best_model_checkpoint = None
+
+
 def kept_step(args: TrainingArguments, state: TrainerState) -> int:
     """The step whose weights the trainer holds once it has trained."""
     if args.load_best_model_at_end and state.best_model_checkpoint:
@@ -69,8 +108,8 @@ def worse_than_best(job: Job, state: TrainerState) -> str | None:
     if args.metric_for_best_model:
         directions = {args.metric_for_best_model.removeprefix("eval_"): args.greater_is_better}
     else:
-        scorers = [metric.name for metric in job.metrics if metric.is_scorer]
-        directions = dict.fromkeys(scorers[:1], True) | {job.objective.name: job.objective.higher_is_better}
+        scorers = [metric for metric in job.metrics if metric.is_scorer]
+        directions = {metric.name: metric.higher_is_better for metric in (*scorers[:1], job.objective)}
     for name, higher_is_better in directions.items():
         values = curve(state, name)
         if state.global_step not in values:

@@ -17,7 +17,7 @@ from recipes.run.best import KeepBest
 from recipes.run.evaluations import EvaluationDump
 from recipes.run.vllm import loading_into_vllm
 from trainers.image_features import encode_images_once
-from trainers.images import allow_text_among_images, collate_images
+from trainers.images import collate_images
 from trainers.models.towers import copy_processor
 from trainers.repairs import repair_loop, repair_model, repair_saving
 from trainers.runtime.errors import Refusal
@@ -38,7 +38,7 @@ def make_trainer(recipe: Recipe, job: Job) -> Trainer:
     job.loaded_adapter.clear()
     if data.main.size is None:  # it was built with a placeholder for the stream
         trainer.train_dataset = data.main.dataset
-    data.main.format.feed(trainer, *(split.row_prompts() if split else None for split in (data.train, data.eval)))
+    data.main.format.feed(trainer, *(split.batch_keys() if split else None for split in (data.train, data.eval)))
     _feed_images(trainer, job)
     trainer.compact = getattr(trainer, "compact", None)
     if not job.stock_reason and not trainer.compact:
@@ -50,7 +50,7 @@ def make_trainer(recipe: Recipe, job: Job) -> Trainer:
     if isinstance(data.train, TrainerCallback):  # a split that follows the epoch
         callbacks.append(data.train)
     if settings.run.dump_evaluations and data.eval:
-        callbacks.append(EvaluationDump(trainer, settings.run.dump_evaluations, data.eval.example_prompts()))
+        callbacks.append(EvaluationDump(trainer, settings.run.dump_evaluations, data.eval.row_prompt_ids()))
     for callback in (*callbacks, *job.callbacks):
         if isinstance(callback, MetricCallback):
             callback.attach(trainer)
@@ -69,7 +69,6 @@ def _feed_images(trainer: Trainer, job: Job) -> None:
         collate_images(trainer, format.processor)
     if isinstance(trainer.processing_class, ProcessorMixin):
         trainer.callback_handler.processing_class = job.models.tokenizer
-        allow_text_among_images(trainer, models)
     if job.data.has_images and job.settings.model.freeze_vision_tower:
         for model in models:
             encode_images_once(model)

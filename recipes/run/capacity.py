@@ -7,7 +7,6 @@ import torch
 from transformers import PreTrainedModel, TrainingArguments
 from trl.trainer.utils import pad
 
-from recipes import compat
 from recipes.config.settings import Settings
 from recipes.data.formats.base import Format
 from recipes.data.splits.base import Split
@@ -30,7 +29,7 @@ def batch_tokens(split: Split, args: TrainingArguments) -> tuple[np.ndarray, np.
     format, records, draw = split.format, split.sample(), random.Random(0)
     batch_size = args.per_device_train_batch_size
     if args.train_sampling_strategy == "group_by_prompt" and isinstance(split, CachedSplit) and records:
-        grouped = PromptGroupSampler(np.asarray(split.record_prompts), batch_size, 0).batches()
+        grouped = PromptGroupSampler(np.asarray(split.record_batch_keys), batch_size, 0).batches()
         return _positions(format, list(map(split.records_at, grouped[:_BATCHES])))
     if not records:  # full rows
         full = np.array([batch_size * max(format.answers_per_row, 1) * (format.max_length or 1024)])
@@ -46,10 +45,10 @@ def longest_batch(split: Split, args: TrainingArguments, is_padded: bool) -> int
 
 def saving_by_grouping(split: Split, batch_size: int) -> float:
     """How many times fewer positions the compact path would run if each prompt's examples shared a batch."""
-    if not isinstance(split, CachedSplit) or split.row_prompts() is None:
+    if not isinstance(split, CachedSplit) or split.batch_keys() is None:
         return 1.0
-    grouped = PromptGroupSampler(np.asarray(split.record_prompts), batch_size, 0).batches()
-    order = np.random.default_rng(0).permutation(len(split.record_prompts)).tolist()
+    grouped = PromptGroupSampler(np.asarray(split.record_batch_keys), batch_size, 0).batches()
+    order = np.random.default_rng(0).permutation(len(split.record_batch_keys)).tolist()
     mixed = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
 
     def positions(batches: list[list[int]]) -> int:
@@ -88,7 +87,7 @@ def stock_reason(settings: Settings, skeleton: PreTrainedModel, split: Split, de
         return None
     distinct, padded = batch_tokens(split, args)
     saving = 1 - distinct.sum() / padded.sum()
-    if saving >= _LEAST_SAVING or compat.keeps_compact_path(settings, split.format, saving):
+    if saving >= _LEAST_SAVING:
         return None
     return f"only {saving:.0%} of a batch is padding or shared, and a GPU is known to gain from {_LEAST_SAVING:.0%}"
 

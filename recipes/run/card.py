@@ -92,7 +92,7 @@ def _command(job: Job) -> str:
     # The snippet has the system prompt, so that there is one place to leave it out of.
     values = without_folders(job.settings.recorded())
     if job.settings.data.system_text:
-        values["system_prompt"] = "system_prompt.txt"
+        values |= {"system_prompt": None, "system_prompt_file": "system_prompt.txt"}
     for flag, value in values.items():
         if flag in _NOT_IN_COMMAND or flag.startswith("hub_") or value in (None, []):
             continue

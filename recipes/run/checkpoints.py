@@ -8,7 +8,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
 from callbacks.checkpoints import MANIFEST, NOT_NEEDED, VerifiedCheckpoints, manifest_problem
-from recipes import compat
+from recipes.compat.folders import current_manifest
 from recipes.run.folder import CHECKPOINT_FILES, RunFolder
 from recipes.storage.files import unreadable
 from recipes.storage.written import Fingerprint
@@ -103,7 +103,7 @@ def recall_unrecorded(folder: RunFolder, identities: Iterable[dict[str, Any]] = 
 
 def manifest(checkpoint: Path) -> dict[str, Any]:
     """Empty unless a run of ours sealed the checkpoint."""
-    listing = compat.current_manifest(checkpoint)
+    listing = current_manifest(checkpoint)
     return listing if listing.keys() >= {"steps", "identity", "checksums"} else {}
 
 
@@ -111,7 +111,7 @@ def checkpoint_problem(checkpoint: Path, may_be_stock: bool) -> str | None:
     if not checkpoint.is_dir():
         return "there is no such folder"
     if not may_be_stock or (checkpoint / MANIFEST).exists():
-        return manifest_problem(checkpoint, compat.current_manifest(checkpoint))
+        return manifest_problem(checkpoint, current_manifest(checkpoint))
     # Trainer writes no manifest, so each file that resuming needs must be there and must open.
     needed = {"trainer_state.json": "trainer_state.json", "the weights file": "*model*", "rng_state.pth": "rng_state*"}
     if not any(checkpoint.glob("global_step*")):  # where DeepSpeed keeps both

@@ -14,7 +14,7 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from callbacks.samples import AnswersCallback
-from recipes.data.encode import digest
+from recipes.compat.prompts import align_evaluations
 from recipes.evaluation import intervals
 from recipes.storage.written import WrittenFiles
 from trainers.runtime.files import FORMAT_VERSION, read_versioned
@@ -39,7 +39,7 @@ class EvaluationDump(TrainerCallback):
         for source in (self.trainer, *self.trainer.callback_handler.callbacks):
             prompts, found = self._prompts, getattr(source, "example_values", {})
             if isinstance(source, AnswersCallback):
-                prompts, found = [int(digest(list(ids))[:16], 16) for ids in source.prompts], source.scores
+                prompts, found = list(source.prompt_keys), source.scores
             metrics |= {name: _parts(prompts, values) for name, values in found.items() if len(values) <= len(prompts)}
         self.files.write_json(f"step-{state.global_step}.json", {"format_version": FORMAT_VERSION, "metrics": metrics})
 
@@ -53,13 +53,17 @@ def _parts(prompts: Sequence[int], values: Any) -> dict[str, list]:
 
 def paired_interval(first: Path, second: Path, metric: str) -> tuple[float, float] | None:
     """The 95% interval of the metric in one such file less that in another. None where they can't give one."""
-    sides = [read_versioned(path)["metrics"].get(metric) if path.is_file() else None for path in (first, second)]
+    if not (first.is_file() and second.is_file()):
+        return None
+    dumps = [read_versioned(first), read_versioned(second)]
+    align_evaluations(*dumps)
+    sides = [dump["metrics"].get(metric) for dump in dumps]
     if not (sides[0] and sides[1] and sides[0]["prompts"]) or set(sides[0]["prompts"]) != set(sides[1]["prompts"]):
         return None
     estimates = []
     for side in filter(None, sides):
         if metric == "perplexity":
-            estimates.append(intervals.ratio(side["sums"], side["counts"], side["prompts"], 0).exponential())
+            estimates.append(intervals.perplexity(side["sums"], side["counts"], side["prompts"], 0))
         elif set(side["counts"]) == {1}:
             estimates.append(intervals.mean(side["sums"], side["prompts"], 0))
         else:

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from callbacks.checkpoints import MANIFEST, checkpoint_step, checkpoints_in
-from recipes import compat
+from recipes import __version__
+from recipes.compat.folders import current_state, upgrade
 from recipes.storage.files import FINGERPRINTS_FILE, LOCK_FILE, RECORD_FILE, STATE_FILE, locked, scratch
-from recipes.storage.written import WrittenFiles, beside_input
+from recipes.storage.written import WrittenFiles, beside_input, settings_file
 from trainers.models.source import KEPT_BASE, quick_digest
 from trainers.models.towers import PROCESSOR_FILES
 from trainers.runtime.errors import Refusal
@@ -50,6 +51,7 @@ _WOULD_BE_REPLACED = ("config.json", "adapter_config.json", "tokenizer_config.js
 class RunState:
     identity: dict[str, Any]  # see identity.py
     steps: int
+    origin: dict[str, Any] = field(default_factory=dict)  # the fields of its `Origin`
     finished: bool = False
     resumed_from: str | None = None
     results: list[str] = field(default_factory=list)  # the files of the final save
@@ -57,7 +59,9 @@ class RunState:
     pushed_to: list[Any] | None = None
     trackers: dict[str, str] = field(default_factory=dict)  # the ids of its run in them
     slurm_job: str | None = None  # the last that trained it
-    replaceable: list[str] = field(default_factory=list)  # hashes of the large files that were pushed in passing
+    release: str = __version__  # the last that trained it
+    data_digest: str | None = None  # of the files that its train rows are made from
+    split_key: str | None = None  # a digest of the data and the share that it last held rows out by
     format_version: int = FORMAT_VERSION
 
 
@@ -89,12 +93,12 @@ class RunFolder:
 
     def upgrade(self) -> None:
         """Call it with the lock held, once the command is sure to go on."""
-        compat.upgrade(self.path, holds_lock=True)
+        upgrade(self.path, holds_lock=True)
 
     def state(self) -> RunState | None:
         path = self.path / STATE_FILE
         try:
-            return RunState(**compat.current_state(self.path)) if path.is_file() else None
+            return RunState(**current_state(self.path)) if path.is_file() else None
         except (json.JSONDecodeError, TypeError) as error:
             raise Refusal(
                 f"{path} is damaged, or not ours. Move it away; a run resumes from its checkpoints."
@@ -118,8 +122,7 @@ class RunFolder:
         return sorted((self.path / name for name in names), key=checkpoint_step)
 
     def settings_file(self) -> Path:
-        used = self.path / beside_input("run.yaml")
-        return used if used.exists() else self.path / "run.yaml"
+        return settings_file(self.path)
 
     def foreign_files(self) -> list[Path]:
         """The files that a run would replace, in a folder that no run wrote."""

@@ -1,21 +1,22 @@
 """Publish a fixed list of files, in one commit, from one process.
 
 `upload_folder` would split a large push into several commits, and can't put a checkpoint beside the model in one.
+
+A push is an ordinary commit, so all that it replaces stays in the repository's history. It removes a file only if this
+run pushed that very file earlier. Where someone else's file would be loaded with the new model, the push is refused.
 """
 
 import json
 import os
 import re
 import shlex
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, get_token
 from huggingface_hub.errors import RepositoryNotFoundError
-from huggingface_hub.hf_api import LFSFileInfo
 from transformers import TrainingArguments
 
 from callbacks.checkpoints import MANIFEST, checkpoint_step
@@ -38,11 +39,12 @@ _PUBLISHED = (
     *_MODEL_FILES, *PROCESSOR_FILES, "tokenizer*", "*.model", "vocab.*", "modeling_*.py", "configuration_*.py",
     "tokenization_*.py", "README.md", "curves.png",
 )  # fmt: skip
-# What an earlier push may have left that would be read with the new weights, or taken for their results.
-_REPLACED = (
-    *_MODEL_FILES, "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "pytorch_model*.bin",
-    "pytorch_model.bin.index.json", "adapter_model.bin",
+# A loader goes by these. One that is left from another model would have it load other weights, or another template.
+_DECISIVE_FILES = (
+    "adapter_config.json", "config.json", "model.safetensors", "model.safetensors.index.json", "chat_template.jinja",
 )  # fmt: skip
+# What a reader would take for part of the new model, or for its results.
+_EARLIER_MODEL_FILES = (*_MODEL_FILES, "tokenizer.model", "vocab.json", "pytorch_model*.bin", "adapter_model.bin")
 _KEPT_BACK = {"private_text": "text_is_private", "system_prompt": "system_prompt_is_private"}  # as in recipe.json
 
 
@@ -59,14 +61,15 @@ class Publisher:
         self._asked = refused | {name: value for name, value in asked.items() if value is not None}
         self.token: str | None = args.hub_token
         self._api, self._folder = HfApi(token=self.token), folder
+        self._pushed_files: dict[str, str] = earlier.get("pushed_files", {})  # Each name has its git blob id.
 
     @property
     def target(self) -> dict[str, Any]:
-        where = {"repo_id": self.repo_id, "revision": self.revision}
+        where = {"repo_id": self.repo_id, "revision": self.revision, "pushed_files": self._pushed_files}
         return where | {"private": self.private, "must_be_private": self.must_be_private} | kept_back(self._asked)
 
-    def check(self) -> None:
-        """Make sure of the login, the repository, write access and the branch."""
+    def check(self, model_files: Collection[str]) -> None:
+        """Make sure of the login, write access and the branch, and that a model with these files can be put there."""
         if not (self.token or get_token()):
             raise Refusal("Pushing needs a login. Run `hf auth login`, or set HF_TOKEN to a token with write access.")
         try:
@@ -74,6 +77,7 @@ class Publisher:
             retried(self._api.auth_check, self.repo_id, write=True)
             shared = self._shared()
             self._ensure_branch(self.revision)
+            self._refuse_other_model(retried(self._files_at, self.revision), model_files)
         except Refusal:
             raise
         except Exception as error:
@@ -87,39 +91,75 @@ class Publisher:
             left_out = "Your prompts, rows and local names stay off it; --push_private_text true includes them"
             notice(f"{self.repo_id} is public" + ("" if shared.private_text else f". {left_out}"))
 
-    def push(self, files: dict[str, Path], message: str, branch: str | None = None, is_passing: bool = False) -> None:
-        """One commit. An earlier model's files go only when `files` has new weights, and then all of them do.
+    def push(self, files: dict[str, Path], message: str, branch: str | None = None) -> list[str]:
+        """Make one commit, and return the names of an earlier model's files that stay beside the new ones.
 
-        What is pushed in passing is deleted for good once a later push has replaced it.
+        It removes the rest of a model or of a checkpoint's folder that `files` replaces, if this run pushed that.
         """
         revision = branch or self.revision
         has_weights = any(_matches(name, ["*model*.safetensors"]) for name in files)
         if not has_weights:  # as in a checkpoint of shards: its config would be read with the earlier weights
             files = {name: path for name, path in files.items() if "/" in name}
         if not files:
-            return
+            return []
+        folders = {name.partition("/")[0] for name in files if "/" in name}
 
-        def commit(files: dict[str, Path]) -> None:
+        def is_superseded(name: str) -> bool:
+            return name.partition("/")[0] in folders or (has_weights and _matches(name, _EARLIER_MODEL_FILES))
+
+        def commit(copies: dict[str, Path]) -> tuple[str, list[str]]:
             self._ensure_branch(branch)
-            folders = {name.partition("/")[0] for name in files if "/" in name}
-            stale = [
-                name
-                for name in self._api.list_repo_files(self.repo_id, revision=revision)
-                if name not in files
-                and (name.partition("/")[0] in folders or (has_weights and _matches(name, _REPLACED)))
-            ]
-            additions = [CommitOperationAdd(name, path) for name, path in files.items()]
-            operations: list[CommitOperation] = [*additions, *map(CommitOperationDelete, stale)]
-            self._api.create_commit(self.repo_id, operations, commit_message=message, revision=revision)
+            present = self._files_at(revision)
+            if has_weights:
+                self._refuse_other_model(present, copies)
+            superseded = [name for name in present if name not in copies and is_superseded(name)]
+            own = [name for name in superseded if self._pushed_files.get(name) == present[name]]
+            additions = [CommitOperationAdd(name, path) for name, path in copies.items()]
+            operations: list[CommitOperation] = [*additions, *map(CommitOperationDelete, own)]
+            made = self._api.create_commit(self.repo_id, operations, commit_message=message, revision=revision)
+            return made.oid, [name for name in superseded if name not in own and "/" not in name]
 
         try:
-            with scratch(self._folder.upload) as copies:
-                files = copies_to_push(files, copies, self._shared(), self.repo_id)
-                before = self._large_files() if is_passing else None
-                retried(commit, files)
+            with scratch(self._folder.upload) as scratch_folder:
+                copies = copies_to_push(files, scratch_folder, self._shared(), self.repo_id)
+                commit_id, left_over = retried(commit, copies)
         except Exception as error:
             raise RunFailure(f"The push to {self.repo_id} failed: {self._describe(error)}.") from None
-        self._free_replaced(before)
+        if not branch:
+            self._record_pushed(copies, commit_id)
+        return left_over
+
+    def _files_at(self, revision: str | None) -> dict[str, str]:
+        """Return the git blob id of each file, by its name."""
+        entries = self._api.list_repo_tree(self.repo_id, revision=revision, recursive=True)
+        return {entry.path: entry.blob_id for entry in entries if isinstance(entry, RepoFile)}
+
+    def _record_pushed(self, names: Collection[str], commit_id: str) -> None:
+        """Note these files of a commit as this run's. Without the hub's listing they aren't, and are never removed."""
+        try:
+            present = self._files_at(commit_id)
+        except Exception:
+            return
+        self._pushed_files = {
+            name: blob_id
+            for name, blob_id in present.items()
+            if name in names or self._pushed_files.get(name) == blob_id
+        }
+        self._folder.update_state(hub=self.target)
+
+    def _refuse_other_model(self, present: dict[str, str], model_files: Collection[str]) -> None:
+        in_the_way = [
+            name
+            for name in _DECISIVE_FILES
+            if name in present and name not in model_files and self._pushed_files.get(name) != present[name]
+        ]
+        if in_the_way:
+            raise Refusal(
+                f"{self.repo_id} holds another model's {', '.join(in_the_way)}, which would be loaded with this one. "
+                "Choose another --hub_model_id, or remove what is in the way with "
+                f"`hf repos delete-files {self.repo_id} {' '.join(in_the_way)}"
+                + (f" --revision {self.revision}`." if self.revision else "`.")
+            )
 
     def _shared(self) -> Shared:
         """Asked before each push, as a repository can be made public at any time."""
@@ -128,30 +168,6 @@ class Publisher:
             raise Refusal(_is_public(self.repo_id, "--hub_model_id"))
         text = self._asked.get("private_text", not is_public)
         return Shared(is_public, text, self._asked.get("system_prompt", text))
-
-    def _large_files(self) -> dict[str, LFSFileInfo] | None:
-        """By hash, those of all of the repository's history. None where the hub doesn't say."""
-        with suppress(Exception):
-            return {file.file_oid: file for file in self._api.list_lfs_files(self.repo_id)}
-        return None
-
-    def _free_replaced(self, before: dict[str, LFSFileInfo] | None) -> None:
-        """A replaced file counts against the quota. Only this run's are deleted, unless a ref has them."""
-        state = self._folder.state()
-        stored = self._large_files() if state and (state.replaceable or before is not None) else None
-        if not (state and stored):
-            return
-        own = stored.keys() & state.replaceable | (set() if before is None else stored.keys() - before.keys())
-        try:
-            refs = self._api.list_repo_refs(self.repo_id, include_pull_requests=True)
-            commits = {ref.target_commit for ref in (*refs.branches, *refs.tags, *(refs.pull_requests or ()))}
-            trees = (self._api.list_repo_tree(self.repo_id, revision=commit, recursive=True) for commit in commits)
-            in_use = {file.lfs.sha256 for tree in trees for file in tree if isinstance(file, RepoFile) and file.lfs}
-            self._api.permanently_delete_lfs_files(self.repo_id, [stored[oid] for oid in own - in_use])
-            own = set() if before is None else own & in_use  # a final model is there to stay
-        except Exception as error:
-            notice(f"replaced checkpoints still take room in {self.repo_id}: {self._describe(error)}")
-        self._folder.update_state(replaceable=sorted(own))
 
     def fetch_checkpoint(self, destination: Path) -> Path | None:
         """Download the repository's newest checkpoint, if it has one."""
@@ -164,12 +180,19 @@ class Publisher:
                 newest = LAST_CHECKPOINT
             if newest is None:
                 return None
-            options = {"revision": self.revision, "allow_patterns": f"{newest}/*"}
-            retried(self._api.snapshot_download, self.repo_id, local_dir=destination, **options)
+            # The folder may also hold what is left of an earlier checkpoint, so the manifest says what to fetch.
+            self._download([f"{newest}/{MANIFEST}"], destination)
+            listed = _listed_files(destination / newest / MANIFEST)
+            if listed:
+                self._download([f"{newest}/{name}" for name in listed], destination)
         except Exception as error:
             reason = self._describe(error)
             raise RunFailure(f"Can't look for a checkpoint in {self.repo_id}: {reason}. Try again.") from None
         return destination / newest
+
+    def _download(self, names: list[str], destination: Path) -> None:
+        options = {"revision": self.revision, "allow_patterns": names}
+        retried(self._api.snapshot_download, self.repo_id, local_dir=destination, **options)
 
     def _ensure_branch(self, branch: str | None) -> None:
         if branch and branch != "main":
@@ -185,6 +208,19 @@ class Publisher:
 def kept_back(target: dict[str, Any]) -> dict[str, bool]:
     """A refusal to push something is remembered. A permission is for one command."""
     return {name: False for name in _KEPT_BACK if target.get(name) is False}
+
+
+def carried_over(target: dict[str, Any]) -> dict[str, Any]:
+    """Return what holds for a run's later pushes, wherever they go: what it kept back, and the files that it pushed."""
+    return kept_back(target) | {"pushed_files": target.get("pushed_files", {})}
+
+
+def _listed_files(manifest: Path) -> list[str]:
+    """Return the files that a checkpoint's manifest names, or none if it is damaged."""
+    try:
+        return list(json.loads(manifest.read_bytes())["files"])
+    except (ValueError, KeyError, TypeError):
+        return []
 
 
 def refuse_public_logs(args: TrainingArguments) -> None:
@@ -222,11 +258,13 @@ def push_result(publisher: Publisher, folder: RunFolder, state: RunState, messag
     if problem:
         raise Refusal(f"In {folder.path} {problem}. Run its training command again, which saves them anew.")
     try:
-        publisher.push(published(folder.path, state.results), message or f"Train for {state.steps} steps")
+        left_over = publisher.push(published(folder.path, state.results), message or f"Train for {state.steps} steps")
     except RunFailure as error:
         raise RunFailure(pending_upload_message(error, folder)) from None
     folder.update_state(hub=publisher.target, pushed_to=[publisher.repo_id, publisher.revision])
     say(f"Pushed to {publisher.repo_id}" + (f", branch {publisher.revision}" if publisher.revision else ""))
+    if left_over:
+        notice(f"{publisher.repo_id} still holds files that this run didn't push: {', '.join(left_over)}")
     if "adapter_config.json" in state.results:
         base = json.loads((folder.path / "adapter_config.json").read_bytes()).get("base_model_name_or_path")
         if base and Path(base).is_absolute():

@@ -1,10 +1,11 @@
 """What makes two runs the same run."""
 
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from recipes import compat
 from recipes.config.arguments import DataArguments, RunArguments
+from recipes.config.settings import Settings
 from recipes.config.values import fields_of, with_rule
 from recipes.core.hooks import hooks_of
 from recipes.core.job import Job
@@ -33,30 +34,54 @@ MAY_CHANGE = (
     "precompute_ref_log_probs",
 )  # fmt: skip
 RATE_IN_FORCE = "learning rate in force"  # where a stock checkpoint's scheduler overrules the setting
+_FIXED_OF_OURS = {"shuffle_buffer_size", "compact", "template_date", "early_stopping_patience", "processor_kwargs"}
 _ROUNDING_ONLY = ("compact", "attn_implementation", "device")
 
 
 def identity(job: Job) -> dict[str, Any]:
-    """All that decides the weights, but for the run's length."""
+    """Return all that decides the weights, but for the run's length."""
     settings, args = job.settings, job.settings.training
     # The data's settings may change too, since its tokens are compared instead.
-    binding = {"shuffle_buffer_size", "compact", "template_date", "early_stopping_patience", "processor_kwargs"}
-    free = {*MAY_CHANGE, *fields_of([DataArguments, RunArguments])} - binding
-    free.update(with_rule(settings.classes, "may_change"))
-    if args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):  # they follow the evaluations
-        free -= {"eval_strategy", "eval_steps", "eval_delay"}
+    free = _free_settings(settings) | (fields_of([DataArguments]).keys() - _FIXED_OF_OURS)
     return {
         "recipe": settings.recipe,
         "model": job.models.source.identity(),
         **{f"{role} model": source and source.identity() for role, source, _ in job.frozen.values()},
         **hooks_of(settings).identity(job),
         "train data": job.data.main.digest,
-        "rules": compat.rules_of(settings.started_with).name,
         "processes": args.world_size,
         "device": args.device.type,
         "sharding": checkpoint_kind(args),
         **{f"--{name}": value for name, value in settings.everything().items() if name not in free},
     }
+
+
+def origin(job: Job) -> dict[str, Any]:
+    """Return the fields of the run's `Origin`, with what this job has chosen where the run hadn't yet."""
+    settings = job.settings
+    free = _free_settings(settings)
+    defaults = {name: value for name, value in settings.defaults().items() if name not in free}
+    complete = replace(
+        settings.origin,
+        defaults=defaults | settings.origin.defaults,
+        trained_tokens=job.models.new_token_ids,
+        has_towers=job.models.source.has_towers,
+    )
+    return asdict(complete)
+
+
+def starting_weights(run_identity: dict[str, Any]) -> dict[str, str]:
+    """Return the entries of an identity that stand for the weights of the model, and of a reference or a teacher."""
+    return {role: weights for role, weights in run_identity.items() if weights and role.split()[-1] == "model"}
+
+
+def _free_settings(settings: Settings) -> set[str]:
+    """Return the settings that leave the weights alone."""
+    free = {*MAY_CHANGE, *fields_of([RunArguments])} - _FIXED_OF_OURS
+    free.update(with_rule(settings.classes, "may_change"))
+    if settings.training.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):  # they follow the evaluations
+        free -= {"eval_strategy", "eval_steps", "eval_delay"}
+    return free
 
 
 def refuse_if_different(
@@ -80,6 +105,8 @@ def refuse_if_different(
     if differences:
         settings = RunFolder(where.parent if where.name.startswith("checkpoint-") else where).settings_file()
         how = f" ({settings} works as --config)" if settings.is_file() else ""
+        if "train data" in changed and len(differences) == 1:
+            how += ", or to continue with the tokens as they are now, pass --resume_with_changed_data"
         raise Refusal(
             "\n".join([f"{where} belongs to a different run:", *differences])
             + f"\nTo resume it, restore these{how}. To keep it and start another, choose a "

@@ -3,22 +3,22 @@
 import copy
 import difflib
 import inspect
-import json
+from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from peft import PeftConfig, get_peft_model
 from safetensors import safe_open
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from recipes.config.settings import Settings
-from recipes.core.job import Models
+from recipes.core.job import FrozenModel, Models
 from recipes.data.formats.base import Format
 from recipes.data.load import Data
 from trainers.compact.support import stateful_layers
 from trainers.models.adapters import lora_config
+from trainers.models.generation_config import read_generation_config
 from trainers.models.source import LM_HEAD
 from trainers.models.untrained import untrained_markers
 from trainers.runtime.console import notice
@@ -62,15 +62,29 @@ def refuse_unfit_for_images(settings: Settings, models: Models, data: Data) -> N
         raise Refusal("Flash attention doesn't let this model's image tokens see each other. Use sdpa.")
 
 
+def refuse_unexpected_weights(settings: Settings, models: Models, frozen: Iterable[FrozenModel]) -> None:
+    """Refuse a run.yaml whose model names now lead to other weights, as when a link or a hub model has changed."""
+    expected = settings.run.expected_weights
+    if not expected or settings.started_with:  # resuming compares the whole identity
+        return
+    sources = {"model": models.source} | {f"{model.role} model": model.source for model in frozen}
+    for role, source in sources.items():
+        if source is None or role not in expected or source.identity() == expected[role]:
+            continue
+        _, is_on_hub, commit = expected[role].rpartition(" + ")[2].partition("@")
+        remedy = "Name a folder that has those weights"
+        if is_on_hub and role == "model":
+            remedy = f"To start from those, pass --model_revision {commit}"
+        raise Refusal(
+            f"The {role}, {source.name}, doesn't have the weights that the config's run began from. {remedy}. To use "
+            "the model as it is now, name it again on the command line, or remove expected_weights from the config."
+        )
+
+
 def try_generation_config(models: Models) -> None:
     """Most contradictions in it are only left out. For the others, transformers refuses the whole model."""
-    path = models.source.base_file("generation_config.json")
-    if models.head is LM_HEAD and path:
-        try:
-            GenerationConfig.from_dict(json.loads(Path(path).read_bytes()))
-        except (ValueError, TypeError) as error:
-            reason = str(error).partition("\n")[0].rstrip(".")
-            raise Refusal(f"{path} can't be used: {reason}. Correct it in a copy of the model's folder.") from error
+    if models.head is LM_HEAD:
+        read_generation_config(models.source)
 
 
 def try_new_adapter(config: PeftConfig, skeleton: PreTrainedModel) -> None:
@@ -95,14 +109,17 @@ def _names_experts(target: str, skeleton: PreTrainedModel) -> bool:
     return any(f".{target}." in name for conversion in conversions for name in conversion.source_patterns)
 
 
-def with_untrained_markers(settings: Settings, models: Models, skeleton: PreTrainedModel, by_head: bool) -> Models:
+def with_untrained_markers(settings: Settings, models: Models, skeleton: PreTrainedModel) -> Models:
     """For a new adapter that is trained on chats."""
     options, source = settings.model, models.source
     if not options.use_peft or source.adapter or models.head is not LM_HEAD:
         return models
+    if settings.origin.trained_tokens is not None:  # a resumed adapter has the tokens that it began with
+        is_same = set(settings.origin.trained_tokens) <= set(models.new_token_ids)
+        return models if is_same else replace(models, new_token_ids=settings.origin.trained_tokens)
     head = next(name for name, module in skeleton.named_modules() if module is skeleton.get_output_embeddings())
     may_download = not settings.run.dry_run
-    markers = untrained_markers(source, models.tokenizer, may_download, head.rpartition(".")[2] if by_head else None)
+    markers = untrained_markers(source, models.tokenizer, may_download, head.rpartition(".")[2])
     if not set(markers) - set(models.new_token_ids):
         return models
     ids = sorted({*models.new_token_ids, *markers})
@@ -112,9 +129,8 @@ def with_untrained_markers(settings: Settings, models: Models, skeleton: PreTrai
         is_needed = False
     problem = f"{source.name} was never trained on {' '.join(models.tokenizer.convert_ids_to_tokens(markers))}"
     if is_needed and sharding_of(settings.training).stage == 3:
-        if not settings.started_with:
-            raise Refusal(f"{problem}, and wouldn't learn to stop. Add --lora_modules_to_save embed_tokens lm_head.")
-    elif is_needed:
+        raise Refusal(f"{problem}, and wouldn't learn to stop. Add --lora_modules_to_save embed_tokens lm_head.")
+    if is_needed:
         notice(f"{problem}, so those tokens are trained beside the adapter")
         return replace(models, new_token_ids=ids)
     return models

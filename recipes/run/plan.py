@@ -1,10 +1,9 @@
 """Plan a job: all that can be read, refused and settled before any weights load."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from recipes import compat
 from recipes.config.command import set_library_log_level
 from recipes.config.settings import Settings
 from recipes.config.values import with_rule
@@ -14,15 +13,18 @@ from recipes.core.recipe import Recipe
 from recipes.data.formats.base import Format, data_seed
 from recipes.data.load import Data, load_data
 from recipes.data.render.template import unread_names, writes_date
+from recipes.run.best import with_direction_of_best
 from recipes.run.capacity import batch_tokens, fit_to_memory, longest_batch, stock_reason
 from recipes.run.chaining import continue_adapter, notice_other_format, notice_other_system_prompts
 from recipes.run.model_checks import (
+    refuse_unexpected_weights,
     refuse_unfit_for_images,
     refuse_unpackable,
     try_generation_config,
     try_new_adapter,
     with_untrained_markers,
 )
+from recipes.run.split import split_of_run, without_needless_hold_out_like
 from recipes.run.unshardable import refuse_unshardable
 from recipes.run.vllm import refuse_unfit_for_vllm, with_vllm_length
 from trainers.models.adapters import lora_config
@@ -41,27 +43,28 @@ def plan_job(recipe: Recipe, settings: Settings) -> Job:
     """Read the configs and the data, refuse what can be refused, and settle what was left open."""
     set_library_log_level(settings.training.get_process_log_level())
     start_heartbeat()
-    hooks, rules = hooks_of(settings), compat.rules_of(settings.started_with)
-    models = _find_model(settings, recipe.head, rules)
-    template = None if "chat_template" in settings.inputs else hooks.chat_template(settings, models)
+    hooks = hooks_of(settings)
+    models = _find_model(settings, recipe.head)
+    is_template_open = "chat_template" not in settings.inputs and settings.origin.takes_recipes_template
+    template = hooks.chat_template(settings, models) if is_template_open else None
     if template:
         settings = settings.with_picks(chat_template=template)
-        models = _find_model(settings, recipe.head, rules)
+        models = _find_model(settings, recipe.head)
     frozen = hooks.frozen_models(settings, models)
+    refuse_unexpected_weights(settings, models, frozen)
     others = [model.source for model in frozen if model.source]
-    settings = _with_template_date(settings, models, rules)
+    settings = _with_template_date(settings, models)
     source, skeleton = models.source, models.source.skeleton(recipe.head)
     if source.has_towers and settings.model.freeze_vision_tower:
         models = replace(models, towers=tower_names(skeleton))
     vocab_size = max(source.vocab_size, len(models.tokenizer))
-    how: dict[str, Any] = {
-        "checks_rows": rules.reading.checks_rows,
-        "template_type": rules.template_type,
-        "names_text": "dataset_text_field" in settings.given,
-    }
-    if rules.reads_images:
-        how["processor"] = Processor.of(source, models.tokenizer, settings.data.processor_kwargs)
-    format = settings.fill(recipe.format, tokenizer=models.tokenizer, vocab_size=vocab_size, **how)
+    format = settings.fill(
+        recipe.format,
+        tokenizer=models.tokenizer,
+        vocab_size=vocab_size,
+        names_text="dataset_text_field" in settings.given,
+        processor=Processor.of(source, models.tokenizer, settings.data.processor_kwargs),
+    )
     format.check()
     refuse_unpackable(settings, format, skeleton)
     try_generation_config(models)
@@ -88,15 +91,17 @@ def plan_job(recipe: Recipe, settings: Settings) -> Job:
         finds_eval_split=settings.finds_eval_split,
         streams=settings.streams,
         workers=settings.loading.dataset_num_proc,
-        reading=rules.reading,
+        split_rule=partial(split_of_run, settings),
     )
     metrics = hooks.metrics_for(settings, data, recipe.metrics)
     _check_against_data(settings, data, metrics)
+    settings = without_needless_hold_out_like(settings, data.prompt_split)
+    settings = with_direction_of_best(settings, metrics)
     refuse_unfit_for_images(settings, models, data)
     notice_other_format(settings, source, data.main)
     notice_other_system_prompts(settings, others, data.main)
-    if data.main.counts.prompt_format == "chat" and rules.trains_untrained_markers:
-        with_markers = with_untrained_markers(settings, models, skeleton, rules.judges_markers_by_head)
+    if data.main.counts.prompt_format == "chat":
+        with_markers = with_untrained_markers(settings, models, skeleton)
         if with_markers is not models:  # an adapter with such tokens can't be switched off to give its own reference
             models, frozen = with_markers, hooks.frozen_models(settings, with_markers)
     refuse_unfit_for_vllm(settings, models)
@@ -117,18 +122,16 @@ def plan_job(recipe: Recipe, settings: Settings) -> Job:
     return replace(job, settings=settings, steps=steps, activation_checkpointing=checkpointing, peak_bytes=peak_bytes)
 
 
-def _find_model(settings: Settings, head: Head, rules: compat.Rules) -> Models:
+def _find_model(settings: Settings, head: Head) -> Models:
     options, model = settings.loading, settings.model
     name, kept = model.model_name_or_path, Path(settings.training.output_dir, KEPT_BASE).expanduser()
     if settings.started_with and kept.is_dir() and _was_replaced(name, kept):
         name = str(kept)
     source = find_model(name, model.model_revision, options.trust_remote_code, settings.data.cache_dir)
-    if not rules.freezes_towers and source.adapter is None:
+    if settings.origin.has_towers is False and source.adapter is None:  # its checkpoints have no place for them
         source = replace(source, has_towers=False)
     vocabulary = replace(source, name=options.tokenizer_name, revision=None) if options.tokenizer_name else source
-    tokenizer, new_ids = load_tokenizer(
-        vocabulary, settings.data.chat_template, options.eos_token, options.pad_token, rules.reads_images
-    )
+    tokenizer, new_ids = load_tokenizer(vocabulary, settings.data.chat_template, options.eos_token, options.pad_token)
     return Models(source, head, tokenizer, new_ids)
 
 
@@ -138,12 +141,12 @@ def _was_replaced(name: str, kept: Path) -> bool:
     return (kept / "origin").read_text() == str(folder) and quick_digest(folder) != quick_digest(kept)
 
 
-def _with_template_date(settings: Settings, models: Models, rules: compat.Rules) -> Settings:
+def _with_template_date(settings: Settings, models: Models) -> Settings:
     """Also refuses what the template has no use for."""
     for name in unread_names(models.tokenizer, settings.data.chat_template_kwargs):
         raise Refusal(f"--chat_template_kwargs: the chat template doesn't read {name}. Leave it out.")
     if writes_date(models.tokenizer):
-        day = settings.data.template_date or settings.started_with.get("template_date") or rules.first_day.isoformat()
+        day = settings.data.template_date or settings.started_with.get("template_date") or settings.origin.start_date
         return settings.with_picks(template_date=day)
     if settings.given.get("template_date"):
         raise Refusal("--template_date has no effect: the chat template writes no date. Leave it out.")
@@ -171,11 +174,13 @@ def _check_against_data(settings: Settings, data: Data, metrics: tuple[Metric, .
     if not data.eval and (needing or not args.do_train):
         asked = next((name for name in (*needing, "eval_strategy") if name in settings.given), "do_train false")
         raise Refusal(f"--{asked} needs eval data. Add --eval_dataset_name, --dataset_eval_split or --eval_fraction.")
-    if args.train_sampling_strategy == "group_by_prompt" and data.train and data.train.row_prompts() is None:
+    if args.train_sampling_strategy == "group_by_prompt" and data.train and data.train.batch_keys() is None:
         raise Refusal("--train_sampling_strategy group_by_prompt needs rows with prompts that aren't packed.")
-    is_named = named.eval_dataset_name or named.dataset_eval_split or (named.eval_fraction and not named.eval_fold)
+    is_named = named.eval_dataset_name or named.dataset_eval_split or (named.held_out_size and not named.eval_fold)
     if settings.evaluates is False and is_named:
         notice("the eval data is not used: that takes --do_eval")
+    if settings.run.hold_out_like and data.prompt_split is None:
+        notice("--hold_out_like has no effect without --eval_fraction or --eval_rows")
     objective = objective_of(metrics).name
     best = (args.metric_for_best_model or objective).removeprefix("eval_")
     known = dict.fromkeys([objective, *(metric.name for metric in metrics if metric.is_evaluated)])

@@ -26,10 +26,10 @@ _CONFIGS = ("config.json", "tokenizer_config.json", "generation_config.json")
 _FSDP_INDEX = ".metadata"
 # All else in a public copy is left out or hidden, so that a setting that is added later is too.
 _PUBLIC_RECORD = (
-    "format_version", "recipe", "prompt_format", "max_length", "thinking_kwargs", "template_date", "held_out_seed",
-    "uses_tools", "base", "base_weights",
+    "format_version", "release", "recipe", "prompt_format", "max_length", "thinking_kwargs", "template_date",
+    "held_out_seed", "uses_tools", "base", "base_weights",
 )  # fmt: skip
-_PUBLIC_IDENTITY = ("train data", "rules", "--dtype", "--template_date")  # a run is planned by these
+_PUBLIC_IDENTITY = ("train data", "--dtype", "--template_date")  # a run is planned by these
 _PUBLIC_FLAG = re.compile(r"--(dtype|optim|attn_implementation|lora_\w+|bnb_\w+|\w+_(type|strategy|mode))")
 _NUMBER_OR_SWITCH = re.compile(r"-?[\d.]+(e-?\d+)?|true|false")
 

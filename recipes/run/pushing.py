@@ -1,11 +1,9 @@
 """What is pushed while a run trains."""
 
-import math
 import shutil
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from callbacks.checkpoints import MANIFEST
@@ -52,20 +50,6 @@ class PushDuringTraining(TrainerCallback):
 
     def _push(self, files: dict[str, Path], step: int, branch: str | None = None) -> None:
         try:
-            self.publisher.push(files, f"Training in progress, step {step}", branch, is_passing=not branch)
+            self.publisher.push(files, f"Training in progress, step {step}", branch)
         except RunFailure as error:
             notice(f"{error} Training goes on.")
-
-
-def size_sentence(args: TrainingArguments, model_bytes: int, steps: int) -> str:
-    """A checkpoint holds Adam's two moments beside the weights."""
-    sentence = f"The model to push has about {tqdm.format_sizeof(model_bytes, 'B')}"
-    checkpoint = model_bytes * (1 if args.save_only_model or args.hub_strategy == "every_save" else 3)
-    if args.hub_strategy == "end" or args.save_strategy == "no":
-        return f"{sentence}."
-    sentence += f", and each checkpoint's push {tqdm.format_sizeof(checkpoint, 'B')}"
-    if args.hub_strategy != "all_checkpoints":
-        return f"{sentence}, which the next one frees."
-    interval = args.save_steps if args.save_steps >= 1 else args.save_steps * steps
-    count = math.ceil(steps / interval if args.save_strategy == "steps" else args.num_train_epochs)
-    return f"{sentence}. All {count:,} stay there: {tqdm.format_sizeof(count * checkpoint, 'B')}."

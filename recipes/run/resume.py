@@ -4,19 +4,22 @@ import json
 import os
 import pickle
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from recipes import compat
+from recipes.compat.settings import changes_on_resuming
+from recipes.config.origin import Origin, SavedRun
 from recipes.core.hooks import hooks_of
 from recipes.core.job import Job
+from recipes.inference.held_out_rows import split_key
+from recipes.run.changed_tokens import accept_changed_tokens, data_digest, has_other_eval_data, stored_settings
 from recipes.run.checkpoints import checkpoint_problem, manifest
 from recipes.run.folder import RunFolder, RunState
 from recipes.run.hub import Publisher
-from recipes.run.identity import RATE_IN_FORCE, identity, refuse_if_different
+from recipes.run.identity import RATE_IN_FORCE, identity, origin, refuse_if_different
 from recipes.run.outputs import refuse_replacing_inputs
 from recipes.run.weights import weights_problem
 from recipes.storage.files import scratch
@@ -33,21 +36,25 @@ class ResumePoint:
     damaged: list[Path] = field(default_factory=list)
     clears: bool = False
     learning_rate: float | None = None  # a stock checkpoint's, which its scheduler keeps in force
-    plans_again: bool = False  # a checkpoint has come from the hub, with rules that the job wasn't planned by
+    has_other_eval_data: bool = False  # the evaluations before the checkpoint were of other rows
+    plans_again: bool = False  # a checkpoint has come from the hub, of a run that another release started
 
 
-def started_with(given: Mapping[str, Any]) -> dict[str, Any]:
-    """What binds the run that these settings go on with. Empty for a new run."""
+def find_saved_run(given: Mapping[str, Any]) -> SavedRun | None:
+    """Return the run that these settings resume, or None for a new run."""
     folder = RunFolder(given.get("output_dir") or "")
     goes_on = given.get("output_dir") and not _starts_anew(given, folder)
     state, checkpoints = (folder.state(), folder.checkpoints()) if goes_on else (None, [])
     chosen = _named_checkpoint(given.get("resume_from_checkpoint"))
-    bound = {}
+    stored = {}
     if state and (state.finished or checkpoints):
-        bound = state.identity
+        stored = asdict(state)
     elif chosen or checkpoints:
-        bound = manifest(Path(chosen or checkpoints[-1])).get("identity", {})  # a stock Trainer's has none
-    return {name.removeprefix("--"): value for name, value in bound.items()}
+        stored = manifest(Path(chosen or checkpoints[-1]))  # a stock Trainer's has none
+    if stored:
+        fixed_settings = {name.removeprefix("--"): value for name, value in stored["identity"].items()}
+        return SavedRun(fixed_settings, Origin(**stored["origin"]))
+    return None
 
 
 def find_resume_point(folder: RunFolder, job: Job) -> ResumePoint:
@@ -56,10 +63,14 @@ def find_resume_point(folder: RunFolder, job: Job) -> ResumePoint:
     clears = _starts_anew(job.settings.given, folder)
     refuse_replacing_inputs(folder, job, chosen if clears else None)
     earlier = None if clears else folder.state()
-    state = RunState(identity(job), job.steps, resumed_from=chosen, slurm_job=os.environ.get("SLURM_JOB_ID"))
+    state = RunState(identity(job), job.steps, origin(job), resumed_from=chosen)
+    state = replace(state, slurm_job=os.environ.get("SLURM_JOB_ID"), data_digest=data_digest(job))
+    split = job.data.prompt_split
+    if split:
+        state = replace(state, split_key=split_key(split.rows, split.share))
     if earlier:
         state = replace(state, results=earlier.results, resumed_from=chosen or earlier.resumed_from)
-        state = replace(state, hub=earlier.hub, replaceable=earlier.replaceable)
+        state = replace(state, hub=earlier.hub)
         if earlier.identity == state.identity or folder.checkpoints():
             state = replace(state, trackers=earlier.trackers)
     elif not (chosen or clears):
@@ -100,9 +111,9 @@ def resume_from_hub(start: ResumePoint, publisher: Publisher, folder: RunFolder,
             notice(f"passing over the checkpoint in {publisher.repo_id}: {problem}")
             return start
         details = manifest(fetched)
-        has_other_rules = compat.rules_of(details["identity"]).name != start.state.identity["rules"]
+        has_other_origin = details["origin"]["release"] != start.state.origin["release"]
         try:
-            start = replace(start, plans_again=True) if has_other_rules else _from_checkpoint(start, fetched, job)
+            start = replace(start, plans_again=True) if has_other_origin else _from_checkpoint(start, fetched, job)
         except Refusal as error:
             message = str(error).replace(str(fetched), f"The checkpoint in {publisher.repo_id}")
             raise Refusal(message.replace("--output_dir", "--hub_model_id")) from None
@@ -131,7 +142,9 @@ def _named_checkpoint(name: Any) -> str | None:
 def _is_done(earlier: RunState, current: RunState, folder: RunFolder, job: Job) -> bool:
     if not earlier.finished:
         return False
-    bound = compat.with_todays_tokens(earlier.identity, folder.path, job.settings, job.data)
+    bound, explanation = accept_changed_tokens(asdict(earlier), folder.path, job)
+    if bound != earlier.identity and _has_same_length_settings(folder, job):
+        current = replace(current, steps=earlier.steps)  # other rows give an epoch other steps, which is no request
     last = manifest(folder.path / f"checkpoint-{earlier.steps}")
     if last and bound == earlier.identity and _with_same_rows(last, job) != last:
         bound = bound | {"train data": job.data.main.digest}
@@ -143,7 +156,15 @@ def _is_done(earlier: RunState, current: RunState, folder: RunFolder, job: Job) 
     problem = f"{missing[0]} is missing" if missing else weights_problem(folder.path)
     if problem:
         notice(f"in the finished run {problem}, so its result is saved again")
+    elif explanation:  # otherwise it comes with the checkpoint that the run resumes from
+        notice(explanation)
     return not problem
+
+
+def _has_same_length_settings(folder: RunFolder, job: Job) -> bool:
+    stored = stored_settings(folder.path, job) or {}
+    lengths = {name: stored[name] for name in ("max_steps", "num_train_epochs") if name in stored}
+    return bool(lengths) and all(getattr(job.settings.training, name) == value for name, value in lengths.items())
 
 
 def _newest_whole(folder: RunFolder, earlier: RunState | None) -> tuple[Path | None, list[Path]]:
@@ -180,10 +201,15 @@ def _from_checkpoint(start: ResumePoint, checkpoint: Path, job: Job) -> ResumePo
     details = manifest(checkpoint)
     if details:
         details = _with_same_rows(details, job)
-        earlier = compat.with_todays_tokens(details["identity"], checkpoint.parent, job.settings, job.data)
+        earlier, explanation = accept_changed_tokens(details, checkpoint.parent, job)
         rate = earlier.get(RATE_IN_FORCE) or (rate if start.state.resumed_from else None)
         refuse_if_different(earlier | {RATE_IN_FORCE: rate}, details["step"], bound, job.steps, checkpoint)
+        start = replace(start, has_other_eval_data=has_other_eval_data(details, checkpoint, job))
+        if explanation:
+            notice(explanation)
         bound = bound | {"--learning_rate": details["identity"]["--learning_rate"]}
+        for change in changes_on_resuming(details["release"], job.settings.inputs):
+            notice(change)
         if job.steps > details["steps"]:
             notice(f"lengthening the run to {job.steps} steps; the learning rate's schedule stretches from here")
         elif job.steps < details["steps"]:

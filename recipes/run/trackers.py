@@ -15,6 +15,7 @@ from transformers.integrations import MLflowCallback, TensorBoardCallback, Track
 
 from callbacks.samples import SamplesCallback
 from trainers.runtime.console import notice
+from trainers.runtime.errors import Refusal
 
 Outcome = Literal["finished", "stopped", "failed"]
 _KINDS = (TensorBoardCallback, MLflowCallback, TrackioCallback, WandbCallback)
@@ -28,6 +29,12 @@ class Trackers:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self._callbacks = [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, _KINDS)]
+        uses_trackio = any(isinstance(callback, TrackioCallback) for callback in self._callbacks)
+        if uses_trackio and {"TRACKIO_DATASET_ID", "SPACE_REPO_NAME"} <= os.environ.keys():
+            raise Refusal(
+                "Inside a Space, trackio would squash the history of the data set that TRACKIO_DATASET_ID names. "
+                "Unset it, and keep the logs with --trackio_space_id."
+            )
         self._wandb_run: Any = None  # if it was opened here
         for callback in self._callbacks:
             callback.on_train_end = lambda *_, **__: None  # `close` does that

@@ -13,19 +13,21 @@ from callbacks.guards import DivergenceGuard, StopOnSignal
 from callbacks.samples import AnswersCallback
 from recipes.core.job import Job
 from recipes.core.recipe import Recipe
-from recipes.inference.record import read_fingerprints
-from recipes.run.best import kept_sentence, kept_step, worse_than_best
+from recipes.inference.held_out_rows import held_out_file, store_split
+from recipes.run.best import SetEarlierEvaluationsAside, kept_sentence, kept_step, worse_than_best
 from recipes.run.building import make_trainer
 from recipes.run.card import write_card
 from recipes.run.checkpoints import RunCheckpoints, manifest, recall_unrecorded
 from recipes.run.folder import MERGED, RunFolder
 from recipes.run.hub import Publisher
+from recipes.run.identity import starting_weights
 from recipes.run.outputs import GrowingFiles
 from recipes.run.progress import Progress, say_comparison
-from recipes.run.pushing import PushDuringTraining, size_sentence
+from recipes.run.pushing import PushDuringTraining
 from recipes.run.resume import ResumePoint
 from recipes.run.trackers import Outcome, Trackers
 from recipes.run.weights import trained_size, weights_problem
+from recipes.storage.files import read_fingerprints
 from recipes.storage.written import beside_input
 from trainers.runtime.console import is_main_process, notice, say
 from trainers.runtime.errors import Refusal, RunFailure
@@ -46,7 +48,8 @@ class Attempt:
         self.growing = GrowingFiles(folder.files, self.trainer)
         self.trackers = Trackers(self.trainer)
 
-    def train(self, start: ResumePoint, publisher: Publisher | None) -> None:
+    def train(self, start: ResumePoint, publisher: Publisher | None) -> int | None:
+        """Train and save the result. Returns a signal that came after the last step, and so stopped nothing."""
         trainer, job = self.trainer, self.job
         tracker_ids = on_main_process(lambda: self._begin(start))
         trainer.add_callback(self.growing)
@@ -54,7 +57,6 @@ class Attempt:
         if publisher:
             each_evaluation = job.settings.run.push_each_evaluation
             trainer.add_callback(PushDuringTraining(trainer, publisher, self.folder, each_evaluation))
-            say(size_sentence(trainer.args, 4 * trained_size(trainer.model), job.steps))
         if start.checkpoint:
             say(f"Resuming from {start.checkpoint}")
         wants_baseline = job.settings.given.get("eval_on_start", True)
@@ -82,6 +84,7 @@ class Attempt:
             self.trackers.close(outcome)
             if is_main_process():
                 self.growing.record()
+        return stopper.pending
 
     def evaluate(self) -> dict[str, Any]:
         """`--do_eval` without training. In the folder of a run it adds a file, and replaces none."""
@@ -125,8 +128,11 @@ class Attempt:
             files.discard(checkpoint.name)
         base = Path(self.job.models.source.base)
         folder.keep_base(base if self.job.settings.model.use_peft and base.is_absolute() else None)
+        if not start.checkpoint:
+            held_out_file(folder.path).unlink(missing_ok=True)  # of a run that this one replaces
+        store_split(folder.path, self.job.data.prompt_split)
         folder.write_state(start.state)
-        settings = self.job.settings.to_yaml()
+        settings = self.job.settings.to_yaml(starting_weights(start.state.identity))
         files.write("run.yaml", settings)
         if (folder.path / "run.yaml").read_bytes() == settings.encode():
             files.discard(beside_input("run.yaml"))
@@ -140,13 +146,19 @@ class Attempt:
         trainer, job, split = self.trainer, self.job, self.job.data.main
         if start.details and not trainer.args.ignore_data_skip:
             split.load_state_dict(start.details, job.examples_before(start.details["step"]))
-        if start.checkpoint and split.size is None:  # the rows before it are not read again
-            split.fingerprints.extend(read_fingerprints(start.checkpoint))
+        if start.checkpoint:  # its rows may since have left the data, and a stream doesn't read them again
+            split.add_fingerprints(read_fingerprints(start.checkpoint))
+        if start.has_other_eval_data:
+            # It goes first, since the other callbacks read the earlier evaluations as training begins.
+            trainer.callback_handler.callbacks.insert(0, SetEarlierEvaluationsAside())
+        eval_digest = job.data.eval.digest if job.data.eval else start.details.get("eval_digest")
         self.progress.own_loss += start.details.get("loss_sum", 0.0)
 
         def describe() -> dict[str, Any]:
             on_main_process(self._write_report)
             run = {"identity": start.state.identity, "steps": job.steps, "trackers": tracker_ids}
+            run |= {"origin": start.state.origin, "release": start.state.release}
+            run |= {"data_digest": start.state.data_digest, "eval_digest": eval_digest}
             position = split.state_dict(job.examples_before(trainer.state.global_step))
             return run | {"loss_sum": self.progress.loss_sum()} | position
 

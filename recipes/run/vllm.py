@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -68,7 +69,11 @@ def loading_into_vllm(job: Job) -> Iterator[None]:
         return stock(**arguments | {"model": str(Path(str(job.models.source.base_file("config.json"))).parent)})
 
     stock, vllm_generation.LLM = vllm_generation.LLM, engine
+    # TRL also reads the config by that name, to see whether the checkpoint is quantized.
+    auto_config = vllm_generation.AutoConfig
+    vllm_generation.AutoConfig = SimpleNamespace(from_pretrained=lambda *_, **__: job.models.source.config)
     try:
         yield
     finally:
         vllm_generation.LLM = stock
+        vllm_generation.AutoConfig = auto_config

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
@@ -28,6 +29,17 @@ def read_record(path: str | Path | None) -> dict[str, Any]:
         raise Refusal(
             f"{path} is damaged ({error}). Correct it, or copy it from one of the run's checkpoints."
         ) from None
+
+
+def read_fingerprints(folder: Path) -> np.ndarray:
+    """Return the fingerprints of the rows that a saved model was trained on. There are none where they aren't known."""
+    path = folder / FINGERPRINTS_FILE
+    return np.fromfile(path, "<u8") if path.is_file() else np.array([], "<u8")
+
+
+def read_run_fingerprints(run: Path) -> np.ndarray:
+    """Return those of a run, which until it has finished are only in its checkpoints."""
+    return np.concatenate([read_fingerprints(folder) for folder in (run, *run.glob("checkpoint-*"))])
 
 
 def unreadable(file: Path) -> str | None:

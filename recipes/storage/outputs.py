@@ -4,8 +4,8 @@ import csv
 import filecmp
 import io
 import json
+import math
 import os
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,6 +14,7 @@ from typing import Any
 
 import xxhash
 
+from recipes.storage.escaping import ESCAPED_COLUMN, escape
 from recipes.storage.files import full_disk_explained, locked, writing_to
 from recipes.storage.written import WrittenFiles
 from trainers.runtime.errors import Refusal
@@ -84,23 +85,32 @@ def _progress_file(path: Path) -> Path:
 
 
 def csv_lines(rows: list[dict[str, Any]], first_columns: Iterable[str] = ()) -> Iterator[str]:
-    """For a spreadsheet: with the BOM that Excel wants, and an apostrophe before what it would run as a formula."""
+    """Yield the text of a CSV file that is safe to open in a spreadsheet, and that is read back as it was given."""
+    names = list(dict.fromkeys([*first_columns, *(name for row in rows for name in row)]))
+    values: list[list[Any]] = [names, *([row.get(name) for name in names] for row in rows)]
+    table = [[_cell(value) for value in line] for line in values]
+    if table != [[_text(value) for value in line] for line in values]:
+        table[0].append(ESCAPED_COLUMN)
+        for line in table[1:]:
+            line.append("")
+    content = io.StringIO()
+    csv.writer(content, quoting=csv.QUOTE_ALL).writerows(table)
+    yield "\ufeff" + content.getvalue()  # Excel needs the byte order mark to recognise UTF-8
 
-    def cell(value: Any) -> str:
-        text = (
-            value
-            if isinstance(value, str)
-            else ""
-            if value is None
-            else json.dumps(value, ensure_ascii=False, default=str)
-        )
-        is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"-?[\d.,]+", text)
-        return f"'{text}" if is_formula else text
 
-    names, text = list(dict.fromkeys([*first_columns, *(name for row in rows for name in row)])), io.StringIO()
-    lines: list[list] = [names, *([row.get(name) for name in names] for row in rows)]
-    csv.writer(text, quoting=csv.QUOTE_ALL).writerows([*map(cell, line)] for line in lines)
-    yield "\ufeff" + text.getvalue()
+def _text(value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _cell(value: Any) -> str:
+    # A score, a probability or a truth value is meant to be sorted and summed, so it doesn't become text.
+    if isinstance(value, bool) or (isinstance(value, float) and math.isfinite(value)):
+        return _text(value)
+    return escape(_text(value))
 
 
 class AppendedFile:

@@ -233,6 +233,12 @@ def _store(path: Path, record: dict[str, Any]) -> None:
         write_json(path, {"format_version": FORMAT_VERSION} | record)
 
 
+def settings_file(run_folder: Path) -> Path:
+    """Return the file in which a run stores its settings. It has another name where run.yaml is the user's own."""
+    used = run_folder / beside_input("run.yaml")
+    return used if used.exists() else run_folder / "run.yaml"
+
+
 def beside_input(name: str) -> str:
     """Where a file goes whose own name an input has: run.yaml becomes run.used.yaml."""
     return Path(name).with_suffix(f".used{Path(name).suffix}").as_posix()

@@ -44,6 +44,11 @@ class Trial:
     def measured(self) -> str:
         """What decides its score beside its weights. A run itself lets all of that change."""
         settings = {name: value for name, value in self.plan["settings"].items() if _OF_SCORING.fullmatch(name)}
+        # These two count only where they are set, so that the digests in a sweep's folder stay valid.
+        if self.plan["settings"].get("judge_rubric_file"):
+            settings["judge_rubric"] = self.plan["settings"]["judge_rubric_file"]
+        if self.plan["settings"].get("extra_body"):
+            settings["extra_body"] = self.plan["settings"]["extra_body"]
         return _digest([self.plan["eval_digest"], settings])
 
     @property

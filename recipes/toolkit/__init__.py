@@ -1,6 +1,6 @@
 """For a command of your own. `sweep` and `audit` use these names and the other public ones, and nothing else."""
 
-from recipes.config.arguments import DataArguments
+from recipes.config.arguments import DataArguments, size_to_hold_out
 from recipes.config.command import command
 from recipes.config.commands import RECIPES
 from recipes.config.flags import given_settings, parse_flags
@@ -25,5 +25,6 @@ __all__ = [
     "printable",
     "read_rows",
     "say",
+    "size_to_hold_out",
     "table",
 ]

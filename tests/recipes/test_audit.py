@@ -2,6 +2,7 @@ import csv
 import random
 
 import pytest
+from datasets import Dataset, DatasetDict
 from transformers import AutoModelForCausalLM
 
 from recipes import audit
@@ -157,7 +158,7 @@ def test_the_list_is_text_in_a_spreadsheet_and_the_terminal(cli, tmp_path):
         csv.writer(file).writerows([["question", "answer"], *(["two\nlines", cell] for cell in cells)])
     assert "\x1b" not in cli("audit", dataset_name=tmp_path / "rows.csv", output_dir=tmp_path)
     lines = list(csv.DictReader((tmp_path / "audit.csv").open(encoding="utf-8-sig", newline="")))
-    assert [line["answer"] for line in lines] == [*(f"'{cell}" for cell in cells[:4]), "42", "'\\x1b[2J é"]
+    assert [line["answer"] for line in lines] == [*(f"'{cell}" for cell in cells[:4]), "42", "\\x1b[2J é"]
     assert [(line["file"], line["line"]) for line in lines] == [
         (str(tmp_path / "rows.csv"), str(n)) for n in range(2, 14, 2)
     ]
@@ -240,3 +241,50 @@ def test_with_two_seeds_no_fold_scores_a_row_that_it_trained_on(settings, tmp_pa
     for fold in ("fold-1", "fold-2"):
         trained = tiny.read_json(tmp_path, "run", fold, "held_out/evaluation.json")["rows_trained_on"]
         assert list(trained.values()) == [0]
+
+
+def test_a_leak_is_listed_however_the_splits_are_named(tmp_path):
+    def leaks(**data):
+        found = audit.run(**data, output_dir=tmp_path / "audit")["findings"]
+        return sorted(one["prompt"] for one in found if one["problem"] == "eval row in train")
+
+    rows = clean("answers", 10)
+    leaked = sorted(row["question"] for row in rows[:2])
+    (tmp_path / "data").mkdir()
+    path = tiny.write_rows(tmp_path / "data/tickets.jsonl", rows[2:])
+    holdout = tiny.write_rows(tmp_path / "data/holdout.jsonl", rows[:2])
+    assert leaks(dataset_name=tmp_path / "data", eval_dataset_name=holdout) == leaked
+    path = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    assert leaks(dataset_name=path, dataset_train_split="train[:8]", dataset_eval_split="train[:2]") == leaked
+    held_out = [*clean("answers", 13)[11:], *rows[:2]]
+    assert leaks(dataset_name=rows, eval_dataset_name=held_out) == leaked
+    splits = DatasetDict(train=Dataset.from_list(rows), test=Dataset.from_list(held_out))
+    assert leaks(dataset_name=splits) == leaked
+    both = audit.run(dataset_name=splits, dataset_train_split="train+test", output_dir=tmp_path / "audit")
+    assert both["counts"] == {"duplicate": 2}
+
+
+def test_an_eval_row_that_opens_a_train_chat_is_a_leak(listed, tmp_path):
+    path = tiny.write_rows(tmp_path / "test.jsonl", [{"messages": GREETING}])
+    assert listed(clean("chats"), eval_dataset_name=path) == [(1, "eval row in train", 1)]
+
+
+def test_signs_tell_prompts_apart(listed):
+    prompts = ("Is 1 != 2?", "Is 1 = 2?", "What is 3!", "What is 3?", "Is 1 < 2?", "Is 1 > 2?")
+    assert listed([{"question": prompt, "answer": f"{number}"} for number, prompt in enumerate(prompts)]) == []
+
+
+def test_a_text_beside_other_columns_gets_the_hint_that_sft_gives(listed):
+    with pytest.raises(Refusal, match="--answer_columns category"):
+        listed([{"id": 1, "text": "why", "category": "cat"}])
+
+
+def test_folds_find_a_wrong_choice(settings, tmp_path):
+    draw, pets = random.Random(0), ["cat", "dog", "bird"]
+    rows = [{"question": f"{tiny.sentence(draw, 3, 4)} {pet}", "choices": pets, "answer": pet} for pet in pets * 40]
+    rows[0]["answer"] = "dog"
+    path = tiny.write_rows(tmp_path / "pets.jsonl", rows)
+    training = {"use_peft": False, "max_steps": 60, "per_device_train_batch_size": 16, "learning_rate": 5e-3}
+    found = audit.run(**settings("sft", dataset_name=path, folds=2, **training))
+    worst = next(one for one in found["findings"] if one["problem"] == "unlikely answer")
+    assert (worst["line"], worst["suggestion"]) == (1, "cat") and len(found["losses"]) == 120

@@ -54,7 +54,7 @@ def test_it_trains_reports_its_metrics_and_pushes_a_card_that_repeats_it(
     cli(*command[1:], output_dir="from_card")
     tiny.assert_same_weights("run", "from_card")
 
-    assert yaml.safe_load((tmp_path / "run/run.yaml").read_text())["format_version"] == 2
+    assert yaml.safe_load((tmp_path / "run/run.yaml").read_text())["format_version"] == 3
     assert "nothing to train" in cli(recipe, "run/run.yaml")
     cli(recipe, config="run/run.yaml", output_dir="from_yaml", push_to_hub=False)
     tiny.assert_same_weights("run", "from_yaml")

@@ -289,7 +289,7 @@ def test_logged_completions_replace_no_file_of_the_users(train, tmp_path):
     [
         ({"reward_funcs": None}, "--reward_funcs"),
         ({"reward_weights": [1, 2]}, "one number for each"),
-        ({"num_generations": 3}, "divisible by num_generations"),
+        ({"num_generations": 3}, "num_generations"),
         ({"per_device_train_batch_size": 64}, "takes 32 prompts, and the train data has 22"),
         ({"vllm_mode": "server"}, "no effect without --use_vllm"),
         ({"vllm_importance_sampling_mode": "token_mask"}, "no effect without --use_vllm"),

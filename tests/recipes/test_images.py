@@ -131,10 +131,9 @@ def test_grpo_scores_each_answer_with_its_own_images(counts, kind, vision_models
     model, made = AutoModelForImageTextToText.from_pretrained(folder), vision.processor(folder)
     assert len(sampled) == len(scored) == 8
     for ids, [turn] in sampled.items():
-        images = [Image.open(file["path"]) for file in turn.get("image_files", ())]
-        inputs = vision.inputs(
-            made, [tiny.turn("user", turn["content"].replace("<image>", ""))], images, prompting=True
-        )
+        parts = turn["content"] if isinstance(turn["content"], list) else [{"text": turn["content"]}]
+        images = [part["image"] for part in parts if "image" in part]
+        inputs = vision.inputs(made, [tiny.turn("user", parts[-1]["text"])], images, prompting=True)
         for name in inputs.keys() & {"input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"}:
             more = ids if name == "input_ids" else [int(name == "attention_mask")] * len(ids)
             inputs[name] = torch.cat([inputs[name], torch.tensor([more])], 1)

@@ -76,7 +76,7 @@ def test_the_interval_is_that_of_each_prompts_own_loss(options, values, tokens, 
     for trial in (other, best):
         model = AutoModelForCausalLM.from_pretrained(tmp_path / "sweep" / trial["name"])
         sums, counts = zip(*(tiny.log_prob(model, *tiny.labelled(record)) for record in records), strict=True)
-        estimates.append(intervals.ratio(-np.array(sums), counts, [*range(24), *range(9)], 0).exponential())
+        estimates.append(intervals.perplexity(-np.array(sums), counts, [*range(24), *range(9)], 0))
     expected, found = estimates[0].minus(estimates[1], 0), other["difference_from_best"]
     assert found["value"] == pytest.approx(expected.value, rel=1e-4)
     assert found["high"] - found["low"] == pytest.approx(expected.high - expected.low, rel=0.1)
@@ -118,6 +118,15 @@ def test_nothing_is_trained_twice(values, tmp_path):
     assert steps.count == 21
 
 
+def test_a_mixture_that_holds_nothing_out_follows_no_other_trials_split(values, data, capsys, tmp_path):
+    mixture = {"datasets": [{"id": str(data["sft"] / "train.jsonl")}]}
+    options = values(dataset_name=None, dataset_mixture=mixture)
+    sweep.run("sft", {"learning_rate": [1e-4]}, **options)
+    sweep.run("sft", RATES, **options)
+    assert "hold_out_like" not in "".join(capsys.readouterr())
+    assert len(list(tmp_path.glob("sweep/*=*/run.yaml"))) == 2
+
+
 def test_failed_trials_are_recorded_and_only_a_lack_of_memory_is_tried_again(values, capsys):
     grid, steps = {"learning_rate": [1e-3, 1e30, 1e-2]}, Steps(torch.OutOfMemoryError("out of memory"), at=1)
     found = sweep.run("sft", grid, **values(), callbacks=[steps])
@@ -135,7 +144,7 @@ def test_failed_trials_are_recorded_and_only_a_lack_of_memory_is_tried_again(val
 def test_the_trials_share_the_split_the_tokens_and_the_reference(recipe, values, monkeypatch, tmp_path):
     passes, score = [], ReferenceTableMixin._reference_log_probs
     monkeypatch.setattr(ReferenceTableMixin, "_reference_log_probs", lambda *args: passes.append(1) or score(*args))
-    options = values(recipe, eval_dataset_name=None, eval_fraction=6, use_peft=True, cache_dir=tmp_path / "cache")
+    options = values(recipe, eval_dataset_name=None, eval_rows=6, use_peft=True, cache_dir=tmp_path / "cache")
     sweep.run(recipe, RATES | {"lora_r": [2, 4]}, **options)
     assert len(passes) == 4 + 2  # one trial's batches
     assert len(list((tmp_path / "cache").rglob("tokens.arrow"))) == 2

@@ -150,7 +150,7 @@ def test_what_cannot_run_tools_is_refused_in_the_dry_run(options, train, models,
     assert "runs no tools" in train("rloo", 2, **options)
     (tmp_path / "t.json").write_text(json.dumps(tools.SCHEMAS))
     assert "Look up." in train("rloo", **options | {"tools": tmp_path / "t.json"})
-    for family, problem in (("phi3", "rewrites the chat"), ("olmo3_instruct", "no parser")):
+    for family, problem in (("phi3", "rewrites the chat"), ("mistral_medium_3_5", "no parser")):
         model = models(**templates.shipped(family), max_position_embeddings=2048)
         assert problem in train("grpo", 2, **options | {"model_name_or_path": model})
     (tmp_path / "pets.py").write_text(ENVIRONMENT.replace(", **row", ""))

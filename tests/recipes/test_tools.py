@@ -187,8 +187,8 @@ def test_training_reports_it_too(says, train, model, tmp_path):
 
 
 def test_other_scorers_get_a_last_call_and_say_that_they_pass_over_earlier_ones(says, measure, capsys):
-    def sees(reference, completions):
-        return [json.loads(reference[0]) == [completions[0][0]["tool_calls"][0]["function"]]]
+    def sees(reference, parsed_completions):
+        return [json.loads(reference[0]) == [parsed_completions[0][0]["tool_calls"][0]["function"]]]
 
     says(lambda _: written(LOOK))
     metrics, _ = measure([log("why", LOOK)], metrics=["exact_match", sees])
@@ -266,7 +266,7 @@ def test_a_broken_call_is_no_answer_and_stays_broken_after_its_error(says, measu
     assert generate.run(model, prompt="why", tools=functions)[0]["unreadable_call"]
 
 
-def test_a_tool_cannot_change_its_call_and_a_reward_for_the_format_sees_that(says, measure):
+def test_a_tool_cannot_change_its_call(says, measure):
     def first(numbers: list[int]):
         """The least.
 
@@ -276,10 +276,10 @@ def test_a_tool_cannot_change_its_call_and_a_reward_for_the_format_sees_that(say
         numbers.sort()
         return numbers[0], "\udcff"
 
-    def is_tagged(completions):
-        return [turns[0]["content"].startswith("<tool_call>") for turns in completions]
+    def is_unchanged(completions):
+        return [turns[0]["tool_calls"] == [call("first", numbers=[3, 1])] for turns in completions]
 
     says(lambda prompt: "1" if "<tool_response>" in prompt else written(call("first", numbers=[3, 1])))
-    options = {"tools": first, "max_tool_calling_iterations": 1, "metrics": ["tool_call_match", is_tagged]}
+    options = {"tools": first, "max_tool_calling_iterations": 1, "metrics": ["tool_call_match", is_unchanged]}
     metrics, _ = measure([log("why", call("first", numbers=[3, 1]))], **options)
-    assert metrics["tool_call_match"] == metrics["is_tagged"] == 1
+    assert metrics["tool_call_match"] == metrics["is_unchanged"] == 1

@@ -1,15 +1,21 @@
 """Store what a release writes, for `test_released.py`. Run it once for each release, with that release's code:
 
-    PYTHONPATH=RELEASE:RELEASE/tests python tests/released/record.py tests/released/COMMIT.tar.xz
+    PYTHONPATH=RELEASE:tests python tests/released/record.py tests/released/COMMIT.tar.xz
 
-`--tables` stores only the runs from tables and chats, which the first archive of 318cec4 lacks, and `--defaults`
-only those whose defaults have changed since 8998574. Models and data are named by relative paths or on the stand-in
-hub, so the files need no editing to work elsewhere.
+Without an option, it stores each recipe's runs, finished and stopped. Each option stores another set instead:
+
+    --tables     runs from tables and chats, which the first archive of 318cec4 lacks
+    --defaults   runs whose defaults have changed since 8998574
+    --features   runs with held-out rows, labels, tools and images, and a sweep, an audit and a served evaluation
+                 that were stopped halfway
+
+Models and data are named by relative paths or on the stand-in hub, so the files need no editing to work elsewhere.
 """
 
 import csv
 import json
 import os
+import random
 import shutil
 import signal
 import sys
@@ -31,14 +37,16 @@ import transformers  # noqa: E402
 
 from recipes.__main__ import COMMANDS, main  # noqa: E402
 
-from support import tiny  # noqa: E402
+from support import tiny, tools, vision  # noqa: E402
 from support.flags import flags_of  # noqa: E402
+from support.stand_in_server import Server  # noqa: E402
 
 SETTINGS = {
     "model_name_or_path": "me/base", "max_length": 48, "per_device_train_batch_size": 4, "max_steps": 8,
     "learning_rate": 1e-2, "adam_epsilon": 1e-3,  # a small epsilon would blow up the rounding of another CPU
     "save_total_limit": 1, "report_to": "none", "bf16": False, "use_cpu": True,
 }  # fmt: skip
+SHAPE = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
 LORA = {"use_peft": True, "lora_r": 2}
 VARIANTS = {"full": {}, "lora": LORA, "streamed": LORA | {"streaming": True}}
 OWN_SETTINGS = {
@@ -47,12 +55,18 @@ OWN_SETTINGS = {
     | {"steps_per_generation": 2, "beta": 0.04},
     "distill": {"teacher_model_name_or_path": "me/teacher", "max_completion_length": 6},
 }
+OWN_SETTINGS["rloo"] = OWN_SETTINGS["grpo"]
+SERVER_PORT = 18431  # saved answers are kept under their server's address, so the test needs the same one
 REWARDS = """def letters(completions, **_):
     return [sum(map(ord, filter(str.isascii, answer[0]["content"]))) / 500 for answer in completions]
 """
 BEST_OF_N = {"dataset_name": "data/grpo/train.jsonl", "num_samples": 3, "reward_funcs": "rewards.py:letters"}
 BEST_OF_N |= {"max_new_tokens": 6, "use_cpu": True}
 TRAINING_STEP = transformers.Trainer.training_step
+
+
+def put_on_hub(folder):
+    HUB.repos[f"me/{folder}"] = {"main": {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}}
 
 
 def signalled_at_step_3(trainer, *args, **kwargs):
@@ -156,6 +170,137 @@ def record_best_of_n():
     return command
 
 
+def write_feature_data():
+    draw = random.Random(0)
+    Path("data").mkdir()
+    rows = tiny.rows("sft", 40)
+    with open("data/tickets.csv", "w", newline="") as file:
+        tickets = [(row["question"], draw.choice(["cat", "dog", "bird"])) for row in rows]
+        csv.writer(file).writerows([("Body", "Category"), *tickets])
+
+    def chat(*texts):
+        return {"messages": [tiny.turn(("user", "assistant")[place % 2], text) for place, text in enumerate(texts)]}
+
+    # A quarter of the chats open alike, so a split by their first turn differs from one by the whole chat.
+    openings = ["why" if number % 4 == 0 else tiny.sentence(draw, 3, 5) for number in range(40)]
+    files = {
+        "rows": rows,
+        "chats": [chat(opening, "cat", tiny.sentence(draw, 3, 5), tiny.sentence(draw, 1, 3)) for opening in openings],
+        "pairs": tiny.rows("dpo", 40),
+        "verdicts": [row | {"label": int(number % 8 != 0)} for number, row in enumerate(rows)],
+        "classes": [
+            row | {"answer": ("cat", "dog")[number % 2], "label": number % 2} for number, row in enumerate(rows)
+        ],
+        "tools": [
+            tools.log(row["question"], tools.call("look", word="cat"), tiny.turn("tool", "meow"), row["answer"])
+            for row in rows[:22]
+        ],
+    }
+    for name, content in files.items():
+        tiny.write_rows(Path(f"data/{name}.jsonl"), content)
+    Path("data/images").mkdir()
+    vision.save_rows(Path("data/images"), "sft", count=12, size=(16, 16))
+    Path("vision").mkdir()
+    vision.save_model(Path("vision"), "idefics3")
+    put_on_hub("vision")
+    tiny.save_model("long", **SHAPE, max_position_embeddings=2048)  # with room for the tools' schemas
+    put_on_hub("long")
+
+
+def record_features():
+    write_feature_data()
+    held_out = {"eval_fraction": 0.25}
+    classifier = {"prompt_template": "Ticket: {Body}", "answer_columns": "Category", "system_prompt": "one two"}
+    runs = {
+        "sft-classifier": {"dataset_name": "data/tickets.csv"} | classifier | held_out,
+        "sft-chats": {"dataset_name": "data/chats.jsonl", "seed": 7} | held_out,
+        "sft-counted": {"dataset_name": "data/rows.jsonl", "eval_fraction": 6},
+        "sft-streamed": {"dataset_name": "data/chats.jsonl", "streaming": True} | held_out,
+        "dpo-pairs": {"dataset_name": "data/pairs.jsonl"} | held_out,
+        "sft-verdicts": {"dataset_name": "data/verdicts.jsonl"},
+        "sft-classes": {"dataset_name": "data/classes.jsonl"},
+        "sft-defaults": {"dataset_name": "data/rows.jsonl", "learning_rate": None, "max_length": None},
+        "sft-tools": {"dataset_name": "data/tools.jsonl", "model_name_or_path": "me/long", "max_length": None},
+        "sft-images": {"dataset_name": "data/images/rows.jsonl", "model_name_or_path": "me/vision", "max_length": None},
+    }
+    flags = {}
+    for name, own in runs.items():
+        values = {flag: value for flag, value in (SETTINGS | LORA | own).items() if value is not None}
+        flags[name] = record_run(name, values)
+        data = {flag: own[flag] for flag in ("dataset_name", "eval_fraction", "streaming") if flag in own}
+        measuring = data if "eval_fraction" in own else data | {"keep_train_rows": True}
+        main(
+            ["evaluate", f"finished/{name}", "--use_cpu", *tiny.flags(measuring | {"output_dir": f"evaluated/{name}"})]
+        )
+    return flags
+
+
+def stopped_in_second_run():
+    """Patch the trainer so that the first run of a sweep or an audit ends, and the second stops at step 3."""
+    first_steps = []
+
+    def training_step(trainer, *args, **kwargs):
+        if trainer.state.global_step == 0:
+            first_steps.append(trainer)
+        step = signalled_at_step_3 if len(first_steps) == 2 else TRAINING_STEP
+        return step(trainer, *args, **kwargs)
+
+    return patch.object(transformers.Trainer, "training_step", training_step)
+
+
+def record_sweep():
+    from recipes import sweep
+
+    settings = SETTINGS | LORA | {"dataset_name": "data/chats.jsonl", "eval_fraction": 0.25}
+    del settings["learning_rate"]
+    grid = {"learning_rate": [1e-3, 3e-3, 1e-2]}
+    sweep.run("sft", grid, **settings, output_dir="finished/sweep")
+    with stopped_in_second_run(), suppress(SystemExit):
+        sweep.run("sft", grid, **settings, output_dir="stopped/sweep")
+    return {"grid": grid, "settings": settings}
+
+
+def record_audit():
+    command = ["audit", *tiny.flags(SETTINGS | {"dataset_name": "data/chats.jsonl", "folds": 3, "lora_r": 2})]
+    main([*command, "--output_dir", "finished/audit"])
+    with stopped_in_second_run(), suppress(SystemExit):
+        main([*command, "--output_dir", "stopped/audit"])
+    return command
+
+
+def record_served_evaluation():
+    def echo(body):
+        return body["messages"][-1]["content"].split()[-1]
+
+    def fails_after_ten(body):
+        return echo(body) if len(server.bodies) <= 10 else (401, {"error": {"message": "The key has expired."}}, {})
+
+    server = Server(echo, port=SERVER_PORT)
+    settings = {"base_url": server.url, "dataset_name": "data/rows.jsonl", "metrics": "exact_match"}
+    command = ["evaluate", "big", *tiny.flags(settings | {"max_concurrency": 1})]
+    main([*command, "--output_dir", "finished/served"])
+    server.bodies.clear()
+    server.reply = fails_after_ten
+    with suppress(SystemExit):
+        main([*command, "--output_dir", "stopped/served"])
+    server.close()
+    return {"command": command, "port": SERVER_PORT}
+
+
+def record_all(option):
+    """Record the runs that the option stands for, and return the content of index.json."""
+    index = {"flags": {command: sorted(flags_of(command)) for command in COMMANDS}}
+    if option == "--defaults":
+        return index | {"runs": record_defaults()}
+    if option == "--tables":
+        return index | {"runs": record_tables()}
+    if option == "--features":
+        index["runs"] = record_features()
+        return index | {"sweep": record_sweep(), "audit": record_audit(), "served": record_served_evaluation()}
+    index["runs"] = record_tables() | record_recipes()
+    return index | {"best of n": record_best_of_n()}
+
+
 def anonymous(member):
     member.uid = member.gid = member.mtime = 0
     member.uname = member.gname = ""
@@ -167,19 +312,12 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         for seed, name in enumerate(("base", "teacher")):
-            shape = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
-            tiny.save_model(name, seed=seed, **shape)
-            HUB.repos[f"me/{name}"] = {"main": {path.name: path.read_bytes() for path in sorted(Path(name).iterdir())}}
+            tiny.save_model(name, seed=seed, **SHAPE)
+            put_on_hub(name)
         Path("rewards.py").write_text(REWARDS)
-        index = {
-            "runs": record_defaults() if "--defaults" in sys.argv else record_tables(),
-            "flags": {command: sorted(flags_of(command)) for command in COMMANDS},
-        }
-        if not {"--tables", "--defaults"} & set(sys.argv):
-            index["runs"] |= record_recipes()
-            index["best of n"] = record_best_of_n()
+        index = record_all(sys.argv[2] if len(sys.argv) > 2 else None)
         Path("index.json").write_text(json.dumps(index))
-        for path in Path().glob("*/*/runs"):
+        for path in [*Path().glob("*/*/runs"), *Path().glob("*/*/*/runs")]:
             shutil.rmtree(path)
         for path in Path().rglob("*"):
             assert path.is_dir() or tempfile.gettempdir().encode() + b"/" not in path.read_bytes(), path

@@ -8,7 +8,6 @@ import os
 import runpy
 import shutil
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -27,13 +26,20 @@ RECIPES = ("sft", "dpo", "reward", "clm", "kto", "grpo", "distill")
 VARIANTS = ("full", "lora", "streamed")
 TABLES = ("sft-csv", "sft-workbook")
 RUNS = [
+    *(("f59108e", f"{recipe}-{variant}") for recipe in (*RECIPES, "rloo") for variant in VARIANTS),
     *(("318cec4", f"{recipe}-{variant}") for recipe in RECIPES[:4] for variant in VARIANTS),
     *(("8998574", f"{recipe}-{variant}") for recipe in RECIPES for variant in VARIANTS),
 ]
-TABLE_RUNS = [*(("318cec4-tables", name) for name in TABLES), *(("8998574", name) for name in (*TABLES, "sft-markers"))]
+TABLE_RUNS = [
+    ("318cec4-tables", "sft-csv"),
+    *((release, name) for release in ("8998574", "f59108e") for name in (*TABLES, "sft-markers")),
+]
+FEATURE_RUNS = [
+    ("f59108e-features", name)
+    for name in ("sft-classifier", "sft-chats", "sft-streamed", "dpo-pairs", "sft-defaults", "sft-tools", "sft-images")
+]
 # With the exit status of a new run from the same flags.
-EARLIER_DEFAULTS = {"sft-sampled": 0, "sft-long": 2, "dpo-long": 2, "sft-columns": 2, "sft-joined": 2, "sft-names": 2}
-EARLIER_DEFAULTS |= {"grpo-solution": 0, "clm-corpus": 0}
+EARLIER_DEFAULTS = {"sft-sampled": 0, "sft-long": 2, "dpo-long": 2}
 ROUNDING = 2e-5  # the runs were recorded on another CPU; a step moves a weight by up to 1e-2
 SIGNATURES = {
     **{f"recipes.{recipe}.build": "settings overrides" for recipe in RECIPES},
@@ -53,44 +59,24 @@ SIGNATURES = {
 }
 
 
-@pytest.fixture(scope="session")
-def unpacked(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    for path in HERE.glob("*.tar.xz"):
-        with tarfile.open(path) as archive:
-            archive.extractall(folder / path.name.removesuffix(".tar.xz"), filter="data")
-    return folder
-
-
-@pytest.fixture
-def release():
-    return "318cec4"
-
-
-@pytest.fixture
-def stored(release, unpacked, hub, tmp_path, monkeypatch):
-    """Work in a copy of what the release wrote. Gives each run's flags."""
-    monkeypatch.chdir(shutil.copytree(unpacked / release, tmp_path / "stored"))
-    for folder in filter(Path.is_dir, map(Path, ("base", "teacher"))):
-        hub.repos[f"me/{folder}"] = {"main": {path.name: path.read_bytes() for path in sorted(folder.iterdir())}}
-    return tiny.read_json("index.json")["runs"]
-
-
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and "lock" not in path.name}
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize(("release", "name"), [*RUNS, *TABLE_RUNS])
-def test_a_stopped_run_resumes_to_the_releases_weights(name, stored, cli):
+@pytest.mark.parametrize(("release", "name"), [*RUNS, *TABLE_RUNS, *FEATURE_RUNS])
+def test_a_stopped_run_resumes_to_the_releases_weights(name, stored, rewards_as_then, cli):
     printed = cli(name.partition("-")[0], *stored[name], output_dir=f"stopped/{name}")
     assert f"Resuming from stopped/{name}/checkpoint-3" in printed
     tiny.assert_same_weights(f"stopped/{name}", f"finished/{name}", ROUNDING)
     resumed, whole = (tiny.read_json(state, name, "all_results.json") for state in ("stopped", "finished"))
     names = [key for key in whole if not key.endswith(("runtime", "second", "flos", "num_tokens", "preparation_time"))]
+    assert ("rewards may differ" in printed) == ("--reward_funcs" in stored[name])
     assert {key: resumed[key] for key in names} == pytest.approx({key: whole[key] for key in names}, rel=1e-3, abs=1e-5)
     for file in ("recipe.json", "data_report.json"):
-        assert tiny.read_json("stopped", name, file) == tiny.read_json("finished", name, file) | {"format_version": 2}
+        now, then = (tiny.read_json(state, name, file) for state in ("stopped", "finished"))
+        assert now.pop("release", "0.1.0") == "0.1.0"
+        assert now == then | {"format_version": 3}
 
 
 @pytest.mark.sampled
@@ -112,7 +98,7 @@ def test_a_run_keeps_the_defaults_that_it_started_with_and_a_new_one_gets_todays
 
 @pytest.mark.sampled
 @pytest.mark.parametrize(("release", "name"), RUNS)
-def test_run_yaml_finds_the_run_finished_repeats_it_and_lengthens_it(name, stored, cli):
+def test_run_yaml_finds_the_run_finished_repeats_it_and_lengthens_it(name, stored, rewards_as_then, cli):
     recipe, config = name.partition("-")[0], f"finished/{name}/run.yaml"
     then = tiny.read_json("finished", name, "run_state.json")["identity"]
     assert "nothing to train" in cli(recipe, config=config)
@@ -120,7 +106,7 @@ def test_run_yaml_finds_the_run_finished_repeats_it_and_lengthens_it(name, store
     tiny.assert_same_weights("again", f"finished/{name}", ROUNDING)
     # Whatever told two runs apart then still does.
     now = tiny.read_json("again/run_state.json")["identity"]
-    assert {key for key in then if now.get(key) != then[key]} <= {"tokenisation", "model rules"}
+    assert {key for key in then if now.get(key) != then[key]} <= {"tokenisation", "model rules", "rules"}
     assert "checkpoint-8" in cli(recipe, config=config, max_steps=9)
 
 
@@ -137,6 +123,7 @@ def test_a_finished_run_evaluates_as_it_did(name, stored, cli):
         assert now[metric]["value"] == pytest.approx(estimate["value"], rel=1e-4)
     rows_then, rows_now = (tiny.read_rows(f"{folder}/evaluation_rows.jsonl") for folder in (f"evaluated/{name}", "now"))
     for row_then, row_now in zip(rows_then, rows_now, strict=True):
+        del row_then["prompt_key"]  # a hash that only groups the rows of one evaluation
         for key, value in row_then.items():
             assert row_now[key] == (pytest.approx(value, rel=1e-4, abs=1e-4) if isinstance(value, float) else value)
 
@@ -157,8 +144,9 @@ def test_a_run_keeps_the_learning_rate_that_was_the_default(recipe, then, now, t
     train(recipe, **options | {"learning_rate": then})
     for path in (tmp_path / "run/run_state.json", *tmp_path.glob("run/checkpoint-*/checkpoint.json")):
         stored = tiny.read_json(path)
+        del stored["origin"], stored["release"]
         stored["identity"]["rules"] = "second release"
-        path.write_text(json.dumps(stored))
+        path.write_text(json.dumps(stored | {"format_version": 2}))
     assert f"learning rate {then:g} (picked)" in train(recipe, **options, dry_run=True)
     assert f"learning rate {now:g} (picked)" in train(recipe, **options, dry_run=True, output_dir=tmp_path / "new")
 
@@ -173,9 +161,7 @@ def test_a_folder_without_a_record_rotates_and_loses_nothing(stored, cli):
     assert [path.name for path in (run / "checkpoint-8").iterdir()] == ["notes.txt"]
 
 
-def test_a_run_reads_its_folder_as_it_did_and_passes_over_damage(stored, cli):
-    Path("data/clm/train-notes.md").write_text("which the release didn't read")
-    assert "Resuming" in cli("clm", *stored["clm-full"], output_dir="stopped/clm-full")
+def test_a_damaged_checkpoint_without_checksums_is_passed_over(stored, cli):
     optimizer = Path("stopped/sft-full/checkpoint-3/optimizer.pt")
     content = optimizer.read_bytes()
     optimizer.write_bytes(content[:9000] + bytes(512) + content[9512:])
@@ -185,8 +171,9 @@ def test_a_run_reads_its_folder_as_it_did_and_passes_over_damage(stored, cli):
 @pytest.mark.parametrize("release", ["318cec4-tables"])
 def test_a_run_whose_tokens_were_corrected_since_goes_on_unless_its_rows_have_changed(stored, cli):
     for state in ("stopped", "finished"):
-        assert "today's tokens" in cli("sft", *stored["sft-markers"], output_dir=f"{state}/sft-markers")
-        assert tiny.read_json(state, "sft-markers/run_state.json")["finished"]
+        for name in ("sft-markers", "sft-workbook"):
+            assert "today's tokens" in cli("sft", *stored[name], output_dir=f"{state}/{name}")
+            assert tiny.read_json(state, name, "run_state.json")["finished"]
     assert "today's tokens" not in cli("sft", *stored["sft-markers"], output_dir="stopped/sft-markers")
     assert "its tokens differ" in cli(
         "sft", *stored["sft-csv"], output_dir="stopped/sft-csv", system_prompt="cat", status=2
@@ -194,17 +181,18 @@ def test_a_run_whose_tokens_were_corrected_since_goes_on_unless_its_rows_have_ch
     assert tiny.read_json("stopped/sft-csv/run_state.json")["format_version"] == 1  # a refusal changes nothing
     rows = Path("data/rows.csv")
     rows.write_bytes(rows.read_bytes().replace(b"cat", b"dog"))
-    assert "its tokens differ" in cli("sft", *stored["sft-csv"], output_dir="stopped/sft-csv", status=2)
+    assert "--resume_with_changed_data" in cli("sft", *stored["sft-csv"], output_dir="stopped/sft-csv", status=2)
+    assert "Resuming" in cli("sft", *stored["sft-csv"], output_dir="stopped/sft-csv", resume_with_changed_data=True)
 
 
-@pytest.mark.parametrize("release", ["8998574"])
-def test_a_half_done_best_of_n_goes_on(stored, cli):
+@pytest.mark.parametrize("release", ["8998574", "f59108e"])
+def test_a_half_done_best_of_n_goes_on(stored, rewards_as_then, cli):
     command = tiny.read_json("index.json")["best of n"]
     assert "8 of 22 prompts are done already" in cli(*command, output_file="sampled/half.jsonl")
     assert Path("sampled/half.jsonl").read_text() == Path("sampled/whole.jsonl").read_text()
 
 
-@pytest.mark.parametrize("release", ["318cec4", "8998574"])
+@pytest.mark.parametrize("release", ["318cec4", "8998574", "f59108e"])
 def test_a_dry_run_changes_nothing_and_an_upgrade_only_two_files(stored, cli):
     before = contents(folder := "stopped/sft-lora")
     cli("sft", *stored["sft-lora"], output_dir=folder, dry_run=True)
@@ -213,20 +201,20 @@ def test_a_dry_run_changes_nothing_and_an_upgrade_only_two_files(stored, cli):
     changed = [path for path, content in contents(folder).items() if before.get(path) != content]
     changed = [path for path in changed if ".recipes" not in path.parts]
     assert {path.name for path in changed} == {"run_state.json", "checkpoint.json"}
-    assert {tiny.read_json(path)["format_version"] for path in changed} == {2}
+    assert {tiny.read_json(path)["format_version"] for path in changed} == {3}
     assert last_verified_checkpoint(folder) == f"{folder}/checkpoint-3"
 
 
-def test_a_first_release_checkpoint_on_the_hub_resumes_by_its_rules(stored, hub, cli):
+def test_a_first_release_checkpoint_on_the_hub_resumes_with_its_defaults(stored, hub, cli):
     files = Path("stopped/sft-full/checkpoint-3").iterdir()
     hub.repos["me/run"] = {"main": {f"last-checkpoint/{path.name}": path.read_bytes() for path in files}}
     push = {"push_to_hub": True, "hub_model_id": "me/run", "hub_strategy": "checkpoint", "hub_token": WRITE_TOKEN}
     assert "Resuming" in cli("sft", *stored["sft-full"], output_dir="fresh", **push)
-    assert tiny.read_json("fresh/run_state.json")["identity"]["rules"] == "first release"
+    assert tiny.read_json("fresh/run_state.json")["origin"]["release"] == "0.1.0"
     tiny.assert_same_weights("fresh", "finished/sft-full", ROUNDING)
 
 
-@pytest.mark.parametrize("release", ["318cec4", "8998574"])
+@pytest.mark.parametrize("release", ["318cec4", "8998574", "f59108e"])
 def test_an_upgrade_that_is_killed_at_any_write_is_completed_by_the_next(stored, cli):
     def upgraded(name, dies_at=None):
         folder, syncs = shutil.copytree("stopped/sft-lora", name), []
@@ -267,7 +255,7 @@ def test_a_stock_checkpoint_is_not_taken_for_the_first_releases(stored, cli):
     tiny.assert_same_weights("stock", "finished/sft-workbook", ROUNDING)
 
 
-@pytest.mark.parametrize("release", ["318cec4", "8998574"])
+@pytest.mark.parametrize("release", ["318cec4", "8998574", "f59108e"])
 def test_every_flag_is_still_accepted(release, unpacked):
     for command, flags in tiny.read_json(unpacked, release, "index.json")["flags"].items():
         assert set(flags) - flags_of(command) == set(), command

@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
@@ -42,9 +41,9 @@ def save_servable(folder, family=None, added=(), **overrides):
         chat = templates.shipped(family) if family else {"template": None, "markers": ()}
     made.add_tokens([*chat["markers"], *added], special_tokens=True)
     made.chat_template = chat["template"]
-    torch.manual_seed(0)
     shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2} | overrides
     config = LlamaConfig(**shape, vocab_size=len(made), rope_parameters={"rope_theta": 777.0}, initializer_range=0.1)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    with tiny.own_seed(0):
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     made.save_pretrained(folder)
     return folder

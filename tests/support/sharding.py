@@ -51,7 +51,8 @@ def install():
             trainer.has_reported = True
             print(f"sharded: {_sharded_part(trainer)}", flush=True)
             if getattr(trainer, "ref_model", None) is not None:
-                print(f"reference units: {sum(hasattr(m, 'unshard') for m in trainer.ref_model.modules())}", flush=True)
+                layers = [m for m in trainer.ref_model.modules() if type(m).__name__.endswith("DecoderLayer")]
+                print(f"reference layers sharded: {sum(hasattr(layer, 'unshard') for layer in layers)}", flush=True)
         return loss
 
     transformers.Trainer.training_step = reported

@@ -1,4 +1,7 @@
-"""As much of the hub's HTTP interface as the real client uses here, on loopback."""
+"""As much of the hub's HTTP interface as the real client uses here, on loopback.
+
+It refuses and notes each request that would destroy something, and `conftest.py` then fails the test.
+"""
 
 import base64
 import hashlib
@@ -11,10 +14,13 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 WRITE_TOKEN, READ_TOKEN = "hf_writeSECRET", "hf_readSECRET"
 _LARGE = (".safetensors", ".pt")
+# Large files are listed only in order to delete them, so that counts too.
+_DESTRUCTIVE = re.compile(r"/lfs-files|/super-squash/|^/api/repos/(delete|move)")
 
 
 class Hub:
     def __init__(self):
+        self.destructive = []  # what each such request asked for. It outlasts a reset
         self.reset()
         hub = self
 
@@ -31,7 +37,7 @@ class Hub:
                 if self.command != "HEAD":
                     self.wfile.write(content)
 
-            do_GET = do_HEAD = do_POST = do_PUT = respond
+            do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = respond
 
             def log_message(self, *_):
                 pass
@@ -49,14 +55,20 @@ class Hub:
         self.gated = set()  # repositories of which only the card can be read
         self.requests = 0
         self.received = []  # each request's path and body
-        self.large = {}  # large[id][hash] is the name of a file in the history, which counts against the quota
-        self.quota = float("inf")  # bytes
+        self.committed = set()  # (id, path, content) of each file that came in a commit, and not from the test
         self.failing_validations = 0
+
+    def stored_bytes(self):
+        """Return the size of all that was committed. As on the hub, equal files count once."""
+        return sum(map(len, {content for _, _, content in self.committed}))
 
     def answer(self, method, url, body, token):
         path = url.path
         self.requests += 1
         self.received.append((path, body))
+        moves_branch = "/branch/" in path and json.loads(body or "{}").get("overwrite")
+        if method == "DELETE" or moves_branch or _DESTRUCTIVE.search(path):
+            return self._refuse(f"{method} {path}")
         if path == "/api/validate-yaml" and self.failing_validations:
             self.failing_validations -= 1
             return 502, b"<html>Bad Gateway</html>", {}
@@ -80,17 +92,11 @@ class Hub:
             return status, {"url": f"{self.url}/{name}"}, {}
         if path.endswith(".git/info/lfs/objects/batch"):
             objects = json.loads(body)["objects"]
-            sizes = {oid: len(self.blobs[oid]) for files in self.large.values() for oid in files}
-            if sum((sizes | {o["oid"]: o["size"] for o in objects}).values()) > self.quota:
-                return 403, {"error": "Private repository storage limit reached"}, {}
             return (
                 200,
                 {"objects": [o | {"actions": {"upload": {"href": f"{self.url}/lfs/{o['oid']}"}}} for o in objects]},
                 {},
             )
-        storage = re.fullmatch(r"/api/models/([^/]+/[^/]+)/(refs|lfs-files|lfs-files/batch)", path)
-        if storage:
-            return self._storage(*storage.groups(), body)
         match = re.fullmatch(
             r"(?:/api/models|/api/datasets|/api/spaces|/datasets)?/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", path
         )
@@ -100,19 +106,9 @@ class Hub:
             method, match[1], match[2], unquote(match[3] or "main"), unquote(match[4] or ""), body, url.query
         )
 
-    def _storage(self, name, action, body):
-        large = self.large.setdefault(name, {})
-        if action == "refs":
-            refs = [{"name": b, "ref": f"refs/heads/{b}", "targetCommit": _sha(f)} for b, f in self.repos[name].items()]
-            return 200, {"branches": refs, "tags": [], "converts": [], "pullRequests": []}, {}
-        if action == "lfs-files":
-            common = {"pushedAt": "2026-01-01T00:00:00.000Z", "size": 1, "oid": "0"}
-            return 200, [common | {"fileOid": oid, "filename": file} for oid, file in large.items()], {}
-        for oid in json.loads(body)["deletions"]["sha"]:
-            del large[oid]
-            for files in self.repos[name].values():  # as on the hub, a branch that had it is broken
-                files.update({path: b"deleted" for path, content in files.items() if content == self.blobs[oid]})
-        return 200, {}, {}
+    def _refuse(self, request):
+        self.destructive.append(request)
+        return 403, {"error": "the stand-in hub destroys nothing"}, {}
 
     def _repo(self, method, name, action, revision, file, body, query):
         branches = self.repos[name]
@@ -159,16 +155,17 @@ class Hub:
             self.failing_commits -= 1
             return self.failure
         time.sleep(self.commit_seconds)
-        for line in map(json.loads, body.splitlines()):
-            kind, value = line["key"], line["value"]
-            if kind == "lfsFile":
-                self.large.setdefault(name, {})[value["oid"]] = value["path"]
+        lines = [(line["key"], line["value"]) for line in map(json.loads, body.splitlines())]
+        for kind, value in lines:
+            if kind.startswith("deleted") and (name, value["path"], files.get(value["path"])) not in self.committed:
+                return self._refuse(f"remove someone else's {value['path']} from {name}")
+        for kind, value in lines:
             if kind == "deletedFile":
                 del files[value["path"]]
             elif kind != "header":
-                files[value["path"]] = (
-                    self.blobs[value["oid"]] if kind == "lfsFile" else base64.b64decode(value["content"])
-                )
+                content = self.blobs[value["oid"]] if kind == "lfsFile" else base64.b64decode(value["content"])
+                files[value["path"]] = content
+                self.committed.add((name, value["path"], content))
         self.commits.append((name, revision))
         return 200, {"commitUrl": f"{self.url}/{name}/commit/{_sha(files)}", "commitOid": _sha(files)}, {}
 

@@ -10,10 +10,20 @@ def completion(content, finish_reason="stop", **fields):
     return 200, {"choices": [{"index": 0, "message": message, "finish_reason": finish_reason}]}, {}
 
 
+def error(status, message, **fields):
+    return status, {"error": {"message": message, **fields}}, {}
+
+
+def retried_at_once(reply):
+    """Return the reply with a header that spares the test the client's backoff."""
+    status, body, headers = reply
+    return status, body, headers | {"retry-after-ms": 1}
+
+
 class Server:
     """`reply` gets a request's body. It returns the answer's text, or a status, a body and headers."""
 
-    def __init__(self, reply, models=("big",)):
+    def __init__(self, reply, models=("big",), port=0):
         self.reply, self.bodies, self.headers = reply, [], []
         self.busy = self.most_busy = 0
         server, lock = self, threading.Lock()
@@ -50,7 +60,7 @@ class Server:
             def log_message(self, *_):
                 pass
 
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._server = ThreadingHTTPServer(("127.0.0.1", port), Handler)
         self.url = f"http://127.0.0.1:{self._server.server_port}/v1"
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
 

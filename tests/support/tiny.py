@@ -2,6 +2,7 @@
 
 import json
 import random
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -88,12 +89,23 @@ def tokenizer(style="bytes", template=CHATML, markers=MARKERS, **special):
     return made
 
 
+@contextmanager
+def own_seed(seed):
+    """Draw from that seed, and then restore the caller's random state.
+
+    A model is built for the first test that asks for it. That test must draw the same numbers as any later one.
+    """
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
 def save_model(folder, kind="llama", style="bytes", template=CHATML, markers=MARKERS, seed=0, **overrides):
     made = tokenizer(style, template, markers)
     ids = {"vocab_size": len(made), "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
-    torch.manual_seed(seed)
     config = AutoConfig.for_model(kind, **ARCHITECTURES[kind] | ids | {"initializer_range": 0.15} | overrides)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    with own_seed(seed):
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     made.save_pretrained(folder)
     return str(folder)
 

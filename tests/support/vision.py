@@ -89,13 +89,12 @@ def save_model(folder, kind, seed=0):
     made.eos_token = family["markers"][1]
     ids = {name: made.convert_tokens_to_ids(token) for name, token in family["tokens"].items()}
     text = family["config"]["text_config"] | {"vocab_size": len(made), "eos_token_id": made.eos_token_id}
-    torch.manual_seed(seed)
-    model = AutoModelForImageTextToText.from_config(
-        AutoConfig.for_model(kind, **family["config"] | ids | {"text_config": text, "initializer_range": 0.15})
-    )
-    for name, weight in model.named_parameters():
-        if "mm_input_projection" in name:  # it starts at zero, which would make all images alike
-            torch.nn.init.normal_(weight, std=0.3)
+    config = AutoConfig.for_model(kind, **family["config"] | ids | {"text_config": text, "initializer_range": 0.15})
+    with tiny.own_seed(seed):
+        model = AutoModelForImageTextToText.from_config(config)
+        for name, weight in model.named_parameters():
+            if "mm_input_projection" in name:  # it starts at zero, which would make all images alike
+                torch.nn.init.normal_(weight, std=0.3)
     model.save_pretrained(folder)
     made.save_pretrained(folder)
     name = transformers.PROCESSOR_MAPPING[type(model.config)].__name__

@@ -5,7 +5,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import PromptTuningConfig, get_peft_model
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AutoModelForCausalLM
 from trl.trainer.utils import add_fused_lm_head, pad
@@ -15,7 +14,6 @@ from recipes.dpo import DPORecipeTrainer
 from recipes.run import capacity
 from trainers.compact import attention, blocks, lora
 from trainers.compact.layout import Layout, find_layout
-from trainers.compact.mlp import leaner_forward
 from trainers.compact.path import CompactPath
 from trainers.compact.support import mismatch_reason, unsupported_reason
 
@@ -59,24 +57,6 @@ def test_a_gpus_branches_agree_to_rounding(module, options, settings, monkeypatc
     monkeypatch.setattr(lora, "_training_forward", lambda *args: calls.append(1) or short(*args))
     compare(module, settings, tmp_path, 0.1, use_peft=True, bf16=True, **options)
     assert bool(calls) != ("use_dora" in options)
-
-
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma3_text"])
-def test_an_mlp_keeps_half_of_its_wide_tensors_and_has_the_very_same_gradients(kind, models):
-    model = AutoModelForCausalLM.from_pretrained(models(kind))
-    mlp, inputs = model.model.layers[0].mlp, torch.randn(1, 5, 32, requires_grad=True)
-    assert [module for module in model.model.layers[0].modules() if leaner_forward(module)] == [mlp]
-    found, wide = [], []
-    for module in (mlp.gate_proj, mlp.up_proj, mlp.act_fn):
-        module.register_forward_hook(lambda _, __, output: wide.append(StorageWeakRef(output.untyped_storage())))
-    mlp.down_proj.register_forward_pre_hook(lambda _, args: wide.append(StorageWeakRef(args[0].untyped_storage())))
-    for forward, kept in ((mlp, 4), (leaner_forward(mlp), 2)):
-        wide.clear()
-        output = forward(inputs)
-        assert sum(not storage.expired() for storage in wide) == kept
-        found.append(torch.autograd.grad(output.square().sum(), [inputs, *mlp.parameters()]))
-        assert all(storage.expired() for storage in wide)
-    torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
 # Few distinct tokens, so that rows share prefixes, repeat, and contain each other.

@@ -38,7 +38,7 @@ def tokens_run(monkeypatch):
 
 @pytest.mark.parametrize("kind", [*SHARING, "gemma2", "bloom", "lfm2", "qwen3_5_text", "gpt_neo"])
 def test_greedy_answers_are_those_of_each_prompt_alone(kind, models, tokens_run, monkeypatch):
-    monkeypatch.setattr(generation, "end_token_ids", lambda _: ENDS)
+    monkeypatch.setattr(generation, "all_end_token_ids", lambda *_: ENDS)
     torch.manual_seed(0)
     model, tokenizer = AutoModelForCausalLM.from_pretrained(models(kind)), AutoTokenizer.from_pretrained(models(kind))
     if kind == "llama":
@@ -56,7 +56,7 @@ def test_greedy_answers_are_those_of_each_prompt_alone(kind, models, tokens_run,
 
 
 def test_a_row_that_has_ended_costs_nothing(models, tokens_run, monkeypatch):
-    monkeypatch.setattr(generation, "end_token_ids", lambda _: ENDS)
+    monkeypatch.setattr(generation, "all_end_token_ids", lambda *_: ENDS)
     model, tokenizer, draw = (
         AutoModelForCausalLM.from_pretrained(models()),
         tiny.tokenizer(pad_token="</s>"),
@@ -88,7 +88,7 @@ def test_a_group_within_a_group_pays_for_the_start_that_it_runs_again():
     "setting", [{"min_length": 160}, {"encoder_repetition_penalty": 2.0}, {"prefill_chunk_size": 4}]
 )
 def test_a_models_own_generation_settings_give_the_same_answers(setting, models, monkeypatch):
-    monkeypatch.setattr(generation, "end_token_ids", lambda _: ENDS)
+    monkeypatch.setattr(generation, "all_end_token_ids", lambda *_: ENDS)
     model, draw = AutoModelForCausalLM.from_pretrained(models()), random.Random(0)
     model.generation_config.update(**setting)
     start, tokenizer = ids(draw, 150), tiny.tokenizer(pad_token="</s>")

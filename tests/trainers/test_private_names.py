@@ -19,7 +19,6 @@ METHODS = [
     ("_prepare_dataset", (DPOTrainer, KTOTrainer, RewardTrainer), ["dataset"]),
     ("_tokenize_prompts", SAMPLING, ["prompts"]),
     ("_generate_and_score_completions", SAMPLING, ["inputs"]),
-    ("_get_per_token_logps_and_entropies", REWARDED, ["model", "input_ids"]),
     # Shared prefixes.
     ("_get_train_sampler", (Trainer,), ["train_dataset"]),
     ("_get_eval_sampler", (Trainer,), ["eval_dataset"]),

@@ -5,14 +5,14 @@ import signal
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from recipes import dpo, kto, reward, sft
-from trainers.generation import generate_ids, sample_ids
+from trainers.generation import generate_ids
 from trainers.sampling import PromptGroupSampler
+from trainers.token_sampler import Sampling, draws_for_prompt
 
 from support import templates, tiny
 from support.processes import spawn
@@ -81,12 +81,11 @@ def test_the_dry_run_suggests_grouping_where_it_saves_much(train, ranked):
 def test_samples_from_a_shared_prompt_equal_those_from_separate_ones(kind, models):
     model, made, prompt = AutoModelForCausalLM.from_pretrained(models(kind)), tiny.tokenizer(), list(range(5, 25))
     made.pad_token = made.eos_token
-    torch.manual_seed(0)
-    separate = generate_ids(model, made, [prompt] * 5, 9, 3, do_sample=True, temperature=0.7, top_k=0)
+    sampling = Sampling(0.7, draws_for_prompt(seed=0, prompt_number=0, count=5))
+    separate = generate_ids(model, made, [prompt] * 5, 9, 1, sampling=sampling)
     tokens = []
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: tokens.append(inputs[0].numel()))
-    torch.manual_seed(0)
-    assert sample_ids(model, made, prompt, 5, 9, 3, 0.7) == separate
+    assert generate_ids(model, made, [prompt] * 5, 9, 3, sampling=sampling) == separate
     assert kind == "lfm2" or sum(tokens) <= 2 * len(prompt) + 5 * 9  # once for each batch
 
 

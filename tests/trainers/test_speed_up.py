@@ -163,7 +163,7 @@ def test_a_deep_copy_keeps_its_own_weights(stock):
 def test_mixed_precision_holds_where_the_model_was_prepared_before(stock):
     trainer, dtypes = stock("Trainer", bf16=True), set()
     trainer.evaluate()
-    speed_up(trainer)
+    assert speed_up(trainer).compact._adds_fused_head
     for path in trainer.compact._paths:
         path.statistics = None  # TRL's head, as on a GPU
     trainer.model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: dtypes.add(output.dtype))

@@ -18,6 +18,7 @@ from transformers.cache_utils import DynamicLayer
 from trainers.compact import lora
 from trainers.compact.path import cache_in
 from trainers.compact.support import logits_agree, stateful_layers
+from trainers.models.generation_config import only_generation_fields
 
 _IMPLEMENTATION = "recipes_shared_prompt"
 _FEW_ROWS = 16
@@ -79,10 +80,10 @@ def can_share_keys(model: PreTrainedModel) -> bool:
         return False
     ids = torch.arange(3, 15).view(2, 6).repeat_interleave(2, 0)
     mask = (torch.arange(6) >= torch.tensor([[0], [0], [2], [2]])).long()
-    options = {"do_sample": False, "min_new_tokens": 2, "max_new_tokens": 2, "output_logits": True}
+    options = {"min_new_tokens": 2, "max_new_tokens": 2, "output_logits": True}
 
     def logits(shares_keys: bool) -> torch.Tensor:
-        with shared_prompts(model, shares_keys):
+        with only_generation_fields(model), shared_prompts(model, shares_keys):
             return model.generate(ids, attention_mask=mask, return_dict_in_generate=True, **options).logits[1].float()
 
     was_training = model.training

@@ -38,7 +38,7 @@ def _regroup(trainer: Trainer, micro_batches: int) -> None:
     @around(trainer)
     def _generate_and_score_completions(stock: Callable, inputs: list[dict[str, Any]]) -> Batch:
         batch = stock(inputs)
-        if not trainer.model.training or "pixel_values" in batch:
+        if not trainer.model.training or "images" in batch:
             return batch
         generated.update(batch, row=torch.arange(len(inputs)))
         return dict(generated)
@@ -63,7 +63,7 @@ def _skip_answers_without_advantage(trainer: Trainer) -> None:
 
     @around(trainer)
     def compute_loss(stock: Callable, model: torch.nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
-        if not trainer.model.training or "pixel_values" in inputs:
+        if not trainer.model.training or "images" in inputs:
             return stock(model, inputs, *args, **kwargs)
         mask = inputs["completion_mask"].masked_fill(inputs["advantages"][:, None] == 0, 0)
         inputs = inputs | {"completion_mask": mask}

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from peft.tuners import lora
 
+from trainers.compact.unmodified import is_plain_linear
+
 
 def for_decoding(layer: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:
     name = _plain_adapter(layer)
@@ -32,7 +34,11 @@ def _plain_adapter(layer: Any) -> str | None:
     name, *others = layer.active_adapters
     if others or name not in layer.lora_A:
         return None
-    return None if layer.lora_bias[name] or isinstance(layer.lora_dropout[name], torch.nn.Dropout) else name
+    if layer.lora_bias[name] or type(layer.lora_dropout[name]) is not torch.nn.Identity:
+        return None
+    if not (is_plain_linear(layer.lora_A[name]) and is_plain_linear(layer.lora_B[name])):
+        return None
+    return name
 
 
 def _decoding_forward(

@@ -17,11 +17,12 @@ from trainers.compact import lora
 from trainers.compact.attention import IMPLEMENTATION
 from trainers.compact.head import score_tokens
 from trainers.compact.layout import find_layout, kernel_dtypes
-from trainers.compact.mlp import leaner_forward
+from trainers.runtime.errors import RunFailure
 
 # A config with one of these changes its logits after the head, which TRL's head knows how to do.
 _LOGIT_TRANSFORMS = (
     "final_logit_softcapping", "logit_scale", "logits_scaling", "output_multiplier", "lm_head_multiplier",
+    "logits_mup_width_multiplier", "unpadded_vocab_size",
 )  # fmt: skip
 # All that a batch of text may hold. `RewardTrainer` passes its margins on, and the last three say again what the
 # positions say of a packed row.
@@ -86,12 +87,6 @@ class CompactPath:
             forwards = {layer: lora.for_training(layer) for layer in self._lora_layers}
             self._short_forwards = {layer: forward for layer, forward in forwards.items() if forward}
 
-    def save_less(self) -> None:
-        """On a CPU, where the few further operations cost nothing beside the products."""
-        if self.model.device.type == "cpu" and not self.model.is_activation_checkpointing:
-            forwards = {module: leaner_forward(module) for module in self.backbone.modules()}
-            self._short_forwards |= {module: forward for module, forward in forwards.items() if forward}
-
     def _switch(self, is_active: bool, log_probs_only: bool) -> None:
         self._is_active, self._log_probs_only = is_active, log_probs_only
         self._use_attention(self._stock_attention)
@@ -148,6 +143,8 @@ class CompactPath:
         kwargs.update(attention_mask=None, position_ids=layout.position_ids, use_cache=False, compact_layout=layout)
         output = stock(layout.input_ids, **kwargs)
         output.last_hidden_state = layout.restore(output.last_hidden_state)
+        if labels is None and mask is not None:  # The fused head reads no padding, but the caller's own loss may.
+            _forbid_gradient_on_padding(output.last_hidden_state, mask)
         return output
 
     def _model_forward(self, stock: Callable, *args: Any, **kwargs: Any) -> Any:
@@ -164,6 +161,22 @@ class CompactPath:
             hidden = self.backbone(**inputs, use_cache=False).last_hidden_state
             head = self.model.get_output_embeddings()
             return score_tokens(hidden, head, labels, statistics, kwargs.get("num_items_in_batch"), self.temperature)
+
+
+def _forbid_gradient_on_padding(hidden: torch.Tensor, attention_mask: torch.Tensor) -> None:
+    """Make the backward pass fail if the loss depends on padding positions, for which nothing was computed."""
+
+    def check(gradient: torch.Tensor) -> None:
+        # When fp16 overflows, a masked position gets infinity times zero, and the step is skipped anyway.
+        finite = gradient[attention_mask == 0].nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
+        if finite.any():
+            raise RunFailure(
+                "The loss reads the model's outputs at padding positions, which the compact path doesn't compute. "
+                "Mask them with attention_mask, or train without speed_up (in a recipe: --compact off)."
+            )
+
+    if hidden.requires_grad:
+        hidden.register_hook(check)
 
 
 def _call(function: Callable, *args: Any, **kwargs: Any) -> Any:

@@ -18,6 +18,7 @@ from transformers import AttentionInterface, PreTrainedModel
 from trainers.compact.attention import Unsupported, refuse_unsupported
 from trainers.compact.path import cache_in, language_model
 from trainers.compact.support import logits_agree, unsupported_reason
+from trainers.models.generation_config import only_generation_fields
 
 Ids = Sequence[int]
 _IMPLEMENTATION, _RECORDING = "recipes_prefix", "recipes_prefix_recording"
@@ -55,9 +56,8 @@ class Prefix:
         # By layer, as attention gets them. A cache may hold only some, or hold them compressed.
         self.states: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         tokens = torch.tensor([self.ids], device=model.device)
-        options = {"max_new_tokens": 1, "do_sample": False, "num_beams": 1, "prefill_chunk_size": None}
-        with self._attending(_RECORDING, lambda *_: {"prefix": self.states}):
-            model.generate(input_ids=tokens, attention_mask=torch.ones_like(tokens), **options)
+        with only_generation_fields(model), self._attending(_RECORDING, lambda *_: {"prefix": self.states}):
+            model.generate(input_ids=tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=1)
 
     def before_each_row(self) -> AbstractContextManager:
         return self._attending(_IMPLEMENTATION, self._row_inputs)
@@ -95,18 +95,20 @@ class Prefix:
 def can_share_prefix(model: PreTrainedModel) -> bool:
     """By trying it against plain generation."""
     config = model.generation_config
-    reads_prompt = config.min_length or config.encoder_no_repeat_ngram_size
-    if reads_prompt or config.encoder_repetition_penalty not in (None, 1) or unsupported_reason(model):
+    # These are matched against the prompt's end too, of which `generate` might then see too little.
+    reads_prompt = config.stop_strings or config.bad_words_ids
+    if reads_prompt or unsupported_reason(model):
         return False
     ids = torch.tensor([[3, 4, 5, 6, 7, 8, 9], [3, 3, 4, 5, 6, 7, 10]], device=model.device)
     mask = torch.ones_like(ids)
     mask[1, 0] = 0
-    options = {"do_sample": False, "num_beams": 1, "min_new_tokens": 2, "max_new_tokens": 2, "output_logits": True}
+    options = {"min_new_tokens": 2, "max_new_tokens": 2, "output_logits": True}
 
     def logits(ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        output = model.generate(
-            input_ids=ids, attention_mask=mask, return_dict_in_generate=True, use_cache=True, **options
-        )
+        with only_generation_fields(model):
+            output = model.generate(
+                input_ids=ids, attention_mask=mask, return_dict_in_generate=True, use_cache=True, **options
+            )
         return torch.stack(output.logits).float()
 
     try:

@@ -5,18 +5,22 @@ from typing import Any
 
 import torch
 from accelerate import ParallelismConfig
-from peft import PeftModel
-from peft.tuners.lora import LoraLayer
+from peft import PeftModel, PeftType
+from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
 
 from trainers.compact.layout import kernel_dtypes
 from trainers.compact.path import CompactPath
+from trainers.compact.unmodified import has_transformers_attention
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 from trainers.runtime.processes import on_any_process, random_state_kept
 from trainers.runtime.sharding import is_sharded
 
 _STATISTICS = ("entropy", "mean_logits", "is_top1", "log_sum_sq_probs")
+# These adapters treat each token by itself, wherever it lies in the batch. A trial can't tell that of another kind,
+# because a new adapter changes no output yet.
+_TOKENWISE_ADAPTERS = (PeftType.LORA, PeftType.IA3, PeftType.LOHA, PeftType.LOKR)
 
 
 def stateful_layers(model: PreTrainedModel | PeftModel) -> list[str]:
@@ -31,14 +35,21 @@ def unsupported_reason(model: PreTrainedModel | PeftModel) -> str | None:
         return "it is an encoder-decoder model"
     if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
         return "prompt tuning puts its own tokens before each row"
-    if isinstance(model.get_output_embeddings(), LoraLayer):
+    if isinstance(model.get_output_embeddings(), BaseTunerLayer):
         return "its LM head has an adapter"
+    for adapter in getattr(model, "peft_config", {}).values():
+        if adapter.peft_type not in _TOKENWISE_ADAPTERS:
+            return f"its {PeftType(adapter.peft_type).value} adapter is not known to treat each token by itself"
+        if getattr(adapter, "alora_invocation_tokens", None):
+            return "its adapter is switched on from a position in each row"
     if getattr(config, "alibi", False) or config.model_type in ("bloom", "mpt"):
         return "ALiBi takes positions from the columns of the batch"
     if stateful_layers(model):
         return f"its {', '.join(stateful_layers(model))} layers carry state along the row"
     if not model.is_backend_compatible():
         return "its layers don't use transformers' attention interface"
+    if not has_transformers_attention(model):
+        return "it has an attention function of its own"
     return None
 
 

@@ -16,8 +16,8 @@ from peft import (
     load_peft_weights,
     set_peft_model_state_dict,
 )
-from peft.tuners.lora import LoraLayer
-from peft.tuners.tuners_utils import check_target_module_exists
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from peft.tuners.tuners_utils import BaseTunerLayer, check_target_module_exists
 from transformers import PreTrainedModel
 from trl import ModelConfig, get_peft_config
 
@@ -69,6 +69,24 @@ def train_tokens(config: LoraConfig, model: PreTrainedModel, token_ids: Sequence
     config.trainable_token_indices = indices or None
 
 
+def refuse_half_of_tied_pair(config: LoraConfig, model: PreTrainedModel) -> None:
+    """Refuse an adapter for new tokens that trains only one of two tied layers in full.
+
+    PEFT then either leaves the head frozen, so that the model never learns to write those tokens, or fails.
+    """
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if head is None or head.weight is not embeddings.weight:
+        return
+    names = [name for name, module in model.named_modules() if module is embeddings or module is head]
+    saved = [name for name in names if name.endswith(tuple(config.modules_to_save or ()))]
+    if len(saved) == 1:
+        both = " ".join(name.rpartition(".")[2] for name in names)
+        raise Refusal(
+            "This model's embeddings and LM head share their weights, and both must learn the chat template's tokens. "
+            f"Name both, as in --lora_modules_to_save {both}, or neither: those tokens are trained anyway."
+        )
+
+
 def with_saved_adapter(model: PreTrainedModel, source: ModelSource, head: Head, grown: PeftConfig | None) -> PeftModel:
     """`source`'s adapter on `model`, trainable. `grown` is a config with more rank, layers or tokens to put it in."""
     config: PeftConfig = copy.deepcopy(grown or source.adapter)
@@ -103,9 +121,11 @@ def with_saved_adapter(model: PreTrainedModel, source: ModelSource, head: Head, 
 
 def merge_adapter(model: PeftModel) -> PreTrainedModel:
     layers = [model.get_input_embeddings(), model.get_output_embeddings()]
-    if any(isinstance(layer, LoraLayer) for layer in layers) and layers[1] is not None:
+    # PEFT keeps trained tokens in step in both layers, so they alone need no copy.
+    tuned = [layer for layer in layers if isinstance(layer, BaseTunerLayer)]
+    if any(not isinstance(layer, TrainableTokensLayer) for layer in tuned) and layers[1] is not None:
         # Merged into a matrix that both share, one layer's adapter would change the other too.
-        base = layers[1].get_base_layer() if isinstance(layers[1], LoraLayer) else layers[1]
+        base = layers[1].get_base_layer() if isinstance(layers[1], BaseTunerLayer) else layers[1]
         if type(base) is torch.nn.Linear:
             base.weight = torch.nn.Parameter(base.weight.detach().clone())
     merged = model.merge_and_unload(safe_merge=True)

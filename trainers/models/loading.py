@@ -13,8 +13,10 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 from trl import ModelConfig, get_quantization_config
 
 from trainers.models.adapters import mark_untied, merge_adapter, with_saved_adapter
-from trainers.models.endings import end_token_ids
+from trainers.models.generation_config import all_end_token_ids, read_generation_config
+from trainers.models.new_tokens import reset_spare_rows
 from trainers.models.source import LM_HEAD, SCORE_HEAD, Head, ModelSource
+from trainers.models.tokenizer import count_saved_tokens
 from trainers.models.towers import tower_names
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
@@ -41,6 +43,9 @@ def load_model(
         model = source.auto_class(head).from_config(copy.deepcopy(source.config), **init_kwargs)
     else:
         model = _load_pretrained(source, options, head, device, needs_head, init_kwargs)
+    known_tokens = len(tokenizer) if fresh_weights else count_saved_tokens(source) or len(tokenizer)
+    tokens_with_rows = min(len(tokenizer), model.config.get_text_config().vocab_size)  # resizing starts the others
+    reset_spare_rows(model, known_tokens, tokens_with_rows)
     if len(tokenizer) > model.config.get_text_config().vocab_size:
         model.resize_token_embeddings(len(tokenizer))
     output = model.get_output_embeddings()
@@ -49,9 +54,9 @@ def load_model(
         mark_untied(model)
     model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
     if head is LM_HEAD:
-        known = model.generation_config.eos_token_id
-        known = [known] if isinstance(known, int) else known or []
-        model.generation_config.eos_token_id = list(dict.fromkeys([*end_token_ids(tokenizer), *known]))
+        if source.adapter is not None:  # PEFT would keep the base's
+            model.generation_config = read_generation_config(source)
+        model.generation_config.eos_token_id = all_end_token_ids(model.generation_config, tokenizer)
         model.generation_config.pad_token_id = tokenizer.pad_token_id
         _make_savable(model.generation_config)
     if source.adapter is not None:
@@ -59,6 +64,7 @@ def load_model(
             adapted = with_saved_adapter(model, source, head, grown_adapter)
         except SafetensorError as error:
             raise Refusal(f"The weights of {source.name} are damaged ({error}). Use one of its checkpoints.") from error
+        reset_spare_rows(adapted, known_tokens, tokens_with_rows)  # The adapter may bring whole matrices of its own.
         if options.use_peft:
             return adapted
         model = merge_adapter(adapted).requires_grad_(True)

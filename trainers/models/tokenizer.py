@@ -35,23 +35,12 @@ def load_tokenizer(
     chat_template: str = "auto",
     eos_token: str | None = None,
     pad_token: str | None = None,
-    for_images: bool = True,
 ) -> tuple[PreTrainedTokenizerBase, list[int]]:
     """The tokenizer, and the ids of tokens that the model has yet to learn."""
-    name, revision = source.name, source.revision
-    if source.adapter is not None and not source.file("tokenizer_config.json"):
-        name, revision = source.base, source.base_revision
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            name, revision=revision, cache_dir=source.cache_dir, trust_remote_code=source.trust_remote_code
-        )
-    except (OSError, ValueError) as error:
-        raise Refusal(f"Can't load the tokenizer of {name}: {str(error).splitlines()[0]}") from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise Refusal(f"{name} has no tokenizer files. Save the model's tokenizer into that folder.")
+    tokenizer, name = _load_saved_tokenizer(source)
     known = len(tokenizer)
     new_ids = set()
-    if source.has_towers and for_images:
+    if source.has_towers:
         find = source.file if name == source.name else source.base_file
         _use_processors_template(tokenizer, find("chat_template.json"))
     if chat_template == "tokenizer" and not tokenizer.chat_template:
@@ -70,6 +59,30 @@ def load_tokenizer(
     if source.adapter is None:
         known = min(known, source.vocab_size)
     return tokenizer, sorted(new_ids | set(range(known, len(tokenizer))))
+
+
+def count_saved_tokens(source: ModelSource) -> int | None:
+    """Return the size of the vocabulary that the model was saved with, or None if it has no tokenizer of its own."""
+    try:
+        return len(_load_saved_tokenizer(source)[0])
+    except Refusal:
+        return None
+
+
+def _load_saved_tokenizer(source: ModelSource) -> tuple[PreTrainedTokenizerBase, str]:
+    """Return the tokenizer as it was saved, and where it is: an adapter without one uses that of its base."""
+    name, revision = source.name, source.revision
+    if source.adapter is not None and not source.file("tokenizer_config.json"):
+        name, revision = source.base, source.base_revision
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, revision=revision, cache_dir=source.cache_dir, trust_remote_code=source.trust_remote_code
+        )
+    except (OSError, ValueError) as error:
+        raise Refusal(f"Can't load the tokenizer of {name}: {str(error).splitlines()[0]}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise Refusal(f"{name} has no tokenizer files. Save the model's tokenizer into that folder.")
+    return tokenizer, name
 
 
 def refuse_unfit_reference(reference: ModelSource, tokenizer: PreTrainedTokenizerBase) -> None:

@@ -15,7 +15,7 @@ _ALIKE = 0.05  # of a row's length. Rows that were never told apart differ only 
 
 
 def untrained_markers(
-    source: ModelSource, tokenizer: PreTrainedTokenizerBase, may_download: bool, head: str | None
+    source: ModelSource, tokenizer: PreTrainedTokenizerBase, may_download: bool, head: str
 ) -> list[int]:
     """None, unless the layer named `head` can't tell the end of a turn from other tokens, and so can't write it.
 

@@ -10,7 +10,7 @@ import xxhash
 
 from trainers.runtime.errors import Refusal
 
-FORMAT_VERSION = 2  # of every file that is ours
+FORMAT_VERSION = 3  # of every file that is ours
 _PART, _BLOCK = 1 << 26, 1 << 20  # bytes; stored checksums depend on the first
 
 

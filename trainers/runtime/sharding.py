@@ -6,8 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
-from accelerate import Accelerator
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel, TrainingArguments
 from transformers.integrations import deepspeed
 
@@ -91,17 +90,3 @@ def gather_head_after_backbone(model: PreTrainedModel) -> None:
     head = model.get_output_embeddings()
     if head is not None and any(parameter.requires_grad for parameter in head.parameters()):
         model.base_model.register_forward_hook(gather)
-
-
-def shard_layers(model: PreTrainedModel, accelerator: Accelerator) -> None:
-    """For a frozen model under FSDP2. TRL makes all of it one unit, which each process then gathers whole."""
-    plugin, mesh = accelerator.state.fsdp_plugin, accelerator.torch_device_mesh
-    for layer in reversed(list(model.modules())):
-        if type(layer).__name__ in (model._no_split_modules or ()):
-            fully_shard(
-                layer,
-                mesh=mesh and mesh[tuple(accelerator.parallelism_config.fsdp_dim_names)],
-                offload_policy=plugin.cpu_offload,
-                mp_policy=plugin.mixed_precision_policy or MixedPrecisionPolicy(),
-                ignored_params={weight for weight in layer.parameters() if not weight.is_floating_point()},
-            )

@@ -7,14 +7,13 @@ labels        -    - - - -   -        -      5 <end>
 """
 
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from trl.data_utils import common_prefix_length
 
 from recipes.data.formats.base import Format
-from recipes.data.formats.verdicts import LABELLED_SHAPES, with_verdicts
+from recipes.data.formats.verdicts import LABELLED_SHAPES
 from recipes.data.render.tokenise import Text, Tokens
 from recipes.data.types import Dropped, Example, Record, is_trained
 from trainers.runtime.errors import Refusal
@@ -77,15 +76,14 @@ class Answers(Format):
         settings = super().token_settings() | ({"max_length": None} if self._packer_splits_rows else {})
         return settings if self.split_chats else settings | {"split_chats": False}
 
-    def filtered(self, examples: Iterator[Example], notes: set[str]) -> Iterator[Example]:
-        for example, is_bad in with_verdicts(examples, notes, "all answers are trained"):
-            if is_bad:
-                notes.add(
-                    "answers labelled false, 0 or -1 are left out; the kto recipe learns from them too. If that "
-                    "column is a class and no verdict, pass --columns label="
-                )
-                example.problem = Dropped("labelled bad")
-            yield example
+    def parse(self, example: Example, notes: set[str]) -> Example:
+        if example.verdict is False:
+            notes.add(
+                "answers that are labelled bad are left out; the kto recipe learns from them too. If the label is a "
+                "class and no verdict, pass --columns label="
+            )
+            raise Dropped("labelled bad")
+        return super().parse(example, notes)
 
     def texts(self, example: Example) -> list[Text]:
         if example.is_chat:

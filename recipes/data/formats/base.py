@@ -6,9 +6,10 @@ row -> TRL's row -> texts -> tokens -> records -> the trainer's rows
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -17,7 +18,6 @@ from datasets import Dataset
 from transformers import PreTrainedTokenizerBase, Trainer, TrainingArguments
 
 from recipes.data.render.renderer import Renderer
-from recipes.data.render.template import ChatTemplate
 from recipes.data.render.tokenise import Text, Tokens
 from recipes.data.rows.sides import with_whole_answers
 from recipes.data.types import Example, Record, Shape
@@ -57,8 +57,7 @@ class Format:
     chat_template_kwargs: dict[str, Any] | None = None
     template_date: str | None = None
     names_text: bool = False  # the user has said which column holds a document
-    checks_rows: bool = True  # for what a row can't be trained on as it was meant
-    template_type: type[ChatTemplate] = ChatTemplate
+    label_is_verdict: bool = False  # the recipe settles that a `label` of 1 or 0 means a good or a bad answer
     processor: Processor | None = None  # of a model that takes images
     without_processor: str = "the model takes only text. Choose a vision-language model"
 
@@ -92,7 +91,7 @@ class Format:
 
     @cached_property
     def renderer(self) -> Renderer:
-        return Renderer(self.tokenizer, self.chat_template_kwargs or {}, self.template_date, self.template_type)
+        return Renderer(self.tokenizer, self.chat_template_kwargs or {}, self.template_date)
 
     @property
     def limit(self) -> int:
@@ -147,10 +146,6 @@ class Format:
         example = with_whole_answers(example)
         return example.with_sides(example.prompt, example.answers[:1])
 
-    def filtered(self, examples: Iterator[Example], notes: set[str]) -> Iterator[Example]:
-        """For what can be decided only by looking at several rows."""
-        return examples
-
     def texts(self, example: Example) -> list[Text]:
         """The texts to tokenise for `example`."""
         raise NotImplementedError
@@ -204,7 +199,7 @@ class Format:
         return [example.row]
 
     def feed(self, trainer: Trainer, train_prompts: np.ndarray | None, eval_prompts: np.ndarray | None) -> None:
-        """Decide the order of a built trainer's rows. The arrays have each row's prompt key, if rows may move."""
+        """Decide the order of a built trainer's rows. The arrays have each row's batch key, if rows may move."""
         args = trainer.args
         trainer.train_prompts = train_prompts
         if self.train_sampling_strategy == "group_by_prompt" and train_prompts is not None:
@@ -238,6 +233,16 @@ class Format:
     def count_examples(self, args: TrainingArguments, steps: int) -> int:
         """How many of the train examples a run is done with after that many steps."""
         return steps * args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+
+
+def for_any_model(kind: type[Format], text_column: str | None = None) -> Format:
+    """Return a format that recognises rows, chats and images too, without a model. It can't tokenise them."""
+    any_model: Any = SimpleNamespace(chat_template="any")
+    format = kind(tokenizer=any_model, processor=any_model, vocab_size=0)
+    if text_column:
+        format.dataset_text_field = text_column
+        format.names_text = True
+    return format
 
 
 def data_seed(args: TrainingArguments) -> int:

@@ -47,7 +47,7 @@ class Completions(Format):
     def texts(self, example: Example) -> list[Text]:
         """The prompt, and then the prompt with each answer."""
         sides = [self.renderer.judged(example, side) for side in range(len(example.answers))]
-        if JOINED in example.adapted and self.checks_rows:
+        if JOINED in example.adapted:
             raise Dropped("with an answer of several turns, of which a server would send the earlier ones rewritten")
         text, spans = sides[0]
         return [Text(text[: spans[0][0]]) if spans else self.renderer.prompt(example), *sides]

@@ -20,10 +20,10 @@ from trl.trainer.kto_trainer import DataCollatorForUnpairedPreference
 
 from recipes.data.formats.base import CHAT_FIELDS, IDS, PAIR_SHAPES, TokenSequence
 from recipes.data.formats.completions import Completions, completed
+from recipes.data.formats.verdicts import not_a_verdict
 from recipes.data.render.tokenise import Tokens
-from recipes.data.rows.messages import as_text, as_truth
 from recipes.data.rows.sides import with_whole_answers
-from recipes.data.types import BadRow, Example, Record, Shape
+from recipes.data.types import Example, Record, Shape
 from trainers.runtime.console import notice
 from trainers.runtime.wrapping import Batch, around
 from trainers.sampling import PromptGroupSampler, has_repeats
@@ -33,6 +33,7 @@ DESIRABLE, UNDESIRABLE = "desirable", "undesirable"
 
 @dataclass
 class Labelled(Completions):
+    label_is_verdict: bool = True
     desirable_weight: float = 1.0
     undesirable_weight: float = 1.0
     loss_type: str = "kto"  # which compares each answer with another prompt's in its batch, for a KL term
@@ -55,7 +56,9 @@ class Labelled(Completions):
         if len(example.answers) == 2:
             notes.add("the rows are pairs: each gives a desirable and an undesirable example")
             return with_whole_answers(example)
-        example.row["label"] = _as_label(*example.annotations["label"])
+        if example.verdict is None:
+            raise not_a_verdict(*example.annotations["label"])
+        example.row["label"] = example.verdict
         if not example.is_chat:
             return example
         turns = example.answers[0]  # the label judges the last reply, with any tool calls in it
@@ -141,13 +144,3 @@ class _KLCollator(DataCollatorForUnpairedPreference):
             row | {"KL_completion_ids": examples[index - back]["completion_ids"]} for index, row in enumerate(examples)
         ]
         return super().torch_call(rows)
-
-
-def _as_label(value: Any, field: str) -> bool:
-    label = as_truth(value, field)
-    if label is None:
-        text = "a list or an object" if isinstance(value, list | dict) else as_text(value, field).strip()
-        raise BadRow(
-            f"field {field} is {text[:40]!r}. Write true or 1 for a good answer, and false, 0 or -1 for a bad one"
-        )
-    return label

@@ -3,13 +3,12 @@
 {"question": "2 + 3?", "answer": "5"}      prompt_ids   <user> 2 + 3 ? <end> <assistant>
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import pyarrow as pa
 
 from recipes.data.formats.base import CHAT_FIELDS, IDS, Format, TokenSequence
-from recipes.data.formats.verdicts import LABELLED_SHAPES, with_verdicts
+from recipes.data.formats.verdicts import LABELLED_SHAPES
 from recipes.data.render.tokenise import Text, Tokens
 from recipes.data.rows.calls import expected_calls
 from recipes.data.types import Dropped, Example, Record, Shape
@@ -36,14 +35,12 @@ class Prompts(Format):
                 example.reference = ""
             example.answered_turns = max(len(prompt) - len(example.prompt), 0)
         example.own_answer, example.reference = example.reference, result or example.reference
+        if example.verdict is False:
+            notes.add("answers that are labelled bad are no references; for a class, pass --columns label=")
+            example.reference = ""
+            example.calls = None
+            example.answered_turns = 0
         return example.with_sides(prompt, [])
-
-    def filtered(self, examples: Iterator[Example], notes: set[str]) -> Iterator[Example]:
-        for example, is_bad in with_verdicts(examples, notes, "all answers are references"):
-            if is_bad:
-                notes.add("answers labelled false, 0 or -1 are no references; for a class, pass --columns label=")
-                example.reference, example.calls, example.answered_turns = "", None, 0
-            yield example
 
     def texts(self, example: Example) -> list[Text]:
         return [self.renderer.prompt(example)]

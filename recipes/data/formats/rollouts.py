@@ -124,13 +124,14 @@ class Rollouts(Prompts):
         question = {"prompt": prompt, "reference": example.reference, "columns": example.columns}
         tools = example.template_kwargs.get("tools")
         # Checkpoints hold a digest of the records, so these join only where they are used.
-        if self.template_type.adds_tool_place and (tools or example.calls or self._asks_at_each_call):
+        if tools or example.calls or self._asks_at_each_call:
             question |= {"tools": tools, "calls": example.calls}
         return {"prompt_ids": ids, "question": json.dumps(question, default=str), "location": example.location}
 
     def _tokenised_by_trl(self, prompt: str | list) -> list[int]:
         if isinstance(prompt, str):
-            return self.tokenizer.encode(prompt)
+            has_bos = bool(self.tokenizer.bos_token) and prompt.startswith(self.tokenizer.bos_token)
+            return self.tokenizer.encode(prompt, add_special_tokens=not has_bos)
         kwargs = self.chat_template_kwargs or {}
         return self.tokenizer.apply_chat_template(prompt, add_generation_prompt=True, **kwargs)["input_ids"]
 

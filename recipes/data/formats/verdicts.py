@@ -1,44 +1,59 @@
-"""A label beside an answer may say that the answer is bad, and so nothing to imitate or to compare with."""
+"""Read a `label` beside an answer. A verdict of "bad" means that the answer is nothing to imitate or to compare with.
 
-from collections.abc import Iterator
-from itertools import chain, islice
+| the column                                           | is                                                  |
+| ---------------------------------------------------- | --------------------------------------------------- |
+| `kto_tag`, or the one that `--columns label=X` names | a verdict                                           |
+| `label`, with true or false                          | a verdict                                           |
+| `label`, with 1, 0 or -1                             | refused: it could be a verdict or a class's number  |
+| `label`, with any other value                        | no verdict, and not used                            |
+"""
+
+import shlex
+from collections.abc import Mapping
 
 from recipes.data.formats.base import Format
-from recipes.data.rows.messages import as_truth
-from recipes.data.types import Example, Shape
+from recipes.data.rows.messages import as_text, as_truth
+from recipes.data.types import BadRow, Example, Shape, normalised
+from trainers.runtime.errors import Refusal
 
-_ROWS_TO_JUDGE_LABELS = 1000
-
-# A label judges an answer. Beside a document or token ids it is a class.
+# A label can judge an answer. Beside a document or token ids it is a class.
 LABELLED_SHAPES = tuple(
     Shape(required, (*optional, "label") if required in (("messages",), ("prompt", "completion")) else optional)
     for required, optional in Format.shapes
 )
 
 
-def with_verdicts(examples: Iterator[Example], notes: set[str], class_note: str) -> Iterator[tuple[Example, bool]]:
-    """Each example, and whether it is labelled bad. None is if the first labels show themselves to be a class."""
-    for example in examples:
-        if _label(example):
-            start = [example, *islice(examples, _ROWS_TO_JUDGE_LABELS)]
-            break
-        yield example, False
-    else:
-        return
-    is_class = _is_class(list(filter(_label, start)))
-    if is_class:
-        notes.add(f"the label looks like a class and not like a verdict, so {class_note}")
-    for example in chain(start, examples):
-        yield example, not is_class and as_truth(_label(example), "label") is False
+def read_verdict(example: Example, is_settled: bool, given_columns: Mapping[str, str]) -> bool | None:
+    """Return whether the row's answer is labelled good, or None if the row has no verdict.
+
+    `is_settled` says that the recipe or the user has declared the column a verdict. `given_columns` is the value of
+    `--columns`, which a message repeats so that its remedy can be pasted.
+    """
+    value, column = example.annotations.get("label", (None, ""))
+    if value is None or not str(value).strip():
+        return None
+    verdict = as_truth(value, column)
+    if is_settled or normalised(column) == "kto_tag":
+        if verdict is None:
+            raise not_a_verdict(value, column)
+        return verdict
+    is_boolean = str(value).strip().lower() in ("true", "false")
+    if verdict is None or is_boolean:
+        return verdict
+    raise Refusal(
+        f"{example.location}: field {column} is {value}, which could be a verdict on the answer or the number of a "
+        f"class. If 0 or -1 marks a bad answer, pass {_columns_flag(given_columns, column)}. If it is a class, or "
+        f"means anything else, pass {_columns_flag(given_columns, '')} to use all answers."
+    )
 
 
-def _label(example: Example) -> str:
-    value, _ = example.annotations.get("label", (None, ""))
-    return "" if value is None or example.problem else str(value).strip()
+def not_a_verdict(value: object, column: str) -> BadRow:
+    text = "a list or an object" if isinstance(value, list | dict) else as_text(value, column).strip()
+    return BadRow(
+        f"field {column} is {text[:40]!r}. Write true or 1 for a good answer, and false, 0 or -1 for a bad one"
+    )
 
 
-def _is_class(examples: list[Example]) -> bool:
-    """It has other values too, or many rows have so few answers that it merely numbers them, as 0 does "no"."""
-    labels = {as_truth(_label(example), "label") for example in examples}
-    answers = {repr(example.answers or example.reference) for example in examples}
-    return None in labels or (len(examples) >= 20 and 1 < len(answers) <= len(labels))
+def _columns_flag(given_columns: Mapping[str, str], label_column: str) -> str:
+    columns = {**given_columns, "label": label_column}
+    return "--columns " + shlex.quote(",".join(f"{field}={column}" for field, column in columns.items()))

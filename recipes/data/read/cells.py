@@ -38,7 +38,7 @@ class Unreadable(str):
 
 
 def cell_text(cell: ReadOnlyCell) -> str:
-    """What `displayed` gives, but a date in a regional format is in ISO form."""
+    """What `_displayed` gives, but a date in a regional format is in ISO form."""
     value = cell.value
     if isinstance(value, str) and cell.data_type != "e":
         # Only control characters, and an underscore that starts an escape, have to be escaped.
@@ -49,10 +49,10 @@ def cell_text(cell: ReadOnlyCell) -> str:
     is_date = isinstance(value, datetime.date | datetime.time)
     if is_date and _REGIONAL_CODE.search(re.sub(_LITERAL, "", cell.number_format)):
         return shown_date(value, "General")
-    return displayed(cell)
+    return _displayed(cell)
 
 
-def displayed(cell: ReadOnlyCell) -> str:
+def _displayed(cell: ReadOnlyCell) -> str:
     value = cell.value
     if value is None:
         return ""

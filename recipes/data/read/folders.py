@@ -8,7 +8,7 @@ faq.csv, holdout_test.csv                   refused, as is train_split/test.json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from recipes.data.read.hub import CACHE_NAME
@@ -19,7 +19,6 @@ from trainers.runtime.errors import Refusal
 
 EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 Unused = dict[str, str]  # the reason, by the file's path
-SplitFiles = Callable[[Path, list[Path], Unused], dict[str, list[Path]]]
 _SPLIT_WORD = re.compile(rf"(?<![a-z])(train|{'|'.join(EVAL_SPLITS)})(ing)?(?![a-z])")
 _FILLER = re.compile(r"[\W\d_]+|of|part|shard|data|set|split")
 _HIDDEN = re.compile(r"\.|~\$|__(MACOSX|pycache__)")
@@ -27,12 +26,12 @@ _ABOUT_THE_DATA = re.compile(r"(readme|changelog|licen[sc]es?|dataset_infos?)(\.
 _RUN = "written by a recipes command"
 
 
-def files_by_split(folder: Path, split_files: SplitFiles) -> tuple[dict[str, list[str]], Unused]:
+def files_by_split(folder: Path) -> tuple[dict[str, list[str]], Unused]:
     unused: Unused = {}
     found = list(_walk(folder, Path(), {folder.resolve()}, unused))
     if any(file_format(file.name) in set(FORMATS) - {*PLAIN_TEXT, *MARKDOWN} for file in found):
         found = [file for file in found if file.suffix.lower() not in IMAGES]  # they are read where a row names them
-    by_split = split_files(folder, found, unused)
+    by_split = _split_by_names(folder, found, unused)
     splits = {split: [str(folder / file) for file in files] for split, files in by_split.items()}
     # A file can also be asked for by its own name: train_prefs for train_prefs.jsonl.
     readable = [file for file in found if file_format(file.name) in FORMATS and str(folder / file) not in unused]
@@ -96,7 +95,7 @@ def _data_files(folder: Path, found: list[Path], unused: Unused) -> list[Path]:
     return files
 
 
-def split_by_names(folder: Path, found: list[Path], unused: Unused) -> dict[str, list[Path]]:
+def _split_by_names(folder: Path, found: list[Path], unused: Unused) -> dict[str, list[Path]]:
     """A split's word in a name counts if the name says nothing else, or if every file of its kind has such a word."""
     files = _data_files(folder, found, unused)
     kinds = defaultdict(list)

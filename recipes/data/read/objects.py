@@ -28,7 +28,9 @@ def objects_by_split(data: PythonValue) -> dict[str, list[str]]:
                 f"Data of type {type(rows).__name__} can't be read twice, as resuming needs. Give a list of rows, a "
                 "DataFrame, a Dataset, or a file's name."
             )
-    return {str(split): [PythonValue(data, rows)] for split, rows in splits.items()}
+    # Messages and results tell rows apart by these names.
+    names = {split: data if split == "train" else f"{data} ({split})" for split in splits}
+    return {str(split): [PythonValue(names[split], rows)] for split, rows in splits.items()}
 
 
 def read_objects(data: PythonValue) -> Iterator[Row]:

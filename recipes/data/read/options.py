@@ -1,13 +1,8 @@
 """How files are read, and the limits that hold for every format."""
 
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
-from openpyxl.cell.read_only import ReadOnlyCell
-
-from recipes.data.read.cells import cell_text
-from recipes.data.read.folders import Unused, split_by_names
 from recipes.data.types import BadRow
 
 MAX_ROW_CHARACTERS = 16_000_000
@@ -19,22 +14,12 @@ Fields = TypeVar("Fields", bound=dict | list)
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """The fields are the settings of their names. A subclass may read folders, tables and cells in another way."""
+    """The fields are the settings of their names."""
 
     encoding: str | None = None
     txt_rows: str = "lines"
     table_quotes: str = "auto"
     skip_bad_rows: bool = False
-
-    checks_tables: ClassVar[bool] = True  # for stray quotes, and for data above the header
-    checks_rows: ClassVar[bool] = True  # for doubtful file names and cells, and as `Format.checks_rows`
-
-    def cell_text(self, cell: ReadOnlyCell) -> str:
-        return cell_text(cell)
-
-    def split_files(self, folder: Path, found: list[Path], unused: Unused) -> dict[str, list[Path]]:
-        """The files that were `found` in the folder, by split. Why one is no data goes into `unused`."""
-        return split_by_names(folder, found, unused)
 
     def identity(self) -> list[str]:
         """Checkpoints of a stream hold this, so a setting joins only when it is used."""

@@ -111,6 +111,9 @@ class Source:
         parts = [([self._file_identity(file) for file in files], *wanted.bounds) for files, wanted in self._parts]
         return [parts, self.keep_columns, self.weight, self.fraction, *self.options.identity()]
 
+    def file_digests(self) -> list[str]:
+        return [self._file_identity(file) for files, _ in self._parts for file in files]
+
     def labels(self) -> list[str]:
         return [hub.label(file) for files, _ in self._parts for file in files]
 
@@ -151,7 +154,6 @@ def unused_files(sources: list[Source]) -> dict[str, list[str]]:
 
 def find_collection(
     name: str,
-    options: ReadOptions,
     config: str | None = None,
     cache_dir: str | None = None,
     data_dir: str | None = None,
@@ -165,17 +167,14 @@ def find_collection(
     if data_files is not None and f".{name}" in FORMATS:  # TRL's `path: json` with `data_files`
         by_split = data_files if isinstance(data_files, dict) else {"train": data_files}
         listed = {split: [files] if isinstance(files, str) else files for split, files in by_split.items()}
-        found = {
-            s: [f for p in patterns for f in find_collection(p, options).splits["train"]]
-            for s, patterns in listed.items()
-        }
+        found = {s: [f for p in patterns for f in find_collection(p).splits["train"]] for s, patterns in listed.items()}
         return Collection(name, found)
     if path.is_file():
         if config:
             raise Refusal(f"--dataset_config has no effect on the file {name}. Leave it out.")
         return Collection(name, {"train": [str(path)]})
     if path.is_dir() and not (config or data_files):
-        return _folder(name, path / (data_dir or ""), options)
+        return _folder(name, path / (data_dir or ""))
     if not path.is_dir() and glob.has_magic(name):
         files = sorted(file for file in glob.glob(str(path), recursive=True) if Path(file).is_file())
         if not files:
@@ -189,20 +188,19 @@ def find_collection(
     return Collection(name, hub.files_by_split(name, config, data_dir, data_files, cache_dir))
 
 
-def _folder(name: str, folder: Path, options: ReadOptions) -> Collection:
+def _folder(name: str, folder: Path) -> Collection:
     if (folder / "dataset_dict.json").is_file():
         splits = json.loads((folder / "dataset_dict.json").read_text())["splits"]
         return Collection(name, {split: _saved_files(folder / split) for split in splits})
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
         return Collection(name, {"train": _saved_files(folder)})
     try:
-        splits, unused = files_by_split(folder, options.split_files)
+        splits, unused = files_by_split(folder)
     except OSError as error:
         raise Refusal(f"Can't read {error.filename}: {error.strerror}.") from error
     if not splits:
         raise Refusal(f"The folder {name} holds no data files ({', '.join(FORMATS)}).")
-    if options.checks_rows:
-        refuse_doubtful_names(folder, splits)
+    refuse_doubtful_names(folder, splits)
     return Collection(name, splits, unused)
 
 

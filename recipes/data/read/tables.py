@@ -9,6 +9,7 @@ from recipes.data.read.cells import Unreadable
 from recipes.data.read.options import MAX_ROW_CHARACTERS, TOO_LARGE, within_limits
 from recipes.data.read.text import TextFile, is_too_large
 from recipes.data.types import BadRow, Row, normalised
+from recipes.storage.escaping import ESCAPED_COLUMN, unescape
 from trainers.runtime.errors import Refusal
 
 IsKnown = Callable[[str], bool]
@@ -40,7 +41,7 @@ def read_csv(file: TextFile, is_known: IsKnown) -> Iterator[Row]:
     starts = {
         mark: [next(csv.reader([line[:_LONGEST_HEADER]], delimiter=mark), []) for line in start] for mark in delimiters
     }
-    delimiter = max(delimiters, key=lambda mark: find_header(starts[mark], is_known)[0])
+    delimiter = max(delimiters, key=lambda mark: _rank_of_header(starts[mark], is_known))
     skipped = find_header(starts[delimiter], is_known)[1]
     check_above_header(starts[delimiter], skipped, file, "line", is_known)
     # A file typed as `a, b` has that space in its header too. Elsewhere a leading space belongs to the text.
@@ -48,6 +49,14 @@ def read_csv(file: TextFile, is_known: IsKnown) -> Iterator[Row]:
     spaced = delimiter in header and header.count(delimiter) == header.count(delimiter + " ")
     cells = _cells(chain(start[skipped:], lines), skipped, file, delimiter, spaced)
     yield from named_rows(cells, file, "line", is_known)
+
+
+def _rank_of_header(rows: list[list[str]], is_known: IsKnown) -> tuple[int, ...]:
+    """Return how well a separator fits. The earliest header wins, whatever names the rows below it hold."""
+    (known, filled), index = find_header(rows, is_known)
+    if known and filled > 1:
+        return 1, -index, known, filled
+    return 0, 0, known, filled
 
 
 def _cells(lines: Iterator[str], skipped: int, file: TextFile, delimiter: str, spaced: bool) -> Iterator[Cells]:
@@ -64,7 +73,7 @@ def _cells(lines: Iterator[str], skipped: int, file: TextFile, delimiter: str, s
             yield line
 
     quotes_are_text = file.options.table_quotes == "text"
-    quotes_are_sure = file.options.table_quotes != "auto" or not file.options.checks_tables
+    quotes_are_sure = file.options.table_quotes != "auto"
     reader = csv.reader(
         gathered(), delimiter=delimiter, strict=True, skipinitialspace=spaced,
         quoting=csv.QUOTE_NONE if quotes_are_text else csv.QUOTE_MINIMAL,
@@ -85,7 +94,10 @@ def _cells(lines: Iterator[str], skipped: int, file: TextFile, delimiter: str, s
                 raise Refusal(f"{file.name}, line {number}: {problem}.") from None
             yield number, BadRow(problem)
             continue
-        width = width or len(cells)
+        if not width:
+            width = len(cells)
+            # A program that quotes every cell, as `csv_lines` does, writes no stray quotes.
+            quotes_are_sure = quotes_are_sure or row_lines[0].strip() == delimiter.join(f'"{cell}"' for cell in cells)
         # A program that doubles its quotes writes no stray ones.
         quotes_are_sure = quotes_are_sure or any(
             '"' in cell and cell.replace('"', '""') in "".join(row_lines) for cell in cells
@@ -110,11 +122,11 @@ def _is_whole_row(line: str, delimiter: str, width: int, spaced: bool) -> bool:
 def check_above_header(rows: list[list[str]], index: int, file: TextFile, unit: str, is_known: IsKnown) -> None:
     """What stands there is passed over as a title, unless it looks like data: then the header may be a row too."""
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows[: index + 1]]
-    if not any(filled[:index]) or not file.options.checks_tables:
+    if not any(filled[:index]):
         return
-    width, known = filled[index], sum(map(is_known, rows[index]))
+    width = filled[index]
     alike = next((count for count, cells in enumerate(reversed(filled[:index])) if cells < width), index)
-    if alike > 1 or (alike and known == 1 < width):
+    if alike > 1 or (alike and width > 1):
         names = ", ".join(cell[:40] for cell in rows[index][:5])
         raise Refusal(
             f"{file.name}: {unit} {index + 1} ({names}) might be the header, but what is above it looks like data. "
@@ -129,72 +141,127 @@ def check_above_header(rows: list[list[str]], index: int, file: TextFile, unit: 
 
 
 def find_header(rows: list[list[str]], is_known: IsKnown) -> tuple[tuple[int, int], int]:
-    """The likeliest header's (known names, filled cells), and its index."""
-    scores = [(len({c for c in row if is_known(c)}), sum(bool(cell.strip()) for cell in row)) for row in rows]
-    # A title may be a known name too, but a header of several columns comes before any data.
-    index = next((i for i, (known, filled) in enumerate(scores) if known and filled > 1), None)
-    lone = next((i for i, (known, _) in enumerate(scores) if known), None)
-    if index is None or (
-        lone is not None and lone < index and scores[index][0] < 2 and scores[index][1] != len(rows[-1])
-    ):
-        index = lone
-    if index is None:
-        index = max(range(len(scores)), key=lambda i: min(scores[i][1], 2), default=0)
-    return scores[index] if scores else (0, 0), index
+    """Return the header's counts of known names and of filled cells, and its index."""
+    if not rows:
+        return (0, 0), 0
+    known = [len({cell for cell in row if is_known(cell) or cell == ESCAPED_COLUMN}) for row in rows]
+    filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
+    candidates = [index for index, count in enumerate(known) if count]
+    if candidates:
+        index = candidates[0]
+        # A title may be a known name too. It is one cell, above a table of several columns.
+        below = [count for count in filled[index + 1 :] if count]
+        if filled[index] == 1 and below.count(1) < len(below) / 2:
+            index = next((later for later in candidates if filled[later] > 1), index)
+    else:
+        index = next((index for index, count in enumerate(filled) if count > 1), filled.index(max(filled)))
+    return (known[index], filled[index]), index
+
+
+class _Header:
+    """The names of a table's columns, and whether `csv_lines` escaped the cells below them."""
+
+    def __init__(self, cells: list[str], earlier: "_Header | None") -> None:
+        """A header that repeats an `earlier` one takes over its spellings, so that all rows have the same keys."""
+        self.is_escaped = ESCAPED_COLUMN in cells
+        self.comparable_names = _comparable_names(cells)
+        self.names = ["" if cell == ESCAPED_COLUMN else self.text(cell) for cell in cells]
+        if earlier:
+            spellings = {normalised(name): name for name in earlier.names if name not in self.names}
+            self.names = [spellings.get(normalised(name), name) for name in self.names]
+        self.named_columns = [index for index, name in enumerate(self.names) if name.strip()]
+        self.keys = _unique_keys(self.names)
+
+    def text(self, cell: str) -> str:
+        if self.is_escaped and not isinstance(cell, Unreadable):
+            return unescape(cell)
+        return cell
 
 
 def named_rows(rows: Iterable[Cells], file: TextFile, unit: str, is_known: IsKnown, pad: bool = False) -> Iterator[Row]:
-    header: list[str] = []
-    header_names: set[str] = set()
-    is_checked = file.options.checks_rows
+    """Yield the rows below the header. With `pad`, as for a workbook, a row may be shorter or longer than it."""
+    header: _Header | None = None
+    has_noted_repeat = False
     for number, cells in rows:
         location = f"{file.name}, {unit} {number}"
         if isinstance(cells, BadRow):
             yield Row(location, cells)
-        elif not any(cell.strip() for cell in cells) or cells == header:
             continue
-        elif not header or (is_checked and _names(cells) == header_names and len(cells) == len(header)):
-            spellings = {normalised(name): name for name in header}
-            header = [spellings.get(normalised(cell), cell) for cell in cells]
-            header_names = _names(header)
-            keys = _numbered(header) if is_checked else header
-            names = [cell.strip().lower() for cell in header if is_known(cell)]
-            twice = {name for name in names if names.count(name) > 1}
-            if twice:
-                raise Refusal(f"{location}: two columns are named {min(twice)}. Rename one.")
-        elif is_checked and sum(map(is_known, _names(cells))) > max(1, len(_names(cells)) // 2):
-            yield Row(
-                location, BadRow("it looks like another header. Give the files that were joined the same columns")
-            )
-        elif any(cell.strip() for cell in cells[_width(header) :]) and not pad:
-            problem = f"the row has more cells than the header's {_width(header)}. Quote text that holds the separator"
-            yield Row(location, BadRow(problem))
+        names = _comparable_names(cells)
+        if not names:
+            continue
+        if header and names != header.comparable_names:
+            yield Row(location, _fields(cells, header, file, is_known, pad))
+            continue
+        if header and not has_noted_repeat:
+            file.notes.add(f"{location} repeats the header. Such a {unit} names the columns below it, and is no data")
+            has_noted_repeat = True
+        header = _Header(cells, header)
+        known = [name.strip().lower() for name in header.names if is_known(name)]
+        twice = {name for name in known if known.count(name) > 1}
+        if twice:
+            raise Refusal(f"{location}: two columns are named {min(twice)}. Rename one.")
+
+
+def _fields(cells: list[str], header: _Header, file: TextFile, is_known: IsKnown, pad: bool) -> dict[str, str] | BadRow:
+    """Return a row's cells by their columns' keys. A column without a name is left out where its cell is empty."""
+    if _is_another_header(cells, header, is_known):
+        return BadRow("it has column names in place of data. Give the files that were joined as a folder or a glob")
+    keys = header.keys
+    width = len(keys)
+    if pad:
+        cells = cells + [""] * (width - len(cells))
+        if len(cells) > width:
+            keys = _unique_keys(header.names + [""] * (len(cells) - width))
+    elif len(cells) > width and any(cell.strip() for cell in cells[header.named_columns[-1] + 1 :]):
+        return BadRow(f"the row has more cells than the header's {width}. Quote text that holds the separator")
+    fields = {}
+    for index, (key, cell) in enumerate(zip(keys, cells, strict=False)):
+        is_named = index < width and header.names[index].strip()
+        if not is_named and not cell.strip():
+            continue
+        if index < header.named_columns[0]:  # pandas and R write their row numbers there
+            file.notes.add(f"{file.name}: column {index + 1} has no name, and is not used")
+        elif _fault(cell) and is_known(key):
+            return BadRow(f"field {key} {_fault(cell)}")
         else:
-            if pad:
-                cells = cells + [""] * (len(header) - len(cells))
-            fields = {key: cell for key, cell in zip(keys, cells, strict=False) if key.strip()}
-            faulty = [key for key, cell in fields.items() if _fault(cell, is_checked) and is_known(key)]
-            if faulty:
-                yield Row(location, BadRow(f"field {faulty[0]} {_fault(fields[faulty[0]], is_checked)}"))
-            else:
-                yield Row(location, within_limits(fields) if pad else fields)
+            fields[key] = header.text(cell)
+    return within_limits(fields) if pad else fields
 
 
-def _names(cells: list[str]) -> set[str]:
-    return {normalised(cell) for cell in cells if len(cell) <= _LONGEST_NAME and cell.strip()}
+def _is_another_header(cells: list[str], header: _Header, is_known: IsKnown) -> bool:
+    """Whether the row holds nothing but column names, or all those that are used. Its rows may be in another order."""
+    if any(len(cell) > _LONGEST_NAME for cell in cells):
+        return False
+    names = {normalised(cell) for cell in cells if cell.strip()}
+    known = set(filter(is_known, names))
+    if len(known) < 2:
+        return False
+    used = {normalised(name) for name in header.names if is_known(name)}
+    return known == names or (len(used) > 1 and used <= known)
 
 
-def _numbered(header: list[str]) -> list[str]:
-    """A name that comes again gets a number, as in pandas."""
-    repeats = (header[:index].count(name) for index, name in enumerate(header))
-    return [f"{name}.{count}" if count and name.strip() else name for name, count in zip(header, repeats, strict=True)]
+def _comparable_names(cells: list[str]) -> list[str]:
+    """Return a row's filled cells in a form that ignores their order, case and spacing."""
+    filled = (cell for cell in cells if cell.strip() and cell != ESCAPED_COLUMN)
+    return sorted(normalised(cell) if len(cell) <= _LONGEST_NAME else cell for cell in filled)
 
 
-def _fault(cell: str, is_checked: bool) -> str | None:
-    if is_checked and _EXCEL_ERRORS.fullmatch(cell):
+def _unique_keys(names: list[str]) -> list[str]:
+    """Return a key for each column. As in pandas, a name that is missing or comes again gets a number."""
+    keys: dict[str, None] = {}
+    for index, name in enumerate(names):
+        stem = name if name.strip() else f"Unnamed: {index}"
+        key = stem
+        copies = 0
+        while key in keys:
+            copies += 1
+            key = f"{stem}.{copies}"
+        keys[key] = None
+    return list(keys)
+
+
+def _fault(cell: str) -> str | None:
+    if _EXCEL_ERRORS.fullmatch(cell):
         return f"holds Excel's error {cell.strip()}. Correct the formula, or remove the row"
     return cell if isinstance(cell, Unreadable) else None
-
-
-def _width(header: list[str]) -> int:
-    return max(index for index, cell in enumerate(header, 1) if cell.strip())

@@ -2,24 +2,26 @@
 
 import codecs
 import io
-import json
-import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO
 
-import chardet
 import fsspec
 import pyarrow as pa
 
+from recipes.data.read.charsets import (
+    WINDOWS_1252,
+    EncodingDetector,
+    count_utf8_characters,
+    evident_utf,
+    is_plain_ascii,
+)
 from recipes.data.read.options import MAX_ROW_CHARACTERS, ReadOptions
 from trainers.runtime.errors import Refusal
 
 _BLOCK = 1 << 16  # bytes
-_LEGACY_ENCODINGS = ("cp1252", "cp1251", "gb18030", "cp932")
-_ACCENTS_ALONE = re.compile(rb"(?<![A-Za-z\xc0-\xff])[\xc0-\xff]{2,}(?![A-Za-z\xc0-\xff])")  # no Western word
 _UNDECODED = "\udcff"  # stands for bytes that don't decode, until their line's number is known
 _REMEDY = "Name the file's encoding with --encoding, or correct it and save it as UTF-8."
 codecs.register_error("recipes.mark", lambda error: (_UNDECODED, error.end))
@@ -71,14 +73,14 @@ class TextFile:
             yield line
 
     def pieces(self) -> Iterator[str]:
-        """The text in lines, and a long line in several pieces."""
-        number, starts_line = 1, True
+        """Yield the text in lines, and a long line in several pieces."""
+        number = 1
+        starts_line = True
         for text, encoding in self._blocks():
             for piece in io.StringIO(text):
-                if _UNDECODED in piece:
-                    raise Refusal(f"{self.name}, line {number}: a byte is not valid {encoding}. {_REMEDY}")
-                if encoding == "cp1252" and not self.options.encoding and _has_utf8(piece.encode(encoding)):
-                    raise Refusal(f"{self.name}, line {number}: this is UTF-8, and an earlier byte is not. {_REMEDY}")
+                problem = self._problem(piece, encoding)
+                if problem:
+                    raise Refusal(f"{self.name}, line {number}: {problem}")
                 if starts_line:
                     piece = piece.removeprefix("\ufeff")  # files joined with `cat` keep their BOMs
                 if piece:
@@ -86,42 +88,67 @@ class TextFile:
                 starts_line = piece.endswith("\n")
                 number += starts_line
 
+    def _problem(self, piece: str, encoding: str) -> str | None:
+        """Return why this text can't be what the file's author wrote, with the remedy, or None."""
+        is_detected = not self.options.encoding
+        if is_detected and "\0" in piece:
+            return (
+                "there is a zero byte. If the file is UTF-16, pass --encoding utf-16-le. If only a part of it is, save "
+                "all of it as UTF-8. To keep zero bytes as text, pass --encoding utf-8."
+            )
+        if _UNDECODED in piece:
+            return f"a byte is not valid {encoding}. {_REMEDY}"
+        if is_detected and encoding == WINDOWS_1252 and count_utf8_characters(piece.encode(encoding)):
+            return f"this line looks like UTF-8, and other bytes of the file are not. {_REMEDY}"
+        return None
+
     def _blocks(self) -> Iterator[tuple[str, str]]:
-        """Each block's text, with "\\n" for every kind of line end, and the encoding that it was read in."""
+        """Yield each block's text, with "\\n" for every kind of line end, and the encoding that it was read in."""
         line_ends = io.IncrementalNewlineDecoder(None, translate=True)
+        detector = EncodingDetector(self.name)
         with open_bytes(self.path) as file:
             block = file.read(_BLOCK)
-            encoding = self.options.encoding or json.detect_encoding(block[:4])  # UTF-16 and -32 show at the start
-            if not self.options.encoding and encoding == "utf-8":
-                # ASCII says nothing about the encoding, and a stream mustn't be read ahead to find something else.
-                while block and block.isascii():
-                    yield line_ends.decode(block.decode()), encoding
-                    block = file.read(_BLOCK)
-                block += file.read(_BLOCK)  # the first other character may be cut in two
-                encoding = self._detected(block)
-            encoding = codecs.lookup(encoding).name
-            if not encoding.startswith("utf-8") and len(self.notes) < 20:
-                shown = "Windows-1252" if encoding == "cp1252" else encoding.upper()
-                self.notes.add(f"{self.name} was read as {shown}; --encoding names another")
-            decoder = codecs.getincrementaldecoder(encoding)("recipes.mark")
+            named = codecs.lookup(self.options.encoding or "utf-8").name
+            # Text in UTF-16 or UTF-32 has zero bytes, so plain ASCII is never that.
+            first_encoding = "utf-8" if named.startswith(("utf-16", "utf-32")) else named
+            decoder = codecs.getincrementaldecoder(first_encoding)("recipes.mark")
+            # ASCII says nothing about the encoding, and a stream mustn't be read ahead to find something else.
+            while block and is_plain_ascii(block):
+                yield line_ends.decode(decoder.decode(block)), first_encoding
+                block = file.read(_BLOCK)
+            block += file.read(_BLOCK)  # the first other character may be cut in two
+            if self.options.encoding:
+                encoding = self._named_or_own_encoding(named, block) if block else first_encoding
+            else:
+                encoding = detector.detect(block)
+                self._report(encoding)
+            if encoding != first_encoding:
+                decoder = codecs.getincrementaldecoder(encoding)("recipes.mark")
             while block:
                 yield line_ends.decode(decoder.decode(block)), encoding
                 block = file.read(_BLOCK)
+                # Any bytes decode as Windows-1252, so no error would show that another script begins here.
+                if encoding == WINDOWS_1252 and not self.options.encoding and not block.isascii():
+                    detector.detect(block)
             yield line_ends.decode(decoder.decode(b"", final=True), final=True), encoding
 
-    def _detected(self, sample: bytes) -> str:
-        """UTF-8 if any character is, since with one damaged byte it would pass for Windows-1252."""
-        if sample.isascii() or _has_utf8(sample):
-            return "utf-8"
-        # chardet takes a lone "café" for Russian, so it is believed only where a word has no ASCII between its letters.
-        words = b" ".join(word for word in sample.split() if not word.isascii())
-        found = chardet.detect(words, include_encodings=_LEGACY_ENCODINGS, compat_names=False)["encoding"]
-        is_foreign = found not in ("cp1252", None) and re.search(rb"[\x80-\xff]{4}", words)
-        if is_foreign or (self.options.checks_rows and _ACCENTS_ALONE.search(words)):
-            found = "cp1251" if found in ("cp1252", None) else found
-            raise Refusal(f"{self.name} is not UTF-8, and may be {found}. Name its encoding, as in --encoding {found}.")
-        return "cp1252"
+    def _named_or_own_encoding(self, named: str, block: bytes) -> str:
+        """Return the encoding that --encoding names, unless this file is evidently in a UTF, and note the choice.
 
+        The flag holds for all of a command's files, and would garble those that are UTF-8 or UTF-16.
+        """
+        own = evident_utf(block)
+        if own is None or named.startswith(own):
+            self._report(named)
+            return named
+        self._note(f"{self.name} is {own.upper()}, so --encoding was not applied to it")
+        return own
 
-def _has_utf8(content: bytes) -> bool:
-    return not content.decode(errors="ignore").isascii()
+    def _report(self, encoding: str) -> None:
+        if not encoding.startswith("utf-8"):
+            shown = "Windows-1252" if encoding == WINDOWS_1252 else encoding.upper()
+            self._note(f"{self.name} was read as {shown}; --encoding names another")
+
+    def _note(self, sentence: str) -> None:
+        if len(self.notes) < 20:
+            self.notes.add(sentence)

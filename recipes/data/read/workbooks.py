@@ -13,7 +13,7 @@ from openpyxl.utils import coordinate_to_tuple
 from openpyxl.worksheet.cell_range import CellRange
 from openpyxl.worksheet.worksheet import Worksheet
 
-from recipes.data.read.cells import Unreadable
+from recipes.data.read.cells import Unreadable, cell_text
 from recipes.data.read.options import MAX_ROW_CHARACTERS
 from recipes.data.read.tables import HEADER_WITHIN, Cells, IsKnown, check_above_header, find_header, named_rows
 from recipes.data.read.text import TextFile, open_bytes
@@ -45,7 +45,7 @@ def read_xlsx(file: TextFile, is_known: IsKnown) -> Iterator[Row]:
 def _rows(book: openpyxl.Workbook, file: TextFile, is_known: IsKnown, is_stale: bool) -> Iterator[Row]:
     def cells(sheet: Worksheet) -> Iterator[list[str]]:
         sheet.reset_dimensions()  # some writers store a wrong size
-        return ([file.options.cell_text(cell) for cell in row] for row in sheet.iter_rows())
+        return ([cell_text(cell) for cell in row] for row in sheet.iter_rows())
 
     starts = {sheet: list(islice(cells(sheet), HEADER_WITHIN)) for sheet in book.worksheets}
     headers = {sheet: find_header(start, is_known) for sheet, start in starts.items()}
@@ -59,13 +59,12 @@ def _rows(book: openpyxl.Workbook, file: TextFile, is_known: IsKnown, is_stale: 
     index = headers[sheet][1]
     check_above_header(starts[sheet], index, file, "row", is_known)
     rows: Iterator[Cells] = islice(enumerate(cells(sheet), 1), index, None)
-    if file.options.checks_rows:
-        used = [column for column, name in enumerate(starts[sheet][index] if starts[sheet] else ()) if is_known(name)]
-        rows = chain(islice(rows, 1), _marked(rows, sheet, used, is_stale))
-        for other in filter(lambda other: other is not sheet, book.worksheets):
-            count = sum(map(any, cells(other)))
-            if count:
-                file.notes.add(f"{file.name}: the sheet {other.title}, with {count:,} rows, is not read")
+    used = [column for column, name in enumerate(starts[sheet][index] if starts[sheet] else ()) if is_known(name)]
+    rows = chain(islice(rows, 1), _marked(rows, sheet, used, is_stale))
+    for other in filter(lambda other: other is not sheet, book.worksheets):
+        count = sum(map(any, cells(other)))
+        if count:
+            file.notes.add(f"{file.name}: the sheet {other.title}, with {count:,} rows, is not read")
     yield from named_rows(rows, file, "row", is_known, pad=True)
 
 

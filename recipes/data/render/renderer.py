@@ -22,15 +22,14 @@ class Renderer:
         tokenizer: PreTrainedTokenizerBase,
         kwargs: dict[str, Any],
         day: str | None,
-        template_type: type[ChatTemplate] = ChatTemplate,
     ) -> None:
         """`kwargs` are the template's arguments for rows without their own, and `day` stands in for today."""
         self.tokenizer, self._kwargs, self._day = tokenizer, kwargs, day
-        self._template_type, self._pieces = template_type, Pieces()
+        self._pieces = Pieces()
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return self._template_type(self.tokenizer, self._kwargs, self._day)
+        return ChatTemplate(self.tokenizer, self._kwargs, self._day)
 
     @cached_property
     def turns(self) -> Turns:

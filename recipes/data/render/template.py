@@ -40,8 +40,6 @@ def unread_names(tokenizer: PreTrainedTokenizerBase, kwargs: dict[str, Any] | No
 
 
 class ChatTemplate:
-    adds_tool_place = True
-
     def __init__(self, tokenizer: PreTrainedTokenizerBase, kwargs: dict[str, Any], day: str | None) -> None:
         """`kwargs` are for rows without their own. `day` stands in for today."""
         self.tokenizer, self.kwargs = tokenizer, kwargs
@@ -49,9 +47,7 @@ class ChatTemplate:
             source: _dated(source, day) if day and "strftime_now" in source else source
             for source in _sources(tokenizer)
         }
-        self._tool_lines = {
-            source: missing_lines(tokenizer, source) if self.adds_tool_place else "" for source in self._dated
-        }
+        self._tool_lines = {source: missing_lines(tokenizer, source) for source in self._dated}
         self.closing, self.trailer = turn_ending(tokenizer)
         self.stops = tuple(stop_tokens(tokenizer))
         self._takes_objects = "ZQXvalue" in self.probe([QUESTION, calling({"a": "ZQXvalue"})])

@@ -36,7 +36,13 @@ class Tokeniser:
         strings = [text.text if len(text.text) <= _WINDOW else "" for text in texts] or [""]
         self._batch = tokenizer(strings, add_special_tokens=False, return_attention_mask=False, verbose=False)
         self._added_ids = set(tokenizer.get_added_vocab().values())
-        self._encode_header = lru_cache(64)(self._encode)
+
+        # Most turns open alike. Caching a method would make a reference cycle, which keeps the batch in memory.
+        @lru_cache(64)
+        def encode_header(header: str) -> list[int]:
+            return tokenizer(header, add_special_tokens=False, verbose=False)["input_ids"]
+
+        self._encode_header = encode_header
 
     def tokens(self, index: int, has_typed_markers: bool, may_split: bool) -> list[Tokens]:
         """One sequence, or with `may_split` one for each span where one can't hold every prompt's tokens."""

@@ -37,29 +37,21 @@ class Composer:
     def is_used(self) -> bool:
         return bool(self.template or self.answer_columns)
 
+    def prompt_values(self, row: dict[str, Any]) -> list[str] | None:
+        """Return the cells that the template puts into the prompt, or None if there is no template."""
+        if not self.template:
+            return None
+        names = dict.fromkeys(self.prompt_columns)
+        return [_text(_cell(row, name, PROMPT_COLUMN), name) for name in names]
+
     def composed(self, row: dict[str, Any]) -> dict[str, Any]:
         """`row`, with the two new columns in place of those that they are made from."""
-        by_name = {normalised(name): value for name, value in row.items()}
-
-        def value(name: str, flag: str) -> Any:
-            column, *path = name.split(".")
-            if normalised(name) not in by_name and path and normalised(column) in by_name:
-                return _inside(by_name[normalised(column)], path, name)
-            if normalised(name) not in by_name:
-                spelled = {normalised(column): column for column in row}
-                nearest = difflib.get_close_matches(normalised(name), spelled, 1, 0)
-                guess = f"Did you mean {spelled[nearest[0]]}? " if nearest else ""
-                raise BadRow(
-                    f"field {name}, which --{flag} names, is missing. {guess}The columns are: {', '.join(row)}"
-                )
-            return row.get(name, by_name[normalised(name)])
-
         made = {name: item for name, item in row.items() if normalised(name) not in self.names}
         if self.template:
-            texts = {name: _text(value(name, PROMPT_COLUMN), name) for name in self.prompt_columns}
+            texts = {name: _text(_cell(row, name, PROMPT_COLUMN), name) for name in self.prompt_columns}
             is_empty = IMAGE not in self.template and not any(text.strip() for text in texts.values())
             made[PROMPT_COLUMN] = "" if is_empty else _PART.sub(lambda match: _filled(match, texts), self.template)
-        values = {name: value(name, ANSWER_COLUMN) for name in self.answer_columns}
+        values = {name: _cell(row, name, ANSWER_COLUMN) for name in self.answer_columns}
         if len(values) > 1 and any(_text(item, name).strip() for name, item in values.items()):
             made[ANSWER_COLUMN] = _text(values, ANSWER_COLUMN)
         elif values:
@@ -69,6 +61,21 @@ class Composer:
                 answer = answer[0]
             made[ANSWER_COLUMN] = _text(answer, self.answer_columns[0])
         return made
+
+
+def _cell(row: dict[str, Any], name: str, flag: str) -> Any:
+    """Return the value that a flag names: a column in any case and spacing, or a dotted path inside one."""
+    if name in row:
+        return row[name]
+    spellings = {normalised(column): column for column in row}
+    if normalised(name) in spellings:
+        return row[spellings[normalised(name)]]
+    column, *path = name.split(".")
+    if path and normalised(column) in spellings:
+        return _inside(row[spellings[normalised(column)]], path, name)
+    nearest = difflib.get_close_matches(normalised(name), spellings, 1, 0)
+    suggestion = f"Did you mean {spellings[nearest[0]]}? " if nearest else ""
+    raise BadRow(f"field {name}, which --{flag} names, is missing. {suggestion}The columns are: {', '.join(row)}")
 
 
 def _inside(value: Any, path: list[str], name: str) -> Any:

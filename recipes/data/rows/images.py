@@ -34,7 +34,7 @@ class RowImageReader:
 
     def columns(self, source: Row, row: dict[str, Any]) -> list[str]:
         """Those of `row` that are for its images. They may be empty."""
-        if not self.format.checks_rows or self.named == []:
+        if self.named == []:
             return []
         present = {normalised(name): name for name in row}
         for missing in (name for name in self.named or () if name not in present):
@@ -70,7 +70,7 @@ class RowImageReader:
             is_there = names_image(value) and is_file(value, source.folder)
             return is_there or bool(value and not used and normalised(name) in _NAMES)
 
-        if self.named is not None or not self.format.checks_rows:
+        if self.named is not None:
             return
         names = [name for name, value in unused.items() if may_be_images(name, _unpacked(value))]
         if names:
@@ -84,10 +84,6 @@ class RowImageReader:
     def place(self, example: Example, columns: list[str], values: list[str | bytes], folder: str | None) -> None:
         """Each turn with an `IMAGE` gets `image_files`. Without any, the columns' images open the first user turn."""
         turns = [turn for side in (example.prompt, *example.answers) for turn in side] if example.is_chat else []
-        if not self.format.checks_rows:
-            if any(IMAGE_PARTS in turn for turn in turns):
-                raise BadRow("a message has an image. Only text can be trained on: remove it")
-            return
         if self.named == []:
             for turn in turns:
                 _take_images_out(turn)

@@ -121,7 +121,8 @@ def from_transcript(text: str) -> list[Message] | None:
     return [{"role": dialects.ROLES[speaker.lower()], "content": content.strip()} for speaker, content in pairs]
 
 
-def as_tools(value: Any, field: str, is_sharegpt: bool) -> list[dict] | None:
+def as_tools(value: Any, field: str) -> list[dict] | None:
+    """Return the tools with each function as {"type": "function", "function": ...}, as in OpenAI's API."""
     tools = as_structure(value, field) or []
     tools = [as_structure(tool, field) for tool in tools] if isinstance(tools, list) else tools
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
@@ -129,8 +130,7 @@ def as_tools(value: Any, field: str, is_sharegpt: bool) -> list[dict] | None:
     found: list[dict] = []
     for tool in tools:
         try:
-            functions = dialects.tool_definitions(tool) or ([tool] if is_sharegpt or "function" in tool else None)
-            found += map(_as_function, functions) if functions else [tool]
+            found += map(_as_tool, dialects.tool_definitions(tool) or [tool])
         except MALFORMED:
             raise BadRow(f"field {field} has a tool that can't be read. Give it a name and parameters") from None
     return found or None
@@ -230,6 +230,14 @@ def _call(call: Any, field: str) -> dict[str, Any]:
     return _as_function(_without_nulls(call) | {"function": function} if "function" in call else function)
 
 
+def _as_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    if "function" in tool:
+        return _as_function(tool)
+    if "name" not in tool or tool.get("type", "function") != "function":
+        return tool  # it is built into a server, as {"type": "web_search"} is
+    return _as_function({key: value for key, value in tool.items() if key != "type"})
+
+
 def _as_function(item: dict[str, Any]) -> dict[str, Any]:
     if "function" not in item:
         return {"type": "function", "function": item}
@@ -237,5 +245,7 @@ def _as_function(item: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_marked_untrained(message: Message) -> bool:
-    marks = [(key, False) for key in dialects.TRAINED_KEYS] + [(key, True) for key in dialects.MASKED_KEYS]
-    return any(as_truth(message[key], key) is untrained for key, untrained in marks if key in message)
+    for key in dialects.TRAINED_KEYS:
+        if key in message and as_truth(message[key], key) is False:
+            return True
+    return any(as_truth(message[key], key) is True for key in dialects.MASKED_KEYS if key in message)

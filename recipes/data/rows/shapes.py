@@ -8,11 +8,13 @@ from typing import Any
 
 from recipes.config.arguments import RowArguments
 from recipes.data.formats.base import Format
+from recipes.data.formats.verdicts import read_verdict
 from recipes.data.read.hub import cache_folder
 from recipes.data.read.images import ImageFinder
 from recipes.data.rows.choices import listed_choices, right_choice
 from recipes.data.rows.compose import ANSWER_COLUMN, PROMPT_COLUMN, Composer
 from recipes.data.rows.dialects import DIALECTS, ROLES
+from recipes.data.rows.identify import chat_turns, identify, plain_turns
 from recipes.data.rows.images import IMAGE_COLUMNS, RowImageReader
 from recipes.data.rows.messages import (
     MALFORMED,
@@ -30,7 +32,7 @@ from recipes.data.rows.messages import (
 from recipes.data.rows.sides import drop_if_empty, history_turns, split_chat, tokenised_row
 from recipes.data.rows.winners import WINNER_FIELDS, ranked
 from recipes.data.tools import load_tools
-from recipes.data.types import ANSWER_IDS, IMAGE, BadRow, Dropped, Example, Row, new_turn, normalised
+from recipes.data.types import ANSWER_IDS, IMAGE, BadRow, Dropped, Example, Row, new_turn, normalised, without_traceback
 from trainers.runtime.errors import Refusal
 
 # Each field, and the column names that are taken for it, the preferred one first.
@@ -57,11 +59,10 @@ _MAIN = ("prompt", "completion", "messages", "chosen", "rejected", "text", "inpu
 class Recogniser:
     def __init__(self, format: Format, args: RowArguments, chat_template: str | None = None) -> None:
         self.format, self.system_prompt = format, args.system_text or ""
-        self.composer = Composer(
-            args.prompt_template, args.answer_columns, format.checks_rows and not format.answers_per_row
-        )
+        self.composer = Composer(args.prompt_template, args.answer_columns, not format.answers_per_row)
         chat_template = chat_template or args.chat_template
-        columns = dict(args.columns or {})
+        self.given_columns = args.columns or {}
+        columns = dict(self.given_columns)
         image_column = columns.pop("images", columns.pop("image", None))
         finder = ImageFinder(cache_folder(getattr(args, "cache_dir", None)), args.fetch_image_urls)
         self.images = RowImageReader(format, finder, image_column, args.prompt_template)
@@ -103,7 +104,7 @@ class Recogniser:
         self._matches: dict[tuple[str, ...], dict[str, str] | None] = {}
 
     def _composed_columns(self, args: RowArguments) -> dict[str, str]:
-        if not self.format.has_prompts and (args.prompt_template or args.system_prompt):
+        if not self.format.has_prompts and (args.prompt_template or args.system_text):
             raise Refusal("Documents have no prompts. Leave --prompt_template and --system_prompt out, or use sft.")
         if args.answer_columns and (self.format.answers_per_row == 2 or not self.format.has_prompts):
             raise Refusal(f"--answer_columns gives one answer, and this needs {self.format.needs}. Use --columns.")
@@ -123,20 +124,27 @@ class Recogniser:
 
     def examples(self, rows: Iterable[Row], notes: set[str]) -> Iterator[Example]:
         """One for each row. One that can't be used has its `problem`."""
-        return self.format.filtered((self._example(row, notes) for row in rows), notes)
+        return (self._example(row, notes) for row in rows)
 
     def _example(self, row: Row, notes: set[str]) -> Example:
         if isinstance(row.fields, BadRow):
             return Example(row.location, problem=row.fields)
         example = Example(row.location, columns=row.fields)
         try:
-            return self._recognised(example, row, notes)
+            example, has_prompt = self._recognised(example, row, notes)
+            example = self.format.parse(example, notes)
+            if self.format.answers_per_row:
+                drop_if_empty(example, has_prompt)
+            elif not example.prompt:
+                raise Dropped("empty prompt")
         except (BadRow, Dropped) as problem:
-            example.problem = problem
-            return example
+            example.problem = without_traceback(problem)
+        return example
 
-    def _recognised(self, example: Example, source: Row, notes: set[str]) -> Example:
-        row = self.composer.composed(example.columns) if self.composer.is_used else example.columns
+    def _recognised(self, example: Example, source: Row, notes: set[str]) -> tuple[Example, bool]:
+        """Return the row in TRL's form, which is the same for every recipe, and whether it has a prompt column."""
+        source_columns = example.columns
+        row = self.composer.composed(source_columns) if self.composer.is_used else source_columns
         if self.format.processor:
             self._refuse_image_as_text(source, example.columns)
         image_columns = self.images.columns(source, row)
@@ -158,27 +166,23 @@ class Recogniser:
             self.images.refuse_unused(source, unused, image_columns if images else [])
         if found.keys() == {"text"} and "text" not in self.columns and _is_one_message(row):
             raise BadRow(f"{self._unknown(row)}, or train on each text alone with --columns text={found['text']}")
-        if self.format.checks_rows:
-            self._refuse_doubtful_text(example.location, row, found)
-            example.reference = self._result(row, found)
+        self._refuse_doubtful_text(example.location, row, found)
+        example.reference = self._result(row, found)
         values = {field: row[column] for field, column in found.items()}
         example.shape = "/".join(column for field, column in found.items() if field in _MAIN)
         example.annotations = {field: (values[field], found[field]) for field in ("label", "margin") if field in found}
         if found.keys() & {"input_ids", *ANSWER_IDS}:
             example.row = tokenised_row(values, found)
-        elif values.get("choices") not in (None, "", []) and self.format.checks_rows:
+        elif values.get("choices") not in (None, "", []):
             example = self._with_choices(example, values, found, bool(images))
         else:
             example = self._with_text(example, values, found, bool(images))
         self.images.place(example, image_columns, images, source.folder)
-        example.own_system = "" if example.system == self.system_prompt else example.system
+        example.prompt_identity = identify(example, self.composer.prompt_values(source_columns))
+        is_verdict = self.format.label_is_verdict or bool(self.columns.get("label"))
+        example.verdict = read_verdict(example, is_verdict, self.given_columns)
         self._add_notes(example, row, found, notes)
-        example = self.format.parse(example, notes)
-        if self.format.answers_per_row:
-            drop_if_empty(example, has_prompt="prompt" in found)
-        elif not example.prompt:
-            raise Dropped("empty prompt")
-        return example
+        return example, "prompt" in found
 
     def _refuse_image_as_text(self, source: Row, row: dict[str, Any]) -> None:
         in_prompt = set(map(normalised, self.composer.prompt_columns))
@@ -348,6 +352,7 @@ class Recogniser:
             raise Refusal(f"The rows are chats, and {cause}. Pass --chat_template chatml, zephyr or a Jinja file.")
         if not has_roles and not (prompt and self.templating in ("always", "questions" if is_question else "")):
             example.is_question = is_question
+            example.own_turns = plain_turns(own_system, history, prompt, answers)
             if prompt:
                 example.system = system
                 earlier = [text for text in (system, *(turn["content"] for turn in history)) if text]
@@ -365,14 +370,12 @@ class Recogniser:
         if self.columns.get("completion") and "messages" in found and "label" not in found and prompt:
             prompt = prompt[:-1] if prompt[-1]["role"] == "assistant" else prompt  # the named answer takes its place
         prompt, answers = split_chat(prompt, answers)
-        if self.format.checks_rows:
-            template = str(self.format.tokenizer.chat_template)
-            prompt, *answers = (without_template_text(messages, template) for messages in (prompt, *answers))
-            meeting = [message["role"] for message in (*prompt[-1:], *answers[0][:1])]
-            if "prompt" in found and meeting == ["assistant", "assistant"]:
-                raise BadRow(
-                    f"field {found['prompt']} ends in an answer that is only begun. End it with the user's turn"
-                )
+        example.own_turns = chat_turns(own_system, prompt, answers)
+        template = str(self.format.tokenizer.chat_template)
+        prompt, *answers = (without_template_text(messages, template) for messages in (prompt, *answers))
+        meeting = [message["role"] for message in (*prompt[-1:], *answers[0][:1])]
+        if "prompt" in found and meeting == ["assistant", "assistant"]:
+            raise BadRow(f"field {found['prompt']} ends in an answer that is only begun. End it with the user's turn")
         systems = [message["content"] for message in prompt if message["role"] == "system"]
         if system and not systems:
             prompt = [new_turn("system", system), *prompt]
@@ -382,12 +385,12 @@ class Recogniser:
         kwargs = as_structure(values.get("chat_template_kwargs"), "chat_template_kwargs") or {}
         if not isinstance(kwargs, dict):
             raise BadRow("field chat_template_kwargs is not an object. Write it as {name: value}")
-        is_sharegpt = normalised(found.get("messages", "")).startswith("conversation")
-        tools = as_tools(values.get("tools"), "tools", is_sharegpt)
+        tools = as_tools(values.get("tools"), "tools")
+        example.own_tools = tools or []
         if tools and self.format.running_tools and tools != self.tools:
             example.adapted.add("the tools that run take the place of the row's own")
         tools = self.format.running_tools or tools or self.tools
-        if tools and self.format.checks_rows and not self.format.running_tools and lists_tools(example.system, tools):
+        if tools and not self.format.running_tools and lists_tools(example.system, tools):
             example.adapted.add("the system message lists the tools, so the template doesn't list them again")
             tools = None
         for_template = {"tools": tools, "chat_template_kwargs": kwargs}

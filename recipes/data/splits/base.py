@@ -22,8 +22,8 @@ class Split:
     digest: str  # changes when the tokens do
     dataset: Any  # for the trainer
     size: int | None  # of that; a stream has no end
-    prompt_keys: Any = ()  # of the prompts that are known to be in it
-    fingerprints: Any = ()  # of those rows
+    prompt_ids: Any = ()  # of the prompts that are known to be in it, with a train chat's earlier ones
+    fingerprints: Any = ()  # by which `evaluate` recognises its rows
 
     def records(self) -> Iterator[Record]:
         """One pass in file order, before any shuffling or packing."""
@@ -51,13 +51,25 @@ class Split:
         """Those that its chats ask before their last turn."""
         return []
 
-    def row_prompts(self) -> np.ndarray | None:
-        """The prompt's key for each of the trainer's rows, where those can be put in any order."""
+    def batch_keys(self) -> np.ndarray | None:
+        """Return `Example.batch_key` for each of the trainer's rows, or None if the rows can't be reordered."""
         return None
 
-    def example_prompts(self) -> np.ndarray | None:
-        """The same wherever a row has one prompt."""
+    def row_prompt_ids(self) -> np.ndarray | None:
+        """Return the prompt's id for each of the trainer's rows, or None for packed rows and documents."""
         return None
+
+    def add_fingerprints(self, earlier: np.ndarray) -> None:
+        """Also count the prompts of a resumed run's earlier steps as trained on."""
+        self.fingerprints = np.union1d(np.asarray(self.fingerprints, np.uint64), earlier)
+
+    def content_digest(self) -> str:
+        """Return a digest of the files that it is read from, which doesn't depend on how they are read."""
+        raise NotImplementedError
+
+    def linked_files(self) -> list[str]:
+        """Return the files that its rows name and that are data too: images, or a corpus's documents."""
+        return []
 
     def summary(self) -> dict[str, Any]:
         """The split's entry in data_report.json."""

@@ -3,10 +3,12 @@
 `Dataset.from_generator` could write that file, but it keeps no counts beside it, and hides the cause of an error.
 """
 
+import gc
 import inspect
 import json
 from array import array
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from importlib.metadata import version
 from itertools import chain, islice
@@ -15,7 +17,6 @@ from pathlib import Path
 import datasets
 import numpy as np
 import pyarrow as pa
-import trl
 import xxhash
 
 import recipes
@@ -31,13 +32,14 @@ from recipes.data.report import RowCounts
 from recipes.data.rows.calls import earlier_turns
 from recipes.data.selection import Selection
 from recipes.data.splits.base import Split, packed, token_identity
-from recipes.data.splits.cache import cache_entry
+from recipes.data.splits.cache import CacheEntry
 from recipes.data.types import Example, Record
 from trainers.models.source import digest_files
 from trainers.runtime.console import progress
 
 _SAMPLE_SIZE = 1000
 _PACKED_TOGETHER = 1000  # as in TRL
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # more than a chunk of chats has
 
 
 class CachedSplit(Split):
@@ -45,20 +47,25 @@ class CachedSplit(Split):
         self.selection, self.format, self.source, self._skip_bad_rows = rows, format, rows.label, args.skip_bad_rows
         images = rows.images()
         self._images = digest([images, format.processor.settings]) if images and format.processor else None
-        cache, key = cache_folder(args.cache_dir), self._cache_key()
-        folder = cache_entry(cache / key, lambda folder: self._write(folder, workers))
+        cache = cache_folder(args.cache_dir)
+        data_key = self._data_key()
+        code_key = _code_key(type(format))
+        self._entry = CacheEntry(cache, data_key, code_key, lambda folder: self._write(folder, workers))
+        folder = self._entry.folder
         stored = json.loads((folder / "counts.json").read_text())
         self.counts, self.digest = RowCounts.from_json(stored["counts"]), stored["digest"]
         self.counts.check(format, args.max_dropped_fraction)
         self.examples = datasets.Dataset.from_file(str(folder / "tokens.arrow"))
-        self.record_prompts, self._seed = np.load(folder / "prompts.npy", mmap_mode="r"), seed
-        self.prompt_keys = np.unique(self.record_prompts)
+        self._seed = seed
+        self.record_batch_keys = np.load(folder / "batch_keys.npy", mmap_mode="r")
+        self._record_prompt_ids = np.load(folder / "prompt_ids.npy", mmap_mode="r")
         self.fingerprints = np.load(folder / "fingerprints.npy", mmap_mode="r")
+        self.prompt_ids = self.fingerprints if format.is_train else self._record_prompt_ids
         self.dataset = format.arrange(self.examples, seed)
         if format.packed_as:
-            name = digest([key, format.packed_as, format.shuffle_dataset, format.is_train, seed, trl.__version__])
-            folder = cache_entry(cache / name, self._write_packed)
-            self.dataset = datasets.Dataset.from_file(str(folder / "packed.arrow"))
+            packed_key = digest([data_key, format.packed_as, format.shuffle_dataset, format.is_train, seed])
+            self._packed_entry = CacheEntry(cache, packed_key, code_key, self._write_packed)
+            self.dataset = datasets.Dataset.from_file(str(self._packed_entry.folder / "packed.arrow"))
         self.size = len(self.dataset)
 
     def records(self) -> Iterator[Record]:
@@ -67,15 +74,24 @@ class CachedSplit(Split):
     def records_at(self, indices: list[int]) -> list[Record]:
         return [self.examples[index] for index in indices]
 
-    def row_prompts(self) -> np.ndarray | None:
-        return self.example_prompts() if self.format.answers_per_row else None
+    def batch_keys(self) -> np.ndarray | None:
+        return self._in_trainers_order(self.record_batch_keys) if self.format.answers_per_row else None
 
-    def example_prompts(self) -> np.ndarray | None:
+    def row_prompt_ids(self) -> np.ndarray | None:
+        return self._in_trainers_order(self._record_prompt_ids)
+
+    def content_digest(self) -> str:
+        return digest([self.selection.file_digests(), [file["digest"] for file in self.selection.images()]])
+
+    def linked_files(self) -> list[str]:
+        return [file["path"] for file in self.selection.images()]
+
+    def _in_trainers_order(self, record_values: np.ndarray) -> np.ndarray | None:
+        """Return one value for each of the trainer's rows, or None where a row is made of several records."""
         if self.format.packed_as or not self.format.has_prompts:
             return None
-        keys = datasets.Dataset(pa.table({"prompt_key": np.asarray(self.record_prompts)}), fingerprint="keys")
-        arranged = self.format.arrange(keys, self._seed)  # in the order that the examples are in
-        return arranged.with_format("arrow")["prompt_key"][:].to_numpy()
+        column = datasets.Dataset(pa.table({"value": np.asarray(record_values)}), fingerprint="values")
+        return self.format.arrange(column, self._seed).with_format("arrow")["value"][:].to_numpy()
 
     def sample(self) -> list[Record]:
         if self.format.packed_as:
@@ -100,16 +116,14 @@ class CachedSplit(Split):
             if record:
                 yield example, question_of(example, record, self.format)
 
-    def _cache_key(self) -> str:
+    def _data_key(self) -> str:
         kind = type(self.format)
-        packages = [Path(str(package.__file__)).parent for package in (recipes, trainers)]
-        sources = [*sorted(path for package in packages for path in package.rglob("*.py")), Path(inspect.getfile(kind))]
-        code = [digest_files(sources), *map(version, ("transformers", "tokenizers", "trl", "openpyxl"))]
         labels = [source.labels() for source in self.selection.sources]  # the report names them
-        how = [token_identity(self.format), kind.__qualname__, self._skip_bad_rows, code]
+        how = [token_identity(self.format), kind.__qualname__, self._skip_bad_rows]
         how += [
             self.format.template_date,
-            [self.format.checks_rows, self.format.names_text],
+            self.format.names_text,
+            self.selection.split and self.selection.split.cache_key(),
             getattr(self.format, "is_tokenised_again", False),
             [source.options for source in self.selection.sources],
         ]
@@ -126,7 +140,9 @@ class CachedSplit(Split):
                 writer.write_table(table)
 
     def _write(self, folder: Path, workers: int | None) -> None:
-        counts, keys, token_digest, schema = RowCounts(), array("Q"), xxhash.xxh3_128(), self.format.schema
+        counts, token_digest, schema = RowCounts(), xxhash.xxh3_128(), self.format.schema
+        batch_keys = array("Q")
+        prompt_ids = array("Q")
         fingerprints = array("Q")
         if self._images:
             schema = schema.append(IMAGE_FILES)
@@ -134,11 +150,12 @@ class CachedSplit(Split):
         def records() -> Iterator[Record]:
             examples = progress(self.selection.examples(counts.notes), "tokenising")
             for example in kept_examples(examples, self.format, counts, self._skip_bad_rows, workers):
-                keys.extend([example.prompt_key()] * len(example.records))
-                fingerprints.extend(example.fingerprints())
+                batch_keys.extend([example.batch_key()] * len(example.records))
+                prompt_ids.extend([example.prompt_identity.id] * len(example.records))
+                fingerprints.extend(example.prompt_identity.fingerprints())
                 yield from example.records
 
-        with pa.ipc.new_stream(str(folder / "tokens.arrow"), schema) as writer:
+        with _rare_garbage_collection(), pa.ipc.new_stream(str(folder / "tokens.arrow"), schema) as writer:
             assembled = iter(self.format.assemble(records()))
             while group := list(islice(assembled, 256)):  # checkpoints hold the digest, which depends on this size
                 batch = pa.RecordBatch.from_pylist(group, schema)
@@ -149,10 +166,34 @@ class CachedSplit(Split):
                         token_digest.update(_column_bytes(batch[name]))
                 for file in (file for record in group for file in record.get("image_files", ())):
                     token_digest.update(file["digest"].encode())
-        np.save(folder / "prompts.npy", np.array(keys, np.uint64))
+        np.save(folder / "batch_keys.npy", np.array(batch_keys, np.uint64))
+        np.save(folder / "prompt_ids.npy", np.array(prompt_ids, np.uint64))
         np.save(folder / "fingerprints.npy", np.array(fingerprints, np.uint64))
         summary = {"counts": counts.to_json(), "digest": token_digest.hexdigest()}
         (folder / "counts.json").write_text(json.dumps(summary))
+
+
+@contextmanager
+def _rare_garbage_collection() -> Iterator[None]:
+    """Let a chunk of rows be freed before Python's garbage collector looks at it.
+
+    Objects that outlive a few collections set off a search through all objects, those of torch and transformers too.
+    That took an eighth of the time to tokenise chats.
+    """
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+def _code_key(kind: type[Format]) -> str:
+    """Return a digest of all code that may decide a row's tokens: ours, the kind of row's own, and the libraries'."""
+    packages = [Path(str(package.__file__)).parent for package in (recipes, trainers)]
+    sources = sorted(path for package in packages for path in package.rglob("*.py"))
+    libraries = [version(name) for name in ("transformers", "tokenizers", "trl", "openpyxl", "chardet")]
+    return digest([digest_files([*sources, Path(inspect.getfile(kind))]), libraries])[:12]
 
 
 def _column_bytes(column: pa.Array) -> bytes:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from itertools import chain, islice, repeat
 from typing import Any
 
+import numpy as np
 import xxhash
 from datasets import Dataset
 from torch.utils.data import IterableDataset
@@ -61,7 +62,7 @@ class StreamedSplit(Split, IterableDataset):
         self._sample = next(filter(None, self._chunks_in_order()), [])
         self.counts.check(format, args.max_dropped_fraction)
         self.digest = digest([rows.identity(), token_identity(format)])
-        if self.counts.with_images and all(source.is_at_hand for source in rows.sources):
+        if self.counts.with_images and rows.is_at_hand:
             self.digest = digest([self.digest, [file["digest"] for file in rows.images()]])
 
     def __iter__(self) -> Iterator[Record]:
@@ -74,7 +75,7 @@ class StreamedSplit(Split, IterableDataset):
                 self._positions.append(copy.deepcopy(position))
                 examples = self._examples(chunk, position if position.pass_number == 0 else Position())
                 if position.pass_number == 0:
-                    self.fingerprints.extend(key for row in chunk if not row.problem for key in row.fingerprints())
+                    self._note_fingerprints(chunk)
                 if position.counts.read >= _ROWS_BEFORE_JUDGING:
                     position.counts.check(self.format, self._args.max_dropped_fraction)
                 for record in self._rows(examples) if examples else ():
@@ -96,6 +97,9 @@ class StreamedSplit(Split, IterableDataset):
         rows = islice((example for example in self._selection.examples(set()) if example.location in chosen), count)
         position = self._follow(Position())
         return islice(chain.from_iterable(self._examples(chunk, position) for chunk in chunks(rows)), count)
+
+    def content_digest(self) -> str:
+        return digest(self._selection.file_digests())
 
     def sample(self) -> list[Record]:
         return [] if self.format.packed_as else self._sample
@@ -146,6 +150,14 @@ class StreamedSplit(Split, IterableDataset):
         if counts.read >= self.counts.read:  # a run resumed at its last step reads no further
             self._follow(self._positions[-1])
 
+    def add_fingerprints(self, earlier: np.ndarray) -> None:
+        self.fingerprints.extend(earlier)
+
+    def _note_fingerprints(self, chunk: list[Example]) -> None:
+        for example in chunk:
+            if not example.problem:
+                self.fingerprints.extend(example.prompt_identity.fingerprints())
+
     def _rows(self, examples: list[Record]) -> Dataset:
         if any("image_files" in example for example in examples):  # the first one decides the columns
             examples = [{"image_files": []} | example for example in examples]
@@ -158,7 +170,7 @@ class StreamedSplit(Split, IterableDataset):
 
     def _follow(self, position: Position) -> Position:
         """Have the report describe `position` as it moves on."""
-        self._latest, self.counts, self.prompt_keys = position, position.counts, position.shared_keys
+        self._latest, self.counts, self.prompt_ids = position, position.counts, position.shared_keys
         return position
 
     def _position_before(self, rows: int) -> Position:
@@ -166,7 +178,8 @@ class StreamedSplit(Split, IterableDataset):
 
     def _examples(self, chunk: list[Example], position: Position) -> list[Record]:
         rows = list(kept_examples(chunk, self.format, position.counts, self._args.skip_bad_rows))
-        position.shared_keys |= {row.prompt_key() for row in rows} & self._eval_keys
+        for row in rows:
+            position.shared_keys |= self._eval_keys.intersection(row.prompt_identity.fingerprints())
         examples = list(self.format.assemble(record for row in rows for record in row.records))
         position.counts.examples += len(examples)
         return examples

@@ -40,7 +40,7 @@ def corpus_lists(args: DataArguments, format: Format) -> dict[str, Path]:
         raise Refusal(f"{args.dataset_name} is a tokenised corpus, which only the clm recipe trains on.")
     values = vars(args) | vars(format)
     lengths = ("min_train_seq_length", "min_eval_seq_length")
-    for name in ("streaming", "eval_fraction", "eval_dataset_name", "columns", *lengths):
+    for name in ("streaming", "eval_fraction", "eval_rows", "eval_dataset_name", "columns", *lengths):
         if values[name]:
             raise Refusal(f"--{name} has no effect on a tokenised corpus, whose rows are in Train.csv and Eval.csv.")
     return lists
@@ -68,6 +68,12 @@ class WindowedSplit(Split, torch.utils.data.Dataset, TrainerCallback):
 
     def records(self) -> Iterator[Record]:
         return (self[index] for index in range(len(self)))
+
+    def content_digest(self) -> str:
+        return self.digest  # a corpus is stored as its tokens
+
+    def linked_files(self) -> list[str]:
+        return [str(self.listing.parent / name) for name in self.names]
 
     def summary(self) -> dict[str, Any]:
         extras = {"partial": self.counts.read < len(self), "ids_left_out_since_start": int(self.ids_left_out)}
@@ -103,8 +109,8 @@ class WindowedSplit(Split, torch.utils.data.Dataset, TrainerCallback):
             f"{int(self.ids_left_out):,} ids beyond the vocabulary were left out of these {counts.read:,} documents"
         )
         self.ids_left_out.zero_()
-        if self.format.checks_rows and self.format.is_train:
-            files = progress([self.listing.parent / name for name in self.names], "checking the corpus")
+        if self.format.is_train:
+            files = progress(list(map(Path, self.linked_files())), "checking the corpus")
             contents.append(on_main_process(lambda: digest_files(files)))
         return counts, digest([self.names, contents])
 

@@ -13,8 +13,9 @@ from recipes.config.code import load_callable
 from recipes.config.values import PythonValue
 from recipes.data.questions import Question
 from recipes.data.render.tools import has_tool_turns
+from recipes.data.types import images_in
 from recipes.evaluation.scorers.base import Context, ExactMatch, FieldAccuracy, JsonValid, Scorer, Scores, ToolCallMatch
-from recipes.evaluation.scorers.functions import Function
+from recipes.evaluation.scorers.functions import Function, TrlReward
 from recipes.evaluation.scorers.judge import Judge, JudgeArguments
 from recipes.evaluation.scorers.reward_model import RewardModel
 from recipes.inference.answers import Answer, AnswerReader
@@ -29,6 +30,7 @@ HELP = (
     "exact_match, json_valid, field_accuracy, tool_call_match, judge, one of trl.rewards, FILE.py:FUNCTION, "
     "module.function, or a reward model."
 )
+_IMAGE_ROWS_A_CALL = 8
 _BUILT_IN = {kind.name: kind for kind in (ExactMatch, JsonValid, FieldAccuracy)}
 _TRL_REWARDS = [name for name in trl.rewards.__all__ if not name.endswith("_rewards")]  # those are its modules
 
@@ -45,6 +47,7 @@ class Scoring:
         cache_dir: str | None,
         flag: str = "--metrics",
         judge: JudgeArguments | None = None,
+        has_tool_functions: bool = False,
     ) -> None:
         if not questions:
             raise Refusal(f"{flag} needs eval rows with a prompt and a right answer. Add some, or leave it out.")
@@ -53,7 +56,14 @@ class Scoring:
             Judge(judge) if judge and name == Judge.name else _scorer(name, tokenizer, args, cache_dir)
             for name in names
         ]
-        self.metrics = [metric for scorer in self.scorers for metric in scorer.metrics(questions)]
+        self.metrics: list[str] = []
+        self.higher_is_better: dict[str, bool] = {}
+        for scorer in self.scorers:
+            if isinstance(scorer, Function):
+                scorer.prepare(questions, has_tool_functions)
+            for metric in scorer.metrics(questions):
+                self.metrics.append(metric)
+                self.higher_is_better[metric] = scorer.higher_is_better(metric)
 
     def check(self, taken: Sequence[str], runs_tools: bool = False) -> None:
         """`taken` are the names that are reported anyway. A function may need tools' results, and isn't tried then."""
@@ -78,11 +88,21 @@ class Scoring:
             for scorer in self.scorers:
                 takes_all = isinstance(scorer, ToolCallMatch)
                 taken = [index for index, question in enumerate(self.questions) if takes_all or not question.is_earlier]
-                found = scorer([self.questions[i] for i in taken], [answers[i] for i in taken], context or {})
+                taken = [index for index in taken if not answers[index].missing]
+                found: list[Scores] = []
+                for batch in self._batches(scorer, taken):
+                    found += scorer([self.questions[i] for i in batch], [answers[i] for i in batch], context or {})
                 for index, scores in zip(taken, found, strict=True):
                     rows[index] |= {name: value for name, value in scores.items() if name in self.metrics}
+                scorer.finish()
                 scorer.release()  # the room may be needed for training
         return rows
+
+    def _batches(self, scorer: Scorer, indices: list[int]) -> list[list[int]]:
+        """Return all rows as one batch, unless a function would get all their images decoded at once."""
+        if not (isinstance(scorer, Function) and any(images_in(question.prompt) for question in self.questions)):
+            return [indices]
+        return [indices[start : start + _IMAGE_ROWS_A_CALL] for start in range(0, len(indices), _IMAGE_ROWS_A_CALL)]
 
     def by_metric(self, drawn: Sequence[Drawn], state: TrainerState) -> dict[str, list[float]]:
         reader = AnswerReader(self.tokenizer)
@@ -104,7 +124,7 @@ def _scorer(
     if name in _BUILT_IN:
         return _BUILT_IN[name]()
     if name.removeprefix("trl.rewards.") in _TRL_REWARDS:
-        return Function(_trl_reward(name.removeprefix("trl.rewards."), args.max_new_tokens), tokenizer)
+        return TrlReward(_trl_reward(name.removeprefix("trl.rewards."), args.max_new_tokens), tokenizer)
     if names_a_model(name):
         return RewardModel(name, args, cache_dir)
     match = re.fullmatch(r"(.+\.py):(\w+)", name) or re.fullmatch(r"([\w.]+)[.:](\w+)", name)

@@ -14,7 +14,8 @@ from recipes.inference.answers import Answer
 from trainers.runtime.errors import Refusal
 
 Scores = dict[str, float]  # of one answer, by metric. One that doesn't apply to it is left out
-Context = Mapping[str, Any]  # what a trainer passes to reward functions beside the rows
+Context = Mapping[str, Any]  # What a trainer passes to reward functions beside the columns.
+PER_ANSWER_CONTEXT = ("prompts", "completions", "completion_ids", "environments")  # These are lists.
 _MOST_FIELDS = 20
 
 
@@ -24,6 +25,10 @@ class Scorer:
 
     def metrics(self, questions: Sequence[Question]) -> list[str]:
         return [self.name]
+
+    def higher_is_better(self, metric: str) -> bool:
+        """Return the direction of one of its `metrics`."""
+        return True
 
     def identity(self) -> str:
         """Changes when its scores may."""
@@ -42,6 +47,9 @@ class Scorer:
 
     def score(self, answer: str, reference: str) -> Scores:
         raise NotImplementedError
+
+    def finish(self) -> None:
+        """Raise `RunFailure` if, now that it has seen all rows, it has failed on each."""
 
     def load(self) -> None:
         """Do now what the first call would have to."""
@@ -83,6 +91,9 @@ class ToolCallMatch(Scorer):
 
     def metrics(self, questions: Sequence[Question]) -> list[str]:
         return [self.name, *(f"{self.name}/{error}" for error in ERRORS)]
+
+    def higher_is_better(self, metric: str) -> bool:
+        return metric == self.name
 
     def check(self, questions: Sequence[Question]) -> None:
         if not any(question.calls or (question.tools and question.calls == []) for question in questions):

@@ -2,8 +2,6 @@
 
 import copy
 import inspect
-import json
-import re
 import sys
 from collections.abc import Callable, Sequence
 from fractions import Fraction
@@ -17,9 +15,11 @@ from transformers import PreTrainedTokenizerBase, TrainerState
 from recipes.config.code import awaited, described
 from recipes.data.encode import digest
 from recipes.data.questions import Question
-from recipes.data.types import Message, new_turn
-from recipes.evaluation.scorers.base import Context, Scorer, Scores
-from recipes.evaluation.scorers.imports import imported_files, texts_in
+from recipes.data.types import new_turn
+from recipes.evaluation.matching import boxed_reference
+from recipes.evaluation.scorers.arguments import CompletionWriter, columns_of, parsed_completion, prompts_of
+from recipes.evaluation.scorers.base import PER_ANSWER_CONTEXT, Context, Scorer, Scores
+from recipes.evaluation.scorers.imports import imported_files
 from recipes.inference.answers import Answer
 from trainers.models.source import digest_files
 from trainers.runtime.console import notice
@@ -34,14 +34,23 @@ _OUTSIDE_TRAINING = {
 
 
 class Function(Scorer):
+    """A function gets what TRL's trainers would pass it, and beside that `reference` and `parsed_completions`."""
+
     def __init__(
         self, function: Callable, tokenizer: PreTrainedTokenizerBase | None, is_from_python: bool = False
     ) -> None:
-        self.function, self.tokenizer, self.is_from_python = function, tokenizer, is_from_python
+        self.function = function
+        self.tokenizer = tokenizer
+        self.is_from_python = is_from_python
         named = getattr(function, "func", function)  # inside `functools.partial`
         self.name = getattr(named, "__name__", type(named).__name__).strip("<>")
-        tags = {tag for text in texts_in(function) for tag in re.findall(r"<[\\|/]*(\w+)[\\|]*>", text)}
-        self._reads_tags, self._reads_markers = "think" in tags, bool(tags & {"tool_call", "channel"})
+        self._writer = CompletionWriter(tokenizer)
+        self._column_names: dict[str, None] = {}
+
+    def prepare(self, questions: Sequence[Question], has_tool_functions: bool) -> None:
+        """Note the data set's columns, which one batch may lack, and whether TRL would parse the answers."""
+        self._column_names = dict.fromkeys(name for question in questions for name in question.columns)
+        self._writer = CompletionWriter(self.tokenizer, has_tool_functions)
 
     @property
     def _file(self) -> Path | None:
@@ -82,7 +91,7 @@ class Function(Scorer):
         except (Exception, SystemExit) as error:  # code that it runs may call sys.exit()
             if len(questions) > 1:  # to find the row
                 for index, (question, answer) in enumerate(zip(questions, answers, strict=True)):
-                    own = {"environments": [context["environments"][index]]} if "environments" in context else {}
+                    own = {name: [context[name][index]] for name in PER_ANSWER_CONTEXT if name in context}
                     self([question], [answer], {**context, **own})
             where = questions[0].location if len(questions) == 1 else f"{len(questions):,} rows together"
             raise RunFailure(
@@ -99,16 +108,7 @@ class Function(Scorer):
         return [{} if value is None else {self.name: float(value)} for value in values]
 
     def _values(self, questions: Sequence[Question], answers: Sequence[Answer], context: Context) -> list[Any]:
-        names = dict.fromkeys(name for question in questions for name in question.columns)
-        references = [question.right_answer for question in questions]
-        arguments: dict[str, Any] = {"reference": references, "solution": references}  # TRL's own take the latter
-        arguments |= {name: [question.columns.get(name) for question in questions] for name in names}
-        arguments |= {
-            "prompts": [question.prompt for question in questions],
-            "completions": list(map(self._completion, questions, answers)),
-            "completion_ids": list(map(self._ids, answers)),
-        }
-        arguments = copy.deepcopy(arguments) | _OUTSIDE_TRAINING | dict(context)  # the rows serve every evaluation
+        arguments = self._arguments(questions, answers, context)
         parameters = inspect.signature(self.function).parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             arguments = {name: value for name, value in arguments.items() if name in parameters}
@@ -117,26 +117,40 @@ class Function(Scorer):
             raise ValueError(f"it must return a list with a number for each completion, and returned {values!r:.80}")
         return list(map(_plain, values))
 
-    def _completion(self, question: Question, answer: Answer) -> str | list[Message]:
-        """A function that looks for a tag, as a reward for the format does, gets the text that has it."""
-        if answer.turns:
-            last = answer.message() | ({"content": answer.tagged()} if self._reads_tags else {})
-            return [_with_tagged_calls(turn) if self._reads_markers else turn for turn in (*answer.turns, last)]
-        if self._reads_markers or self._reads_tags:
-            text = answer.text if self._reads_markers or answer.tool_calls else answer.tagged()
-            return text if isinstance(question.prompt, str) else [new_turn("assistant", text)]
-        return answer.content if isinstance(question.prompt, str) else [answer.message()]
+    def _arguments(self, questions: Sequence[Question], answers: Sequence[Answer], context: Context) -> dict[str, Any]:
+        """Return every keyword that the function may take. A column replaces a keyword that TRL doesn't have."""
+        self._column_names |= dict.fromkeys(name for question in questions for name in question.columns)
+        additions = {
+            "reference": [question.right_answer for question in questions],
+            "solution": [question.right_answer for question in questions],  # Most rewards for TRL take this name.
+            "parsed_completions": list(map(parsed_completion, questions, answers)),
+        }
+        if "completions" in context:
+            sampled = {name: context[name] for name in ("prompts", "completions", "completion_ids")}
+        else:
+            sampled = {
+                "prompts": prompts_of(questions),
+                "completions": list(map(self._writer.completion, questions, answers)),
+                "completion_ids": list(map(self._writer.completion_ids, questions, answers)),
+            }
+        # A function may change what it is given, and the same rows serve the next function and evaluation.
+        rows = copy.deepcopy(additions) | columns_of(questions, self._column_names)
+        return rows | _OUTSIDE_TRAINING | dict(context) | copy.deepcopy(sampled)
 
-    def _ids(self, answer: Answer) -> list[int]:
-        if answer.ids or self.tokenizer is None:
-            return answer.ids or []
-        return self.tokenizer.encode(answer.text, add_special_tokens=False)
 
+class TrlReward(Function):
+    """A function of `trl.rewards`. Like every scorer that is offered by name, it judges by the row's reference."""
 
-def _with_tagged_calls(turn: Message) -> Message:
-    calls = (json.dumps(call["function"], ensure_ascii=False) for call in turn.get("tool_calls", ()))
-    tagged = [f"<tool_call>\n{call}\n</tool_call>" for call in calls]
-    return turn | {"content": "\n".join(filter(None, [turn["content"], *tagged]))}
+    def _arguments(self, questions: Sequence[Question], answers: Sequence[Answer], context: Context) -> dict[str, Any]:
+        arguments = super()._arguments(questions, answers, context)
+        references = [Answer.from_text(question.right_answer).content for question in questions]
+        arguments["solution"] = list(map(boxed_reference, references))
+        # These functions read only messages, and would fail on the answer to a plain prompt.
+        arguments["completions"] = [
+            [new_turn("assistant", completion)] if isinstance(completion, str) else completion
+            for completion in arguments["completions"]
+        ]
+        return arguments
 
 
 def _plain(value: Any) -> Any:

@@ -1,15 +1,10 @@
-"""What a scorer's function is made of: the modules that its file imports, and the texts in its code."""
+"""Find the user's modules that a scorer's file imports, so that a resumed run notices a change to them."""
 
 import ast
-import inspect
-import re
 import sys
 import sysconfig
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
-from types import CodeType
-from typing import Any
 
 _OURS = ("recipes", "trainers", "callbacks")
 
@@ -27,36 +22,6 @@ def imported_files(file: Path) -> list[Path]:
             if module not in found:
                 found.append(module)
     return found[1:]
-
-
-def texts_in(function: Any) -> Iterator[str]:
-    """Its strings and patterns, and those of the constants and the user's functions that it refers to."""
-    waiting, seen = [function], {}
-    while waiting:
-        item = waiting.pop()
-        if id(item) in seen:
-            continue
-        seen[id(item)] = item  # which keeps that id from being used again
-        if isinstance(item, str | re.Pattern):
-            yield str(getattr(item, "pattern", item))
-        elif isinstance(item, list | tuple | frozenset | dict):
-            waiting += list(item.values() if isinstance(item, dict) else item)[:100]
-        elif isinstance(item, CodeType):
-            waiting += item.co_consts
-        elif isinstance(item, partial):
-            waiting += [item.func, item.args, item.keywords]
-        elif inspect.ismethod(item):
-            waiting += [item.__func__, item.__self__]
-        elif inspect.isfunction(item):
-            code = item.__code__
-            if item is function or not _is_installed(Path(code.co_filename)):
-                inner = [one for one in code.co_consts if isinstance(one, CodeType)]
-                names = {name for one in (code, *inner) for name in one.co_names}
-                waiting += [one for one in code.co_consts if one is not item.__doc__]
-                waiting += [item.__defaults__, item.__kwdefaults__, inspect.getclosurevars(item).nonlocals]
-                waiting += [item.__globals__[name] for name in names & item.__globals__.keys()]
-        elif callable(item) and hasattr(item, "__dict__") and not inspect.isclass(item):
-            waiting += [vars(item), dict(vars(type(item)))]
 
 
 def _is_installed(path: Path) -> bool:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,11 +11,20 @@ from recipes.config.arguments import text_or_file
 from recipes.config.values import setting
 from recipes.data.encode import digest
 from recipes.data.questions import Question
-from recipes.data.types import images_in
+from recipes.data.types import images_in, new_turn
 from recipes.evaluation.scorers.base import Context, Scorer, Scores
 from recipes.inference.answers import Answer
-from recipes.inference.endpoint import Endpoint, Request
-from recipes.inference.served_model import image_part, json_object, json_schema, served_answer
+from recipes.inference.endpoint import Endpoint
+from recipes.inference.replies import Missing, Reply
+from recipes.inference.requests import Request, check_extra_body, is_null
+from recipes.inference.served_model import (
+    EXTRA_BODY,
+    image_part,
+    json_object,
+    json_schema,
+    served_answer,
+    trial_questions,
+)
 from recipes.storage.journal import Journal
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal, RunFailure
@@ -31,6 +40,9 @@ Reply with one JSON object and nothing else: {{"reason": one sentence, "grade": 
 _REPLY = {"reason": {"type": "string"}, "grade": {"type": "number", "enum": [tenth / 10 for tenth in range(11)]}}
 _LONGEST_REPLY = 2048  # tokens, with any reasoning
 _OPENS_MARKER = re.compile(r"<(?=[^\s=])|\[(?=/?[A-Z_]{3,}\])")  # a server would read <|im_end|> as the token
+_TRIAL_QUESTION = Question("a trial", [new_turn("user", "Hi")], [], "", {})
+_TRIAL_ANSWER = Answer.from_text("Hi")
+_MOST_ROWS_WITHOUT_A_REPLY = 16  # if the judge refuses this many before it grades one, it is taken to refuse all
 
 
 @dataclass
@@ -38,17 +50,39 @@ class JudgeArguments:
     # They may change, as the scorer's identity is compared where it is a reward.
     judge_model: str | None = setting(None, "For the scorer judge: the model that grades.", "may_change")
     judge_base_url: str | None = setting(None, "Its OpenAI-compatible server.", "may_change")
-    judge_rubric: str | None = setting(None, "What a good answer is: text or a file.", "may_change")
+    judge_rubric: str | None = setting(None, "What a good answer is, as text.", "may_change")
+    judge_rubric_file: str | None = setting(None, "A file that holds the rubric.", "may_change")
     judge_api_key_env: str | None = setting(None, "The environment variable that holds its key.", "may_change")
     max_concurrency: int = setting(8, "The most requests to a server at once.", "positive", "may_change")
+    extra_body: dict | None = setting(None, EXTRA_BODY, "may_change")
 
-    def check_judge(self, scorers: Sequence[str]) -> None:
-        needed = ("judge_model", "judge_base_url", "judge_rubric")
-        for name in (*needed, "judge_api_key_env"):
-            if getattr(self, name) and Judge.name not in scorers:
-                raise Refusal(f"--{name} has no effect without the scorer judge. Name that, or leave --{name} out.")
-            if name in needed and Judge.name in scorers and not getattr(self, name):
+    def check_judge(self, scorers: Sequence[str], has_served_model: bool = False) -> None:
+        if Judge.name not in scorers:
+            for name in ("judge_model", "judge_base_url", "judge_rubric", "judge_rubric_file", "judge_api_key_env"):
+                if getattr(self, name):
+                    raise Refusal(f"--{name} has no effect without the scorer judge. Name that, or leave --{name} out.")
+            if self.extra_body and not has_served_model:
+                raise Refusal("--extra_body has no effect without --base_url or the scorer judge. Leave it out.")
+            return
+        for name in ("judge_model", "judge_base_url"):
+            if not getattr(self, name):
                 raise Refusal(f"The scorer judge needs --{name}.")
+        check_extra_body(self.extra_body)
+        self.read_rubric()
+
+    def read_rubric(self) -> str:
+        rubric = text_or_file(self.judge_rubric, self.judge_rubric_file, "--judge_rubric")
+        if rubric is None:
+            raise Refusal("The scorer judge needs --judge_rubric or --judge_rubric_file.")
+        if not rubric.strip():
+            source = self.judge_rubric_file or "--judge_rubric"
+            raise Refusal(f"{source} is empty. Say in it what a good answer is.")
+        return rubric
+
+    def beside_served_model(self) -> "JudgeArguments":
+        """Return these settings for a command whose --extra_body is written for the model. Only its nulls are kept."""
+        nulls = {name: None for name, value in (self.extra_body or {}).items() if is_null(value)}
+        return replace(self, extra_body=nulls)
 
 
 class Judge(Scorer):
@@ -57,9 +91,7 @@ class Judge(Scorer):
 
     def __init__(self, options: JudgeArguments) -> None:
         self.options, self.journal = options, Journal()
-        self.rubric = text_or_file(options.judge_rubric, "--judge_rubric")
-        if not (self.rubric or "").strip():
-            raise Refusal("--judge_rubric is empty. Say in it what a good answer is.")
+        self.rubric = options.read_rubric()
         self._asked = self._unread = self._noticed = 0
 
     @cached_property
@@ -68,25 +100,42 @@ class Judge(Scorer):
         return Endpoint(str(options.judge_base_url), options.judge_api_key_env, options.max_concurrency, "--judge_")
 
     def identity(self) -> str:
-        return f"judge ({digest([self.options.judge_model, self.rubric])[:12]})"
+        parts: list[Any] = [self.options.judge_model, self.rubric]
+        if self.options.extra_body:
+            parts.append(self.options.extra_body)
+        return f"judge ({digest(parts)[:12]})"
 
     def check(self, questions: Sequence[Question]) -> None:
-        """With a request that costs next to nothing."""
-        body = {"model": self.options.judge_model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 16}
+        """Have it grade a made-up answer to a short row, with the request that every row will get."""
+        requests = [self._request(question, _TRIAL_ANSWER) for question in trial_questions(questions)]
         try:
-            self.endpoint.complete([Request("a trial", body)], Journal())
+            self.endpoint.try_out(requests)
         except RunFailure as error:
             raise Refusal(str(error)) from None
 
     def __call__(self, questions: Sequence[Question], answers: Sequence[Answer], context: Context) -> list[Scores]:
+        def spares() -> list[Request]:
+            return [self._request(_TRIAL_QUESTION, _TRIAL_ANSWER)]
+
         given = [index for index, answer in enumerate(answers) if answer.content.strip() or answer.tool_calls]
-        requests = [Request(questions[index].location, self._body(questions[index], answers[index])) for index in given]
-        grades = dict(zip(given, map(_grade, self.endpoint.complete(requests, self.journal)), strict=True))
-        self._count(len(grades), unread=sum(grade is None for grade in grades.values()))
+        requests = [self._request(questions[index], answers[index]) for index in given]
+        replies = self.endpoint.complete(requests, self.journal, spares)
+        if len({missing.location for missing in self.endpoint.missing}) >= _MOST_ROWS_WITHOUT_A_REPLY:
+            self.finish()
+        grades = dict(zip(given, map(_grade, replies), strict=True))
+        received = [reply for reply in replies if not isinstance(reply, Missing)]
+        self._count(len(received), unread=sum(_grade(reply) is None for reply in received))
         found = (grades.get(index, 0.0) for index in range(len(answers)))
         return [{} if grade is None else {self.name: grade} for grade in found]
 
-    def _body(self, question: Question, answer: Answer) -> dict[str, Any]:
+    def finish(self) -> None:
+        if self.endpoint.missing and not self.endpoint.answered:
+            raise RunFailure(self.endpoint.refusing_all(str(self.options.judge_model), self.endpoint.missing))
+
+    def _request(self, question: Question, answer: Answer) -> Request:
+        return Request(question.location, self._fields(question, answer), self.options.extra_body or {})
+
+    def _fields(self, question: Question, answer: Answer) -> dict[str, Any]:
         reference = Answer.from_text(question.right_answer).content
         prompt, images = question.prompt, images_in(question.prompt)
         if isinstance(prompt, list):
@@ -109,7 +158,7 @@ class Judge(Scorer):
             notice(f"{self._unread:,} of the judge's {self._asked:,} replies so far hold no grade, and are left out")
 
 
-def _grade(reply: dict[str, Any]) -> float | None:
+def _grade(reply: Reply | Missing) -> float | None:
     """Only from a reply that is the object itself. One inside prose may be quoted from the graded text."""
     grade: Any = json_object(served_answer(reply).content).get("grade")
     return float(grade) if type(grade) in (int, float) and 0 <= grade <= 1 else None

@@ -99,7 +99,7 @@ def test_a_split_chat_is_one_row_on_one_side_with_one_answer_to_check(settings, 
         "sft",
         model_name_or_path=models(**templates.shipped("qwen3")),
         dataset_name=tiny.write_rows(tmp_path / "rows.jsonl", rows),
-        eval_fraction=3,
+        eval_rows=3,
         max_train_samples=10,
     )
     data = plan.plan_job(sft.RECIPE, sft.RECIPE.resolve(values)).data
@@ -225,7 +225,7 @@ def test_the_model_is_asked_as_it_was_trained(given, train, cli, models, data, t
     assert made.chat_template == templates.source("qwen3_5_think")
     monkeypatch.setattr(
         "recipes.inference.saved_model.generate_ids",
-        lambda *args: asked.append(args[2][0]) or [([], False)] * len(args[2]),
+        lambda *args, **_: asked.append(args[2][0]) or [([], False)] * len(args[2]),
     )
     cli("generate", tmp_path / "run", prompt="why")
     cli("evaluate", tmp_path / "run", dataset_name=data["sft"], metrics="exact_match", output_dir=tmp_path / "e")

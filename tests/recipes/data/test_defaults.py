@@ -101,12 +101,14 @@ def test_a_prompt_that_ends_in_a_begun_answer_is_refused(train, tmp_path):
 def test_any_change_to_the_package_makes_the_tokens_anew(tokens, tmp_path, monkeypatch):
     def entries():
         tokens([{"text": "red"}], cache_dir=tmp_path / "cache")
-        return len(list(tmp_path.glob("cache/*/*/tokens.arrow")))
+        return list(tmp_path.glob("cache/*/*/tokens.arrow"))
 
-    assert entries() == entries() == 1
+    [first] = entries()
+    assert entries() == [first]
     digest, endings = cached.digest_files, Path(trainers.__file__).parent / "models/endings.py"
     monkeypatch.setattr(cached, "digest_files", lambda paths: digest(path for path in paths if path != endings))
-    assert entries() == 2
+    [second] = entries()
+    assert second != first
 
 
 @pytest.mark.parametrize("document", [0, 1000])

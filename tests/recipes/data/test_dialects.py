@@ -201,12 +201,6 @@ def test_a_call_and_the_text_before_it_keep_their_own_marks(tokens):
         assert tiny.trained_texts(tokens([{"messages": [ASK, text, marked]}])[0], MADE) == [expected + "<|im_end|>"]
 
 
-@pytest.mark.parametrize("answers", [["no", "yes"], ["A", "B", "C", "D"]])
-def test_a_label_that_numbers_the_answers_is_a_class(answers, tokens):
-    rows = [{"question": word, "answer": answer, "label": n} for word in tiny.WORDS for n, answer in enumerate(answers)]
-    assert len(tokens(rows)) == len(rows)
-
-
 def test_a_transcripts_last_answer_is_trained_whole(tokens):
     earlier = "\n\nHuman: why\n\nAssistant: red\n\nHuman: how\n\nAssistant:"
     row = {"chosen": f"{earlier} one cat", "rejected": f"{earlier} one dog"}

@@ -76,7 +76,7 @@ def filled(folder, names):
     ],
 )
 def test_a_name_picks_a_split_only_where_it_plainly_is_one(train, test, unused, tmp_path):
-    found = find_collection(str(filled(tmp_path, f"{train} {test} {unused}")), ReadOptions())
+    found = find_collection(str(filled(tmp_path, f"{train} {test} {unused}")))
     assert found.splits["train"] == [str(tmp_path / name) for name in train.split()]
     assert found.splits.get("test", []) == [str(tmp_path / name) for name in test.split()]
     assert {str(tmp_path / name.removesuffix("/config")) for name in unused.split()} <= found.unused.keys()
@@ -275,7 +275,7 @@ def test_the_start_of_an_array_is_read_without_its_end(tokens, tmp_path):
 def test_a_slice_counts_rows_only_if_it_must_and_keeps_its_identity(tmp_path):
     lines = gzip.compress(b'{"text": "a"}\n' * 100_000, 1)
     (tmp_path / "my-rows.jsonl.gz").write_bytes(lines + b"no gzip")
-    collection = find_collection(str(tmp_path), ReadOptions())
+    collection = find_collection(str(tmp_path))
     source = Source(collection, "my-rows[:500] + train[2:3]")
     assert len(list(source.rows(set(), bool))) == 501
     assert [part[1:] for part in source.identity()[0]] == [(None, "500"), ("2", "3")]
@@ -366,7 +366,7 @@ def plainly_read(kind, content):
     if kind == "xlsx":
         header, *rows = openpyxl.load_workbook(io.BytesIO(content)).active.values
         return [dict(zip(header, row, strict=True)) for row in rows]
-    if b"\0" in content[:2]:
+    if b"\0" in content:
         raise ValueError("this may be UTF-16")
     whole = io.TextIOWrapper(io.BytesIO(content), "utf-8").read()
     lines = [line for line in whole.split("\n") if line.strip()]

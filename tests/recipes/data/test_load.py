@@ -1,7 +1,9 @@
 """Sources, mixtures, held-out rows, the report, the cache and streams."""
 
+import gc
 import json
 import shutil
+import weakref
 from itertools import islice
 from pathlib import Path
 
@@ -132,6 +134,31 @@ def test_the_cache_is_used_and_an_edit_is_noticed(tokens, tokenised):
 def test_several_workers_give_the_same_tokens(tokens, monkeypatch, tmp_path):
     monkeypatch.setattr(encode, "CHUNK_ROWS", 3)
     assert tokens(numbered(20), dataset_num_proc=2, cache_dir=tmp_path / "other") == tokens(numbered(20))
+
+
+@pytest.mark.parametrize("recipe", ["sft", "dpo", "kto", "clm"])
+def test_a_chunk_is_freed_without_the_garbage_collector(recipe, tokens, monkeypatch):
+    """Long rows make few objects, so the collector hardly runs, and what waits for it piles up."""
+    batches, alive = weakref.WeakSet(), []
+
+    class Watched(encode.Tokeniser):
+        def __init__(self, *arguments):
+            alive.append(len(batches))
+            batches.add(self)
+            super().__init__(*arguments)
+
+    monkeypatch.setattr(encode, "Tokeniser", Watched)
+    monkeypatch.setattr(encode, "CHUNK_ROWS", 4)
+    rows = tiny.rows(recipe, 24)
+    if recipe == "sft":
+        for row in rows[::4]:
+            row["answer"] = "cat " * 200  # it is dropped as too long
+    gc.disable()
+    try:
+        tokens(rows, recipe, max_dropped_fraction=0.5)
+    finally:
+        gc.enable()
+    assert len(alive) >= 6 and max(alive) == 0
 
 
 def test_a_stream_is_shuffled_by_its_seed_and_resumes_without_tokenising_all_again(

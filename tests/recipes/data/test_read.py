@@ -131,7 +131,7 @@ def test_any_text_survives_any_container(tmp_path_factory, rows, form, encoding,
         ("a.csv", "prompt,completion\né,b\n".encode() + b"caf\xe9,d\n", "a.csv, line 3: a byte is not valid utf-8"),
         ("a.csv", "prompt,completion\né,caf".encode() + b"\xe9\n", "a.csv, line 2: a byte is not valid utf-8"),
         ("a.csv", b"text\ncaf\xe9\n" + "你好\n".encode(), "a.csv, line 2: a byte is not valid utf-8"),
-        ("a.txt", b"caf\xe9" + b"\n" * 200_000 + "你好".encode(), "line 200001: this is UTF-8, and an earlier byte"),
+        ("a.txt", b"caf\xe9" + b"\n" * 200_000 + "你好".encode(), "line 200001: this line looks like UTF-8"),
         ("a.csv", "```csv\ntext\na\n```\n", "a.csv is inside a Markdown fence"),
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-12], "Can't read"),
         ("a.xlsx", "not a workbook", "Can't read"),
@@ -144,7 +144,7 @@ def test_a_fault_is_named_with_its_place(name, content, expected, train, tmp_pat
     assert expected in train("sft", status=2, dataset_name=tmp_path / name)
 
 
-WESTERN = st.text(st.sampled_from("abc déàüñç€“”’–"), min_size=1, max_size=12).filter(str.strip)  # noqa: RUF001
+WESTERN = st.sampled_from(["Schöne Grüße aus München", "I don\u2019t know", "Não sei", "crème brûlée", "5 €"])
 
 
 @given(
@@ -154,7 +154,7 @@ WESTERN = st.text(st.sampled_from("abc déàüñç€“”’–"), min_size=1,
 )
 def test_an_encoding_is_recognised_however_late_it_shows(tmp_path_factory, words, ascii_rows, encoding):
     rows = [{"prompt": "plain", "completion": "text"}] * ascii_rows
-    rows += [{"prompt": " ".join("a" + word), "completion": "c"} for word in words]
+    rows += [{"prompt": word, "completion": "c"} for word in words]
     (path := tmp_path_factory.mktemp("any") / "a.csv").write_bytes(as_csv(rows).encode(encoding))
     assert read(path) == rows
 

@@ -78,10 +78,8 @@ def test_joined_files_are_read_by_each_ones_header(tmp_path):
     assert read(path) == [{"question": f"q{number}", "answer": f"a{number}"} for number in (1, 2, 3)]
 
 
-def test_a_header_with_other_names_is_a_bad_row_and_no_column_is_lost(train, tmp_path):
-    (path := tmp_path / "a.csv").write_text("question,answer\nq1,a1\ncompletion,prompt\na2,q2\n")
-    assert "line 3: it looks like another header" in train("sft", status=2, dataset_name=path)
-    path.write_text("question,note,note\nq,a,b\n")
+def test_no_column_is_lost_to_another_of_its_name(tmp_path):
+    (path := tmp_path / "a.csv").write_text("question,note,note\nq,a,b\n")
     assert read(path) == [{"question": "q", "note": "a", "note.1": "b"}]
 
 

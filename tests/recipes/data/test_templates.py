@@ -126,6 +126,18 @@ def has_no_place(made, messages, tools):
     return True
 
 
+def forgets_system_text(made, messages, tools):
+    """Whether the template writes the system text in the chat's first prompt, and not in this one.
+
+    Mistral's put it into the last message if that is the user's, so a server sends none after a tool's result.
+    """
+    if messages[0]["role"] != "system" or messages[-1]["role"] != "tool" or has_no_place(made, messages[:2], tools):
+        return False
+    with suppress(TemplateError, TypeError, ValueError):
+        return tags(messages[0])[0] not in made.apply_chat_template(messages, tokenize=False, **tools)
+    return False
+
+
 def served_prompts(made, messages, tools, modes):
     """Tool arguments are sent as objects, or as strings where the template takes only those."""
     for mode in modes:
@@ -143,9 +155,10 @@ def check_answer(made, prompt, answer, earlier, message, tools, notes, modes):
     assert all(text.count(tag) == 1 for tag in tags(message)), text
     assert not any(tag in text for tag in tags(*earlier)), text
     context = made.decode(prompt)
-    assert all(tag in context for tag in tags(*earlier) if not tag.startswith("Why")), context
+    sent = earlier[1:] if forgets_system_text(made, earlier, tools) else earlier
+    assert all(tag in context for tag in tags(*sent) if not tag.startswith("Why")), context
     assert context.count("<think>") + text.count("<think>") <= context.count("</think>") + text.count("</think>") + 1
-    if has_no_place(made, earlier, tools):  # then the report says what to send instead
+    if has_no_place(made, sent, tools):  # then the report says what to send instead
         assert "the chat template has no" in notes, context
     else:
         assert prompt in served_prompts(made, earlier, tools, modes), context
@@ -193,6 +206,10 @@ def test_the_two_rules(name):
         for index in {trained[0], trained[-1]}:
             worse = said("Worse9", draw.choice([None, "Doubt9"]))
             pair = {"prompt": row["messages"][:index], "chosen": [row["messages"][index]], "rejected": [worse], **tools}
+            if forgets_system_text(made, chat[:index], tools):  # a pair has no other sequence that could hold it
+                with pytest.raises(AssertionError, match="system text"):
+                    encoded(dpo, pair)
+                continue
             (record,), notes, mode = encoded(dpo, pair)
             for side, message in (("chosen_ids", chat[index]), ("rejected_ids", worse)):
                 check_answer(made, record["prompt_ids"], record[side], chat[:index], message, tools, notes, [mode])

@@ -160,8 +160,8 @@ def test_a_table_comes_back_with_its_columns_and_the_answer_as_text(kind, classi
         results = generate.run(classifier, **options)
     with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
         header, *rows = csv.reader(file)
-    assert header == [*table[0], "model_answer", "probability"]
-    assert [row[:4] for row in rows] == [[*row[:3], "'" + row[3]] for row in table[1:]]
+    assert header == [*table[0], "model_answer", "probability", "(cells escaped with ')"]
+    assert [row[:4] for row in rows] == [["'007", 'why, "é"\nso', "", "'=1+1"], ["-5", "how", "dog", "'@home"]]
     assert [(row[4], float(row[5])) for row in rows] == [(one["answer"], one["probability"]) for one in results]
     (tmp_path / "out.csv").write_text("my corrections")
     with pytest.raises(Refusal, match="would replace"):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from recipes.evaluation import intervals
+from recipes.evaluation.evaluators import Evaluator
 from recipes.evaluation.intervals import mean
 
 SIMULATION = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/coverage.py"))
@@ -38,3 +39,19 @@ def test_too_few_prompts_or_no_spread_give_no_interval():
         found = mean(scores, range(len(scores)), 0)
         assert found[1:3] == (None, None) and found.value == pytest.approx(np.mean(scores))
     assert mean([0, 1] * 50, [0, 1, 2, 3] * 25, 0).low is None
+
+
+def test_no_interval_holds_a_value_that_its_metric_cannot_have():
+    losses = [0.001 * row for row in range(19)] + [3.0]  # a model that knows all rows but one
+    results = [
+        {"log_prob": -loss, "entropy": loss, "tokens": 1, "correct_tokens": 1, "prompt_key": row}
+        for row, loss in enumerate(losses)
+    ]
+    metrics = Evaluator().metrics(results, seed=0)
+    assert metrics["perplexity"].low == 1 and metrics["entropy"].low == 0
+    assert metrics["perplexity"].value == pytest.approx(np.exp(np.mean(losses)))
+    assert metrics["perplexity"].high > metrics["perplexity"].value
+
+    good = mean([1 - loss / 3 for loss in losses], range(20), 0)
+    bad = mean([0] * 20, range(20), 0)
+    assert good.minus(bad, 0).high == 1 and bad.minus(good, 0).low == -1

@@ -66,26 +66,19 @@ def thinker(models, monkeypatch):
     return make
 
 
-def sees_them_apart(completions):
-    return [one == [THOUGHT] for one in completions]
-
-
-ENDS_THINKING = "</think>"
-
-
-def checks_the_format(completions):
-    return [one[0]["content"].count(ENDS_THINKING) for one in completions]
+def sees_them_apart(parsed_completions):
+    return [one == [THOUGHT] for one in parsed_completions]
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "deepseek_r1_distill", "gptoss"])
 def test_scorers_and_rows_get_reasoning_and_answer_apart(name, thinker, tokens, tmp_path):
     model, rows = thinker(name), [{"question": "why", "answer": "7"}]
-    metrics = ["exact_match", "think_format_reward", sees_them_apart, checks_the_format]
+    metrics = ["exact_match", sees_them_apart]
     for longest, expected in ((99, 1), (12, 0)):
         [row] = evaluate.run(model, dataset_name=rows, metrics=metrics, max_new_tokens=longest, output_dir=tmp_path)[
             "rows"
         ]
-        assert [row[getattr(metric, "__name__", metric)] for metric in metrics] == [expected] * 4
+        assert [row[getattr(metric, "__name__", metric)] for metric in metrics] == [expected] * 2
     options = {"num_samples": 2, "reward_funcs": "exact_match", "keep": "best"}
     [best] = generate.run(model, dataset_name=rows, **options)
     assert best["completion"] == [THOUGHT]
@@ -94,8 +87,8 @@ def test_scorers_and_rows_get_reasoning_and_answer_apart(name, thinker, tokens, 
 def test_a_reward_pays_nothing_for_reasoning_that_the_template_opened(models, train, tmp_path):
     rows = tiny.write_rows(tmp_path / "a.jsonl", [{"question": word, "answer": "7"} for word in tiny.WORDS])
     (tmp_path / "mine.py").write_text(
-        "def answered(completions):\n"
-        "    return [bool(one['content']) + 2 * ('reasoning_content' in one) for [one] in completions]"
+        "def answered(parsed_completions):\n"
+        "    return [bool(one['content']) + 2 * ('reasoning_content' in one) for [one] in parsed_completions]"
     )
     options = {"model_name_or_path": models(**templates.shipped("deepseek_r1_distill")), "dataset_name": rows}
     train("grpo", reward_funcs=f"{tmp_path}/mine.py:answered", max_steps=1, max_completion_length=3, **options)

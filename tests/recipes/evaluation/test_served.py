@@ -73,7 +73,7 @@ def test_rate_limits_empty_replies_and_cut_answers(serve, options, cli):
             return 429, {"error": {"message": "slow down"}}, RETRY_AT_ONCE
         odd = {
             0: completion(None),
-            1: (200, {"choices": []}, {}),
+            1: completion(""),
             2: completion("<think>dog or", "length"),
             3: completion("", "length", reasoning_content="cat"),
             4: completion("dog", reasoning="cat?"),
@@ -101,13 +101,14 @@ def test_answers_survive_a_kill_and_are_asked_for_once(command, serve, options, 
     assert "bird" in cli(command, base_url=server.url, **values) and len(server.bodies) == 48
 
 
-def test_a_refused_row_is_named_and_costs_no_other_answer(serve, options, cli):
-    server = serve(lambda body: (400, {"error": {"message": "too long"}}, {}) if number_in(body) == 9 else right(body))
+def test_a_failed_row_is_named_and_costs_no_other_answer(serve, options, cli):
+    failure = 500, {"error": {"message": "out of memory"}}, RETRY_AT_ONCE
+    server = serve(lambda body: failure if number_in(body) == 9 else right(body))
     printed = cli("evaluate", "big", base_url=server.url, status=1, **options)
-    assert "rows.jsonl, line 10" in printed and "too long" in printed and "are kept" in printed
+    assert "rows.jsonl, line 10" in printed and "out of memory" in printed and "are kept" in printed
     server.reply = right
     cli("evaluate", "big", base_url=server.url, **options)
-    assert len(server.bodies) == 25
+    assert sorted(number for number in map(number_in, server.bodies) if number != 9) == [*range(9), *range(10, 24)]
 
 
 def test_parameters_that_a_model_refuses_are_left_out(serve, cli):
@@ -212,7 +213,7 @@ def test_the_judge_picks_the_best_of_n_and_rewards_grpo(judging, models, train, 
     assert [row["score"] for row in rows] == [grade(row["answer"]) for row in rows] and len(rows) == 5
     train("grpo", reward_funcs="judge", max_steps=2, **flags)
     (tmp_path / "same.py").write_text(
-        "def same(completions): return [sum(map(ord, c[0]['content'])) % 11 / 10 for c in completions]"
+        "def same(parsed_completions): return [sum(map(ord, c[0]['content'])) % 11 / 10 for c in parsed_completions]"
     )
     train("grpo", reward_funcs=f"{tmp_path}/same.py:same", max_steps=2, output_dir=tmp_path / "function")
     tiny.assert_same_weights(tmp_path / "run", tmp_path / "function")

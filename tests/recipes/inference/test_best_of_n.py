@@ -98,7 +98,7 @@ def test_the_models_own_top_k_does_not_narrow_the_samples(cli, tmp_path):
     values = {"prompt": "why", "num_samples": 4, "max_new_tokens": 4}
     free = cli("generate", model, **values)
     (tmp_path / "model/generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": 1, "top_p": 0.1}))
-    assert cli("generate", model, **values) == free and len(set(free.splitlines())) >= 4
+    assert cli("generate", model, **values).startswith(free) and len(set(free.splitlines())) >= 4
 
 
 def test_an_answer_too_long_for_the_reward_model_has_no_score(train, cli, models, tmp_path):

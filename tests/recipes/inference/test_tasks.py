@@ -79,7 +79,7 @@ def test_columns_make_the_tokens_of_the_chat_that_they_stand_for(tokens, tickets
         {"system": "Be brief.", "question": f"Subject: {row['Subject']}\n{row['Ticket Body']}", "answer": row["Team"]}
         for row in ROWS
     ]
-    assert tokens(tickets, system_prompt=tmp_path / "system.txt", **COLUMNS) == tokens(chats)
+    assert tokens(tickets, system_prompt_file=tmp_path / "system.txt", **COLUMNS) == tokens(chats)
     both = tokens(ROWS, prompt_template='{{Team}} {"a": 1} {Team}', answer_columns=["Level", "Team"])[0]
     assert tiny.trained_texts(both, MADE) == ['{"Level": 2, "Team": "cat"}<|im_end|>']
     assert 'user\n{Team} {"a": 1} cat<' in MADE.decode(both["input_ids"])
@@ -104,7 +104,7 @@ def test_every_recipe_with_prompts_takes_a_template(recipe, rest, tokens):
         ("sft", COLUMNS | {"answer_columns": ["Team", "levle"]}, "Did you mean Level?"),
         ("sft", COLUMNS | {"prompt_template": "{Subject.__class__}"}, "is missing"),
         ("sft", {"prompt_template": "Subject"}, "names no column"),
-        ("sft", COLUMNS | {"system_prompt": "gone.txt"}, "no file gone.txt"),
+        ("sft", COLUMNS | {"system_prompt_file": "gone.txt"}, "no file gone.txt"),
         ("dpo", COLUMNS, "--answer_columns gives one answer"),
         ("clm", {"system_prompt": "Hi"}, "Documents have no prompts"),
     ],

@@ -167,7 +167,7 @@ def zeroed(path, count=512):
     path.write_bytes(content[:middle] + bytes(len(content[middle : middle + count])) + content[middle + count :])
 
 
-@pytest.mark.parametrize("name", ["tokens.arrow", "packed.arrow", "counts.json", "prompts.npy"])
+@pytest.mark.parametrize("name", ["tokens.arrow", "packed.arrow", "counts.json", "prompt_ids.npy"])
 def test_a_damaged_cache_is_made_anew(name, settings, tmp_path, capsys):
     values = settings("sft", packing=True, cache_dir=tmp_path / "cache")
     whole = sft.build(values).train_dataset.to_list()

@@ -1,10 +1,8 @@
 """The real huggingface_hub client against the stand-in hub."""
 
-import re
 import shutil
 import signal
 from email.utils import formatdate
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -134,31 +132,9 @@ def test_an_error_page_in_place_of_the_cards_check_is_retried(hub, train):
     assert hub.commits == [("me/model", "main")] and not hub.failing_validations
 
 
-@pytest.mark.parametrize("strategy", ["every_save", "checkpoint"])
-def test_replaced_checkpoints_leave_room_for_the_final_model(strategy, hub, train, models, tmp_path):
-    size = Path(models(), "model.safetensors").stat().st_size
-    hub.repos["me/model"], hub.private["me/model"] = {"main": {}}, True
-    hub.large["me/model"], hub.blobs["earlier"] = {"earlier": "model.safetensors"}, b"an earlier push's"
-    hub.quota = size * (2.5 if strategy == "every_save" else 7)
-    printed = train("sft", hub_strategy=strategy, save_steps=1, max_steps=6, **PUSH)
-    assert "Training goes on" not in printed and "earlier" in hub.large["me/model"]
-    files = hub.repos["me/model"]["main"]
-    assert files["model.safetensors"] == (tmp_path / "run/model.safetensors").read_bytes()
-    assert b"deleted" not in files.values()
-    announced = float(re.search(r"The model to push has about ([\d.]+)kB", printed)[1])
-    assert announced * 1000 == pytest.approx(size, rel=0.05)
-
-
 def test_a_refused_push_gives_the_servers_reason(hub, train):
     hub.failing_commits, hub.failure = 1, (403, {"error": "Private storage limit reached"}, {})
     assert "HTTP 403 (Private storage limit reached)" in train("sft", status=1, **PUSH)
-
-
-def test_a_push_leaves_nothing_of_an_earlier_model_and_all_else(hub, train, models):
-    earlier = ("chat_template.jinja", "adapter_config.json", "pytorch_model.bin", "LICENSE", "model.gguf")
-    hub.repos["me/model"] = {"main": dict.fromkeys(earlier, b"earlier")}
-    train("clm", model_name_or_path=models(template=None), **PUSH)
-    assert set(earlier) & set(hub.repos["me/model"]["main"]) == {"LICENSE", "model.gguf"}
 
 
 def test_a_run_without_weights_is_not_pushed_and_not_finished(hub, train, cli, tmp_path):

@@ -45,6 +45,19 @@ def test_two_processes_equal_one_at_the_same_global_batch(recipe, options, train
     assert names and {name: two[name] for name in names} == pytest.approx({name: one[name] for name in names}, rel=1e-4)
 
 
+@pytest.mark.sampled
+@pytest.mark.parametrize("streaming", [False, True])
+def test_two_processes_hold_out_the_rows_that_one_does(streaming, train, settings, data, tmp_path):
+    options = EXACT | {"dataset_name": data["sft"] / "train.jsonl", "eval_fraction": 0.2, "streaming": streaming}
+    train("sft", output_dir=tmp_path / "one", **options)
+    statuses, printed = spawn("sft", settings("sft", per_device_train_batch_size=2, **options), processes=2)
+    assert statuses == [0, 0], printed
+    tiny.assert_same_weights(tmp_path / "one", tmp_path / "run", 1e-5)
+    one, two = (tiny.read_json(tmp_path, name, "eval_results.json") for name in ("one", "run"))
+    assert one["eval_samples"] == two["eval_samples"] == 5  # a fifth of 22, rounded up
+    assert two["eval_perplexity"] == pytest.approx(one["eval_perplexity"], rel=1e-4)
+
+
 @pytest.mark.whole_matrix
 def test_a_signal_to_one_then_a_kill_then_one_upload(hub, settings, tmp_path):
     values = settings("dpo", max_steps=6, save_steps=2, per_device_train_batch_size=2)

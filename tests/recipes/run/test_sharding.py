@@ -66,7 +66,7 @@ def test_a_sharded_run_resumes_exactly_reloads_and_equals_one_process(
     printed = sharded(name, recipe, output_dir=tmp_path / "whole", **options)
     assert printed.count(f"sharded: {SHARDS[name]}") == 2 and "using the stock forward" not in printed
     if name == "fsdp2" and recipe in ("dpo", "kto", *tiny.REWARDED) and not lora:
-        assert "reference units: 3" in printed  # each layer, and the rest
+        assert "reference layers sharded: 2" in printed
     sharded(name, recipe, 128 + signal.SIGTERM, ("step", 4, [signal.SIGTERM]), **options)
     assert f"Resuming from {tmp_path / 'run/checkpoint-4'}" in sharded(name, recipe, **options)
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
@@ -96,7 +96,8 @@ def test_a_launcher_config_that_gathers_nothing_still_gives_whole_weights(
     name, changes, lora, sharded, train, hub, tmp_path
 ):
     options = EXACT | {"use_peft": lora}
-    hub.repos["me/run"] = {"main": {"model.safetensors": b"an earlier run's"}}
+    weights = "adapter_model.safetensors" if lora else "model.safetensors"
+    hub.repos["me/run"] = {"main": {weights: b"an earlier run's"}}
     push = {"push_to_hub": True, "hub_token": WRITE_TOKEN, "hub_strategy": "every_save"}
     sharded(name, "sft", 128 + signal.SIGTERM, ("step", 4, [signal.SIGTERM]), changes=changes, **options, **push)
     assert any(file.endswith("model.safetensors") for file in hub.repos["me/run"]["main"])

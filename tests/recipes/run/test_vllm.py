@@ -46,6 +46,8 @@ def test_it_is_given_the_folder_of_the_revision_in_the_cache(plan, hub, models, 
     monkeypatch.setattr(vllm_generation, "LLM", dict, raising=False)
     with loading_into_vllm(plan(model_name_or_path="org/tiny", cache_dir=tmp_path / "cache")):
         folder = Path(vllm_generation.LLM(model="org/tiny")["model"])
+        del hub.repos["org/tiny"]
+        assert vllm_generation.AutoConfig.from_pretrained("org/tiny").model_type == "llama"
     assert folder.is_relative_to(tmp_path / "cache") and (folder / "config.json").is_file()
     assert vllm_generation.LLM is dict
 
