@@ -36,6 +36,7 @@ _DECORATION = re.compile(r"\\?\$|[€£¥]|\*\*|(?<!\\)\\[()\[\]!,; ]|\\left|\\r
 _BEFORE_A_PART = re.compile(
     r"(\}\{|\w[({]|[<≤≥+/^]|(?<![-=>])>|\\(?!approx)[a-z]+|\d[ \u00a0]|\d,? or|\b[b-z] [-*]) ?$"
 )
+_LATEX_COMMAND = re.compile(r"\\[A-Za-z]")
 _MATH_DELIMITER = re.compile(r"(?<!\\)(?:\$|\\[(\[])")
 _NO_JSON = object()
 
@@ -69,12 +70,13 @@ def is_exact_match(answer: str, reference: str) -> bool:
 def boxed_reference(reference: str) -> str:
     r"""Return the reference's final value in `\boxed{}`, or the reference itself if it is prose without a marker.
 
-    math-verify reads LaTeX only between delimiters: it would take a bare `2\sqrt{2}` for 2.
+    math-verify reads letters and LaTeX only between delimiters: it would take a bare `2\sqrt{2}` for 2, and find
+    nothing in `B`. Prose is several words without LaTeX, in which it finds the number by itself.
     """
     reference = reference.strip()
     value = _marked(reference)
     if value is None:
-        is_prose = reference.isalpha() or _WORD.search(reference)
+        is_prose = len(reference.split()) > 1 and _WORD.search(reference) and not _LATEX_COMMAND.search(reference)
         if not reference or is_prose or _MATH_DELIMITER.search(reference):
             return reference
         value = reference

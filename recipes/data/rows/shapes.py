@@ -167,7 +167,8 @@ class Recogniser:
         if found.keys() == {"text"} and "text" not in self.columns and _is_one_message(row):
             raise BadRow(f"{self._unknown(row)}, or train on each text alone with --columns text={found['text']}")
         self._refuse_doubtful_text(example.location, row, found)
-        example.reference = self._result(row, found)
+        reference_column = self._reference_column(row, found)
+        example.reference = as_text(row[reference_column], reference_column) if reference_column else ""
         values = {field: row[column] for field, column in found.items()}
         example.shape = "/".join(column for field, column in found.items() if field in _MAIN)
         example.annotations = {field: (values[field], found[field]) for field in ("label", "margin") if field in found}
@@ -205,15 +206,19 @@ class Recogniser:
                 f"{shlex.quote(others[-1])}. To learn the text itself, pass --columns text={found['text']}."
             )
 
-    def _result(self, row: dict[str, Any], found: dict[str, str]) -> str:
-        """An `answer` beside a worked `solution` or the like is what scorers compare with."""
+    def _reference_column(self, row: dict[str, Any], found: dict[str, str]) -> str | None:
+        """Return the `answer` column beside a worked `solution` or the like, which is what scorers compare with."""
         if "completion" not in found or "completion" in self.columns:
-            return ""
+            return None
         spare = (name for name in row if name not in found.values() and normalised(name) == "answer")
-        return next((as_text(row[name], name) for name in spare if not isinstance(row[name], list | dict)), "")
+        return next((name for name in spare if not isinstance(row[name], list | dict)), None)
 
     def _add_notes(self, example: Example, row: dict[str, Any], found: dict[str, str], notes: set[str]) -> None:
         others = [name for name in row if name not in found.values()] if len(notes) < 20 else []
+        reference_column = self._reference_column(row, found) if example.reference else None
+        if reference_column in others:
+            others.remove(reference_column)
+            notes.add(f"the column {reference_column} is not trained on; it is the reference that scorers compare with")
         filled = [name for name in others if row[name] is not None]
         if others and self.format.answers_per_row:
             notes.add(f"columns not used: {', '.join(others)}")

@@ -318,3 +318,24 @@ def test_a_row_without_a_worked_solution_is_judged_by_its_answer_in_training(scr
     data = {"dataset_name": path, "eval_dataset_name": path, "max_length": None}
     train("grpo", model_name_or_path=scripted("chatml"), metrics="accuracy_reward", max_steps=1, **data)
     assert tiny.read_json(tmp_path, "run/eval_results.json")["eval_accuracy_reward"] == 1
+
+
+@pytest.mark.parametrize(
+    ("reference", "right", "wrong"),
+    [
+        ("B", "B", "C"),
+        ("yes", "yes", "no"),
+        ("abc+2", "2+abc", "2"),
+        (r"2\sqrt{3} units", r"\sqrt{12}", "2"),
+        ("18 dollars", "18", "19"),
+        ("She has 84 left.", "84", "48"),
+        (r"It is $2\sqrt{3}$ long.", r"2\sqrt{3}", "2"),
+    ],
+)
+def test_accuracy_reward_reads_a_reference_however_it_is_written(reference, right, wrong, serve, cli, tmp_path):
+    server = serve(lambda body: f"\\boxed{{{body['messages'][-1]['content']}}}")
+    rows = [{"problem": answer, "solution": "Think.", "answer": reference} for answer in (right, wrong)]
+    options = {"dataset_name": tiny.write_rows(tmp_path / "a.jsonl", rows), "output_dir": tmp_path / "out"}
+    printed = cli("evaluate", "big", base_url=server.url, metrics="accuracy_reward", **options)
+    assert [row["accuracy_reward"] for row in tiny.read_rows(tmp_path / "out/evaluation_rows.jsonl")] == [1, 0]
+    assert "column answer" in printed
