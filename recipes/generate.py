@@ -165,11 +165,15 @@ def _sample(work: BestOf, output: OutputFile | None) -> list[Result]:
         if file.done:
             say(f"{file.done:,} of {len(work.rows):,} prompts are done already")
         for batch in work.batches(file.done):
+            file.has_gaps = model.has_broken_off_answers()
             file.add(batch.lines, batch.prompts_done, batch.outcomes)
             say(f"{file.done:,} of {len(work.rows):,} prompts")
     say(f"Saved to {output.path}")
     for text, count in file.outcomes.items():
         say(f"  {count:,} prompts {text}")
+    if file.has_gaps:
+        model.journal.is_needed_again = True
+        notice("the server broke some answers off at every try. Run the same command again to ask for only those")
     return list(map(json.loads, output.path.read_bytes().splitlines()))
 
 

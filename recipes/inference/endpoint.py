@@ -1,6 +1,6 @@
 """One model at an OpenAI-compatible server, asked through OpenAI's client, which retries by itself.
 
-A refusal (400) doesn't say in any standard way whether the row or a setting is at fault, so that is tried out:
+A refusal (400 or 403) doesn't say in any standard way whether the row or a setting is at fault, so that is tried out:
 
 the server answers a later request                  the row is at fault, and its reply is `Missing`
 it answers only without an optional field of ours   that field is left out from now on, and the rows are asked again
@@ -17,7 +17,15 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from recipes.data.encode import digest
-from recipes.inference.replies import Missing, Reply, correct_status, first_choice, is_finished, json_body
+from recipes.inference.replies import (
+    Missing,
+    Reply,
+    correct_status,
+    first_choice,
+    is_finished,
+    json_body,
+    why_unfinished,
+)
 from recipes.inference.requests import FALLBACKS, Request
 from recipes.storage.journal import Journal
 from trainers.runtime.console import gist, notice, progress
@@ -27,6 +35,7 @@ T = TypeVar("T")
 _RETRIES = 6
 _OPENAI = "https://api.openai.com/v1"
 _REFUSING_STATUSES = (400, 413, 422)
+_FORBIDDEN = 403  # either the key may not use the model, or a content filter has flagged the row
 _REFUSALS_IN_A_ROW = 16  # after which no further row is sent until the cause is known
 
 
@@ -124,7 +133,7 @@ class Endpoint:
                         notice(f"{model} {FALLBACKS[name]}")
                     self._refused_fields = refused_fields
                     return request, reply
-                if reply.status >= 500:  # the client has already asked again and again
+                if reply.is_server_failure:  # the client has already asked again and again
                     raise RunFailure(self._failure(model, reply.location, reply.reason, reply.status))
                 failed.append(reply)
             if not any(one.status in _REFUSING_STATUSES for one in failed):
@@ -133,6 +142,8 @@ class Endpoint:
 
     def refusing_all(self, model: str, missing: Sequence[Missing]) -> str:
         """Return the message for a server that answers no row."""
+        if all(one.status == _FORBIDDEN for one in missing):
+            return self._failure(model, missing[0].location, missing[0].reason, _FORBIDDEN)
         reasons = list(dict.fromkeys(one.reason for one in missing))[:3]
         return (
             f"{model} at {self.base_url} refuses every request that was tried, such as that for {missing[0].location}: "
@@ -160,7 +171,7 @@ class Endpoint:
             if isinstance(reply, Missing):
                 refusals_in_a_row += 1
                 # A reply that never finished has used up all retries, which takes too long to repeat for many rows.
-                if refusals_in_a_row >= _REFUSALS_IN_A_ROW or reply.status >= 500:
+                if refusals_in_a_row >= _REFUSALS_IN_A_ROW or reply.is_server_failure:
                     pause.set()
             else:
                 refusals_in_a_row = 0
@@ -213,9 +224,11 @@ class Endpoint:
             self._last_answered = request
             return reply
         if reply and not is_finished(reply) and (status == 200 or status >= 500):
-            return Missing(request.location, self._shown(f"its finish_reason is {reply['finish_reason']}"), status)
+            return Missing(request.location, self._shown(why_unfinished(reply)), status)
         if status == 200:
             raise RunFailure(self._failure(model, request.location, "its reply is no chat completion", None))
+        if status == _FORBIDDEN:  # The server's own reason is not shown, as it may quote parts of the key.
+            return Missing(request.location, f"HTTP {status}, as when a content filter flags a row", status)
         reason = self._shown(f"HTTP {status}, {_error_message(content) or response.text.strip() or 'no reason given'}")
         if status in _REFUSING_STATUSES:
             return Missing(request.location, reason, status)
@@ -239,7 +252,7 @@ class Endpoint:
 
     def _failure(self, model: str, location: str, reason: str, status: int | None) -> str:
         remedy = f"Check that it is running, and that {self._flags}base_url ends as its API does, usually in /v1."
-        if status in (401, 403):  # such replies quote parts of the key
+        if status in (401, _FORBIDDEN):  # such replies quote parts of the key
             reason = f"HTTP {status}"
             remedy = f"Put its key into an environment variable, and name that with {self._flags}api_key_env."
         elif status == 404:

@@ -133,6 +133,10 @@ class Model:
         """`count` to each question, from all tokens. `first` is the number of the first question in its file."""
         raise NotImplementedError
 
+    def has_broken_off_answers(self) -> bool:
+        """Return whether any answer so far is missing because a server failed, and not because it refused the row."""
+        return False
+
     def choose(self, examples: Sequence[Example], labels: list[str] | None) -> list[Choice]:
         """Among `labels`, or else among each row's own choices."""
         raise NotImplementedError

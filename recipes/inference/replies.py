@@ -3,6 +3,7 @@
 finish_reason "stop", "tool_calls", ...      a complete answer
 finish_reason "length"                       an answer that was cut at the limit that we set
 finish_reason "content_filter"               the server won't answer this row
+a `refusal` in the message                   likewise, whatever the finish_reason is
 any other, none, or an error in the body     a failure, which is asked again
 """
 
@@ -24,9 +25,25 @@ class Missing(NamedTuple):
     reason: str
     status: int
 
+    @property
+    def is_server_failure(self) -> bool:
+        """Whether the answer broke off at every try, which a later try may not."""
+        return self.status >= 500
+
 
 def is_finished(reply: Reply) -> bool:
-    return reply.get("finish_reason") in (*COMPLETE, *CUT)
+    return reply.get("finish_reason") in (*COMPLETE, *CUT) and not _is_declined(reply)
+
+
+def why_unfinished(reply: Reply) -> str:
+    refusal = reply["message"].get("refusal")
+    if refusal:
+        return f"it refused: {refusal}"
+    return f"its finish_reason is {reply['finish_reason']}"
+
+
+def _is_declined(reply: Reply) -> bool:
+    return reply["finish_reason"] == FILTERED or bool(reply["message"].get("refusal"))
 
 
 def first_choice(body: Any) -> Reply | None:
@@ -62,7 +79,7 @@ def correct_status(response: Any) -> None:
     reply = first_choice(body)
     if body.get("error") or body.get("choices") is None:
         response.status_code = _status_in(body.get("error") or body)
-    elif reply and not is_finished(reply) and reply["finish_reason"] != FILTERED:
+    elif reply and not is_finished(reply) and not _is_declined(reply):
         response.status_code = _UNAVAILABLE
 
 

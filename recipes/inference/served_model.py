@@ -133,6 +133,9 @@ class ServedModel(Model):
             for question, reply in zip(repeated, replies, strict=True)
         ]
 
+    def has_broken_off_answers(self) -> bool:
+        return any(missing.is_server_failure for missing in self.endpoint.missing)
+
     def choose(self, examples: Sequence[Example], labels: list[str] | None) -> list[Choice]:
         """It is shown the choices, and held to them by a JSON schema."""
         requests = []

@@ -17,6 +17,7 @@ class Journal:
 
     def __init__(self, path: Path | None = None) -> None:
         self.path = path
+        self.is_needed_again = False  # The work has ended, but the same command would ask for missing answers.
         self.entries: dict[str, Any] = {}
         if path and path.is_file():
             for line in path.read_bytes().splitlines():
@@ -41,10 +42,12 @@ class Journal:
 def journal_of(path: Path, output: Path) -> Iterator[Journal]:
     """For the one job that writes `output`. It goes once the work is done, as a server may later hold another model."""
     with locked(path.with_suffix(".lock"), output):
+        journal = Journal(path)
         try:
-            yield Journal(path)
+            yield journal
         except RunFailure as error:
             if not path.exists():
                 raise
             raise RunFailure(f"{error} The answers so far are kept for the same command.") from error
-        path.unlink(missing_ok=True)
+        if not journal.is_needed_again:
+            path.unlink(missing_ok=True)

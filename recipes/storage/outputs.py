@@ -21,6 +21,7 @@ from trainers.runtime.errors import Refusal
 from trainers.runtime.files import FORMAT_VERSION, read_versioned, sync, write_json
 
 _OTHER_WORK = "changed, or from another model, scorer, setting or data"
+_HAS_GAPS = "without the answers that the server broke off"
 
 
 class OutputFile:
@@ -120,9 +121,11 @@ class AppendedFile:
         """`imports` is a digest of the modules that the scorers import."""
         self.path, self.identity, self.imports = path.resolve(), identity, imports
         self.done, self.outcomes = 0, Counter[str]()
+        self.has_gaps = False  # Rows are missing that a later try may get, so the same work starts the file anew.
         self._files = WrittenFiles(self.path.parent)
         self._note = _progress_file(self.path)
         self._size, self._digest = 0, xxhash.xxh3_128()
+        self._why_set_aside = _OTHER_WORK
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -130,7 +133,7 @@ class AppendedFile:
             with writing_to(self.path):
                 if not self._go_on():
                     if self.path.is_file() and self.path.stat().st_size:  # it may hold hours of work
-                        self._files.set_aside([self.path.name], _OTHER_WORK)
+                        self._files.set_aside([self.path.name], self._why_set_aside)
                     self._files.make_room(self.path.name)
                     self.path.touch()
             try:
@@ -142,7 +145,7 @@ class AppendedFile:
         self.done, self.outcomes = done, self.outcomes + outcomes
         note = {"format_version": FORMAT_VERSION, "identity": self.identity, "done": done, "outcomes": self.outcomes}
         note |= {"imports": self.imports, "size": self._size, "digest": self._digest.hexdigest(), "added": text}
-        write_json(self._note, note)
+        write_json(self._note, note | {"has_gaps": self.has_gaps})
         self._append(text.encode())
 
     def _append(self, content: bytes) -> None:
@@ -161,6 +164,9 @@ class AppendedFile:
             return False
         is_unchanged = xxhash.xxh3_128_hexdigest(before) == note["digest"] and added.startswith(tail)
         if note["identity"] != self.identity or note.get("imports", self.imports) != self.imports or not is_unchanged:
+            return False
+        if note.get("has_gaps"):
+            self._why_set_aside = _HAS_GAPS
             return False
         self.done, self.outcomes, self._size = note["done"], Counter(note["outcomes"]), len(content)
         self._digest.update(content)

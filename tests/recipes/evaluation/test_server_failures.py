@@ -30,7 +30,9 @@ WITHOUT_ANSWER = {
     "400": TOO_LONG,
     "400 that names max_tokens": error(400, "too long", param="max_tokens"),
     "400 inside a 200": error(200, "flagged", code=400),
+    "403": error(403, "flagged"),
     "422": error(422, "too long"),
+    "a refusal in the message": completion(None, refusal="I can't help with that."),
     "filtered": completion("half a", "content_filter"),
     "never finished": retried_at_once(completion("half a", "abort")),
 }
@@ -87,6 +89,26 @@ def test_a_server_that_goes_on_failing_ends_the_command_and_no_failure_is_saved(
     entry = evaluate.run("big", base_url=server.url, **options)["models"]["big"]
     assert entry["metrics"]["exact_match"]["value"] == 1
     assert sorted(map(number_in, server.bodies)) == list(range(5, 24))
+
+
+@pytest.mark.parametrize(("failure", "asked_again"), [("never finished", [3, 12]), ("400", [])])
+def test_best_of_n_asks_again_only_for_answers_that_broke_off(failure, asked_again, serve, rows, tmp_path):
+    server = serve(lambda body: WITHOUT_ANSWER[failure] if number_in(body) in (3, 12) else right(body))
+    values = {"base_url": server.url, "dataset_name": rows, "keep": "best", "output_file": tmp_path / "sft.jsonl"}
+    assert len(generate.run("big", **values)) == 22
+    server.reply = right
+    server.bodies.clear()
+    for _ in range(2):
+        found = generate.run("big", **values)
+    assert sorted(map(number_in, server.bodies)) == asked_again
+    expected = [row["question"] for number, row in enumerate(ROWS) if number not in {3, 12} - set(asked_again)]
+    assert [row["prompt"][0]["content"] for row in found] == expected
+
+
+def test_a_server_that_forbids_every_row_is_blamed_on_the_key(serve, options, cli):
+    server = serve(lambda _: error(403, "the key sk-12***89 may not"))
+    printed = cli("evaluate", "big", base_url=server.url, status=1, **options)
+    assert "--api_key_env" in printed and "sk-12" not in printed
 
 
 def test_the_released_journal_is_used_but_not_a_failure_in_it(serve, cli, tmp_path, monkeypatch):
