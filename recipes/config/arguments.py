@@ -4,6 +4,7 @@ import codecs
 import io
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import date
@@ -19,6 +20,7 @@ from trainers.runtime.errors import Refusal
 PUSH_PRIVATE_TEXT = "Push your prompts, rows and local names. By default, only to a private repository."
 PUSH_SYSTEM_PROMPT = "The same for the system prompt alone."
 _TEXT_FILE_ENDINGS = (".txt", ".md", ".yaml", ".yml", ".json", ".jinja")
+_ONE_WORD_WITH_AN_ENDING = re.compile(r"\S+\.[a-z][a-z0-9]*")  # such as prompts/system.prompt
 
 
 @dataclass
@@ -188,7 +190,7 @@ def text_or_file(text: str | None, file: str | None, flag: str) -> str | None:
 def _looks_like_a_file_name(text: str) -> bool:
     line = text.strip()
     has_file_ending = "\n" not in line and line.lower().endswith(_TEXT_FILE_ENDINGS)
-    return has_file_ending or os.path.isfile(os.path.expanduser(text))
+    return has_file_ending or bool(_ONE_WORD_WITH_AN_ENDING.fullmatch(line)) or os.path.isfile(os.path.expanduser(text))
 
 
 def _read_text(file: str, flag: str) -> str:

@@ -44,7 +44,7 @@ def test_text_is_sent_as_it_is_and_a_file_is_read(flag, asking):
 @pytest.mark.parametrize("flag", FLAGS)
 def test_a_files_name_is_never_sent_as_the_text(flag, asking, cli):
     server, settings = asking
-    names = [{flag: name} for name in ("my text", "my rubric.txt", "rubric.yaml", "RUBRIC.JSON")]
+    names = [{flag: name} for name in ("my text", "my rubric.txt", "rubric.yaml", "RUBRIC.JSON", "my/a.prompt")]
     for given in (*names, {f"{flag}_file": "gone"}, {flag: "Be brief.", f"{flag}_file": "my text"}):
         assert f"--{flag}_file" in cli("generate", "big", status=2, **settings(flag), **given)
     assert not server.bodies
