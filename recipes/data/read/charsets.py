@@ -13,6 +13,7 @@ _CANDIDATES = (
     "ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "utf-32-be", "utf-32-le",
     "cp874", "cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp1258",
     "koi8-r", "koi8-u", "big5hkscs", "gb18030", "cp932", "euc_jis_2004", "iso2022_jp_2", "cp949", "mac-roman", "cp850",
+    "iso8859-15",
 )  # fmt: skip
 _ISO_2022_ESCAPE = b"\x1b$"  # what follows it is Japanese or Korean, written in ASCII's bytes
 _SAMPLE_BYTES = 1 << 14
@@ -35,8 +36,8 @@ class EncodingDetector:
         self.name = name
         self._sample = b""
 
-    def detect(self, block: bytes) -> str:
-        """Return the file's encoding, or refuse with the --encoding to pass."""
+    def detect(self, block: bytes, first_line: int) -> str:
+        """Return the file's encoding, or refuse with the --encoding to pass. The block starts in `first_line`."""
         if block.startswith(codecs.BOM_UTF8):
             return "utf-8"
         if _starts_with_wide_characters(block):
@@ -63,10 +64,11 @@ class EncodingDetector:
         if text == self._sample.decode(WINDOWS_1252, "replace"):  # "café" is the same in several encodings
             return WINDOWS_1252
         excerpt = " ".join(text.split())[:_EXCERPT_CHARACTERS]
+        line = first_line + _lines_before_other_encoding(block)
         raise Refusal(
-            f"{self.name} is not UTF-8. Read as {encoding}, it has the text {excerpt!r}. If all of that is "
-            f"right, pass --encoding {encoding}. If not, name its encoding, which for English or Western European "
-            "text from Windows is --encoding cp1252, or save it as UTF-8."
+            f"{self.name}, line {line}: this is not UTF-8. Read as {encoding}, the file has the text {excerpt!r}. "
+            f"If all of that is right, pass --encoding {encoding}. If not, name its encoding, which for English or "
+            "Western European text from Windows is --encoding cp1252. Or correct the file, and save it as UTF-8."
         )
 
 
@@ -96,6 +98,14 @@ def _count_damaged(content: bytes, may_be_cut: bool) -> int:
     decoder = codecs.getincrementaldecoder("utf-8")
     with_replacements = decoder("replace").decode(content, final=not may_be_cut)
     return len(with_replacements) - len(content.decode("utf-8", "ignore"))
+
+
+def _lines_before_other_encoding(block: bytes) -> int:
+    """Return how many of the block's lines come before the first one that is not UTF-8."""
+    for count, line in enumerate(block.splitlines()):
+        if _ISO_2022_ESCAPE in line or _count_damaged(line, may_be_cut=False):
+            return count
+    return 0
 
 
 def _is_mostly_utf8(content: bytes) -> bool:

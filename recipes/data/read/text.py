@@ -105,6 +105,7 @@ class TextFile:
     def _blocks(self) -> Iterator[tuple[str, str]]:
         """Yield each block's text, with "\\n" for every kind of line end, and the encoding that it was read in."""
         line_ends = io.IncrementalNewlineDecoder(None, translate=True)
+        line_number = 1  # of the line in which the next block starts
         detector = EncodingDetector(self.name)
         with open_bytes(self.path) as file:
             block = file.read(_BLOCK)
@@ -114,22 +115,26 @@ class TextFile:
             decoder = codecs.getincrementaldecoder(first_encoding)("recipes.mark")
             # ASCII says nothing about the encoding, and a stream mustn't be read ahead to find something else.
             while block and is_plain_ascii(block):
-                yield line_ends.decode(decoder.decode(block)), first_encoding
+                text = line_ends.decode(decoder.decode(block))
+                line_number += text.count("\n")
+                yield text, first_encoding
                 block = file.read(_BLOCK)
             block += file.read(_BLOCK)  # the first other character may be cut in two
             if self.options.encoding:
                 encoding = self._named_or_own_encoding(named, block) if block else first_encoding
             else:
-                encoding = detector.detect(block)
+                encoding = detector.detect(block, line_number)
                 self._report(encoding)
             if encoding != first_encoding:
                 decoder = codecs.getincrementaldecoder(encoding)("recipes.mark")
             while block:
-                yield line_ends.decode(decoder.decode(block)), encoding
+                text = line_ends.decode(decoder.decode(block))
+                line_number += text.count("\n")
+                yield text, encoding
                 block = file.read(_BLOCK)
                 # Any bytes decode as Windows-1252, so no error would show that another script begins here.
                 if encoding == WINDOWS_1252 and not self.options.encoding and not block.isascii():
-                    detector.detect(block)
+                    detector.detect(block, line_number)
             yield line_ends.decode(decoder.decode(b"", final=True), final=True), encoding
 
     def _named_or_own_encoding(self, named: str, block: bytes) -> str:

@@ -27,6 +27,7 @@ FOREIGN = [
     ("iso2022_jp", "配送料はいくらですか"),
     ("mac-roman", GERMAN),
     ("cp850", GERMAN),
+    ("iso8859-15", "Das kostet 5 € in München"),
     ("cp1253", "Καλημέρα κόσμε"),
     ("cp1250", "Ile kosztuje przesyłka do Krakowa? Proszę o odpowiedź"),
 ]
@@ -92,14 +93,14 @@ def test_a_folder_in_two_encodings_is_trained_as_it_was_written(train, tokens, t
 def test_one_foreign_row_late_in_an_ascii_file_is_refused(encoding, text, tmp_path):
     path = tmp_path / "a.csv"
     path.write_text(HEADER + ASCII_ROWS + row(text), encoding)
-    with pytest.raises(Refusal, match="pass --encoding"):
+    with pytest.raises(Refusal, match=r"a\.csv, line 10002: .* pass --encoding"):
         read(path)
 
 
 def test_another_script_is_refused_long_after_a_character_that_windows_1252_shares(tmp_path):
     path = tmp_path / "a.csv"
     path.write_text(HEADER + row("I don’t know") + ASCII_ROWS + row(RUSSIAN), "cp1251")
-    with pytest.raises(Refusal, match="pass --encoding cp1251"):
+    with pytest.raises(Refusal, match=r"line 10003: .* pass --encoding cp1251"):
         read(path)
 
 
@@ -145,6 +146,14 @@ def test_the_first_rows_are_read_without_the_files_end(encoding, text, tmp_path)
     path.write_bytes(gzip.compress((f"{text}\n" * 200_000).encode(encoding), 1) + b"no gzip")
     rows = read_file(str(path), path.name, set(), bool)
     assert [found.fields for found in islice(rows, 3)] == [{"text": text}] * 3
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_a_damaged_character_among_ascii_is_an_error_with_its_line(line_end, tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_bytes((HEADER + ASCII_ROWS).replace("\n", line_end).encode() + b"why,un caf\xc3\xc3\xa9 noir\xc3\n")
+    with pytest.raises(Refusal, match=r"a\.csv, line 10002: "):
+        read(path)
 
 
 def test_damage_after_a_byte_order_mark_is_an_error_with_its_line(tmp_path):
