@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from recipes.compat.prompts import earlier_fingerprints
+from recipes.data.prompt_identity import comparable
 from recipes.data.types import Example
 
 
@@ -15,8 +16,10 @@ def trained_locations(examples: Iterable[Example], fingerprints: np.ndarray, tra
     candidates = []
     for example in examples:
         prompt = example.prompt_identity
-        # In training, a system prompt that all rows shared may have been the rows' own, or given by a setting.
-        system_prompts = list({prompt.system, "", trained_system_prompt})
+        system_prompts = [prompt.system]
+        if comparable(prompt.system) in ("", comparable(trained_system_prompt)):
+            # The model is shown its own system prompt. In training, that was in the rows or came from a setting.
+            system_prompts = list({prompt.system, "", trained_system_prompt})
         ids = [replace(wording, system=system).id for wording in prompt.wordings() for system in system_prompts]
         ids += earlier_fingerprints(example, system_prompts)
         candidates += ids

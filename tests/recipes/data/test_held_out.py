@@ -93,6 +93,18 @@ def test_chats_that_differ_only_in_earlier_answers_or_tools_are_new(train, tmp_p
     assert (found["rows_left_out"], len(found["rows"])) == (2, 2)
 
 
+@pytest.mark.parametrize("is_in_rows", [True, False])
+def test_the_same_question_under_another_system_prompt_is_new(is_in_rows, train, tmp_path):
+    row = chat("Sum up", "cat")
+    trained = row | {"system": "Document A"} if is_in_rows else row
+    path = tiny.write_rows(tmp_path / "rows.jsonl", [trained])
+    train("sft", dataset_name=path, system_prompt=None if is_in_rows else "Document A", max_steps=1)
+    rows = [row, *(row | {"system": f"Document {name}"} for name in "ABC")]
+    found = evaluate.run(tmp_path / "run", dataset_name=rows, output_dir=tmp_path)
+    assert found["rows_left_out"] == 2  # a row without a system prompt is asked with the model's
+    assert [int(one["row"].rpartition(" ")[2]) for one in found["rows"]] == [3, 4]
+
+
 def test_two_answers_with_other_tool_calls_have_one_prompt():
     rows = [tools.log("why", tools.call("look", word=word), turn("tool", word), "cat") for word in ("a", "b")]
     assert len({row.prompt_id for row in read_rows(dataset_name=rows)[1]}) == 1
