@@ -39,10 +39,16 @@ def _has_as_many_rows(run: Path, data: Data) -> bool:
     if then["train"]["source"] != now["train"]["source"]:  # today asks which files of its folder are train data
         return True
     # Rows that were dropped stayed on the train side, so with held-out rows only the sum is sure to be the same.
+    if data.prompt_split and _is_sampled(data):  # and a sample hides the sum
+        return True
     sides = ["train", "eval"] if data.prompt_split and "eval" in then and "eval" in now else ["train"]
     rows_then = sum(then[side]["rows_read"] for side in sides)
     rows_now = sum(now[side]["rows_read"] for side in sides)
     return abs(rows_now - rows_then) <= _ROW_COUNT_TOLERANCE * rows_then
+
+
+def _is_sampled(data: Data) -> bool:
+    return any(isinstance(split, CachedSplit) and split.selection.limit for split in (data.train, data.eval))
 
 
 def _has_trained_prompts(run: Path, data: Data) -> bool:

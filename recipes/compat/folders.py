@@ -68,7 +68,22 @@ def current_manifest(checkpoint: Path) -> dict[str, Any]:
     if "checksums" not in listing:
         listing["checksums"] = {name: _checksum(checkpoint / name, size) for name, size in listing["files"].items()}
     run = checkpoint.parent if (checkpoint.parent / STATE_FILE).is_file() else checkpoint
+    listing["eval_size"] = eval_size(stored_data_report(run))
     return listing | _version_3_entries(listing["identity"], run, [checkpoint])
+
+
+def stored_data_report(run: Path) -> dict[str, Any]:
+    """Return the run's data_report.json, or {} if it is gone or damaged, since a run resumes without it."""
+    with suppress(OSError, UnicodeError, json.JSONDecodeError):
+        return read_versioned(run / "data_report.json")
+    return {}
+
+
+def eval_size(data_report: dict[str, Any]) -> list[int] | None:
+    """Return the number of eval rows and of their tokens. Older checkpoints have no digest of the eval data."""
+    if "eval" not in data_report:
+        return None
+    return [data_report["eval"]["rows_kept"], data_report["eval"]["tokens"]]
 
 
 def _is_outdated(stored: dict[str, Any]) -> bool:

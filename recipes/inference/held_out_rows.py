@@ -170,8 +170,10 @@ class TrainedRun:
             as_trained.streaming = bool(self.settings.get("streaming"))
             if not self._was_trained_on_some(as_trained):
                 return None
-            rule = PromptSplit if is_split_as_today else FirstTurnSplit
-            return ListedSplit.of(rule(as_trained, replace(share, seed=self.seed)))
+            own_share = replace(share, seed=self.seed)
+            if is_split_as_today:
+                return ListedSplit.of(PromptSplit(as_trained, own_share))
+            return ListedSplit.of(FirstTurnSplit(as_trained, own_share, self.folder, self.settings))
         except Refusal:  # the run couldn't have read or split these rows, so it had others
             return None
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from recipes import __version__
 from recipes.compat.data_files import look_unchanged
+from recipes.compat.folders import eval_size
 from recipes.config.arguments import DataArguments
 from recipes.config.flags import given_settings
 from recipes.config.values import defaults_of
@@ -71,8 +72,8 @@ def has_other_eval_data(manifest: dict[str, Any], checkpoint: Path, job: Job) ->
     is_accepted = job.settings.run.resume_with_changed_data
     if "eval_digest" in manifest:
         has_changed = manifest["eval_digest"] not in (None, job.data.eval.digest)
-    else:  # an older checkpoint doesn't say, so the user's word decides
-        has_changed = is_accepted
+    else:  # an older checkpoint has no digest, and the user may know of a change that nothing shows
+        has_changed = is_accepted or _shows_other_eval_data(manifest, job)
     if not has_changed:
         return False
     if job.settings.training.load_best_model_at_end and not is_accepted:
@@ -83,6 +84,13 @@ def has_other_eval_data(manifest: dict[str, Any], checkpoint: Path, job: Job) ->
         )
     notice("the eval data has changed, so the earlier evaluations are left out of the results and of any best model")
     return True
+
+
+def _shows_other_eval_data(manifest: dict[str, Any], job: Job) -> bool:
+    """Return whether the eval data has another size, or is held out of rows that are now read in another way."""
+    if job.data.prompt_split and manifest["identity"]["train data"] != job.data.main.digest:
+        return True
+    return manifest.get("eval_size") not in (None, eval_size(job.data.report()))
 
 
 def stored_settings(run: Path, job: Job) -> dict[str, Any] | None:

@@ -22,7 +22,7 @@ def split_of_run(settings: Settings, rows: Selection, share: HeldOutShare) -> Pr
     folder = Path(settings.training.output_dir).expanduser()
     split: PromptSplit | None = stored_split(folder, rows, share)
     if split is None and splits_by_first_turn(settings.origin.release):
-        split = ListedSplit.of(FirstTurnSplit(rows, share))
+        split = ListedSplit.of(FirstTurnSplit(rows, share, folder, vars(settings.data)))
     if split is None:
         split = _split_of_new_run(settings, rows, share)
     if not settings.run.resume_with_changed_data:

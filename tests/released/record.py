@@ -8,6 +8,7 @@ Without an option, it stores each recipe's runs, finished and stopped. Each opti
     --defaults   runs whose defaults have changed since 8998574
     --features   runs with held-out rows, labels, tools and images, and a sweep, an audit and a served evaluation
                  that were stopped halfway
+    --labels     runs that dropped the rows with a label of 0, and held out a share of the others
 
 Models and data are named by relative paths or on the stand-in hub, so the files need no editing to work elsewhere.
 """
@@ -235,6 +236,25 @@ def record_features():
     return flags
 
 
+def record_labels():
+    Path("data").mkdir()
+    rows = [{"question": f"why {n}", "answer": tiny.WORDS[n % 7], "label": n % 2} for n in range(60)]
+    data = {"dataset_name": "data/rows.jsonl", "eval_fraction": 0.25}
+    tiny.write_rows(Path(data["dataset_name"]), rows)
+    # Among all rows, the same share would end before the last held-out row with one seed, and after it with the other.
+    runs = {
+        "sft-shorter": {"seed": 2},
+        "sft-longer": {"seed": 1},
+        "sft-sampled": {"seed": 1, "max_eval_samples": 4},
+        "sft-best": {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2, "save_steps": 2},
+    }
+    flags = {}
+    for name, own in runs.items():
+        flags[name] = record_run(name, SETTINGS | LORA | data | own)
+        main(["evaluate", f"finished/{name}", "--use_cpu", *tiny.flags(data | {"output_dir": f"evaluated/{name}"})])
+    return {"runs": flags}
+
+
 def stopped_in_second_run():
     """Patch the trainer so that the first run of a sweep or an audit ends, and the second stops at step 3."""
     first_steps = []
@@ -292,6 +312,8 @@ def record_all(option):
     index = {"flags": {command: sorted(flags_of(command)) for command in COMMANDS}}
     if option == "--defaults":
         return index | {"runs": record_defaults()}
+    if option == "--labels":
+        return index | record_labels()
     if option == "--tables":
         return index | {"runs": record_tables()}
     if option == "--features":

@@ -43,7 +43,7 @@ def test_a_run_is_evaluated_on_the_rows_that_it_held_out(name, stored, monkeypat
         assert found["models"][run]["metrics"][metric]["value"] == pytest.approx(estimate["value"], rel=1e-4)
 
     # They are stored now, so the earlier rule is not needed again.
-    monkeypatch.delattr("recipes.compat.prompts.FirstTurnSplit._range")
+    monkeypatch.delattr("recipes.compat.prompts.FirstTurnSplit._position")
     checkpoint = f"{run}/checkpoint-8"
     assert rows_of(checkpoint, evaluate.run(checkpoint, **HELD_OUT[name], output_dir="again")) == rows_then(name)
 
@@ -118,6 +118,28 @@ def test_the_flag_that_today_asks_for_resumes_to_the_releases_weights(name, flag
     assert flags in cli("sft", *stored[name], output_dir=f"stopped/{name}", status=2)
     assert "Resuming" in cli("sft", *stored[name], *shlex.split(flags), output_dir=f"stopped/{name}")
     tiny.assert_same_weights(f"stopped/{name}", f"finished/{name}", ROUNDING)
+
+
+@pytest.mark.parametrize("release", ["f59108e-labels"])
+@pytest.mark.parametrize("name", ["sft-shorter", "sft-longer", "sft-sampled"])
+def test_held_out_rows_stay_so_when_rows_that_were_dropped_are_used(name, stored, cli):
+    run = f"stopped/{name}"
+    cli("sft", *stored[name], columns="label=", output_dir=run)
+    found = evaluate.run(run, dataset_name="data/rows.jsonl", eval_fraction=0.25, columns="label=", output_dir="now")
+    assert found["rows_left_out"] == 0
+    lines_with_label_1 = {f"data/rows.jsonl, line {line}" for line in range(2, 61, 2)}
+    assert set(rows_of(run, found)) & lines_with_label_1 == set(rows_then(name))
+    assert set(rows_of(run, found)) - lines_with_label_1  # the other class is evaluated too
+    assert len(tiny.logged(run, "earlier_eval_loss")) >= 1
+
+
+@pytest.mark.parametrize("release", ["f59108e-labels"])
+def test_the_best_model_is_compared_only_on_the_same_eval_rows(stored, cli):
+    command = ["sft", *stored["sft-best"], "--output_dir", "stopped/sft-best"]
+    assert "--resume_with_changed_data" in cli(*command, columns="label=", status=2)
+    cli(*command, columns="label=label")
+    assert tiny.logged("stopped/sft-best", "earlier_eval_loss") == []
+    tiny.assert_same_weights("stopped/sft-best", "finished/sft-best", ROUNDING)
 
 
 @FEATURES
@@ -213,3 +235,11 @@ def test_a_stopped_served_evaluation_asks_only_for_the_rest(stored, serve, cli):
         for state in ("stopped", "finished")
     )
     assert now == then
+
+
+@pytest.mark.parametrize("release", ["f59108e"])
+@pytest.mark.parametrize("max_eval_samples", [None, 3])
+def test_earlier_evaluations_are_kept_only_for_the_same_eval_data(max_eval_samples, stored, cli):
+    other = {"max_eval_samples": max_eval_samples} if max_eval_samples else {}
+    cli("sft", *stored["sft-lora"], **other, output_dir="stopped/sft-lora")
+    assert bool(tiny.logged("stopped/sft-lora", "earlier_eval_loss")) == bool(other)

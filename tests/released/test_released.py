@@ -68,6 +68,7 @@ def contents(folder):
 def test_a_stopped_run_resumes_to_the_releases_weights(name, stored, rewards_as_then, cli):
     printed = cli(name.partition("-")[0], *stored[name], output_dir=f"stopped/{name}")
     assert f"Resuming from stopped/{name}/checkpoint-3" in printed
+    assert tiny.logged(f"stopped/{name}", "earlier_eval_loss") == []  # its evaluations still count
     tiny.assert_same_weights(f"stopped/{name}", f"finished/{name}", ROUNDING)
     resumed, whole = (tiny.read_json(state, name, "all_results.json") for state in ("stopped", "finished"))
     names = [key for key in whole if not key.endswith(("runtime", "second", "flos", "num_tokens", "preparation_time"))]
@@ -85,6 +86,7 @@ def test_a_stopped_run_resumes_to_the_releases_weights(name, stored, rewards_as_
 def test_a_run_keeps_the_defaults_that_it_started_with_and_a_new_one_gets_todays(name, stored, cli):
     recipe = name.partition("-")[0]
     assert "Resuming" in cli(recipe, *stored[name], output_dir=f"stopped/{name}")
+    assert tiny.logged(f"stopped/{name}", "earlier_eval_loss") == []
     tiny.assert_same_weights(f"stopped/{name}", f"finished/{name}", ROUNDING)
     assert "nothing to train" in cli(recipe, config=f"stopped/{name}/run.yaml")
     status = EARLIER_DEFAULTS[name]
