@@ -36,7 +36,6 @@ _DECORATION = re.compile(r"\\?\$|[€£¥]|\*\*|(?<!\\)\\[()\[\]!,; ]|\\left|\\r
 _BEFORE_A_PART = re.compile(
     r"(\}\{|\w[({]|[<≤≥+/^]|(?<![-=>])>|\\(?!approx)[a-z]+|\d[ \u00a0]|\d,? or|\b[b-z] [-*]) ?$"
 )
-_LATEX_COMMAND = re.compile(r"\\[A-Za-z]")
 _MATH_DELIMITER = re.compile(r"(?<!\\)(?:\$|\\[(\[])")
 _NO_JSON = object()
 
@@ -71,16 +70,19 @@ def boxed_reference(reference: str) -> str:
     r"""Return the reference's final value in `\boxed{}`, or the reference itself if it is prose without a marker.
 
     math-verify reads letters and LaTeX only between delimiters: it would take a bare `2\sqrt{2}` for 2, and find
-    nothing in `B`. Prose is several words without LaTeX, in which it finds the number by itself.
+    nothing in `B`. Prose has a word before any LaTeX, and math-verify finds the number in it by itself.
     """
     reference = reference.strip()
     value = _marked(reference)
-    if value is None:
-        is_prose = len(reference.split()) > 1 and _WORD.search(reference) and not _LATEX_COMMAND.search(reference)
-        if not reference or is_prose or _MATH_DELIMITER.search(reference):
-            return reference
-        value = reference
-    return f"\\boxed{{{value}}}"
+    if value is not None:
+        return f"\\boxed{{{value}}}"
+    if reference.isascii() and reference.isalpha() and len(reference) > 1:
+        return f"\\boxed{{\\text{{{reference}}}}}"  # As a product of its letters, "east" would equal "seat".
+    before_latex = reference.partition("\\")[0]
+    is_prose = _WORD.search(before_latex) and not reference.isalpha()
+    if not reference or is_prose or _MATH_DELIMITER.search(reference):
+        return reference
+    return f"\\boxed{{{reference}}}"
 
 
 def is_valid_json(answer: str) -> bool:

@@ -324,8 +324,10 @@ def test_a_row_without_a_worked_solution_is_judged_by_its_answer_in_training(scr
     ("reference", "right", "wrong"),
     [
         ("B", "B", "C"),
-        ("yes", "yes", "no"),
-        ("abc+2", "2+abc", "2"),
+        ("east", "East", "seat"),
+        ("ab+2", "2+ab", "2"),
+        ("25percent", "25", "52"),
+        (r"It takes \frac{3}{4} of an hour", "0.75", "3"),
         (r"2\sqrt{3} units", r"\sqrt{12}", "2"),
         ("18 dollars", "18", "19"),
         ("She has 84 left.", "84", "48"),
