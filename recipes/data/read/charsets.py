@@ -46,7 +46,9 @@ class EncodingDetector:
             return "utf-8"
         else:
             # Given everything, chardet would overlook one Russian cell among many English ones.
-            cells = block.translate(_CELL_ENDS).splitlines(keepends=True)
+            # ISO-2022 has commas and quotes among the bytes of its characters, so its lines stay whole.
+            cell_a_line = block if _ISO_2022_ESCAPE in block else block.translate(_CELL_ENDS)
+            cells = cell_a_line.splitlines(keepends=True)
             beyond_ascii = b"".join(cell for cell in cells if not is_plain_ascii(cell))
             self._sample = (beyond_ascii + self._sample)[:_SAMPLE_BYTES]
             # With one damaged byte, chardet would call UTF-8 something else.

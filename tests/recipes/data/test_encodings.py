@@ -25,6 +25,7 @@ FOREIGN = [
     ("gb18030", "请问这个多少钱？"),
     ("cp932", "配送料はいくらですか"),
     ("iso2022_jp", "配送料はいくらですか"),
+    ("iso2022_jp", "こんにちは、お元気ですか"),
     ("mac-roman", GERMAN),
     ("cp850", GERMAN),
     ("iso8859-15", "Das kostet 5 € in München"),
