@@ -173,7 +173,7 @@ def _sample(work: BestOf, output: OutputFile | None) -> list[Result]:
         say(f"  {count:,} prompts {text}")
     if file.has_gaps:
         model.journal.is_needed_again = True
-        notice("the server broke some answers off at every try. Run the same command again to ask for only those")
+        notice("the server broke some answers off at every try. Run the same command again to ask for the missing ones")
     return list(map(json.loads, output.path.read_bytes().splitlines()))
 
 
