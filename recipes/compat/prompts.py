@@ -4,22 +4,23 @@ Those runs stored hashes or nothing, and no rows. So each step here needs the da
 """
 
 import math
-from bisect import bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cached_property
-from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from recipes.compat.folders import stored_data_report
 from recipes.compat.settings import UNNUMBERED_RELEASE
 from recipes.data.holding_out import HeldOutShare
+from recipes.data.rows.messages import as_truth
 from recipes.data.selection import PromptSplit, Selection
-from recipes.data.types import Example, text_with_image_digests
-from recipes.storage.files import read_run_fingerprints
+from recipes.data.types import Example, normalised, text_with_image_digests
 from trainers.runtime.errors import Refusal
+
+_LABELLED_BAD = "labelled bad"  # the reason under which a data report counts such rows
 
 
 def splits_by_first_turn(release: str | None) -> bool:
@@ -30,88 +31,71 @@ def splits_by_first_turn(release: str | None) -> bool:
 class FirstTurnSplit(PromptSplit):
     """The rule by which release 0.1.0 held out rows. It needs `rows` to be read as the run reads them.
 
-    That rule puts the usable rows in a seeded order, and holds out one stretch of them. Where today's release can use
-    other rows than that one could, as after `--columns label=`, the stretch would move. The run's folder then shows
-    where it was: the rows that the run was not trained on.
+    The rule puts the rows that the run could use in a seeded order, and holds out one stretch of them. That release
+    guessed whether a `label` made a row unusable, so the run's data report, in the folder `run`, says what it did.
     """
 
     def __init__(self, rows: Selection, share: HeldOutShare, run: Path | None, settings: Mapping[str, Any]) -> None:
         super().__init__(rows, share)
-        self._run = run
-        self._settings = settings
+        report = stored_data_report(run) if run else {}
+        is_counted = not (settings.get("max_eval_samples") or rows.streaming)
+        self._rows_held_out_then = report.get("eval", {}).get("rows_read") if is_counted else None
+        train_report = report.get("train", {})
+        dropped_labelled_rows = _LABELLED_BAD in train_report.get("dropped", ())
+        # A sample of the rows may just not have had such a row.
+        is_report_complete = bool(train_report) and not settings.get("max_train_samples")
+        self._dropped_rows_used_today = dropped_labelled_rows and rows.recogniser.given_columns.get("label") == ""
+        self._used_rows_dropped_today = is_report_complete and not dropped_labelled_rows
 
     def is_held_out(self, example: Example) -> bool:
-        position = self._position(example)
-        if self.rows.streaming:
-            start_share, stop_share = self._shares
-            return (int(start_share * 2**64) or -1) < position <= int(stop_share * 2**64)
-        return position in self._held_out_positions
+        before, last = self._range
+        return before < self._position(example) <= last
 
     def identity(self) -> list[str]:
         return []  # as in the checkpoints of that release
 
+    def has_moved(self) -> bool:
+        """Return whether the rule gives another number of rows than the run had, as when a reader was corrected."""
+        if self._rows_held_out_then is None:
+            return False
+        usable = filter(self._was_usable, self.rows.all_examples(set()))
+        return sum(map(self.is_held_out, usable)) != self._rows_held_out_then
+
     def _position(self, example: Example) -> int:
         return self.share.position(example.batch_key())
 
-    def _usable_examples(self) -> Iterator[Example]:
-        return (example for example in self.rows.all_examples(set()) if not example.problem)
-
-    @property
-    def _shares(self) -> tuple[float, float]:
-        """The shares of the seeded order at which the held-out rows start and stop."""
-        fold = self.share.fold or 1
-        return self.share.size * (fold - 1), self.share.size * fold
+    def _was_usable(self, example: Example) -> bool:
+        if example.problem:
+            return self._used_rows_dropped_today and str(example.problem) == _LABELLED_BAD
+        if not self._dropped_rows_used_today:
+            return True
+        labels = (value for column, value in example.columns.items() if normalised(column) == "label")
+        return not any(as_truth(str(label), "label") is False for label in labels)
 
     @cached_property
-    def _held_out_positions(self) -> set[int]:
-        positions = sorted(map(self._position, self._usable_examples()))
-        if not positions:
-            return set()
-        start, stop = self._stretch(positions)
-        by_rule = set(positions[start:stop])
-        if self._has_sizes_as_reported(stop - start):
-            return by_rule
-        trained = self._trained_positions()
-        if not trained or by_rule <= trained:  # They show nothing, or an earlier stage was trained on all rows.
-            return by_rule
-        # The limit is for other data that only shares a few rows with the run's.
-        most_added = stop - start
-        after = takewhile(lambda position: position not in trained, positions[stop:])
-        before = takewhile(lambda position: position not in trained, reversed(positions[:start]))
-        return {*islice(before, most_added), *(by_rule - trained), *islice(after, most_added)}
-
-    def _stretch(self, positions: list[int]) -> tuple[int, int]:
-        """Return the indices in the sorted `positions` at which the rule starts and stops holding out rows."""
+    def _range(self) -> tuple[int, int]:
+        """The positions that are held out: a share of all possible ones in a stream, and otherwise of the rows' own."""
+        fold = self.share.fold or 1
+        start_share = self.share.size * (fold - 1)
+        stop_share = self.share.size * fold
+        if self.rows.streaming:
+            return int(start_share * 2**64) or -1, int(stop_share * 2**64)
+        usable = filter(self._was_usable, self.rows.all_examples(set()))
+        positions = np.sort(np.fromiter(map(self._position, usable), np.uint64))
+        if not len(positions):
+            return -1, -1
         scale = 1 if self.share.size >= 1 else len(positions)
-        start, stop = (math.ceil(round(share * scale, 6)) for share in self._shares)
+        start = math.ceil(round(start_share * scale, 6))
+        stop = math.ceil(round(stop_share * scale, 6))
         if positions[0] == positions[-1] or stop - start >= len(positions):
             raise Refusal(f"{self.share.flag} would hold out every row, so this is not the data that the run had.")
 
-        def after_whole_prompt(row_count: int) -> int:
-            if row_count == 0 or row_count >= len(positions):
-                return min(row_count, len(positions))
-            last = min(positions[row_count - 1], positions[-1] - 1)  # the last prompt stays for training
-            return bisect_right(positions, last)
+        def highest(row_count: int) -> int:
+            if row_count >= len(positions):
+                return 2**64
+            return min(int(positions[row_count - 1]), int(positions[-1]) - 1)  # the last prompt stays for training
 
-        return after_whole_prompt(start), after_whole_prompt(stop)
-
-    def _has_sizes_as_reported(self, held_out_rows: int) -> bool:
-        """Return whether the run's data report has that many held-out rows, or doesn't say."""
-        report = stored_data_report(self._run) if self._run else {}
-        if "eval" in report and not self._settings.get("max_eval_samples"):
-            return report["eval"]["rows_read"] == held_out_rows
-        if "train" in report and not self._settings.get("max_train_samples"):
-            all_rows = sum(1 for _ in self.rows.all_examples(set()))
-            return report["train"]["rows_read"] == all_rows - held_out_rows
-        return True
-
-    def _trained_positions(self) -> set[int]:
-        fingerprints = set(read_run_fingerprints(self._run).tolist()) if self._run else set()
-        return {
-            self._position(example)
-            for example in self._usable_examples()
-            if fingerprints.intersection(earlier_fingerprints(example, [example.prompt_identity.system]))
-        }
+        return highest(start) if start else -1, highest(stop)
 
 
 def earlier_fingerprints(example: Example, system_prompts: list[str]) -> list[int]:

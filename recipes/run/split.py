@@ -21,14 +21,17 @@ def split_of_run(settings: Settings, rows: Selection, share: HeldOutShare) -> Pr
         return _split_of_new_run(settings, rows, share)
     folder = Path(settings.training.output_dir).expanduser()
     split: PromptSplit | None = stored_split(folder, rows, share)
-    if split is None and splits_by_first_turn(settings.origin.release):
-        split = ListedSplit.of(FirstTurnSplit(rows, share, folder, vars(settings.data)))
+    earlier_rule = None
+    if splits_by_first_turn(settings.origin.release):
+        earlier_rule = FirstTurnSplit(rows, share, folder, vars(settings.data))
     if split is None:
-        split = _split_of_new_run(settings, rows, share)
-    if not settings.run.resume_with_changed_data:
+        split = ListedSplit.of(earlier_rule) if earlier_rule else _split_of_new_run(settings, rows, share)
+    if not (settings.run.resume_with_changed_data or earlier_rule):
         return split
     state = RunFolder(folder).state()
     if state and state.split_key == split_key(rows, share):  # the data and the share are still the same
+        return split
+    if earlier_rule and not (settings.run.resume_with_changed_data or earlier_rule.has_moved()):
         return split
 
     # A share of other rows can take in some that the run has trained on. They stay train rows.

@@ -8,7 +8,7 @@ Without an option, it stores each recipe's runs, finished and stopped. Each opti
     --defaults   runs whose defaults have changed since 8998574
     --features   runs with held-out rows, labels, tools and images, and a sweep, an audit and a served evaluation
                  that were stopped halfway
-    --labels     runs that dropped the rows with a label of 0, and held out a share of the others
+    --labels     runs with held-out rows, and a label of 0 or 1 that the release took for a verdict or a class
 
 Models and data are named by relative paths or on the stand-in hub, so the files need no editing to work elsewhere.
 """
@@ -241,17 +241,23 @@ def record_labels():
     rows = [{"question": f"why {n}", "answer": tiny.WORDS[n % 7], "label": n % 2} for n in range(60)]
     data = {"dataset_name": "data/rows.jsonl", "eval_fraction": 0.25}
     tiny.write_rows(Path(data["dataset_name"]), rows)
+    # With only two answers, the release took the label for a class and dropped no row.
+    tiny.write_rows(Path("data/classes.jsonl"), [row | {"answer": ("cat", "dog")[row["label"]]} for row in rows])
     # Among all rows, the same share would end before the last held-out row with one seed, and after it with the other.
     runs = {
         "sft-shorter": {"seed": 2},
         "sft-longer": {"seed": 1},
-        "sft-sampled": {"seed": 1, "max_eval_samples": 4},
+        "sft-sampled": {"seed": 1, "max_train_samples": 40, "max_eval_samples": 4},
+        "sft-counted": {"eval_fraction": 8},
+        "sft-fold": {"eval_fraction": 0.1, "eval_fold": 5},
+        "sft-classes": {"dataset_name": "data/classes.jsonl", "seed": 1},
         "sft-best": {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2, "save_steps": 2},
     }
     flags = {}
     for name, own in runs.items():
         flags[name] = record_run(name, SETTINGS | LORA | data | own)
-        main(["evaluate", f"finished/{name}", "--use_cpu", *tiny.flags(data | {"output_dir": f"evaluated/{name}"})])
+        split = data | {flag: own[flag] for flag in ("dataset_name", "eval_fraction", "eval_fold") if flag in own}
+        main(["evaluate", f"finished/{name}", "--use_cpu", *tiny.flags(split | {"output_dir": f"evaluated/{name}"})])
     return {"runs": flags}
 
 

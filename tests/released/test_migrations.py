@@ -121,16 +121,40 @@ def test_the_flag_that_today_asks_for_resumes_to_the_releases_weights(name, flag
 
 
 @pytest.mark.parametrize("release", ["f59108e-labels"])
-@pytest.mark.parametrize("name", ["sft-shorter", "sft-longer", "sft-sampled"])
-def test_held_out_rows_stay_so_when_rows_that_were_dropped_are_used(name, stored, cli):
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [
+        ("sft-shorter", {"eval_fraction": 0.25}),
+        ("sft-longer", {"eval_fraction": 0.25}),
+        ("sft-sampled", {"eval_fraction": 0.25}),
+        ("sft-counted", {"eval_rows": 8}),
+        ("sft-fold", {"eval_fraction": 0.1, "eval_fold": 5}),
+        ("sft-classes", {"eval_fraction": 0.25, "dataset_name": "data/classes.jsonl", "columns": "label=label"}),
+    ],
+)
+def test_held_out_rows_stay_so_when_the_label_is_read_in_another_way(name, split, stored, cli):
     run = f"stopped/{name}"
-    cli("sft", *stored[name], columns="label=", output_dir=run)
-    found = evaluate.run(run, dataset_name="data/rows.jsonl", eval_fraction=0.25, columns="label=", output_dir="now")
+    data = {"dataset_name": "data/rows.jsonl", "columns": "label="} | split
+    cli("sft", config=f"{run}/run.yaml", columns=data["columns"])
+    found = evaluate.run(run, **data, output_dir="now")
     assert found["rows_left_out"] == 0
-    lines_with_label_1 = {f"data/rows.jsonl, line {line}" for line in range(2, 61, 2)}
-    assert set(rows_of(run, found)) & lines_with_label_1 == set(rows_then(name))
-    assert set(rows_of(run, found)) - lines_with_label_1  # the other class is evaluated too
+    usable_then_and_now = {f"{data['dataset_name']}, line {line}" for line in range(2, 61, 2)}
+    held_out_then = set(rows_then(name)) & usable_then_and_now
+    assert held_out_then and set(rows_of(run, found)) & usable_then_and_now == held_out_then
     assert len(tiny.logged(run, "earlier_eval_loss")) >= 1
+
+
+@pytest.mark.parametrize("release", ["f59108e-labels"])
+def test_no_trained_row_is_held_out_where_a_corrected_reader_finds_more_rows(stored, cli):
+    path, run = Path("data/rows.jsonl"), "stopped/sft-longer"
+    # These come late in the seeded order, so the same share now reaches into the trained rows.
+    overlooked = [{"question": f"how {word}", "answer": "cat", "label": 1} for word in ("one", "green")]
+    tiny.write_rows(path, [*tiny.read_rows(path), *overlooked])
+    os.utime(path, (0, 0))
+    cli("sft", *stored["sft-longer"], columns="label=label", output_dir=run)
+    found = evaluate.run(run, dataset_name=path, eval_fraction=0.25, columns="label=label", output_dir="now")
+    assert rows_of(run, found) == rows_then("sft-longer")
+    assert tiny.read_json(run, "eval_results.json")["eval_samples"] == len(found["rows"])
 
 
 @pytest.mark.parametrize("release", ["f59108e-labels"])
