@@ -148,7 +148,7 @@ def test_held_out_rows_stay_so_when_the_label_is_read_in_another_way(name, split
 def test_no_trained_row_is_held_out_where_a_corrected_reader_finds_more_rows(stored, cli):
     path, run = Path("data/rows.jsonl"), "stopped/sft-longer"
     # These come late in the seeded order, so the same share now reaches into the trained rows.
-    overlooked = [{"question": f"how {word}", "answer": "cat", "label": 1} for word in ("one", "green")]
+    overlooked = [{"question": f"how {word}", "answer": "cat", "label": 1} for word in ("one", "green", "far")]
     tiny.write_rows(path, [*tiny.read_rows(path), *overlooked])
     os.utime(path, (0, 0))
     cli("sft", *stored["sft-longer"], columns="label=label", output_dir=run)
