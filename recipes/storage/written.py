@@ -161,6 +161,10 @@ class WrittenFiles:
                     del record[part][file]
 
     def discard_unfinished(self) -> None:
+        """Remove the files that a killed command left half-written, those of the record itself too."""
+        with self._changing([]):  # Under the lock, no other command is writing the record.
+            for partial in (self.private / "written").glob(".*.partial"):
+                partial.unlink()
         self.discard(*self._read([])["unfinished"])
 
     def make_room(self, *names: str) -> None:

@@ -334,3 +334,11 @@ def test_no_token_is_written_and_no_local_path_pushed(lora, hub, settings, cli, 
     shutil.rmtree(tmp_path / "run")
     assert "checkpoint-4" in cli("dpo", **values | {"max_steps": 5})  # its checksums are those of what was pushed
     load("dpo", tmp_path / "run")
+
+
+def test_a_record_that_a_kill_left_half_written_is_removed(train, tmp_path):
+    train("dpo", max_steps=2)
+    partial = tmp_path / "run/.recipes/written/.checkpoint-1.json.partial"
+    partial.write_text('{"files": {"check')
+    train("dpo")
+    assert not partial.exists()
