@@ -74,9 +74,7 @@ def current_manifest(checkpoint: Path) -> dict[str, Any]:
 
 def stored_data_report(run: Path) -> dict[str, Any]:
     """Return the run's data_report.json, or {} if it is gone or damaged, since a run resumes without it."""
-    with suppress(OSError, UnicodeError, json.JSONDecodeError):
-        return read_versioned(run / "data_report.json")
-    return {}
+    return _read_or_empty(run / "data_report.json")
 
 
 def eval_size(data_report: dict[str, Any]) -> list[int] | None:
@@ -91,8 +89,12 @@ def _is_outdated(stored: dict[str, Any]) -> bool:
 
 
 def _stored_state(folder: Path) -> dict[str, Any]:
-    with suppress(OSError, UnicodeError, json.JSONDecodeError):  # the run says what is wrong with it
-        return read_versioned(folder / STATE_FILE)
+    return _read_or_empty(folder / STATE_FILE)  # the run says what is wrong with a damaged one
+
+
+def _read_or_empty(path: Path) -> dict[str, Any]:
+    with suppress(OSError, UnicodeError, json.JSONDecodeError):
+        return read_versioned(path)
     return {}
 
 

@@ -99,7 +99,7 @@ class FirstTurnSplit(PromptSplit):
 
 
 def earlier_fingerprints(example: Example, system_prompts: list[str]) -> list[int]:
-    """Return what release 0.1.0 would have stored for the row's prompt, with each of those system prompts.
+    """Return the hashes by which release 0.1.0 recorded this row as trained on, one for each of `system_prompts`.
 
     Its hashes leave out a chat's earlier answers and tools, and can't be turned into today's. They stay in
     train_rows.fingerprints beside those of later stages, and never equal one of today's.

@@ -136,7 +136,7 @@ class DataArguments(RowArguments):
 
     @property
     def held_out_size(self) -> float | None:
-        """The share of the rows to hold out, or from 1 up their number."""
+        """How much to hold out for evaluation: a value below 1 is a share of the rows, and any other their number."""
         return self.eval_fraction or self.eval_rows
 
     def _check_held_out_rows(self) -> None:
@@ -160,7 +160,7 @@ class DataArguments(RowArguments):
 
 
 def size_to_hold_out(settings: Mapping[str, Any]) -> float | None:
-    """Return the share of rows, or from 1 up their number, that the flags or a mixture ask to hold out."""
+    """Return how much the flags or a mixture ask to hold out: a share of the rows below 1, or else their number."""
     mixture = settings.get("dataset_mixture") or {}
     return mixture.get("test_split_size") or settings.get("eval_fraction") or settings.get("eval_rows")
 

@@ -54,7 +54,7 @@ class PromptIdentity:
 
     @property
     def earlier_ids(self) -> list[int]:
-        """The id that the row would have if its chat ended at each earlier turn of the user's."""
+        """The ids of a chat's earlier prompts: one for the chat up to each user turn before the last."""
         return self.ids_by_turn[:-1]
 
     @cached_property

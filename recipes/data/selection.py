@@ -38,7 +38,7 @@ class Selection:
 
     @cached_property
     def is_at_hand(self) -> bool:
-        """Whether all rows may be read to choose among them, which a large or remote stream doesn't allow."""
+        """Whether all rows can be read in advance, to count or sample them. A large or remote stream can't."""
         return all(source.is_at_hand for source in self.sources)
 
     @property
@@ -146,7 +146,7 @@ class Selection:
 
 
 class PromptSplit:
-    """Says of each row whether it is held out. It reads the rows once, when it is first asked."""
+    """Splits rows into train and eval data, keeping rows with the same prompt together. It reads them on first use."""
 
     def __init__(self, rows: Selection, share: HeldOutShare) -> None:
         self.rows = rows

@@ -66,7 +66,10 @@ class Measurement:
         return {example.location for example, _ in self.rows}
 
     def trained_locations(self, fingerprints: np.ndarray) -> set[str]:
-        """Return the rows that the model was trained on, also among those that only another model holds out."""
+        """Return the file and line of each row that this model was trained on.
+
+        With --eval_fraction its train side is searched too, since another model may be evaluated on those rows.
+        """
         model = self.model
         examples = [example for example, _ in self.rows]
         selections = [self.selection] if self.selection.split else []

@@ -214,7 +214,10 @@ class SavedModel(Model):
         return [self._reader.read(question, *one) for question, one in zip(questions, drawn, strict=True)]
 
     def _sampling(self, temperature: float, numbers: range, count: int) -> Sampling | None:
-        """Return how to draw `count` answers to each of the questions with these numbers, or None for greedy ones."""
+        """Return the temperature and random seeds for `count` answers to each question, or None for greedy answers.
+
+        `numbers` are the questions' positions in their file, from which the seeds follow.
+        """
         if not temperature:
             return None
         draws = [draw for number in numbers for draw in draws_for_prompt(self.args.seed, number, count)]
