@@ -19,6 +19,7 @@ from trl import SFTConfig, SFTTrainer
 
 from recipes import clm, sft
 from recipes.config.command import set_library_log_level
+from recipes.core.resolve import resolve_settings
 from recipes.data.load import load_data
 from trainers.runtime.console import table
 from trainers.runtime.files import checksum
@@ -46,7 +47,7 @@ def measure(contender, name, path, cache):
         "cache_dir": cache,
         "use_cpu": True,
     }
-    settings = sft.RECIPE.resolve(values)
+    settings = resolve_settings(sft.RECIPE, values)
     # TRL prepares data only as a trainer is made, so it gets a model too small to matter.
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt2", n_embd=8, n_head=1, n_layer=1))
     start = time.perf_counter()

@@ -40,7 +40,7 @@ from recipes.run import run
 from trainers import speed_up
 from trainers.models.tokenizer import TEMPLATES
 from trainers.runtime.console import table
-from trainers.runtime.wrapping import around
+from trainers.runtime.wrapping import wrap_method
 
 CONTENDERS = ("ours", "TRL default", "TRL tuned", "TRL tuned + speed_up")
 WORDS = "the a of seven apples train river because twice remains green window sum after each".split()
@@ -153,7 +153,7 @@ def measure(contender, args, folder, callbacks=()):
     reference = []  # the seconds of each table's scoring
     if hasattr(trainer, "tabulate_reference"):
 
-        @around(trainer)
+        @wrap_method(trainer)
         def _fill(stock, *arguments):
             began = now()
             stock(*arguments)

@@ -12,7 +12,8 @@ import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from trainers.runtime.errors import Diverged, RunFailure
-from trainers.runtime.processes import STOP_SIGNALS, on_any_process, summed
+from trainers.runtime.processes import on_any_process, summed
+from trainers.runtime.signals import STOP_SIGNALS
 
 _ECHO_SECONDS = 1  # a launcher that gets SIGTERM too passes it on at once
 

@@ -11,7 +11,7 @@ from trl import DPOConfig, KTOConfig
 from callbacks.metric import MetricCallback
 from trainers.images import image_inputs
 from trainers.runtime.processes import random_state_kept, summed, without_repeats
-from trainers.runtime.wrapping import Batch, around
+from trainers.runtime.wrapping import Batch, wrap_method
 from trainers.tokens import label_log_probs
 
 
@@ -34,11 +34,13 @@ class PerplexityCallback(MetricCallback):
         self.example_values: dict[str, torch.Tensor] = {}  # of the latest evaluation: see `EvaluationDump`
 
     def attach(self, trainer: Trainer) -> None:
-        @around(trainer)
-        def prediction_step(stock: Callable, model: torch.nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
+        @wrap_method(trainer)
+        def prediction_step(
+            original: Callable, model: torch.nn.Module, inputs: Batch, *args: Any, **kwargs: Any
+        ) -> Any:
             self._batch = inputs
             try:
-                return stock(model, inputs, *args, **kwargs)
+                return original(model, inputs, *args, **kwargs)
             finally:
                 self._batch = {}
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from recipes.config.arguments import AskArguments, DataArguments, ModelArguments, RowArguments, RunArguments
+from recipes.config.arguments import AskArguments, DataArguments, RowArguments, RunArguments
 from recipes.config.commands import COMMANDS, RECIPES
-from recipes.config.settings import shared_defaults
+from recipes.config.defaults import shared_defaults
+from recipes.config.model_arguments import ModelArguments
 from recipes.config.values import defaults_of, fields_of
 from recipes.inference.saved_model import InferenceArguments
 
@@ -93,7 +94,7 @@ def shared_sections() -> list[str]:
 
 def recipe_section(name: str) -> list[str]:
     recipe = importlib.import_module(f"recipes.{name}").RECIPE
-    config = next(base for base in recipe.config.__mro__ if not is_ours(base))
+    config = next(base for base in recipe.config_class.__mro__ if not is_ours(base))
     full_rate, lora_rate = recipe.learning_rates
     library_rate = shown(defaults_of([config])["learning_rate"])
     rates = ("`--learning_rate`", f"{shown(full_rate)}, or {shown(lora_rate)} with `--use_peft`", library_rate)

@@ -1,4 +1,4 @@
-"""Fine-tuning recipes. docs/reference/python.md lists the public names."""
+"""Fine-tuning recipes. docs/reference/python.md lists the public names, and docs/architecture.md explains the code."""
 
 import importlib.util
 import sys
@@ -7,36 +7,48 @@ from typing import Any
 
 __version__ = "0.2.0"
 
+_COMMANDS_WITH_PYTHON_INTERFACE = ("audit", "evaluate", "generate", "sweep")
+
 
 def __getattr__(name: str) -> Any:
-    # On first use, so that `recipes --help` starts without the training libraries.
+    # These are imported on first use, so that `import recipes` doesn't wait for PyTorch.
     if name == "encode":
-        return importlib.import_module("recipes.core.encoding").encode
-    if name in ("audit", "evaluate", "generate", "sweep"):
+        return importlib.import_module("recipes.toolkit.encode").encode
+    if name in _COMMANDS_WITH_PYTHON_INTERFACE:
         return importlib.import_module(f"recipes.{name}")
     raise AttributeError(name)
 
 
-def _claim_sibling_packages() -> None:
-    """`trainers` and `callbacks` are common file names, and a user's own come first on the path."""
-    for name in ("trainers", "callbacks"):
-        ours = Path(__file__).resolve().parent.parent / name / "__init__.py"
-        found = importlib.util.find_spec(name)
-        if found is not None and found.origin is not None and Path(found.origin).resolve() == ours:
-            continue
-        if found is not None and found.origin is not None and Path(sys.argv[0]).stem != "recipes":
-            message = (
-                f"{found.origin} hides the `{name}` package of finetune-recipes. "
-                "Rename it, or use the `recipes` command, which doesn't look there."
-            )
-            if sys.argv[0] != "-m":
-                raise ImportError(message)
-            print(f"error: {message}", file=sys.stderr)
-            raise SystemExit(2)
-        spec = importlib.util.spec_from_file_location(name, ours)
-        assert spec is not None and spec.loader is not None
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
+def _make_sibling_importable(name: str) -> None:
+    """Make sure that `import name` gives the package of that name which is installed beside this one.
+
+    `trainers` and `callbacks` are common file names, and a user's own file comes first on Python's path.
+    """
+    own_file = Path(__file__).resolve().parent.parent / name / "__init__.py"
+    found = importlib.util.find_spec(name)
+    found_file = found.origin if found else None
+    if found_file and Path(found_file).resolve() == own_file:
+        return
+
+    # Taking the name over would break a script that imports the user's file. The `recipes` command imports none.
+    is_recipes_command = Path(sys.argv[0]).stem == "recipes"
+    if found_file and not is_recipes_command:
+        message = (
+            f"{found_file} hides the `{name}` package of finetune-recipes. "
+            "Rename your file, or use the `recipes` command, which doesn't import it."
+        )
+        is_run_as_module = sys.argv[0] == "-m"
+        if not is_run_as_module:
+            raise ImportError(message)
+        print(f"error: {message}", file=sys.stderr)
+        raise SystemExit(2)
+
+    spec = importlib.util.spec_from_file_location(name, own_file)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
+    spec.loader.exec_module(module)
 
 
-_claim_sibling_packages()
+_make_sibling_importable("trainers")
+_make_sibling_importable("callbacks")

@@ -1,4 +1,4 @@
-"""`recipes COMMAND ...`, the same as `python -m recipes.COMMAND ...`."""
+"""The `recipes` command. `recipes dpo ...` does the same as `python -m recipes.dpo ...`."""
 
 import difflib
 import importlib
@@ -9,18 +9,28 @@ from recipes.config.commands import COMMANDS
 
 
 def main(argv: list[str] | None = None) -> None:
-    command, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    if command in ("-h", "--help"):
-        lines = [f"  {name:10}{summary}" for name, summary in COMMANDS.items()]
-        print("usage: recipes COMMAND [--help] ...", "       recipes --version", "", *lines, sep="\n")
-    elif command == "--version":
+    words = sys.argv[1:] if argv is None else argv
+    if not words or words[0] in ("-h", "--help"):
+        _print_help()
+        return
+
+    command, *arguments = words
+    if command == "--version":
         print(f"finetune-recipes {__version__}")
     elif command in COMMANDS:
-        importlib.import_module(f"recipes.{command}").main(rest)
+        importlib.import_module(f"recipes.{command}").main(arguments)
     else:
-        nearest = difflib.get_close_matches(command, COMMANDS, 1, 0)[0]
+        [nearest] = difflib.get_close_matches(command, COMMANDS, n=1, cutoff=0)
         print(f"error: unknown command {command!r}. Did you mean {nearest}? See `recipes --help`.", file=sys.stderr)
         raise SystemExit(2)
+
+
+def _print_help() -> None:
+    print("usage: recipes COMMAND [--help] ...")
+    print("       recipes --version")
+    print()
+    for name, summary in COMMANDS.items():
+        print(f"  {name:10}{summary}")
 
 
 if __name__ == "__main__":

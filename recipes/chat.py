@@ -24,8 +24,8 @@ from recipes.inference.model import InferenceArguments
 from recipes.inference.saved_model import SavedModel
 from recipes.inference.tool_use import answers_with_tools
 from trainers.models.generation_config import all_end_token_ids
-from trainers.models.images import ImageFile, UnreadableImage
-from trainers.models.source import LM_HEAD
+from trainers.models.heads import LM_HEAD
+from trainers.models.image_files import ImageFile, UnreadableImage
 from trainers.runtime.console import has_undecoded_bytes, notice, printable, say
 from trainers.runtime.errors import Refusal
 

@@ -1,4 +1,4 @@
-"""Teach a small model a fixed way to answer sums, on the sample that ships with the package. Takes sft's flags."""
+"""Fine-tune a small model on the bundled sample, which teaches it a fixed way to answer sums. It takes sft's flags."""
 
 import sys
 from pathlib import Path

@@ -1,103 +1,124 @@
-"""Distillation: the model answers your prompts, and learns a teacher's probabilities for each token of its answers."""
+"""On-policy distillation: the model answers your prompts, and learns a teacher's probabilities for each token."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
-
-import torch
-from trl import DistillationConfig, DistillationTrainer
+from typing import TYPE_CHECKING
 
 from recipes.config.settings import Settings
 from recipes.config.values import setting
-from recipes.core.hooks import ENTROPY
-from recipes.core.job import FrozenModel, Job, Metric, Models
-from recipes.core.on_policy import ON_POLICY_DEPENDENTS, OnPolicyArguments
+from recipes.core.hooks import Hooks
+from recipes.core.metrics import ENTROPY, Metric
+from recipes.core.models import FrozenModel, Models
 from recipes.core.recipe import Recipe
 from recipes.data.formats.rollouts import Rollouts
-from recipes.data.load import Data
-from recipes.inference.record import TrainingRecord
+from recipes.features.metrics import ScoreAnswers
+from recipes.features.on_policy import (
+    MAX_COMPLETION_LENGTH_HELP,
+    ON_POLICY_DEPENDENTS,
+    OnPolicyArguments,
+    OnPolicySampling,
+)
+from recipes.features.samples import ShowSamples
 from recipes.run.lifecycle import entry_points
-from trainers.models.tokenizer import load_tokenizer, refuse_unfit_teacher
-from trainers.on_policy import OnPolicyMixin
 from trainers.runtime.errors import Refusal
-from trainers.runtime.processes import real_rows, summed
+
+if TYPE_CHECKING:
+    from trl import DistillationTrainer
+
+    from recipes.core.job import Job
+    from recipes.data.load import Data
+    from trainers.models.source import ModelSource
 
 
 @dataclass
 class DistillArguments(OnPolicyArguments):
-    teacher_model_name_or_path: str | None = setting(None, "The teacher.", "may_change")
-    teacher_model_revision: str | None = setting(None, "Its branch, tag or commit on the hub.", "may_change")
+    # These may change when a run resumes, because the teacher's weights are compared instead.
+    teacher_model_name_or_path: str | None = setting(
+        None, "The teacher: a model, an adapter or a run that has the same tokenizer as the student.", "may_change"
+    )
+    teacher_model_revision: str | None = setting(None, "The teacher's branch, tag or commit on the hub.", "may_change")
 
     def check(self, settings: Settings) -> None:
         super().check(settings)
         if not self.teacher_model_name_or_path:
-            raise Refusal("Name the teacher with --teacher_model_name_or_path.")
+            raise Refusal("No teacher was given. Name one with --teacher_model_name_or_path.")
         if settings.training.teacher_model_init_kwargs:
-            raise Refusal("The teacher is loaded as the student is. Use --model_init_kwargs, which serves both.")
+            raise Refusal(
+                "--teacher_model_init_kwargs is not supported, because the teacher is loaded in the same way as the "
+                "student. Use --model_init_kwargs, which applies to both."
+            )
+
+
+class Teacher(Hooks):
+    settings_group = DistillArguments
 
     def chat_template(self, settings: Settings, models: Models) -> str | None:
-        """A student learns the teacher's end token, so it has to be asked and stopped as the teacher is."""
-        teacher = models.find(str(self.teacher_model_name_or_path), self.teacher_model_revision)
-        template = load_tokenizer(teacher)[0].chat_template
-        is_for_chats = template and TrainingRecord.read(teacher).prompt_format in (None, "chat")
-        return teacher.name if is_for_chats and template != models.tokenizer.chat_template else None
+        """Use the teacher's chat template, since the student learns to end its answers with the teacher's end token."""
+        from recipes.task.record import TrainingRecord
+        from trainers.models.tokenizer import load_tokenizer
 
-    def metrics_for(self, settings: Settings, data: Data, own: tuple[Metric, ...]) -> tuple[Metric, ...]:
-        if data.has_images:
-            raise Refusal("distill takes no images. Train on the teacher's answers: `recipes generate`, then sft.")
-        return super().metrics_for(settings, data, own)
+        teacher = _find_teacher(settings, models)
+        teacher_tokenizer, _ = load_tokenizer(teacher)
+        template = teacher_tokenizer.chat_template
+        if not template or template == models.tokenizer.chat_template:
+            return None
+        was_trained_without_template = TrainingRecord.read(teacher).prompt_format not in (None, "chat")
+        return None if was_trained_without_template else teacher.name
 
     def frozen_models(self, settings: Settings, models: Models) -> list[FrozenModel]:
-        teacher = models.find(str(self.teacher_model_name_or_path), self.teacher_model_revision)
+        from trainers.models.tokenizer import refuse_unfit_teacher
+
+        teacher = _find_teacher(settings, models)
         refuse_unfit_teacher(teacher, models.source, models.tokenizer)
         return [FrozenModel("teacher", teacher)]
 
+    def metrics_for(self, settings: Settings, data: Data, own: tuple[Metric, ...]) -> tuple[Metric, ...]:
+        if data.has_images:
+            raise Refusal(
+                "distill doesn't support rows with images. Instead, write the teacher's answers with "
+                "`recipes generate`, and train on them with sft."
+            )
+        return own
 
-class DistillRecipeTrainer(OnPolicyMixin, DistillationTrainer):
-    """Its eval loss is a mean of batch means. The divergence is the same over all tokens."""
 
-    def prediction_step(self, model: torch.nn.Module, inputs: list, *args: Any, **kwargs: Any) -> tuple:
-        with torch.no_grad():
-            batch = self._prepare_inputs(inputs)
-            batch["completion_mask"][real_rows(self.args.per_device_eval_batch_size) :] = 0
-            # One answer at a time, to have each one's part.
-            names = ("prompt_ids", "prompt_mask", "completion_ids", "completion_mask")
-            rows = [{name: batch[name][row : row + 1] for name in names} for row in range(len(batch["prompt_ids"]))]
-            losses = torch.stack([self.compute_loss(model, row) for row in rows])
-        lengths = batch["completion_mask"].sum(1)
-        for loss, length, ids in zip(losses.tolist(), lengths.tolist(), batch["completion_ids"].tolist(), strict=True):
-            if length:
-                self._answers.append([loss * length, length, ids[length - 1] not in self.eos_token_ids, 1])
-        return (losses * lengths).sum() / lengths.sum().clamp(min=1), None, None
-
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        self._answers: list[list[float]] = []
-        output = super().evaluation_loop(*args, **kwargs)
-        values = torch.tensor(self._answers, dtype=torch.float64).view(-1, 4)
-        self.example_values = {"divergence": values[:, :2]}
-        divergence, tokens, cut, answers = summed(values.sum(0)).tolist()
-        self._metrics["eval"].update(
-            {"completions/clipped_ratio": [cut / answers], "divergence": [divergence / tokens]}
-        )
-        return output
+def _find_teacher(settings: Settings, models: Models) -> ModelSource:
+    return models.find(settings.own.teacher_model_name_or_path, settings.own.teacher_model_revision)
 
 
 def make_trainer(job: Job) -> DistillationTrainer:
-    teacher, arguments = job.load_frozen("teacher"), job.trainer_arguments()
-    # Sizes of one family may pad their embeddings differently, beyond the last token.
-    size = arguments["model"].config.get_text_config().vocab_size
-    if teacher.config.get_text_config().vocab_size > size:
-        teacher.resize_token_embeddings(size)
-    return DistillRecipeTrainer(teacher_model=teacher, **arguments)
+    # TRL is imported here, and not at the top of the file, so that --help doesn't wait for it.
+    from trainers.distill import DistillRecipeTrainer
+
+    teacher = job.load_frozen("teacher")
+    model = job.load_model()
+    # Two sizes of one model family may pad their embedding matrices differently. The extra rows belong to no token.
+    student_vocab_size = model.config.get_text_config().vocab_size
+    if teacher.config.get_text_config().vocab_size > student_vocab_size:
+        teacher.resize_token_embeddings(student_vocab_size)
+
+    return DistillRecipeTrainer(
+        model=model,
+        teacher_model=teacher,
+        args=job.trainer_config(),
+        train_dataset=job.train_dataset,
+        eval_dataset=job.eval_dataset,
+        processing_class=job.processing_class,
+        peft_config=job.peft_config(model),
+    )
 
 
 RECIPE = Recipe(
     name="distill",
     summary=__doc__,
-    config=DistillationConfig,
+    config="trl:DistillationConfig",
     arguments=DistillArguments,
     format=Rollouts,
     make_trainer=make_trainer,
+    hooks=(OnPolicySampling(), Teacher(), ShowSamples(), ScoreAnswers()),
     learning_rates=(2e-5, 3e-4),
+    # Only the forward KL divergence gives a large gradient for an end token that the student finds unlikely.
+    defaults={"beta": 0.0},
     metrics=(
         Metric("divergence", "curve", higher_is_better=False),
         Metric("completions/clipped_ratio", higher_is_better=False),
@@ -105,13 +126,12 @@ RECIPE = Recipe(
     ),
     compared_by="divergence",
     defining=("beta", "temperature", "teacher_model_name_or_path"),
-    defaults={"beta": 0.0},  # only the forward KL pulls hard at an end token that the student finds unlikely
     dependents=ON_POLICY_DEPENDENTS,
     in_short_help={
-        "teacher_model_name_or_path": "A model, adapter or run with the student's tokens.",
-        "max_completion_length": "The most tokens in an answer (512).",
-        "temperature": "For sampling, and for both models' probabilities in the loss (1).",
-        "beta": "0 is the forward KL divergence (the default), 1 the reverse one, and 0.5 Jensen-Shannon's.",
+        "teacher_model_name_or_path": None,
+        "max_completion_length": MAX_COMPLETION_LENGTH_HELP,
+        "temperature": "The temperature for sampling, and for both models' probabilities in the loss (default: 1).",
+        "beta": "The loss: 0 is the forward KL divergence (default), 1 the reverse one, and 0.5 Jensen-Shannon.",
     },
     example_flags="--teacher_model_name_or_path outputs/sft",
 )

@@ -1,86 +1,100 @@
-"""Direct preference optimization: make chosen answers likelier than rejected ones, relative to a reference."""
+"""Direct preference optimization (DPO): train a model to prefer each prompt's chosen answer to its rejected one."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
-
-import torch
-from torch.nn.functional import softplus
-from trl import DPOConfig, DPOTrainer
+from typing import TYPE_CHECKING
 
 from recipes.config.dependents import Dependents
 from recipes.config.values import setting
-from recipes.core.hooks import (
-    ENTROPY,
-    PREFERENCE_LOSS,
-    SYNC_DEPENDENTS,
-    TOKEN_METRICS,
-    AnswerArguments,
-    PromptArguments,
-    ReferenceArguments,
-)
-from recipes.core.job import Job, Metric
+from recipes.core.metrics import ENTROPY, LOSS, PERPLEXITY, PREFERENCE_LOSS, TOKEN_ACCURACY, Metric
 from recipes.core.recipe import Recipe
 from recipes.data.formats.pairs import Pairs
+from recipes.features.metrics import MetricsArguments, ScoreAnswers
+from recipes.features.prompt_length import PromptArguments
+from recipes.features.reference import (
+    SYNC_DEPENDENTS,
+    ReferenceArguments,
+    ReferenceModel,
+    can_precompute_reference,
+    load_reference,
+)
+from recipes.features.samples import ShowSamples
 from recipes.run.lifecycle import entry_points
-from trainers.exact import ExactMeansMixin
-from trainers.reference import ReferenceTableMixin, row_bytes
-from trainers.runtime.wrapping import Batch
+
+if TYPE_CHECKING:
+    from trl import DPOTrainer
+
+    from recipes.core.job import Job
 
 
 @dataclass
-class DPOArguments(AnswerArguments, PromptArguments, ReferenceArguments):
-    ignore_bias_buffers: bool = setting(False, "Keep boolean buffers out of DDP's broadcasts.", "may_change")
-
-
-class DPORecipeTrainer(ReferenceTableMixin, ExactMeansMixin, DPOTrainer):
-    rows_per_example = 2
-    reference_columns = ("ref_chosen_logps", "ref_rejected_logps")
-
-    def reference_setting(self) -> float | None:
-        return self.ld_alpha
-
-    def reference_rows(self, batch: Batch) -> list[list[bytes]]:
-        rows = row_bytes(batch)
-        return [rows[: len(rows) // 2], rows[len(rows) // 2 :]]
-
-    def example_metrics(self, scores: torch.Tensor, inputs: Batch) -> dict[str, torch.Tensor]:
-        if self.ld_alpha is not None:  # tokens beyond the shorter answer's length count less
-            mask = inputs["completion_mask"][:, 1:]
-            shorter = torch.minimum(*mask.sum(1).chunk(2)).repeat(2)
-            scores = torch.where(mask.cumsum(1) > shorter[:, None], self.ld_alpha * scores, scores)
-        chosen, rejected = scores.sum(1).chunk(2)
-        margins = self.beta * ((chosen - inputs["ref_chosen_logps"]) - (rejected - inputs["ref_rejected_logps"]))
-        return {"rewards/accuracies": margins > 0, "rewards/margins": margins, PREFERENCE_LOSS.name: softplus(-margins)}
+class DPOArguments(MetricsArguments, PromptArguments, ReferenceArguments):
+    ignore_bias_buffers: bool = setting(
+        False, "Don't let DDP broadcast the model's boolean buffers, which fails for some models.", "may_change"
+    )
 
 
 def make_trainer(job: Job) -> DPOTrainer:
-    trainer = DPORecipeTrainer(**job.settings.own.with_reference_table(job))
-    if job.settings.own.ignore_bias_buffers:
-        # DDP can't broadcast boolean buffers, and this private attribute is its only way to leave them out.
-        names = [name for name, buffer in trainer.model.named_buffers() if buffer.dtype == torch.bool]
-        trainer.model._ddp_params_and_buffers_to_ignore = names
-    return trainer
+    # TRL is imported here, and not at the top of the file, so that --help doesn't wait for it.
+    from trainers.dpo import DPORecipeTrainer
+
+    ref_model = load_reference(job)
+    model = job.load_model()
+    return DPORecipeTrainer(
+        model=model,
+        ref_model=ref_model,
+        args=job.trainer_config(precompute_ref_log_probs=can_precompute_reference(job.settings)),
+        train_dataset=job.train_dataset,
+        eval_dataset=job.eval_dataset,
+        processing_class=job.processing_class,
+        peft_config=job.peft_config(model),
+        ignore_bias_buffers=job.settings.own.ignore_bias_buffers,
+    )
 
 
 RECIPE = Recipe(
     name="dpo",
     summary=__doc__,
-    config=DPOConfig,
+    config="trl:DPOConfig",
     arguments=DPOArguments,
     format=Pairs,
     make_trainer=make_trainer,
+    hooks=(ReferenceModel(), ShowSamples(), ScoreAnswers()),
     learning_rates=(1e-6, 2e-5),
+    defaults={"beta": 0.1},
     metrics=(
-        *(ENTROPY, *TOKEN_METRICS, Metric("rewards/accuracies", "curve"), Metric("rewards/margins")),
-        *(Metric(name, "never") for name in ("mean_token_accuracy", "rewards/chosen", "logps/chosen")),
-        *(Metric("loss", higher_is_better=False), PREFERENCE_LOSS),
+        ENTROPY,
+        PERPLEXITY,
+        TOKEN_ACCURACY,
+        Metric("rewards/accuracies", "curve"),
+        Metric("rewards/margins"),
+        Metric("mean_token_accuracy", "never"),
+        Metric("rewards/chosen", "never"),
+        Metric("logps/chosen", "never"),
+        LOSS,
+        PREFERENCE_LOSS,
     ),
     compared_by=PREFERENCE_LOSS.name,
     defining=("beta",),
     losses=(
-        *("sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot", "aot_unpaired"),
-        *("apo_zero", "apo_down", "discopop", "sft", "sigmoid_norm", "udpo"),
+        "sigmoid",
+        "hinge",
+        "ipo",
+        "exo_pair",
+        "nca_pair",
+        "robust",
+        "bco_pair",
+        "sppo_hard",
+        "aot",
+        "aot_unpaired",
+        "apo_zero",
+        "apo_down",
+        "discopop",
+        "sft",
+        "sigmoid_norm",
+        "udpo",
     ),
-    defaults={"beta": 0.1},
     dependents=(
         SYNC_DEPENDENTS,
         Dependents("loss_type", ("discopop_tau",), on=("discopop",)),
@@ -88,8 +102,8 @@ RECIPE = Recipe(
         Dependents("f_divergence_type", ("f_alpha_divergence_coef",), on=("alpha_divergence",)),
     ),
     in_short_help={
-        "beta": "How closely the model is held to the reference (0.1).",
-        "loss_type": "One or more of TRL's losses (sigmoid).",
+        "beta": "How strongly the model is kept close to the reference model (default: 0.1).",
+        "loss_type": "One or more of TRL's DPO losses (default: sigmoid).",
         "ref_model_name_or_path": None,
         "max_prompt_length": None,
     },

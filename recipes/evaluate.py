@@ -9,21 +9,22 @@ from typing import Any
 from recipes.config.arguments import DataArguments
 from recipes.config.command import Command
 from recipes.config.commands import RECIPES
-from recipes.config.flags import DATA_SOURCES
+from recipes.config.given import DATA_SOURCES
 from recipes.config.values import fields_of, setting
 from recipes.data.report import describe
 from recipes.data.tools import load_tools
-from recipes.evaluation import evaluators, scorers
+from recipes.evaluation import evaluators
 from recipes.evaluation.agreement import agreement, describe_agreement, graded_rows
 from recipes.evaluation.evaluators import ChoiceEvaluator, Evaluator, Result, column, without_missing
 from recipes.evaluation.held_out import hold_out_as_in_training
 from recipes.evaluation.measure import Measurement
-from recipes.evaluation.scorers.judge import Judge, JudgeArguments
 from recipes.evaluation.summary import look_at_answers, tables
 from recipes.inference import choices
 from recipes.inference.model import InferenceArguments, Model
 from recipes.inference.saved_model import SavedModel
 from recipes.inference.served_model import ServedModel, ServerArguments, open_models
+from recipes.scoring.judge import Judge
+from recipes.scoring.settings import SCORER_CHOICES, JudgeArguments
 from recipes.storage.files import full_disk_explained
 from recipes.storage.journal import Journal, journal_of
 from recipes.storage.written import WrittenFiles
@@ -37,7 +38,7 @@ _SUMMARY_FILE, _ROWS_FILE = "evaluation.json", "evaluation_rows.jsonl"
 @dataclass
 class EvaluateArguments:
     model_name_or_path: list[str] | None = setting(None, "One or more models, adapters, runs or a server's models.")
-    metrics: list[str] | None = setting(None, f"Also answer each prompt, and score that: {scorers.HELP}")
+    metrics: list[str] | None = setting(None, f"Also answer each prompt, and score that: {SCORER_CHOICES}")
     choices: list[str] | None = setting(None, choices.HELP)
     max_tool_calling_iterations: int | None = setting(
         None, "Run the functions of --tools for up to this many rounds, and score the last answer.", "positive"

@@ -13,7 +13,6 @@ from recipes.config.values import instantiate, setting
 from recipes.data.tools import load_tools
 from recipes.data.types import new_turn
 from recipes.inference.model import InferenceArguments
-from recipes.inference.record import as_trained
 from recipes.inference.saved_model import SavedModel
 from recipes.inference.serving import servers
 from recipes.inference.serving.check import Case, check, expected_cases, expected_tool_cases
@@ -21,10 +20,11 @@ from recipes.inference.serving.programs import CONVERTER, LlamaCpp, end_leftover
 from recipes.inference.serving.templates import context_size, jinja_template, modelfile
 from recipes.storage.files import RECORD_FILES, full_disk_explained, locked, scratch
 from recipes.storage.written import WrittenFiles
+from recipes.task.record import as_trained
 from trainers.models.endings import end_token_ids, stop_tokens
+from trainers.models.heads import LM_HEAD
 from trainers.models.merging import save_standalone, write_merged
 from trainers.models.portable import edited
-from trainers.models.source import LM_HEAD
 from trainers.runtime.console import notice, say
 from trainers.runtime.errors import Refusal
 

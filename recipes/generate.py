@@ -24,11 +24,11 @@ from recipes.data.report import RowCounts
 from recipes.data.rows import calls
 from recipes.data.types import Example, Row, new_turn, normalised
 from recipes.evaluation.best_of_n import BestOf, BestOfArguments
-from recipes.evaluation.scorers.judge import JudgeArguments
 from recipes.inference import choices
 from recipes.inference.model import Choice, InferenceArguments, Model
 from recipes.inference.saved_model import SavedModel
 from recipes.inference.served_model import ServerArguments, open_models
+from recipes.scoring.settings import JudgeArguments
 from recipes.storage.journal import journal_of
 from recipes.storage.outputs import AppendedFile, OutputFile, csv_lines
 from recipes.storage.written import WrittenFiles
@@ -270,7 +270,7 @@ def _read(
             prompts = [[new_turn("user", text) | {"images": options.image}] for text in prompts]
         rows = [Row("--prompt", {prompt_column: prompt, **answer}) for prompt in prompts for answer in answers]
     cells = [_without_images(row.fields) for row in rows if isinstance(row.fields, dict)]
-    takes_lines = not (format.answers_per_row or recogniser.composer.is_used)  # of a text file, each as a prompt
+    takes_lines = format.model_writes_answers and not recogniser.composer.is_used  # each is then a prompt
     for _, fields, _ in rows:
         if takes_lines and isinstance(fields, dict) and fields.keys() == {"text"}:
             fields[prompt_column] = fields.pop("text")

@@ -7,8 +7,8 @@ from typing import Literal
 
 from recipes.config.command import Command
 from recipes.config.values import setting
-from recipes.inference.record import as_trained
 from recipes.storage.files import RECORD_FILES, full_disk_explained, locked, scratch, writing_to
+from recipes.task.record import as_trained
 from trainers.models.merging import write_merged
 from trainers.models.source import find_model
 from trainers.runtime.console import say

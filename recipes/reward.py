@@ -1,52 +1,51 @@
-"""Reward modelling: train one score that is higher for the chosen answer of a pair."""
+"""Reward modelling: train a model to give each prompt's chosen answer a higher score than its rejected one."""
 
-from typing import Any
+from __future__ import annotations
 
-import torch
-from datasets import Dataset
-from torch.nn.functional import softplus
-from trl import RewardConfig, RewardTrainer
+from typing import TYPE_CHECKING
 
-from recipes.core.hooks import PREFERENCE_LOSS, PromptArguments
-from recipes.core.job import Metric
+from recipes.core.metrics import LOSS, PREFERENCE_LOSS, Metric
 from recipes.core.recipe import Recipe
 from recipes.data.formats.pairs import ScoredPairs
+from recipes.features.prompt_length import PromptArguments
 from recipes.run.lifecycle import entry_points
-from trainers.exact import ExactMeansMixin
-from trainers.models.source import SCORE_HEAD
-from trainers.runtime.wrapping import Batch
+from trainers.models.heads import SCORE_HEAD
+
+if TYPE_CHECKING:
+    from trl import RewardTrainer
+
+    from recipes.core.job import Job
 
 
-class RewardRecipeTrainer(ExactMeansMixin, RewardTrainer):
-    rows_per_example = 2
+def make_trainer(job: Job) -> RewardTrainer:
+    # TRL is imported here, and not at the top of the file, so that --help doesn't wait for it.
+    from trainers.reward import RewardRecipeTrainer
 
-    def example_metrics(self, scores: torch.Tensor, inputs: Batch) -> dict[str, torch.Tensor]:
-        chosen, rejected = scores[:, 0].chunk(2)
-        return {
-            "accuracy": chosen > rejected,
-            "margin": chosen - rejected,
-            PREFERENCE_LOSS.name: softplus(rejected - chosen),
-        }
-
-    def _prepare_dataset(self, dataset: Dataset, *args: Any) -> Dataset:
-        """TRL would read every row to filter out long ones, which are gone already."""
-        return dataset if "prompt_ids" in (dataset.column_names or ()) else super()._prepare_dataset(dataset, *args)
+    model = job.load_model()
+    return RewardRecipeTrainer(
+        model=model,
+        args=job.trainer_config(),
+        train_dataset=job.train_dataset,
+        eval_dataset=job.eval_dataset,
+        processing_class=job.processing_class,
+        peft_config=job.peft_config(model),
+    )
 
 
 RECIPE = Recipe(
     name="reward",
     summary=__doc__,
-    config=RewardConfig,
+    config="trl:RewardConfig",
     arguments=PromptArguments,
     format=ScoredPairs,
-    make_trainer=lambda job: RewardRecipeTrainer(**job.trainer_arguments()),
-    learning_rates=(1e-5, 1e-4),
-    metrics=(Metric("accuracy", "curve"), Metric("margin"), Metric("loss", higher_is_better=False), PREFERENCE_LOSS),
-    compared_by=PREFERENCE_LOSS.name,
     head=SCORE_HEAD,
+    make_trainer=make_trainer,
+    learning_rates=(1e-5, 1e-4),
+    metrics=(Metric("accuracy", "curve"), Metric("margin"), LOSS, PREFERENCE_LOSS),
+    compared_by=PREFERENCE_LOSS.name,
     in_short_help={
         "max_prompt_length": None,
-        "center_rewards_coefficient": "The weight of a term that keeps scores near zero.",
+        "center_rewards_coefficient": "The weight of an additional loss term that keeps the scores near zero.",
     },
 )
 build, main = entry_points(RECIPE)

@@ -1,43 +1,69 @@
-"""REINFORCE leave-one-out: sample several answers to each prompt, and judge each against the mean of the others."""
+"""REINFORCE leave-one-out (RLOO): sample several answers to each prompt, and reinforce those that beat the others."""
 
-from trl import RLOOConfig, RLOOTrainer
+from __future__ import annotations
 
-from recipes.core.job import Job
-from recipes.core.on_policy import REWARD_DEPENDENTS, REWARD_HELP, REWARD_METRICS, RewardArguments
+from typing import TYPE_CHECKING
+
 from recipes.core.recipe import Recipe
 from recipes.data.formats.rollouts import Rollouts
+from recipes.features.metrics import ScoreAnswers
+from recipes.features.on_policy import OnPolicySampling
+from recipes.features.reference import KLReferenceModel, load_reference
+from recipes.features.rewards import (
+    REWARD_DEPENDENTS,
+    REWARD_HELP,
+    REWARD_METRICS,
+    RewardArguments,
+    Rewards,
+    load_reward_functions,
+)
+from recipes.features.samples import ShowSamples
 from recipes.run.lifecycle import entry_points
-from trainers.on_policy import RewardsMixin
 
+if TYPE_CHECKING:
+    from trl import RLOOTrainer
 
-class RLOORecipeTrainer(RewardsMixin, RLOOTrainer):
-    pass
+    from recipes.core.job import Job
 
 
 def make_trainer(job: Job) -> RLOOTrainer:
-    own = job.settings.own
+    # TRL is imported here, and not at the top of the file, so that --help doesn't wait for it.
+    from trainers.rloo import RLOORecipeTrainer
+
+    reward_funcs = load_reward_functions(job)
+    ref_model = load_reference(job)
+    model = job.load_model()
     return RLOORecipeTrainer(
-        reward_funcs=own.load_rewards(job), ref_model=own.load_reference(job), **job.trainer_arguments()
+        model=model,
+        ref_model=ref_model,
+        reward_funcs=reward_funcs,
+        args=job.trainer_config(),
+        train_dataset=job.train_dataset,
+        eval_dataset=job.eval_dataset,
+        processing_class=job.processing_class,
+        peft_config=job.peft_config(model),
     )
 
 
 RECIPE = Recipe(
     name="rloo",
     summary=__doc__,
-    config=RLOOConfig,
+    config="trl:RLOOConfig",
     arguments=RewardArguments,
     format=Rollouts,
     make_trainer=make_trainer,
+    hooks=(OnPolicySampling(), KLReferenceModel(), Rewards(), ShowSamples(), ScoreAnswers()),
     learning_rates=(1e-6, 1e-4),
+    defaults={"num_generations_eval": 1},
     metrics=REWARD_METRICS,
     compared_by="reward",
     defining=("reward_funcs", "reward_weights"),
-    defaults={"num_generations_eval": 1},
     dependents=REWARD_DEPENDENTS,
-    in_short_help=REWARD_HELP
-    | {
-        "num_generations": "The answers sampled for each prompt (2). The batch size counts answers.",
-        "beta": "How closely the model is held to the reference (0.05; 0: there is none).",
+    in_short_help={
+        **REWARD_HELP,
+        "num_generations": "The number of answers sampled for each prompt (default: 2). The batch size counts "
+        "answers, not prompts.",
+        "beta": "How strongly the model is kept close to the reference model (default: 0.05). With 0, none is used.",
     },
     example_flags="--reward_funcs exact_match",
 )

@@ -1,56 +1,92 @@
-"""Supervised fine-tuning: train on answers and their end tokens."""
+"""Supervised fine-tuning (SFT): train a model to write the answers in your data."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
-
-from trl import SFTConfig, SFTTrainer
+from functools import partial
+from typing import TYPE_CHECKING
 
 from recipes.config.dependents import Dependents
 from recipes.config.settings import Settings
 from recipes.config.values import setting
-from recipes.core.hooks import ENTROPY, TOKEN_METRICS, AnswerArguments
-from recipes.core.job import Job, Metric
+from recipes.core.metrics import ENTROPY, PERPLEXITY, TOKEN_ACCURACY, Metric
 from recipes.core.recipe import Recipe
 from recipes.data.formats.answers import Answers
+from recipes.features.metrics import MetricsArguments, ScoreAnswers
+from recipes.features.samples import ShowSamples
 from recipes.run.lifecycle import entry_points
-from trainers.language import SFTRecipeTrainer
 from trainers.runtime.errors import Refusal
+
+if TYPE_CHECKING:
+    from trl import SFTTrainer
+
+    from recipes.core.job import Job
 
 
 @dataclass
-class SFTArguments(AnswerArguments):
-    normalize_constant: float | None = setting(None, "Train on each row's summed loss over this constant.", "positive")
-    split_chats: bool = setting(True, "false keeps a chat in one sequence where the template rewrites earlier turns.")
+class SFTArguments(MetricsArguments):
+    normalize_constant: float | None = setting(
+        None, "Divide each row's summed token loss by this constant, instead of averaging over tokens.", "positive"
+    )
+    split_chats: bool = setting(
+        True,
+        "If the chat template changes earlier turns, for example by removing their reasoning, train each answer in a "
+        "sequence of its own. With false, a chat always stays one sequence.",
+    )
 
     def check(self, settings: Settings) -> None:
         super().check(settings)
         args = settings.training
         if self.normalize_constant and (args.loss_type == "dft" or args.label_smoothing_factor):
-            raise Refusal("--normalize_constant replaces the loss. Leave --loss_type and --label_smoothing_factor out.")
-        if self.metrics and False in (args.assistant_only_loss, args.completion_only_loss):
-            raise Refusal("--metrics needs prompts and answers told apart. Train on the answers only.")
+            raise Refusal(
+                "--normalize_constant replaces the loss, so it can't be combined with --loss_type dft or "
+                "--label_smoothing_factor. Remove one of them."
+            )
+        trains_on_prompts = False in (args.assistant_only_loss, args.completion_only_loss)
+        if self.metrics and trains_on_prompts:
+            raise Refusal(
+                "--metrics needs to know where each answer starts, so only answers may be trained on. Remove "
+                "--assistant_only_loss false and --completion_only_loss false."
+            )
 
 
 def make_trainer(job: Job) -> SFTTrainer:
+    # TRL is imported here, and not at the top of the file, so that --help doesn't wait for it.
+    from trl import SFTTrainer
+
+    from trainers.language import SFTRecipeTrainer
+
+    trainer_class = SFTTrainer
     if job.settings.own.normalize_constant:
-        return SFTRecipeTrainer(normalize_constant=job.settings.own.normalize_constant, **job.trainer_arguments())
-    return SFTTrainer(**job.trainer_arguments())
+        trainer_class = partial(SFTRecipeTrainer, normalize_constant=job.settings.own.normalize_constant)
+
+    model = job.load_model()
+    return trainer_class(
+        model=model,
+        args=job.trainer_config(),
+        train_dataset=job.train_dataset,
+        eval_dataset=job.eval_dataset,
+        processing_class=job.processing_class,
+        peft_config=job.peft_config(model),
+    )
 
 
 RECIPE = Recipe(
     name="sft",
     summary=__doc__,
-    config=SFTConfig,
+    config="trl:SFTConfig",
     arguments=SFTArguments,
     format=Answers,
     make_trainer=make_trainer,
+    hooks=(ShowSamples(), ScoreAnswers()),
     learning_rates=(2e-5, 3e-4),
-    metrics=(ENTROPY, *TOKEN_METRICS, Metric("mean_token_accuracy", "never")),
+    metrics=(ENTROPY, PERPLEXITY, TOKEN_ACCURACY, Metric("mean_token_accuracy", "never")),
     compared_by="perplexity",
     losses=("nll", "dft", "chunked_nll"),
     dependents=(Dependents("packing", ("packing_strategy",)),),
     in_short_help={
-        "packing": "Join short examples into rows of --max_length.",
-        "assistant_only_loss": "false trains on the whole chat, not only the assistant's turns.",
+        "packing": "Join short examples into rows of --max_length tokens.",
+        "assistant_only_loss": "Train only on the assistant's turns (default). With false, train on the whole chat.",
     },
 )
 build, main = entry_points(RECIPE)

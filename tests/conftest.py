@@ -50,7 +50,7 @@ def pytest_collection_modifyitems(config, items):
         return
     quick, slow, cases = [], [], Counter()
     for item in items:
-        is_slow = item.get_closest_marker("whole_matrix")
+        is_slow = item.get_closest_marker("slow")
         if not is_slow and item.get_closest_marker("sampled"):
             is_slow = cases[item.function] % 3
             cases[item.function] += 1

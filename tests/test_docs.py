@@ -21,11 +21,12 @@ from recipes import sft
 from recipes.config.commands import COMMANDS, RECIPES
 from recipes.config.flags import parse_flags
 from recipes.config.spellings import SPELLINGS
-from recipes.evaluation.matching import is_exact_match
-from recipes.evaluation.scorers import Scoring
+from recipes.core.resolve import resolve_settings
 from recipes.inference.serving import servers
 from recipes.launch import launch_files
 from recipes.run import run
+from recipes.scoring.matching import is_exact_match
+from recipes.scoring.scorers import Scoring
 
 from support import tiny, vision
 from support.serving import needs, save_servable
@@ -102,7 +103,7 @@ def test_commands_parse(words, monkeypatch):
         assert name in COMMANDS
         module = importlib.import_module(f"recipes.{name}")
         if name in RECIPES:
-            module.RECIPE.resolve(parse_flags(module.RECIPE.dataclasses, flags, "") | {"dry_run": True})
+            resolve_settings(module.RECIPE, parse_flags(module.RECIPE.dataclasses, flags, "") | {"dry_run": True})
         elif name in ("audit", "sweep"):
             monkeypatch.setattr(module, {"audit": "run", "sweep": "_sweep"}[name], recorder := Mock())
             module.main(flags)
@@ -181,7 +182,9 @@ def test_the_examples_of_exact_match_score_as_shown():
 @pytest.mark.parametrize("path", sorted((ROOT / "launch/examples").iterdir()), ids=lambda path: path.name)
 def test_example_configs_parse(path):
     values = yaml.safe_load(path.read_text())
-    settings = importlib.import_module(f"recipes.{values['recipe']}").RECIPE.resolve({"config": path, "dry_run": True})
+    settings = resolve_settings(
+        importlib.import_module(f"recipes.{values['recipe']}").RECIPE, {"config": path, "dry_run": True}
+    )
     assert settings.training.output_dir == values["output_dir"]
     assert ("7b" in path.name) == ("Not run" in path.read_text())
 
@@ -192,7 +195,7 @@ def test_each_documented_shape_trains(line, tokens):
     assert len(tokens([json.loads(line)], recipe, max_length=512)) == 1
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 @needs("ollama")
 def test_the_walkthrough_runs_on_a_tiny_model(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -212,7 +215,7 @@ def test_the_walkthrough_runs_on_a_tiny_model(cli, tmp_path, monkeypatch):
     )
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 @needs("ollama")
 def test_the_tools_guide_runs_on_a_tiny_model(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

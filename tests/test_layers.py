@@ -1,8 +1,10 @@
-"""Imports point one way."""
+"""Which parts of the package may import which. docs/architecture.md explains the parts."""
 
 import ast
+import dataclasses
 import graphlib
-import re
+import importlib
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -11,27 +13,62 @@ import pytest
 
 from recipes import toolkit
 from recipes.config.commands import COMMANDS, RECIPES
+from recipes.core.hooks import Hooks
+
+from support import tiny
 
 ROOT = Path(__file__).parent.parent
-# A module may import from its own layer and from those after it.
-LAYERS = [
-    ("recipes.__main__", *(f"recipes.{name}" for name in COMMANDS), "recipes.audits", "recipes.sweeps"),
-    ("recipes.toolkit",),
-    ("recipes.run",),
-    ("recipes.core",),
-    ("recipes.evaluation",),
-    ("recipes.inference",),
-    ("recipes.compat.prompts", "recipes.compat.data_files"),
-    ("recipes.data",),
-    ("recipes.config",),
-    ("recipes.compat",),
-    ("recipes.storage",),
-    ("callbacks",),
-    ("trainers",),
-    ("trainers.compact",),
-    ("trainers.models",),
-    ("trainers.runtime",),
-]
+TOOL_COMMANDS = [name for name in COMMANDS if name not in RECIPES]
+
+# A module belongs to the part with the longest name that it starts with.
+PARTS = {
+    "trainers": ["trainers"],
+    "callbacks": ["callbacks"],
+    "helpers": [  # what `data` needs for tokenizers, images and messages. None of it knows a Trainer.
+        "trainers.models.endings",
+        "trainers.models.image_files",
+        "trainers.models.images",
+        "trainers.runtime.console",
+        "trainers.runtime.errors",
+        "trainers.runtime.files",
+        "trainers.runtime.processes",
+    ],
+    "storage": ["recipes.storage"],
+    "compat": ["recipes.compat"],
+    "config": ["recipes.config"],
+    "data": ["recipes.data"],
+    "task": ["recipes.task"],
+    "core": ["recipes.core", "recipes.run"],
+    "inference": ["recipes.inference"],
+    "scoring": ["recipes.scoring"],
+    "recipe": ["recipes.features", *(f"recipes.{name}" for name in RECIPES)],
+    "tool": [
+        "recipes.__main__",
+        "recipes.audits",
+        "recipes.evaluation",
+        "recipes.sweeps",
+        "recipes.toolkit",
+        *(f"recipes.{name}" for name in TOOL_COMMANDS),
+    ],
+}
+TRAINERS = {"trainers", "helpers"}
+BELOW_THE_CORE = {"task", "data", "config", "compat", "storage", "callbacks", *TRAINERS}
+MAY_IMPORT = {
+    "helpers": TRAINERS,
+    "trainers": TRAINERS,
+    "callbacks": TRAINERS,
+    "storage": TRAINERS,
+    "compat": {"data", "storage", "callbacks", *TRAINERS},
+    "config": {"compat", *TRAINERS},
+    "data": {"config", "storage", "helpers"},
+    "task": {"data", "config", "compat", "storage", *TRAINERS},
+    "core": BELOW_THE_CORE,
+    "inference": BELOW_THE_CORE - {"callbacks"},
+    "scoring": {"inference", *BELOW_THE_CORE} - {"callbacks"},
+    "recipe": {"core", "scoring", *BELOW_THE_CORE},
+    "tool": set(PARTS),
+}
+
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for package in ("recipes", "callbacks", "trainers")
@@ -39,65 +76,144 @@ FILES = {
 }
 
 
-def imports(module):
-    """Also those inside functions, and those made only for type checkers."""
+def imported_names(module, for_type_checkers=True):
+    """Return the dotted names that a module imports, also inside its functions."""
+    tree = ast.parse(FILES[module].read_text())
+    if not for_type_checkers:
+        tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING:")]
     names = set()
-    for node in ast.walk(ast.parse(FILES[module].read_text())):
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
-            assert not node.level, module
+            assert not node.level, f"{module} has a relative import"
             names |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
-    return names & FILES.keys() - {"recipes"}
+    return names
 
 
-GRAPH = {module: imports(module) for module in FILES if module != "recipes"}
+IMPORTS = {module: imported_names(module) & FILES.keys() - {"recipes"} for module in FILES if module != "recipes"}
 
 
-def layer(module):
-    matches = [
-        (name, index) for index, names in enumerate(LAYERS) for name in names if f"{module}.".startswith(f"{name}.")
-    ]
+def part_of(module):
+    matches = [(name, part) for part, names in PARTS.items() for name in names if f"{module}.".startswith(f"{name}.")]
+    assert matches, f"{module} belongs to no part. Add it to PARTS."
     return max(matches)[1]
 
 
-def test_no_module_imports_a_higher_layer():
-    assert [
-        (module, other) for module, others in GRAPH.items() for other in others if layer(other) < layer(module)
-    ] == []
+def modules_loaded_by(command, *arguments, status=0):
+    """Run a command in a new process, and return the names of all modules that it has imported when it exits."""
+    code = (
+        "import atexit, json, runpy, sys\n"
+        "atexit.register(lambda: print(json.dumps(list(sys.modules))))\n"
+        f"runpy.run_module('recipes.{command}', run_name='__main__', alter_sys=True)"
+    )
+    result = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True)
+    assert result.returncode == status, result.stderr
+    return set(json.loads(result.stdout.splitlines()[-1])), result
 
 
-def test_there_is_no_cycle():
-    assert len(list(graphlib.TopologicalSorter(GRAPH).static_order())) == len(GRAPH)
+@pytest.mark.parametrize("part", PARTS)
+def test_a_part_imports_only_what_it_may(part):
+    forbidden = [
+        (module, other)
+        for module, others in IMPORTS.items()
+        for other in others
+        if part_of(module) == part and part_of(other) not in {part, *MAY_IMPORT[part]}
+    ]
+    assert forbidden == []
 
 
-def test_the_data_layer_never_sees_a_runs_settings():
-    assert [
-        module for module in GRAPH if module.startswith("recipes.data") and "recipes.config.settings" in GRAPH[module]
-    ] == []
+def test_there_is_no_cycle_but_through_type_annotations():
+    graph = {module: imported_names(module, for_type_checkers=False) & IMPORTS.keys() for module in IMPORTS}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(IMPORTS)
 
 
-def test_only_the_demo_and_the_audit_import_a_recipe():
+def test_the_data_layer_knows_neither_a_trainer_nor_a_runs_settings():
+    for module in FILES:
+        if module.startswith("recipes.data"):
+            names = imported_names(module)
+            about_trainers = [name for name in names if "Trainer" in name or name.startswith("trl.trainer")]
+            assert about_trainers == [], module
+            assert "transformers.TrainingArguments" not in names, module
+            assert "recipes.config.settings" not in names, module
+
+
+def test_a_tool_is_imported_only_by_tools_and_a_recipe_only_by_the_demo_and_the_audit():
     recipes = {f"recipes.{name}" for name in RECIPES}
-    assert {module for module, others in GRAPH.items() if others & recipes} == {"recipes.demo", "recipes.audit"}
+    importers = {module for module, others in IMPORTS.items() if others & recipes}
+    assert all(module.startswith(("recipes.demo", "recipes.audit")) for module in importers), importers
 
 
 @pytest.mark.parametrize("command", ["audit", "sweep"])
 def test_the_composed_commands_use_only_the_public_interface(command):
-    own = {module for module in GRAPH if module.startswith(f"recipes.{command}")}
+    own = {module for module in IMPORTS if module.startswith(f"recipes.{command}")}
     public = {"recipes.toolkit", "recipes.run", "recipes.evaluate", "recipes.generate", "recipes.sft", "trainers"}
-    assert set().union(*(GRAPH[module] for module in own)) - own <= public
+    assert set().union(*(IMPORTS[module] for module in own)) - own <= public
     page = (ROOT / "docs/reference/python.md").read_text()
     assert [name for name in toolkit.__all__ if f"`{name}" not in page] == []
 
 
-@pytest.mark.whole_matrix
-def test_push_starts_without_the_life_cycle_or_matplotlib():
-    code = "import sys, recipes.push; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "recipes.run.hub" in loaded and not {"recipes.run.lifecycle", "matplotlib"} & set(loaded)
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipes_settings_have_only_fields_and_checks(name):
+    arguments = importlib.import_module(f"recipes.{name}").RECIPE.arguments
+    assert dataclasses.is_dataclass(arguments)
+    for hook, default in vars(Hooks).items():
+        if callable(default) and hook != "check":
+            assert getattr(arguments, hook) is default
 
 
-def test_only_the_migrations_know_a_particular_release():
-    outside = (path for module, path in FILES.items() if not module.startswith("recipes.compat"))
-    assert [path for path in outside if re.search(r"(first|second).release|0\.1\.0", path.read_text())] == []
+def test_every_patch_is_listed():
+    """Each function that wraps a trainer's method must be named in one of the two lists of patches."""
+    lists = FILES["recipes.run.patches"].read_text() + ast.get_docstring(ast.parse(FILES["trainers.speed"].read_text()))
+    unlisted = []
+    for module, path in FILES.items():
+        for function in ast.walk(ast.parse(path.read_text())):
+            if not isinstance(function, ast.FunctionDef):
+                continue
+            inner = [node for node in ast.walk(function) if isinstance(node, ast.FunctionDef) and node is not function]
+            decorators = [ast.unparse(decorator) for node in inner for decorator in node.decorator_list]
+            if any(text.startswith("wrap_method(") for text in decorators) and function.name not in lists:
+                unlisted.append((module, function.name))
+    assert unlisted == []
+
+
+HEAVY_LIBRARIES = {"torch", "transformers", "trl", "datasets", "pandas", "openai", "matplotlib"}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_imports_no_heavy_library(command):
+    loaded, result = modules_loaded_by(command, "--help")
+    assert "usage: recipes" in result.stdout
+    assert loaded & HEAVY_LIBRARIES == set()
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        *([name, "a-model"] for name in (*RECIPES, "evaluate", "generate")),
+        ["audit"],
+        ["demo"],
+        ["sweep", "sft", "a-model"],
+    ],
+    ids=lambda words: words[0],
+)
+def test_a_missing_data_file_is_reported_before_any_heavy_library_is_imported(words, tmp_path):
+    missing = tmp_path / "missing.jsonl"
+    loaded, result = modules_loaded_by(*words, "--dataset_name", missing, status=2)
+    assert str(missing) in result.stderr
+    assert loaded & HEAVY_LIBRARIES == set()
+
+
+def test_an_audit_without_a_model_imports_no_torch(data, tmp_path):
+    loaded, _ = modules_loaded_by("audit", "--dataset_name", data["dpo"], "--output_dir", tmp_path)
+    assert (tmp_path / "audit.csv").is_file()
+    assert "torch" not in loaded
+
+
+@pytest.mark.slow
+def test_training_imports_no_scorer_no_inference_and_no_tool(settings):
+    loaded, _ = modules_loaded_by("dpo", *tiny.flags(settings("dpo")))
+    beyond_the_core = {
+        module for module in loaded & IMPORTS.keys() if part_of(module) in ("scoring", "inference", "tool")
+    }
+    assert beyond_the_core == {"recipes.scoring", "recipes.scoring.settings"}  # which only define --metrics

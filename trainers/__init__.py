@@ -1,16 +1,19 @@
-"""Models, tokenizers and trainers under the recipes. Only the names below are public."""
+"""The models, tokenizers and trainers that the recipes are built on. Only the names below are public."""
 
-import importlib
-from typing import Any
+from typing import TYPE_CHECKING
 
 from trainers.runtime.errors import Diverged, Refusal, RunFailure
-from trainers.tokens import (
-    compute_entropy,
-    get_response_log_probs,
-    masked_normalize,
-    sft_microbatch_train_step,
-    tokenize_prompt_and_output,
-)
+from trainers.runtime.lazy import import_on_first_use
+
+if TYPE_CHECKING:
+    from trainers.speed import speed_up
+    from trainers.tokens import (
+        compute_entropy,
+        get_response_log_probs,
+        masked_normalize,
+        sft_microbatch_train_step,
+        tokenize_prompt_and_output,
+    )
 
 __all__ = [
     "Diverged",
@@ -24,9 +27,13 @@ __all__ = [
     "tokenize_prompt_and_output",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    # On first use, so that `recipes --help` starts without TRL.
-    if name == "speed_up":
-        return importlib.import_module("trainers.speed").speed_up
-    raise AttributeError(name)
+__getattr__ = import_on_first_use(
+    {
+        "compute_entropy": "trainers.tokens:compute_entropy",
+        "get_response_log_probs": "trainers.tokens:get_response_log_probs",
+        "masked_normalize": "trainers.tokens:masked_normalize",
+        "sft_microbatch_train_step": "trainers.tokens:sft_microbatch_train_step",
+        "speed_up": "trainers.speed:speed_up",
+        "tokenize_prompt_and_output": "trainers.tokens:tokenize_prompt_and_output",
+    }
+)

@@ -13,7 +13,7 @@ from transformers import Trainer
 
 from trainers.models.images import Processor
 from trainers.runtime.console import notice
-from trainers.runtime.wrapping import Batch, around
+from trainers.runtime.wrapping import Batch, wrap_method
 
 IMAGE_KEYS = "image_keys"  # a number for each row of a batch, which tells rows of equal tokens apart
 _NOT_ABOUT_IMAGES = ("input_ids", "attention_mask", "completion_mask", "label", "KL_", "ref_", IMAGE_KEYS)
@@ -47,12 +47,12 @@ def collate_images(trainer: Trainer, processor: Processor) -> None:
     """Those in each row's `image_files`."""
     trainer.args.remove_unused_columns = False
 
-    @around(trainer)
-    def _get_dataloader(stock: Callable, *args: Any, **kwargs: Any) -> DataLoader:
+    @wrap_method(trainer)
+    def _get_dataloader(original: Callable, *args: Any, **kwargs: Any) -> DataLoader:
         own = trainer.data_collator
         trainer.data_collator = ImageCollator(own, processor, adds_keys=hasattr(trainer, "reference_rows"))
         try:
-            return stock(*args, **kwargs)
+            return original(*args, **kwargs)
         finally:
             trainer.data_collator = own
 

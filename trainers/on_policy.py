@@ -21,6 +21,7 @@ from trl.trainer.utils import add_fused_lm_head, disable_dropout_in_model
 
 from trainers.compact.path import language_model
 from trainers.images import from_stored_batches, to_stored_batches
+from trainers.metric_names import IDLE_GROUPS
 from trainers.models.generation_config import BANNED_TOKEN_FIELDS, only_generation_fields, report_unused_fields
 from trainers.reward_watch import RewardWatch, best_and_worst, teaches
 from trainers.runtime.console import notice, say
@@ -29,7 +30,6 @@ from trainers.runtime.files import FORMAT_VERSION
 from trainers.runtime.processes import random_state_kept
 from trainers.runtime.wrapping import Batch
 
-IDLE_GROUPS = "groups_without_advantage"
 _LARGEST_REWARD = 1e16  # their squares are summed, and an infinite spread would make every advantage zero
 
 

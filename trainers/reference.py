@@ -19,6 +19,7 @@ from safetensors.torch import load_file, save
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
 
+from trainers.batching.samplers import has_repeats, side_by_side
 from trainers.images import IMAGE_KEYS
 from trainers.runtime.console import progress
 from trainers.runtime.errors import RunFailure
@@ -26,7 +27,6 @@ from trainers.runtime.files import write_whole
 from trainers.runtime.processes import on_any_process, random_state_kept
 from trainers.runtime.sharding import is_sharded
 from trainers.runtime.wrapping import Batch
-from trainers.sampling import has_repeats, side_by_side
 from trainers.speed import Compaction
 
 _FORMAT_VERSION = 1

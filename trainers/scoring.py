@@ -14,9 +14,9 @@ from trl.trainer.utils import FusedCausalLMOutput, add_fused_lm_head, pad
 from trainers.compact.path import CompactPath, language_model
 from trainers.compact.support import mismatch_reason, slower_reason, unsupported_reason
 from trainers.compact.unmodified import has_plain_head, has_transformers_forward
+from trainers.models.heads import LM_HEAD, Head
 from trainers.models.images import NO_IMAGES, RowImages
 from trainers.models.loading import expose_head_bias
-from trainers.models.source import LM_HEAD, Head
 from trainers.runtime.console import progress
 from trainers.tokens import compute_entropy, label_log_probs
 

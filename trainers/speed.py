@@ -28,7 +28,7 @@ from trainers.models.loading import expose_head_bias
 from trainers.runtime.console import notice
 from trainers.runtime.memory import keep_freed_memory
 from trainers.runtime.sharding import is_sharded
-from trainers.runtime.wrapping import Batch, around
+from trainers.runtime.wrapping import Batch, wrap_method
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 
@@ -151,31 +151,35 @@ class Compaction:
         return has_plain_head(model) and has_transformers_loss(model) and _uses_models_loss(self.trainer)
 
     def _wrap_steps(self, is_decided: bool) -> None:
-        def step(stock: Callable, model: torch.nn.Module, inputs: Batch, wants_logits: bool) -> Any:
+        def step(original: Callable, model: torch.nn.Module, inputs: Batch, wants_logits: bool) -> Any:
             nonlocal is_decided
             if not is_decided:
                 is_decided = True
                 self._try_on(model)
             if not self._paths or wants_logits or _has_labels_on_padding(inputs):
-                return stock(inputs)
+                return original(inputs)
             if self._may_fuse_head() and "labels" in inputs and is_text_alone(inputs):
                 inputs = {**inputs, "fused_lm_head": True}
             with self.active():
-                return stock(inputs)
+                return original(inputs)
 
-        @around(self.trainer)
+        @wrap_method(self.trainer)
         def training_step(
-            stock: Callable, model: torch.nn.Module, inputs: Batch, num_items_in_batch: Any = None
+            original: Callable, model: torch.nn.Module, inputs: Batch, num_items_in_batch: Any = None
         ) -> Any:
-            return step(lambda batch: stock(model, batch, num_items_in_batch), model, inputs, wants_logits=False)
+            return step(lambda batch: original(model, batch, num_items_in_batch), model, inputs, wants_logits=False)
 
-        @around(self.trainer)
+        @wrap_method(self.trainer)
         def prediction_step(
-            stock: Callable, model: torch.nn.Module, inputs: Batch, prediction_loss_only: bool, ignore_keys: Any = None
+            original: Callable,
+            model: torch.nn.Module,
+            inputs: Batch,
+            prediction_loss_only: bool,
+            ignore_keys: Any = None,
         ) -> Any:
             wants_logits = not prediction_loss_only
             return step(
-                lambda batch: stock(model, batch, prediction_loss_only, ignore_keys), model, inputs, wants_logits
+                lambda batch: original(model, batch, prediction_loss_only, ignore_keys), model, inputs, wants_logits
             )
 
     def _share_prompts(self) -> None:
@@ -183,13 +187,13 @@ class Compaction:
         with trainer.accelerator.autocast():
             self.shares_keys = not is_sharded(trainer.args) and can_share_keys(model)
 
-        @around(trainer)
-        def _generate_single_turn(stock: Callable, *args: Any, **kwargs: Any) -> Any:
+        @wrap_method(trainer)
+        def _generate_single_turn(original: Callable, *args: Any, **kwargs: Any) -> Any:
             with self.active(False), ExitStack() as stack:
                 # Continuous batching has a cache and an attention of its own.
                 if not getattr(trainer, "use_transformers_continuous_batching", False):
                     stack.enter_context(shared_prompts(model, self.shares_keys))
-                return stock(*args, **kwargs)
+                return original(*args, **kwargs)
 
         keep_groups_together(trainer)
 

@@ -8,6 +8,13 @@
 | `prompts`         | which rows a run held out and trained on, once its data is given again  |
 """
 
-from recipes.compat.folders import upgrade
+from typing import TYPE_CHECKING
+
+from trainers.runtime.lazy import import_on_first_use
+
+if TYPE_CHECKING:
+    from recipes.compat.folders import upgrade
 
 __all__ = ["upgrade"]
+
+__getattr__ = import_on_first_use({"upgrade": "recipes.compat.folders:upgrade"})

@@ -11,38 +11,15 @@ from datetime import date
 from pathlib import Path
 from typing import Any, Literal
 
-from trl import ModelConfig
-
-from recipes.config.flags import DATA_SOURCES
+from recipes.config.given import DATA_SOURCES
 from recipes.config.values import setting
 from trainers.runtime.errors import Refusal
 
+DEFAULT_SEED = 42  # that of `TrainingArguments`, for commands that read rows without importing PyTorch
 PUSH_PRIVATE_TEXT = "Push your prompts, rows and local names. By default, only to a private repository."
 PUSH_SYSTEM_PROMPT = "The same for the system prompt alone."
 _TEXT_FILE_ENDINGS = (".txt", ".md", ".yaml", ".yml", ".json", ".jinja")
 _ONE_WORD_WITH_AN_ENDING = re.compile(r"\S+\.[a-z][a-z0-9]*")  # such as prompts/system.prompt
-
-
-@dataclass
-class ModelArguments(ModelConfig):
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] | None = setting(
-        None, "The weights' type. By default float32, and bfloat16 under LoRA where the hardware has it."
-    )
-    lora_dropout: float = setting(0.0, "Dropout on the adapters' inputs.")
-    freeze_vision_tower: bool = setting(True, "false also trains the vision tower and its projector, or adapts them.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not 0 <= self.lora_dropout < 1:
-            raise Refusal("--lora_dropout takes a share from 0 to below 1.")
-        if self.is_quantized and not self.use_peft:
-            raise Refusal("Quantized weights can't be trained. Add --use_peft, or leave quantization out.")
-        if self.dtype == "float16" and not self.use_peft:
-            raise Refusal("Fully trained float16 weights underflow. Leave --dtype out; --fp16 computes in float16.")
-
-    @property
-    def is_quantized(self) -> bool:
-        return self.load_in_4bit or self.load_in_8bit
 
 
 @dataclass

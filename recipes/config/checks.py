@@ -1,6 +1,6 @@
 """Refuse training settings that contradict each other in any recipe."""
 
-from recipes.config.flags import DATA_SOURCES
+from recipes.config.given import DATA_SOURCES
 from recipes.config.settings import Settings
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
@@ -37,9 +37,13 @@ def check_together(settings: Settings) -> None:
         raise Refusal("A static Space is public. Add --hub_private_repo false, or leave --trackio_static_space_id out.")
     if not args.do_train and (args.push_to_hub or settings.run.merge_adapter):
         raise Refusal("Without training there is nothing to push or merge. Use `recipes push` or `recipes merge`.")
-    if settings.data.streaming and args.do_train and not (settings.streams or settings.data.max_train_samples):
+    if (
+        settings.data.streaming
+        and args.do_train
+        and not (settings.streams_train_data or settings.data.max_train_samples)
+    ):
         raise Refusal("A stream's length is unknown. With --streaming give --max_steps or --max_train_samples.")
-    if not settings.streams:
+    if not settings.streams_train_data:
         return
     if args.dataloader_num_workers:
         raise Refusal("A stream is read in the main thread, to resume exactly. Leave --dataloader_num_workers out.")

@@ -10,8 +10,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from trl.trainer.utils import start_event_loop_in_daemon
-
 from trainers.runtime.errors import Refusal, Stopped
 
 
@@ -71,6 +69,8 @@ def _file_module(path: Path, content: bytes) -> ModuleType:
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
     """One for all calls, as a function's client or semaphore stays bound to the first that it meets."""
+    from trl.trainer.utils import start_event_loop_in_daemon
+
     _, loop, is_ready = start_event_loop_in_daemon()
     is_ready.wait()
     return loop

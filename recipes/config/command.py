@@ -1,4 +1,4 @@
-"""What every command does around its work: parse flags, keep the libraries quiet, and end with a message."""
+"""What every command does around its own work: read the flags, quieten the libraries, and report errors."""
 
 import logging
 import os
@@ -10,100 +10,161 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, NoReturn
 
-import datasets
-import torch
-import transformers
-
 from recipes.config.dependents import effective
-from recipes.config.flags import given_settings, parse_flags
-from recipes.config.help import short_help
+from recipes.config.early_checks import refuse_missing_data_files
+from recipes.config.flags import parse_flags
+from recipes.config.given import given_settings
+from recipes.config.help import exit_if_help_is_asked, short_help
 from recipes.config.values import fields_of, instantiate
 from trainers.runtime.console import is_main_process, printable
 from trainers.runtime.errors import Refusal, RunFailure, Stopped
-from trainers.runtime.processes import STOP_SIGNALS
+from trainers.runtime.signals import STOP_SIGNALS
+
+_OTHER_LIBRARIES = ("trl", "peft", "accelerate", "bitsandbytes", "huggingface_hub", "math_verify")
+_LIBRARIES_THAT_WARN = r"(transformers|trl|peft|accelerate|bitsandbytes|torch|openpyxl)\b"
 
 
 @dataclass(frozen=True)
 class Command:
-    """A command that is not a recipe. `work` gets one instance of each dataclass."""
+    """A command that is not a recipe, such as `evaluate` or `merge`.
 
-    usage: str  # its name, then its positional arguments
+    Its module should import PyTorch and the Hugging Face libraries only inside `work`, so that --help is quick.
+    """
+
+    usage: str  # its name and its positional arguments, such as "merge MODEL"
     summary: str
     example: str
-    classes: tuple[type, ...]
-    work: Callable[..., Any]
-    also_shown: tuple[str, ...] = ()  # in --help, beside the fields of the first dataclass
+    classes: tuple[type, ...]  # its settings dataclasses
+    work: Callable[..., Any]  # is called with one instance of each of those
+    also_shown: tuple[str, ...] = ()  # settings that --help lists after the fields of the first dataclass
     positional: tuple[str, ...] = ("model_name_or_path",)
-    in_place_of_model: str = ""  # a setting with which no model is needed
-
-    def parse(self, argv: Sequence[str]) -> list[Any]:
-        shown = dict.fromkeys([*fields_of(self.classes[:1]), *self.also_shown])
-        rest = "--help-all lists the rest." if self.also_shown else ""
-        text = short_help(
-            f"{self.usage} [--name value ...]", self.summary, self.example, self.classes, {"Settings": shown}, rest
-        )
-        return self._instances(parse_flags(self.classes, argv, text, self.positional))
-
-    def run(self, *models: str | os.PathLike, **settings: Any) -> Any:
-        """The command from Python, which returns its results. Settings have the names of the flags."""
-        named = {"model_name_or_path": list(models)} if models else {}
-        return self.work(*self._instances(named | settings))
-
-    def _instances(self, values: dict[str, Any]) -> list[Any]:
-        given = effective(self.classes, given_settings(self.classes, values, self.usage.split()[0]), {})
-        has_model = given.get("model_name_or_path") or given.get(self.in_place_of_model)
-        if "model_name_or_path" in self.positional and not has_model:
-            raise Refusal("Name the model, as the first argument or with --model_name_or_path. See --help.")
-        return [instantiate(cls, given) for cls in self.classes]
+    in_place_of_model: str = ""  # a setting that makes the model optional
 
     def main(self, argv: list[str] | None = None) -> None:
+        """Run the command from the command line."""
+        argv = sys.argv[1:] if argv is None else argv
+        reads_data = "dataset_name" in fields_of(self.classes)
+        answer_without_imports(argv, self.short_help(), reads_data)
         with command():
-            self.work(*self.parse(sys.argv[1:] if argv is None else argv))
+            self.work(*self.parse(argv))
+
+    def run(self, *models: str | os.PathLike, **settings: Any) -> Any:
+        """Run the command from Python, and return its results. The settings have the names of the flags."""
+        if models:
+            settings = {"model_name_or_path": list(models)} | settings
+        return self.work(*self._make_dataclasses(settings))
+
+    def parse(self, argv: Sequence[str]) -> list[Any]:
+        """Return one instance of each of the command's dataclasses, filled from the flags."""
+        flags = parse_flags(self.classes, argv, self.short_help(), self.positional)
+        return self._make_dataclasses(flags)
+
+    def short_help(self) -> str:
+        listed_settings = dict.fromkeys([*fields_of(self.classes[:1]), *self.also_shown])
+        return short_help(
+            usage=f"{self.usage} [--name value ...]",
+            summary=self.summary,
+            example=self.example,
+            classes=self.classes,
+            sections={"Settings": listed_settings},
+            footer="--help-all lists the other settings." if self.also_shown else "",
+        )
+
+    def _make_dataclasses(self, values: dict[str, Any]) -> list[Any]:
+        command_name = self.usage.split()[0]
+        given = given_settings(self.classes, values, command_name)
+        given = effective(self.classes, given, {})
+        has_model = given.get("model_name_or_path") or given.get(self.in_place_of_model)
+        if "model_name_or_path" in self.positional and not has_model:
+            raise Refusal("No model was given. Pass it as the first argument, or with --model_name_or_path.")
+        return [instantiate(cls, given) for cls in self.classes]
+
+
+def answer_without_imports(argv: Sequence[str], help_text: str, reads_data: bool = True) -> None:
+    """Exit at once for --help, or for a data file that doesn't exist. Call this before importing the libraries."""
+    exit_if_help_is_asked(argv, help_text)
+    if not reads_data:
+        return
+    try:
+        refuse_missing_data_files(argv)
+    except Refusal as error:
+        _print_error(error)
+        raise SystemExit(2) from None
+
+
+@contextmanager
+def command() -> Iterator[None]:
+    """Run a command's work with quiet libraries, and turn its errors into a message and an exit status.
+
+    The status is 2 for bad settings or data, 128 plus the signal's number after a signal, and 1 for any other failure.
+    """
+    with _errors_as_exit_status(), _signals_as_exceptions():
+        set_library_log_level(logging.ERROR)
+        yield
 
 
 def set_library_log_level(level: int) -> None:
+    """Set how much the Hugging Face libraries log. Above WARNING, also hide their warnings and progress bars."""
+    import datasets
+    import transformers
+
     transformers.logging.set_verbosity(level)
     datasets.logging.set_verbosity(level)
-    for name in ("trl", "peft", "accelerate", "bitsandbytes", "huggingface_hub", "math_verify"):
+    for name in _OTHER_LIBRARIES:
         logging.getLogger(name).setLevel(level)
     if level > logging.WARNING:
-        warnings.filterwarnings("ignore", module=r"(transformers|trl|peft|accelerate|bitsandbytes|torch|openpyxl)\b")
+        warnings.filterwarnings("ignore", module=_LIBRARIES_THAT_WARN)
         datasets.disable_progress_bars()
         if not sys.stderr.isatty() or not is_main_process():
             transformers.logging.disable_progress_bar()
 
 
 @contextmanager
-def command() -> Iterator[None]:
-    """Exits with 2 for a refusal, with 128 + the signal when stopped, and with 1 for any other failure."""
-
-    def stop(number: int, _: Any) -> NoReturn:
+def _signals_as_exceptions() -> Iterator[None]:
+    def raise_stopped(number: int, frame: FrameType | None) -> NoReturn:
         raise Stopped(128 + number)
 
-    set_library_log_level(logging.ERROR)
-    previous = {number: signal.signal(number, stop) for number in STOP_SIGNALS}
-    status: Any = 0
+    previous_handlers = {number: signal.signal(number, raise_stopped) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in previous_handlers.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def _errors_as_exit_status() -> Iterator[None]:
+    status: Any = 0  # whatever `sys.exit` accepts
     try:
         yield
     except (Refusal, RunFailure) as error:
         status = 2 if isinstance(error, Refusal) else 1
-        if not is_main_process():
-            time.sleep(5)  # the main process usually has the same to say, and the launcher then ends this one
-        print(printable(f"error: {error}"), file=sys.stderr)
+        _print_error(error)
     except SystemExit as error:
         status = error.code or 0
     except Exception:
         traceback.print_exc()
         status = 1
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-    if torch.distributed.is_initialized():
-        # All is written and closed by now, and tearing a process group down can hang.
+
+    if _has_process_group():
+        # All files are written and closed by now, and shutting a process group down can hang, so that is skipped.
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)
     if status:
         raise SystemExit(status)
+
+
+def _print_error(error: Exception) -> None:
+    if not is_main_process():
+        # The main process usually has the same error. Once it exits, the launcher ends this one before it prints.
+        time.sleep(5)
+    print(printable(f"error: {error}"), file=sys.stderr)
+
+
+def _has_process_group() -> bool:
+    torch = sys.modules.get("torch")  # A command that didn't need PyTorch shouldn't import it just to exit.
+    return torch is not None and hasattr(torch, "distributed") and torch.distributed.is_initialized()

@@ -1,32 +1,32 @@
-"""Read flags, YAML and Python values into one dict of the settings that the user gave."""
+"""Split a command line into a dict of settings.
+
+    --use_peft --lora_r 8 --metrics exact_match json_valid
+    {"use_peft": True, "lora_r": "8", "metrics": ["exact_match", "json_valid"]}
+
+The flags are those that `HfArgumentParser` makes from the same dataclasses. But the values stay text, and flags that
+weren't passed are left out. That way, flags and YAML files are converted to their types by the same code, in
+`given.py`, and a value that the user gave can be told from a default.
+"""
 
 import argparse
-import difflib
+import dataclasses
 import os
 import sys
 import typing
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from transformers import HfArgumentParser
-
-from recipes.compat.settings import current_run_yaml
-from recipes.config.spellings import SPELLINGS, held_out_setting, is_older_spelling, translate
-from recipes.config.values import coerce, field_types, with_python_values
-from recipes.config.yaml_files import read_yaml
-from trainers.runtime.console import has_undecoded_bytes, notice
+from recipes.config.given import unknown_setting
+from recipes.config.help import exit_if_help_is_asked
+from recipes.config.spellings import SPELLINGS, is_older_spelling
+from recipes.config.values import field_types, fields_of
+from trainers.runtime.console import has_undecoded_bytes
 from trainers.runtime.errors import Refusal
-from trainers.runtime.files import check_version
 
-DATA_SOURCES = ("dataset_name", "datasets", "dataset_mixture")
-_OF_SOURCES = ("dataset_config", "dataset_train_split", "dataset_eval_split")
-_HELD_OUT_SIZES = ("eval_fraction", "eval_rows")
-# Two ways to give one thing. A flag for either replaces whichever the config has.
-_ALTERNATIVES = (_HELD_OUT_SIZES, ("system_prompt", "system_prompt_file"), ("judge_rubric", "judge_rubric_file"))
+_MAY_HOLD_SECRETS = ("hub_token", "model_init_kwargs")
 
 
-class _Parser(HfArgumentParser):
+class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise Refusal(f"{message}. See --help.")
 
@@ -34,129 +34,127 @@ class _Parser(HfArgumentParser):
 def parse_flags(
     classes: tuple[type, ...], argv: Sequence[str], short_help: str, positional: Sequence[str] = ("model_name_or_path",)
 ) -> dict[str, Any]:
-    """The flags in `argv`, as text. Defaults are left out, so that what was given can be told from what wasn't."""
-    if {"-h", "--help"} & set(argv):
-        print(short_help)
-        raise SystemExit(0)
-    for word in argv:
-        if has_undecoded_bytes(word) and not os.path.exists(word):
-            raise Refusal(
-                f"The argument {word[:60]!r} has a byte that is not UTF-8. Set the terminal or script to that."
-            )
-    # A setting of ours may be a field of the trainer's config too. Both then get its value.
-    parser = _Parser(classes, allow_abbrev=False, add_help=False, usage=argparse.SUPPRESS, conflict_handler="resolve")
-    types = field_types(classes)
-    for action in parser._actions:  # argparse has no public list of them
-        if is_older_spelling(action.dest, types):
-            action.help = argparse.SUPPRESS
-        action.help = action.help and action.help.replace("%%", "%").replace("%", "%%")
-        action.default, action.required = argparse.SUPPRESS, False
-        if action.nargs != 0:
-            options = [types[action.dest], *typing.get_args(types[action.dest])]
-            action.type = action.choices = None  # `coerce` does this, for YAML too
-            if bool in options or action.dest == "fsdp":
-                action.nargs, action.const = "?", True
-            elif any(typing.get_origin(option) is list for option in options):
-                action.nargs = "+"
-    parser.add_argument("--config", default=argparse.SUPPRESS, help="A YAML file of settings. Flags win over it.")
-    for old in SPELLINGS.keys() - types.keys():
-        names = {f"--{old}", f"--{old.replace('_', '-')}"}
-        parser.add_argument(*names, dest=old, nargs="*", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+    """Return the settings in `argv`, or print the help that it asks for and exit.
+
+    Each field of the dataclasses in `classes` is a flag. Words without a flag fill the `positional` settings in order.
+    """
+    exit_if_help_is_asked(argv, short_help)
+    _refuse_undecodable_arguments(argv)
+    parser = _make_parser(classes)
     if "--help-all" in argv:
         print(parser.format_help())
         raise SystemExit(0)
-    if argv and argv[0].endswith((".yaml", ".yml")) and "model_name_or_path" in positional:
+
+    if argv and is_yaml_file(argv[0]) and "model_name_or_path" in positional:  # as in `recipes sft run.yaml`
         argv = ["--config", *argv]
-    namespace, words = parser.parse_known_args(argv)
-    flags, words = vars(namespace), [word for word in words if word != "--"]
-    for word in words:
-        if word.startswith("--"):
-            raise _unknown(word.partition("=")[0][2:].replace("-", "_"), types, "flag --")
-    for name in positional:
-        if words and name not in flags:
-            takes_many = typing.get_origin(next(iter(typing.get_args(types[name])), None)) is list
-            flags[name], words = (words, []) if takes_many else (words[0], words[1:])
-    if words:
-        raise Refusal(f"{words[0]!r} belongs to no flag. Write each setting as --name value.")
-    for old in flags.keys() & SPELLINGS.keys() - types.keys():
-        flags[old] = flags[old] if len(flags[old]) > 1 else next(iter(flags[old]), True)
-    for secret in filter(None, map(flags.get, ("hub_token", "model_init_kwargs"))):  # trackers record the command line
-        sys.argv[1:] = [word.replace(secret, "***") for word in sys.argv[1:]]
+    namespace, other_words = parser.parse_known_args(argv)
+    flags = vars(namespace)
+
+    types = field_types(classes)
+    _add_positional_settings(flags, other_words, positional, types)
+    for name in flags.keys() - types.keys() - {"config"}:
+        flags[name] = _value_of_other_tools_flag(flags[name])
+    _hide_secrets_in_sys_argv(flags)
     return flags
 
 
-def given_settings(classes: tuple[type, ...], values: Mapping[str, Any], command: str) -> dict[str, Any]:
-    """`values` laid over their `config` file, under today's names and in their fields' types."""
-    types, values = field_types(classes), with_python_values(values)
-    path = values.pop("config", None)
-    layers = [(f"setting in {path}: ", _read_config(Path(path), command))] if path else []
-    given: dict[str, Any] = {}
-    for label, layer in [*layers, ("setting ", values)]:
-        for name in layer.keys() - types.keys() - SPELLINGS.keys():
-            raise _unknown(str(name), types, label)
-        given = _laid_over(given, translate(layer, types))
-    return given
+def flag_spellings(name: str) -> list[str]:
+    """Return the ways to write a setting as a flag: `--lora_r` and `--lora-r`."""
+    if "_" in name:
+        return [f"--{name}", f"--{name.replace('_', '-')}"]
+    return [f"--{name}"]
 
 
-def _laid_over(config: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
-    """Data that is named by a flag replaces the file's, with all that the file says of that data's parts."""
-    for alternatives in _ALTERNATIVES:
-        if any(flags.get(name) is not None for name in alternatives):
-            config = {name: value for name, value in config.items() if name not in alternatives}
-    replaced = [name for name in DATA_SOURCES if config.get(name) and name not in flags]
-    if replaced and any(map(flags.get, DATA_SOURCES)):
-        notice(f"the data that is given replaces the config's {replaced[0]}, with its splits")
-        held_out = (config.get("dataset_mixture") or {}).get("test_split_size")
-        config = {name: value for name, value in config.items() if name not in (*DATA_SOURCES, *_OF_SOURCES)}
-        if held_out and not flags.keys() & {"eval_dataset_name", "dataset_eval_split", *_HELD_OUT_SIZES}:
-            config |= held_out_setting(held_out)
-    if config.get("expected_weights"):
-        config = config | {"expected_weights": _weights_still_expected(config["expected_weights"], flags)}
-    names_repository = config.get("hub_model_id") and "push_to_hub" not in config
-    if names_repository and not any(name.startswith("hub_") for name in flags):
-        config = config | {"push_to_hub": False}  # configs name a repository in case they are asked to push
-    return config | flags
+def is_yaml_file(word: str) -> bool:
+    return word.endswith((".yaml", ".yml"))
 
 
-def _weights_still_expected(expected: dict[str, str], changed_settings: Iterable[str]) -> dict[str, str]:
-    """Return `expected_weights` without the models that a flag names anew, as the user means those as they are now."""
-    naming_a_model = [name for name in changed_settings if name.endswith(("model_name_or_path", "model_revision"))]
-    if {"model_name_or_path", "model_revision"} & set(naming_a_model):
-        return {}  # the other models default to this one
-    if naming_a_model:
-        return {role: weights for role, weights in expected.items() if role == "model"}
-    return expected
+def _refuse_undecodable_arguments(argv: Sequence[str]) -> None:
+    for word in argv:
+        if has_undecoded_bytes(word) and not os.path.exists(word):  # A file's name may be in any encoding.
+            raise Refusal(
+                f"The argument {word[:60]!r} contains a byte that is not valid UTF-8. Set your terminal's encoding to "
+                "UTF-8, or save your script as UTF-8."
+            )
 
 
-def config_defaults(path: str | os.PathLike) -> dict[str, Any]:
-    """Return the `defaults` of a run.yaml: the values that its run used for all settings that it doesn't list."""
-    return coerce("defaults", _config_content(Path(path)).get("defaults", {}), dict)
+def _make_parser(classes: tuple[type, ...]) -> argparse.ArgumentParser:
+    parser = _Parser(
+        add_help=False,
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+        conflict_handler="resolve",
+        usage=argparse.SUPPRESS,
+    )
+    types = field_types(classes)
+    # If two of the dataclasses have a field of the same name, there is one flag, and both get its value.
+    for name, field in fields_of(classes).items():
+        _add_flag(parser, field, types[name], is_listed=not is_older_spelling(name, types))
+    parser.add_argument("--config", help="A YAML file of settings. Flags override the values in it.")
+    for name in SPELLINGS.keys() - types.keys():
+        parser.add_argument(*flag_spellings(name), dest=name, nargs="*", help=argparse.SUPPRESS)
+    return parser
 
 
-def _config_content(path: Path) -> dict[str, Any]:
-    values = read_yaml(path) or {}
-    if not isinstance(values, dict):
-        raise Refusal(f"{path} must hold one `name: value` line for each setting.")
-    return current_run_yaml(values, path)
+def _add_flag(parser: argparse.ArgumentParser, field: dataclasses.Field, field_type: object, is_listed: bool) -> None:
+    """Add the flag for one field. `is_listed` says whether --help-all shows it."""
+    aliases = field.metadata.get("aliases", [])
+    spellings = [*flag_spellings(field.name), *([aliases] if isinstance(aliases, str) else aliases)]
+    # argparse reads % as a format character. The libraries' help texts escape it already, and this package's don't.
+    help_text = (field.metadata.get("help") or "").replace("%%", "%").replace("%", "%%")
+    options: dict[str, Any] = {"dest": field.name, "help": help_text if is_listed else argparse.SUPPRESS}
+
+    accepted_types = [field_type, *typing.get_args(field_type)]
+    if bool in accepted_types or field.name == "fsdp":  # `--use_peft` alone means `--use_peft true`.
+        parser.add_argument(*spellings, nargs="?", const=True, **options)
+    elif _accepts_list(field_type):
+        parser.add_argument(*spellings, nargs="+", **options)
+    else:
+        parser.add_argument(*spellings, **options)
+
+    if field.default is True and bool in accepted_types:
+        if is_listed:
+            options["help"] = f"The same as --{field.name} false."
+        parser.add_argument(*flag_spellings(f"no_{field.name}"), action="store_false", **options)
 
 
-def _read_config(path: Path, command: str) -> dict[str, Any]:
-    values = _config_content(path)
-    values.pop("defaults", None)  # see `config_defaults`
-    values.pop("release", None)
-    check_version({"format_version": coerce("format_version", values.pop("format_version", 0), int)}, path)
-    recipe = values.pop("recipe", command)
-    if recipe != command:
-        raise Refusal(f"{path} holds settings of the {recipe} recipe. Run `recipes {recipe} --config {path}`.")
-    environment = coerce("env", values.pop("env", {}), dict)  # as in TRL
-    if environment:
-        os.environ.update({str(name): str(value) for name, value in environment.items()})
-        notice(f"set {', '.join(environment)}; a variable that the libraries read on import must be set in the shell")
-    return values
+def _accepts_list(field_type: object) -> bool:
+    accepted_types = [field_type, *typing.get_args(field_type)]
+    return any(typing.get_origin(accepted) is list for accepted in accepted_types)
 
 
-def _unknown(name: str, known: Iterable[str], label: str) -> Refusal:
-    nearest = difflib.get_close_matches(name, [*set(known) - SPELLINGS.keys(), "config"], 1)
-    dashes = "--" if label.endswith("--") else ""
-    guess = f" Did you mean {dashes}{nearest[0]}?" if nearest else ""
-    return Refusal(f"Unknown {label}{name}.{guess} --help-all lists all.")
+def _add_positional_settings(
+    flags: dict[str, Any], words: list[str], positional: Sequence[str], types: dict[str, Any]
+) -> None:
+    """Assign the `words` that no flag took to the `positional` settings, and refuse any that are left over."""
+    words = [word for word in words if word != "--"]
+    for word in words:
+        if word.startswith("--"):
+            name = word.partition("=")[0].removeprefix("--").replace("-", "_")
+            raise unknown_setting(name, types, is_flag=True)
+
+    for name in positional:
+        if not words or name in flags:
+            continue
+        if _accepts_list(types[name]):
+            flags[name] = words
+            words = []
+        else:
+            flags[name] = words.pop(0)
+    if words:
+        raise Refusal(f"Unexpected argument {words[0]!r}. Write each setting as --name value.")
+
+
+def _value_of_other_tools_flag(words: list[str]) -> list[str] | str | bool:
+    """Return the value of a flag whose type isn't known yet: True without a word, one word as it is, or a list."""
+    if not words:
+        return True
+    return words[0] if len(words) == 1 else words
+
+
+def _hide_secrets_in_sys_argv(flags: dict[str, Any]) -> None:
+    """Replace tokens in `sys.argv` with ***, because experiment trackers upload the command line."""
+    for name in _MAY_HOLD_SECRETS:
+        secret = flags.get(name)
+        if secret:
+            sys.argv[1:] = [word.replace(secret, "***") for word in sys.argv[1:]]

@@ -30,10 +30,10 @@ def half_precision(device: str) -> Literal["bfloat16", "float16"]:
     return "bfloat16" if has_fast_bf16(device) else "float16"
 
 
-def pick_precision(given: Mapping[str, Any], device: str, started_with: Mapping[str, Any]) -> dict[str, Any]:
+def pick_precision(given: Mapping[str, Any], device: str, saved_settings: Mapping[str, Any]) -> dict[str, Any]:
     """`bf16`, `fp16` and `dtype`, where the user left them open. A run in progress keeps those that it started with."""
     bf16, fp16, dtype = given.get("bf16"), given.get("fp16"), given.get("dtype")
-    earlier = {name: started_with[name] for name in ("bf16", "fp16", "dtype") if name in started_with}
+    earlier = {name: saved_settings[name] for name in ("bf16", "fp16", "dtype") if name in saved_settings}
     agrees = all(given.get(name) in (None, "auto", value) for name, value in earlier.items())
     if earlier and agrees and dtype in (None, "auto"):  # a given dtype settles the rest, on any machine
         return earlier

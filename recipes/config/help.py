@@ -1,52 +1,84 @@
-"""A command's short `--help`."""
+"""A command's `--help`, which lists its most used settings. `--help-all` lists every one."""
 
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from recipes.config.values import fields_of
 
-Descriptions = Mapping[str, str | None]  # by setting; None takes its field's own
+# The help text of each listed setting. None stands for the help text of its dataclass field. The libraries' settings
+# need a text here, since their dataclasses take seconds to import.
+Descriptions = Mapping[str, str | None]
+
 TRAINING_FLAGS: dict[str, Descriptions] = {
     "Required": {
-        "model_name_or_path": "A hub id or a folder: a model, an adapter, an earlier run or a checkpoint.",
+        "model_name_or_path": "A hub id or a folder. It may be a model, an adapter, an earlier run or a checkpoint.",
         "dataset_name": None,
-        "output_dir": "The run folder. Run the same command again to resume.",
+        "output_dir": "The folder for checkpoints and results. Run the same command again to resume.",
     },
     "Data": {
-        **dict.fromkeys(("eval_dataset_name", "eval_fraction", "dataset_train_split", "columns", "chat_template")),
-        **dict.fromkeys(("prompt_template", "answer_columns", "system_prompt", "system_prompt_file")),
-        "max_length": "The most tokens in an example. By default, what the model has room for.",
-        **dict.fromkeys(("max_train_samples", "sanity_check", "streaming", "dry_run", "dump_tokens")),
+        "eval_dataset_name": None,
+        "eval_fraction": None,
+        "dataset_train_split": None,
+        "columns": None,
+        "chat_template": None,
+        "prompt_template": None,
+        "answer_columns": None,
+        "system_prompt": None,
+        "system_prompt_file": None,
+        "max_length": "The maximum number of tokens in an example. The default is the model's context length.",
+        "max_train_samples": None,
+        "sanity_check": None,
+        "streaming": None,
+        "dry_run": None,
+        "dump_tokens": None,
     },
     "Training": {
-        "use_peft": "Train a LoRA adapter on all linear layers, not the whole model.",
-        "lora_r": "The adapter's rank (16).",
-        "load_in_4bit": "Quantize the frozen weights (QLoRA). There is --load_in_8bit too.",
-        "learning_rate": "By default picked for the recipe, and for LoRA or full training.",
-        "num_train_epochs": "Passes over the data (3). --max_steps counts optimizer steps instead.",
-        "per_device_train_batch_size": "Examples in a forward pass (8).",
-        "gradient_accumulation_steps": "Forward passes in an optimizer step (1).",
-        "eval_steps": "Also evaluate every N steps, not only before and after.",
-        **dict.fromkeys(("metrics", "early_stopping_patience")),
+        "use_peft": "Train a LoRA adapter on all linear layers, instead of the whole model.",
+        "lora_r": "The rank of the LoRA adapter (default: 16).",
+        "load_in_4bit": "Quantize the frozen weights to 4 bits (QLoRA). --load_in_8bit uses 8 bits.",
+        "learning_rate": "The peak learning rate. The default depends on the recipe, and on --use_peft.",
+        "num_train_epochs": "The number of passes over the data (default: 3). --max_steps sets a number of steps.",
+        "per_device_train_batch_size": "The number of examples in a forward pass on each device (default: 8).",
+        "gradient_accumulation_steps": "The number of forward passes in an optimizer step (default: 1).",
+        "eval_steps": "Evaluate every N steps. By default, the model is evaluated only before and after training.",
+        "metrics": None,
+        "early_stopping_patience": None,
     },
     "Results": {
-        "save_steps": "Save a checkpoint every N steps (a tenth of the run, from 10 to 500).",
-        **dict.fromkeys(("overwrite_output_dir", "merge_adapter")),
-        "push_to_hub": "Upload the result to the private repository --hub_model_id.",
+        "save_steps": "Save a checkpoint every N steps (default: a tenth of the run, from 10 to 500 steps).",
+        "overwrite_output_dir": None,
+        "merge_adapter": None,
+        "push_to_hub": "Upload the result to the Hugging Face Hub, to the private repository --hub_model_id.",
     },
 }
+_LINE_WIDTH = 110
+_FLAG_COLUMN_WIDTH = 33
+
+
+def exit_if_help_is_asked(argv: Sequence[str], help_text: str) -> None:
+    if "-h" in argv or "--help" in argv:
+        print(help_text)
+        raise SystemExit(0)
 
 
 def short_help(
-    usage: str, summary: str, example: str, classes: tuple[type, ...], groups: Mapping[str, Descriptions], rest: str
+    usage: str, summary: str, example: str, classes: tuple[type, ...], sections: Mapping[str, Descriptions], footer: str
 ) -> str:
-    fields, parts = fields_of(classes), [f"usage: recipes {usage}", summary, f"Example:\n  recipes {example}"]
-    for title, descriptions in groups.items():
-        lines = [f"{title}:"]
-        for name, text in descriptions.items():
-            if name not in fields:  # a recipe made from another, with settings of its own
-                continue
-            flag, text = f"  --{name}".ljust(33), text or fields[name].metadata.get("help", "A setting of this recipe.")
-            lines.append(textwrap.fill(text, 110, initial_indent=flag, subsequent_indent=" " * 33))
-        parts.append("\n".join(lines))
-    return "\n\n".join([*parts, rest]).rstrip()
+    """Return the text of --help. `sections` has the settings to list, under their headings."""
+    paragraphs = [f"usage: recipes {usage}", summary, f"Example:\n  recipes {example}"]
+    for heading, descriptions in sections.items():
+        paragraphs.append("\n".join([f"{heading}:", *_flag_lines(descriptions, classes)]))
+    paragraphs.append(footer)
+    return "\n\n".join(paragraphs).rstrip()
+
+
+def _flag_lines(descriptions: Descriptions, classes: tuple[type, ...]) -> list[str]:
+    fields = fields_of(classes)
+    lines = []
+    for name, description in descriptions.items():
+        if description is None and name not in fields:  # Not every recipe has --metrics, for example.
+            continue
+        text = description or fields[name].metadata.get("help", "A setting of this recipe.")
+        flag = f"  --{name}".ljust(_FLAG_COLUMN_WIDTH)
+        lines.append(textwrap.fill(text, _LINE_WIDTH, initial_indent=flag, subsequent_indent=" " * _FLAG_COLUMN_WIDTH))
+    return lines

@@ -155,6 +155,13 @@ SPELLINGS = {old: _renamed(new) for new, olds in _RENAMED.items() for old in old
 }
 
 
+def names_for(setting: str) -> tuple[str, ...]:
+    """Return a setting's own name, followed by the names that other tools have for it."""
+    if setting == "dataset_mixture":
+        return setting, "dataset_mixer"
+    return setting, *_RENAMED.get(setting, ())
+
+
 def is_older_spelling(name: str, types: Mapping[str, Any]) -> bool:
     """A trainer's config may still have the field. In a command without one, a field of that name is its own."""
     return name in SPELLINGS and (name not in types or "learning_rate" in types)

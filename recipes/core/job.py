@@ -1,75 +1,180 @@
-"""A planned job: all that a recipe needs to build its trainer."""
+"""`Job`: the settings, models and data of a run. A recipe's factory takes its trainer's arguments from it.
+
+def make_trainer(job):
+    model = job.load_model()
+    return SFTTrainer(
+        model=model,
+        args=job.trainer_config(),
+        train_dataset=job.train_dataset,
+        eval_dataset=job.eval_dataset,
+        processing_class=job.processing_class,
+        peft_config=job.peft_config(model),
+    )
+"""
 
 import copy
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
+from datasets import Dataset
 from peft import PeftConfig, PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback, TrainingArguments, set_seed
+from transformers import (
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+    TrainerCallback,
+    TrainingArguments,
+    set_seed,
+)
 
 from recipes.config.settings import Settings
+from recipes.core.batching import batching_for
+from recipes.core.metrics import Metric, objective_of
+from recipes.core.models import FrozenModel, Models
 from recipes.data.load import Data
+from trainers.batching.base import Batching
 from trainers.models.adapters import lora_config, refuse_half_of_tied_pair
 from trainers.models.loading import expose_head_bias, load_model
-from trainers.models.source import Head, ModelSource, find_model
+from trainers.models.source import ModelSource
 from trainers.runtime.errors import Refusal
 from trainers.runtime.processes import wait_for_all
-from trainers.runtime.sharding import fsdp_checkpoints_activations, is_sharded, uses_fsdp, whole_models
+from trainers.runtime.sharding import fsdp_checkpoints_activations, is_sharded, uses_fsdp, zero3_init_disabled
 
+if TYPE_CHECKING:
+    from recipes.core.hooks import Hooks
 
-class Metric(NamedTuple):
-    """What a run reports. An evaluation puts `eval_` before the name."""
-
-    name: str
-    shown: Literal["never", "log", "table", "curve"] = "table"  # each place includes those before it
-    higher_is_better: bool = True
-    alias: str | None = None  # a second name in the results
-    is_scorer: bool = False  # named by --metrics
-    replaces_loss: bool = False  # as what tells how training goes, and which evaluation is the best
-    is_evaluated: bool = True  # or else only training logs it
-
-
-class FrozenModel(NamedTuple):
-    """It is found before any weights load, is part of the run's identity, and is named in recipe.json."""
-
-    role: str
-    source: ModelSource | None  # None stands for the model itself before training
-    is_kept: bool = True  # in memory while the model trains
-
-
-@dataclass(frozen=True)
-class Models:
-    """What is known of the trained model before its weights load."""
-
-    source: ModelSource
-    head: Head
-    tokenizer: PreTrainedTokenizerBase
-    new_token_ids: list[int]
-    grown_adapter: PeftConfig | None = None  # a config with more rank, layers or tokens for the adapter in `source`
-    towers: Sequence[str] = ()  # the names of modules for images or sound, which get no adapter
-
-    def find(self, name: str, revision: str | None = None) -> ModelSource:
-        """Another model, with the same cache and the same trust in remote code."""
-        return find_model(name, revision, self.source.trust_remote_code, self.source.cache_dir)
+HalfPrecision = Literal["bfloat16", "float16"]
 
 
 @dataclass(frozen=True)
 class Job:
+    """A run that is planned and checked. No weights are loaded until the factory asks for them."""
+
     settings: Settings
+    hooks: Sequence["Hooks"]
     models: Models
-    frozen: Mapping[str, FrozenModel]  # by role
+    frozen_models: Mapping[str, FrozenModel]  # by role, such as "reference" or "teacher"
     data: Data
     metrics: tuple[Metric, ...]
-    stock_reason: str | None  # why it doesn't take the compact path
-    steps: int = 0
-    activation_checkpointing: bool = False  # not a recorded setting: it follows the machine, and changes no result
-    peak_bytes: float = 0
-    callbacks: Sequence[TrainerCallback] = ()  # the user's
-    loaded_adapter: dict[torch.nn.Parameter, torch.Tensor] = field(default_factory=dict)  # before a trainer rounds it
+    why_no_fast_path: str | None  # None if the run uses the fast path (--compact)
+    steps: int = 0  # the number of optimizer steps in the whole run
+    # Chosen for this machine's memory. It changes no result, so it isn't stored among the settings.
+    activation_checkpointing: bool = False
+    peak_bytes: float = 0  # the estimated memory of one process
+    callbacks: Sequence[TrainerCallback] = ()  # those that the user passed from Python
+    # The values of a saved adapter's parameters, as they were loaded. TRL may round them to half precision.
+    loaded_adapter: dict[torch.nn.Parameter, torch.Tensor] = field(default_factory=dict)
+
+    # The arguments of the trainer.
+
+    def trainer_arguments(self, **changes: Any) -> dict[str, Any]:
+        """Load the model, and return the arguments that all of TRL's trainers take.
+
+        `changes` are applied to the trainer's config. `peft_config` is included only if a new adapter is trained.
+        """
+        model = self.load_model()
+        arguments = {
+            "model": model,
+            "args": self.trainer_config(**changes),
+            "train_dataset": self.train_dataset,
+            "eval_dataset": self.eval_dataset,
+            "processing_class": self.processing_class,
+        }
+        peft_config = self.peft_config(model)
+        if peft_config is not None:
+            arguments["peft_config"] = peft_config
+        return arguments
+
+    def load_model(self) -> PreTrainedModel | PeftModel:
+        """Load the weights of the model to train, with its adapter if the run continues one."""
+        model = self._load(self.models.source, self.models.grown_adapter)
+        if isinstance(model, PeftModel):
+            self.loaded_adapter.update({weight: weight.data for weight in model.parameters() if weight.requires_grad})
+        return model
+
+    def trainer_config(self, **changes: Any) -> TrainingArguments:
+        """Return the trainer's `args`, with `changes` applied. It is a copy, because trainers modify theirs."""
+        args = copy.copy(self.settings.training)
+        args.model_init_kwargs = None  # The model is loaded already.
+
+        # The run pushes by itself. Trainer would upload the whole folder, with the token pickled into it.
+        args.push_to_hub = False
+        args.hub_token = None
+        # Trainer still creates trackio's Space and TRL's data set of completions. They are private by default, and a
+        # static Space, which is always public, is only made on request.
+        args.hub_private_repo = args.hub_private_repo is not False
+        args.trackio_static_space_id = args.trackio_static_space_id or False
+
+        args.activation_checkpointing = self.activation_checkpointing and not fsdp_checkpoints_activations(args)
+        args.gradient_checkpointing = args.activation_checkpointing
+
+        # Trainer doesn't know this strategy. `Batching` gives it the sampler.
+        if args.train_sampling_strategy == "group_by_prompt":
+            args.train_sampling_strategy = type(args).train_sampling_strategy
+
+        # Each process reads a stream by itself, which is what lets it resume exactly.
+        args.accelerator_config = copy.copy(args.accelerator_config)
+        args.accelerator_config.dispatch_batches = False
+
+        # A batch without images gives a trained image encoder no gradient, and DDP must be told to expect that.
+        if self.data.has_images and args.ddp_find_unused_parameters is None:
+            args.ddp_find_unused_parameters = not self.settings.model.freeze_vision_tower
+
+        vars(args).update(self.data.main.format.trainer_settings, **changes)
+        return args
+
+    @property
+    def train_dataset(self) -> Dataset:
+        """The tokenised train rows. TRL's trainers require some, so a run that only evaluates passes its eval rows."""
+        return self.data.main.placeholder_dataset()
+
+    @property
+    def eval_dataset(self) -> Dataset | None:
+        return self.data.eval.placeholder_dataset() if self.data.eval else None
+
+    @property
+    def processing_class(self) -> PreTrainedTokenizerBase | ProcessorMixin:
+        """The tokenizer, or the image processor for a trainer that samples answers to prompts with images."""
+        format = self.data.main.format
+        if self.data.has_images and format.model_writes_answers and format.processor:
+            return format.processor.stock
+        return self.models.tokenizer
+
+    def peft_config(self, model: PreTrainedModel | PeftModel) -> PeftConfig | None:
+        """Return the LoRA config for the loaded model, or None if no new adapter is trained."""
+        models = self.models
+        config = lora_config(self.settings.model, model, models.new_token_ids, models.towers)
+        if config is None:
+            return None
+        # A resumed run can't change its adapter's layers any more, so only a new run is refused.
+        if models.new_token_ids and not self.settings.saved_settings:
+            refuse_half_of_tied_pair(config, model)
+        config.revision = models.source.commit()  # The adapter then loads on this base, even if the hub's changes.
+        return config
+
+    def load_frozen(self, role: str) -> PreTrainedModel:
+        """Load the weights of the frozen model with this role, in eval mode and without gradients."""
+        source = self.frozen_sources[role]
+        model = self._load(source, dtype=self._dtype_of_frozen_models())
+        model.requires_grad_(False).eval()
+        expose_head_bias(model)
+        if not isinstance(model, PeftModel):
+            return model
+
+        has_adapted_head = isinstance(model.get_output_embeddings(), BaseTunerLayer)
+        if model.active_peft_config.is_prompt_learning or has_adapted_head:
+            raise Refusal(
+                f"The adapter {source.name} uses prompt tuning or changes the output layer, so it can't be used as "
+                f"the {role} model. Merge it into its base first, with `recipes merge`."
+            )
+        # TRL accepts no PeftModel here. The layers inside still apply the adapter, and merging it would round them.
+        return model.get_base_model()
+
+    # What the rest of a run needs to know.
 
     @property
     def objective(self) -> Metric:
@@ -77,83 +182,42 @@ class Job:
 
     @property
     def frozen_sources(self) -> dict[str, ModelSource]:
-        return {role: frozen.source or self.models.source for role, frozen in self.frozen.items()}
+        return {role: frozen.source or self.models.source for role, frozen in self.frozen_models.items()}
 
-    def examples_before(self, step: int) -> int:
-        """How many of the train examples a run is done with after that many steps."""
-        return self.data.main.format.count_examples(self.settings.training, step)
+    @property
+    def batching(self) -> Batching:
+        return batching_for(self.data.main.format)
 
-    def trainer_arguments(self, **changes: Any) -> dict[str, Any]:
-        """What a stock trainer takes, with `peft_config` where an adapter is to be added. The weights load here.
+    def examples_consumed(self, step: int) -> int:
+        """Return how many train examples the run has finished with after `step` optimizer steps."""
+        return self.batching.count_examples(self.settings.training, step)
 
-        `changes` are made to the trainer's config.
-        """
-        models = self.models
-        model = self._load(models.source, models.grown_adapter)
-        if isinstance(model, PeftModel):
-            self.loaded_adapter.update({weight: weight.data for weight in model.parameters() if weight.requires_grad})
-        format = self.data.main.format
-        # A trainer that samples its answers hands the images to the processor itself.
-        processor = format.processor if self.data.has_images and not format.answers_per_row else None
-        arguments = {
-            "model": model,
-            "args": self._training_arguments(changes),
-            "processing_class": processor.stock if processor else models.tokenizer,
-            "train_dataset": self.data.main.placeholder_dataset(),  # TRL wants train rows even to evaluate
-            "eval_dataset": self.data.eval.placeholder_dataset() if self.data.eval else None,
-        }
-        peft_config = lora_config(self.settings.model, model, models.new_token_ids, models.towers)
-        if peft_config is None:
-            return arguments
-        # A run that is resumed can't change its adapter's layers any more.
-        if models.new_token_ids and not self.settings.started_with:
-            refuse_half_of_tied_pair(peft_config, model)
-        peft_config.revision = models.source.commit()  # so that it loads on this base, even if the hub's changes
-        return arguments | {"peft_config": peft_config}
+    def _dtype_of_frozen_models(self) -> HalfPrecision | None:
+        """Return the half precision in which a GPU stores frozen models, or None to load them like the trained one."""
+        args = self.settings.training
+        if args.device.type == "cpu" or "dtype" in self.settings.given:
+            return None
+        if args.bf16:
+            return "bfloat16"
+        return "float16" if args.fp16 else None
 
-    def load_frozen(self, role: str) -> PreTrainedModel:
-        args, source, dtype = self.settings.training, self.frozen_sources[role], None
-        if args.device.type != "cpu" and (args.bf16 or args.fp16) and "dtype" not in self.settings.given:
-            dtype = "bfloat16" if args.bf16 else "float16"
-        model = self._load(source, dtype=dtype).requires_grad_(False).eval()
-        expose_head_bias(model)
-        if not isinstance(model, PeftModel):
-            return model
-        if model.active_peft_config.is_prompt_learning or isinstance(model.get_output_embeddings(), BaseTunerLayer):
-            raise Refusal(f"The adapter {source.name} can't be a reference as it is. Merge it first: `recipes merge`.")
-        # TRL takes no PeftModel here. The layers inside keep their adapters, and merging would round them.
-        return model.get_base_model()
-
-    def _training_arguments(self, changes: dict[str, Any]) -> TrainingArguments:
-        """A copy, since trainers change theirs."""
-        args = copy.copy(self.settings.training)
-        # The trainer neither pushes nor sees a token: it would upload the whole folder, and pickle the token into it.
-        args.push_to_hub, args.hub_token, args.model_init_kwargs = False, None, None
-        # For trackio's Space and TRL's data set of completions. A static Space is always public.
-        args.hub_private_repo = args.hub_private_repo is not False
-        args.trackio_static_space_id = args.trackio_static_space_id or False
-        args.activation_checkpointing = args.gradient_checkpointing = (
-            self.activation_checkpointing and not fsdp_checkpoints_activations(args)
-        )
-        if args.train_sampling_strategy == "group_by_prompt":  # ours, and the trainer is given the sampler
-            args.train_sampling_strategy = type(args).train_sampling_strategy
-        args.accelerator_config = copy.copy(args.accelerator_config)
-        args.accelerator_config.dispatch_batches = False  # each process reads a stream itself, to resume exactly
-        if self.data.has_images and args.ddp_find_unused_parameters is None:  # a batch of text leaves the tower out
-            args.ddp_find_unused_parameters = not self.settings.model.freeze_vision_tower
-        vars(args).update(self.data.main.format.trainer_settings, **changes)
-        return args
-
-    def _load(self, source: ModelSource, grown: PeftConfig | None = None, dtype: str | None = None) -> PreTrainedModel:
-        settings, args = self.settings, self.settings.training
+    def _load(
+        self, source: ModelSource, grown_adapter: PeftConfig | None = None, dtype: HalfPrecision | None = None
+    ) -> PreTrainedModel | PeftModel:
+        settings = self.settings
+        args = settings.training
         options = copy.copy(settings.model)
-        is_stored_whole = not (options.use_peft or source.adapter or settings.loading.from_scratch)
-        if is_sharded(args) and (args.bf16 or args.fp16) and is_stored_whole and options.dtype == "float32":
-            # Converting would give each process a full copy. FSDP upcasts on the first, and DeepSpeed its shards.
+
+        loads_plain_checkpoint = not (options.use_peft or source.adapter or settings.loading.from_scratch)
+        is_mixed_precision = args.bf16 or args.fp16
+        if dtype:
+            options.dtype = dtype
+        elif is_sharded(args) and is_mixed_precision and loads_plain_checkpoint and options.dtype == "float32":
+            # Converting to float32 now would give each process a full copy. FSDP and DeepSpeed convert it later.
             options.dtype = "auto"
-        options.dtype = dtype or options.dtype  # type: ignore[assignment]
-        set_seed(args.seed)  # for a score head, new embeddings or fresh weights
-        with whole_models() if source.adapter else nullcontext():  # an adapter can't be merged into shards
+
+        set_seed(args.seed)  # A score head, new embeddings and --from_scratch all start from random weights.
+        with zero3_init_disabled() if source.adapter else nullcontext():  # An adapter can't be merged into shards.
             model = load_model(
                 source,
                 options,
@@ -161,14 +225,11 @@ class Job:
                 head=self.models.head,
                 device=args.device,
                 fresh_weights=settings.loading.from_scratch,
-                grown_adapter=grown,
-                # accelerate ties weights anew, which fails inside PEFT's wrappers. Frozen ones lose nothing by this.
+                grown_adapter=grown_adapter,
+                # Under FSDP, accelerate ties the head to the embeddings again, which fails inside PEFT's wrappers.
+                # With LoRA both are frozen, so untying them changes nothing.
                 unties_head=uses_fsdp(args) and options.use_peft,
-                **settings.loading.model_init_kwargs or {},
+                **(settings.loading.model_init_kwargs or {}),
             )
-        wait_for_all()  # one node may have had to download it
+        wait_for_all()  # One node may have had to download the weights.
         return model
-
-
-def objective_of(metrics: Sequence[Metric]) -> Metric:
-    return next((metric for metric in metrics if metric.replaces_loss), Metric("loss", higher_is_better=False))

@@ -1,78 +1,83 @@
-"""What a recipe says about itself. All else is shared."""
+"""`Recipe`: all that one training method says about itself. Everything else about a run is the same for all recipes."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from __future__ import annotations
 
-from transformers import Trainer, TrainingArguments
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
-from recipes import __version__
-from recipes.config.arguments import DataArguments, ModelArguments, RunArguments
-from recipes.config.checks import check_together
-from recipes.config.dependents import Dependents, effective
-from recipes.config.flags import config_defaults, given_settings
+from recipes.config.arguments import DataArguments, RunArguments
+from recipes.config.dependents import Dependents
 from recipes.config.help import TRAINING_FLAGS, Descriptions, short_help
-from recipes.config.origin import SavedRun
-from recipes.config.settings import Settings, changed_defaults, make_settings, shared_defaults
 from recipes.config.values import fields_of
-from recipes.core.hooks import RecipeArguments, hooks_of
-from recipes.core.job import Job, Metric, objective_of
+from recipes.core.hooks import Hooks
+from recipes.core.metrics import Metric
 from recipes.data.formats.base import Format
-from trainers.models.source import LM_HEAD, Head
-from trainers.runtime.errors import Refusal
+from trainers.models.heads import LM_HEAD, Head
+
+if TYPE_CHECKING:
+    from transformers import Trainer, TrainingArguments
+
+    from recipes.core.job import Job
 
 
 @dataclass(frozen=True)
 class Recipe:
     name: str
-    summary: str  # for --help
-    config: type[TrainingArguments]  # the trainer's; each of its fields becomes a flag
-    arguments: type  # a dataclass of the recipe's own settings, which may have the hooks of `RecipeArguments`
-    format: type[Format]  # its kind of row
-    make_trainer: Callable[[Job], Trainer]
-    learning_rates: tuple[float, float]  # for full training, and for LoRA
-    metrics: tuple[Metric, ...]
+    summary: str  # the first line of --help
+    # The trainer's config class, each of whose fields becomes a flag. Given by name, as in "trl:DPOConfig", it is
+    # imported on first use, so that --help doesn't wait for TRL.
+    config: type[TrainingArguments] | str
+    arguments: type  # a dataclass of the recipe's own settings
+    format: type[Format]  # the kind of row that it trains on
+    make_trainer: Callable[[Job], Trainer]  # its factory
+    learning_rates: tuple[float, float]  # the defaults for full fine-tuning and for LoRA
+    metrics: tuple[Metric, ...]  # what its trainer logs
     head: Head = LM_HEAD
-    compared_by: str = "loss"  # the metric by which a sweep ranks its runs, unless they have scorers
-    defining: tuple[str, ...] = ()  # the settings that change what that metric means
-    losses: tuple[str, ...] = ()  # the choices for --loss_type
-    defaults: dict[str, Any] = field(default_factory=dict)  # they are recorded in run.yaml
-    dependents: tuple[Dependents, ...] = ()
-    in_short_help: Descriptions = field(default_factory=dict)
-    example_flags: str = ""  # what the example in --help needs beyond those of all recipes
+    compared_by: str = "loss"  # the metric by which a sweep ranks its runs, unless they have --metrics
+    defining: tuple[str, ...] = ()  # the settings that change the meaning of that metric
+    losses: tuple[str, ...] = ()  # the valid values of --loss_type
+    defaults: dict[str, Any] = field(default_factory=dict)  # where they differ from the config class's
+    dependents: tuple[Dependents, ...] = ()  # settings that have no effect unless another one is on
+    in_short_help: Descriptions = field(default_factory=dict)  # the flags that --help lists for this recipe alone
+    example_flags: str = ""  # further flags that the example in --help needs
+    hooks: tuple[Hooks, ...] = ()
+
+    def __post_init__(self) -> None:
+        # A group of settings without its hooks would give flags that do nothing.
+        groups_with_hooks = {object, *(hooks.settings_group for hooks in self.hooks)}
+        for hooks_class in Hooks.__subclasses__():
+            group = hooks_class.settings_group
+            if issubclass(self.arguments, group) and group not in groups_with_hooks:
+                raise TypeError(
+                    f"The recipe {self.name} has the settings of {group.__name__}, which do nothing without their "
+                    f"hooks. Add {hooks_class.__name__}() to the recipe's `hooks`."
+                )
+
+    @property
+    def config_class(self) -> type[TrainingArguments]:
+        return pkgutil.resolve_name(self.config) if isinstance(self.config, str) else self.config
 
     @property
     def dataclasses(self) -> tuple[type, ...]:
-        return ModelArguments, DataArguments, RunArguments, self.arguments, self.config
+        """All settings dataclasses of the recipe, as `HfArgumentParser` takes them. This imports TRL."""
+        from recipes.config.model_arguments import ModelArguments
+
+        return ModelArguments, DataArguments, RunArguments, self.arguments, self.config_class
 
     @property
     def all_defaults(self) -> dict[str, Any]:
-        """Its own, over those of its kind of row."""
+        """The defaults of the recipe's kind of row, overridden by the recipe's own."""
         return self.format.defaults | self.defaults
 
-    def resolve(
-        self, values: Mapping[str, Any], find_saved_run: Callable[[Mapping], SavedRun | None] = lambda _: None
-    ) -> Settings:
-        """Turn flags, YAML or Python values into settings that are checked as far as they can be alone.
-
-        `find_saved_run` gets the given settings, and returns the run that they resume.
-        """
-        given = given_settings(self.dataclasses, values, self.name)
-        given = effective(self.dataclasses, given, self._implied(given), self.dependents)
-        if given.get("cut_long_rows") and "cut_long_rows" not in fields_of([self.format]):
-            raise Refusal("--cut_long_rows has no effect: this recipe never cuts a row. Leave it out.")
-        losses = given.get("loss_type") or []
-        for loss in [losses] if isinstance(losses, str) else losses:
-            if self.losses and loss not in self.losses:
-                raise Refusal(f"Unknown --loss_type {loss}. Choose from {', '.join(self.losses)}.")
-        saved = find_saved_run(given)
-        implied = self._implied(given) | self._kept_defaults(given, saved, values.get("config"))
-        settings = make_settings(self.name, self.dataclasses, given, implied, saved)
-        if settings.model.use_peft and settings.model.lora_task_type != self.head.task_type:
-            raise Refusal(f"This recipe's --lora_task_type is {self.head.task_type}. Leave the setting out.")
-        check_together(settings)
-        hooks_of(settings).check(settings)
-        return replace(settings, config_file=values.get("config"))
+    def hooks_for(self, own_settings: object) -> tuple[Hooks, ...]:
+        """Return the hooks of a run, given its instance of `arguments`."""
+        # A recipe that is derived from another with `dataclasses.replace` may lack some of that one's settings.
+        hooks = tuple(hooks for hooks in self.hooks if isinstance(own_settings, hooks.settings_group))
+        if isinstance(own_settings, Hooks):
+            return own_settings, *hooks
+        return hooks
 
     def short_help(self) -> str:
         example = (
@@ -81,31 +86,23 @@ class Recipe:
         )
         if self.example_flags:
             example += f" \\\n    {self.example_flags}"
-        usage = f"{self.name} [MODEL] [--config FILE.yaml] [--name value ...]"
-        own = self.in_short_help or dict.fromkeys(fields_of([self.arguments]))
-        groups = TRAINING_FLAGS | ({f"Only in {self.name}": own} if own else {})
-        rest = f"Every field of {self.config.__name__} and of TRL's ModelConfig is a setting too: see --help-all."
-        return short_help(usage, self.summary, example, self.dataclasses, groups, rest)
 
-    def _kept_defaults(self, given: Mapping[str, Any], saved: SavedRun | None, config: str | None) -> dict[str, Any]:
-        """Return the defaults that have changed since the run started, or since its run.yaml was written."""
-        kept: dict[str, Any] = {}
-        if config:
-            kept |= changed_defaults(config_defaults(config), self.all_defaults, self.dataclasses)
-        if saved and saved.origin.release != __version__:
-            kept |= changed_defaults(saved.origin.defaults, self._implied(given), self.dataclasses)
-        if "cut_long_rows" not in fields_of([self.format]):
-            kept.pop("cut_long_rows", None)
-        return kept
+        sections = dict(TRAINING_FLAGS)
+        own_flags = self.in_short_help or dict.fromkeys(fields_of([self.arguments]))
+        if own_flags:
+            sections[f"Only in {self.name}"] = own_flags
 
-    def _implied(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        full_rate, lora_rate = self.learning_rates
-        implied = self.all_defaults | {"learning_rate": full_rate} | shared_defaults(given)
-        if self.format.has_prompts and not (given.get("packing") or given.get("eval_packing")):
-            implied.setdefault("max_length", None)  # all that the model has room for
-        if given.get("use_peft"):
-            implied |= {"learning_rate": lora_rate, "lora_task_type": self.head.task_type}
-        objective = objective_of(self.metrics)
-        if objective.replaces_loss and (implied | dict(given)).get("load_best_model_at_end"):
-            implied["metric_for_best_model"] = objective.name
-        return self.arguments.implied(given, implied) if issubclass(self.arguments, RecipeArguments) else implied
+        if isinstance(self.config, str):
+            config_name = self.config.rpartition(":")[2]
+            classes: tuple[type, ...] = (DataArguments, RunArguments, self.arguments)
+        else:
+            config_name = self.config.__name__
+            classes = self.dataclasses
+        return short_help(
+            usage=f"{self.name} [MODEL] [--config FILE.yaml] [--name value ...]",
+            summary=self.summary,
+            example=example,
+            classes=classes,
+            sections=sections,
+            footer=f"Every field of {config_name} and of TRL's ModelConfig is a flag too. --help-all lists them.",
+        )

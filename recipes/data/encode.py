@@ -1,5 +1,7 @@
 """The one path from examples to their tokens: a chunk at a time, counting what becomes of each."""
 
+from __future__ import annotations
+
 import json
 import multiprocessing
 import os
@@ -8,10 +10,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import xxhash
-from transformers import PreTrainedTokenizerBase
 
 from recipes.data.formats.base import Format
 from recipes.data.render.images import expanded, images_shown
@@ -20,7 +21,11 @@ from recipes.data.render.template import TYPED_MARKERS
 from recipes.data.render.tokenise import Text, Tokeniser, Tokens
 from recipes.data.report import TOO_LONG_WITH_IMAGES, RowCounts
 from recipes.data.types import BadRow, Dropped, Example, without_traceback
-from trainers.models.images import Processor
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+    from trainers.models.images import Processor
 
 CHUNK_ROWS = 1000
 _CHUNK_CHARACTERS = 4_000_000
@@ -67,14 +72,14 @@ def encode_chunk(format: Format, chunk: list[Example]) -> Encoded:
         first += len(texts)
         try:
             has_markers = TYPED_MARKERS in fitted.adapted
-            tokens = [one for index in indices for one in tokeniser.tokens(index, has_markers, format.may_split)]
+            tokens = [one for index in indices for one in tokeniser.tokens(index, has_markers, format.may_split_chats)]
             if not example.is_chat:  # a template writes its own BOS, and plain text gets one unless it has one
                 tokens = [
                     Tokens(ids if ids[: len(start_ids)] == start_ids else start_ids + ids, []) for ids, _ in tokens
                 ]
             if not fitted.problem:
                 fitted.records = format.records(fitted, tokens)
-                if format.processor and not format.image_refusal:
+                if format.processor and not format.why_no_images:
                     _add_images(fitted, format, format.processor)
         except (BadRow, Dropped) as problem:
             if example.images and str(problem) == "too long":

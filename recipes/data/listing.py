@@ -4,9 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from transformers import TrainingArguments
-
-from recipes.config.arguments import DataArguments
+from recipes.config.arguments import DEFAULT_SEED, DataArguments
 from recipes.config.values import instantiate, with_python_values
 from recipes.data.formats.answers import Answers
 from recipes.data.formats.base import Format, for_any_model
@@ -36,7 +34,7 @@ class ListedRow(NamedTuple):
 def read_rows(**settings: Any) -> tuple[list[str], Iterator[ListedRow]]:
     """The files, and all train rows and then all eval rows. Settings that aren't about data are passed over."""
     args = instantiate(DataArguments, with_python_values(settings) | {"max_train_samples": None, "sanity_check": False})
-    seed = settings.get("data_seed", settings.get("seed", TrainingArguments.seed))
+    seed = settings.get("data_seed", settings.get("seed", DEFAULT_SEED))
 
     def selections(kind: type[Format]) -> dict[str, Selection]:
         format = for_any_model(kind, settings.get("dataset_text_field"))

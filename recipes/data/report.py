@@ -113,7 +113,7 @@ class RowCounts:
     def check(self, format: Format, max_dropped_fraction: float) -> None:
         split, lost = "train" if format.is_train else "eval", self.read - self.kept
         if self.kept:
-            lost -= sum(entry["count"] for reason, entry in self.dropped.items() if reason in format.filters)
+            lost -= sum(entry["count"] for reason, entry in self.dropped.items() if reason in format.intended_drops)
         if not self.read:
             raise Refusal(f"The {split} data has no rows. Check the file, the split and --eval_fraction.")
         if self.kept and lost <= max_dropped_fraction * self.read:
@@ -124,7 +124,7 @@ class RowCounts:
         if not getattr(format, "cut_long_rows", True):
             remedies["too long"] += " if the model has room, or pass --cut_long_rows"
         usual = "Change them, or that setting" if "--" in reason else "Correct them"
-        remedy = (remedies | format.filters).get(reason, usual)
+        remedy = (remedies | format.intended_drops).get(reason, usual)
         if self.kept:
             remedy += f". To do without them, pass --max_dropped_fraction {math.ceil(100 * lost / self.read) / 100:g}"
         reasons = "\n".join(_reason_lines("dropped", self.dropped))

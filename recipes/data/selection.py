@@ -16,7 +16,7 @@ from recipes.data.read.sources import Source, find_collection
 from recipes.data.rows.shapes import Recogniser
 from recipes.data.rows.winners import WINNER_FIELDS
 from recipes.data.types import Example, Row
-from trainers.models.images import ImageFile
+from trainers.models.image_files import ImageFile
 from trainers.runtime.errors import Refusal
 
 _STREAMED_EVAL_ROWS = 1000
@@ -42,7 +42,7 @@ class Selection:
         return all(source.is_at_hand for source in self.sources)
 
     @property
-    def stands_for_whole(self) -> bool:
+    def samples_whole_dataset(self) -> bool:
         return self.sample_seed is not None and self.is_at_hand
 
     @property
@@ -77,7 +77,7 @@ class Selection:
     def examples(self, notes: set[str], share: Iterable[bool] | None = None) -> Iterator[Example]:
         """In file order. `share` says of each row whether it is read."""
         examples = self._own_examples(notes, share)
-        if self.limit and self.stands_for_whole:
+        if self.limit and self.samples_whole_dataset:
             return (example for index, example in enumerate(examples) if index in self._sample)
         if self.limit and self.sample_seed is not None:
             notes.add(f"only its start is read, up to {self.limit:,} rows. Without --streaming a sample stands for all")
@@ -85,7 +85,7 @@ class Selection:
 
     def images(self) -> list[ImageFile]:
         """They are data too, which the files of rows say nothing about."""
-        if self.recogniser.format.image_refusal:
+        if self.recogniser.format.why_no_images:
             return []
         return [file for example in self.examples(set()) if not example.problem for file in example.images]
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from recipes.data.formats.base import Format
 from recipes.data.types import Record
-from trainers.models.images import ImageFile, Processor
+from trainers.models.image_files import ImageFile
+from trainers.models.images import Processor
 from trainers.runtime.console import printable
 
 LEGEND = "Trained tokens stand between [[ and ]]."
@@ -30,7 +31,7 @@ def show_record(record: Record, format: Format) -> str:
             lines.append(f"{sequence.name}: {shown[-1]}")
         else:
             lines.append("".join(shown))
-    return "\n".join(lines) + printable(format.sampled(record))
+    return "\n".join(lines) + printable(format.describe_sampled_answers(record))
 
 
 def dumped_lines(records: Iterable[Record]) -> Iterator[str]:

@@ -12,8 +12,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
-
 from recipes.config.code import awaited, described, load_callable, load_module, without_exit
 from recipes.config.values import PythonValue
 from recipes.data.rows.messages import as_tools
@@ -36,6 +34,8 @@ def load_tools(names: Sequence[str] | None) -> Tools:
 
 
 def schemas_of(functions: Sequence[Callable]) -> list[dict[str, Any]]:
+    from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
+
     schemas = []
     for function in functions:
         try:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from recipes.data.prompt_identity import PromptIdentity
-from trainers.models.images import ImageFile
+from trainers.models.image_files import ImageFile
 
 IMAGE = "<image>"  # in a turn's text, where each of its `image_files` stands
 Message = dict[str, Any]

@@ -9,8 +9,8 @@ import pandas as pd
 from recipes.data.questions import prompt_question
 from recipes.data.rows.messages import as_number, as_text, as_truth
 from recipes.data.types import BadRow, Example, normalised
-from recipes.evaluation.scorers.judge import Judge
 from recipes.inference.answers import Answer
+from recipes.scoring.judge import Judge
 from trainers.runtime.console import table
 from trainers.runtime.errors import Refusal, RunFailure
 

@@ -10,11 +10,11 @@ from recipes.config.values import setting
 from recipes.data.questions import Question, prompt_question
 from recipes.data.tools import load_tools
 from recipes.data.types import Example
-from recipes.evaluation import scorers
-from recipes.evaluation.rewards import comparable_scores
-from recipes.evaluation.scorers.judge import JudgeArguments
 from recipes.inference.answers import Answer
 from recipes.inference.model import Model
+from recipes.scoring import scorers
+from recipes.scoring.rewards import comparable_scores
+from recipes.scoring.settings import SCORER_CHOICES, JudgeArguments
 from trainers.runtime.errors import Refusal
 
 _PROMPTS_AT_A_TIME = 8  # are scored and written together
@@ -23,7 +23,7 @@ _PROMPTS_AT_A_TIME = 8  # are scored and written together
 @dataclass
 class BestOfArguments:
     num_samples: int = setting(1, "Sample this many answers to each prompt, by default at temperature 1.", "positive")
-    reward_funcs: list[str] | None = setting(None, f"What scores them: {scorers.HELP}")
+    reward_funcs: list[str] | None = setting(None, f"What scores them: {SCORER_CHOICES}")
     reward_weights: list[float] | None = setting(None, "One for each of those. By default all are 1.")
     keep: Literal["all", "best", "pairs"] = setting("all", "best writes rows for sft, and pairs rows for dpo.")
     min_score: float | None = setting(None, "Leave out a prompt whose best answer scores less.")

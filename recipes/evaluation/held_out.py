@@ -5,8 +5,8 @@ from functools import partial
 from recipes.config.arguments import size_to_hold_out
 from recipes.data.holding_out import HeldOutShare
 from recipes.data.selection import PromptSplit, Selection
-from recipes.inference.held_out_rows import TrainedRun, store_split
 from recipes.inference.model import Model
+from recipes.task.held_out_rows import TrainedRun, store_split
 
 
 def hold_out_as_in_training(models: list[Model]) -> None:

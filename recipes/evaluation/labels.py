@@ -10,8 +10,8 @@ import numpy as np
 
 from recipes.data.report import is_label_set
 from recipes.evaluation.intervals import Estimate, share
-from recipes.evaluation.matching import json_fields
 from recipes.inference.answers import Answer
+from recipes.scoring.matching import json_fields
 from trainers.runtime.console import table
 
 _LABELS_SHOWN, _CONFUSIONS = 30, 5

@@ -21,13 +21,13 @@ from recipes.data.tools import load_tools
 from recipes.evaluation.evaluators import ChoiceEvaluator, Evaluator, Result, column, mean
 from recipes.evaluation.intervals import Estimate
 from recipes.evaluation.labels import labelled, macro_f1
-from recipes.evaluation.scorers import Scoring
-from recipes.evaluation.scorers.judge import JudgeArguments
 from recipes.inference.answers import Answer
 from recipes.inference.model import Model
 from recipes.inference.saved_model import SavedModel
 from recipes.inference.tool_use import answers_with_tools
-from recipes.inference.train_rows import trained_locations
+from recipes.scoring.scorers import Scoring
+from recipes.scoring.settings import JudgeArguments
+from recipes.task.train_rows import trained_locations
 from trainers.runtime.errors import Refusal
 
 # A result's other entries and the evaluators' metrics, which no scorer may be named after.
@@ -113,7 +113,7 @@ class Measurement:
 
     def results(self) -> list[Result]:
         model, format, records = self.model, self.format, [record for _, record in self.rows]
-        has_likelihoods = isinstance(model, SavedModel) and format.answers_per_row
+        has_likelihoods = isinstance(model, SavedModel) and not format.model_writes_answers
         nothing: list[Any] = [[] for _ in records]
         scores = model.scores(format, records) if has_likelihoods else nothing  # type: ignore[attr-defined]
         questions = self.questions() if self.scoring or isinstance(self.evaluator, ChoiceEvaluator) else {}

@@ -10,12 +10,12 @@ from dataclasses import replace
 
 from recipes.data.encode import encode_chunk
 from recipes.data.formats.base import Format, TokenSequence
-from recipes.data.formats.completions import completed
+from recipes.data.formats.completions import answer_sequence
 from recipes.data.questions import prompt_and_answer
 from recipes.data.read.options import ReadOptions
 from recipes.data.read.text import TextFile
 from recipes.data.types import Example, new_turn
-from recipes.inference.record import TrainingRecord
+from recipes.task.record import TrainingRecord
 from trainers.models.endings import QUESTION
 from trainers.models.source import find_model
 from trainers.runtime.errors import Refusal
@@ -66,7 +66,7 @@ class ChoiceTokens:
                 answer = answer[:-1]
             if example.images and len(prompt) + len(answer) > self.positions:
                 raise Refusal(f"{example.location} is too long with its images. Use --processor_kwargs to shrink them.")
-            sequences.append(completed(prompt[len(answer) - self.positions :], answer, "", True))
+            sequences.append(answer_sequence(prompt[len(answer) - self.positions :], answer, "", True))
         return sequences
 
     def _encoded(self, example: Example, choices: list[str]) -> list[tuple[list[int], list[int]]]:

@@ -16,8 +16,8 @@ from recipes.data.rows.shapes import FIELDS, Recogniser
 from recipes.data.selection import PromptSplit, SplitRule, select
 from recipes.data.types import BadRow, Example
 from recipes.inference.answers import Answer
-from recipes.inference.record import TrainingRecord
 from recipes.storage.journal import Journal
+from recipes.task.record import TrainingRecord
 from trainers.runtime.console import notice
 
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from trainers.runtime.errors import Refusal
+from recipes.config.extra_body import is_null
 
 # The fields of ours that some models refuse, each with what the user is told once it has been changed.
 FALLBACKS = {
@@ -45,13 +45,3 @@ class Request(NamedTuple):
         if not is_null(self.extra_body.get("max_completion_tokens")):
             replaced.add("max_tokens")  # both name the same limit
         return {name: value for name, value in self.fields.items() if name not in replaced}
-
-
-def is_null(value: Any) -> bool:
-    return value in (None, "null")  # as KEY=VALUE, null comes as text
-
-
-def check_extra_body(extra_body: Mapping[str, Any] | None) -> None:
-    for name in ("model", "messages"):
-        if extra_body and name in extra_body and is_null(extra_body[name]):
-            raise Refusal(f"--extra_body can't drop {name}, which every request needs. Leave that out.")

@@ -27,14 +27,15 @@ from recipes.data.types import Example, Message, Record, Row, images_in
 from recipes.inference.answers import Answer, AnswerReader
 from recipes.inference.choices import ChoiceTokens
 from recipes.inference.model import Choice, InferenceArguments, Model
-from recipes.inference.record import TrainingRecord, as_trained
 from recipes.storage.files import read_fingerprints
+from recipes.task.record import TrainingRecord, as_trained
 from trainers.generation import Drawn, SharedStarts, generate_ids
 from trainers.image_features import encode_images_once
 from trainers.models.generation_config import read_generation_config
+from trainers.models.heads import LM_HEAD
 from trainers.models.images import Processor, RowImages
 from trainers.models.loading import load_model
-from trainers.models.source import LM_HEAD, find_model
+from trainers.models.source import find_model
 from trainers.models.tokenizer import load_tokenizer, refuse_unfit_reference
 from trainers.runtime.console import notice, progress
 from trainers.runtime.errors import Refusal
@@ -158,7 +159,7 @@ class SavedModel(Model):
     def format(self, kind: type[Format], max_length: int | None = None) -> Format:
         vocab_size = max(self.source.vocab_size, len(self.tokenizer))
         # A row's own answer shows whether the model should think. Without one, it does as in most of its training.
-        kwargs = {} if kind.answers_per_row else self.record.thinking_kwargs
+        kwargs = self.record.thinking_kwargs if kind.model_writes_answers else {}
         values = {
             "tokenizer": self.tokenizer,
             "vocab_size": vocab_size,

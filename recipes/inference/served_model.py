@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from recipes.config.arguments import AskArguments
+from recipes.config.extra_body import EXTRA_BODY_HELP, check_extra_body
 from recipes.config.values import instantiate, setting
 from recipes.data.formats.base import Format
 from recipes.data.questions import Question, prompt_question
@@ -22,13 +23,12 @@ from recipes.inference.answers import Answer, openai_calls, with_calls
 from recipes.inference.endpoint import Endpoint, trial_rows
 from recipes.inference.model import Choice, InferenceArguments, Model
 from recipes.inference.replies import CUT, Missing, Reply
-from recipes.inference.requests import Request, check_extra_body
+from recipes.inference.requests import Request
 from recipes.inference.saved_model import SavedModel
 from recipes.inference.tool_requests import sent_names, sent_tools, with_linked_calls
-from trainers.models.images import ImageFile, UnreadableImage, open_image
+from trainers.models.image_files import ImageFile, UnreadableImage, open_image
 from trainers.runtime.errors import Refusal
 
-EXTRA_BODY = 'Further fields of each request: {"reasoning_effort": "low"}. null drops a field, for a judge too.'
 _MESSAGE_KEYS = ("role", "content", "name", "tool_call_id")
 _LARGEST_PNG = 2_000_000  # pixels: servers take only a few megabytes
 
@@ -37,7 +37,7 @@ _LARGEST_PNG = 2_000_000  # pixels: servers take only a few megabytes
 class ServerArguments:
     base_url: str | None = setting(None, "An OpenAI-compatible server, such as http://127.0.0.1:8080/v1.")
     api_key_env: str | None = setting(None, "The environment variable that holds its key.")
-    extra_body: dict | None = setting(None, EXTRA_BODY)
+    extra_body: dict | None = setting(None, EXTRA_BODY_HELP)
     max_concurrency: int = setting(8, "The most requests that are under way at once, to a judge too.", "positive")
 
     def __post_init__(self) -> None:

@@ -1,13 +1,5 @@
-"""The life cycle that all recipes share. `run` is its public name."""
+"""A run, from its settings to the hub. It is the same for all recipes. Start reading at `lifecycle.py`."""
 
-import importlib
-from typing import Any
+from recipes.run.lifecycle import run
 
 __all__ = ["run"]
-
-
-def __getattr__(name: str) -> Any:
-    # On first use, so that `recipes push` gets this package's folder and hub without the whole life cycle.
-    if name == "run":
-        return importlib.import_module("recipes.run.lifecycle").run
-    raise AttributeError(name)

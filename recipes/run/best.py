@@ -6,7 +6,8 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from recipes.config.settings import Settings
-from recipes.core.job import Job, Metric, objective_of
+from recipes.core.job import Job
+from recipes.core.metrics import Metric, objective_of
 from trainers.runtime.console import notice, say
 
 _CLEARLY_WORSE = 0.05  # of the best value, and at least a fifth of this in all
@@ -17,12 +18,12 @@ def with_direction_of_best(settings: Settings, metrics: Sequence[Metric]) -> Set
 
     Trainer would take higher for better unless the name ends in "loss". A direction that the user gave stays.
     """
-    name = (settings.inputs.get("metric_for_best_model") or "").removeprefix("eval_")
+    name = (settings.given_or_chosen.get("metric_for_best_model") or "").removeprefix("eval_")
     if not name or settings.given.get("greater_is_better") is not None:
         return settings
     [metric, *_] = [metric for metric in (*metrics, objective_of(metrics)) if metric.name == name]
-    stored = settings.started_with.get("greater_is_better")
-    is_same_metric = (settings.started_with.get("metric_for_best_model") or "").removeprefix("eval_") == name
+    stored = settings.saved_settings.get("greater_is_better")
+    is_same_metric = (settings.saved_settings.get("metric_for_best_model") or "").removeprefix("eval_") == name
     if is_same_metric and stored not in (None, metric.higher_is_better):
         # The checkpoints that were best in the other direction may be deleted by now, so the run can't switch.
         kept, better = ("highest", "lower") if stored else ("lowest", "higher")
@@ -30,8 +31,8 @@ def with_direction_of_best(settings: Settings, metrics: Sequence[Metric]) -> Set
             f"this run keeps the model with the {kept} eval_{name}, as it did when it started. To keep the one with "
             f"the {better} value, train again with a new --output_dir"
         )
-        return settings.with_picks(greater_is_better=stored)
-    return settings.with_picks(greater_is_better=metric.higher_is_better)
+        return settings.with_chosen(greater_is_better=stored)
+    return settings.with_chosen(greater_is_better=metric.higher_is_better)
 
 
 def curve(state: TrainerState, metric: str) -> dict[int, float]:

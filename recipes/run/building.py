@@ -1,113 +1,61 @@
-"""From a job to its trainer. Whatever the recipe's factory returns gets the run's rows, speed and callbacks."""
-
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+"""Build a job's trainer: call the recipe's factory, then patch its result and add the run's callbacks."""
 
 import torch
-from transformers import ProcessorMixin, Trainer, TrainerCallback, get_scheduler
+from transformers import Trainer, TrainerCallback, get_scheduler
 
-from callbacks.metric import MetricCallback
-from recipes.core.hooks import hooks_of
+from callbacks.perplexity import PerplexityCallback
 from recipes.core.job import Job
 from recipes.core.recipe import Recipe
-from recipes.data.render.tools import with_tool_place
-from recipes.inference.record import uses_tools, write_record
+from recipes.data.splits.windowed import WindowedSplit
 from recipes.run.best import KeepBest
 from recipes.run.evaluations import EvaluationDump
-from recipes.run.vllm import loading_into_vllm
-from trainers.image_features import encode_images_once
-from trainers.images import collate_images
-from trainers.models.towers import copy_processor
-from trainers.repairs import repair_loop, repair_model, repair_saving
+from recipes.run.patches import create_trainer, patch_trainer
+from trainers.batching.epochs import AnnounceEpoch
+from trainers.models.heads import LM_HEAD
 from trainers.runtime.errors import Refusal
-from trainers.runtime.wrapping import around
-from trainers.speed import Compaction
 
 
-def make_trainer(recipe: Recipe, job: Job) -> Trainer:
-    settings, data = job.settings, job.data
-    callbacks = hooks_of(settings).callbacks(job)
+def load_trainer(recipe: Recipe, job: Job) -> Trainer:
+    """Load the weights, and return the trainer, ready to train. Nothing is written to the output folder."""
+    # The recipe's callbacks come first, so that a scorer that can't be loaded fails before the weights are loaded.
+    recipe_callbacks = [callback for hooks in job.hooks for callback in hooks.callbacks(job)]
     try:
-        with loading_into_vllm(job):
-            trainer = recipe.make_trainer(job)
+        trainer = create_trainer(recipe, job)
         _try_optimizer_settings(trainer, max(job.steps, 1))
-    except (ValueError, NotImplementedError, ImportError) as error:  # how the libraries refuse settings
+    except (ValueError, NotImplementedError, ImportError) as error:  # how the libraries reject settings
         raise Refusal(str(error)) from error
-    repair_model(trainer, job.loaded_adapter)
-    job.loaded_adapter.clear()
-    if data.main.size is None:  # it was built with a placeholder for the stream
-        trainer.train_dataset = data.main.dataset
-    data.main.format.feed(trainer, *(split.batch_keys() if split else None for split in (data.train, data.eval)))
-    _feed_images(trainer, job)
-    trainer.compact = getattr(trainer, "compact", None)
-    if not job.stock_reason and not trainer.compact:
-        Compaction(trainer, is_required=settings.run.compact == "on", corrects_positions=True).start()
-    repair_loop(trainer)
-    _record_with_each_save(trainer, job)
-    if settings.training.load_best_model_at_end:
-        callbacks.append(KeepBest(settings.run.early_stopping_patience))
-    if isinstance(data.train, TrainerCallback):  # a split that follows the epoch
-        callbacks.append(data.train)
-    if settings.run.dump_evaluations and data.eval:
-        callbacks.append(EvaluationDump(trainer, settings.run.dump_evaluations, data.eval.row_prompt_ids()))
-    for callback in (*callbacks, *job.callbacks):
-        if isinstance(callback, MetricCallback):
-            callback.attach(trainer)
-        else:
-            trainer.add_callback(callback)
+
+    callbacks = [*_token_metrics(job), *recipe_callbacks, *_callbacks_for_settings(trainer, job), *job.callbacks]
+    patch_trainer(trainer, job, callbacks)
     return trainer
 
 
-def _feed_images(trainer: Trainer, job: Job) -> None:
-    format, is_stream = job.data.main.format, job.data.main.size is None
-    if format.processor is None or format.image_refusal or not (job.data.has_images or is_stream):
-        return
-    wrapped = (model for model in (trainer.model, getattr(trainer, "ref_model", None)) if model is not None)
-    models = list(map(trainer.accelerator.unwrap_model, wrapped))
-    if format.answers_per_row:
-        collate_images(trainer, format.processor)
-    if isinstance(trainer.processing_class, ProcessorMixin):
-        trainer.callback_handler.processing_class = job.models.tokenizer
-    if job.data.has_images and job.settings.model.freeze_vision_tower:
-        for model in models:
-            encode_images_once(model)
+def _token_metrics(job: Job) -> list[TrainerCallback]:
+    """Return the callback for perplexity and token accuracy, if the eval rows have answers whose tokens are scored."""
+    if job.models.head is LM_HEAD and not job.data.main.format.model_writes_answers:
+        return [PerplexityCallback(sets_direction=False)]  # `plan_job` has set --greater_is_better already.
+    return []
 
 
-def _record_with_each_save(trainer: Trainer, job: Job) -> None:
-    """So that the commands can use whatever the trainer saves."""
-    frozen = {
-        role: (source, source.identity()) for role, source in job.frozen_sources.items() if trainer.args.should_save
-    }
-
-    def write(folder: Path) -> None:
-        write_record(folder, job.settings, job.models.source, job.data.main, frozen)
-        copy_processor(job.models.source, folder)
-        if job.data.main.format.processor:
-            job.data.main.format.processor.save_settings(folder)
-
-    repair_saving(trainer, after_saving=write)
-
-    @around(trainer)
-    def _save(stock: Callable, *args: Any, **kwargs: Any) -> None:
-        """With the template that the rows were written in. A stream may show only now that it has tools."""
-        own, tokenizer = trainer.processing_class, job.models.tokenizer
-        if tokenizer.chat_template and uses_tools(job.models.source, job.data.main):
-            trainer.processing_class = with_tool_place(tokenizer)
-        elif isinstance(own, ProcessorMixin):  # whose files are copied, with those of its video processor
-            trainer.processing_class = tokenizer
-        try:
-            stock(*args, **kwargs)
-        finally:
-            trainer.processing_class = own
+def _callbacks_for_settings(trainer: Trainer, job: Job) -> list[TrainerCallback]:
+    settings = job.settings
+    callbacks: list[TrainerCallback] = []
+    if settings.training.load_best_model_at_end:
+        callbacks.append(KeepBest(settings.run.early_stopping_patience))
+    if isinstance(job.data.train, WindowedSplit):  # It draws other windows of its documents in each epoch.
+        callbacks.append(AnnounceEpoch(job.data.train.start_epoch))
+    if settings.run.dump_evaluations and job.data.eval:
+        callbacks.append(EvaluationDump(trainer, settings.run.dump_evaluations, job.data.eval.row_prompt_ids()))
+    return callbacks
 
 
 def _try_optimizer_settings(trainer: Trainer, steps: int) -> None:
-    """Trainer would find fault with these only once training starts, and the run folder has changed."""
+    """Check the optimizer's and the scheduler's settings. Trainer would do so only after the folder has changed."""
     args = trainer.args
     trainer.get_optimizer_cls_and_kwargs(args, trainer.model)
     try:
-        optimizer = torch.optim.SGD([torch.zeros(1)], args.learning_rate)
-        get_scheduler(args.lr_scheduler_type, optimizer, args.get_warmup_steps(steps), steps, args.lr_scheduler_kwargs)
+        dummy_optimizer = torch.optim.SGD([torch.zeros(1)], args.learning_rate)
+        warmup_steps = args.get_warmup_steps(steps)
+        get_scheduler(args.lr_scheduler_type, dummy_optimizer, warmup_steps, steps, args.lr_scheduler_kwargs)
     except (ValueError, TypeError) as error:
-        raise Refusal(f"--lr_scheduler_type and --lr_scheduler_kwargs don't fit: {error}") from error
+        raise Refusal(f"--lr_scheduler_kwargs are not valid for this --lr_scheduler_type: {error}") from error

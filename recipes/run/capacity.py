@@ -8,17 +8,18 @@ from transformers import PreTrainedModel, TrainingArguments
 from trl.trainer.utils import pad
 
 from recipes.config.settings import Settings
+from recipes.core.batching import sequences_in_batch
 from recipes.data.formats.base import Format
 from recipes.data.splits.base import Split
 from recipes.data.splits.cached import CachedSplit
 from recipes.data.types import Record
 from recipes.run.vllm import reserved_bytes
+from trainers.batching.samplers import PromptGroupSampler
 from trainers.compact.layout import find_layout
 from trainers.compact.support import report_unsupported, slower_reason, unsupported_in_training
 from trainers.runtime.memory import available_bytes, estimate_peak_bytes
 from trainers.runtime.processes import on_any_process
 from trainers.runtime.sharding import fsdp_checkpoints_activations, sharding_of
-from trainers.sampling import PromptGroupSampler
 
 _BATCHES = 40
 _LEAST_SAVING = 0.5  # of a batch's positions. The one GPU run was slower with 37%, and faster from half up
@@ -32,15 +33,17 @@ def batch_tokens(split: Split, args: TrainingArguments) -> tuple[np.ndarray, np.
         grouped = PromptGroupSampler(np.asarray(split.record_batch_keys), batch_size, 0).batches()
         return _positions(format, list(map(split.records_at, grouped[:_BATCHES])))
     if not records:  # full rows
-        full = np.array([batch_size * max(format.answers_per_row, 1) * (format.max_length or 1024)])
+        full = np.array([batch_size * format.sequences_per_record * (format.max_length or 1024)])
         return full, full
     return _positions(format, [draw.sample(records, min(batch_size, len(records))) for _ in range(_BATCHES)])
 
 
 def longest_batch(split: Split, args: TrainingArguments, is_padded: bool) -> int:
     """At least the positions of the batch with the longest row, which a sample is likely to miss."""
-    longest = min(max(split.counts.lengths, default=0), split.format.limit) if split.format.has_prompts else 0
-    return longest * split.format.answers_per_row * (args.per_device_train_batch_size if is_padded else 1)
+    longest = min(max(split.counts.lengths, default=0), split.format.token_limit) if split.format.has_prompts else 0
+    if split.format.model_writes_answers:
+        return 0
+    return longest * split.format.sequences_per_record * (args.per_device_train_batch_size if is_padded else 1)
 
 
 def saving_by_grouping(split: Split, batch_size: int) -> float:
@@ -60,14 +63,14 @@ def saving_by_grouping(split: Split, batch_size: int) -> float:
 def _positions(format: Format, batches: list[list[Record]]) -> tuple[np.ndarray, np.ndarray]:
     distinct, padded = [], []
     for batch in batches:
-        ids = pad([torch.tensor(row) for row in format.batch_ids(batch)], -1)
+        ids = pad([torch.tensor(row) for row in sequences_in_batch(format, batch)], -1)
         layout = find_layout(ids, ids >= 0)
         distinct.append(layout.input_ids.numel() if layout else ids.numel())
         padded.append(ids.numel())
     return np.array(distinct), np.array(padded)
 
 
-def stock_reason(settings: Settings, skeleton: PreTrainedModel, split: Split, device: torch.device) -> str | None:
+def why_no_fast_path(settings: Settings, skeleton: PreTrainedModel, split: Split, device: torch.device) -> str | None:
     """Why the run takes the stock path, if it does."""
     args, mode = settings.training, settings.run.compact
     if mode == "off":

@@ -13,11 +13,11 @@ from matplotlib.figure import Figure
 from transformers import TrainerState
 
 from recipes.core.job import Job
-from recipes.inference.record import remembered_system_prompt
 from recipes.run.best import kept_sentence, kept_step
 from recipes.run.progress import comparison
 from recipes.run.public import without_folders
-from trainers.models.source import SCORE_HEAD
+from recipes.task.record import remembered_system_prompt
+from trainers.models.heads import SCORE_HEAD
 from trainers.runtime.console import printable
 
 _LIBRARIES = ("finetune-recipes", "transformers", "trl", "peft", "datasets", "accelerate", "torch")
@@ -90,7 +90,7 @@ def _command(job: Job) -> str:
     alone, launched = (f"recipes {name}", f"-m recipes.{name}") if is_shipped else (f"python {name}.py", f"{name}.py")
     lines = [f"torchrun --nproc_per_node {processes} {launched}" if processes > 1 else alone]
     # The snippet has the system prompt, so that there is one place to leave it out of.
-    values = without_folders(job.settings.recorded())
+    values = without_folders(job.settings.main_values())
     if job.settings.data.system_text:
         values |= {"system_prompt": None, "system_prompt_file": "system_prompt.txt"}
     for flag, value in values.items():

@@ -12,9 +12,10 @@ from transformers import PreTrainedModel
 
 from recipes.config.settings import Settings
 from recipes.data.splits.base import Split
-from recipes.inference.record import QUANTIZATION, TrainingRecord, as_trained, remembered_system_prompt
+from recipes.task.record import QUANTIZATION, TrainingRecord, as_trained, remembered_system_prompt
 from trainers.models.adapters import SCORE_HEADS, train_tokens
-from trainers.models.source import LM_HEAD, ModelSource
+from trainers.models.heads import LM_HEAD
+from trainers.models.source import ModelSource
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 
@@ -40,7 +41,7 @@ def continue_adapter(
         has, wants = getattr(saved, field, None), getattr(settings.model, name)
         if settings.given.get(name) is None:
             if isinstance(has, int | float):
-                settings = settings.with_picks(**{name: has})
+                settings = settings.with_chosen(**{name: has})
         elif _as_set(wants) != _as_set(has):
             if name != "lora_dropout" and not _can_grow(saved):
                 raise _merge_first(source, f"is not plain LoRA, so its --{name} can't change. Leave that out")

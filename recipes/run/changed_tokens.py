@@ -14,15 +14,15 @@ from recipes import __version__
 from recipes.compat.data_files import look_unchanged
 from recipes.compat.folders import eval_size
 from recipes.config.arguments import DataArguments
-from recipes.config.flags import given_settings
+from recipes.config.given import given_settings
 from recipes.config.values import defaults_of
 from recipes.core.job import Job
 from recipes.data.encode import digest
 from recipes.data.read.sources import find_collection
 from recipes.storage.written import settings_file
-from trainers.models.source import digest_files
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
+from trainers.runtime.files import digest_files
 
 # They don't choose the train rows, or they answer a question that a later release asks about the same files.
 _MAY_DIFFER = (
@@ -106,8 +106,8 @@ def _has_same_data_settings(run: Path, job: Job) -> bool:
     if stored is None:
         return False
     defaults = defaults_of([DataArguments])
-    before = defaults | dict(job.settings.implied) | stored  # the run's own defaults are among the implied ones
-    now = defaults | dict(job.settings.inputs)
+    before = defaults | dict(job.settings.default_overrides) | stored  # the overrides are the run's own
+    now = defaults | dict(job.settings.given_or_chosen)
     for name in defaults.keys() - _MAY_DIFFER:
         if before[name] != now[name] and not _settles_a_question(name, before[name], now[name], job):
             return False

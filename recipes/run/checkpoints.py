@@ -5,29 +5,22 @@ from pathlib import Path
 from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
-from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from callbacks.checkpoints import MANIFEST, NOT_NEEDED, VerifiedCheckpoints, manifest_problem
 from recipes.compat.folders import current_manifest
-from recipes.run.folder import CHECKPOINT_FILES, RunFolder
+from recipes.run.folder import RunFolder
 from recipes.storage.files import unreadable
 from recipes.storage.written import Fingerprint
 from trainers.runtime.processes import on_main_process
-from trainers.runtime.wrapping import around
 
 
 class RunCheckpoints(VerifiedCheckpoints):
-    def __init__(self, trainer: Trainer, folder: RunFolder, describe: Callable[[], dict], is_resized: bool) -> None:
+    def __init__(self, folder: RunFolder, describe: Callable[[], dict], is_resized: bool) -> None:
         """`is_resized` says that the run has another number of steps than the checkpoint that it resumes from."""
         super().__init__()
         self.folder, self.describe, self.is_resized = folder, describe, is_resized
         self.sealed_step = 0
-
-        @around(trainer)
-        def save_model(stock: Callable, output_dir: str | None = None, _internal_call: bool = False) -> None:
-            if _internal_call and output_dir:  # Trainer has no callback for the start of a checkpoint
-                on_main_process(lambda: folder.files.announce(Path(output_dir).name, CHECKPOINT_FILES))
-            stock(output_dir, _internal_call)
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any

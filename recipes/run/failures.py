@@ -33,7 +33,7 @@ def failures_explained(folder: RunFolder) -> Iterator[None]:
 
 
 @contextmanager
-def halves_removed(folder: RunFolder) -> Iterator[None]:
+def remove_partial_files_on_error(folder: RunFolder) -> Iterator[None]:
     """After a failure, give back the room that half a checkpoint or result takes."""
     try:
         yield

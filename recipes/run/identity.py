@@ -7,7 +7,6 @@ from typing import Any
 from recipes.config.arguments import DataArguments, RunArguments
 from recipes.config.settings import Settings
 from recipes.config.values import fields_of, with_rule
-from recipes.core.hooks import hooks_of
 from recipes.core.job import Job
 from recipes.run.folder import RunFolder
 from recipes.run.public import hidden, without_folders
@@ -46,13 +45,13 @@ def identity(job: Job) -> dict[str, Any]:
     return {
         "recipe": settings.recipe,
         "model": job.models.source.identity(),
-        **{f"{role} model": source and source.identity() for role, source, _ in job.frozen.values()},
-        **hooks_of(settings).identity(job),
+        **{f"{role} model": source and source.identity() for role, source, _ in job.frozen_models.values()},
+        **{name: value for hooks in job.hooks for name, value in hooks.identity(job).items()},
         "train data": job.data.main.digest,
         "processes": args.world_size,
         "device": args.device.type,
         "sharding": checkpoint_kind(args),
-        **{f"--{name}": value for name, value in settings.everything().items() if name not in free},
+        **{f"--{name}": value for name, value in settings.all_values().items() if name not in free},
     }
 
 

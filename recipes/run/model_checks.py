@@ -13,21 +13,21 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from recipes.config.settings import Settings
-from recipes.core.job import FrozenModel, Models
+from recipes.core.models import FrozenModel, Models
 from recipes.data.formats.base import Format
 from recipes.data.load import Data
 from trainers.compact.support import stateful_layers
 from trainers.models.adapters import lora_config
 from trainers.models.generation_config import read_generation_config
-from trainers.models.source import LM_HEAD
+from trainers.models.heads import LM_HEAD
 from trainers.models.untrained import untrained_markers
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
-from trainers.runtime.sharding import is_sharded, sharding_of, whole_models
+from trainers.runtime.sharding import is_sharded, sharding_of, zero3_init_disabled
 
 
 def refuse_unpackable(settings: Settings, format: Format, skeleton: PreTrainedModel) -> None:
-    if not format.packs:
+    if not format.uses_packing:
         return
     kind = skeleton.config.model_type
     if "position_ids" not in inspect.signature(skeleton.forward).parameters or getattr(skeleton.config, "alibi", False):
@@ -65,7 +65,7 @@ def refuse_unfit_for_images(settings: Settings, models: Models, data: Data) -> N
 def refuse_unexpected_weights(settings: Settings, models: Models, frozen: Iterable[FrozenModel]) -> None:
     """Refuse a run.yaml whose model names now lead to other weights, as when a link or a hub model has changed."""
     expected = settings.run.expected_weights
-    if not expected or settings.started_with:  # resuming compares the whole identity
+    if not expected or settings.saved_settings:  # resuming compares the whole identity
         return
     sources = {"model": models.source} | {f"{model.role} model": model.source for model in frozen}
     for role, source in sources.items():
@@ -95,7 +95,7 @@ def try_new_adapter(config: PeftConfig, skeleton: PreTrainedModel) -> None:
             nearest = difflib.get_close_matches(target, {layer.rpartition(".")[2] for layer in layers}, 1, 0)[0]
             raise Refusal(f"--lora_target_modules: the model has no layer {target}. Did you mean {nearest}?")
     try:
-        with torch.device("meta"), whole_models():
+        with torch.device("meta"), zero3_init_disabled():
             get_peft_model(copy.deepcopy(skeleton), replace(copy.deepcopy(config), trainable_token_indices=None))
     except ValueError as error:
         reason = str(error).partition("\n")[0].rstrip(".")

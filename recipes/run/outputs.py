@@ -23,7 +23,7 @@ def folder_of(job: Job) -> RunFolder:
     if settings.config_file:
         folder, config = RunFolder(settings.training.output_dir), Path(settings.config_file).expanduser().resolve()
         # The settings that a run wrote are the run's to bring up to date, in the same file.
-        is_unrecorded = settings.started_with and not folder.files.names()
+        is_unrecorded = settings.saved_settings and not folder.files.names()
         is_runs_own = config == folder.settings_file().resolve() and (is_unrecorded or folder.files.is_own(config.name))
         if not is_runs_own:
             inputs.append(str(config))

@@ -13,7 +13,7 @@ from recipes.core.job import Job
 from trainers.runtime.console import say, shows_bars, table
 from trainers.runtime.processes import summed
 from trainers.runtime.sharding import sharding_of
-from trainers.runtime.wrapping import Batch, around
+from trainers.runtime.wrapping import Batch, wrap_method
 
 
 def header(job: Job) -> str:
@@ -33,7 +33,7 @@ def header(job: Job) -> str:
     lines = {
         "model": f"{model.model_name_or_path}: {method if args.do_train else 'evaluation only'}",
         "device": f"{device} x {args.world_size}, {weights} weights, computing in {compute}",
-        "path": f"stock, because {job.stock_reason}" if job.stock_reason else "compact",
+        "path": f"stock, because {job.why_no_fast_path}" if job.why_no_fast_path else "compact",
     }
     if sharding_of(args).name:
         lines["device"] += f", sharded by {sharding_of(args).name}"
@@ -86,9 +86,12 @@ class Progress(ProgressCallback):
         trainer.remove_callback(PrinterCallback if trainer.args.disable_tqdm else ProgressCallback)
         trainer.add_callback(self)
 
-        @around(trainer)
-        def training_step(stock: Callable, model: torch.nn.Module, inputs: Batch, *args: Any) -> torch.Tensor:
-            loss = stock(model, inputs, *args)
+    def watch_training_steps(self, trainer: Trainer) -> None:
+        """Patch the trainer to add each micro-batch's loss and tokens to this callback's sums."""
+
+        @wrap_method(trainer)
+        def training_step(original: Callable, model: torch.nn.Module, inputs: Batch, *args: Any) -> torch.Tensor:
+            loss = original(model, inputs, *args)
             if isinstance(inputs, Mapping) and "input_ids" in inputs:
                 mask = inputs.get("attention_mask")
                 self._own_tokens += inputs["input_ids"].numel() if mask is None else mask.sum()

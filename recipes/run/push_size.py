@@ -16,7 +16,7 @@ from transformers import TrainingArguments
 from recipes.core.job import Job
 from recipes.run.weights import trained_size
 from trainers.models.adapters import lora_config
-from trainers.runtime.sharding import checkpoint_kind, uses_fsdp, whole_models
+from trainers.runtime.sharding import checkpoint_kind, uses_fsdp, zero3_init_disabled
 
 _LARGEST_WEIGHTS_FILE = 50e9  # Above this, transformers saves a model in shards.
 # How many values an optimizer keeps for each trained one, by a part of its name. Adam and the others keep two.
@@ -91,7 +91,7 @@ def _count_saved_values(job: Job) -> tuple[int, int]:
     if is_resized or "embed_tokens" in (getattr(config, "target_modules", None) or ()):
         layers = [skeleton.get_input_embeddings(), skeleton.get_output_embeddings() if is_resized else None]
         frozen = sum(layer.weight.numel() for layer in layers if layer is not None)
-    with torch.device("meta"), whole_models():
+    with torch.device("meta"), zero3_init_disabled():
         return trained_size(get_peft_model(skeleton, config)), frozen
 
 
@@ -142,7 +142,7 @@ def _steps_per_epoch(job: Job) -> int:
     examples = job.data.main.size
     if examples is None:  # A stream has no epochs.
         return job.steps
-    return math.ceil(examples * job.steps / max(job.examples_before(job.steps), 1))
+    return math.ceil(examples * job.steps / max(job.examples_consumed(job.steps), 1))
 
 
 def _shown(size: float) -> str:

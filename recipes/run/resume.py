@@ -12,9 +12,7 @@ import torch
 
 from recipes.compat.settings import changes_on_resuming
 from recipes.config.origin import Origin, SavedRun
-from recipes.core.hooks import hooks_of
 from recipes.core.job import Job
-from recipes.inference.held_out_rows import split_key
 from recipes.run.changed_tokens import accept_changed_tokens, data_digest, has_other_eval_data, stored_settings
 from recipes.run.checkpoints import checkpoint_problem, manifest
 from recipes.run.folder import RunFolder, RunState
@@ -23,9 +21,10 @@ from recipes.run.identity import RATE_IN_FORCE, identity, origin, refuse_if_diff
 from recipes.run.outputs import refuse_replacing_inputs
 from recipes.run.weights import weights_problem
 from recipes.storage.files import scratch
+from recipes.task.held_out_rows import split_key
+from trainers.batching.samplers import generation_batch
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
-from trainers.sampling import generation_batch
 
 
 @dataclass(frozen=True)
@@ -208,7 +207,7 @@ def _from_checkpoint(start: ResumePoint, checkpoint: Path, job: Job) -> ResumePo
         if explanation:
             notice(explanation)
         bound = bound | {"--learning_rate": details["identity"]["--learning_rate"]}
-        for change in changes_on_resuming(details["release"], job.settings.inputs):
+        for change in changes_on_resuming(details["release"], job.settings.given_or_chosen):
             notice(change)
         if job.steps > details["steps"]:
             notice(f"lengthening the run to {job.steps} steps; the learning rate's schedule stretches from here")
@@ -233,8 +232,8 @@ def _from_checkpoint(start: ResumePoint, checkpoint: Path, job: Job) -> ResumePo
         "grouping by length draws another order": args.train_sampling_strategy == "group_by_length",
         "GPU kernels may add in another order": args.device.type != "cpu" and not args.full_determinism,
     }
-    own_reason = hooks_of(job.settings).inexact_resume(job.settings)
-    reasons = [reason for reason, applies in inexact.items() if applies] + ([own_reason] if own_reason else [])
+    reasons = [reason for reason, applies in inexact.items() if applies]
+    reasons += filter(None, (hooks.inexact_resume(job.settings) for hooks in job.hooks))
     if reasons:
         notice(f"the result won't be bit for bit that of an uninterrupted run: {'; '.join(reasons)}")
     return start
@@ -255,7 +254,7 @@ def _with_same_rows(details: dict[str, Any], job: Job) -> dict[str, Any]:
     split = job.data.main
     if details["identity"]["train data"] == split.digest:
         return details
-    state = split.state_if_unchanged(details, job.examples_before(details["step"]))
+    state = split.state_if_unchanged(details, job.examples_consumed(details["step"]))
     if state is None:
         return details
     return details | state | {"identity": details["identity"] | {"train data": split.digest}}

@@ -5,19 +5,19 @@ from pathlib import Path
 
 from recipes.compat.prompts import FirstTurnSplit, splits_by_first_turn
 from recipes.config.settings import Settings
-from recipes.data.formats.base import data_seed
 from recipes.data.holding_out import HeldOutShare
 from recipes.data.selection import PromptSplit, Selection
-from recipes.inference.held_out_rows import ListedSplit, TrainedRun, split_key, stored_split, without_trained_rows
 from recipes.run.folder import RunFolder
 from recipes.storage.files import read_run_fingerprints
+from recipes.task.held_out_rows import ListedSplit, TrainedRun, split_key, stored_split, without_trained_rows
+from trainers.batching.samplers import data_seed
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 
 
 def split_of_run(settings: Settings, rows: Selection, share: HeldOutShare) -> PromptSplit:
     """Return the rows that the run held out so far, or those of the run that it follows, or else a new split."""
-    if not settings.started_with:
+    if not settings.saved_settings:
         return _split_of_new_run(settings, rows, share)
     folder = Path(settings.training.output_dir).expanduser()
     split: PromptSplit | None = stored_split(folder, rows, share)
@@ -47,7 +47,7 @@ def without_needless_hold_out_like(settings: Settings, split: PromptSplit | None
         return settings
     has_own_seed = split.share.seed == data_seed(settings.training)
     if has_own_seed and _split_of_earlier_stage(settings, split.rows, split.share) is None:
-        return settings.with_picks(hold_out_like=None)
+        return settings.with_chosen(hold_out_like=None)
     return settings
 
 
@@ -61,7 +61,7 @@ def _split_of_named_run(settings: Settings, rows: Selection, share: HeldOutShare
     if not name:
         return None
     run = TrainedRun.find(name)
-    if run is None and not settings.started_with:
+    if run is None and not settings.saved_settings:
         raise Refusal(
             f"--hold_out_like {name} is not the folder of a run. Name one that has its run.yaml, or hold out rows by "
             "this run's own seed with --hold_out_like ''."

@@ -36,8 +36,11 @@ class Trackers:
                 "Unset it, and keep the logs with --trackio_space_id."
             )
         self._wandb_run: Any = None  # if it was opened here
+
+    def keep_open_after_training(self) -> None:
+        """Patch the trackers' callbacks not to end their runs when training ends. `close` does that instead."""
         for callback in self._callbacks:
-            callback.on_train_end = lambda *_, **__: None  # `close` does that
+            callback.on_train_end = lambda *_, **__: None
 
     def open(self, ids: dict[str, str], step: int) -> dict[str, str]:
         """On the main process. Takes the ids of the attempt that reached `step`, if any, and returns this one's."""

@@ -3,8 +3,9 @@
 from peft import PeftConfig
 
 from recipes.config.settings import Settings
-from recipes.core.job import Models
-from trainers.models.source import LM_HEAD, ModelSource
+from recipes.core.models import Models
+from trainers.models.heads import LM_HEAD
+from trainers.models.source import ModelSource
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 from trainers.runtime.memory import has_shardable_storage

@@ -10,7 +10,8 @@ import torch
 from transformers import TrainingArguments
 
 from recipes.config.settings import Settings
-from recipes.core.job import Job, Models
+from recipes.core.job import Job
+from recipes.core.models import Models
 from recipes.data.load import Data
 from trainers.runtime.errors import Refusal
 from trainers.runtime.memory import available_bytes
@@ -44,7 +45,7 @@ def with_vllm_length(settings: Settings, data: Data) -> Settings:
     if data.main.size is not None and not getattr(settings.own, "environment", None):  # then all prompts are known
         longest = max(max(split.counts.lengths) for split in (data.train, data.eval) if split)
         length = longest + args.max_completion_length + 1
-    return settings.with_picks(vllm_max_model_length=min(length, format.limit) if length else None)
+    return settings.with_chosen(vllm_max_model_length=min(length, format.token_limit) if length else None)
 
 
 def reserved_bytes(args: TrainingArguments) -> float:

@@ -3,9 +3,10 @@
 from recipes.config.arguments import DataArguments, size_to_hold_out
 from recipes.config.command import command
 from recipes.config.commands import RECIPES
-from recipes.config.flags import given_settings, parse_flags
+from recipes.config.flags import parse_flags
+from recipes.config.given import given_settings
 from recipes.data.listing import ListedRow, read_rows
-from recipes.run.evaluations import paired_interval
+from recipes.evaluation.paired_runs import paired_interval
 from recipes.storage.outputs import csv_lines
 from recipes.storage.written import WrittenFiles
 from trainers.runtime.console import gist, notice, printable, say, table

@@ -37,7 +37,7 @@ def greedy_divergence(student, teacher, prompts, length):
     return sum(values) / len(values)
 
 
-@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.whole_matrix)])
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_held_out_divergence_is_over_all_tokens_and_falls(processes, settings, tokens, models, data, tmp_path):
     values = settings("distill", top_k=1, per_device_eval_batch_size=3, learning_rate=1e-2, max_steps=8)
     statuses, printed = spawn("distill", values, processes)
@@ -89,7 +89,7 @@ def test_a_base_student_is_asked_as_its_teacher_is_and_learns_to_stop(train, mod
     assert before > 0.8 and after < 0.1
 
 
-@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.whole_matrix)])
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_share_of_cut_answers_is_over_the_eval_prompts(processes, settings, train, tokens, data, tmp_path):
     train("sft", learning_rate=1e-2, max_steps=30, output_dir=(student := tmp_path / "sft"))
     model, ends = (

@@ -39,7 +39,7 @@ def taught(train, tmp_path):
     return run
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
     ("family", "options"),
@@ -63,7 +63,7 @@ def test_a_server_gives_the_trained_prompt_and_answer_and_stops(format, family, 
     assert not [child for child in psutil.Process().children() if child.name() in SERVERS.values()]
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("fault", ["prompt", "stop"])
 def test_a_wrong_prompt_or_stop_fails_the_export(format, fault, taught, cli, tmp_path, monkeypatch):
@@ -83,7 +83,7 @@ def test_a_wrong_prompt_or_stop_fails_the_export(format, fault, taught, cli, tmp
     assert (tmp_path / ("out/kept-1" if format == "ollama" else "out") / "Modelfile").read_text() == "mine"
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_long_system_prompt_gets_a_context_that_holds_it(format, taught, cli, tmp_path):
     run = taught("qwen2_5", system_prompt="red cat " * 625, max_length=None, max_steps=12)
@@ -93,7 +93,7 @@ def test_a_long_system_prompt_gets_a_context_that_holds_it(format, taught, cli, 
         assert int(re.search(r"num_ctx (\d+)", (tmp_path / "out/Modelfile").read_text())[1]) > 6000
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 def test_an_added_special_token_is_in_the_servers_answer(format, train, cli, tmp_path):
     base = save_servable(tmp_path / "base", "qwen2_5", added=["<cite>"])
@@ -104,7 +104,7 @@ def test_an_added_special_token_is_in_the_servers_answer(format, train, cli, tmp
     assert "to 'why'" not in printed and "at the trained end token" in printed
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("family", ["smollm2", "qwen2_5", "qwen3", "llama3_2", "gemma3", "deepseek_r1_distill"])
 def test_a_server_takes_tools_and_returns_the_trained_call(format, family, train, cli, tmp_path):
@@ -118,7 +118,7 @@ def test_a_server_takes_tools_and_returns_the_trained_call(format, family, train
     assert "the same prompt tokens on 3 of 3" in printed and re.search(r"tool calls +the same on [123]", printed)
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 @needs("ollama")
 def test_in_ollama_a_chat_may_start_with_an_answer(taught, cli, tmp_path):
     run = taught("qwen2_5", system_prompt="Be brief.", max_steps=1)
@@ -203,7 +203,7 @@ def test_saved_configs_have_the_older_names_and_the_trained_end(saved_with_ropes
         assert "<|im_start|>" in tokenizer["chat_template"]
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 @pytest.mark.skipif(not TRANSFORMERS_4.is_dir(), reason="needs transformers 4, which `make servers` installs")
 def test_transformers_4_gives_the_same_tokens_and_logits(saved_with_ropes, train, tmp_path):
     train("sft", use_peft=True, merge_adapter=True)

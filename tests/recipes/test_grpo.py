@@ -18,7 +18,7 @@ from support.processes import spawn
 from support.stock import load, sampling_trainer, trained_weights
 
 SGD = {"optim": "sgd", "learning_rate": 0.05, "max_steps": 2, "save_strategy": "no", "do_eval": False}
-SLOW = pytest.mark.whole_matrix
+SLOW = pytest.mark.slow
 
 
 def by_ids(completion_ids, prompts, **_):

@@ -8,7 +8,7 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from recipes import kto
-from recipes.kto import KTORecipeTrainer
+from trainers.kto import KTORecipeTrainer
 
 from support import tiny
 from support.gradients import assert_close, compare, gradients

@@ -15,16 +15,18 @@ from transformers import HfArgumentParser, TrainerCallback
 from recipes import clm, dpo, grpo, kto, sft
 from recipes.config.checks import NEVER_USED
 from recipes.config.dependents import POSITIVE, SHARED
-from recipes.config.settings import MOMENTARY
+from recipes.config.settings import NOT_STORED
 from recipes.config.values import fields_of, with_rule
 from recipes.core.hooks import RecipeArguments
-from recipes.core.job import FrozenModel
+from recipes.core.models import FrozenModel
 from recipes.core.recipe import Recipe
 from recipes.data.formats.answers import Answers
+from recipes.features.rewards import load_reward_functions
 from recipes.run import run
 from recipes.run.identity import MAY_CHANGE
 from recipes.run.lifecycle import build_trainer
 from trainers import Refusal
+from trainers.grpo import GRPORecipeTrainer
 
 from support import tiny
 from support.stand_in_hub import WRITE_TOKEN
@@ -41,8 +43,8 @@ STOCK_FACTORIES = {
     "kto": lambda job: trl.KTOTrainer(**job.trainer_arguments()),
     "reward": lambda job: trl.RewardTrainer(**job.trainer_arguments()),
     "clm": plain_trainer,
-    "grpo": lambda job: trl.GRPOTrainer(reward_funcs=job.settings.own.load_rewards(job), **job.trainer_arguments()),
-    "rloo": lambda job: trl.RLOOTrainer(reward_funcs=job.settings.own.load_rewards(job), **job.trainer_arguments()),
+    "grpo": lambda job: trl.GRPOTrainer(reward_funcs=load_reward_functions(job), **job.trainer_arguments()),
+    "rloo": lambda job: trl.RLOOTrainer(reward_funcs=load_reward_functions(job), **job.trainer_arguments()),
     "distill": lambda job: trl.DistillationTrainer(teacher_model=job.load_frozen("teacher"), **job.trainer_arguments()),
 }
 
@@ -58,8 +60,8 @@ class Interrupt(TrainerCallback):
     ("name", "options"),
     [
         *((name, {"use_peft": name != "clm"}) for name in STOCK_FACTORIES),
-        *(pytest.param(name, {"streaming": True}, marks=pytest.mark.whole_matrix) for name in STOCK_FACTORIES),
-        pytest.param("sft", {"packing": True}, marks=pytest.mark.whole_matrix),
+        *(pytest.param(name, {"streaming": True}, marks=pytest.mark.slow) for name in STOCK_FACTORIES),
+        pytest.param("sft", {"packing": True}, marks=pytest.mark.slow),
     ],
 )
 def test_a_stock_trainer_gets_the_data_resume_card_and_push(name, options, settings, hub, tmp_path, capsys):
@@ -126,7 +128,7 @@ def test_the_tables_name_real_settings():
     recipes = [importlib.import_module(f"recipes.{name}").RECIPE for name in tiny.RECIPES]
     classes = [cls for recipe in recipes for cls in recipe.dataclasses]
     groups = [*SHARED, *(group for recipe in recipes for group in recipe.dependents)]
-    names = {*MAY_CHANGE, *NEVER_USED, *POSITIVE, *MOMENTARY}
+    names = {*MAY_CHANGE, *NEVER_USED, *POSITIVE, *NOT_STORED}
     names |= {name for group in groups for name in (group.switch, *group.names)}
     names |= {name for rule in ("positive", "may_change") for name in with_rule(classes, rule)}
     assert names - fields_of(classes).keys() == set()
@@ -134,7 +136,7 @@ def test_the_tables_name_real_settings():
 
 @pytest.mark.parametrize("module", [sft, dpo, kto])
 def test_the_losses_are_those_that_trl_offers(module):
-    described = fields_of([module.RECIPE.config])["loss_type"].metadata["help"]
+    described = fields_of([module.RECIPE.config_class])["loss_type"].metadata["help"]
     assert set(re.findall(r"'(\w+)'", described)) == set(module.RECIPE.losses)
 
 
@@ -155,7 +157,7 @@ def test_a_factorys_tools_reach_the_prompts(settings, models):
         return len(word)
 
     def make_trainer(job):
-        return grpo.GRPORecipeTrainer(reward_funcs=tiny.letters, tools=[count_letters], **job.trainer_arguments())
+        return GRPORecipeTrainer(reward_funcs=tiny.letters, tools=[count_letters], **job.trainer_arguments())
 
     markers = (*tiny.MARKERS, "<tool_call>", "</tool_call>")
     model = models(template=trl.chat_template_utils.qwen3_chat_template, markers=markers, max_position_embeddings=1024)

@@ -266,7 +266,7 @@ def test_each_gpu_takes_a_trial_and_a_killed_one_is_recorded(values, cli, monkey
     assert "learning_rate=2: It was killed" in printed
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 def test_the_command_stops_with_a_checkpoint_and_goes_on(values, tmp_path):
     options = values(max_steps=150, logging_steps=1)
     command = [sys.executable, "-m", "recipes.sweep", "sft", "--grid", "learning_rate=1e-3,1e-2", *tiny.flags(options)]
@@ -281,7 +281,7 @@ def test_the_command_stops_with_a_checkpoint_and_goes_on(values, tmp_path):
     tiny.assert_same_weights(tmp_path / "whole/best", tmp_path / "sweep" / whole["best"])
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 def test_the_slurm_script_submits_an_array_whose_tasks_share_one_reference_pass(values, monkeypatch, tmp_path):
     sbatch = tmp_path / "sbatch"
     sbatch.write_text(

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from recipes.evaluation.scorers.functions import Function
+from recipes.scoring.functions import Function
 
 from support import tiny
 

@@ -11,7 +11,7 @@ from accelerate.commands.launch import _validate_launch_command, launch_command_
 from accelerate.state import PartialState
 from accelerate.utils import DistributedType, prepare_deepspeed_cmd_env, prepare_multi_gpu_env
 
-from recipes.config import settings
+from recipes.core import resolve
 from recipes.launch import launch_files
 from trainers.compact import attention, path
 
@@ -37,7 +37,7 @@ def install():
     PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_GPU)
     PartialState.wait_for_everyone = lambda _: torch.distributed.barrier()
     transformers.training_args.is_torch_bf16_gpu_available = lambda: True
-    settings.device_type = lambda _: "cuda"
+    resolve.device_type = lambda _: "cuda"
     # The branches that a GPU takes: attention by SDPA, and TRL's own head.
     attention.block_attention = attention.attention_by_branch
     path._LOGIT_TRANSFORMS = ("vocab_size",)

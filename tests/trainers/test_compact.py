@@ -10,12 +10,12 @@ from transformers import AutoModelForCausalLM
 from trl.trainer.utils import add_fused_lm_head, pad
 
 from recipes import clm, dpo, reward, sft
-from recipes.dpo import DPORecipeTrainer
 from recipes.run import capacity
 from trainers.compact import attention, blocks, lora
 from trainers.compact.layout import Layout, find_layout
 from trainers.compact.path import CompactPath
 from trainers.compact.support import mismatch_reason, unsupported_reason
+from trainers.dpo import DPORecipeTrainer
 
 from support import flash, tiny
 from support.gradients import assert_close, compare, gradients

@@ -26,7 +26,7 @@ def no_graphs():
     torch.compiler.reset()
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "on_a_gpu"), [("llama", True), ("qwen3", False), ("gemma3_text", False)])
 def test_a_layer_is_one_graph_and_a_hundred_shapes_need_few(kind, on_a_gpu, models):
     torch.manual_seed(0)
@@ -58,10 +58,10 @@ def test_a_layer_is_one_graph_and_a_hundred_shapes_need_few(kind, on_a_gpu, mode
     ("recipe", "options"),
     [
         ("sft", {"use_peft": True, "torch_compile_backend": "aot_eager"}),
-        pytest.param("sft", {"activation_checkpointing": True}, marks=pytest.mark.whole_matrix),
-        pytest.param("dpo", {"use_peft": True, "torch_compile_backend": "aot_eager"}, marks=pytest.mark.whole_matrix),
-        pytest.param("grpo", {"beta": 0.1, "torch_compile_backend": "aot_eager"}, marks=pytest.mark.whole_matrix),
-        pytest.param("clm", {"torch_compile_backend": "aot_eager"}, marks=pytest.mark.whole_matrix),
+        pytest.param("sft", {"activation_checkpointing": True}, marks=pytest.mark.slow),
+        pytest.param("dpo", {"use_peft": True, "torch_compile_backend": "aot_eager"}, marks=pytest.mark.slow),
+        pytest.param("grpo", {"beta": 0.1, "torch_compile_backend": "aot_eager"}, marks=pytest.mark.slow),
+        pytest.param("clm", {"torch_compile_backend": "aot_eager"}, marks=pytest.mark.slow),
     ],
 )
 def test_a_compiled_run_has_the_same_losses_and_weights(recipe, options, train, tmp_path):

@@ -146,7 +146,7 @@ def test_a_vision_checkpoint_keeps_its_tower_and_its_class(kind, lora, train, cl
 def test_an_adapter_of_the_language_model_alone_still_loads_and_resumes(train, cli, tmp_path, monkeypatch):
     options = {"model_name_or_path": with_tower("qwen3_5", tmp_path / "base"), "use_peft": True, "learning_rate": 1e-2}
     with monkeypatch.context() as earlier:
-        earlier.setattr("recipes.config.settings.Origin", lambda: Origin(has_towers=False))
+        earlier.setattr("recipes.core.resolve.Origin", lambda: Origin(has_towers=False))
         train("sft", max_steps=2, **options)
     assert "Resuming" in train("sft", **options)
     assert not any("language_model" in name for name in tiny.weights(tmp_path / "run"))

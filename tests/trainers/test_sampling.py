@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from recipes import dpo, kto, reward, sft
+from trainers.batching.samplers import PromptGroupSampler
 from trainers.generation import generate_ids
-from trainers.sampling import PromptGroupSampler
 from trainers.token_sampler import Sampling, draws_for_prompt
 
 from support import templates, tiny
@@ -60,7 +60,7 @@ def test_a_split_chats_examples_share_a_batch(settings, models, tmp_path):
 
 @pytest.mark.parametrize(
     ("recipe", "processes"),
-    [("dpo", 1), *(pytest.param(recipe, 2, marks=pytest.mark.whole_matrix) for recipe in ("reward", "kto"))],
+    [("dpo", 1), *(pytest.param(recipe, 2, marks=pytest.mark.slow) for recipe in ("reward", "kto"))],
 )
 def test_a_grouped_run_resumes_exactly_in_its_second_epoch(recipe, processes, settings, ranked, tmp_path):
     values = settings(recipe, dataset_name=ranked, max_steps=10, save_steps=1, **GROUPED)
@@ -121,7 +121,7 @@ def test_the_reference_pass_groups_and_changes_no_result(options, settings, tmp_
     assert options or counts[0] < 0.3 * counts[1]
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 def test_two_processes_find_all_that_a_grouped_reference_pass_scored(settings, tmp_path):
     data = {"dataset_name": scattered(tmp_path), "eval_dataset_name": scattered(tmp_path), "max_eval_samples": 13}
     for steps in (1, 5):

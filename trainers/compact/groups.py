@@ -7,7 +7,7 @@ import torch
 from transformers import Trainer
 
 from trainers.runtime.processes import on_any_process
-from trainers.runtime.wrapping import Batch, around
+from trainers.runtime.wrapping import Batch, wrap_method
 
 
 def keep_groups_together(trainer: Trainer) -> None:
@@ -35,17 +35,17 @@ def _regroup(trainer: Trainer, micro_batches: int) -> None:
     """TRL shuffles the answers. Within that many micro-batches, which share a step, put each prompt's side by side."""
     generated: Batch = {}
 
-    @around(trainer)
-    def _generate_and_score_completions(stock: Callable, inputs: list[dict[str, Any]]) -> Batch:
-        batch = stock(inputs)
+    @wrap_method(trainer)
+    def _generate_and_score_completions(original: Callable, inputs: list[dict[str, Any]]) -> Batch:
+        batch = original(inputs)
         if not trainer.model.training or "images" in batch:
             return batch
         generated.update(batch, row=torch.arange(len(inputs)))
         return dict(generated)
 
-    @around(trainer)
-    def _prepare_inputs(stock: Callable, generation_batch: list[dict[str, Any]]) -> Batch:
-        inputs = stock(generation_batch)
+    @wrap_method(trainer)
+    def _prepare_inputs(original: Callable, generation_batch: list[dict[str, Any]]) -> Batch:
+        inputs = original(generation_batch)
         if not generated:
             return inputs
         rows = torch.cat([batch["row"] for batch in trainer._buffered_inputs])
@@ -61,10 +61,10 @@ def _regroup(trainer: Trainer, micro_batches: int) -> None:
 def _skip_answers_without_advantage(trainer: Trainer) -> None:
     """They have no gradient, and the losses' denominators were counted before."""
 
-    @around(trainer)
-    def compute_loss(stock: Callable, model: torch.nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
+    @wrap_method(trainer)
+    def compute_loss(original: Callable, model: torch.nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
         if not trainer.model.training or "images" in inputs:
-            return stock(model, inputs, *args, **kwargs)
+            return original(model, inputs, *args, **kwargs)
         mask = inputs["completion_mask"].masked_fill(inputs["advantages"][:, None] == 0, 0)
         inputs = inputs | {"completion_mask": mask}
         is_idle = not mask.any()
@@ -72,7 +72,7 @@ def _skip_answers_without_advantage(trainer: Trainer) -> None:
             inputs |= {name: torch.zeros_like(inputs[name]) for name in ("prompt_mask", "completion_mask")}
             inputs["prompt_mask"][0, -1] = inputs["completion_mask"][0, 0] = 1
             inputs["advantages"] = torch.zeros_like(inputs["advantages"])
-        loss = stock(model, inputs, *args, **kwargs)
+        loss = original(model, inputs, *args, **kwargs)
         if not on_any_process(not is_idle):
             # No answer was run, so its entropy isn't known. For an empty list TRL would log None.
             metrics = trainer._metrics["train"]

@@ -21,7 +21,8 @@ from peft.tuners.tuners_utils import BaseTunerLayer, check_target_module_exists
 from transformers import PreTrainedModel
 from trl import ModelConfig, get_peft_config
 
-from trainers.models.source import Head, ModelSource
+from trainers.models.heads import Head
+from trainers.models.source import ModelSource
 from trainers.runtime.errors import Refusal
 
 SCORE_HEADS = {"score", "classifier", "pre_classifier"}

@@ -1,12 +1,16 @@
 """Find out from a chat template which tokens end an answer."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterable
 from os.path import commonprefix
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
-from transformers import PreTrainedTokenizerBase
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 PLACEHOLDER = "ZQXplaceholderXQZ"
 TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, LookupError)

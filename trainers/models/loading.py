@@ -14,8 +14,9 @@ from trl import ModelConfig, get_quantization_config
 
 from trainers.models.adapters import mark_untied, merge_adapter, with_saved_adapter
 from trainers.models.generation_config import all_end_token_ids, read_generation_config
+from trainers.models.heads import LM_HEAD, SCORE_HEAD, Head
 from trainers.models.new_tokens import reset_spare_rows
-from trainers.models.source import LM_HEAD, SCORE_HEAD, Head, ModelSource
+from trainers.models.source import ModelSource
 from trainers.models.tokenizer import count_saved_tokens
 from trainers.models.towers import tower_names
 from trainers.runtime.console import notice

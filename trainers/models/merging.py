@@ -12,9 +12,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl import ModelConfig
 
 from trainers.models.adapters import merge_adapter
+from trainers.models.heads import LM_HEAD
 from trainers.models.loading import load_model
 from trainers.models.portable import make_portable
-from trainers.models.source import LM_HEAD, ModelSource
+from trainers.models.source import ModelSource
 from trainers.models.tokenizer import load_tokenizer
 from trainers.models.towers import copy_processor
 from trainers.runtime.errors import Refusal, RunFailure

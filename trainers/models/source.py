@@ -1,13 +1,12 @@
 """What a `--model_name_or_path` names, found out without loading any weights."""
 
 import shutil
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
-import xxhash
+import transformers
 from huggingface_hub import try_to_load_from_cache
 from peft import PeftConfig
 from safetensors import safe_open
@@ -15,30 +14,17 @@ from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModel,
-    AutoModelForCausalLM,
     AutoModelForImageTextToText,
-    AutoModelForSequenceClassification,
     PreTrainedConfig,
     PreTrainedModel,
 )
 from transformers.utils import cached_file
 
+from trainers.models.heads import LM_HEAD, SCORE_HEAD, Head
 from trainers.runtime.errors import Refusal
-from trainers.runtime.sharding import whole_models
+from trainers.runtime.files import digest_files
+from trainers.runtime.sharding import zero3_init_disabled
 
-
-@dataclass(frozen=True)
-class Head:
-    """What a model puts out, under each library's name for it."""
-
-    description: str
-    auto_class: type[AutoModel]
-    task_type: str
-    pipeline_tag: str
-
-
-LM_HEAD = Head("causal language model", AutoModelForCausalLM, "CAUSAL_LM", "text-generation")
-SCORE_HEAD = Head("sequence classifier", AutoModelForSequenceClassification, "SEQ_CLS", "text-classification")
 LOCAL_BASE = "./local-model"  # what a published adapter says in place of its base's path
 KEPT_BASE = Path(".recipes", "base")  # in an adapter's run folder: links to the files of a base that may be replaced
 
@@ -59,7 +45,9 @@ class ModelSource:
 
     def auto_class(self, head: Head) -> type[AutoModel]:
         """For some checkpoints with a tower, `AutoModelForCausalLM` is the language model alone, under other names."""
-        return AutoModelForImageTextToText if head is LM_HEAD and self.has_towers else head.auto_class
+        if head is LM_HEAD and self.has_towers:
+            return AutoModelForImageTextToText
+        return getattr(transformers, head.auto_class_name)
 
     @property
     def head(self) -> Head:
@@ -99,7 +87,7 @@ class ModelSource:
     def skeleton(self, head: Head) -> PreTrainedModel:
         """The architecture on the meta device."""
         try:
-            with torch.device("meta"), whole_models():
+            with torch.device("meta"), zero3_init_disabled():
                 config = type(self.config).from_dict(self.config.to_dict())
                 return self.auto_class(head).from_config(config, trust_remote_code=self.trust_remote_code)
         except ValueError as error:
@@ -182,19 +170,6 @@ def _adapter_fits(source: ModelSource) -> bool:
     layers = {f"base_model.model.{name}" for name, _ in source.skeleton(source.head).named_modules()}
     with safe_open(path, "pt") as file:
         return all(key.partition(".lora_")[0] in layers for key in file.keys() if ".lora_" in key)  # noqa: SIM118
-
-
-def digest_files(paths: Iterable[Path], samples: int | None = None) -> str:
-    """A digest of the files' bytes, or of their sizes and that many evenly spaced blocks of each."""
-    digest = xxhash.xxh3_128()
-    for path in paths:
-        size = path.stat().st_size
-        digest.update(size.to_bytes(8))
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
-                file.seek(size // samples if samples else 0, 1)
-    return digest.hexdigest()
 
 
 def _find(name: str, filename: str, revision: str | None, cache_dir: str | None, **options: bool) -> str | None:

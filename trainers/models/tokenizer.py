@@ -9,7 +9,8 @@ from jinja2 import TemplateError
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from trainers.models.endings import ANSWER, PLACEHOLDER, QUESTION, TEMPLATE_ERRORS
-from trainers.models.source import LM_HEAD, ModelSource
+from trainers.models.heads import LM_HEAD
+from trainers.models.source import ModelSource
 from trainers.runtime.errors import Refusal
 
 TEMPLATES = {

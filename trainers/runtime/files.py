@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -74,3 +75,16 @@ def damage(folder: Path, checksums: dict[str, str]) -> str | None:
         if checksum(folder / name) != expected:
             return f"{name} is damaged or changed"
     return None
+
+
+def digest_files(paths: Iterable[Path], samples: int | None = None) -> str:
+    """A digest of the files' bytes, or of their sizes and that many evenly spaced blocks of each."""
+    digest = xxhash.xxh3_128()
+    for path in paths:
+        size = path.stat().st_size
+        digest.update(size.to_bytes(8))
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+                file.seek(size // samples if samples else 0, 1)
+    return digest.hexdigest()

@@ -3,7 +3,6 @@
 import itertools
 import os
 import random
-import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +18,6 @@ from accelerate.utils import broadcast_object_list, gather_object
 from trainers.runtime.errors import Refusal, RunFailure
 
 T = TypeVar("T")
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 LONGEST_SILENCE = 600  # seconds, after which a process counts as dead
 _meetings = itertools.count()  # all processes come to them in the same order
 

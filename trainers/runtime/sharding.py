@@ -68,7 +68,7 @@ def fsdp_checkpoints_activations(args: TrainingArguments) -> bool:
 
 
 @contextmanager
-def whole_models() -> Iterator[None]:
+def zero3_init_disabled() -> Iterator[None]:
     """Under ZeRO-3 transformers shards every model as it is made, with all processes. Inside this block it doesn't."""
     config = deepspeed._hf_deepspeed_config_weak_ref and deepspeed._hf_deepspeed_config_weak_ref()
     deepspeed.unset_hf_deepspeed_config()

@@ -1,8 +1,10 @@
-"""Add to a method of one trainer that is already built, whatever its class.
+"""Patch a method of one trainer that is already built, whatever its class.
 
-@around(trainer)
-def training_step(stock, model, inputs, *args):
-    return stock(model, inputs, *args)
+    @wrap_method(trainer)
+    def training_step(original, model, inputs, *args):
+        return original(model, inputs, *args)
+
+`recipes/run/patches.py` lists the patches that a run applies, and `trainers/speed.py` those of the fast path.
 """
 
 from collections.abc import Callable
@@ -11,13 +13,17 @@ from typing import Any
 
 from transformers import Trainer
 
-Batch = dict[str, Any]
+Batch = dict[str, Any]  # a model's inputs by name, as a data collator returns them
 
 
-def around(trainer: Trainer) -> Callable[[Callable], None]:
-    """The function takes the place of the method with its name, and gets that method as its first argument."""
+def wrap_method(trainer: Trainer) -> Callable[[Callable], None]:
+    """Return a decorator that replaces the trainer's method of the same name as the decorated function.
+
+    The function gets the method that it replaces as its first argument.
+    """
 
     def install(function: Callable) -> None:
-        setattr(trainer, function.__name__, partial(function, getattr(trainer, function.__name__)))
+        original = getattr(trainer, function.__name__)
+        setattr(trainer, function.__name__, partial(function, original))
 
     return install

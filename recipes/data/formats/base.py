@@ -1,90 +1,115 @@
-"""A kind of row, and how its trainer is fed with it.
+"""`Format`: a kind of row, and how it becomes token ids.
 
-row -> TRL's row -> texts -> tokens -> records -> the trainer's rows
-   `shapes`, `parse`   `texts`      `records`   `arrange`, `for_trainer`, `feed`
+A row passes through these methods, in this order:
+
+    parse         keeps the parts of the row that this kind trains on
+    texts         renders them with the chat template
+                  (`recipes/data/encode.py` tokenises the texts of many rows at once)
+    records       makes records of the tokens, such as {"input_ids": [...], "labels": [...]}
+    assemble      joins or cuts the records of several rows, where they aren't trained one by one
+    arrange       shuffles them
+    for_trainer   adds whatever else TRL's trainer wants in each row
 """
 
-import math
+from __future__ import annotations
+
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import SimpleNamespace
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-import numpy as np
 import pyarrow as pa
-from datasets import Dataset
-from transformers import PreTrainedTokenizerBase, Trainer, TrainingArguments
 
 from recipes.data.render.renderer import Renderer
 from recipes.data.render.tokenise import Text, Tokens
 from recipes.data.rows.sides import with_whole_answers
 from recipes.data.types import Example, Record, Shape
-from trainers.models.images import ImageFile, Processor, RowImages
-from trainers.runtime.errors import Refusal
-from trainers.runtime.wrapping import around
-from trainers.sampling import PromptGroupSampler, has_repeats, side_by_side
+from trainers.models.image_files import ImageFile
 
+if TYPE_CHECKING:
+    from datasets import Dataset
+    from transformers import PreTrainedTokenizerBase
+
+    from trainers.models.images import Processor, RowImages
+
+IGNORED = -100  # the label of a token that isn't trained on
+_NO_LIMIT = 1 << 40
+
+# Column types of the Arrow files in which records are cached.
 IDS = pa.list_(pa.int32())
 IMAGE_FILES = pa.field("image_files", pa.list_(pa.struct({"path": pa.string(), "digest": pa.string()})))
+
+# Fields that any row with a prompt may have.
 CHAT_FIELDS = ("system", "tools", "chat_template_kwargs")
-PAIR_SHAPES: tuple[Shape, ...] = (
-    Shape(("chosen_ids", "rejected_ids"), ("prompt_ids", "margin")),
-    Shape(("messages", "chosen", "rejected"), ("margin", *CHAT_FIELDS)),
-    Shape(("chosen", "rejected"), ("prompt", "input", "history", "margin", *CHAT_FIELDS)),
-)
+TOKENISED_PAIR = Shape(("chosen_ids", "rejected_ids"), ("prompt_ids", "margin"))
+PAIR_AFTER_CHAT = Shape(("messages", "chosen", "rejected"), ("margin", *CHAT_FIELDS))
+PAIR = Shape(("chosen", "rejected"), ("prompt", "input", "history", "margin", *CHAT_FIELDS))
 
 
 class TokenSequence(NamedTuple):
+    """One sequence of a record, as the model sees it. A pair has two."""
+
     ids: list[int]
-    labels: list[int]  # -100 where a token isn't scored
-    name: str = ""  # of the answer, where a prompt can have answers of several kinds
-    is_target: bool = True  # whether the model should learn to write it
+    labels: list[int]  # `IGNORED` where a token isn't scored
+    name: str = ""  # such as "chosen" or "rejected"
+    is_target: bool = True  # False for an answer that the model should learn to avoid
 
 
 @dataclass
 class Format:
-    """Each field after `is_train` takes the value of the setting with its name, where a recipe has that setting."""
-
     tokenizer: PreTrainedTokenizerBase
     vocab_size: int
     is_train: bool = False
+
+    # These fields, and those of the subclasses, are filled from the settings of the same names.
     max_length: int | None = None
     dataset_text_field: str = "text"
     shuffle_dataset: bool = False
     train_sampling_strategy: str = "random"
     chat_template_kwargs: dict[str, Any] | None = None
     template_date: str | None = None
-    names_text: bool = False  # the user has said which column holds a document
-    label_is_verdict: bool = False  # the recipe settles that a `label` of 1 or 0 means a good or a bad answer
-    processor: Processor | None = None  # of a model that takes images
-    without_processor: str = "the model takes only text. Choose a vision-language model"
 
-    # The first shape that fits a row is taken.
+    text_field_is_given: bool = False  # The user passed --dataset_text_field.
+    label_is_verdict: bool = False  # A `label` of 1 or 0 is known to mean a good or a bad answer, and not a class.
+    processor: Processor | None = None  # the image processor, if the model takes images
+    why_no_processor: str = "the model takes only text. Choose a vision-language model"
+
+    # The sets of fields that a row may have. The first one that fits is used.
     shapes: ClassVar[tuple[Shape, ...]] = (
         Shape(("input_ids",), ("labels", "attention_mask", "completion_mask", "assistant_masks")),
-        *PAIR_SHAPES[:2],
+        TOKENISED_PAIR,
+        PAIR_AFTER_CHAT,
         Shape(("messages",), CHAT_FIELDS),
-        Shape(("messages", "completion"), ("choices", *CHAT_FIELDS)),  # where the answer's column is named
+        Shape(("messages", "completion"), ("choices", *CHAT_FIELDS)),  # a chat, and its answer in another column
         Shape(("prompt", "completion"), ("input", "history", "choices", *CHAT_FIELDS)),
-        PAIR_SHAPES[2],
+        PAIR,
         Shape(("text",)),
     )
-    needs: ClassVar[str] = "text, messages, or prompt and completion"  # for a row that fits no shape
+    # The message about a row that fits no shape names these fields, and suggests this value of --columns.
+    required_fields: ClassVar[str] = "text, messages, or prompt and completion"
     columns_hint: ClassVar[str] = (
         "question=COLUMN,answer=COLUMN or text=COLUMN, or --prompt_template with --answer_columns"
     )
-    schema: ClassVar[pa.Schema] = pa.schema({"input_ids": IDS, "labels": IDS})  # of a record
-    stored_name: ClassVar[str] = ""  # checkpoints of a stream hold a digest of it, so it never changes
-    token_fields: ClassVar[tuple[str, ...]] = ()  # the further fields that decide the tokens
-    filters: ClassVar[dict[str, str]] = {}  # reasons to drop a row that the user asked for, and how to undo each
-    defaults: ClassVar[dict[str, Any]] = {}  # where the trainer's config has others
-    trainer_settings: ClassVar[dict[str, Any]] = {}  # what makes the trainer take the records as they are
-    has_prompts: ClassVar[bool] = True
+
+    schema: ClassVar[pa.Schema] = pa.schema({"input_ids": IDS, "labels": IDS})  # the columns of a record
+    # A stream's checkpoints store a hash of this name and of these fields' values, so the name must never change.
+    stored_name: ClassVar[str] = ""
+    token_fields: ClassVar[tuple[str, ...]] = ()  # the subclass's fields that affect the tokens
+
+    # Reasons for dropping a row that don't count towards --max_dropped_fraction, each with how to keep such rows.
+    intended_drops: ClassVar[dict[str, str]] = {}
+    defaults: ClassVar[dict[str, Any]] = {}  # defaults of settings, where they differ from the trainer's config
+    trainer_settings: ClassVar[dict[str, Any]] = {}  # config values that make the trainer use the records unchanged
+
+    has_prompts: ClassVar[bool] = True  # False for documents.
+    is_pair: ClassVar[bool] = False  # A row needs both a chosen and a rejected answer.
+    model_writes_answers: ClassVar[bool] = False  # A record has only the prompt's tokens.
     takes_images: ClassVar[bool] = True
-    asks_about_text: ClassVar[bool] = False  # whether a `text` beside other columns may be a prompt
-    answers_per_row: ClassVar[int] = 1  # 2 for a pair, and 0 where the model is to answer
+    text_may_be_prompt: ClassVar[bool] = False  # A `text` column beside others is ambiguous, so the user is asked.
+
+    # What follows from the settings.
 
     def check(self) -> None:
         """Raise `Refusal` for settings that don't go with this kind of row."""
@@ -94,68 +119,79 @@ class Format:
         return Renderer(self.tokenizer, self.chat_template_kwargs or {}, self.template_date)
 
     @property
-    def limit(self) -> int:
-        return self.max_length or 1 << 40
+    def token_limit(self) -> int:
+        """`max_length`, or a number that no row reaches if there is none."""
+        return self.max_length or _NO_LIMIT
+
+    @property
+    def sequences_per_record(self) -> int:
+        return 2 if self.is_pair else 1
 
     @property
     def running_tools(self) -> list[dict[str, Any]]:
-        """The schemas of the tools that the trainer runs. They take the place of a row's own."""
+        """The JSON schemas of the tools that the trainer runs. They replace the tools that a row lists."""
         return []
 
     @property
-    def image_refusal(self) -> str | None:
-        """Why a row can't have an image, and what to do about that."""
+    def why_no_images(self) -> str | None:
+        """Why rows can't have images and what to do about it, as the end of a sentence. None if they can."""
         if not self.takes_images:
-            return "this takes only text. Use sft, dpo, kto or grpo"
+            return "this recipe takes only text. Use sft, dpo, kto or grpo"
         if self.processor is None:
-            return self.without_processor
-        return "rows with images can't be packed. Leave packing and --padding_free out" if self.packs else None
-
-    def images(self, rows: Iterable[Sequence[ImageFile] | None]) -> RowImages:
-        return RowImages(self.processor, [files or () for files in rows])
+            return self.why_no_processor
+        if self.uses_packing:
+            return "rows with images can't be packed. Remove --packing, --eval_packing and --padding_free"
+        return None
 
     @property
-    def may_split(self) -> bool:
-        """Whether a text may give several sequences."""
+    def may_split_chats(self) -> bool:
+        """Whether a chat may become several sequences, if the template changes its earlier turns."""
         return False
 
     @property
-    def packs(self) -> bool:
-        """Whether several examples share a row, in training or evaluation, so that the model must keep them apart."""
+    def uses_packing(self) -> bool:
+        """Whether several examples share one sequence, in training or in evaluation."""
         return False
 
     @property
-    def packed_as(self) -> tuple[int, str] | None:
-        """The length and the strategy, where this split's examples go through TRL's `pack_dataset`."""
+    def packing_options(self) -> tuple[int, str] | None:
+        """The length and the strategy for TRL's `pack_dataset`, or None if this split isn't packed."""
         return None
 
     def token_settings(self) -> dict[str, Any]:
-        """Checkpoints of a stream hold a digest of these, so a new setting joins only when it is used."""
+        """Return the settings that affect the tokens.
+
+        A stream's checkpoints store a hash of them. So a setting is included only when it differs from how earlier
+        releases behaved, or else their runs couldn't resume.
+        """
         settings = {name: getattr(self, name) for name in ("vocab_size", "max_length", *self.token_fields)}
-        if not getattr(self, "cut_long_rows", True):
-            settings["cut_long_rows"] = False
-        return settings | ({"chat_template_kwargs": self.chat_template_kwargs} if self.chat_template_kwargs else {})
+        if self.chat_template_kwargs:
+            settings["chat_template_kwargs"] = self.chat_template_kwargs
+        return settings
 
     # From a row to records.
 
     def parse(self, example: Example, notes: set[str]) -> Example:
-        """`example` as this format takes it, whatever shape its row had."""
+        """Return the example reduced to what this kind of row trains on. Add any remarks for the user to `notes`."""
         if len(example.answers) < 2:
             return example
-        notes.add("the rows are pairs: their chosen side is used")
+        notes.add("the rows are preference pairs, so only their chosen answers are used")
         example = with_whole_answers(example)
         return example.with_sides(example.prompt, example.answers[:1])
 
     def texts(self, example: Example) -> list[Text]:
-        """The texts to tokenise for `example`."""
+        """Return the texts to tokenise for an example."""
         raise NotImplementedError
 
     def records(self, example: Example, tokens: list[Tokens]) -> list[Record]:
-        """From the tokens of those texts. It notes the length and any cut on `example`, or raises `Dropped`."""
+        """Return an example's records, given the tokens of each of its `texts`, or raise `Dropped`.
+
+        This also sets `example.length`, and `example.cut` if tokens were truncated.
+        """
         raise NotImplementedError
 
     def assemble(self, records: Iterable[Record]) -> Iterable[Record]:
-        """The training examples that a run of records gives."""
+        """Return the training examples that consecutive records give. Usually each record is one example."""
         return records
 
     # What a record holds.
@@ -163,76 +199,57 @@ class Format:
     def sequences(self, record: Record) -> list[TokenSequence]:
         return [TokenSequence(record["input_ids"], record["labels"])]
 
-    def batch_ids(self, records: list[Record]) -> list[list[int]]:
-        """The longest rows that the model may run for a batch of that many records."""
-        return [sequence.ids for record in records for sequence in self.sequences(record)]
+    def images(self, files_by_row: Iterable[Sequence[ImageFile] | None]) -> RowImages:
+        """Return these image files together with the processor that makes model inputs of them."""
+        from trainers.models.images import RowImages
 
-    def sampled(self, record: Record) -> str:
-        """What the dry run shows for tokens that only training will add."""
+        return RowImages(self.processor, [files or () for files in files_by_row])
+
+    def describe_sampled_answers(self, record: Record) -> str:
+        """Return what a dry run prints after a prompt whose answers will only be sampled during training."""
         return ""
 
     def advice(self, labels: Counter) -> list[str]:
-        """Notes for the report, given the number of train records with each label."""
+        """Return notes for the data report, given the number of train records with each label."""
         return []
 
-    # From records to a trainer.
+    # From records to a trainer's data set.
 
     def arrange(self, examples: Dataset, seed: int | None) -> Dataset:
-        """From the examples that `--dump_tokens` shows to the trainer's rows. A stream's chunks come without a seed."""
+        """Return the examples in the order in which the trainer gets them. `seed` is None for a chunk of a stream."""
         if self.is_train and self.shuffle_dataset and seed is not None:
             return examples.shuffle(seed=seed, keep_in_memory=True)
         return examples
 
     def for_trainer(self, examples: Dataset) -> Dataset:
-        """With what TRL's stock trainer wants beside the tokens, made as each row is read."""
+        """Return the examples with any further columns that TRL's trainer needs, computed as each row is read."""
         return examples
 
     def for_own_trainer(self, examples: Dataset) -> Dataset:
-        """The same as real columns, which a user can map, read and save."""
+        """Return the rows of `for_trainer` with those columns stored, so that a user can map, read and save them."""
         rows = self.for_trainer(examples)
         if rows is examples:
             return examples
-        return rows.map(dict, batched=True, remove_columns=rows.column_names, keep_in_memory=True).with_format(None)
+        stored = rows.map(dict, batched=True, remove_columns=rows.column_names, keep_in_memory=True)
+        return stored.with_format(None)
 
     def as_messages(self, example: Example) -> list[dict[str, Any]]:
-        """Rows from which TRL, tokenising them itself, trains on the same turns."""
+        """Return rows of text on which TRL, tokenising them itself, would train the same turns."""
         return [example.row]
 
-    def feed(self, trainer: Trainer, train_prompts: np.ndarray | None, eval_prompts: np.ndarray | None) -> None:
-        """Decide the order of a built trainer's rows. The arrays have each row's batch key, if rows may move."""
-        args = trainer.args
-        trainer.train_prompts = train_prompts
-        if self.train_sampling_strategy == "group_by_prompt" and train_prompts is not None:
 
-            @around(trainer)
-            def _get_train_sampler(*_: Any) -> PromptGroupSampler:
-                return self._groups(train_prompts, args.per_device_train_batch_size, data_seed(args))
+@dataclass
+class TruncatingFormat(Format):
+    """A kind of row that --cut_long_rows applies to."""
 
-        @around(trainer)
-        def _get_eval_sampler(stock: Callable, rows: Dataset) -> Any:
-            if eval_prompts is not None and has_repeats(eval_prompts) and len(rows) == len(eval_prompts):
-                return self._eval_order(eval_prompts, args.per_device_eval_batch_size)
-            return stock(rows)
+    cut_long_rows: bool = False
+    truncation_mode: str = "keep_start"
 
-    def _groups(self, prompts: np.ndarray, batch_size: int, seed: int) -> PromptGroupSampler:
-        return PromptGroupSampler(prompts, batch_size, seed)
-
-    def _eval_order(self, prompts: np.ndarray, batch_size: int) -> list[int]:
-        return side_by_side(prompts)
-
-    def count_steps(self, args: TrainingArguments, examples: int) -> int:
-        """The optimizer steps that the trainer takes."""
-        batches = examples / (args.per_device_train_batch_size * args.world_size)
-        batches = math.floor(batches) if args.dataloader_drop_last else math.ceil(batches)
-        if not batches:
-            raise Refusal(f"--dataloader_drop_last leaves no batch of the {examples} examples. Leave it out.")
-        if args.max_steps > 0:
-            return args.max_steps
-        return math.ceil(args.num_train_epochs * math.ceil(batches / args.gradient_accumulation_steps))
-
-    def count_examples(self, args: TrainingArguments, steps: int) -> int:
-        """How many of the train examples a run is done with after that many steps."""
-        return steps * args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+    def token_settings(self) -> dict[str, Any]:
+        settings = super().token_settings()
+        if not self.cut_long_rows:
+            settings["cut_long_rows"] = False
+        return settings
 
 
 def for_any_model(kind: type[Format], text_column: str | None = None) -> Format:
@@ -241,19 +258,10 @@ def for_any_model(kind: type[Format], text_column: str | None = None) -> Format:
     format = kind(tokenizer=any_model, processor=any_model, vocab_size=0)
     if text_column:
         format.dataset_text_field = text_column
-        format.names_text = True
+        format.text_field_is_given = True
     return format
 
 
-def data_seed(args: TrainingArguments) -> int:
-    return args.seed if args.data_seed is None else args.data_seed
-
-
-def with_columns(examples: Dataset, make: Callable[[Record], dict[str, Any]]) -> Dataset:
-    """Each row gets the columns that `make` gives for it, whenever it is read."""
-
-    def transform(batch: dict[str, list]) -> dict[str, list]:
-        made = [make(dict(zip(batch, values, strict=True))) for values in zip(*batch.values(), strict=True)]
-        return batch | {name: [row[name] for row in made] for name in (made[0] if made else ())}
-
-    return examples.with_transform(transform)
+def to_rows(columns: dict[str, list]) -> list[dict[str, Any]]:
+    """Convert a batch of `datasets`, which is a dict of columns, to a list of rows."""
+    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]

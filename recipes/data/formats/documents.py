@@ -1,7 +1,7 @@
-"""Rows of text to learn whole. The documents are joined with EOS and cut into blocks of `max_length`.
+"""Rows of plain text. The documents are joined with EOS, and cut into blocks of `max_length` tokens.
 
 {"text": "a b c"}          block 1   a b c <eos>
-{"text": "d e f g h"}      block 2   d e f g        Every token is its own label.
+{"text": "d e f g h"}      block 2   d e f g        Every token is trained.
                            block 3   h <eos>
 """
 
@@ -21,8 +21,9 @@ class Documents(Format):
 
     stored_name = "DocumentEncoder"
     token_fields = ("min_length",)
-    filters: ClassVar = {"too short": "Lower --min_train_seq_length or --min_eval_seq_length"}
-    has_prompts = takes_images = False
+    intended_drops: ClassVar = {"too short": "Lower --min_train_seq_length or --min_eval_seq_length"}
+    has_prompts = False
+    takes_images = False
     columns_hint = "text=COLUMN"
 
     @property
@@ -30,23 +31,32 @@ class Documents(Format):
         return self.min_train_seq_length if self.is_train else self.min_eval_seq_length
 
     def texts(self, example: Example) -> list[Text]:
-        return [Text(self.renderer.with_end(self.renderer.whole(example).text.rstrip()))]
+        text = self.renderer.whole(example).text.rstrip()
+        return [Text(self.renderer.with_end(text))]
 
     def records(self, example: Example, tokens: list[Tokens]) -> list[Record]:
         ids = example.prompt + example.answers[0] if example.is_tokenised else tokens[0].ids
         if len(ids) < self.min_length:
             raise Dropped("too short")
-        end = [] if ids[-1] == self.tokenizer.eos_token_id else [self.tokenizer.eos_token_id]
-        example.length = len(ids + end)
-        return [{"input_ids": ids + end, "labels": (example.row.get("labels") or ids) + end}]
+        labels = example.row.get("labels") or ids  # A tokenised row may bring its own.
+        eos_id = self.tokenizer.eos_token_id
+        missing_eos = [] if ids[-1] == eos_id else [eos_id]
+        example.length = len(ids) + len(missing_eos)
+        return [{"input_ids": ids + missing_eos, "labels": labels + missing_eos}]
 
     def assemble(self, records: Iterable[Record]) -> Iterator[Record]:
-        rest: Record = {"input_ids": [], "labels": []}
+        """Yield blocks of `max_length` tokens, and then a shorter one with what is left."""
+        block_length = self.token_limit
+        ids: list[int] = []
+        labels: list[int] = []
         for record in records:
-            joined = {name: rest[name] + record[name] for name in rest}
-            whole = len(joined["input_ids"]) // self.limit * self.limit
-            for start in range(0, whole, self.limit):
-                yield {name: values[start : start + self.limit] for name, values in joined.items()}
-            rest = {name: values[whole:] for name, values in joined.items()}
-        if len(rest["input_ids"]) > 1:  # a block's first token is never predicted
-            yield rest
+            ids += record["input_ids"]
+            labels += record["labels"]
+            end_of_full_blocks = len(ids) // block_length * block_length
+            for start in range(0, end_of_full_blocks, block_length):
+                block = slice(start, start + block_length)
+                yield {"input_ids": ids[block], "labels": labels[block]}
+            del ids[:end_of_full_blocks]
+            del labels[:end_of_full_blocks]
+        if len(ids) > 1:  # A block's first token is never predicted, so a single token would teach nothing.
+            yield {"input_ids": ids, "labels": labels}

@@ -5,26 +5,31 @@
 prompt_ids   <user> 2 + 3 ? <end> <assistant>       chosen_ids   5 <end>       rejected_ids   6 <end>
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
 
 import pyarrow as pa
-from datasets import Dataset
 
-from recipes.data.formats.base import IDS, PAIR_SHAPES, TokenSequence
-from recipes.data.formats.completions import Completions, completed
+from recipes.data.formats.base import IDS, PAIR, PAIR_AFTER_CHAT, TOKENISED_PAIR, Format, TokenSequence
+from recipes.data.formats.completions import Completions, answer_sequence
 from recipes.data.render.tokenise import Text, Tokens
 from recipes.data.rows.messages import as_number
-from recipes.data.types import Example, Record
+from recipes.data.types import Example, Record, Shape
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 
 @dataclass
 class Pairs(Completions):
-    shapes = PAIR_SHAPES
-    needs = "chosen and rejected"
+    shapes: ClassVar[tuple[Shape, ...]] = (TOKENISED_PAIR, PAIR_AFTER_CHAT, PAIR)
+    required_fields = "chosen and rejected"
     columns_hint = "prompt=COLUMN,chosen=COLUMN,rejected=COLUMN"
     schema = pa.schema({"prompt_ids": IDS, "chosen_ids": IDS, "rejected_ids": IDS})
     stored_name = "PairEncoder"
-    answers_per_row = 2
+    is_pair = True
 
     def records(self, example: Example, tokens: list[Tokens]) -> list[Record]:
         prompt, answers = self.prompt_and_answers(example, tokens)
@@ -32,19 +37,20 @@ class Pairs(Completions):
 
     def sequences(self, record: Record) -> list[TokenSequence]:
         return [
-            completed(record["prompt_ids"], record["chosen_ids"], "chosen", is_target=True),
-            completed(record["prompt_ids"], record["rejected_ids"], "rejected", is_target=False),
+            answer_sequence(record["prompt_ids"], record["chosen_ids"], "chosen", is_target=True),
+            answer_sequence(record["prompt_ids"], record["rejected_ids"], "rejected", is_target=False),
         ]
 
 
 @dataclass
 class ScoredPairs(Pairs):
-    """For a reward model: rendered to the template's last character, as they will be when it is used."""
+    """Pairs for a reward model. They keep all that the template writes after an answer, as they will in use."""
 
     schema = Pairs.schema.append(pa.field("margin", pa.float64()))
     stored_name = "ScoredPairEncoder"
-    cuts_answers = takes_images = False
-    trainer_settings = {"remove_unused_columns": False}  # noqa: RUF012  # `for_trainer` needs the prompts
+    truncates_answers = False  # The score is read at the last token.
+    takes_images = False
+    trainer_settings: ClassVar = {"remove_unused_columns": False}  # `for_trainer` needs the column prompt_ids.
 
     def parse(self, example: Example, notes: set[str]) -> Example:
         if "margin" in example.annotations:
@@ -52,33 +58,34 @@ class ScoredPairs(Pairs):
         return example
 
     def texts(self, example: Example) -> list[Text]:
-        sides = [self.renderer.whole(example, side) for side in range(len(example.answers))]
-        return [self.renderer.prompt(example), *sides]
+        with_answers = [self.renderer.whole(example, side) for side in range(len(example.answers))]
+        return [self.renderer.prompt(example), *with_answers]
 
     def records(self, example: Example, tokens: list[Tokens]) -> list[Record]:
-        return [super().records(example, tokens)[0] | {"margin": example.row.get("margin", 0.0)}]
+        [record] = super().records(example, tokens)
+        return [record | {"margin": example.row.get("margin", 0.0)}]
 
     def arrange(self, examples: Dataset, seed: int | None) -> Dataset:
+        # A stream's chunks reach the trainer through this method alone, so it converts them too.
         return self.for_trainer(super().arrange(examples, seed))
 
     def for_trainer(self, examples: Dataset) -> Dataset:
-        """`RewardTrainer` takes each side whole."""
-        return examples.with_transform(_whole_sides)
+        """Put the prompt before each answer, since `RewardTrainer` takes complete sequences."""
+        return examples.with_transform(_prepend_prompts)
 
 
 @dataclass
 class ScoredAnswers(ScoredPairs):
-    """What a reward model scores in use: both sides of a pair, or one answer, which fills both."""
+    """Rows that a trained reward model scores. Each is a pair, or one answer that is stored as both of its sides."""
 
-    shapes = (*PAIR_SHAPES, *Completions.shapes)
-    answers_per_row = 1
-    needs = Completions.needs
-    columns_hint = Completions.columns_hint
+    shapes = (*Pairs.shapes, *Format.shapes)
+    is_pair = False
+    required_fields = Format.required_fields
+    columns_hint = Format.columns_hint
 
 
-def _whole_sides(batch: dict[str, list]) -> dict[str, list]:
-    sides = {
-        name: [prompt + answer for prompt, answer in zip(batch["prompt_ids"], batch[name], strict=True)]
-        for name in ("chosen_ids", "rejected_ids")
-    }
-    return sides | {"margin": batch["margin"]}
+def _prepend_prompts(batch: dict[str, list]) -> dict[str, list]:
+    columns = {}
+    for name in ("chosen_ids", "rejected_ids"):
+        columns[name] = [prompt + answer for prompt, answer in zip(batch["prompt_ids"], batch[name], strict=True)]
+    return columns | {"margin": batch["margin"]}

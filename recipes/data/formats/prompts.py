@@ -1,4 +1,4 @@
-"""Rows to be answered. A last answer that a row already has is left off.
+"""Rows that a model is to answer. If a row has a last answer, that is removed and becomes the scorers' reference.
 
 {"question": "2 + 3?", "answer": "5"}      prompt_ids   <user> 2 + 3 ? <end> <assistant>
 """
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from recipes.data.formats.base import CHAT_FIELDS, IDS, Format, TokenSequence
+from recipes.data.formats.base import CHAT_FIELDS, IDS, IGNORED, Format, TokenSequence
 from recipes.data.formats.verdicts import LABELLED_SHAPES
 from recipes.data.render.tokenise import Text, Tokens
 from recipes.data.rows.calls import expected_calls
@@ -17,26 +17,35 @@ from recipes.data.types import Dropped, Example, Record, Shape
 @dataclass
 class Prompts(Format):
     shapes = (*LABELLED_SHAPES, Shape(("prompt",), ("input", "history", "choices", *CHAT_FIELDS)))
-    needs = "a prompt, or messages"
+    required_fields = "a prompt, or messages"
     columns_hint = "prompt=COLUMN"
     schema = pa.schema({"prompt_ids": IDS})
-    answers_per_row = 0
+    model_writes_answers = True
 
     def parse(self, example: Example, notes: set[str]) -> Example:
-        prompt, replies = example.prompt, [] if example.is_tokenised else example.replies()
-        result, example.reference = example.reference, replies[-1] if replies else ""
+        """Return the example without its last answer, and with what the scorers need to know about that answer."""
+        replies = [] if example.is_tokenised else example.replies()
+        last_answer = replies[-1] if replies else ""
+        prompt = example.prompt
+
         if example.is_chat:
-            prompt = prompt + example.answers[0]
+            prompt = example.prompt + example.answers[0]
             if prompt and prompt[-1]["role"] == "assistant":
-                prompt, last = prompt[:-1], prompt[-1]
-                is_answered = last["content"].strip() or "tool_calls" in last
-                example.calls = expected_calls(prompt, last) if is_answered else None
+                last_turn = prompt.pop()
+                is_answered = last_turn["content"].strip() or "tool_calls" in last_turn
+                example.calls = expected_calls(prompt, last_turn) if is_answered else None
             else:
-                example.reference = ""
+                last_answer = ""  # The chat ends with a question that is still open.
             example.answered_turns = max(len(prompt) - len(example.prompt), 0)
-        example.own_answer, example.reference = example.reference, result or example.reference
+
+        example.own_answer = last_answer
+        # A row with a worked answer may have its bare result in another column. That is the better reference.
+        example.reference = example.reference or last_answer
         if example.verdict is False:
-            notes.add("answers that are labelled bad are no references; for a class, pass --columns label=")
+            notes.add(
+                "answers that are labelled bad are not used as references. If the label is a class, pass "
+                "--columns label= to ignore it"
+            )
             example.reference = ""
             example.calls = None
             example.answered_turns = 0
@@ -48,9 +57,11 @@ class Prompts(Format):
     def records(self, example: Example, tokens: list[Tokens]) -> list[Record]:
         ids = example.prompt if example.is_tokenised else tokens[0].ids
         example.length = len(ids)
-        if not 0 < len(ids) < self.limit:
-            raise Dropped(f"the prompt has {len(ids):,} tokens, which leaves the model nothing to do")
+        if not ids:
+            raise Dropped("the prompt is empty")
+        if len(ids) >= self.token_limit:
+            raise Dropped(f"the prompt has {len(ids):,} tokens, which leaves no room for an answer")
         return [{"prompt_ids": ids}]
 
     def sequences(self, record: Record) -> list[TokenSequence]:
-        return [TokenSequence(record["prompt_ids"], [-100] * len(record["prompt_ids"]))]
+        return [TokenSequence(record["prompt_ids"], [IGNORED] * len(record["prompt_ids"]))]

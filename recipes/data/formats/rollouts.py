@@ -1,24 +1,21 @@
-"""Prompts that the model answers itself as it trains. Each keeps what a scorer needs to judge the answers.
+"""Prompts that the model answers during training. Each record also keeps what a scorer needs to judge the answers.
 
 {"question": "2 + 3?", "answer": "5"}      prompt_ids   <user> 2 + 3 ? <end> <assistant>
                                            question     {"prompt": [...], "reference": "5", "columns": {...}}
 """
 
+from __future__ import annotations
+
 import json
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-import numpy as np
 import pyarrow as pa
-from datasets import Dataset
-from torch.utils.data import IterableDataset
-from transformers import Trainer, TrainingArguments
 
-from recipes.data.formats.base import IDS, data_seed
+from recipes.data.formats.base import IDS, to_rows
 from recipes.data.formats.prompts import Prompts
 from recipes.data.questions import Question
 from recipes.data.render.images import with_parts
@@ -28,14 +25,16 @@ from recipes.data.render.tools import for_tool_loop
 from recipes.data.rows import calls
 from recipes.data.tools import environment_tools, load_environment, load_tools, schemas_of
 from recipes.data.types import Dropped, Example, Message, Record
-from trainers.models.images import open_image
-from trainers.runtime.console import gist, notice
+from trainers.models.image_files import open_image
+from trainers.runtime.console import gist
 from trainers.runtime.errors import Refusal
-from trainers.runtime.wrapping import around
-from trainers.sampling import EpochSampler, generation_batch
 
-# TRL gives these a meaning of its own, so a row's columns of these names reach only the scorers that are ours.
-_TAKEN = (
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+# TRL gives these names a meaning of its own. A user's column with such a name isn't passed to TRL, so only the built-in
+# scorers see it, through `stored_row`.
+_RESERVED_COLUMNS = (
     "prompt", "prompts", "completion", "completions", "chosen", "rejected", "messages", "prompt_ids", "completion_ids",
     "image", "images", "stored_row",
 )  # fmt: skip
@@ -46,17 +45,18 @@ class Rollouts(Prompts):
     max_prompt_length: int | None = None
     max_completion_length: int = 512
     num_generations: int = 1
-    is_tokenised_again: bool = False  # by a stock trainer, so the report says where that gives other tokens
     reward_funcs: Sequence[str] = ()
     tools: Sequence[str] = ()
     environment: str | None = None
+    # The rows are for the user's own TRL trainer, which tokenises their text again. Any differences are reported.
+    is_retokenised_by_trl: bool = False
 
-    shapes = tuple(shape for shape in Prompts.shapes if shape.required != ("text",))  # a document has no prompt
+    shapes = tuple(shape for shape in Prompts.shapes if shape.required != ("text",))  # A document has no prompt.
     columns_hint = "question=COLUMN"
     schema = pa.schema({"prompt_ids": IDS, "question": pa.string(), "location": pa.string()})
     stored_name = "rollouts"
     token_fields = ("max_prompt_length", "max_completion_length")
-    trainer_settings = {"remove_unused_columns": False}  # noqa: RUF012
+    trainer_settings: ClassVar = {"remove_unused_columns": False}  # The reward functions get all columns.
 
     @cached_property
     def running_tools(self) -> list[dict[str, Any]]:
@@ -64,185 +64,157 @@ class Rollouts(Prompts):
         return schemas_of([*load_tools(self.tools).functions, *methods])
 
     @property
-    def image_refusal(self) -> str | None:
-        if self.running_tools and not super().image_refusal:
-            return "tools can't be run for such rows. Leave --tools and --environment out"
-        return super().image_refusal
+    def why_no_images(self) -> str | None:
+        reason = super().why_no_images
+        if reason is None and self.running_tools:
+            return "tools can't be run for rows with images. Remove --tools and --environment"
+        return reason
 
     @property
-    def _asks_at_each_call(self) -> bool:
+    def _rewards_tool_calls(self) -> bool:
         return calls.SCORER in self.reward_funcs
 
     def token_settings(self) -> dict[str, Any]:
         settings = super().token_settings()
-        return settings | {"scorers": min(len(self.reward_funcs), 2)} if self._asks_at_each_call else settings
+        if self._rewards_tool_calls:  # `_prompts_of` depends on whether that scorer is the only one.
+            settings["scorers"] = min(len(self.reward_funcs), 2)
+        return settings
 
     def check(self) -> None:
         if self.running_tools and self.tokenizer.chat_template:
-            for_tool_loop(self.tokenizer)
+            for_tool_loop(self.tokenizer)  # It refuses a template with which tools can't be run.
         if self.train_sampling_strategy != "random":
             raise Refusal(
-                "--train_sampling_strategy has no effect here: a prompt's answers are kept together anyway. "
-                "Leave it out; --shuffle_dataset false reads the rows in order."
+                "--train_sampling_strategy has no effect in this recipe, which always keeps a prompt's answers "
+                "together. Remove it. To read the rows in order, pass --shuffle_dataset false."
             )
-        if 0 < self.limit <= self.max_completion_length:
+        if 0 < self.token_limit <= self.max_completion_length:
             raise Refusal(
-                f"--max_completion_length {self.max_completion_length} leaves no room for a prompt within "
-                f"{self.limit:,} tokens. Lower it."
+                f"--max_completion_length {self.max_completion_length} leaves no room for a prompt within the limit "
+                f"of {self.token_limit:,} tokens. Lower it."
             )
-
-    def _asked(self, example: Example) -> list[Example]:
-        if not self._asks_at_each_call:
-            return [example]
-        is_scored = example.calls is not None or len(self.reward_funcs) > 1
-        return [*calls.earlier_turns(example, example.prompt), *([example] if is_scored else [])] or [example]
 
     def texts(self, example: Example) -> list[Text]:
-        return list(map(self.renderer.prompt, self._asked(example)))
+        return [self.renderer.prompt(prompt) for prompt in self._prompts_of(example)]
 
     def records(self, example: Example, tokens: list[Tokens]) -> list[Record]:
-        """A prompt isn't cut, as that would ask another question than the one that is scored."""
-        prompts = [example.prompt] if example.is_tokenised else [one.ids for one in tokens]
-        example.length = len(prompts[-1])
+        """Drop a prompt that is too long. Truncating it would ask another question than the one that is scored."""
+        prompt_ids = [example.prompt] if example.is_tokenised else [ids for ids, _ in tokens]
+        example.length = len(prompt_ids[-1])
         if self.max_prompt_length and example.length > self.max_prompt_length:
-            raise Dropped("longer than --max_prompt_length")
-        if example.length + self.max_completion_length > self.limit:
-            raise Dropped("too long to leave room for --max_completion_length")
-        if example.images and (TYPED_MARKERS in example.adapted or self._has_own_template_arguments(example)):
-            raise Dropped("with an image and a typed marker, tools or template arguments, which TRL would not render")
-        return list(map(self._record, self._asked(example), prompts))
+            raise Dropped("the prompt is longer than --max_prompt_length")
+        if example.length + self.max_completion_length > self.token_limit:
+            raise Dropped("the prompt is too long to leave room for --max_completion_length")
 
-    def _has_own_template_arguments(self, example: Example) -> bool:
-        return example.template_kwargs != (self.chat_template_kwargs or {})
+        # TRL renders a prompt with images by itself, and with the run's template arguments only.
+        if example.images:
+            has_own_template_arguments = example.template_kwargs != (self.chat_template_kwargs or {})
+            if TYPED_MARKERS in example.adapted or has_own_template_arguments:
+                raise Dropped(
+                    "TRL can't render a prompt with an image that also has tools, its own template arguments, or the "
+                    "text of a special token"
+                )
+        return [self._record(prompt, ids) for prompt, ids in zip(self._prompts_of(example), prompt_ids, strict=False)]
 
-    def _record(self, example: Example, ids: list[int]) -> Record:
-        prompt = self.tokenizer.decode(ids) if example.is_tokenised else example.prompt
-        if self.is_tokenised_again and ids != self._tokenised_by_trl(prompt):
-            example.adapted.add("TRL's trainer renders the prompt itself, and gets other tokens")
-        if example.images:  # they may move, and the record has their paths
-            prompt = _with_images(prompt, [{"digest": file["digest"]} for file in example.images])
-        question = {"prompt": prompt, "reference": example.reference, "columns": example.columns}
-        tools = example.template_kwargs.get("tools")
-        # Checkpoints hold a digest of the records, so these join only where they are used.
-        if tools or example.calls or self._asks_at_each_call:
-            question |= {"tools": tools, "calls": example.calls}
-        return {"prompt_ids": ids, "question": json.dumps(question, default=str), "location": example.location}
-
-    def _tokenised_by_trl(self, prompt: str | list) -> list[int]:
-        if isinstance(prompt, str):
-            has_bos = bool(self.tokenizer.bos_token) and prompt.startswith(self.tokenizer.bos_token)
-            return self.tokenizer.encode(prompt, add_special_tokens=not has_bos)
-        kwargs = self.chat_template_kwargs or {}
-        return self.tokenizer.apply_chat_template(prompt, add_generation_prompt=True, **kwargs)["input_ids"]
-
-    def batch_ids(self, records: list[Record]) -> list[list[int]]:
-        prompts = [record["prompt_ids"] for record in records[: math.ceil(len(records) / self.num_generations)]]
-        rows = [prompt for prompt in prompts for _ in range(self.num_generations)][: len(records)]
-        return [prompt + [number] * self.max_completion_length for number, prompt in enumerate(rows)]
-
-    def sampled(self, record: Record) -> str:
+    def describe_sampled_answers(self, record: Record) -> str:
         answers = "its own answer" if self.num_generations == 1 else f"{self.num_generations} answers of its own"
-        reference = stored_question(record).right_answer
-        shown = f"[[{answers}, of up to {self.max_completion_length} tokens]]"
+        description = f"[[{answers}, of up to {self.max_completion_length} tokens]]"
         if self.running_tools:
-            shown += " The tools' results count towards those, and are not trained."
-        return f"{shown}\nreference: {gist(reference, 300)}" if reference else shown
+            description += " The tools' results count towards that length, and are not trained on."
+        reference = stored_question(record).right_answer
+        if reference:
+            description += f"\nreference: {gist(reference, 300)}"
+        return description
 
     def arrange(self, examples: Dataset, seed: int | None) -> Dataset:
-        return examples  # the trainer shuffles
+        return examples  # The trainer's sampler shuffles them.
 
     def for_trainer(self, examples: Dataset) -> Dataset:
-        """TRL's `prompt`, and the columns that it passes to reward functions."""
-        return examples.with_transform(_trl_rows)
+        """Give each row TRL's `prompt`, and the columns that TRL passes on to the reward functions."""
+        return examples.with_transform(lambda batch: _trl_columns(to_rows(batch)))
 
     def for_own_trainer(self, examples: Dataset) -> Dataset:
-        columns = _trl_rows(examples[:])
+        from datasets import Dataset
+
+        columns = _trl_columns(to_rows(examples[:]))
         del columns["stored_row"]
         return Dataset.from_dict(columns, on_mixed_types="use_json")
 
-    def feed(self, trainer: Trainer, train_prompts: np.ndarray | None, eval_prompts: np.ndarray | None) -> None:
-        args = trainer.args
-        if isinstance(trainer.train_dataset, IterableDataset):
-            trainer.train_dataset = _RepeatedStream(trainer.train_dataset, trainer, self.num_generations)
+    def _prompts_of(self, example: Example) -> list[Example]:
+        """Return the prompts that a row gives. If tool calls are rewarded, each assistant turn in a chat gives one."""
+        if not self._rewards_tool_calls:
+            return [example]
+        prompts = list(calls.earlier_turns(example, example.prompt))
+        last_turn_is_scored = example.calls is not None or len(self.reward_funcs) > 1
+        if last_turn_is_scored or not prompts:
+            prompts.append(example)
+        return prompts
 
-        @around(trainer)
-        def _get_train_sampler(_: Any, rows: Dataset) -> EpochSampler:
-            return EpochSampler(
-                rows, self.num_generations, *generation_batch(args), args.shuffle_dataset, data_seed(args)
-            )
+    def _record(self, example: Example, ids: list[int]) -> Record:
+        prompt = self.tokenizer.decode(ids) if example.is_tokenised else example.prompt
+        if self.is_retokenised_by_trl and ids != self._tokenise_as_trl_does(prompt):
+            example.adapted.add("TRL's trainer will render the prompt itself, and get different tokens")
 
-    def count_steps(self, args: TrainingArguments, examples: int) -> int:
-        prompts, micro_batches = generation_batch(args)
-        if examples < prompts:
-            raise Refusal(
-                f"A generation batch takes {prompts} prompts, and the train data has {examples}. Add rows, or lower "
-                "--per_device_train_batch_size or --gradient_accumulation_steps."
-            )
-        if examples % prompts:
-            which = "others each time" if args.shuffle_dataset else "the last ones"
-            notice(f"an epoch leaves out {examples % prompts} prompts, {which}, to fill batches of {prompts}")
-        steps = math.ceil(examples // prompts * micro_batches / args.gradient_accumulation_steps)
-        return args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * steps)
+        # Checkpoints store a hash of the records. So a question has no image paths, since the files may move, and it
+        # has the entries about tools only where they are used.
+        if example.images:
+            prompt = _replace_images(prompt, [{"digest": file["digest"]} for file in example.images])
+        question = {"prompt": prompt, "reference": example.reference, "columns": example.columns}
+        tools = example.template_kwargs.get("tools")
+        if tools or example.calls or self._rewards_tool_calls:
+            question |= {"tools": tools, "calls": example.calls}
+        return {"prompt_ids": ids, "question": json.dumps(question, default=str), "location": example.location}
 
-    def count_examples(self, args: TrainingArguments, steps: int) -> int:
-        prompts, micro_batches = generation_batch(args)
-        return steps * args.gradient_accumulation_steps // micro_batches * prompts
+    def _tokenise_as_trl_does(self, prompt: str | list[Message]) -> list[int]:
+        if isinstance(prompt, str):
+            has_bos = bool(self.tokenizer.bos_token) and prompt.startswith(self.tokenizer.bos_token)
+            return self.tokenizer.encode(prompt, add_special_tokens=not has_bos)
+        template_kwargs = self.chat_template_kwargs or {}
+        return self.tokenizer.apply_chat_template(prompt, add_generation_prompt=True, **template_kwargs)["input_ids"]
 
 
 def stored_question(record: Record) -> Question:
-    question = Question(record["location"], prompt_ids=record["prompt_ids"], **json.loads(record["question"]))
-    if not record.get("image_files"):
-        return question
-    return question._replace(prompt=_with_images(question.prompt, record["image_files"]))
+    """Return the question that a record of `Rollouts` holds as JSON."""
+    fields = json.loads(record["question"])
+    if record.get("image_files"):
+        fields["prompt"] = _replace_images(fields["prompt"], record["image_files"])
+    return Question(record["location"], prompt_ids=record["prompt_ids"], **fields)
 
 
-def _with_images(turns: Any, files: list) -> list[Message]:
-    """In place of those that they have."""
-    given = iter(files)
-    return [
-        turn | {"image_files": list(islice(given, len(turn["image_files"])))} if "image_files" in turn else turn
-        for turn in turns
-    ]
+def trl_rows(records: list[Record]) -> list[dict[str, Any]]:
+    """Return records of `Rollouts` as the rows that TRL's trainers take, all with the same columns."""
+    names = dict.fromkeys(name for record in records for name in record)
+    complete_records = [{name: record.get(name) for name in names} for record in records]
+    return to_rows(_trl_columns(complete_records))
 
 
-def trl_row(record: Record) -> dict[str, Any]:
-    return {name: values[0] for name, values in _trl_rows({name: [record[name]] for name in record}).items()}
+def _replace_images(turns: list[Message], files: Sequence[object]) -> list[Message]:
+    """Return the turns with their image files replaced by `files`, in order."""
+    remaining = iter(files)
+    replaced = []
+    for turn in turns:
+        if "image_files" in turn:
+            turn = turn | {"image_files": list(islice(remaining, len(turn["image_files"])))}
+        replaced.append(turn)
+    return replaced
 
 
-def _trl_rows(batch: dict[str, list]) -> dict[str, list]:
-    records = [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
-    questions = list(map(stored_question, records))
+def _trl_columns(records: list[Record]) -> dict[str, list]:
+    questions = [stored_question(record) for record in records]
     references = [question.right_answer for question in questions]
-    names = dict.fromkeys(name for question in questions for name in question.columns if name not in _TAKEN)
-    own = {name: [question.columns.get(name) for question in questions] for name in names}
-    prompts = {"prompt": [question.prompt for question in questions], "prompt_ids": batch["prompt_ids"]}
+    # TRL's own reward functions call the reference `solution`. A user's column of either name replaces it.
+    columns: dict[str, list] = {"reference": references, "solution": references}
+
+    for name in dict.fromkeys(name for question in questions for name in question.columns):
+        if name not in _RESERVED_COLUMNS:
+            columns[name] = [question.columns.get(name) for question in questions]
+
+    columns["prompt"] = [question.prompt for question in questions]
+    columns["prompt_ids"] = [record["prompt_ids"] for record in records]
     if any(record.get("image_files") for record in records):
-        prompts["images"] = [list(map(open_image, record["image_files"] or ())) for record in records]
-        prompts["prompt"] = [[with_parts(turn, always=True) for turn in one.prompt] for one in questions]  # type: ignore[arg-type]
+        columns["images"] = [[open_image(file) for file in record["image_files"] or ()] for record in records]
+        columns["prompt"] = [[with_parts(turn, always=True) for turn in prompt] for prompt in columns["prompt"]]
     if any(question.tools for question in questions):
-        prompts["tools"] = [question.tools for question in questions]
-    return {"reference": references, "solution": references} | own | prompts | {"stored_row": records}
-
-
-class _RepeatedStream(IterableDataset):
-    """What `EpochSampler` does, for a stream."""
-
-    def __init__(self, stream: IterableDataset, trainer: Trainer, num_generations: int) -> None:
-        self.stream, self.trainer, self.num_generations = stream, trainer, num_generations
-
-    @property
-    def resumes_itself(self) -> bool:
-        return getattr(self.stream, "resumes_itself", False)
-
-    def __iter__(self) -> Iterator[Record]:
-        args, records = self.trainer.args, iter(self.stream)
-        prompts, repeats = generation_batch(args)
-        # A stream that resumes itself starts with the generation batch that the checkpoint was in.
-        done = self.trainer.state.global_step * args.gradient_accumulation_steps % repeats if self.resumes_itself else 0
-        while batch := list(islice(records, prompts)):
-            names = dict.fromkeys(name for record in batch for name in record)
-            columns = _trl_rows({name: [record.get(name) for record in batch] for name in names})
-            rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
-            for _ in range(repeats - done):
-                yield from (row for row in rows for _ in range(self.num_generations))
-            done = 0
+        columns["tools"] = [question.tools for question in questions]
+    columns["stored_row"] = records
+    return columns

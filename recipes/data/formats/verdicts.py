@@ -1,4 +1,6 @@
-"""Read a `label` beside an answer. A verdict of "bad" means that the answer is nothing to imitate or to compare with.
+"""Read the `label` beside an answer. It may be a *verdict*, which says whether the answer is good or bad.
+
+A bad answer is not trained on by sft, and is not used as a reference by the scorers.
 
 | the column                                           | is                                                  |
 | ---------------------------------------------------- | --------------------------------------------------- |
@@ -16,11 +18,14 @@ from recipes.data.rows.messages import as_text, as_truth
 from recipes.data.types import BadRow, Example, Shape, normalised
 from trainers.runtime.errors import Refusal
 
-# A label can judge an answer. Beside a document or token ids it is a class.
-LABELLED_SHAPES = tuple(
-    Shape(required, (*optional, "label") if required in (("messages",), ("prompt", "completion")) else optional)
-    for required, optional in Format.shapes
-)
+
+def _with_optional_label(shape: Shape) -> Shape:
+    # A label can only be a verdict on a row's one answer. Beside a document or token ids, it is a class.
+    has_one_answer = shape.required in (("messages",), ("prompt", "completion"))
+    return Shape(shape.required, (*shape.optional, "label")) if has_one_answer else shape
+
+
+LABELLED_SHAPES = tuple(_with_optional_label(shape) for shape in Format.shapes)
 
 
 def read_verdict(example: Example, is_settled: bool, given_columns: Mapping[str, str]) -> bool | None:
@@ -41,13 +46,14 @@ def read_verdict(example: Example, is_settled: bool, given_columns: Mapping[str,
     if verdict is None or is_boolean:
         return verdict
     raise Refusal(
-        f"{example.location}: field {column} is {value}, which could be a verdict on the answer or the number of a "
+        f"{example.location}: field {column} is {value}, which could be a rating of the answer or the number of a "
         f"class. If 0 or -1 marks a bad answer, pass {_columns_flag(given_columns, column)}. If it is a class, or "
         f"means anything else, pass {_columns_flag(given_columns, '')} to use all answers."
     )
 
 
 def not_a_verdict(value: object, column: str) -> BadRow:
+    """Return the error for a label that should say good or bad, and says something else."""
     text = "a list or an object" if isinstance(value, list | dict) else as_text(value, column).strip()
     return BadRow(
         f"field {column} is {text[:40]!r}. Write true or 1 for a good answer, and false, 0 or -1 for a bad one"
@@ -55,5 +61,6 @@ def not_a_verdict(value: object, column: str) -> BadRow:
 
 
 def _columns_flag(given_columns: Mapping[str, str], label_column: str) -> str:
+    """Return the user's --columns flag with `label` mapped to this column, ready to paste into a shell."""
     columns = {**given_columns, "label": label_column}
     return "--columns " + shlex.quote(",".join(f"{field}={column}" for field, column in columns.items()))

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets import Dataset, Features, Image
 
-from recipes.data.read.options import MAX_ROW_CHARACTERS, TOO_LARGE, within_limits
+from recipes.data.read.options import MAX_ROW_CHARACTERS, TOO_LARGE, within_limits, without_filler
 from recipes.data.read.text import open_bytes
 from recipes.data.types import BadRow, Row
 from trainers.runtime.errors import Refusal
@@ -33,15 +33,6 @@ def read_arrow(path: str, name: str) -> Iterator[Row]:
     else:
         with open_bytes(path) as file:
             yield from _rows(_arrow_batches(file, is_feather), name)
-
-
-def without_filler(value: Any) -> Any:
-    """Arrow gives each nested object the keys of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {key: without_filler(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        return [without_filler(item) for item in value]
-    return value
 
 
 def undecoded(rows: Dataset) -> Dataset:

@@ -11,8 +11,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from recipes.config.data_files import FORMATS, IMAGES, MARKDOWN, PLAIN_TEXT, file_format
 from recipes.data.read.hub import CACHE_NAME
-from recipes.data.read.kinds import FORMATS, IMAGES, MARKDOWN, PLAIN_TEXT, file_format
 from recipes.storage.files import RECORD_FILE, STATE_FILE
 from recipes.storage.written import WrittenFiles
 from trainers.runtime.errors import Refusal

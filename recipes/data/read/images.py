@@ -13,12 +13,11 @@ from typing import Any
 import xxhash
 from filelock import FileLock
 
-from recipes.data.read.kinds import IMAGES
+from recipes.config.data_files import IMAGES
 from recipes.data.types import BadRow
-from trainers.models.images import ImageFile
-from trainers.models.source import digest_files
+from trainers.models.image_files import ImageFile
 from trainers.runtime.errors import Refusal, RunFailure
-from trainers.runtime.files import write_whole
+from trainers.runtime.files import digest_files, write_whole
 
 # Where `datasets`, transformers, OpenAI, Anthropic, Gemini and Bedrock put an image, inside one another.
 _BYTES_KEYS = ("bytes", "data", "base64")

@@ -11,9 +11,10 @@ from datasets import Dataset, Image
 from PIL.Image import Image as Pixels
 
 from recipes.config.values import PythonValue
-from recipes.data.read.arrow_files import undecoded, without_filler
+from recipes.data.read.arrow_files import undecoded
 from recipes.data.read.folders import EVAL_SPLITS
 from recipes.data.read.json_files import rows_of_line
+from recipes.data.read.options import without_filler
 from recipes.data.types import Row
 from trainers.runtime.errors import Refusal
 

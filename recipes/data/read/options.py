@@ -45,3 +45,12 @@ def within_limits(fields: Fields) -> Fields | BadRow:
             return fields
         level = below
     return BadRow(TOO_DEEP)
+
+
+def without_filler(value: Any) -> Any:
+    """Arrow gives each nested object the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: without_filler(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return [without_filler(item) for item in value]
+    return value

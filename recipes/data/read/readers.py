@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
+from recipes.config.data_files import ARROW, CSV, FORMATS, JSON, MARKDOWN, PLAIN_TEXT, file_format
 from recipes.data.read.arrow_files import read_arrow, read_parquet
 from recipes.data.read.json_files import read_json
-from recipes.data.read.kinds import ARROW, CSV, FORMATS, JSON, MARKDOWN, PLAIN_TEXT, file_format
 from recipes.data.read.options import MAX_ROW_CHARACTERS, TOO_LARGE, ReadOptions
 from recipes.data.read.tables import IsKnown, read_csv
 from recipes.data.read.text import TextFile, is_too_large

@@ -3,7 +3,6 @@
 import glob
 import json
 import os
-import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,17 +12,17 @@ from typing import Any
 
 from datasets import ReadInstruction
 
+from recipes.config.data_files import FORMATS, refuse_missing_data
 from recipes.config.values import FROM_PYTHON, PythonValue
 from recipes.data.read import hub
 from recipes.data.read.folders import Unused, files_by_split, is_run_folder, refuse_doubtful_names
-from recipes.data.read.kinds import FORMATS, file_format
 from recipes.data.read.objects import digest_objects, objects_by_split, read_objects
 from recipes.data.read.options import TOO_LARGE, ReadOptions
 from recipes.data.read.readers import read_file
 from recipes.data.read.tables import IsKnown
 from recipes.data.types import Row
-from trainers.models.source import digest_files
 from trainers.runtime.errors import Refusal
+from trainers.runtime.files import digest_files
 
 _HASH_WHOLE_BELOW = 1 << 30
 _QUICK_TO_READ = 100_000_000  # bytes
@@ -183,8 +182,7 @@ def find_collection(
         in_runs = [f for f in files if any(is_run_folder(root / up) for up in Path(f).relative_to(root).parents[:-1])]
         unused = dict.fromkeys(in_runs, "written by a run")
         return Collection(name, {"train": [file for file in files if file not in unused]}, unused)
-    if not path.is_dir() and (file_format(name) in FORMATS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)):
-        raise Refusal(f"{name}: no such file or folder.")
+    refuse_missing_data(name)
     return Collection(name, hub.files_by_split(name, config, data_dir, data_files, cache_dir))
 
 

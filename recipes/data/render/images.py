@@ -1,10 +1,16 @@
 """Images in a chat's text and tokens: the template writes one token for each, and the processor many in its place."""
 
+from __future__ import annotations
+
 from itertools import accumulate
+from typing import TYPE_CHECKING
 
 from recipes.data.render.tokenise import Text
 from recipes.data.types import IMAGE, BadRow, Message
-from trainers.models.images import ImageFile, Processor, UnreadableImage
+from trainers.models.image_files import ImageFile, UnreadableImage
+
+if TYPE_CHECKING:
+    from trainers.models.images import Processor
 
 _MISMATCH = "the chat template and the text don't give one image token for each image. Remove any that is typed"
 

@@ -1,10 +1,10 @@
 """From TRL's row to text and tokens. Training, evaluation, the dry run and generation all get theirs here."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
-
-from transformers import PreTrainedTokenizerBase
+from typing import TYPE_CHECKING, Any
 
 from recipes.data.render.pieces import Pieces
 from recipes.data.render.reasoning import reasoning_and_text
@@ -12,6 +12,9 @@ from recipes.data.render.template import ChatTemplate
 from recipes.data.render.tokenise import Text
 from recipes.data.render.turns import Turns
 from recipes.data.types import Example, is_trained
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 class Renderer:

@@ -3,13 +3,12 @@
 What a template can write is found by trying it, so an edited or unknown one works like any other.
 """
 
+from __future__ import annotations
+
 import json
 import re
 from datetime import date
-from typing import Any
-
-from transformers import PreTrainedTokenizerBase
-from transformers.utils.chat_template_utils import mark_control_tokens
+from typing import TYPE_CHECKING, Any
 
 from recipes.data.render.images import with_parts
 from recipes.data.render.tools import RESULT, has_tool_turns, missing_lines
@@ -25,6 +24,9 @@ from trainers.models.endings import (
     stop_tokens,
     turn_ending,
 )
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 TYPED_MARKERS = "BOS, EOS or turn markers typed in a message are tokenised as ordinary text"
 _ENDS_TEXT = re.compile(r"(begin|end).?of.?(text|sentence)|\beo[smt](\b|_)")
@@ -85,6 +87,8 @@ class ChatTemplate:
 
     def fitted(self, example: Example, notes: set[str]) -> Example:
         """`example` in a form that the template takes."""
+        from transformers.utils.chat_template_utils import mark_control_tokens
+
         kwargs, prompt = self.kwargs | example.template_kwargs, example.prompt
         if "tools" in kwargs and self._tool_lines[self.tokenizer.get_chat_template(tools=kwargs["tools"])]:
             notes.add("the chat template has no place for tools, so it is given one")

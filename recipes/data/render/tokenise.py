@@ -3,16 +3,19 @@
 Tokenised whole, the prompt "assistant\\n" and the answer "\\nHi" can share the token "\\n\\n", which no server sends.
 """
 
+from __future__ import annotations
+
 import copy
 from bisect import bisect_left, bisect_right
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any, NamedTuple
-
-from transformers import PreTrainedTokenizerBase
-from transformers.utils.chat_template_utils import encode_marked_chat
+from os.path import commonprefix
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from recipes.data.types import BadRow
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _WINDOW, _OVERLAP = 200_000, 4_000  # characters. A tokenizer needs over 100 bytes for each that it is given at once
 _AGREEING = 32  # tokens
@@ -94,6 +97,8 @@ class Tokeniser:
         return ids[len(lead_ids) :]
 
     def _encode(self, text: str, has_typed_markers: bool = False) -> list[int]:
+        from transformers.utils.chat_template_utils import encode_marked_chat
+
         is_long = len(text) > _WINDOW and self.tokenizer.is_fast
         if is_long and not has_typed_markers:
             return self._encode_in_windows(text)
@@ -140,3 +145,8 @@ class Tokeniser:
             size += size // 4  # as inside one very long word
             tokens = window(start, size)
         return ids + [token for _, token in tokens[taken:]]
+
+
+def common_prefix_length(ids: list[int], other_ids: list[int]) -> int:
+    """Return how many tokens two sequences start with in common. TRL has this too, but importing it loads PyTorch."""
+    return len(commonprefix([ids, other_ids]))

@@ -7,17 +7,19 @@ The lines that are put before the template turn tools, calls and results into pl
     user        <tool_response>\\n5\\n</tool_response>
 """
 
+from __future__ import annotations
+
 import copy
 import re
 from contextlib import suppress
-from typing import Any
-
-from transformers import PreTrainedTokenizerBase
-from trl import chat_template_utils
+from typing import TYPE_CHECKING, Any
 
 from recipes.data.types import Message
 from trainers.models.endings import PLACEHOLDER, QUESTION, TEMPLATE_ERRORS, calling, stop_tokens, turn_ending
 from trainers.runtime.errors import Refusal
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 RESULT = {"role": "tool", "tool_call_id": "call00000", "content": "ZQXresult"}
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "?"}}}
@@ -94,6 +96,8 @@ def split_template(source: str) -> tuple[str, str]:
 
 def with_tool_place(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
     """A copy whose template takes tools, and whose `parse_response` reads calls where that is possible."""
+    from trl import chat_template_utils
+
     fitted, source = copy.copy(tokenizer), tokenizer.get_chat_template(tools=TOOLS)
     lines = missing_lines(tokenizer, source)
     if lines:
@@ -114,6 +118,8 @@ def with_tool_place(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBa
 
 def for_tool_loop(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
     """A copy for TRL's loop, which appends each result to the tokens so far."""
+    from trl import chat_template_utils
+
     fitted = with_tool_place(tokenizer)
     lines, own = split_template(fitted.get_chat_template(tools=TOOLS))
     fitted.chat_template = lines + own
@@ -181,6 +187,8 @@ def _tagged_calls(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
 
 
 def _reads_calls(tokenizer: PreTrainedTokenizerBase) -> bool:
+    from trl import chat_template_utils
+
     asked, called = (tokenizer.encode(text, add_special_tokens=False) for text in written_call(tokenizer))
     calls = chat_template_utils.parse_response(tokenizer, called, asked, TOOLS).get("tool_calls", ()) if called else ()
     return [call.get("function") for call in calls] == [{"name": PLACEHOLDER, "arguments": {"a": "ZQXvalue"}}]

@@ -14,7 +14,7 @@ from recipes.data.read.images import ImageFinder, holds_image, image_value, is_f
 from recipes.data.rows.dialects import IMAGE_PARTS
 from recipes.data.rows.messages import as_structure
 from recipes.data.types import IMAGE, BadRow, Example, Message, Row, normalised
-from trainers.models.images import ImageFile
+from trainers.models.image_files import ImageFile
 from trainers.runtime.errors import Refusal
 
 _NAMES = ("images", "image", "image_paths", "image_path", "image_urls", "image_url")
@@ -51,7 +51,7 @@ class RowImageReader:
             return True
         if normalised(name) in _NAMES:
             return names_image(value) or is_file(value, source.folder)
-        if self.format.image_refusal:
+        if self.format.why_no_images:
             return names_image(value) and is_file(value, source.folder)
         return names_image(value) or bool(_IN_METADATA.search(source.location))
 
@@ -65,7 +65,7 @@ class RowImageReader:
         """Images that would go unseen, in a column of another name."""
 
         def may_be_images(name: str, value: Any) -> bool:
-            if holds_image(value) or self.format.image_refusal:
+            if holds_image(value) or self.format.why_no_images:
                 return holds_image(value)
             is_there = names_image(value) and is_file(value, source.folder)
             return is_there or bool(value and not used and normalised(name) in _NAMES)
@@ -90,7 +90,7 @@ class RowImageReader:
             return
         if values or any(turn.get(key) for turn in turns for key in _IN_TURNS):
             self._check(example.location)
-        elif self.format.image_refusal or not (columns or self._always_has_one):
+        elif self.format.why_no_images or not (columns or self._always_has_one):
             return  # a typed `IMAGE` is text
         waiting = [self.finder.file(value, folder) for value in values]
         if any(isinstance(value, bytes) for value in values):  # many rows are held at once
@@ -124,9 +124,9 @@ class RowImageReader:
             turn["image_files"] = [waiting.pop(0) if one is None else self.finder.file(one, folder) for one in given]
 
     def _check(self, location: str) -> None:
-        if self.format.image_refusal:
+        if self.format.why_no_images:
             raise Refusal(
-                f"{location} has an image, and {self.format.image_refusal}. For the text alone, pass --columns images=."
+                f"{location} has an image, and {self.format.why_no_images}. For the text alone, pass --columns images=."
             )
 
 

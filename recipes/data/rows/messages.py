@@ -6,9 +6,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from recipes.data.read.arrow_files import without_filler
 from recipes.data.read.json_files import SpelledFloat, parse_json
-from recipes.data.read.options import within_limits
+from recipes.data.read.options import within_limits, without_filler
 from recipes.data.rows import dialects
 from recipes.data.types import BadRow, Message, is_trained
 

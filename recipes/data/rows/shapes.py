@@ -59,14 +59,14 @@ _MAIN = ("prompt", "completion", "messages", "chosen", "rejected", "text", "inpu
 class Recogniser:
     def __init__(self, format: Format, args: RowArguments, chat_template: str | None = None) -> None:
         self.format, self.system_prompt = format, args.system_text or ""
-        self.composer = Composer(args.prompt_template, args.answer_columns, not format.answers_per_row)
+        self.composer = Composer(args.prompt_template, args.answer_columns, format.model_writes_answers)
         chat_template = chat_template or args.chat_template
         self.given_columns = args.columns or {}
         columns = dict(self.given_columns)
         image_column = columns.pop("images", columns.pop("image", None))
         finder = ImageFinder(cache_folder(getattr(args, "cache_dir", None)), args.fetch_image_urls)
         self.images = RowImageReader(format, finder, image_column, args.prompt_template)
-        if format.answers_per_row == 2:  # AutoTrain calls the chosen side `text`
+        if format.is_pair:  # AutoTrain calls the chosen side `text`
             columns = {"chosen" if field == "text" else field: name for field, name in columns.items()}
         elif format.dataset_text_field != "text":
             columns["text"] = format.dataset_text_field
@@ -106,8 +106,10 @@ class Recogniser:
     def _composed_columns(self, args: RowArguments) -> dict[str, str]:
         if not self.format.has_prompts and (args.prompt_template or args.system_text):
             raise Refusal("Documents have no prompts. Leave --prompt_template and --system_prompt out, or use sft.")
-        if args.answer_columns and (self.format.answers_per_row == 2 or not self.format.has_prompts):
-            raise Refusal(f"--answer_columns gives one answer, and this needs {self.format.needs}. Use --columns.")
+        if args.answer_columns and (self.format.is_pair or not self.format.has_prompts):
+            raise Refusal(
+                f"--answer_columns gives one answer, and this needs {self.format.required_fields}. Use --columns."
+            )
         columns = {"prompt": PROMPT_COLUMN, "input": ""} if args.prompt_template else {}
         return columns | ({"completion": ANSWER_COLUMN} if args.answer_columns else {})
 
@@ -133,7 +135,7 @@ class Recogniser:
         try:
             example, has_prompt = self._recognised(example, row, notes)
             example = self.format.parse(example, notes)
-            if self.format.answers_per_row:
+            if not self.format.model_writes_answers:
                 drop_if_empty(example, has_prompt)
             elif not example.prompt:
                 raise Dropped("empty prompt")
@@ -195,7 +197,7 @@ class Recogniser:
                 )
 
     def _refuse_doubtful_text(self, location: str, row: dict[str, Any], found: dict[str, str]) -> None:
-        is_settled = "text" in self.columns or self.format.names_text or not self.format.asks_about_text
+        is_settled = "text" in self.columns or self.format.text_field_is_given or not self.format.text_may_be_prompt
         if is_settled or found.keys() != {"text"}:
             return
         others = [name for name, value in row.items() if name != found["text"] and value not in (None, "")]
@@ -220,7 +222,7 @@ class Recogniser:
             others.remove(reference_column)
             notes.add(f"the column {reference_column} is not trained on; it is the reference that scorers compare with")
         filled = [name for name in others if row[name] is not None]
-        if others and self.format.answers_per_row:
+        if others and not self.format.model_writes_answers:
             notes.add(f"columns not used: {', '.join(others)}")
         elif filled:
             notes.add(f"columns that only scorer functions get: {', '.join(filled)}")
@@ -289,7 +291,7 @@ class Recogniser:
             return f"field {missing[0]}, which --columns names, is missing. The columns are: {listed}"
         if _is_one_message(row):
             return f"each row looks like one message of a chat ({listed}). Gather each chat's into a list of messages"
-        needs, flag = self.format.needs, self.format.columns_hint
+        needs, flag = self.format.required_fields, self.format.columns_hint
         return f"the columns are: {listed}. This recipe needs {needs}: add what is missing, or pass --columns {flag}"
 
     def _with_choices(
@@ -318,7 +320,7 @@ class Recogniser:
             try:
                 return as_text_or_messages(values.get(field), found.get(field, field))
             except BadRow as error:
-                if field == "completion" and not self.format.answers_per_row:
+                if field == "completion" and self.format.model_writes_answers:
                     raise BadRow(f"{error}, or leave the column to your scorers with --columns completion=") from None
                 raise
 

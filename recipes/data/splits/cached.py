@@ -20,7 +20,6 @@ import pyarrow as pa
 import xxhash
 
 import recipes
-import trainers
 from recipes.config.arguments import DataArguments
 from recipes.config.values import instantiate
 from recipes.data.encode import digest, kept_examples
@@ -34,8 +33,8 @@ from recipes.data.selection import Selection
 from recipes.data.splits.base import Split, packed, token_identity
 from recipes.data.splits.cache import CacheEntry
 from recipes.data.types import Example, Record
-from trainers.models.source import digest_files
 from trainers.runtime.console import progress
+from trainers.runtime.files import digest_files
 
 _SAMPLE_SIZE = 1000
 _PACKED_TOGETHER = 1000  # as in TRL
@@ -62,8 +61,8 @@ class CachedSplit(Split):
         self.fingerprints = np.load(folder / "fingerprints.npy", mmap_mode="r")
         self.prompt_ids = self.fingerprints if format.is_train else self._record_prompt_ids
         self.dataset = format.arrange(self.examples, seed)
-        if format.packed_as:
-            packed_key = digest([data_key, format.packed_as, format.shuffle_dataset, format.is_train, seed])
+        if format.packing_options:
+            packed_key = digest([data_key, format.packing_options, format.shuffle_dataset, format.is_train, seed])
             self._packed_entry = CacheEntry(cache, packed_key, code_key, self._write_packed)
             self.dataset = datasets.Dataset.from_file(str(self._packed_entry.folder / "packed.arrow"))
         self.size = len(self.dataset)
@@ -75,7 +74,7 @@ class CachedSplit(Split):
         return [self.examples[index] for index in indices]
 
     def batch_keys(self) -> np.ndarray | None:
-        return self._in_trainers_order(self.record_batch_keys) if self.format.answers_per_row else None
+        return None if self.format.model_writes_answers else self._in_trainers_order(self.record_batch_keys)
 
     def row_prompt_ids(self) -> np.ndarray | None:
         return self._in_trainers_order(self._record_prompt_ids)
@@ -88,13 +87,13 @@ class CachedSplit(Split):
 
     def _in_trainers_order(self, record_values: np.ndarray) -> np.ndarray | None:
         """Return one value for each of the trainer's rows, or None where a row is made of several records."""
-        if self.format.packed_as or not self.format.has_prompts:
+        if self.format.packing_options or not self.format.has_prompts:
             return None
         column = datasets.Dataset(pa.table({"value": np.asarray(record_values)}), fingerprint="values")
         return self.format.arrange(column, self._seed).with_format("arrow")["value"][:].to_numpy()
 
     def sample(self) -> list[Record]:
-        if self.format.packed_as:
+        if self.format.packing_options:
             return []
         count = len(self.examples)
         return list(self.examples.select(range(0, count, count // _SAMPLE_SIZE + 1)))
@@ -122,9 +121,9 @@ class CachedSplit(Split):
         how = [token_identity(self.format), kind.__qualname__, self._skip_bad_rows]
         how += [
             self.format.template_date,
-            self.format.names_text,
+            self.format.text_field_is_given,
             self.selection.split and self.selection.split.cache_key(),
-            getattr(self.format, "is_tokenised_again", False),
+            getattr(self.format, "is_retokenised_by_trl", False),
             [source.options for source in self.selection.sources],
         ]
         return digest([self.selection.identity(), labels, how, self._images, bool(self.format.processor)])
@@ -132,7 +131,7 @@ class CachedSplit(Split):
     def _write_packed(self, folder: Path) -> None:
         """`Dataset.map` would keep a cache of its own, which has no checksum."""
         rows = self.dataset.with_format("arrow").iter(_PACKED_TOGETHER)
-        how = self.format.packed_as or ()
+        how = self.format.packing_options or ()
         tables = (packed(datasets.Dataset(group, fingerprint="group"), *how).data.table for group in rows)
         first = next(tables)
         with pa.ipc.new_stream(str(folder / "packed.arrow"), first.schema) as writer:
@@ -190,7 +189,8 @@ def _rare_garbage_collection() -> Iterator[None]:
 
 def _code_key(kind: type[Format]) -> str:
     """Return a digest of all code that may decide a row's tokens: ours, the kind of row's own, and the libraries'."""
-    packages = [Path(str(package.__file__)).parent for package in (recipes, trainers)]
+    own_package = Path(recipes.__file__).parent
+    packages = [own_package, own_package.with_name("trainers")]
     sources = sorted(path for package in packages for path in package.rglob("*.py"))
     libraries = [version(name) for name in ("transformers", "tokenizers", "trl", "openpyxl", "chardet")]
     return digest([digest_files([*sources, Path(inspect.getfile(kind))]), libraries])[:12]

@@ -53,8 +53,8 @@ class StreamedSplit(Split, IterableDataset):
         self.fingerprints = array("Q")  # of the rows that have been drawn for training
         self._shares, self._note = 1, ""
         if rows.sample_seed is not None and args.shuffle_buffer_size > 1:
-            total = rows.limit or (sum(rows.sizes) if rows.stands_for_whole else math.inf)
-            if rows.stands_for_whole and not rows.limit:
+            total = rows.limit or (sum(rows.sizes) if rows.samples_whole_dataset else math.inf)
+            if rows.samples_whole_dataset and not rows.limit:
                 self._shares = max(math.ceil(total / _SHARE), 1)
             if total / self._shares > args.shuffle_buffer_size:
                 self._note = f"it is read from its start, and shuffled only within {args.shuffle_buffer_size:,} rows"
@@ -102,7 +102,7 @@ class StreamedSplit(Split, IterableDataset):
         return digest(self._selection.file_digests())
 
     def sample(self) -> list[Record]:
-        return [] if self.format.packed_as else self._sample
+        return [] if self.format.packing_options else self._sample
 
     def summary(self) -> dict[str, Any]:
         is_partial = self._latest.pass_number == 0
@@ -162,7 +162,7 @@ class StreamedSplit(Split, IterableDataset):
         if any("image_files" in example for example in examples):  # the first one decides the columns
             examples = [{"image_files": []} | example for example in examples]
         arranged = self.format.arrange(Dataset.from_list(examples), None)
-        return packed(arranged, *self.format.packed_as) if self.format.packed_as else arranged
+        return packed(arranged, *self.format.packing_options) if self.format.packing_options else arranged
 
     def _chunks_in_order(self) -> Iterator[list[Record]]:
         position = self._follow(Position())

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from recipes.config.arguments import DataArguments
 from recipes.data.encode import digest
@@ -21,9 +20,9 @@ from recipes.data.report import RowCounts
 from recipes.data.selection import EVAL_SAMPLE_SEED
 from recipes.data.splits.base import Split
 from recipes.data.types import Dropped, Example, Record
-from trainers.models.source import digest_files
 from trainers.runtime.console import progress
 from trainers.runtime.errors import Refusal
+from trainers.runtime.files import digest_files
 from trainers.runtime.processes import on_main_process
 
 _SURVEYED = 1000  # documents that the report describes
@@ -46,10 +45,10 @@ def corpus_lists(args: DataArguments, format: Format) -> dict[str, Path]:
     return lists
 
 
-class WindowedSplit(Split, torch.utils.data.Dataset, TrainerCallback):
+class WindowedSplit(Split, torch.utils.data.Dataset):
     """One window a document, drawn from the seed, the epoch and the document's number, so resuming needs no state.
 
-    As a callback it follows the trainer's epoch. Left alone, its windows stay fixed.
+    The windows stay the same until `start_epoch` is called.
     """
 
     def __init__(self, listing: Path, format: Format, args: DataArguments, seed: int) -> None:
@@ -83,7 +82,7 @@ class WindowedSplit(Split, torch.utils.data.Dataset, TrainerCallback):
         return len(self.names)
 
     def __getitem__(self, index: int) -> Record:
-        document, length = self._document(index), self.format.limit
+        document, length = self._document(index), self.format.token_limit
         # Ids beyond the vocabulary mark spans such as authors and bibliographies.
         ids = document[(document >= 0) & (document < self.format.vocab_size)]
         self.ids_left_out += len(document) - len(ids)
@@ -91,8 +90,9 @@ class WindowedSplit(Split, torch.utils.data.Dataset, TrainerCallback):
         window = ids[start : start + length].tolist()
         return {"input_ids": window or [0], "labels": window or [-100]}
 
-    def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._epoch.fill_(int(state.epoch or 0))
+    def start_epoch(self, epoch: int) -> None:
+        # It is not called `set_epoch`, since accelerate's loaders would call that, for the eval split too.
+        self._epoch.fill_(epoch)
 
     def _survey(self) -> tuple[RowCounts, str]:
         """Counts over the first documents, and a digest of all."""

@@ -121,7 +121,7 @@ def test_a_corpus_gives_new_windows_each_epoch_and_fixed_ones_for_evaluation(cor
     assert all(ids == tuple(range(ids[0], ids[0] + (16 if index else 10))) for index, ids in seen["Train.csv"])
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 def test_a_corpus_resumes_exactly_on_two_processes(corpus, settings, models, tmp_path):
     older = {
         "model_path": models(),

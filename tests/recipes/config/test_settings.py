@@ -11,6 +11,7 @@ from transformers import T5Config
 from trl import ModelConfig
 
 from recipes import clm, dpo, reward, sft
+from recipes.core.resolve import resolve_settings
 
 from support import tiny
 
@@ -68,7 +69,7 @@ def test_evaluation_without_eval_data_is_refused(train, data):
 def test_yaml_is_read_as_people_write_it_and_flags_win(settings, tmp_path):
     config = tmp_path / "c.yaml"
     config.write_text("weight_decay: 2e-5\neval_strategy: no\ncompact: off\nseed: 1\nlearning_rate: 9\n")
-    resolved = sft.RECIPE.resolve(settings("sft", config=config))
+    resolved = resolve_settings(sft.RECIPE, settings("sft", config=config))
     args = resolved.training
     assert (args.weight_decay, args.eval_strategy, resolved.run.compact, args.seed) == (2e-5, "no", "off", 1)
     assert args.learning_rate == 1e-3
@@ -93,7 +94,10 @@ def test_help_is_short_and_help_all_has_every_field(module, cli):
     short, whole = cli(module.RECIPE.name, "--help"), cli(module.RECIPE.name, "--help-all")
     assert "Example" in short and len(short.splitlines()) < 60
     names = {
-        field.name for cls in (module.RECIPE.config, ModelConfig) for field in dataclasses.fields(cls) if field.init
+        field.name
+        for cls in (module.RECIPE.config_class, ModelConfig)
+        for field in dataclasses.fields(cls)
+        if field.init
     }
     assert names - set(re.findall(r"--(\w+)", whole)) <= {
         "gradient_checkpointing",
@@ -102,7 +106,7 @@ def test_help_is_short_and_help_all_has_every_field(module, cli):
     }
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 def test_a_wheel_runs_in_any_folder_and_survives_a_users_own_callbacks_file(settings, tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site := tmp_path / "site")

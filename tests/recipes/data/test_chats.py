@@ -8,6 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from recipes import sft
+from recipes.core.resolve import resolve_settings
 from recipes.data.encode import encode_chunk
 from recipes.data.formats.answers import Answers
 from recipes.data.types import Example
@@ -102,7 +103,7 @@ def test_a_split_chat_is_one_row_on_one_side_with_one_answer_to_check(settings, 
         eval_rows=3,
         max_train_samples=10,
     )
-    data = plan.plan_job(sft.RECIPE, sft.RECIPE.resolve(values)).data
+    data = plan.plan_job(sft.RECIPE, resolve_settings(sft.RECIPE, values)).data
     assert (data.train.size, data.eval.size, data.report()["shared_prompts"]) == (20, 6, 0)
     assert [question.reference for question in data.eval.questions] == [THINKS[3]["content"]] * 3
 

@@ -11,8 +11,8 @@ import pytest
 from PIL import Image, ImageOps
 
 from recipes.inference.served_model import image_part
-from trainers.models.images import ImageFile, UnreadableImage, open_image
-from trainers.models.source import digest_files
+from trainers.models.image_files import ImageFile, UnreadableImage, open_image
+from trainers.runtime.files import digest_files
 
 from support import tiny
 

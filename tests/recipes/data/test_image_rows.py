@@ -12,7 +12,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from recipes import sft
-from trainers.models.images import open_image
+from trainers.models.image_files import open_image
 
 from support import tiny, vision
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from trl.rewards import accuracy_reward
 
-from recipes.evaluation.matching import is_exact_match
+from recipes.scoring.matching import is_exact_match
 
 WRONG = [
     (r"\boxed{168:2}", "84"), (r"\boxed{\gcd(12,18)}", "6"), (r"\boxed{Mary}", r"\boxed{Army}"),
@@ -103,7 +103,7 @@ def test_repeating_the_sum_is_not_its_result(answer, is_right):
     assert is_exact_match(answer, "84") == is_exact_match(answer, "so\n#### 84") == is_right
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 def test_a_hostile_or_huge_answer_comes_to_an_end_on_any_thread(monkeypatch):
     assert is_exact_match(r"\boxed{\sqrt{8}}", r"2\sqrt{2}")  # which starts the library's process
     monkeypatch.setattr(importlib.import_module("trl.rewards.accuracy_rewards"), "GRADE_TIMEOUT", 2)

@@ -16,9 +16,9 @@ from trl.chat_template_utils import add_response_schema
 from recipes import evaluate, generate, grpo, rloo, sft
 from recipes.config.code import load_callable
 from recipes.data.questions import Question
-from recipes.evaluation.scorers.arguments import CompletionWriter
 from recipes.inference.answers import Answer
 from recipes.run import run
+from recipes.scoring.arguments import CompletionWriter
 
 from support import templates, tiny, tools, vision
 from support.stand_in_server import completion

@@ -255,7 +255,7 @@ def real_server(format, folder):
         yield f"http://127.0.0.1:{port}/v1"
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "format", [pytest.param("gguf", marks=needs("llama-server")), pytest.param("ollama", marks=needs("ollama"))]
 )

@@ -256,7 +256,7 @@ def test_a_scorer_that_fails_is_named_with_its_row(name, status, expected, train
     assert expected.format(tickets) in printed
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 def test_a_scorer_that_fails_ends_every_process(settings, tickets):
     options = {"dataset_name": tickets, "eval_dataset_name": tickets, "metrics": f"{tickets.parent}/mine.py:raises"}
     statuses, printed = spawn("sft", settings("sft", max_new_tokens=1, **options, **COLUMNS), 2)
@@ -314,7 +314,7 @@ def test_a_byte_that_is_not_text_costs_chat_only_its_line(cli, models, prompts, 
     assert "not UTF-8" in cli("generate", models(), prompt="caf\udce9", status=2)
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 def test_chat_in_a_terminal_survives_ctrl_c_and_ends_on_ctrl_d(models):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "recipes.chat", models(), "--max_new_tokens", "3"]

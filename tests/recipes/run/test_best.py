@@ -45,7 +45,7 @@ def test_keeping_the_best_brings_its_own_schedule_and_needs_eval_data(train, dat
     assert "--early_stopping_patience needs eval data" in train("sft", status=2, **options)
 
 
-@pytest.mark.parametrize("killed", ["while waiting", pytest.param("after stopping", marks=pytest.mark.whole_matrix)])
+@pytest.mark.parametrize("killed", ["while waiting", pytest.param("after stopping", marks=pytest.mark.slow)])
 def test_early_stopping_is_exact_across_a_resume(killed, train, settings, tmp_path):
     options = OVERFITS | {"eval_steps": 2, "early_stopping_patience": 3}
     assert "Stopping early" in train("sft", output_dir=tmp_path / "whole", **options)
@@ -102,7 +102,7 @@ def config(tracking, tmp_path):
     return path
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 def test_mlflow_has_one_run_with_its_parameters(resumed, config, tracking):
     import mlflow
 
@@ -114,7 +114,7 @@ def test_mlflow_has_one_run_with_its_parameters(resumed, config, tracking):
         assert sorted(point.step for point in client.get_metric_history(run.info.run_id, name)) == steps
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 def test_a_run_that_raises_is_marked_as_failed(train, tracking, monkeypatch):
     import mlflow
     import wandb
@@ -126,7 +126,7 @@ def test_a_run_that_raises_is_marked_as_failed(train, tracking, monkeypatch):
     assert run.info.status == "FAILED" and codes == [1]
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 def test_a_run_that_wandb_has_deleted_is_replaced(train, tracking, tmp_path, monkeypatch):
     import wandb
 
@@ -142,7 +142,7 @@ def test_a_run_that_wandb_has_deleted_is_replaced(train, tracking, tmp_path, mon
     assert tiny.read_json(tmp_path, "run/run_state.json")["trackers"]["wandb"] != deleted
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 def test_each_training_of_one_process_is_one_run_in_mlflow(train, tracking, tmp_path):
     import mlflow
 
@@ -152,7 +152,7 @@ def test_each_training_of_one_process_is_one_run_in_mlflow(train, tracking, tmp_
     assert [bool(run.data.params and run.data.metrics) for run in runs] == [True] * 3
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 def test_trackio_has_one_run(settings):
     values = settings("sft", report_to="trackio", project="resumed")
     for steps in (2, 4):
@@ -163,7 +163,7 @@ def test_trackio_has_one_run(settings):
     assert len({run for run, _ in rows}) == 1 and sum(b"eval/loss" in bytes(metrics) for _, metrics in rows) == 3
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 def test_trackio_has_each_step_once_and_a_run_for_each_training_of_one_name(settings, tmp_path):
     values = settings("sft", report_to="trackio", project="named", run_name="same", save_steps=2)
     spawn("sft", values, fault=("step", 4, [processes.flush_trackio, *KILL]))
@@ -176,7 +176,7 @@ def test_trackio_has_each_step_once_and_a_run_for_each_training_of_one_name(sett
     assert list(losses.values()) == [4, 4]
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 def test_wandb_has_one_run_and_no_token(resumed, config, tmp_path):
     resumed("wandb", config=config, model_init_kwargs={"token": "hf_SECRET"})
     attempts = list(tmp_path.glob("wandb/offline-run-*/run-*.wandb"))

@@ -5,9 +5,11 @@ import torch
 from trl import ModelConfig
 
 from recipes import dpo, sft
+from recipes.core.resolve import resolve_settings
 from recipes.run import capacity
 from recipes.run.plan import plan_job
-from trainers.models.source import LM_HEAD, find_model
+from trainers.models.heads import LM_HEAD
+from trainers.models.source import find_model
 from trainers.runtime import memory
 from trainers.runtime.memory import cgroup_limits, estimate_peak_bytes
 from trainers.runtime.sharding import Sharding
@@ -40,9 +42,9 @@ def test_a_gpu_takes_the_compact_path_only_where_it_pays(
     options["model_name_or_path"] = models(**options.pop("model", {}))
     if rows := options.pop("rows", None):
         options["dataset_name"] = tiny.write_rows(tmp_path / "even.jsonl", rows)
-    job = plan_job(sft.RECIPE, sft.RECIPE.resolve(settings("sft", **options)))
+    job = plan_job(sft.RECIPE, resolve_settings(sft.RECIPE, settings("sft", **options)))
     skeleton = job.models.source.skeleton(LM_HEAD)
-    found = capacity.stock_reason(job.settings, skeleton, job.data.train, torch.device("cuda"))
+    found = capacity.why_no_fast_path(job.settings, skeleton, job.data.train, torch.device("cuda"))
     assert found is None if reason is None else reason in found
 
 
@@ -56,7 +58,7 @@ def test_a_prefix_that_rows_share_is_counted_once(settings, tmp_path):
     system = tiny.turn("system", "cat dog " * 30)
     rows = [row | {"prompt": [system, *row["prompt"]]} for row in tiny.rows("dpo", 4)]
     values = settings("dpo", dataset_name=tiny.write_rows(tmp_path / "rows.jsonl", rows), max_length=256)
-    job = plan_job(dpo.RECIPE, dpo.RECIPE.resolve(values))
+    job = plan_job(dpo.RECIPE, resolve_settings(dpo.RECIPE, values))
     split = job.data.train
     sequences = [row["prompt_ids"] + row[side] for row in split.dataset for side in ("chosen_ids", "rejected_ids")]
     distinct, padded = capacity.batch_tokens(split, job.settings.training)

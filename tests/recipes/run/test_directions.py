@@ -5,8 +5,8 @@ from importlib import import_module
 import pytest
 
 from recipes import grpo, sft, sweep
-from recipes.evaluation.scorers.base import ToolCallMatch
 from recipes.run import run
+from recipes.scoring.base import ToolCallMatch
 
 from support import tiny
 from support.tools import call, log

@@ -37,7 +37,7 @@ def files_in(folder):
     return [path for path in sorted(folder.rglob("*")) if path.is_file() and ".recipes" not in path.parts]
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.whole_matrix) for n in range(1, 12))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 12))])
 def test_foreign_files_and_edits_survive_any_sequence_of_commands(seed, settings, data, tmp_path, capsys):
     draw, run, recipe = random.Random(seed), tmp_path / "run", ["sft", "dpo"][seed % 2]
     run.mkdir()
@@ -193,7 +193,7 @@ def test_a_warm_cache_is_only_read(train, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["checkpoint-4/optimizer.pt", "checkpoint-4/model.safetensors", "reference*/train*"])
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 def test_damage_that_keeps_the_size_is_found(name, train, tmp_path):
     options = {"save_steps": 2, "lr_scheduler_type": "constant"}
     train("dpo", **options)
@@ -205,7 +205,7 @@ def test_damage_that_keeps_the_size_is_found(name, train, tmp_path):
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 def test_a_stream_goes_on_if_the_rows_that_it_trained_on_are_unchanged(train, tmp_path):
     rows, path = tiny.rows("sft", 1200), tmp_path / "rows.jsonl"
     options = {"dataset_name": path, "streaming": True, "shuffle_buffer_size": 20, "max_steps": 5, "save_steps": 1}
@@ -222,7 +222,7 @@ def test_a_stream_goes_on_if_the_rows_that_it_trained_on_are_unchanged(train, tm
     assert "nothing to train" in train("sft", **options)
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 def test_run_yaml_and_the_first_command_both_go_on_from_a_stock_checkpoint(
     train, cli, settings, tokens, data, tmp_path
 ):
@@ -255,7 +255,7 @@ def test_a_lengthened_run_follows_its_new_schedule_and_keeps_a_chosen_checkpoint
     assert {path.name for path in (tmp_path / "run").glob("checkpoint-*")} == {"checkpoint-2", "checkpoint-4"}
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 def test_a_killed_or_failed_merge_leaves_nothing_after_the_next(train, cli, settings, tmp_path):
     values = settings("sft", use_peft=True, merge_adapter=True)
     merge = {"model_name_or_path": tmp_path / "run", "output_dir": tmp_path / "out/merged"}

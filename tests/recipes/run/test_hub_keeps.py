@@ -165,7 +165,7 @@ def test_the_total_of_an_adapter_that_is_trained_further_with_new_tokens(hub, tr
     assert announced_bytes(printed) == pytest.approx(hub.stored_bytes(), rel=0.05)
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["fsdp2", "zero2", "zero3"])
 def test_the_total_of_a_sharded_run(launcher, hub, settings, models, tmp_path):
     options = PUSH | {"hub_strategy": "checkpoint", "save_steps": 2, "use_cpu": None}

@@ -58,7 +58,7 @@ def test_two_processes_hold_out_the_rows_that_one_does(streaming, train, setting
     assert two["eval_perplexity"] == pytest.approx(one["eval_perplexity"], rel=1e-4)
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 def test_a_signal_to_one_then_a_kill_then_one_upload(hub, settings, tmp_path):
     values = settings("dpo", max_steps=6, save_steps=2, per_device_train_batch_size=2)
     assert spawn("dpo", values | {"output_dir": tmp_path / "whole"}, processes=2)[0] == [0, 0]
@@ -82,14 +82,14 @@ def crash(*_):
     raise MemoryError
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 def test_no_process_waits_for_one_that_has_failed(settings):
     statuses, printed = spawn("sft", settings("sft"), processes=2, fault=("tokenised", 1, [crash]))
     assert statuses == [1, 1] and "Process 1 has failed" in printed
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 def test_launchers(launcher, settings, tmp_path):
     start = {
         "torchrun": [

@@ -74,7 +74,7 @@ def planted(models, tmp_path, monkeypatch):
         ("sft", {"push_each_evaluation": True, "eval_steps": 1}),
         ("grpo", {"hub_strategy": "all_checkpoints"}),
         *(
-            pytest.param(recipe, {"hub_strategy": "checkpoint", "use_peft": lora}, marks=pytest.mark.whole_matrix)
+            pytest.param(recipe, {"hub_strategy": "checkpoint", "use_peft": lora}, marks=pytest.mark.slow)
             for recipe in tiny.RECIPES
             for lora in (False, True)
         ),

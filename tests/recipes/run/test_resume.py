@@ -7,8 +7,7 @@ from functools import partial
 import pytest
 import torch
 from filelock import FileLock
-
-from recipes import sft
+from trl import SFTTrainer
 
 from support import tiny
 from support.processes import kill_if_exists, spawn
@@ -165,7 +164,7 @@ def test_folders_that_are_in_use_or_hold_another_model_are_refused(train, models
     ],
 )
 def test_a_broken_run_stops_before_it_saves(spoil, expected, kept, train, monkeypatch, tmp_path):
-    kind = sft.SFTTrainer
+    kind = SFTTrainer
     compute = kind.compute_loss
 
     def spoiled(self, *args, **kwargs):

@@ -22,7 +22,7 @@ QLORA = {"use_peft": True, "load_in_4bit": True, "bnb_4bit_quant_storage": "floa
 EXACT = {"adam_epsilon": 1e-2, "learning_rate": 1e-2, "max_steps": 7, "save_steps": 3}
 SAMPLE = [("fsdp2", "dpo", True), ("zero3", "kto", True)]
 MATRIX = [
-    pytest.param(name, recipe, lora, marks=() if (name, recipe, lora) in SAMPLE else pytest.mark.whole_matrix)
+    pytest.param(name, recipe, lora, marks=() if (name, recipe, lora) in SAMPLE else pytest.mark.slow)
     for name in SHARDS
     for recipe in tiny.RECIPES
     for lora in ([True] if name == "fsdp2_qlora" else [False, True])
@@ -30,7 +30,7 @@ MATRIX = [
 
 
 def only_in_the_matrix(*values):
-    return pytest.param(*values, marks=pytest.mark.whole_matrix)
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.fixture
@@ -131,7 +131,7 @@ def test_bf16_as_shipped_learns(name, recipe, options, sharded, tmp_path):
         assert {weight.dtype for weight in tiny.weights(tmp_path / "run").values()} == {torch.float32}
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [True, False])
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("name", ["fsdp2", "zero2", "zero3"])
@@ -149,7 +149,7 @@ def test_a_templates_new_tokens(name, tied, lora, sharded, models, tokens, data,
     assert tiny.read_json(tmp_path, "run/eval_results.json")["eval_perplexity"] == pytest.approx(expected, rel=1e-3)
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fsdp2", "zero3"])
 def test_an_adapter_with_new_tokens_goes_on_in_full_or_merged(name, sharded, train, models, tmp_path):
     base, first = models(template=None, markers=()), tmp_path / "sft"
@@ -159,7 +159,7 @@ def test_an_adapter_with_new_tokens_goes_on_in_full_or_merged(name, sharded, tra
     sharded(name, "dpo", model_name_or_path=first)
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fsdp2", "zero2", "zero3"])
 def test_stages_chain_and_merge(name, sharded, train, tmp_path):
     sharded(name, "sft", use_peft=True, merge_adapter=True, learning_rate=1e-2, output_dir=tmp_path / "sft")
@@ -174,7 +174,7 @@ def test_stages_chain_and_merge(name, sharded, train, tmp_path):
         tiny.assert_same_weights(tmp_path / "one", tmp_path / "run", 2e-5)
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fsdp2", "zero2", "zero3"])
 def test_evaluation_alone(name, sharded, train, tmp_path):
     if name == "zero2":
@@ -187,14 +187,14 @@ def test_evaluation_alone(name, sharded, train, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "bits"), [("zero3", 4), ("fsdp2_qlora", 8)])
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 def test_quantized_weights_that_cant_be_sharded_are_refused(name, bits, sharded):
     assert "fsdp2_qlora.yaml with --load_in_4bit" in sharded(
         name, "sft", 2, use_peft=True, **{f"load_in_{bits}bit": True}
     )
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fsdp2", "zero3"])
 def test_a_head_that_is_trained_beside_lora_equals_one_process_through_three_stages(name, sharded, train, tmp_path):
     stages = [
@@ -208,7 +208,7 @@ def test_a_head_that_is_trained_beside_lora_equals_one_process_through_three_sta
         tiny.assert_same_weights(tmp_path / f"one{number}", tmp_path / f"two{number}", 5e-5)
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "changes"), [("fsdp2", {"fsdp_state_dict_type": "SHARDED_STATE_DICT"}), ("zero2", {}), ("zero3", {})]
 )
@@ -225,7 +225,7 @@ def say_dtype(trainer, *_):
     print(f"loaded in {trainer.model.dtype}")
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fsdp2", "zero2"])
 def test_no_process_converts_a_whole_model_to_fp32(name, sharded, models, tmp_path):
     shutil.copytree(models(), stored := tmp_path / "half")
@@ -235,7 +235,7 @@ def test_no_process_converts_a_whole_model_to_fp32(name, sharded, models, tmp_pa
     assert name != "fsdp2" or {weight.dtype for weight in tiny.weights(tmp_path / "run").values()} == {torch.float32}
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 def test_other_sharding_cant_resume(sharded):
     sharded("fsdp2", "sft", max_steps=2)
     assert "sharding: was FSDP with FULL_STATE_DICT, is now DeepSpeed ZeRO-3" in sharded("zero3", "sft", 2)
@@ -245,7 +245,7 @@ def dawdle(*_):
     time.sleep(6)
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fsdp2", "zero3"])
 def test_a_pushed_checkpoint_of_shards_holds_no_local_path_and_resumes(name, hub, sharded, tmp_path):
     options = {"push_to_hub": True, "hub_token": WRITE_TOKEN, "hub_strategy": "checkpoint", "save_steps": 2}
@@ -256,7 +256,7 @@ def test_a_pushed_checkpoint_of_shards_holds_no_local_path_and_resumes(name, hub
     assert "checkpoint-2" in sharded(name, "sft", **options)
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 def test_no_collective_times_out_on_one_processs_slow_work(hub, sharded):
     hub.commit_seconds = 13  # longer, too, than a dead process is waited for
     options = {"max_steps": 1, "ddp_timeout": 4, "push_to_hub": True, "hub_token": WRITE_TOKEN}
@@ -287,7 +287,7 @@ def test_fsdps_own_activation_checkpointing_is_used_in_place_of_trainers(sharded
     assert "activation checkpointing on" in printed and "sharded by FSDP" in printed
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fsdp2", "zero3"])
 @pytest.mark.parametrize("recipe", tiny.SAMPLING)
 def test_each_process_has_a_whole_reward_model_or_teacher_in_bf16(recipe, name, sharded, train, settings, tmp_path):
@@ -301,7 +301,7 @@ def test_each_process_has_a_whole_reward_model_or_teacher_in_bf16(recipe, name, 
     assert tiny.logged(tmp_path / "run", metric)[0] == pytest.approx(tiny.logged(tmp_path / "one", metric)[0], rel=0.1)
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["two processes", "fsdp2", "zero3"])
 def test_answers_after_a_shared_system_prompt_are_those_of_one_process(name, sharded, settings, train, tmp_path):
     options = {"system_prompt": "cat " * 350, "max_length": 512, "metrics": "support.tiny.letters", "max_new_tokens": 4}

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 import recipes
 from recipes import sft
-from recipes.config.settings import MOMENTARY
+from recipes.config.settings import NOT_STORED
 from recipes.config.values import fields_of
 from recipes.run import training
 
@@ -44,7 +44,7 @@ def test_the_release_has_one_number(cli, train, tmp_path):
 def test_run_yaml_has_every_setting(train, tmp_path):
     train("sft")
     stored = yaml.safe_load((tmp_path / "run/run.yaml").read_text())
-    assert fields_of(sft.RECIPE.dataclasses).keys() - set(MOMENTARY) <= {*stored, *stored["defaults"]}
+    assert fields_of(sft.RECIPE.dataclasses).keys() - set(NOT_STORED) <= {*stored, *stored["defaults"]}
 
 
 def test_a_default_that_changes_later_is_kept_on_resuming_and_by_run_yaml(train, cli, monkeypatch, tmp_path):

@@ -7,6 +7,7 @@ import torch
 from trl.generation import vllm_generation
 
 from recipes import grpo
+from recipes.core.resolve import resolve_settings
 from recipes.run.plan import plan_job
 from recipes.run.vllm import loading_into_vllm
 
@@ -15,7 +16,7 @@ VLLM = {"use_vllm": True, "dry_run": True}
 
 @pytest.fixture
 def plan(settings):
-    return lambda **options: plan_job(grpo.RECIPE, grpo.RECIPE.resolve(settings("grpo", **VLLM | options)))
+    return lambda **options: plan_job(grpo.RECIPE, resolve_settings(grpo.RECIPE, settings("grpo", **VLLM | options)))
 
 
 def test_tokens_that_it_cannot_load_are_refused_with_the_way_out(train, cli, models, tmp_path):
@@ -58,7 +59,7 @@ def test_its_config_check_takes_the_planned_length(plan, models):
     assert config.ModelConfig(models(), max_model_len=length, dtype="float32").max_model_len == length
 
 
-@pytest.mark.whole_matrix
+@pytest.mark.slow
 def test_continuous_batching_samples_the_same_on_the_compact_path(settings):
     def sampled(compact):
         options = {"use_transformers_continuous_batching": True, "attn_implementation": "eager", "compact": compact}

@@ -1,0 +1,72 @@
+"""Show what a run is about to do. A dry run does only this."""
+
+from itertools import islice
+from typing import Any
+
+from recipes.core.job import Job
+from recipes.data.report import describe
+from recipes.data.show import LEGEND, dumped_lines, show_record
+from recipes.run.capacity import saving_by_grouping
+from recipes.run.progress import header
+from recipes.run.push_size import storage_sentence
+from recipes.storage.outputs import OutputFile
+from trainers.runtime.console import notice, say
+from trainers.runtime.processes import on_main_process
+
+_EXAMPLES_SHOWN = 3
+_SAVING_WORTH_MENTIONING = 1.5
+
+
+def show_plan(job: Job) -> None:
+    """Print the run's header and its data report. Also write --dump_tokens, and print a dry run's examples."""
+    say(header(job))
+    say(describe(job.data.report()))
+    if job.settings.training.push_to_hub and job.steps:
+        say(storage_sentence(job))
+    if job.settings.run.dump_tokens:
+        _dump_tokens(job, job.settings.run.dump_tokens)
+    if job.settings.run.dry_run:
+        _suggest_grouping_by_prompt(job)
+        _show_examples(job)
+
+
+def dry_run_result(job: Job) -> dict[str, Any]:
+    """Return what `run` returns for a dry run. A sweep compares its trials by it before it trains any."""
+    settings = job.settings.all_values()
+    del settings["hold_out_like"]  # `eval_digest` shows its effect, whichever run it names.
+    return {
+        "settings": settings,
+        "steps": job.steps,
+        "eval_digest": job.data.eval.digest if job.data.eval else None,
+        "metrics": {metric.name: metric._asdict() for metric in job.metrics if metric.is_evaluated},
+    }
+
+
+def _dump_tokens(job: Job, path: str) -> None:
+    output = OutputFile("--dump_tokens", path, ("input_ids", "prompt_ids"), job.data.files)
+
+    def write() -> None:
+        records = job.data.main.records_of_run(job.examples_consumed(job.steps))
+        output.write(dumped_lines(records))
+
+    on_main_process(write)
+
+
+def _suggest_grouping_by_prompt(job: Job) -> None:
+    split = job.data.train
+    if not split or job.why_no_fast_path or split.format.train_sampling_strategy == "group_by_prompt":
+        return
+    saving = saving_by_grouping(split, job.settings.training.per_device_train_batch_size)
+    if saving >= _SAVING_WORTH_MENTIONING:
+        notice(
+            "Many rows have the same prompt. With --train_sampling_strategy group_by_prompt, training would process "
+            f"{saving:.1f} times fewer tokens."
+        )
+
+
+def _show_examples(job: Job) -> None:
+    split = job.data.main
+    say(f"\n{LEGEND}")
+    for number, record in enumerate(islice(split.records(), _EXAMPLES_SHOWN), 1):
+        say(f"\nExample {number}")
+        say(show_record(record, split.format), is_safe=True)

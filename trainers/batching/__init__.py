@@ -1,0 +1,1 @@
+"""How a trainer's rows are put into batches, and how many optimizer steps that gives."""
