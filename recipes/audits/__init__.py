@@ -1,1 +1,9 @@
-"""The parts of `recipes audit`."""
+"""The parts of `recipes audit`.
+
+settings.py     reads its flags
+auditing.py     runs the checks, and writes and prints what they find
+rows.py         a row as the checks see it, and a finding about one
+repeats.py      duplicates and leaks, with near_duplicates.py
+contradictions.py, typos.py, length_bias.py     the other checks that need no model
+folds.py        --folds: rows that a model trained on the other rows finds unlikely
+"""

@@ -1,4 +1,4 @@
-"""Cross-validation: each row is scored by a model that was trained on the other rows."""
+"""Cross-validation: score each row with a model that was trained on the other rows, and list the unlikely ones."""
 
 import contextlib
 import importlib
@@ -6,115 +6,188 @@ import io
 import math
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from recipes import evaluate, generate
-from recipes.audits.checks import UNLIKELY, UNUSABLE, has_labels
-from recipes.audits.rows import Finding, Row, words
+from recipes.audits.rows import UNLIKELY, UNUSABLE, Finding, Row, answers_are_labels, words
 from recipes.run import run
-from recipes.toolkit import say
+from recipes.toolkit import Recipe, say
 
-_NAME_EVAL_DATA = ("eval_dataset_name", "eval_dataset_config", "dataset_eval_split", "max_eval_samples", "eval_rows")
-_OF_TRAINING = ("model_name_or_path", "model_revision", "max_train_samples", "sanity_check", "chat_template", "metrics")
-_OF_COLUMNS = ("columns", "prompt_template", "answer_columns")
-# A label or a choice that has 5% is plausible, and so is a preference that has half.
-_LEAST_LOSS = {"label": math.log(20), "choice": math.log(20), "pair": math.log(2), "thumb": math.log(2), "text": 0.0}
-_BETA = 0.1  # from log-probabilities to rewards, as in dpo and kto
+# A class label, one of a row's choices, a preference, a good or bad rating, or free text.
+AnswerKind = Literal["label", "choice", "pair", "rating", "text"]
+
+_EVAL_DATA_SETTINGS = (
+    "eval_dataset_name",
+    "eval_dataset_config",
+    "dataset_eval_split",
+    "max_eval_samples",
+    "eval_rows",
+)
+_TRAINING_SETTINGS = (
+    "model_name_or_path", "model_revision", "max_train_samples", "sanity_check", "chat_template", "metrics"
+)  # fmt: skip
+_COLUMN_SETTINGS = ("columns", "prompt_template", "answer_columns")
+# A row with a lower loss is never listed. A label with a probability of 5% is plausible, as is a preference with 50%.
+_PLAUSIBLE_LOSS = {
+    "label": math.log(20),
+    "choice": math.log(20),
+    "pair": math.log(2),
+    "rating": math.log(2),
+    "text": 0.0,
+}
+_BETA = 0.1  # turns differences of log-probabilities into rewards, as in dpo and kto
+_LONGEST_SUGGESTION = 128  # tokens
 
 
-def recipe_for(row: Row) -> Any:
-    name = "dpo" if len(row.answers) == 2 else "kto" if row.label is not None else "sft" if row.prompt else "clm"
-    return importlib.import_module(f"recipes.{name}").RECIPE
+def cross_validate(
+    rows: list[Row], settings: dict[str, Any], folds: int, folder: Path
+) -> tuple[list[Finding], dict[str, float]]:
+    """Return the findings, and each scored row's loss by its location.
 
-
-def unlikely_rows(rows: list[Row], settings: dict[str, Any], folds: int, folder: Path) -> tuple[list[Finding], dict]:
-    """The rows whose loss is an outlier and whose model prefers another answer, and every scored row's loss."""
-    recipe = recipe_for(rows[0])
-    train_rows = [row for row in rows if row.listed.split == "train"]
-    by_location = {row.listed.location: row for row in train_rows}
+    A row is listed if its loss is an outlier, and the model that never saw it prefers another answer.
+    """
+    recipe = _recipe_for(rows[0])
     kind = _kind_of_answer(recipe, rows)
-    settings = {name: value for name, value in settings.items() if name not in _NAME_EVAL_DATA}
-    settings = {"use_peft": True, "skip_bad_rows": True} | settings | {"eval_fraction": 1 / folds}
-    reading = {name: value for name, value in settings.items() if name in evaluate.SETTINGS}
-    reading = {name: value for name, value in reading.items() if name not in _OF_TRAINING}
-    losses, model_of = {}, {}
+    train_rows = {row.listed.location: row for row in rows if row.listed.split == "train"}
+
+    training_settings = {"use_peft": True, "skip_bad_rows": True} | _without(settings, _EVAL_DATA_SETTINGS)
+    training_settings["eval_fraction"] = 1 / folds
+    reading_settings = {name: value for name, value in training_settings.items() if name in evaluate.SETTINGS}
+    reading_settings = _without(reading_settings, _TRAINING_SETTINGS)
+
+    losses: dict[str, float] = {}
+    model_of_row: dict[str, Path] = {}
     for fold in range(1, folds + 1):
         say(f"\nFold {fold} of {folds}")
-        model = folder / f"fold-{fold}"
-        # A later release must split the rest of an audit as its first fold did, or the folds would overlap.
-        first_fold = {"hold_out_like": folder / "fold-1"} if fold > 1 else {}
-        run(recipe, settings | first_fold, eval_fold=fold, do_train=True, do_eval=False, output_dir=model)
-        with contextlib.redirect_stdout(io.StringIO()):
-            scored = evaluate.run(model, **reading, eval_fold=fold, keep_train_rows=True, output_dir=model / "held_out")
-        results = defaultdict(list)
-        for result in scored["rows"]:  # a long document or a chat may have several
-            results[result["row"]].append(result)
-        for location in results.keys() & by_location.keys():
-            losses[location], model_of[location] = _loss(results[location], kind), model
-    low, high = np.percentile(list(losses.values()), [25, 75])
-    fence = max(high + 1.5 * (high - low), _LEAST_LOSS[kind])  # Tukey's, as in a box plot
-    suspects = [row for location, row in by_location.items() if losses.get(location, fence) > fence]
-    # An opening that several chats share is in every fold's train rows, so no fold can score it.
-    openings = {prompt_id for row in train_rows for prompt_id in row.listed.earlier_prompt_ids}
-    unscored = [row for row in train_rows if row.listed.location not in losses and row.listed.prompt_id not in openings]
-    findings = [Finding(row, UNUSABLE, "the model couldn't score it: see the folds' data reports") for row in unscored]
-    for model in sorted(set(model_of.values())):
-        own = [row for row in suspects if model_of[row.listed.location] == model]
-        for row, preferred in zip(own, _preferred(own, kind, model, reading), strict=True):
-            loss = losses[row.listed.location]
+        model = _train_fold(recipe, training_settings, fold, folder)
+        for location, results in _score_held_out_rows(model, reading_settings, fold).items():
+            if location in train_rows:
+                losses[location] = _loss(results, kind)
+                model_of_row[location] = model
+
+    findings = _unscored_rows(list(train_rows.values()), losses)
+    limit = max(_outlier_limit(list(losses.values())), _PLAUSIBLE_LOSS[kind])
+    suspects = [row for location, row in train_rows.items() if location in losses and losses[location] > limit]
+    for model in sorted(set(model_of_row.values())):
+        own_suspects = [row for row in suspects if model_of_row[row.listed.location] == model]
+        preferred_answers = _preferred_answers(own_suspects, kind, model, reading_settings)
+        for row, preferred in zip(own_suspects, preferred_answers, strict=True):
             if kind == "pair" or words(preferred) != words(row.answers[0]):
-                findings.append(Finding(row, UNLIKELY, _detail(loss, kind), suggestion=preferred, weight=loss))
+                loss = losses[row.listed.location]
+                findings.append(Finding(row, UNLIKELY, _describe_loss(loss, kind), suggestion=preferred, weight=loss))
     return findings, losses
 
 
-def _kind_of_answer(recipe: Any, rows: list[Row]) -> str:
+def _recipe_for(row: Row) -> Recipe:
+    """Return the recipe that trains on rows like this one."""
+    if row.is_pair:
+        name = "dpo"
+    elif row.label is not None:
+        name = "kto"
+    elif row.prompt:
+        name = "sft"
+    else:
+        name = "clm"
+    return importlib.import_module(f"recipes.{name}").RECIPE
+
+
+def _kind_of_answer(recipe: Recipe, rows: list[Row]) -> AnswerKind:
     if recipe.name == "dpo":
         return "pair"
     if recipe.name == "kto":
-        return "thumb"
+        return "rating"
     if "choices" in rows[0].listed.row:
         return "choice"
-    return "label" if has_labels(rows) else "text"
+    return "label" if answers_are_labels(rows) else "text"
 
 
-def _loss(results: list[dict[str, Any]], kind: str) -> float:
+def _without(settings: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in names}
+
+
+def _train_fold(recipe: Recipe, settings: dict[str, Any], fold: int, folder: Path) -> Path:
+    """Train a model on all rows outside one fold, and return its folder."""
+    output_dir = folder / f"fold-{fold}"
+    if fold > 1:  # If a later release resumes the audit, it must split the rows as the first fold did.
+        settings = settings | {"hold_out_like": folder / "fold-1"}
+    run(recipe, settings, eval_fold=fold, do_train=True, do_eval=False, output_dir=output_dir)
+    return output_dir
+
+
+def _score_held_out_rows(model: Path, settings: dict[str, Any], fold: int) -> dict[str, list[dict[str, Any]]]:
+    """Return `evaluate`'s results for each row of a fold, by its location. A long document or a chat has several."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        scored = evaluate.run(model, **settings, eval_fold=fold, keep_train_rows=True, output_dir=model / "held_out")
+    results_by_location = defaultdict(list)
+    for result in scored["rows"]:
+        results_by_location[result["row"]].append(result)
+    return results_by_location
+
+
+def _loss(results: list[dict[str, Any]], kind: AnswerKind) -> float:
+    """Return the negative log-probability that the model gives a row's answer, given `evaluate`'s results for it."""
+    first = results[0]
     if kind == "pair":
-        return float(np.logaddexp(0, -_BETA * results[0]["margin"]))
-    if kind == "thumb":
-        margin = results[0]["gain"] if results[0]["label"] else -results[0]["gain"]
+        return float(np.logaddexp(0, -_BETA * first["margin"]))
+    if kind == "rating":
+        margin = first["gain"] if first["label"] else -first["gain"]
         return float(np.logaddexp(0, -_BETA * margin))
     if kind == "choice":
-        return -results[0]["reference_log_prob"]
+        return -first["reference_log_prob"]
+
     total = -sum(result["log_prob"] for result in results)
-    # A label is one choice however many tokens it has. A long text is no worse for its length.
-    return total if kind == "label" else total / sum(result["tokens"] for result in results)
+    if kind == "label":  # A label is one decision, however many tokens it has.
+        return total
+    return total / sum(result["tokens"] for result in results)  # A text is no worse for being long.
 
 
-def _detail(loss: float, kind: str) -> str:
+def _outlier_limit(losses: list[float]) -> float:
+    """Return the loss above which a box plot shows a value as an outlier."""
+    lower_quartile, upper_quartile = np.percentile(losses, [25, 75])
+    return upper_quartile + 1.5 * (upper_quartile - lower_quartile)
+
+
+def _unscored_rows(rows: list[Row], losses: dict[str, float]) -> list[Finding]:
+    """Return a finding for each row that no fold has scored, such as one that is too long for the model."""
+    # A row that is only the opening of longer chats is in every fold's train rows. That is no fault of the row.
+    openings = {prompt_id for row in rows for prompt_id in row.listed.earlier_prompt_ids}
+    unscored = [row for row in rows if row.listed.location not in losses and row.listed.prompt_id not in openings]
+    return [Finding(row, UNUSABLE, "the model couldn't score it: see the folds' data reports") for row in unscored]
+
+
+def _describe_loss(loss: float, kind: AnswerKind) -> str:
     if kind == "text":
-        return f"a model that never saw it has a loss of {loss:.2f} a token"
+        return f"a model that never saw it has a loss of {loss:.2f} per token"
     return f"a model that never saw it gives this {kind} a probability of {math.exp(-loss):.2g}"
 
 
-def _preferred(rows: list[Row], kind: str, model: Path, reading: dict[str, Any]) -> list[str]:
+def _preferred_answers(rows: list[Row], kind: AnswerKind, model: Path, settings: dict[str, Any]) -> list[str]:
+    """Return the answer that the model would give each row, or "" where it can't be prompted."""
     if kind == "pair":
         return [row.answers[1] for row in rows]
-    if kind == "thumb":
+    if kind == "rating":
         return ["(thumbs down)" if row.label else "(thumbs up)" for row in rows]
-    if not (rows and rows[0].prompt) or "prompt" not in rows[0].listed.row:  # documents, or token ids
+    if not rows or not rows[0].prompt or "prompt" not in rows[0].listed.row:  # documents, or token ids
         return [""] * len(rows)
-    asking = {name: value for name, value in reading.items() if name in generate.SETTINGS}
-    data = [row.listed.columns for row in rows]
-    if any("image_files" in turn for row in rows for turn in row.listed.row["prompt"]):  # paths start at the data file
-        data = [{"prompt": list(map(_with_paths, row.listed.row["prompt"]))} for row in rows]
-        asking = {name: value for name, value in asking.items() if name not in _OF_COLUMNS}
+
+    settings = {name: value for name, value in settings.items() if name in generate.SETTINGS}
+    prompts = [row.listed.columns for row in rows]
+    # The paths of images are relative to the data file, so those rows are passed with the paths that were found.
+    if any("image_files" in turn for row in rows for turn in row.listed.row["prompt"]):
+        prompts = [{"prompt": [_with_image_paths(turn) for turn in row.listed.row["prompt"]]} for row in rows]
+        settings = _without(settings, _COLUMN_SETTINGS)
+
+    settings = {"max_new_tokens": _LONGEST_SUGGESTION} | settings | {"dataset_name": prompts}
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        answers = generate.run(model, **{"max_new_tokens": 128} | asking | {"dataset_name": data})
+        answers = generate.run(model, **settings)
     return [answer["answer"] or str(answer.get("tool_calls", "")) for answer in answers]
 
 
-def _with_paths(turn: dict[str, Any]) -> dict[str, Any]:
-    images = [file["path"] for file in turn.get("image_files", ())]
-    return {"role": turn["role"], "content": turn["content"]} | ({"images": images} if images else {})
+def _with_image_paths(turn: dict[str, Any]) -> dict[str, Any]:
+    """Return a message as a user would write it, with the absolute paths of its images."""
+    message = {"role": turn["role"], "content": turn["content"]}
+    if turn.get("image_files"):
+        message["images"] = [file["path"] for file in turn["image_files"]]
+    return message

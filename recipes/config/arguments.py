@@ -1,125 +1,159 @@
-"""The settings that are ours. All others are the fields of TRL's ModelConfig and of the trainer's config."""
+"""The settings that this package adds for all recipes. Each field is a flag, and a key in a YAML config file.
+
+All other flags are the fields of TRL's `ModelConfig`, of the trainer's config, and of the recipe's own dataclass.
+"""
 
 import codecs
 import io
 import json
-import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import date
-from pathlib import Path
 from typing import Any, Literal
 
 from recipes.config.given import DATA_SOURCES
+from recipes.config.text_files import text_or_file
 from recipes.config.values import setting
 from trainers.runtime.errors import Refusal
 
 DEFAULT_SEED = 42  # that of `TrainingArguments`, for commands that read rows without importing PyTorch
-PUSH_PRIVATE_TEXT = "Push your prompts, rows and local names. By default, only to a private repository."
-PUSH_SYSTEM_PROMPT = "The same for the system prompt alone."
-_TEXT_FILE_ENDINGS = (".txt", ".md", ".yaml", ".yml", ".json", ".jinja")
-_ONE_WORD_WITH_AN_ENDING = re.compile(r"\S+\.[a-z][a-z0-9]*")  # such as prompts/system.prompt
+PUSH_PRIVATE_TEXT = (
+    "Also upload your prompts, example rows and local file names. By default, they are uploaded only to a private "
+    "repository."
+)
+PUSH_SYSTEM_PROMPT = "Upload the system prompt with the model. The default is the value of --push_private_text."
+_SANITY_CHECK_ROWS = 50
 
 
 @dataclass
 class AskArguments:
-    """How a model is asked."""
+    """The settings that decide how a model is prompted."""
 
-    system_prompt: str | None = setting(None, 'Text, for rows without one. A model remembers it; "" is none.')
-    system_prompt_file: str | None = setting(None, "A file that holds the system prompt.")
-    chat_template: str = setting("auto", "auto, none, tokenizer, chatml, zephyr, a Jinja file or the template itself.")
-    chat_template_kwargs: dict | None = setting(None, 'Arguments for the template: {"enable_thinking": false}.')
+    system_prompt: str | None = setting(
+        None, 'The system prompt for rows that have none. It is saved with the model and used later. "" means none.'
+    )
+    system_prompt_file: str | None = setting(None, "A text file that contains the system prompt.")
+    chat_template: str = setting(
+        "auto", "The chat template: auto, none, tokenizer, chatml, zephyr, a Jinja file, or the template's text."
+    )
+    chat_template_kwargs: dict | None = setting(
+        None, 'Arguments for the chat template, such as {"enable_thinking": false}.'
+    )
     tools: list[str] | None = setting(
-        None, "FILE.py, FILE.py:NAME or schemas in FILE.json, for rows without their own."
+        None,
+        "The tools for rows that list none: Python functions as FILE.py or FILE.py:NAME, or JSON schemas as FILE.json.",
     )
     processor_kwargs: dict | None = setting(
-        None, 'Settings of the image processor: {"do_image_splitting": false}. A model remembers them.'
+        None, 'Settings of the image processor, such as {"do_image_splitting": false}. They are saved with the model.'
     )
 
     def __post_init__(self) -> None:
-        if self.chat_template_kwargs:  # as KEY=VALUE, "false" would be text, and so true
-            words = {"true": True, "false": False}
-            self.chat_template_kwargs = {k: words.get(str(v).lower(), v) for k, v in self.chat_template_kwargs.items()}
+        # Written as KEY=VALUE, the values arrive as text, and a template would take the text "false" for true.
+        if self.chat_template_kwargs:
+            self.chat_template_kwargs = {name: _parse_bool(value) for name, value in self.chat_template_kwargs.items()}
         if self.processor_kwargs:
-            self.processor_kwargs = {name: _as_json(value) for name, value in self.processor_kwargs.items()}
+            self.processor_kwargs = {name: _parse_json(value) for name, value in self.processor_kwargs.items()}
         self.system_text = text_or_file(self.system_prompt, self.system_prompt_file, "--system_prompt")
 
 
 @dataclass
 class RowArguments(AskArguments):
-    """Which rows are read, and how."""
+    """The settings that decide which rows are read, and how."""
 
-    dataset_name: str | None = setting(None, "A file, folder, glob or hub id.")
-    dataset_eval_split: str | None = setting(None, "The split to evaluate on. By default validation or test, if any.")
-    max_eval_samples: int | None = setting(
-        None, "Use a sample of N eval rows. `generate` takes the first N.", "positive"
+    dataset_name: str | None = setting(None, "The data: a file, a folder, a glob pattern or a dataset id on the hub.")
+    dataset_eval_split: str | None = setting(
+        None, "The split to evaluate on. The default is validation or test, if the data has one."
     )
-    columns: dict | None = setting(None, "Columns that aren't recognised: question=frage,answer=antwort.")
-    prompt_template: str | None = setting(None, 'The user\'s turn, from any columns: "Subject: {Subject}\\n{Body}".')
-    answer_columns: list[str] | None = setting(None, "The answer: one column's text, or a JSON object of several.")
+    max_eval_samples: int | None = setting(
+        None, "Use only a random sample of N eval rows. `generate` uses the first N rows.", "positive"
+    )
+    columns: dict | None = setting(
+        None, "Map fields to your column names, if those aren't recognised: question=frage,answer=antwort."
+    )
+    prompt_template: str | None = setting(
+        None, 'Build each prompt from the row\'s columns, such as "Subject: {Subject}\\n{Body}".'
+    )
+    answer_columns: list[str] | None = setting(
+        None, "The column that has the answer. With several columns, the answer is a JSON object of them."
+    )
     fetch_image_urls: bool = setting(False, "Download the images that rows name by a URL, and keep them in the cache.")
     encoding: str | None = setting(None, "The encoding of text files that aren't UTF-8, such as cp1251.")
-    txt_rows: Literal["lines", "files"] = setting("lines", "files: each .txt file is one row, as a .md file is.")
+    txt_rows: Literal["lines", "files"] = setting(
+        "lines", "Whether each line of a .txt file is a row (lines), or each whole file is one row (files)."
+    )
     table_quotes: Literal["auto", "csv", "text"] = setting(
-        "auto", 'csv: a " in a table quotes a cell. text: it is text.'
+        "auto", 'Whether a " in a CSV or TSV file quotes a cell (csv), or is an ordinary character (text).'
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        try:
-            io.TextIOWrapper(io.BytesIO(), codecs.lookup(self.encoding or "utf-8").name)
-        except LookupError:
-            raise Refusal(f"--encoding {self.encoding} is unknown. Name one such as utf-8, cp1251 or gbk.") from None
+        if self.encoding and not _is_text_encoding(self.encoding):
+            raise Refusal(f"--encoding {self.encoding} is unknown. Use a name such as utf-8, cp1251 or gbk.")
 
 
 @dataclass
 class DataArguments(RowArguments):
-    dataset_config: str | None = setting(None, "A hub data set's configuration.")
-    dataset_train_split: str = setting("train", "The split to train on, or a slice such as train[:10%].")
-    eval_dataset_name: str | None = setting(None, "A separate file, folder, glob or hub id to evaluate on.")
-    eval_dataset_config: str | None = setting(None, "The configuration of that hub data set.")
-    eval_fraction: float | None = setting(None, "Hold out this share of the rows, by prompt.", "positive")
-    eval_rows: int | None = setting(None, "Hold out this number of rows, in place of a share.", "positive")
-    eval_fold: int | None = setting(None, "For cross-validation: which such share is held out, from 1.", "positive")
-    datasets: list[dict] | None = setting(None, "A mixture in TRL's form.")
-    dataset_mixture: dict | None = setting(None, "A mixture in alignment-handbook's form.")
-    template_date: str | None = setting(None, "YYYY-MM-DD, for a template that writes today's date. By default today.")
-    max_train_samples: int | None = setting(None, "Use a seeded sample of N train rows.", "positive")
-    sanity_check: bool = setting(False, "Use only 50 rows of each.")
-    sample_rows: Literal["random", "first"] = setting("random", "first: samples and streams start at the first row.")
-    cut_long_rows: bool = setting(False, "Cut a row that exceeds --max_length. By default it is dropped.")
-    streaming: bool = setting(False, "Read rows as training needs them. Needs --max_steps or --max_train_samples.")
-    shuffle_buffer_size: int = setting(10_000, "Rows among which a stream is shuffled.")
-    skip_bad_rows: bool = setting(False, "Count rows that can't be parsed and go on.")
-    max_dropped_fraction: float = setting(0.2, "Stop if a greater share of the rows would be dropped.")
-    cache_dir: str | None = setting(None, "Where downloads and tokenised data are kept.")
+    """The settings of a run's train and eval data."""
+
+    dataset_config: str | None = setting(None, "The configuration (subset) of a data set on the hub.")
+    dataset_train_split: str = setting("train", "The split to train on, or a slice of it such as train[:10%].")
+    eval_dataset_name: str | None = setting(None, "Separate eval data: a file, a folder, a glob pattern or a hub id.")
+    eval_dataset_config: str | None = setting(None, "The configuration (subset) of --eval_dataset_name on the hub.")
+    eval_fraction: float | None = setting(
+        None, "Hold out this fraction of the rows for evaluation. Rows with the same prompt stay together.", "positive"
+    )
+    eval_rows: int | None = setting(None, "Hold out this number of rows, instead of a fraction.", "positive")
+    eval_fold: int | None = setting(
+        None, "For cross-validation: which part of size --eval_fraction is held out, counting from 1.", "positive"
+    )
+    datasets: list[dict] | None = setting(None, "A mixture of several data sets, as in TRL's config files.")
+    dataset_mixture: dict | None = setting(None, "A mixture of several data sets, as in alignment-handbook's configs.")
+    template_date: str | None = setting(
+        None, "The date (YYYY-MM-DD) for a chat template that writes today's date. The default is the run's first day."
+    )
+    max_train_samples: int | None = setting(None, "Use only a random sample of N train rows.", "positive")
+    sanity_check: bool = setting(False, "Use only 50 train rows and 50 eval rows, for a quick test.")
+    sample_rows: Literal["random", "first"] = setting(
+        "random", "Whether --max_train_samples, --max_eval_samples and streams take random rows or the first ones."
+    )
+    cut_long_rows: bool = setting(False, "Truncate rows that exceed --max_length. By default they are dropped.")
+    streaming: bool = setting(
+        False, "Read the rows as training needs them, instead of all at once. Needs --max_steps or --max_train_samples."
+    )
+    shuffle_buffer_size: int = setting(10_000, "The number of rows that a stream holds in memory to shuffle them.")
+    skip_bad_rows: bool = setting(False, "Skip and count rows that can't be parsed, instead of stopping with an error.")
+    max_dropped_fraction: float = setting(
+        0.2, "Stop with an error if more than this fraction of the rows would be dropped."
+    )
+    cache_dir: str | None = setting(None, "The folder for downloads and tokenised data.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        sources = [name for name in DATA_SOURCES if vars(self)[name]]
+        sources = [name for name in DATA_SOURCES if getattr(self, name)]
         if len(sources) > 1:
-            raise Refusal(f"Give only one of {' and '.join(sources)}.")
+            raise Refusal(f"The train data is named more than once. Give only one of {' and '.join(sources)}.")
         if not 0 <= self.max_dropped_fraction <= 1:
-            raise Refusal("--max_dropped_fraction takes a share from 0 to 1.")
+            raise Refusal("--max_dropped_fraction must be between 0 and 1.")
         self._check_held_out_rows()
-        try:
-            self.template_date = self.template_date and date.fromisoformat(self.template_date).isoformat()
-        except ValueError:
-            raise Refusal(f"--template_date takes a day as YYYY-MM-DD, not {self.template_date!r}.") from None
+
+        if self.template_date:
+            try:
+                self.template_date = date.fromisoformat(self.template_date).isoformat()
+            except ValueError:
+                raise Refusal(f"--template_date must be written as YYYY-MM-DD, not {self.template_date!r}.") from None
         if self.sanity_check:
-            self.max_train_samples = min(self.max_train_samples or 50, 50)
-            self.max_eval_samples = min(self.max_eval_samples or 50, 50)
+            self.max_train_samples = min(self.max_train_samples or _SANITY_CHECK_ROWS, _SANITY_CHECK_ROWS)
+            self.max_eval_samples = min(self.max_eval_samples or _SANITY_CHECK_ROWS, _SANITY_CHECK_ROWS)
 
     @property
     def held_out_size(self) -> float | None:
-        """How much to hold out for evaluation: a value below 1 is a share of the rows, and any other their number."""
+        """How much to hold out for evaluation: a fraction of the rows if it is below 1, or else their number."""
         return self.eval_fraction or self.eval_rows
 
     def _check_held_out_rows(self) -> None:
         fraction = self.eval_fraction
         if fraction and fraction >= 1:
-            message = f"--eval_fraction takes a share below 1, and not {fraction:g}."
+            message = f"--eval_fraction must be below 1, but is {fraction:g}."
             if fraction < 100:
                 message += f" For {fraction:g}% of the rows, pass --eval_fraction {fraction / 100:g}."
             if fraction == int(fraction):
@@ -128,89 +162,58 @@ class DataArguments(RowArguments):
         if fraction and self.eval_rows:
             raise Refusal("Give only one of --eval_fraction and --eval_rows.")
         if self.eval_rows and self.streaming:
-            raise Refusal("A stream's rows aren't counted. Give a share with --eval_fraction, in place of --eval_rows.")
+            raise Refusal("--eval_rows can't be used with --streaming, where rows aren't counted. Use --eval_fraction.")
         if self.held_out_size and (self.eval_dataset_name or self.dataset_eval_split):
             flag = "--eval_fraction" if fraction else "--eval_rows"
-            raise Refusal(f"{flag} holds out train rows, and eval data is named too. Give only one of them.")
-        if self.eval_fold and not 0 < (fraction or 0) * self.eval_fold < 1 + 1e-6:
-            raise Refusal("--eval_fold needs an --eval_fraction of which there are that many, such as 0.2 for up to 5.")
+            raise Refusal(f"{flag} holds out train rows, but separate eval data is named too. Give only one of them.")
 
-
-def size_to_hold_out(settings: Mapping[str, Any]) -> float | None:
-    """Return how much the flags or a mixture ask to hold out: a share of the rows below 1, or else their number."""
-    mixture = settings.get("dataset_mixture") or {}
-    return mixture.get("test_split_size") or settings.get("eval_fraction") or settings.get("eval_rows")
-
-
-def _as_json(value: Any) -> Any:
-    """As KEY=VALUE, numbers and switches come as text."""
-    try:
-        return json.loads(value.lower()) if isinstance(value, str) else value
-    except ValueError:
-        return value
-
-
-def text_or_file(text: str | None, file: str | None, flag: str) -> str | None:
-    """Return the text that `flag` gives, or the content of the file that `flag`_file names, or None for neither."""
-    if text is not None and file is not None:
-        raise Refusal(f"{flag} and {flag}_file are both given. Give only one of them.")
-    if file is not None:
-        return _read_text(file, f"{flag}_file")
-    if text and _looks_like_a_file_name(text):
-        raise Refusal(
-            f"{flag} takes the text itself, and {text!r} looks like a file's name. Name a file with {flag}_file. "
-            "If that really is the text, put it into a file."
-        )
-    return text
-
-
-def _looks_like_a_file_name(text: str) -> bool:
-    line = text.strip()
-    has_file_ending = "\n" not in line and line.lower().endswith(_TEXT_FILE_ENDINGS)
-    return has_file_ending or bool(_ONE_WORD_WITH_AN_ENDING.fullmatch(line)) or os.path.isfile(os.path.expanduser(text))
-
-
-def _read_text(file: str, flag: str) -> str:
-    path = os.path.expanduser(file)
-    if not os.path.isfile(path):  # a pipe won't do, as a command reads its settings more than once
-        raise Refusal(f"{flag}: there is no file {file}. Correct the name.")
-    try:
-        content = Path(path).read_bytes()
-        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n").strip()
-    except OSError as error:
-        raise Refusal(f"{flag}: can't read {file}: {error.strerror}.") from None
-    except UnicodeError:
-        raise Refusal(f"{flag}: {file} is not in UTF-8. Save it as that.") from None
+        end_of_fold = (fraction or 0) * (self.eval_fold or 0)
+        if self.eval_fold and not 0 < end_of_fold < 1 + 1e-6:
+            raise Refusal(
+                "--eval_fold needs an --eval_fraction that divides the data into at least that many parts. For "
+                "example, --eval_fraction 0.2 allows the folds 1 to 5."
+            )
 
 
 @dataclass
 class RunArguments:
-    dry_run: bool = setting(False, "Show what would be trained on, and stop.")
+    """The settings of what a run does besides training."""
+
+    dry_run: bool = setting(False, "Show the data and which tokens would be trained, without loading any weights.")
     dump_tokens: str | None = setting(None, "Write each training example's tokens to this JSON Lines file.")
     dump_evaluations: str | None = setting(
-        None, "Write each eval prompt's part of the metrics to this folder, at each evaluation.", "needs_eval_data"
+        None, "At each evaluation, write the metrics of every single eval prompt to this folder.", "needs_eval_data"
     )
-    compact: Literal["auto", "on", "off"] = setting("auto", "The fast path. `on` refuses where it can't be exact.")
-    overwrite_output_dir: bool = setting(False, "Remove the run in the output folder and start anew.")
-    resume_with_changed_data: bool = setting(False, "Resume although the run's train or eval data has changed.")
-    hold_out_like: str | None = setting(None, "A run's folder. Given its data and its share, hold out the same rows.")
+    compact: Literal["auto", "on", "off"] = setting(
+        "auto",
+        "Use the fast path, which skips padding and repeated prompts. auto uses it where it is exact and faster. on "
+        "stops with an error where it can't be exact.",
+    )
+    overwrite_output_dir: bool = setting(False, "Delete the run in the output folder and start again.")
+    resume_with_changed_data: bool = setting(False, "Resume even though the run's train or eval data has changed.")
+    hold_out_like: str | None = setting(
+        None, "The folder of another run on the same data. This run holds out the same eval rows as that one."
+    )
     expected_weights: dict | None = setting(
-        None, "Set by run.yaml: the weights that the run began from. Other weights under the same name are refused."
+        None, "Set in run.yaml: hashes of the models that the run began from. A model that has changed is refused."
     )
-    merge_adapter: bool = setting(False, "Also write the merged model, to merged/ in the output folder.")
+    merge_adapter: bool = setting(False, "Also save the model with the adapter merged in, to merged/ in --output_dir.")
     push_each_evaluation: bool = setting(
-        False, "Push the model to the branch step<N> at each evaluation.", "needs_eval_data"
+        False, "At each evaluation, push the model to a branch named step<N>.", "needs_eval_data"
     )
     push_private_text: bool | None = setting(None, PUSH_PRIVATE_TEXT)
     push_system_prompt: bool | None = setting(None, PUSH_SYSTEM_PROMPT)
     early_stopping_patience: int | None = setting(
-        None, "Stop after N evaluations without a new best, and keep the best.", "positive", "needs_eval_data"
+        None,
+        "Stop after N evaluations in a row without improvement, and keep the best model.",
+        "positive",
+        "needs_eval_data",
     )
 
 
 @dataclass(frozen=True)
 class LoadingOptions:
-    """A view of the settings that the core honours, and that only some recipes have."""
+    """The settings about loading that only some recipes have. In the other recipes, they have these defaults."""
 
     trust_remote_code: bool = False
     model_init_kwargs: dict[str, Any] | None = None
@@ -220,3 +223,32 @@ class LoadingOptions:
     from_scratch: bool = False
     load_states_in_eval_from_model_path: bool = False
     dataset_num_proc: int | None = None
+
+
+def size_to_hold_out(settings: Mapping[str, Any]) -> float | None:
+    """Return how much the flags or a mixture ask to hold out: a fraction of the rows below 1, or else their number."""
+    mixture = settings.get("dataset_mixture") or {}
+    return mixture.get("test_split_size") or settings.get("eval_fraction") or settings.get("eval_rows")
+
+
+def _parse_bool(value: object) -> object:
+    """Return True or False for the text "true" or "false", and any other value unchanged."""
+    return {"true": True, "false": False}.get(str(value).lower(), value)
+
+
+def _parse_json(value: object) -> object:
+    """Return the number, boolean or object that a text spells in JSON, and any other value unchanged."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value.lower())
+    except ValueError:
+        return value
+
+
+def _is_text_encoding(name: str) -> bool:
+    try:
+        io.TextIOWrapper(io.BytesIO(), codecs.lookup(name).name)  # This also rejects codecs such as base64.
+    except LookupError:
+        return False
+    return True

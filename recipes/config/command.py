@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NoReturn
 
-from recipes.config.dependents import effective
+from recipes.config.dependents import effective_settings
 from recipes.config.early_checks import refuse_missing_data_files
 from recipes.config.flags import parse_flags
 from recipes.config.given import given_settings
@@ -76,7 +76,7 @@ class Command:
     def _make_dataclasses(self, values: dict[str, Any]) -> list[Any]:
         command_name = self.usage.split()[0]
         given = given_settings(self.classes, values, command_name)
-        given = effective(self.classes, given, {})
+        given = effective_settings(self.classes, given, {})
         has_model = given.get("model_name_or_path") or given.get(self.in_place_of_model)
         if "model_name_or_path" in self.positional and not has_model:
             raise Refusal("No model was given. Pass it as the first argument, or with --model_name_or_path.")

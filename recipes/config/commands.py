@@ -1,24 +1,27 @@
-"""The list of commands. Each is the module of its name, with a `main`; a recipe's has a `RECIPE` too."""
+"""The list of commands, each with its line in `recipes --help`.
+
+The command NAME is the module `recipes/NAME.py`, which has a function `main`. A recipe's module also has a `RECIPE`.
+"""
 
 RECIPES = {
-    "sft": "train on answers (supervised fine-tuning)",
+    "sft": "train on prompts with good answers, or on chats (supervised fine-tuning)",
     "dpo": "train on preference pairs (direct preference optimization)",
-    "kto": "train on answers with a thumbs up or down (Kahneman-Tversky optimization)",
+    "kto": "train on answers that are labelled good or bad (Kahneman-Tversky optimization)",
     "reward": "train a reward model on preference pairs",
     "clm": "train on documents (continued pretraining)",
-    "grpo": "learn from rewards for its own answers (group relative policy optimization)",
-    "rloo": "learn from rewards too, each answer against the others (REINFORCE leave-one-out)",
-    "distill": "learn from a teacher model, on prompts (on-policy distillation)",
+    "grpo": "reinforcement learning from rewards (group relative policy optimization)",
+    "rloo": "reinforcement learning from rewards (REINFORCE leave-one-out)",
+    "distill": "train a model to imitate a teacher model on your prompts (on-policy distillation)",
 }
 COMMANDS = RECIPES | {
-    "evaluate": "compare models on a data set",
-    "generate": "answer prompts, or score answers",
+    "evaluate": "measure and compare models on a data set",
+    "generate": "answer a file of prompts, or score answers with a reward model",
     "chat": "talk to a model in the terminal",
-    "audit": "list the rows of a data set that need a look",
-    "sweep": "try settings for a recipe, and keep the best run",
-    "merge": "turn an adapter into a standalone model",
-    "export": "convert a model for llama.cpp or Ollama, and check it there",
-    "push": "upload a finished run or a merged model to the hub",
-    "launch": "list and copy launcher configs and example settings",
+    "audit": "find duplicates, leaks and likely wrong labels in a data set",
+    "sweep": "train with several values of some settings, and find the best run",
+    "merge": "merge a LoRA adapter into its base, to get a standalone model",
+    "export": "convert a model for llama.cpp or Ollama, and check its answers there",
+    "push": "upload a finished run or a merged model to the Hugging Face Hub",
+    "launch": "list and copy the bundled accelerate configs, Slurm scripts and example settings",
     "demo": "fine-tune a small model on the bundled sample",
 }

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from recipes.config.conversion import coerce
 from recipes.config.settings import as_storable
-from recipes.config.values import coerce, defaults_of, field_types
+from recipes.config.values import defaults_of, field_types
 from trainers.runtime.errors import Refusal
 
 

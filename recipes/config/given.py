@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from recipes.compat.settings import current_run_yaml
-from recipes.config.spellings import SPELLINGS, held_out_setting, translate
-from recipes.config.values import coerce, field_types, with_python_values
+from recipes.config.conversion import coerce
+from recipes.config.spellings import SPELLINGS, held_out_setting
+from recipes.config.translation import translate
+from recipes.config.values import field_types, with_python_values
 from recipes.config.yaml_files import read_yaml
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal

@@ -1,74 +1,90 @@
-"""The one table of older spellings: transformers 4, early TRL, alignment-handbook, open-r1 and AutoTrain."""
+"""The names that other tools have for settings: transformers 4, early TRL, alignment-handbook, open-r1 and AutoTrain.
 
-import re
+With this table, their command lines and config files work here too. `translation.py` applies it.
+"""
+
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from recipes.config.values import coerce
-from trainers.runtime.console import notice
+from recipes.config.conversion import coerce
 from trainers.runtime.errors import Refusal
 
 
 class Spelling(NamedTuple):
-    today: str  # for the notice and the docs; where `convert` is None, why it has no effect
-    convert: Callable[[Any], dict[str, Any]] | None = None
+    """What another tool's setting means here."""
+
+    today: str  # the flag to use instead, for a notice and for the docs. Without `convert`, why it has no effect.
+    convert: Callable[[Any], dict[str, Any]] | None = None  # returns the settings that a value of it stands for
 
 
-def _renamed(name: str) -> Spelling:
+def _another_name_for(name: str) -> Spelling:
     return Spelling(f"--{name}", lambda value: {name: value})
 
 
-def _is_on(value: Any) -> bool:
+def _is_on(value: object) -> bool:
     return coerce("this switch", value, bool)
 
 
-def _switch(name: str, value: str) -> Spelling:
+def _switch_for(name: str, value: str) -> Spelling:
+    """Return the spelling of a boolean flag that, when it is true, sets the setting `name` to `value`."""
     return Spelling(f"--{name} {value}", lambda on: {name: value} if _is_on(on) else {})
 
 
 def _one_of(today: str, choices: dict[str, dict[str, Any]]) -> Spelling:
-    def convert(value: Any) -> dict[str, Any]:
-        key = "none" if value is False else str(value).lower()
-        if key not in choices:
+    """Return the spelling of a flag that takes one of several words. `choices` has the settings that each means."""
+
+    def convert(value: object) -> dict[str, Any]:
+        word = "none" if value is False else str(value).lower()  # YAML reads `no` as False.
+        if word not in choices:
             raise Refusal(f"it takes one of {', '.join(choices)}, not {value!r}.")
-        return choices[key]
+        return choices[word]
 
     return Spelling(today, convert)
 
 
-def _column(field: str) -> Spelling:
+def _column_for(field: str) -> Spelling:
+    """Return the spelling of a flag that names the column in which the rows have this field."""
     return Spelling(f"--columns {field}=NAME", lambda value: {"columns": {field: str(value)}})
 
 
-def _warmup(value: Any) -> dict[str, Any]:
+def _convert_warmup_ratio(value: object) -> dict[str, Any]:
     ratio = coerce("warmup_ratio", value, float)
     if not 0 <= ratio <= 1:
-        raise Refusal("it takes a share from 0 to 1.")
-    return {"warmup_steps": min(ratio, 1 - 1e-9)} if ratio else {}  # exactly 1 would mean one step
+        raise Refusal("it must be between 0 and 1.")
+    if ratio == 0:
+        return {}
+    return {"warmup_steps": min(ratio, 1 - 1e-9)}  # Trainer reads a value below 1 as a ratio, and 1 as one step.
 
 
-def _mixer(value: Any) -> dict[str, Any]:
-    weights = coerce("dataset_mixer", value, dict).items()
-    return {"dataset_mixture": {"datasets": [{"id": name, "weight": coerce(name, w, float)} for name, w in weights]}}
+def _convert_dataset_mixer(value: object) -> dict[str, Any]:
+    """Convert a mapping from data sets to their weights into the form of `dataset_mixture`."""
+    weights = coerce("dataset_mixer", value, dict)
+    datasets = [{"id": name, "weight": coerce(name, weight, float)} for name, weight in weights.items()]
+    return {"dataset_mixture": {"datasets": datasets}}
 
 
-def _splits(value: Any) -> dict[str, Any]:
+def _convert_dataset_splits(value: object) -> dict[str, Any]:
+    """Train on the listed splits that have "train" in their names, and evaluate on the others."""
     names = coerce("dataset_splits", value, list[str])
-    by_use = {
-        "train": [name for name in names if "train" in name],
-        "eval": [name for name in names if "train" not in name],
-    }
-    return {f"dataset_{use}_split": "+".join(splits) for use, splits in by_use.items() if splits}
+    train_splits = [name for name in names if "train" in name]
+    eval_splits = [name for name in names if "train" not in name]
+    settings = {}
+    if train_splits:
+        settings["dataset_train_split"] = "+".join(train_splits)
+    if eval_splits:
+        settings["dataset_eval_split"] = "+".join(eval_splits)
+    return settings
 
 
-def held_out_setting(test_split_size: Any) -> dict[str, Any]:
-    """Return our setting for alignment-handbook's `test_split_size`, which is a share, or a number of rows."""
+def held_out_setting(test_split_size: object) -> dict[str, Any]:
+    """Return the setting for alignment-handbook's `test_split_size`, which is a fraction or a number of rows."""
     size = coerce("test_split_size", test_split_size, float)
     if size < 1:
         return {"eval_fraction": size}
     return {"eval_rows": coerce("test_split_size", size, int)}
 
 
+# Each setting, and the other names that it has.
 _RENAMED = {
     "model_name_or_path": ("model", "model_path"),
     "dataset_name": ("data_path", "dataset_path", "Dataset_path", "train_file"),
@@ -96,16 +112,17 @@ _RENAMED = {
     "lr_scheduler_type": ("scheduler",),
     "hub_revision": ("hub_model_revision",),
 }
-SPELLINGS = {old: _renamed(new) for new, olds in _RENAMED.items() for old in olds} | {
-    "warmup_ratio": Spelling("--warmup_steps, below 1", _warmup),
-    "group_by_length": _switch("train_sampling_strategy", "group_by_length"),
+# Settings whose values must be converted, or that have no effect.
+_CONVERTED = {
+    "warmup_ratio": Spelling("--warmup_steps with a value below 1", _convert_warmup_ratio),
+    "group_by_length": _switch_for("train_sampling_strategy", "group_by_length"),
     "shuffle": Spelling(
-        "the default, and --train_sampling_strategy sequential turns it off",
+        "the default. --train_sampling_strategy sequential turns it off",
         lambda on: {} if _is_on(on) else {"train_sampling_strategy": "sequential"},
     ),
-    "use_flash_attention_2": _switch("attn_implementation", "flash_attention_2"),
+    "use_flash_attention_2": _switch_for("attn_implementation", "flash_attention_2"),
     "disable_gradient_checkpointing": Spelling(
-        "--activation_checkpointing, reversed", lambda off: {"activation_checkpointing": not _is_on(off)}
+        "--activation_checkpointing, with the opposite value", lambda off: {"activation_checkpointing": not _is_on(off)}
     ),
     "gradient_checkpointing_use_reentrant": Spelling(
         "--activation_checkpointing_kwargs",
@@ -135,24 +152,25 @@ SPELLINGS = {old: _renamed(new) for new, olds in _RENAMED.items() for old in old
     "config_name": Spelling(
         "--model_name_or_path with --from_scratch", lambda name: {"model_name_or_path": name, "from_scratch": True}
     ),
-    "test_split_size": Spelling("--eval_fraction, or from 1 up --eval_rows", held_out_setting),
+    "test_split_size": Spelling("--eval_fraction, or --eval_rows for a number of rows", held_out_setting),
     "validation_split_percentage": Spelling(
         "--eval_fraction", lambda share: {"eval_fraction": coerce("validation_split_percentage", share, float) / 100}
     ),
-    "text_column": _column("text"),
-    "rejected_text_column": _column("rejected"),
-    "prompt_text_column": _column("prompt"),
-    "dataset_prompt_column": _column("question"),
+    "text_column": _column_for("text"),
+    "rejected_text_column": _column_for("rejected"),
+    "prompt_text_column": _column_for("prompt"),
+    "dataset_prompt_column": _column_for("question"),
     "reward_model_name_or_path": Spelling("--reward_funcs", lambda name: {"reward_funcs": [name]}),
     "no_push_system_prompt": Spelling("--push_system_prompt false", lambda on: {"push_system_prompt": not _is_on(on)}),
-    "dataset_mixer": Spelling("dataset_mixture", _mixer),
-    "dataset_splits": Spelling("--dataset_train_split and --dataset_eval_split", _splits),
+    "dataset_mixer": Spelling("dataset_mixture", _convert_dataset_mixer),
+    "dataset_splits": Spelling("--dataset_train_split and --dataset_eval_split", _convert_dataset_splits),
     "max_target_length": Spelling("it applied only to encoder-decoder models"),
     "logging_dir": Spelling("TensorBoard logs go to runs/ in the output folder"),
     "save_safetensors": Spelling("weights are always saved as safetensors"),
     "dataset_kwargs": Spelling("the recipe tokenises the rows itself, with one BOS and one end token"),
-    "overwrite_cache": Spelling("changed data is noticed by its content"),
+    "overwrite_cache": Spelling("the cache notices changed data by itself"),
 }
+SPELLINGS = {old: _another_name_for(new) for new, old_names in _RENAMED.items() for old in old_names} | _CONVERTED
 
 
 def names_for(setting: str) -> tuple[str, ...]:
@@ -163,59 +181,10 @@ def names_for(setting: str) -> tuple[str, ...]:
 
 
 def is_older_spelling(name: str, types: Mapping[str, Any]) -> bool:
-    """A trainer's config may still have the field. In a command without one, a field of that name is its own."""
-    return name in SPELLINGS and (name not in types or "learning_rate" in types)
-
-
-def translate(values: Mapping[str, Any], types: dict[str, Any]) -> dict[str, Any]:
-    """Today's settings, in their fields' types. Unknown names are left for the caller to refuse."""
-    values = dict(values)
-    if str(values.get("scale_rewards")).lower() in ("true", "false"):  # TRL's field is text, and takes these too
-        values["scale_rewards"] = "group" if _is_on(values["scale_rewards"]) else "none"
-    if values.get("truncation_mode"):
-        values.setdefault("cut_long_rows", True)
-    result = {
-        name: coerce(name, value, types[name]) if name in types else value
-        for name, value in values.items()
-        if not is_older_spelling(name, types)
-    }
-    origins = {name: name for name in result}
-    for old, value in values.items():
-        if not is_older_spelling(old, types) or value is None:
-            continue
-        today, convert = SPELLINGS[old]
-        if convert is None:
-            notice(f"{old} has no effect any more: {today}")
-            continue
-        try:
-            converted = convert(value)
-        except Refusal as error:
-            raise Refusal(f"--{old}: {error}") from None
-        if converted.keys() - types.keys():
-            raise Refusal(f"--{old} ({today}) is not a setting of this command. Leave it out.")
-        notice(f"{old} is now {today}")
-        for name, new in converted.items():
-            new = coerce(name, new, types[name])
-            known = result.get(name, new)
-            if isinstance(known, dict) and isinstance(new, dict):
-                known, new = new | known, known | new
-            elif name == "reward_funcs" and name in result:  # TRL's script puts the model before the functions
-                known = new = new + known
-            if known != new:
-                raise Refusal(f"--{old} and --{origins[name]} set {name} to {new!r} and {known!r}. Give only one.")
-            result[name], origins[name] = new, origins.get(name, old)
-    modules = result.get("lora_target_modules")
-    if isinstance(modules, list) and re.fullmatch(r"[\w., -]+", modules[0]):
-        result["lora_target_modules"] = [name.strip() for item in modules for name in item.split(",")]
-    if result.get("packing_strategy") == "ffd":
-        notice("packing_strategy ffd is now bfd")
-        result["packing_strategy"] = "bfd"
-    if result.get("logging_steps") == -1:
-        notice("logging_steps -1 is now the default: the interval is chosen from the run's length")
-        del result["logging_steps"]
-    fsdp = result.get("fsdp")
-    if isinstance(fsdp, str) and fsdp.lower() in ("", "true", "false"):
-        result["fsdp"] = fsdp.lower() == "true"
-    elif isinstance(fsdp, str):
-        notice(f"fsdp {fsdp!r} is now --fsdp with --fsdp_config")
-    return result
+    """Return whether `name` must be translated, in a command whose settings have these `types`."""
+    if name not in SPELLINGS:
+        return False
+    # A trainer's config may still have an outdated field, such as `gradient_checkpointing`. In a command that doesn't
+    # train, a field with such a name is that command's own.
+    has_trainer_config = "learning_rate" in types
+    return name not in types or has_trainer_config

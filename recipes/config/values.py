@@ -1,72 +1,59 @@
-"""Bring a value from a flag, YAML or Python to its field's type, the same way for all three."""
+"""Declare settings with `setting()`, and look up the fields of settings dataclasses."""
 
 import dataclasses
-import enum
-import json
-import math
 import os
-import types
 import typing
 from collections.abc import Iterable, Mapping
 from functools import cache
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from trainers.runtime.errors import Refusal
 
-# A setting must be above 0; leaves the weights alone, so that a run resumes with another value; or needs eval rows.
+T = TypeVar("T")
+
+# "positive": the value must be above 0.
+# "may_change": the setting doesn't affect the weights, so a run may resume with another value.
+# "needs_eval_data": the setting is refused in a run without eval rows.
 Rule = Literal["positive", "may_change", "needs_eval_data"]
-_RULES: dict[Any, tuple[Rule, ...]] = {}  # by field, as HfArgumentParser hands all of a field's metadata to argparse
-FROM_PYTHON = "rows from Python"
-_BOOLEANS = {"true": True, "yes": True, "1": True, "on": True, "false": False, "no": False, "0": False, "off": False}
-_DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+# The rules can't be in a field's metadata, since `HfArgumentParser` passes all of that on to argparse.
+_RULES_BY_FIELD: dict[dataclasses.Field, tuple[Rule, ...]] = {}
 
-
-class PythonValue(str):
-    """Rows or a function that were given in place of a name. Files and messages show it by that text."""
-
-    value: Any
-
-    def __new__(cls, text: str, value: Any = None) -> "PythonValue":
-        made = super().__new__(cls, text)
-        made.value = value
-        return made
-
-
-def with_python_values(values: Mapping[str, Any]) -> dict[str, Any]:
-    def named(scorer: Any) -> Any:
-        name = getattr(scorer, "__qualname__", type(scorer).__name__)
-        return PythonValue(f"{getattr(scorer, '__module__', '')}.{name}", scorer) if callable(scorer) else scorer
-
-    found = dict(values)
-    for name in ("dataset_name", "eval_dataset_name"):
-        if not isinstance(found.get(name), str | os.PathLike | None):
-            found[name] = PythonValue(FROM_PYTHON, found[name])
-    for name in found.keys() & {"metrics", "reward_funcs", "tools", "environment"}:
-        found[name] = list(map(named, found[name])) if isinstance(found[name], list | tuple) else named(found[name])
-    return found
+FROM_PYTHON = "rows from Python"  # what run.yaml and messages show in place of the name of such data
+_SETTINGS_THAT_TAKE_ROWS = ("dataset_name", "eval_dataset_name")
+_SETTINGS_THAT_TAKE_FUNCTIONS = ("metrics", "reward_funcs", "tools", "environment")
 
 
 def setting(default: Any, description: str, *rules: Rule) -> Any:
+    """Return a dataclass field with this default, this text for --help, and these rules."""
     field = dataclasses.field(default=default, metadata={"help": description})
-    _RULES[field] = rules
+    _RULES_BY_FIELD[field] = rules
     return field
 
 
 def with_rule(classes: Iterable[type], rule: Rule) -> list[str]:
-    """The settings that have that rule. For a library's setting, a class lists it in an attribute of that name."""
+    """Return the names of the settings in these dataclasses that have a rule.
+
+    A library's field can't be declared with `setting()`. A class gives it a rule by listing its name in a class
+    attribute that is named after the rule, as in `positive = ("beta",)`.
+    """
     classes = tuple(classes)
-    own = [name for name, field in fields_of(classes).items() if rule in _RULES.get(field, ())]
-    listed = [vars(base).get(rule, ()) for cls in classes for base in cls.__mro__]
-    if any(isinstance(names, str) for names in listed):
-        raise Refusal(f"A recipe's `{rule}` must be a tuple of names, not a string.")
-    return own + [name for names in listed for name in names]
+    names = [name for name, field in fields_of(classes).items() if rule in _RULES_BY_FIELD.get(field, ())]
+    for cls in classes:
+        for base in cls.__mro__:
+            listed = vars(base).get(rule, ())
+            if isinstance(listed, str):
+                raise Refusal(f"A recipe's `{rule}` attribute must be a tuple of names, not a string.")
+            names += listed
+    return names
 
 
 def fields_of(classes: Iterable[type]) -> dict[str, dataclasses.Field]:
+    """Return the fields of all these dataclasses by name. Where two have the same name, the later one wins."""
     return {field.name: field for cls in classes for field in dataclasses.fields(cls) if field.init}
 
 
 def defaults_of(classes: Iterable[type]) -> dict[str, Any]:
+    """Return the default value of each field of these dataclasses."""
     return {
         name: field.default_factory() if callable(field.default_factory) else field.default
         for name, field in fields_of(classes).items()
@@ -75,83 +62,46 @@ def defaults_of(classes: Iterable[type]) -> dict[str, Any]:
 
 @cache
 def field_types(classes: tuple[type, ...]) -> dict[str, Any]:
+    """Return the type annotation of each field of these dataclasses."""
     hints = {name: hint for cls in classes for name, hint in typing.get_type_hints(cls).items()}
     return {name: hints[name] for name in fields_of(classes)}
 
 
-def instantiate(cls: type, values: Mapping[str, Any]) -> Any:
+def instantiate(cls: type[T], values: Mapping[str, Any]) -> T:
+    """Create a dataclass from those of `values` that it has a field for."""
     return cls(**{name: values[name] for name in fields_of([cls]) if name in values})
 
 
-def coerce(name: str, value: Any, kind: Any) -> Any:
-    options = list(_options(kind))
-    is_optional = type(None) in options
-    if is_optional and (value is None or (value in ("None", "null", "none") and str not in options)):
-        return None
-    if any(option in (str, bool) for option in options) and isinstance(value, list) and len(value) == 1:
-        value = value[0] if all(typing.get_origin(option) is not list for option in options) else value
-    # Text takes anything, so it is tried last; next to an enum it would take a misspelt choice.
-    has_enum = any(isinstance(option, enum.EnumMeta) for option in options)
-    options = [o for o in options if o is not type(None) and not (o is str and has_enum)]
-    if isinstance(value, str) and str in options and not value.lstrip().startswith("{") and int not in options:
+class PythonValue(str):
+    """Rows or a function that a Python caller passed where the flag takes a name.
+
+    It is a string, so that it passes through the settings and shows in files and messages. `value` is the object.
+    """
+
+    value: Any
+
+    def __new__(cls, text: str, value: Any = None) -> "PythonValue":
+        instance = super().__new__(cls, text)
+        instance.value = value
+        return instance
+
+
+def with_python_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings with each data set and function among them wrapped in a `PythonValue`."""
+    wrapped = dict(values)
+    for name, value in values.items():
+        if name in _SETTINGS_THAT_TAKE_ROWS and not isinstance(value, str | os.PathLike | None):
+            wrapped[name] = PythonValue(FROM_PYTHON, value)
+        elif name in _SETTINGS_THAT_TAKE_FUNCTIONS and isinstance(value, list | tuple):
+            wrapped[name] = [_wrap_if_callable(item) for item in value]
+        elif name in _SETTINGS_THAT_TAKE_FUNCTIONS:
+            wrapped[name] = _wrap_if_callable(value)
+    return wrapped
+
+
+def _wrap_if_callable(value: object) -> object:
+    if not callable(value):
         return value
-    for option in sorted(options, key=lambda option: option is str):
-        try:
-            return _convert(name, value, option)
-        except (ValueError, TypeError, KeyError, StopIteration, RecursionError):
-            continue
-    raise Refusal(f"--{name} takes {' or '.join(dict.fromkeys(map(_describe, options)))}, not {value!r}.")
-
-
-def _options(kind: Any) -> Iterable[Any]:
-    return typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
-
-
-def _choices(kind: Any) -> list[Any]:
-    if isinstance(kind, enum.EnumMeta):
-        return [member.value for member in kind.__members__.values()]  # type: ignore[var-annotated]
-    return list(typing.get_args(kind)) if typing.get_origin(kind) is Literal else []
-
-
-def _convert(name: str, value: Any, kind: Any) -> Any:
-    base = typing.get_origin(kind) or kind
-    choices = _choices(kind)
-    if choices:
-        # YAML reads `no`, `on` and `off` as booleans.
-        spellings = [word for word, truth in _BOOLEANS.items() if truth is value] or [getattr(value, "value", value)]
-        return next(choice for choice in choices if choice in spellings)
-    if base is bool:
-        return _BOOLEANS[str(value).lower()]
-    if base in (int, float):
-        number = float(value)
-        if isinstance(value, bool) or not math.isfinite(number) or (base is int and number % 1):
-            raise ValueError
-        return base(number) if base is float or not str(value).lstrip("-").isdigit() else int(value)
-    if base is str:
-        if isinstance(value, bool) and name == "fsdp":
-            return value
-        if isinstance(value, dict | list | bool | None):
-            raise TypeError
-        if isinstance(value, PythonValue):
-            return value
-        return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
-    if base is list:
-        items = list(value) if isinstance(value, list | tuple) else [value]
-        if len(items) == 1 and isinstance(items[0], str) and items[0].startswith(("[{", '["')):
-            items = json.loads(items[0])
-        return [_convert(name, item, typing.get_args(kind)[0]) for item in items]
-    if isinstance(value, str):
-        pairs = (pair.split("=", 1) for pair in value.split(","))
-        value = json.loads(value) if value.lstrip().startswith("{") else {k.strip(): v.strip() for k, v in pairs}
-    return value if isinstance(value, base) else base(**value)
-
-
-def _describe(kind: Any) -> str:
-    base = typing.get_origin(kind) or kind
-    if base is list:
-        item = typing.get_args(kind)[0]
-        return f"any of: {', '.join(_choices(item))}" if _choices(item) else f"a list of {_describe(item)}"
-    choices = _choices(kind)
-    if choices:
-        return "one of " + ", ".join(map(str, choices))
-    return "a JSON object or KEY=VALUE pairs" if base is dict else _DESCRIPTIONS.get(base, "a JSON object")
+    module = getattr(value, "__module__", "")
+    name = getattr(value, "__qualname__", type(value).__name__)
+    return PythonValue(f"{module}.{name}", value)

@@ -9,7 +9,7 @@ from transformers.integrations import get_available_reporting_integrations
 from recipes import __version__
 from recipes.config.checks import check_together
 from recipes.config.defaults import changed_defaults, shared_defaults
-from recipes.config.dependents import effective
+from recipes.config.dependents import effective_settings
 from recipes.config.given import config_defaults, given_settings
 from recipes.config.hardware import device_type, pick_precision, refuse_unavailable
 from recipes.config.origin import Origin, SavedRun
@@ -34,7 +34,7 @@ def resolve_settings(
     """
     # 1. Collect what the user gave, and refuse whatever would have no effect.
     given = given_settings(recipe.dataclasses, values, recipe.name)
-    given = effective(recipe.dataclasses, given, _todays_defaults(recipe, given), recipe.dependents)
+    given = effective_settings(recipe.dataclasses, given, _todays_defaults(recipe, given), recipe.dependents)
     _refuse_what_recipe_lacks(recipe, given)
 
     # 2. Add the defaults. A run that an earlier release started keeps the defaults that it had then.

@@ -33,7 +33,7 @@ Completion = str | list[Message]  # text after a plain prompt, and messages afte
 
 
 class CompletionWriter:
-    """Gives an answer the form that it would have in GRPOTrainer. A served model has no tokenizer."""
+    """Gives an answer the form that it would have in GRPOTrainer. For a served model, the tokenizer is None."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase | None, has_tool_functions: bool = False) -> None:
         self.tokenizer = tokenizer
@@ -55,6 +55,7 @@ class CompletionWriter:
         return self._tool_round_ids(question, answer) + self._last_turn_ids(question, answer)
 
     def _last_turn(self, question: Question, answer: Answer) -> Message:
+        """Return the answer's last turn as a message, with tool calls and reasoning apart if TRL would parse them."""
         if answer.ids is None:
             return _served_message(answer)
         ids = self._last_turn_ids(question, answer)
@@ -64,6 +65,7 @@ class CompletionWriter:
         return parse_response(self._parser, ids, prefix=question.prompt_ids, tools=tools)
 
     def _last_turn_ids(self, question: Question, answer: Answer) -> list[int]:
+        """Return the tokens of the answer's last turn, with its end token unless it was truncated."""
         assert self.tokenizer is not None
         ids = self.tokenizer.encode(answer.text, add_special_tokens=False) if answer.ids is None else answer.ids
         if answer.is_cut:
@@ -88,6 +90,7 @@ class CompletionWriter:
         return after[len(commonprefix([before, after])) :]
 
     def _prompt_ids(self, question: Question, turns: Sequence[Message]) -> list[int]:
+        """Return the tokens that prompt the model for its next turn, after the question and these further turns."""
         assert self.tokenizer is not None
         row = {"prompt": [*question.prompt, *turns], "tools": question.tools}
         chat = self._template.fitted(Example(question.location, row), notes=set())
@@ -108,7 +111,10 @@ class CompletionWriter:
 
     @cached_property
     def _parser(self) -> PreTrainedTokenizerBase | None:
-        """TRL parses answers only if the tokenizer says how, and it teaches the tokenizer that only to run tools."""
+        """The tokenizer with which TRL would split answers into content, reasoning and calls, or None if it wouldn't.
+
+        TRL parses answers only if the tokenizer has a schema for them, and adds one itself only to run tools.
+        """
         tokenizer = with_tool_place(self.tokenizer) if self.has_tool_functions else self.tokenizer
         can_parse = getattr(tokenizer, "response_template", None) or getattr(tokenizer, "response_schema", None)
         return tokenizer if can_parse else None
@@ -122,7 +128,7 @@ def parsed_completion(question: Question, answer: Answer) -> Completion:
 
 
 def prompts_of(questions: Sequence[Question]) -> list[Any]:
-    """Return `prompts`. If any row has an image, each message's content is a list of parts, with the PIL images."""
+    """Return the argument `prompts`. If any row has an image, each message is a list of parts, with PIL images."""
     if not any(images_in(question.prompt) for question in questions):
         return [question.prompt for question in questions]
     prompts = []
@@ -142,8 +148,13 @@ def columns_of(questions: Sequence[Question], names: Iterable[str]) -> dict[str,
         columns["images"] = list(map(_with_decoded_images, questions, columns["images"]))
     if "image" in columns:
         decoded = map(_with_decoded_images, questions, columns["image"])
-        columns["image"] = [value[0] if isinstance(value, list) and len(value) == 1 else value for value in decoded]
+        columns["image"] = [_single_item(value) for value in decoded]
     return columns
+
+
+def _single_item(value: object) -> object:
+    """Return the item of a list that has only one, and any other value unchanged."""
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
 def _with_decoded_images(question: Question, value: Any) -> Any:

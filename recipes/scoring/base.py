@@ -1,139 +1,64 @@
-"""What every scorer has, and the scorers that need no more than an answer and its reference."""
+"""`Scorer`: the base class of everything that gives an answer a number."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
-
 from recipes.data.questions import Question
-from recipes.data.render.tools import with_tool_place
-from recipes.data.rows import calls
 from recipes.inference.answers import Answer
-from recipes.scoring.matching import is_exact_match, is_valid_json, json_fields, right_fields
-from recipes.scoring.tool_calls import ERRORS, call_error
-from trainers.runtime.errors import Refusal
 
-Scores = dict[str, float]  # of one answer, by metric. One that doesn't apply to it is left out
-Context = Mapping[str, Any]  # What a trainer passes to reward functions beside the columns.
-PER_ANSWER_CONTEXT = ("prompts", "completions", "completion_ids", "environments")  # These are lists.
-_MOST_FIELDS = 20
+Scores = dict[str, float]  # one answer's scores by metric. A metric that doesn't apply to the answer is left out.
+Context = Mapping[str, Any]  # what a trainer passes to reward functions besides the columns
+# The entries of a `Context` that are lists, with one item for each answer.
+PER_ANSWER_CONTEXT = ("prompts", "completions", "completion_ids", "environments")
 
 
 class Scorer:
+    """A simple scorer overrides `score`. One that needs more than an answer's text overrides `__call__`."""
+
     name: str
-    applies_to_all = False  # then an answer without its score can't be compared with the others
+    # True if every answer should get its score, so that one which got none can't be ranked against the others.
+    applies_to_all = False
 
     def metrics(self, questions: Sequence[Question]) -> list[str]:
+        """Return the names of the metrics that the scorer reports for these questions."""
         return [self.name]
 
     def higher_is_better(self, metric: str) -> bool:
-        """Return the direction of one of its `metrics`."""
+        """Return the direction of one of the scorer's `metrics`."""
         return True
 
     def identity(self) -> str:
-        """Changes when its scores may."""
+        """Return a text that changes whenever the scores could. A run resumes only if its rewards have the same."""
         return self.name
 
     def imports(self) -> str:
-        """Changes with the user's modules that it imports."""
+        """Return a hash of the user's modules that the scorer imports, or "" if it imports none."""
         return ""
 
     def check(self, questions: Sequence[Question]) -> None:
-        """Raise `Refusal` for what can be seen without a model's answers."""
+        """Raise `Refusal` if it is clear, before any answer is generated, that these questions can't be scored."""
 
     def __call__(self, questions: Sequence[Question], answers: Sequence[Answer], context: Context) -> list[Scores]:
-        references = (Answer.from_text(question.reference).content for question in questions)
-        return [self.score(answer.content, reference) for answer, reference in zip(answers, references, strict=True)]
+        """Return the scores of each answer."""
+        return [
+            self.score(answer.content, without_reasoning(question.reference))
+            for question, answer in zip(questions, answers, strict=True)
+        ]
 
     def score(self, answer: str, reference: str) -> Scores:
+        """Return the scores of one answer. Any reasoning has been removed from both texts."""
         raise NotImplementedError
 
     def finish(self) -> None:
-        """Raise `RunFailure` if, now that it has seen all rows, it has failed on each."""
+        """Raise `RunFailure` if the scorer, having seen all rows, has failed on every one."""
 
     def load(self) -> None:
-        """Do now what the first call would have to."""
+        """Load now whatever the first call would have to load."""
 
     def release(self) -> None:
-        """Give back the memory that scoring took."""
+        """Free the memory that scoring took."""
 
 
-class ExactMatch(Scorer):
-    name = "exact_match"
-
-    def __call__(self, questions: Sequence[Question], answers: Sequence[Answer], context: Context) -> list[Scores]:
-        found = super().__call__(questions, answers, context)
-        for index, (question, answer) in enumerate(zip(questions, answers, strict=True)):
-            if question.calls:
-                found[index] = {self.name: not call_error(question, answer)}
-            elif found[index] and (answer.tool_calls or answer.has_unreadable_call):  # its arguments are no answer
-                found[index] = {self.name: False}
-        return found
-
-    def check(self, questions: Sequence[Question]) -> None:
-        if not any(question.right_answer.strip() for question in questions):
-            raise Refusal(
-                "exact_match needs rows with a right answer. Name their column with --answer_columns, or use another "
-                "scorer."
-            )
-
-    def score(self, answer: str, reference: str) -> Scores:
-        return {self.name: is_exact_match(answer, reference)} if reference.strip() else {}
-
-
-class ToolCallMatch(Scorer):
-    """Beside it, the share of each kind of error."""
-
-    name = calls.SCORER
-
-    def __init__(self, tokenizer: PreTrainedTokenizerBase | None) -> None:
-        self.tokenizer = tokenizer
-
-    def metrics(self, questions: Sequence[Question]) -> list[str]:
-        return [self.name, *(f"{self.name}/{error}" for error in ERRORS)]
-
-    def higher_is_better(self, metric: str) -> bool:
-        return metric == self.name
-
-    def check(self, questions: Sequence[Question]) -> None:
-        if not any(question.calls or (question.tools and question.calls == []) for question in questions):
-            raise Refusal(f"{self.name} needs chats with tools, and the calls or answers that are right. Add some.")
-        if self.tokenizer and not with_tool_place(self.tokenizer).response_template:
-            raise Refusal(
-                f"{self.name} can't read this chat template's calls. Serve the model and give --base_url, or add a "
-                "response_template to its tokenizer_config.json."
-            )
-
-    def __call__(self, questions: Sequence[Question], answers: Sequence[Answer], context: Context) -> list[Scores]:
-        found: list[Scores] = []
-        for question, answer in zip(questions, answers, strict=True):
-            error = call_error(question, answer)
-            scores: Scores = {self.name: not error} | {f"{self.name}/{kind}": kind == error for kind in ERRORS}
-            found.append({} if question.calls is None else scores)
-        return found
-
-
-class JsonValid(Scorer):
-    name = "json_valid"
-
-    def score(self, answer: str, reference: str) -> Scores:
-        return {self.name: is_valid_json(answer)}
-
-
-class FieldAccuracy(Scorer):
-    """The share of a JSON reference's fields that are right, and each of the first fields by itself."""
-
-    name = "field_accuracy"
-
-    def metrics(self, questions: Sequence[Question]) -> list[str]:
-        references = (Answer.from_text(question.reference).content for question in questions)
-        fields = dict.fromkeys(field for reference in references for field in json_fields(reference))
-        return [self.name, *(f"{self.name}/{field}" for field in list(fields)[:_MOST_FIELDS])]
-
-    def check(self, questions: Sequence[Question]) -> None:
-        if len(self.metrics(questions)) == 1:
-            raise Refusal("field_accuracy needs answers that are JSON objects. Use exact_match for others.")
-
-    def score(self, answer: str, reference: str) -> Scores:
-        right: Scores = {f"{self.name}/{field}": hit for field, hit in right_fields(answer, reference).items()}
-        return {self.name: sum(right.values()) / len(right), **right} if right else {}
+def without_reasoning(text: str) -> str:
+    """Return an answer's text without any <think> block."""
+    return Answer.from_text(text).content

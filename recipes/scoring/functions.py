@@ -1,4 +1,4 @@
-"""Score with a function that has the signature of TRL's reward functions."""
+"""Score with a Python function that has the signature of TRL's reward functions."""
 
 import copy
 import inspect
@@ -18,124 +18,170 @@ from recipes.data.questions import Question
 from recipes.data.types import new_turn
 from recipes.inference.answers import Answer
 from recipes.scoring.arguments import CompletionWriter, columns_of, parsed_completion, prompts_of
-from recipes.scoring.base import PER_ANSWER_CONTEXT, Context, Scorer, Scores
+from recipes.scoring.base import PER_ANSWER_CONTEXT, Context, Scorer, Scores, without_reasoning
+from recipes.scoring.final_answers import boxed_reference
 from recipes.scoring.imports import imported_files
-from recipes.scoring.matching import boxed_reference
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal, RunFailure, Stopped
 from trainers.runtime.files import digest_files
 
-_TRIAL_ANSWER = "It is 1."  # to try a function on a row without an answer
-_LARGEST = 1e100  # NaN is not below it either
-_OUTSIDE_TRAINING = {
-    "trainer_state": TrainerState(),
-    **dict.fromkeys(("log_extra", "log_metric"), lambda *_, **__: None),
-}
+_TRIAL_ANSWER = "It is 1."  # to try a function on a row that has no answer of its own
+_LARGEST_SCORE = 1e100
+_HASH_LENGTH = 12
+
+
+def _do_nothing(*args: object, **kwargs: object) -> None:
+    pass
+
+
+# What a function gets, outside training, for the arguments that only a trainer has.
+_CONTEXT_OUTSIDE_TRAINING = {"trainer_state": TrainerState(), "log_extra": _do_nothing, "log_metric": _do_nothing}
 
 
 class Function(Scorer):
-    """A function gets what TRL's trainers would pass it, and beside that `reference` and `parsed_completions`."""
+    """The function gets what TRL's trainers would pass it, and also `reference` and `parsed_completions`."""
 
     def __init__(
         self, function: Callable, tokenizer: PreTrainedTokenizerBase | None, is_from_python: bool = False
     ) -> None:
+        """`is_from_python` says that the caller passed the function itself, and not the name of its file."""
         self.function = function
         self.tokenizer = tokenizer
         self.is_from_python = is_from_python
-        named = getattr(function, "func", function)  # inside `functools.partial`
-        self.name = getattr(named, "__name__", type(named).__name__).strip("<>")
+        self._unwrapped = getattr(function, "func", function)  # the function inside a `functools.partial`
+        self.name = getattr(self._unwrapped, "__name__", type(self._unwrapped).__name__).strip("<>")
         self._writer = CompletionWriter(tokenizer)
-        self._column_names: dict[str, None] = {}
+        self._column_names: dict[str, None] = {}  # an ordered set
 
     def prepare(self, questions: Sequence[Question], has_tool_functions: bool) -> None:
-        """Note the data set's columns, which one batch may lack, and whether TRL would parse the answers."""
+        """Note all columns of the data, since one batch may lack some, and whether TRL would parse tool calls."""
         self._column_names = dict.fromkeys(name for question in questions for name in question.columns)
         self._writer = CompletionWriter(self.tokenizer, has_tool_functions)
 
     @property
-    def _file(self) -> Path | None:
-        """None for TRL's, so that an upgrade ends no run, and for a script, which changes with its settings."""
-        module = getattr(getattr(self.function, "func", self.function), "__module__", None) or ""
-        file = getattr(sys.modules.get(module), "__file__", None)
-        has_file = file and module != "__main__" and not module.startswith("trl.") and Path(file).is_file()
-        return Path(str(file)) if has_file else None
+    def _source_file(self) -> Path | None:
+        """The file that defines the function, or None if changes to that file must not stop a run from resuming.
+
+        TRL's files change with each upgrade, and the main script changes whenever a setting in it does.
+        """
+        module_name = getattr(self._unwrapped, "__module__", None) or ""
+        if module_name == "__main__" or module_name.startswith("trl."):
+            return None
+        file = getattr(sys.modules.get(module_name), "__file__", None)
+        return Path(file) if file and Path(file).is_file() else None
 
     def imports(self) -> str:
-        return digest_files(imported_files(self._file))[:12] if self._file else ""
+        file = self._source_file
+        return digest_files(imported_files(file))[:_HASH_LENGTH] if file else ""
 
     def identity(self) -> str:
-        """Its whole file, as it may call other functions there. From Python, the function's own content too."""
-        parts = [digest_files([self._file])] if self._file else []
-        if self.is_from_python:
+        """Return the function's name with a hash of its whole file, since it may call other functions there."""
+        file = self._source_file
+        hashes = [digest_files([file])] if file else []
+        if self.is_from_python:  # It may be a closure or a partial, whose values aren't in any file.
             try:
-                parts.append(Hasher.hash(self.function))
+                hashes.append(Hasher.hash(self.function))
             except (TypeError, PicklingError):
-                notice(f"{self.name} holds something that can't be hashed, so a resumed run won't notice changes to it")
-        return f"{self.name} ({digest(parts)[:12]})"
+                notice(
+                    f"The function {self.name} refers to an object that can't be hashed, so a resumed run won't notice "
+                    "if it changes."
+                )
+        return f"{self.name} ({digest(hashes)[:_HASH_LENGTH]})"
 
     def check(self, questions: Sequence[Question]) -> None:
-        answer, calls = questions[0].reference, questions[0].calls or ()
+        """Call the function on the first row, so that a mistake in it shows before any answer is generated."""
         if self.tokenizer is None and "completion_ids" in inspect.signature(self.function).parameters:
-            raise Refusal(f"The scorer {self.name} takes completion_ids, which a server doesn't show. Leave it out.")
+            raise Refusal(
+                f"The scorer {self.name} takes completion_ids, but a served model returns only text. Remove that "
+                "parameter, or the scorer."
+            )
+        question = questions[0]
+        trial_answer = Answer.from_text(question.reference or _TRIAL_ANSWER)._replace(tool_calls=question.calls or ())
         try:
-            self(questions[:1], [Answer.from_text(answer or _TRIAL_ANSWER)._replace(tool_calls=calls)], {})
+            self([question], [trial_answer], {})
         except RunFailure as error:
-            tried = "the row's own answer" if answer or calls else f"the answer {_TRIAL_ANSWER!r}"
+            has_own_answer = question.reference or question.calls
+            tried = "the row's own answer" if has_own_answer else f"the answer {_TRIAL_ANSWER!r}"
             raise Refusal(f"{error} It was tried with {tried}.") from error
 
     def __call__(self, questions: Sequence[Question], answers: Sequence[Answer], context: Context) -> list[Scores]:
         try:
-            values = self._values(questions, answers, context)
-        except Stopped:
+            values = self._call_function(questions, answers, context)
+        except Stopped:  # a signal
             raise
-        except (Exception, SystemExit) as error:  # code that it runs may call sys.exit()
-            if len(questions) > 1:  # to find the row
-                for index, (question, answer) in enumerate(zip(questions, answers, strict=True)):
-                    own = {name: [context[name][index]] for name in PER_ANSWER_CONTEXT if name in context}
-                    self([question], [answer], {**context, **own})
+        except (Exception, SystemExit) as error:  # Code that the function runs may call sys.exit().
+            if len(questions) > 1:
+                self._raise_for_failing_row(questions, answers, context)
             where = questions[0].location if len(questions) == 1 else f"{len(questions):,} rows together"
             raise RunFailure(
-                f"The scorer {self.name} failed on {where}: {described(error)}. Unless that was a passing fault, "
-                "correct it. Then run the command again."
+                f"The scorer {self.name} failed on {where}: {described(error)}. Fix the function, unless the error was "
+                "temporary, and then run the command again."
             ) from error
-        for question, value in zip(questions, values, strict=True):
-            if value is not None and not (isinstance(value, int | float | Fraction) and -_LARGEST <= value <= _LARGEST):
-                shown = f"a number beyond {_LARGEST:g}" if isinstance(value, int) else f"{value!r:.80}"
-                raise RunFailure(
-                    f"The scorer {self.name} gave {shown} for {question.location}. Have it give a finite number, "
-                    "or None where it doesn't apply."
-                )
-        return [{} if value is None else {self.name: float(value)} for value in values]
+        return [self._as_scores(value, question) for question, value in zip(questions, values, strict=True)]
 
-    def _values(self, questions: Sequence[Question], answers: Sequence[Answer], context: Context) -> list[Any]:
+    def _raise_for_failing_row(
+        self, questions: Sequence[Question], answers: Sequence[Answer], context: Context
+    ) -> None:
+        """Score each row alone, so that the error names the row that causes it. Return if none does."""
+        for index, (question, answer) in enumerate(zip(questions, answers, strict=True)):
+            row_context = {name: [context[name][index]] for name in PER_ANSWER_CONTEXT if name in context}
+            self([question], [answer], {**context, **row_context})
+
+    def _as_scores(self, value: object, question: Question) -> Scores:
+        """Return what the function gave one answer as its scores, or raise `RunFailure` if it isn't a number."""
+        if value is None:
+            return {}
+        # NaN fails the comparison too.
+        if isinstance(value, int | float | Fraction) and -_LARGEST_SCORE <= value <= _LARGEST_SCORE:
+            return {self.name: float(value)}
+        shown = f"a number beyond {_LARGEST_SCORE:g}" if isinstance(value, int) else f"{value!r:.80}"
+        raise RunFailure(
+            f"The scorer {self.name} gave {shown} for {question.location}. It must return a finite number for each "
+            "answer, or None where it doesn't apply."
+        )
+
+    def _call_function(
+        self, questions: Sequence[Question], answers: Sequence[Answer], context: Context
+    ) -> list[object]:
+        """Call the function with those arguments that it accepts, and return one value for each answer."""
         arguments = self._arguments(questions, answers, context)
         parameters = inspect.signature(self.function).parameters
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        takes_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        if not takes_any_keyword:
             arguments = {name: value for name, value in arguments.items() if name in parameters}
-        values = _plain(awaited(self.function(**arguments)))
+
+        values = _to_python(awaited(self.function(**arguments)))
         if not isinstance(values, list | tuple) or len(values) != len(answers):
-            raise ValueError(f"it must return a list with a number for each completion, and returned {values!r:.80}")
-        return list(map(_plain, values))
+            raise ValueError(f"it must return a list with a number for each completion, but returned {values!r:.80}")
+        return [_to_python(value) for value in values]
 
     def _arguments(self, questions: Sequence[Question], answers: Sequence[Answer], context: Context) -> dict[str, Any]:
-        """Return every keyword that the function may take. A column replaces a keyword that TRL doesn't have."""
+        """Return every keyword argument that the function may take.
+
+        A column of the data replaces an argument of the same name that this package adds, but never one of TRL's.
+        """
         self._column_names |= dict.fromkeys(name for question in questions for name in question.columns)
         additions = {
             "reference": [question.right_answer for question in questions],
             "solution": [question.right_answer for question in questions],  # Most rewards for TRL take this name.
             "parsed_completions": list(map(parsed_completion, questions, answers)),
         }
-        if "completions" in context:
-            sampled = {name: context[name] for name in ("prompts", "completions", "completion_ids")}
+        if "completions" in context:  # A trainer has sampled the answers.
+            of_trl = {name: context[name] for name in ("prompts", "completions", "completion_ids")}
         else:
-            sampled = {
+            of_trl = {
                 "prompts": prompts_of(questions),
                 "completions": list(map(self._writer.completion, questions, answers)),
                 "completion_ids": list(map(self._writer.completion_ids, questions, answers)),
             }
-        # A function may change what it is given, and the same rows serve the next function and evaluation.
-        rows = copy.deepcopy(additions) | columns_of(questions, self._column_names)
-        return rows | _OUTSIDE_TRAINING | dict(context) | copy.deepcopy(sampled)
+        # These are copies, since a function may change what it gets, and the next one needs the same rows.
+        return {
+            **copy.deepcopy(additions),
+            **columns_of(questions, self._column_names),
+            **_CONTEXT_OUTSIDE_TRAINING,
+            **context,
+            **copy.deepcopy(of_trl),
+        }
 
 
 class TrlReward(Function):
@@ -143,8 +189,7 @@ class TrlReward(Function):
 
     def _arguments(self, questions: Sequence[Question], answers: Sequence[Answer], context: Context) -> dict[str, Any]:
         arguments = super()._arguments(questions, answers, context)
-        references = [Answer.from_text(question.right_answer).content for question in questions]
-        arguments["solution"] = list(map(boxed_reference, references))
+        arguments["solution"] = [boxed_reference(without_reasoning(question.right_answer)) for question in questions]
         # These functions read only messages, and would fail on the answer to a plain prompt.
         arguments["completions"] = [
             [new_turn("assistant", completion)] if isinstance(completion, str) else completion
@@ -153,5 +198,6 @@ class TrlReward(Function):
         return arguments
 
 
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value  # NumPy's and torch's
+def _to_python(value: object) -> object:
+    """Convert an array, tensor or scalar of NumPy or PyTorch to a Python list or number."""
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,4 +1,4 @@
-"""Score answers with a reward model, in the format that it was trained on."""
+"""Score answers with a reward model. They are rendered in the format that the reward model was trained on."""
 
 import math
 import re
@@ -9,9 +9,10 @@ from accelerate.utils import patch_environment
 
 from recipes.config.arguments import DataArguments
 from recipes.data.encode import encode_chunk
+from recipes.data.formats.base import Format
 from recipes.data.formats.pairs import ScoredAnswers
 from recipes.data.questions import Question
-from recipes.data.types import Record, Row, images_in, new_turn
+from recipes.data.types import Example, Record, Row, images_in, new_turn
 from recipes.inference.answers import Answer
 from recipes.inference.model import InferenceArguments
 from recipes.inference.saved_model import SavedModel
@@ -28,65 +29,81 @@ class RewardModel(Scorer):
 
     def __init__(self, name: str, args: InferenceArguments, cache_dir: str | None) -> None:
         self.model = SavedModel(name, args, DataArguments(cache_dir=cache_dir))
-        self.name = re.sub(r"[^\w.-]", "_", Path(self.model.source.name).name)
-        if self.model.source.head is not SCORE_HEAD:
-            raise Refusal(f"{name} is a language model, and gives no score. Train a reward model: `recipes reward`.")
-        if self.model.source.adapter is None and self.model.source.config.num_labels != 1:
-            raise Refusal(f"{name} is a classifier with several labels, and gives no single score.")
+        source = self.model.source
+        self.name = re.sub(r"[^\w.-]", "_", Path(source.name).name)  # It becomes the name of a metric.
+        if source.head is not SCORE_HEAD:
+            raise Refusal(
+                f"{name} is a language model, and gives no score. Train a reward model with `recipes reward`."
+            )
+        if source.adapter is None and source.config.num_labels != 1:
+            raise Refusal(f"{name} is a classifier with several labels, but a reward model must give a single score.")
         self.model.pick_dtype(wants_exact=False)
-        self._answers = self._too_long = self._noticed = 0
+        self._answers = 0
+        self._answers_too_long = 0
+        self._count_at_last_notice = 0
 
     def identity(self) -> str:
         return self.model.source.identity()
 
     def check(self, questions: Sequence[Question]) -> None:
-        self._records(questions[:1], [questions[0].reference])
+        self._tokenise(questions[:1], [questions[0].reference])
 
     def __call__(self, questions: Sequence[Question], answers: Sequence[Answer], context: Context) -> list[Scores]:
-        records = self._records(questions, [answer.content for answer in answers])
-        self._count(len(answers), too_long=len(answers) - len(records))
+        """Return each answer's score. An answer that is too long for the reward model gets none."""
+        records = self._tokenise(questions, [answer.content for answer in answers])
+        self._report_long_answers(len(answers), too_long=len(answers) - len(records))
         self.load()
         with random_state_kept():
-            found = self.model.scores(self.model.format(ScoredAnswers), list(records.values()))
-        scores = {index: sides[0]["score"] for index, sides in zip(records, found, strict=True)}
-        for index, score in scores.items():
+            results = self.model.scores(self.model.format(ScoredAnswers), list(records.values()))
+
+        all_scores: list[Scores] = [{} for _ in answers]
+        for index, sides in zip(records, results, strict=True):
+            score = sides[0]["score"]  # A single answer fills both sides of its record.
             if not math.isfinite(score):
                 raise RunFailure(f"The reward model {self.name} gave {score} for {questions[index].location}.")
-        return [{self.name: scores[index]} if index in scores else {} for index in range(len(answers))]
+            all_scores[index] = {self.name: score}
+        return all_scores
 
     def load(self) -> None:
-        # Under FSDP only the main process would get the weights.
+        # Every process needs all of its weights. ZeRO-3 would shard them, and FSDP would load them on only one.
         with zero3_init_disabled(), patch_environment(fsdp_cpu_ram_efficient_loading=False), random_state_kept():
-            self.model.model  # noqa: B018
+            _ = self.model.model  # The weights load when this property is first read.
 
     def release(self) -> None:
         self.model.release()
 
-    def _count(self, answers: int, too_long: int) -> None:
+    def _report_long_answers(self, answers: int, too_long: int) -> None:
+        """Count such answers. Tell the user at the first one, and again each time their number has grown tenfold."""
         self._answers += answers
-        self._too_long += too_long
-        if self._too_long > 10 * self._noticed:
-            self._noticed = self._too_long
+        self._answers_too_long += too_long
+        if self._answers_too_long > 10 * self._count_at_last_notice:
+            self._count_at_last_notice = self._answers_too_long
             notice(
-                f"{self._too_long:,} of {self._answers:,} answers so far are too long for the {self.model.positions:,} "
-                f"positions of {self.name}, and are left out. Ask for shorter answers, or use another reward model"
+                f"{self._answers_too_long:,} of {self._answers:,} answers so far are too long for {self.name}, whose "
+                f"context length is {self.model.positions:,} tokens. They get no score. Ask for shorter answers, or "
+                "use another reward model."
             )
 
-    def _records(self, questions: Sequence[Question], answers: Sequence[str]) -> dict[int, Record]:
-        """In the reward model's own format, by the answer's index. One that is too long for it has none."""
+    def _tokenise(self, questions: Sequence[Question], answers: Sequence[str]) -> dict[int, Record]:
+        """Return the reward model's tokens for each answer, by its index. One that is too long for it is left out."""
         format = self.model.format(ScoredAnswers, self.model.positions)
-        examples = []
-        for question, answer in zip(questions, answers, strict=True):
-            prompt = question.prompt
-            if images_in(prompt):
-                raise Refusal(f"{question.location} has an image, which {self.name} can't see. Use another scorer.")
-            if not isinstance(prompt, str) and self.model.trained_as != "chat":
-                prompt = "\n\n".join(message["content"] for message in prompt)
-            # The answer is put in afterwards: a row with an empty one would be dropped, and that deserves a score.
-            row = Row(question.location, {self.model.prompt_column: prompt, "completion": "?"})
-            [example] = self.model.recogniser(format).examples([row], set())
-            examples.append(
-                example.with_sides(example.prompt, [[new_turn("assistant", answer)] if example.is_chat else answer])
-            )
+        examples = [
+            self._example(question, answer, format) for question, answer in zip(questions, answers, strict=True)
+        ]
         encoded, _ = encode_chunk(format, examples)
         return {index: example.records[0] for index, example in enumerate(encoded) if not example.problem}
+
+    def _example(self, question: Question, answer: str, format: Format) -> Example:
+        """Return a prompt and its answer as a row like those that the reward model was trained on."""
+        prompt = question.prompt
+        if images_in(prompt):
+            raise Refusal(f"{question.location} has an image, which {self.name} can't see. Use another scorer.")
+        if not isinstance(prompt, str) and self.model.trained_as != "chat":
+            prompt = "\n\n".join(message["content"] for message in prompt)
+
+        # The answer is put in afterwards. A row with an empty one would be dropped, but that too deserves a score.
+        row = Row(question.location, {self.model.prompt_column: prompt, "completion": "?"})
+        [example] = self.model.recogniser(format).examples([row], set())
+        if example.is_chat:
+            return example.with_sides(example.prompt, [[new_turn("assistant", answer)]])
+        return example.with_sides(example.prompt, [answer])

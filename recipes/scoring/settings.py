@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from recipes.config.arguments import text_or_file
 from recipes.config.extra_body import EXTRA_BODY_HELP, check_extra_body, is_null
+from recipes.config.text_files import text_or_file
 from recipes.config.values import setting
 from trainers.runtime.errors import Refusal
 

@@ -1,112 +1,134 @@
-"""Which trial is best, how sure that is, and the table and the picture that show it."""
+"""Rank a sweep's trials, and say how far that ranking can be trusted."""
 
 import json
 import math
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
-
-from recipes.sweeps.trials import Trial, as_text
+from recipes.sweeps.grid import value_as_text
+from recipes.sweeps.trials import Trial
 from recipes.toolkit import gist, paired_interval, table
 
-Entry = dict[str, Any]  # a trial's in sweep.json
+Entry = dict[str, Any]  # a trial's entry in sweep.json. It has a "score" only if the trial finished with a finite one.
 
 
-def ranked(trials: list[Trial], metric: str, higher_is_better: bool) -> list[Entry]:
-    """The best first, and those without a score last."""
-    sign, entries = -1 if higher_is_better else 1, []
-    for trial in trials:
-        entry: Entry = {"name": trial.name, "values": trial.values}
-        entry |= {"status": trial.outcome.get("status", "failed"), "error": trial.outcome.get("error")}
-        if entry["status"] == "finished":
-            entry["metrics"] = json.loads((trial.folder / "all_results.json").read_bytes())
-            entry["score"] = entry["metrics"].get(f"eval_{metric}", math.nan)
-            if not math.isfinite(entry["score"]):
-                entry |= {"status": "diverged", "error": f"Its {metric} is {entry.pop('score')}."}
-        entries.append((entry, trial))
-    own = trials[0].recipe.compared_by  # it settles a tie, which scorers often give
-    own_sign = -1 if trials[0].plan["metrics"].get(own, {}).get("higher_is_better") else 1
-    entries.sort(key=lambda pair: own_sign * pair[0].get("metrics", {}).get(f"eval_{own}", 0))
-    entries.sort(key=lambda pair: sign * pair[0].get("score", sign * math.inf))
-    (best, winner), *others = entries
-    for entry, trial in others:
+def rank(trials: list[Trial], metric: str, higher_is_better: bool) -> list[Entry]:
+    """Return the trials' entries with the best first, and those without a score last."""
+    # Scorers such as exact_match often give a tie, which the recipe's own metric then decides.
+    tie_breaker = trials[0].recipe.compared_by
+    tie_breaker_is_higher = trials[0].plan["metrics"].get(tie_breaker, {}).get("higher_is_better", False)
+
+    def sort_key(entry: Entry) -> tuple[float, float]:
+        score = _lowest_first(entry["score"], higher_is_better) if "score" in entry else math.inf
+        tie_value = entry.get("metrics", {}).get(f"eval_{tie_breaker}", 0)
+        return score, _lowest_first(tie_value, tie_breaker_is_higher)
+
+    ranked = sorted(((_entry(trial, metric), trial) for trial in trials), key=lambda pair: sort_key(pair[0]))
+    best_entry, best_trial = ranked[0]
+    for entry, trial in ranked[1:]:
         if "score" in entry:
-            low, high = paired_interval(_kept_evaluation(trial), _kept_evaluation(winner), metric) or (None, None)
-            entry["difference_from_best"] = {"value": entry["score"] - best["score"], "low": low, "high": high}
-    return [entry for entry, _ in entries]
+            interval = paired_interval(_evaluation_file(trial), _evaluation_file(best_trial), metric)
+            low, high = interval or (None, None)
+            entry["difference_from_best"] = {"value": entry["score"] - best_entry["score"], "low": low, "high": high}
+    return [entry for entry, _ in ranked]
 
 
-def _state(trial: Trial) -> dict[str, Any]:
-    return json.loads((trial.folder / "trainer_state.json").read_bytes())
-
-
-def _kept_evaluation(trial: Trial) -> Path:
-    state = _state(trial)
-    best = trial.plan["settings"]["load_best_model_at_end"] and state["best_model_checkpoint"]
-    return trial.folder / "evaluations" / f"step-{best.rpartition('-')[2] if best else state['global_step']}.json"
-
-
-def describe(entries: list[Entry], metric: str, others: list[str]) -> str:
-    """`others` are further metrics to show."""
-    rows = [[*entries[0]["values"], metric, "difference from the best", *others]]
+def as_table(entries: list[Entry], metric: str, other_metrics: list[str]) -> str:
+    """Return the ranked trials as a table, followed by the errors of those that didn't finish."""
+    rows = [[*entries[0]["values"], metric, "difference from the best", *other_metrics]]
     for entry in entries:
-        cells = [entry["status"], "", *[""] * len(others)]
+        cells = [value_as_text(value) for value in entry["values"].values()]
         if "score" in entry:
-            further = [entry["metrics"].get(f"eval_{name}", math.nan) for name in others]
-            cells = [f"{entry['score']:.4f}", _difference(entry), *(f"{value:.4f}" for value in further)]
-        rows.append([*map(as_text, entry["values"].values()), *cells])
+            cells += [f"{entry['score']:.4f}", _describe_difference(entry)]
+            cells += [f"{entry['metrics'].get(f'eval_{name}', math.nan):.4f}" for name in other_metrics]
+        else:
+            cells += [entry["status"], ""]
+            cells += [""] * len(other_metrics)
+        rows.append(cells)
     errors = [f"{entry['name']}: {gist(entry['error'], 400)}" for entry in entries if entry["error"]]
     return "\n".join([table(rows), "", *errors])
 
 
-def _difference(entry: Entry) -> str:
+def cautions(entries: list[Entry]) -> list[str]:
+    """Return sentences that say what the ranking doesn't show, and what to try next."""
+    sentences = _values_at_edge_of_grid(entries)
+    differences = {entry["name"]: entry["difference_from_best"] for entry in entries[1:] if "score" in entry}
+    with_interval = {name: difference for name, difference in differences.items() if difference["low"] is not None}
+
+    too_close = [name for name, difference in with_interval.items() if difference["low"] <= 0 <= difference["high"]]
+    if too_close:
+        sentences.append(f"The best trial is not significantly better than {' or '.join(too_close)}.")
+    if len(with_interval) < len(differences):
+        sentences.append(
+            "A difference without an interval may be chance. An interval needs at least 20 eval prompts, and a metric "
+            "that is measured for each prompt."
+        )
+    if with_interval:
+        sentences.append(
+            "The brackets show paired 95% intervals over the eval prompts. They don't include the variation between "
+            "seeds."
+        )
+    if differences:
+        sentences.append(
+            "The best score is optimistic, because the same rows were used to choose it. For a figure to quote, run "
+            "`recipes evaluate` on other rows."
+        )
+    return sentences
+
+
+def _lowest_first(value: float, higher_is_better: bool) -> float:
+    """Return a sort key by which the better value comes first."""
+    return -value if higher_is_better else value
+
+
+def _entry(trial: Trial, metric: str) -> Entry:
+    outcome = trial.outcome
+    entry: Entry = {
+        "name": trial.name,
+        "values": trial.values,
+        "status": outcome.get("status", "failed"),
+        "error": outcome.get("error"),
+    }
+    if entry["status"] != "finished":
+        return entry
+
+    entry["metrics"] = json.loads((trial.folder / "all_results.json").read_bytes())
+    score = entry["metrics"].get(f"eval_{metric}", math.nan)
+    if math.isfinite(score):
+        entry["score"] = score
+    else:
+        entry["status"] = "diverged"
+        entry["error"] = f"Its {metric} is {score}."
+    return entry
+
+
+def _evaluation_file(trial: Trial) -> Path:
+    """Return the file with each eval prompt's metrics, for the checkpoint that the trial kept as its model."""
+    state = trial.trainer_state()
+    step = state["global_step"]
+    if trial.plan["settings"]["load_best_model_at_end"] and state["best_model_checkpoint"]:
+        step = state["best_model_checkpoint"].rpartition("-")[2]
+    return trial.folder / "evaluations" / f"step-{step}.json"
+
+
+def _describe_difference(entry: Entry) -> str:
     difference = entry.get("difference_from_best")
     if not difference:
         return "best"
-    interval = "" if difference["low"] is None else " [{low:+.4f}, {high:+.4f}]".format(**difference)
-    return f"{difference['value']:+.4f}{interval}"
+    if difference["low"] is None:
+        return f"{difference['value']:+.4f}"
+    return f"{difference['value']:+.4f} [{difference['low']:+.4f}, {difference['high']:+.4f}]"
 
 
-def cautions(entries: list[Entry]) -> list[str]:
-    best, found = entries[0], []
-    for name, value in best["values"].items():
-        tried = {entry["values"][name] for entry in entries} - {None} if type(value) in (int, float) else set()
-        if name != "seed" and len(tried) > 1 and value and value in (min(tried), max(tried)):
-            side = "higher" if value == max(tried) else "lower"
-            found.append(f"The best {name} lies at the grid's edge. Add a {side} value, and run the sweep again.")
-    differences = {entry["name"]: entry["difference_from_best"] for entry in entries[1:] if "score" in entry}
-    close = [name for name, one in differences.items() if one["low"] is not None and one["low"] <= 0 <= one["high"]]
-    if close:
-        found.append(f"The best can't be told from {' or '.join(close)}.")
-    if any(one["low"] is None for one in differences.values()):
-        found.append(
-            "A difference without an interval may be chance. An interval takes 20 eval prompts, and a metric that is "
-            "measured for each."
-        )
-    if any(one["low"] is not None for one in differences.values()):
-        found.append("In brackets, paired 95% intervals over the eval prompts. They leave out the luck of a seed.")
-    if differences:
-        found.append(
-            "The winner's score is flattered by the choice, which was made on the same rows. For a figure to quote, "
-            "run `recipes evaluate` on other rows."
-        )
-    return found
-
-
-def draw_curves(trials: list[Trial], best: str, metric: str, path: Path) -> None:
-    histories = {trial.name: _state(trial)["log_history"] for trial in trials}
-    # A recipe whose loss says nothing about its progress names what does.
-    objective = next((name for name, about in trials[0].plan["metrics"].items() if about["replaces_loss"]), "loss")
-    figure = Figure(figsize=(10, 4 + 0.1 * len(trials)), layout="constrained")
-    for axes, name in zip(figure.subplots(1, 2, sharex=True), (objective, f"eval_{metric}"), strict=True):
-        for trial, history in histories.items():
-            points = {entry["step"]: entry[name] for entry in history if name in entry}
-            style = {"linewidth": 3 if trial == best else 1.2, "marker": "o" if len(points) < 15 else None}
-            axes.plot(list(points), list(points.values()), label=trial if name == objective else None, **style)
-        axes.set(title=f"training {name}" if name == objective else name.replace("_", " "), xlabel="step")
-        axes.locator_params(axis="x", integer=True)
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(alpha=0.3)
-    figure.legend(loc="outside lower center", ncols=2, frameon=False)
-    figure.savefig(path, dpi=110, format="png")
+def _values_at_edge_of_grid(entries: list[Entry]) -> list[str]:
+    """Return a sentence for each numeric setting whose best value is the lowest or the highest that was tried."""
+    sentences = []
+    for name, best_value in entries[0]["values"].items():
+        is_number = type(best_value) in (int, float)
+        if name == "seed" or not is_number or best_value == 0:
+            continue
+        tried = {entry["values"][name] for entry in entries} - {None}
+        if len(tried) > 1 and best_value in (min(tried), max(tried)):
+            side = "higher" if best_value == max(tried) else "lower"
+            sentences.append(f"The best {name} lies at the grid's edge. Add a {side} value, and run the sweep again.")
+    return sentences

@@ -1,4 +1,4 @@
-"""A sweep's trials: one run for each combination of the grid, in a folder of its own."""
+"""A sweep's trials. Each is a run with one combination of the grid's values, in a folder that is named after them."""
 
 import contextlib
 import hashlib
@@ -10,24 +10,29 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from filelock import FileLock
 
 from recipes.run import run
-from recipes.toolkit import WrittenFiles, say
+from recipes.sweeps.grid import Grid, value_as_text
+from recipes.toolkit import Recipe, WrittenFiles, say
 from trainers import Diverged, Refusal, RunFailure
 
-_AROUND_DEFAULT = (0.3, 1, 3, 10)  # small models and short runs do best above it
-_OF_SCORING = re.compile(r"max_new_tokens|num_generations_eval|judge_(model|rubric)")
-_REFERENCE = "reference_log_probs"
+Status = Literal["finished", "diverged", "failed"]
+
+# The default grid, as multiples of the recipe's learning rate. Small models and short runs do best above that rate.
+_LEARNING_RATE_FACTORS = (0.3, 1, 3, 10)
+_SETTING_THAT_AFFECTS_SCORES = re.compile(r"max_new_tokens|num_generations_eval|judge_(model|rubric)")
+_REFERENCE_FOLDER = "reference_log_probs"
+_LONGEST_FOLDER_NAME = 200
 
 
 @dataclass
 class Trial:
-    recipe: Any
-    values: dict[str, Any]  # of the grid
-    settings: dict[str, Any]  # all that its run is given
+    recipe: Recipe
+    values: dict[str, Any]  # its combination of the grid's values
+    settings: dict[str, Any]  # all settings of its run
     plan: dict[str, Any]  # what its dry run returned
     folder: Path
 
@@ -37,109 +42,135 @@ class Trial:
 
     @property
     def outcome(self) -> dict[str, Any]:
-        """Its `status`, which is finished, diverged or failed, with any `error`. Nothing before it has ended."""
+        """The content of trial.json, with the trial's `status` and any `error`. It is {} until the trial has ended."""
         return _read_outcome(self.folder)
 
     @property
-    def measured(self) -> str:
-        """What decides its score beside its weights. A run itself lets all of that change."""
-        settings = {name: value for name, value in self.plan["settings"].items() if _OF_SCORING.fullmatch(name)}
-        # These two count only where they are set, so that the digests in a sweep's folder stay valid.
-        if self.plan["settings"].get("judge_rubric_file"):
-            settings["judge_rubric"] = self.plan["settings"]["judge_rubric_file"]
-        if self.plan["settings"].get("extra_body"):
-            settings["extra_body"] = self.plan["settings"]["extra_body"]
+    def evaluation_digest(self) -> str:
+        """A hash of the eval rows and of the settings that affect the score. A run itself lets all of these change."""
+        all_settings = self.plan["settings"]
+        settings = {name: value for name, value in all_settings.items() if _SETTING_THAT_AFFECTS_SCORES.fullmatch(name)}
+        # These two are included only when they are set, so that the hashes which earlier releases stored stay valid.
+        if all_settings.get("judge_rubric_file"):
+            settings["judge_rubric"] = all_settings["judge_rubric_file"]
+        if all_settings.get("extra_body"):
+            settings["extra_body"] = all_settings["extra_body"]
         return _digest([self.plan["eval_digest"], settings])
 
     @property
-    def is_settled(self) -> bool:
-        """Any other failure is tried again, as the machine may have caused it."""
-        status = self.outcome.get("status")
-        return status == "finished" or (status == "diverged" and self.outcome["settings"] == _digest(self.plan))
+    def is_done(self) -> bool:
+        """Whether it has finished, or has diverged with these same settings. Any other failure is worth a retry."""
+        outcome = self.outcome
+        if outcome.get("status") == "diverged":
+            return outcome["settings"] == _digest(self.plan)
+        return outcome.get("status") == "finished"
 
-    def record(self, status: str, error: str | None = None) -> None:
-        about = {"format_version": 2, "settings": _digest(self.plan), "steps": self.plan["steps"]}
-        about["measured"] = self.measured
-        WrittenFiles(self.folder).write_json("trial.json", about | {"status": status, "error": error})
+    def record_outcome(self, status: Status, error: str | None = None) -> None:
+        outcome = {
+            "format_version": 2,
+            "settings": _digest(self.plan),
+            "steps": self.plan["steps"],
+            "measured": self.evaluation_digest,
+            "status": status,
+            "error": error,
+        }
+        WrittenFiles(self.folder).write_json("trial.json", outcome)
+
+    def trainer_state(self) -> dict[str, Any]:
+        return json.loads((self.folder / "trainer_state.json").read_bytes())
 
     def run(self, **changes: Any) -> dict[str, Any]:
-        places = {"output_dir": self.folder, "dump_evaluations": self.folder / "evaluations"}
-        return run(self.recipe, self.settings | places | changes)
+        """Run the recipe in the trial's folder, with any changes to its settings, and return the metrics."""
+        folders = {"output_dir": self.folder, "dump_evaluations": self.folder / "evaluations"}
+        return run(self.recipe, self.settings | folders | changes)
 
     def train(self, overwrites: bool) -> None:
-        """Record how it ends. Only a signal is passed on."""
-        private = WrittenFiles(self.folder).private
-        private.mkdir(parents=True, exist_ok=True)
-        with FileLock(private / "trial.lock"):  # a trial may outlive the sweep that started it
-            if self.is_settled and not overwrites:
+        """Train the trial and record how that ends. An error is printed and recorded, and only a signal is raised."""
+        private_folder = WrittenFiles(self.folder).private
+        private_folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(private_folder / "trial.lock"):  # A trial's process may outlive the sweep that started it.
+            if self.is_done and not overwrites:
                 return
             (self.folder / "trial.json").unlink(missing_ok=True)
-            if "precompute_ref_log_probs" in self.plan["settings"] and not (self.folder / _REFERENCE).exists():
-                (self.folder.parent / _REFERENCE).mkdir(exist_ok=True)
-                (self.folder / _REFERENCE).unlink(missing_ok=True)
-                (self.folder / _REFERENCE).symlink_to(Path("..", _REFERENCE), target_is_directory=True)
+            if "precompute_ref_log_probs" in self.plan["settings"]:
+                self._share_reference_log_probs()
             try:
                 self.run(overwrite_output_dir=overwrites)
-                self.record("finished")
+                self.record_outcome("finished")
             except Exception as error:
-                say(f"error: {error}" if isinstance(error, Refusal | RunFailure) else traceback.format_exc())
-                self.record("diverged" if isinstance(error, Diverged) else "failed", str(error))
+                has_message_for_user = isinstance(error, Refusal | RunFailure)
+                say(f"error: {error}" if has_message_for_user else traceback.format_exc())
+                self.record_outcome("diverged" if isinstance(error, Diverged) else "failed", str(error))
+
+    def _share_reference_log_probs(self) -> None:
+        """Link to one folder for all trials, so that only the first has to run the reference model."""
+        link = self.folder / _REFERENCE_FOLDER
+        if link.exists():
+            return
+        (self.folder.parent / _REFERENCE_FOLDER).mkdir(exist_ok=True)
+        link.unlink(missing_ok=True)  # It may be a broken link.
+        link.symlink_to(Path("..", _REFERENCE_FOLDER), target_is_directory=True)
 
 
-def combinations(recipe: Any, settings: dict[str, Any], grid: dict[str, list]) -> list[dict[str, Any]]:
+def combinations(recipe: Recipe, settings: dict[str, Any], grid: Grid) -> list[dict[str, Any]]:
+    """Return each combination of the grid's values. An empty grid stands for four learning rates."""
     if not grid:
-        rate = dry_run(recipe, settings)["settings"]["learning_rate"]
-        grid = {"learning_rate": [float(f"{rate * factor:.3g}") for factor in _AROUND_DEFAULT]}
+        default_rate = dry_run(recipe, settings)["settings"]["learning_rate"]
+        grid = {"learning_rate": [float(f"{default_rate * factor:.3g}") for factor in _LEARNING_RATE_FACTORS]}
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
 
 
-def shared_settings(settings: dict[str, Any], grid: dict[str, list]) -> dict[str, Any]:
-    """So that all trials are measured on the same rows, in the same batches."""
-    shared: dict[str, Any] = {"do_train": True, "do_eval": True}
-    if "per_device_train_batch_size" in grid:
-        shared["per_device_eval_batch_size"] = min(grid["per_device_train_batch_size"])
-    return shared | settings
-
-
-def checked_trial(recipe: Any, settings: dict[str, Any], values: dict[str, Any], sweep: Path) -> Trial:
-    """After its dry run."""
-    name = ",".join(f"{setting}={as_text(value)}" for setting, value in values.items())
+def plan_trial(recipe: Recipe, shared: dict[str, Any], values: dict[str, Any], sweep_folder: Path) -> Trial:
+    """Return the trial for one combination of the grid's values, after checking it with a dry run."""
+    name = ",".join(f"{setting}={value_as_text(value)}" for setting, value in values.items())
+    settings = shared | values
     try:
-        plan = dry_run(recipe, settings | values)
+        plan = dry_run(recipe, settings)
     except Refusal as error:
         raise Refusal(f"With {name}: {error}") from None
-    safe = re.sub(r"[^\w=,.+-]", "_", name)
-    folder = sweep / (name if name == safe and len(name) < 200 else f"{safe[:180]}-{_digest(name)[:8]}")
-    # A setting that has joined the grid since may have one of its values by default.
-    same = (path for path in sorted(sweep.glob("*=*")) if _read_outcome(path).get("settings") == _digest(plan))
-    named = {"run_name": f"{settings['run_name']} {name}"} if settings.get("run_name") else {}
-    return Trial(recipe, values, settings | values | named, plan, folder if folder.exists() else next(same, folder))
+    if shared.get("run_name"):
+        settings["run_name"] = f"{shared['run_name']} {name}"
+    return Trial(recipe, values, settings, plan, _folder_of_trial(sweep_folder, name, plan))
 
 
-def dry_run(recipe: Any, settings: dict[str, Any]) -> dict[str, Any]:
+def dry_run(recipe: Recipe, settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the result of a dry run with these settings, without printing anything."""
     try:
-        with quiet():
+        with silenced():
             return run(recipe, settings, dry_run=True)
     except Refusal as error:
+        # The sweep has added --do_eval, so the user wouldn't understand a message about that flag.
         raise Refusal(str(error).replace("--do_eval needs", "A sweep needs")) from None
 
 
-def as_text(value: Any) -> str:
-    return "+".join(map(as_text, value)) if isinstance(value, list) else str(value).removesuffix(".0")
-
-
 @contextlib.contextmanager
-def quiet() -> Iterator[None]:
+def silenced() -> Iterator[None]:
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         yield
 
 
-def _digest(value: Any) -> str:
+def _folder_of_trial(sweep_folder: Path, name: str, plan: dict[str, Any]) -> Path:
+    """Return the folder that is named after a trial, or that of an earlier trial with exactly the same settings."""
+    safe_name = re.sub(r"[^\w=,.+-]", "_", name)
+    if safe_name != name or len(name) >= _LONGEST_FOLDER_NAME:
+        safe_name = f"{safe_name[:180]}-{_digest(name)[:8]}"
+    folder = sweep_folder / safe_name
+    if folder.exists():
+        return folder
+
+    # If a setting has been added to the grid, the earlier trials may have had one of its values as their default.
+    for earlier_folder in sorted(sweep_folder.glob("*=*")):
+        if _read_outcome(earlier_folder).get("settings") == _digest(plan):
+            return earlier_folder
+    return folder
+
+
+def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def _read_outcome(folder: Path) -> dict[str, Any]:
     try:
         return json.loads((folder / "trial.json").read_bytes())
-    except (OSError, ValueError):  # its run then says what is left to do
+    except (OSError, ValueError):  # The trial is then run again, and resumes from whatever it has done.
         return {}

@@ -6,7 +6,7 @@ import pytest
 
 from recipes import grpo, sft, sweep
 from recipes.run import run
-from recipes.scoring.base import ToolCallMatch
+from recipes.scoring.built_in import ToolCallMatch
 
 from support import tiny
 from support.tools import call, log
