@@ -1,33 +1,43 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+PYTEST := $(BIN)/python -m pytest --quiet --numprocesses 2
 
-.PHONY: install demo test test-all lint gpu-check servers
+.PHONY: install demo test test-slow test-all lint gpu-check servers
 
 install: .venv/installed
 
+# Only what training needs.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(PIP_INSTALL) .
 	touch $@
 
-demo: install
+# The test tools, the linters, and the experiment trackers that the tests use.
+.venv/dev: .venv/installed
+	$(PIP_INSTALL) ".[dev]"
+	touch $@
+
+# Only the slow tests need DeepSpeed.
+.venv/deepspeed: .venv/dev
+	$(PIP_INSTALL) ".[deepspeed]"
+	touch $@
+
+demo: .venv/installed
 	$(BIN)/recipes demo
 
-# Only the tests need DeepSpeed.
-.venv/deepspeed: .venv/installed
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[deepspeed]"
-	touch $@
+test: .venv/dev
+	$(PYTEST)
 
-test: .venv/deepspeed
-	$(BIN)/python -m pytest --quiet --numprocesses 2
+test-slow: .venv/deepspeed
+	$(PYTEST) -m slow
 
-test-all: .venv/deepspeed
-	$(BIN)/python -m pytest --quiet --numprocesses 2 --all-sharded
+test-all: test test-slow
 
-gpu-check: install
+gpu-check: .venv/dev
 	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
 
-lint: install
+lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -105,7 +105,11 @@ def test_commands_parse(words, monkeypatch):
         if name in RECIPES:
             resolve_settings(module.RECIPE, parse_flags(module.RECIPE.dataclasses, flags, "") | {"dry_run": True})
         elif name in ("audit", "sweep"):
-            monkeypatch.setattr(module, {"audit": "run", "sweep": "_sweep"}[name], recorder := Mock())
+            recorder = Mock()
+            monkeypatch.setattr(
+                {"audit": "recipes.audit.run", "sweep": "recipes.sweeps.sweeping.sweep"}[name], recorder
+            )
+            monkeypatch.setattr("recipes.config.command.refuse_missing_data_files", Mock())
             module.main(flags)
             assert recorder.called
         else:

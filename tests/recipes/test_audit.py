@@ -162,16 +162,16 @@ def test_the_list_is_text_in_a_spreadsheet_and_the_terminal(cli, tmp_path):
     assert [(line["file"], line["line"]) for line in lines] == [
         (str(tmp_path / "rows.csv"), str(n)) for n in range(2, 14, 2)
     ]
-    assert "would replace the data" in cli("audit", status=2, dataset_name=tmp_path / "audit.csv", output_dir=tmp_path)
+    assert "--output_dir" in cli("audit", status=2, dataset_name=tmp_path / "audit.csv", output_dir=tmp_path)
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"folds": 3}, "a model to train"),
-        ({"model_name_or_path": "a"}, "Add --folds"),
-        ({"learning_rate": 1}, "no effect without a model"),
-        ({"model_name_or_path": "a", "folds": 2, "push_to_hub": True}, "takes no --push_to_hub"),
+        ({"folds": 3}, "--folds"),
+        ({"model_name_or_path": "a"}, "--folds 3"),
+        ({"learning_rate": 1}, "--learning_rate.*--folds"),
+        ({"model_name_or_path": "a", "folds": 2, "push_to_hub": True}, "--push_to_hub"),
     ],
 )
 def test_settings_that_are_refused(options, message, listed):

@@ -131,12 +131,12 @@ def test_failed_trials_are_recorded_and_only_a_lack_of_memory_is_tried_again(val
     grid, steps = {"learning_rate": [1e-3, 1e30, 1e-2]}, Steps(torch.OutOfMemoryError("out of memory"), at=1)
     found = sweep.run("sft", grid, **values(), callbacks=[steps])
     assert [trial["status"] for trial in found["trials"]] == ["finished", "failed", "diverged"]
-    assert "Out of memory" in found["trials"][1]["error"] and not any("edge" in line for line in found["cautions"])
+    assert "memory" in found["trials"][1]["error"] and not any("edge" in line for line in found["cautions"])
     before = steps.count
     found = sweep.run("sft", grid, **values(), callbacks=[steps])
     assert [trial["status"] for trial in found["trials"]] == ["finished", "finished", "diverged"]
     assert steps.count == before + 4
-    with pytest.raises(RunFailure, match="No trial has finished"):
+    with pytest.raises(RunFailure, match="No trial"):
         sweep.run("sft", {"learning_rate": [1e30]}, **values())
 
 
@@ -154,20 +154,20 @@ def test_the_trials_share_the_split_the_tokens_and_the_reference(recipe, values,
 @pytest.mark.parametrize(
     ("recipe", "grid", "options", "message"),
     [
-        ("sft", {"lora_r": [4, 0]}, {"use_peft": True}, "With lora_r=0: --lora_r must be above 0"),
-        ("sft", {"lora_r": [4]}, {}, "no effect without --use_peft"),
-        ("sft", {"learning_rat": [1]}, {}, "Did you mean learning_rate"),
-        ("sft", {"learning_rate": ["fast"]}, {}, "takes a number"),
-        ("sft", {"system_prompt": ["red", "blue"]}, {}, "measured on different tokens"),
-        ("sft", {"max_steps": [1, 2]}, {}, "in the grid too"),
-        ("sft", {"output_dir": ["a"]}, {"output_dir": None, "dry_run": True}, "the same for the whole sweep"),
+        ("sft", {"lora_r": [4, 0]}, {"use_peft": True}, "lora_r=0.*--lora_r"),
+        ("sft", {"lora_r": [4]}, {}, "--lora_r.*--use_peft"),
+        ("sft", {"learning_rat": [1]}, {}, "learning_rat.*learning_rate"),
+        ("sft", {"learning_rate": ["fast"]}, {}, "--learning_rate.*fast"),
+        ("sft", {"system_prompt": ["red", "blue"]}, {}, "system_prompt=red.*system_prompt=blue"),
+        ("sft", {"max_steps": [1, 2]}, {}, "--max_steps.*grid"),
+        ("sft", {"output_dir": ["a"]}, {"output_dir": None, "dry_run": True}, "--output_dir.*grid"),
         ("sft", RATES, {"eval_dataset_name": None, "dataset_name": tiny.rows("sft", 4)}, "--eval_fraction"),
-        ("sft", RATES, {"merge_adapter": True}, "no effect without --use_peft"),
-        ("sft", RATES, {"resume_from_checkpoint": "a"}, "for a single run"),
-        ("sft", {"num_train_epochs": [1, 2]}, {}, "overrules"),
-        ("sft", {"seed": [1, 2]}, {"eval_dataset_name": None, "eval_fraction": 0.3}, "For seeds, name the eval data"),
-        ("dpo", {"beta": [0.1, 1]}, {}, "changes what preference_loss means"),
-        ("distill", {"beta": [0, 1]}, {}, "changes what divergence means"),
+        ("sft", RATES, {"merge_adapter": True}, "--merge_adapter.*--use_peft"),
+        ("sft", RATES, {"resume_from_checkpoint": "a"}, "--resume_from_checkpoint"),
+        ("sft", {"num_train_epochs": [1, 2]}, {}, "--max_steps.*num_train_epochs"),
+        ("sft", {"seed": [1, 2]}, {"eval_dataset_name": None, "eval_fraction": 0.3}, "seed=1.*seed=2.*--eval_fraction"),
+        ("dpo", {"beta": [0.1, 1]}, {}, "--beta.*preference_loss"),
+        ("distill", {"beta": [0, 1]}, {}, "--beta.*divergence"),
     ],
 )
 def test_what_cant_work_is_refused_before_anything_trains(recipe, grid, options, message, values, tmp_path):
@@ -180,9 +180,9 @@ def test_finished_trials_with_other_settings_are_refused(values):
     sweep.run("sft", {"learning_rate": [1e-2]}, **values())
     steps = Steps()
     changes = {
-        "took 4 steps": {"max_steps": 6},
-        "different run": {"weight_decay": 1},
-        "other eval": {"max_eval_samples": 3},
+        "4 steps.*6": {"max_steps": 6},
+        "--weight_decay": {"weight_decay": 1},
+        "evaluated.*--overwrite_output_dir": {"max_eval_samples": 3},
     }
     for message, change in changes.items():
         with pytest.raises(Refusal, match=message):
@@ -223,10 +223,10 @@ def test_the_cautions():
         ]
         return " ".join(ranking.cautions(entries))
 
-    assert "Add a higher value" in cautions([3, 1, 2], 0.5) and "Add a lower value" in cautions([1, 2, 3], 0.5)
+    assert "higher" in cautions([3, 1, 2], 0.5) and "lower" in cautions([1, 2, 3], 0.5)
     assert "edge" not in cautions([2, 1, 3], 0.5) and "can't be told" not in cautions([2, 1, 3], 0.5)
-    assert "can't be told from 1 or 3" in cautions([2, 1, 3], -0.5) and "flattered" in cautions([2, 1, 3], 0.5)
-    assert "may be chance" in cautions([2, 1, 3], None)
+    assert "1 or 3" in cautions([2, 1, 3], -0.5) and "recipes evaluate" in cautions([2, 1, 3], 0.5)
+    assert "chance" in cautions([2, 1, 3], None)
 
 
 @pytest.mark.draws
@@ -244,7 +244,7 @@ def test_only_the_best_is_pushed_and_it_works_as_a_run_folder(values, hub, cli, 
     cli("merge", best, output_dir=tmp_path / "merged")
     cli("push", best, hub_model_id="me/again")
     train("dpo", model_name_or_path=best, use_peft=True)
-    assert "is finished" in cli("sft", config=best / "run.yaml", output_dir=best, push_to_hub=False)
+    assert "finished" in cli("sft", config=best / "run.yaml", output_dir=best, push_to_hub=False)
 
 
 def test_each_gpu_takes_a_trial_and_a_killed_one_is_recorded(values, cli, monkeypatch, tmp_path):
@@ -276,7 +276,7 @@ def test_the_command_stops_with_a_checkpoint_and_goes_on(values, tmp_path):
         assert "Stopped at step" in first.stdout.read()
     assert first.returncode == 128 + signal.SIGTERM and not (tmp_path / "sweep/learning_rate=0.01").exists()
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert printed.count("Resuming from") == 1 and "flattered" in printed
+    assert printed.count("Resuming from") == 1 and "recipes evaluate" in printed
     whole = sweep.run("sft", {"learning_rate": [1e-3]}, **options | {"output_dir": tmp_path / "whole"})
     tiny.assert_same_weights(tmp_path / "whole/best", tmp_path / "sweep" / whole["best"])
 

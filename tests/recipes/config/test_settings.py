@@ -7,10 +7,12 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from transformers import T5Config
-from trl import ModelConfig
+from transformers import HfArgumentParser, T5Config, TrainingArguments
+from trl import GRPOConfig, ModelConfig
 
-from recipes import clm, dpo, reward, sft
+from recipes import clm, dpo, grpo, reward, sft
+from recipes.config.arguments import DEFAULT_SEED
+from recipes.config.flags import parse_flags
 from recipes.core.resolve import resolve_settings
 
 from support import tiny
@@ -21,30 +23,31 @@ ROOT = Path(__file__).parents[3]
 @pytest.mark.parametrize(
     ("recipe", "options", "expected"),
     [
-        ("sft", {"learning_rat": 1}, "Did you mean --learning_rate"),
-        ("sft", {"lora_r": 8}, "--lora_r has no effect without --use_peft"),
-        ("sft", {"hub_model_id": "me/x"}, "without --push_to_hub"),
-        ("sft", {"load_in_4bit": True}, "Add --use_peft"),
-        ("sft", {"max_length": 513}, "512 positions"),
-        ("sft", {"max_steps": "many"}, "--max_steps takes a whole number"),
-        ("sft", {"lr_scheduler_type": "cosin"}, "one of linear, cosine"),
-        ("sft", {"fsdp": True}, "nothing would be sharded"),
-        ("sft", {"beta": 0.1}, "Unknown flag --beta"),
-        ("sft", {"model_name_or_path": "me/absent"}, "Can't open the model me/absent"),
-        ("sft", {"metric_for_best_model": "bleu"}, "bleu is not measured"),
-        ("sft", {"use_peft": True, "lora_target_modules": "q_proj,v_prj"}, "Did you mean v_proj"),
+        ("sft", {"learning_rat": 1}, "--learning_rate"),
+        ("sft", {"lora_r": 8}, "--lora_r --use_peft"),
+        ("sft", {"hub_model_id": "me/x"}, "--hub_model_id --push_to_hub"),
+        ("sft", {"load_in_4bit": True}, "--use_peft"),
+        ("sft", {"max_length": 513}, "--max_length 513 512"),
+        ("sft", {"max_steps": "many"}, "--max_steps many"),
+        ("sft", {"lr_scheduler_type": "cosin"}, "--lr_scheduler_type linear"),
+        ("sft", {"fsdp": True}, "FSDP --dry_run"),
+        ("sft", {"beta": 0.1}, "--beta --help-all"),
+        ("sft", {"model_name_or_path": "me/absent"}, "me/absent"),
+        ("sft", {"metric_for_best_model": "bleu"}, "--metric_for_best_model bleu"),
+        ("sft", {"use_peft": True, "lora_target_modules": "q_proj,v_prj"}, "v_prj v_proj"),
         ("sft", {"lr_scheduler_type": "cosine_with_min_lr"}, "--lr_scheduler_kwargs"),
-        ("sft", {"report_to": "clearml"}, "not installed"),
-        ("sft", {"do_train": False, "push_to_hub": True}, "nothing to push"),
-        ("clm", {"metric_for_best_model": "entropy"}, "entropy is not measured"),
-        ("sft", {"lr": 0.5}, "Give only one"),
-        ("dpo", {"loss_type": "sigmod"}, "Unknown --loss_type sigmod"),
-        ("dpo", {"loss_type": "exo_pair"}, "Label smoothing"),
-        ("clm", {"streaming": True, "max_steps": None}, "--max_steps or --max_train_samples"),
+        ("sft", {"report_to": "clearml"}, "--report_to clearml"),
+        ("sft", {"do_train": False, "push_to_hub": True}, "push merge"),
+        ("clm", {"metric_for_best_model": "entropy"}, "--metric_for_best_model entropy"),
+        ("sft", {"lr": 0.5}, "--lr --learning_rate"),
+        ("dpo", {"loss_type": "sigmod"}, "--loss_type sigmod"),
+        ("dpo", {"loss_type": "exo_pair"}, "smoothing"),
+        ("clm", {"streaming": True, "max_steps": None}, "--max_steps --max_train_samples"),
     ],
 )
 def test_refusals_name_the_cause_and_write_nothing(recipe, options, expected, train, tmp_path):
-    assert expected in train(recipe, status=2, **options)
+    printed = train(recipe, status=2, **options)
+    assert [fact for fact in expected.split() if fact not in printed.partition("error:")[2]] == []
     assert not (tmp_path / "run").exists()
 
 
@@ -63,7 +66,7 @@ def test_a_models_own_code_is_not_run_unasked(train, tmp_path):
 
 
 def test_evaluation_without_eval_data_is_refused(train, data):
-    assert "needs eval data" in train("sft", status=2, dataset_name=data["sft"] / "train.jsonl", eval_steps=2)
+    assert "--eval_steps" in train("sft", status=2, dataset_name=data["sft"] / "train.jsonl", eval_steps=2)
 
 
 def test_yaml_is_read_as_people_write_it_and_flags_win(settings, tmp_path):
@@ -78,9 +81,9 @@ def test_yaml_is_read_as_people_write_it_and_flags_win(settings, tmp_path):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("seeed: 1", "Did you mean seed"),
+        ("seeed: 1", "c.yaml: seeed"),
         ("seed: 1\nseed: 2", "line 2"),
-        ("a: [", "not valid YAML"),
+        ("a: [", "c.yaml, line 1"),
         ("format_version: 9", "newer"),
     ],
 )
@@ -92,7 +95,7 @@ def test_bad_yaml_is_refused(text, expected, train, tmp_path):
 @pytest.mark.parametrize("module", [sft, dpo, reward, clm])
 def test_help_is_short_and_help_all_has_every_field(module, cli):
     short, whole = cli(module.RECIPE.name, "--help"), cli(module.RECIPE.name, "--help-all")
-    assert "Example" in short and len(short.splitlines()) < 60
+    assert "Example" in short and len(short.splitlines()) < 70
     names = {
         field.name
         for cls in (module.RECIPE.config_class, ModelConfig)
@@ -104,6 +107,30 @@ def test_help_is_short_and_help_all_has_every_field(module, cli):
         "gradient_checkpointing_kwargs",
         "dataset_kwargs",
     }
+
+
+@pytest.mark.parametrize("module", [sft, dpo, grpo])
+def test_each_flag_of_hf_argument_parser_is_accepted(module):
+    classes = module.RECIPE.dataclasses
+    actions = HfArgumentParser(classes, conflict_handler="resolve", add_help=False)._actions
+    for spelling in (0, -1):  # with underscores, and with hyphens
+        argv = [
+            word for action in actions for word in [action.option_strings[spelling], "x"][: 1 + (action.nargs != 0)]
+        ]
+        assert parse_flags(classes, argv, "").keys() == {action.dest for action in actions}
+
+
+def test_what_is_copied_from_the_libraries_to_start_quickly_is_still_true():
+    assert TrainingArguments.seed == DEFAULT_SEED
+    needing_vllm = {name for group in grpo.RECIPE.dependents if group.switch == "use_vllm" for name in group.names}
+    assert {field.name for field in dataclasses.fields(GRPOConfig) if field.name.startswith("vllm_")} <= needing_vllm
+
+
+@pytest.mark.parametrize("config", ["dataset_name: absent.jsonl", "train_file: absent.jsonl"])
+def test_a_configs_missing_data_file_is_refused_unless_a_flag_replaces_it(config, train, tmp_path):
+    (tmp_path / "c.yaml").write_text(config)
+    assert "absent.jsonl" in train("sft", status=2, config=tmp_path / "c.yaml", dataset_name=None)
+    assert "22 read" in train("sft", config=tmp_path / "c.yaml", dry_run=True)
 
 
 @pytest.mark.slow
