@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 from recipes import sweep
 from recipes.evaluation import intervals
-from recipes.sweeps import processes, ranking
+from recipes.sweeps import processes, ranking, sweeping
 from trainers import Refusal, RunFailure
 from trainers.reference import ReferenceTableMixin
 
@@ -257,7 +257,7 @@ def test_each_gpu_takes_a_trial_and_a_killed_one_is_recorded(values, cli, monkey
     )
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
-    monkeypatch.setattr(sweep, "visible_gpus", lambda gpus=processes.visible_gpus(): gpus)  # noqa: B008
+    monkeypatch.setattr(sweeping, "visible_gpus", lambda gpus=processes.visible_gpus(): gpus)  # noqa: B008
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     printed = cli("sweep", "sft", status=1, grid="learning_rate=1,2,3", **values(use_cpu=None))
     logs = [(tmp_path / f"sweep/learning_rate={rate}/trial.log").read_text().split() for rate in (1, 2, 3)]

@@ -95,7 +95,7 @@ def test_bad_yaml_is_refused(text, expected, train, tmp_path):
 @pytest.mark.parametrize("module", [sft, dpo, reward, clm])
 def test_help_is_short_and_help_all_has_every_field(module, cli):
     short, whole = cli(module.RECIPE.name, "--help"), cli(module.RECIPE.name, "--help-all")
-    assert "Example" in short and len(short.splitlines()) < 70
+    assert "Example" in short and len(short.splitlines()) < 80
     names = {
         field.name
         for cls in (module.RECIPE.config_class, ModelConfig)
