@@ -1,4 +1,4 @@
-"""Parquet, Arrow and Feather. A row is measured before it becomes Python's objects."""
+"""Read Parquet, Arrow and Feather files. The size of a row is checked before it is converted to Python objects."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -13,90 +13,141 @@ from recipes.data.read.text import open_bytes
 from recipes.data.types import BadRow, Row
 from trainers.runtime.errors import Refusal
 
-_LARGEST_ROW_BYTES = 8 * MAX_ROW_CHARACTERS  # a character or a number takes no more
-_SMALL_BATCH = 16  # rows: a value that many rows repeat is stored once, so the file doesn't show a batch's size
-_BATCH_ROWS, _BATCH_BYTES = 1000, 1 << 22
+_MAX_ROW_BYTES = 8 * MAX_ROW_CHARACTERS  # A character or a number takes at most 8 bytes.
+_FEATHER_SIGNATURE = b"ARROW1"
+
+# Parquet stores a value only once if many rows repeat it, so the file doesn't show how large a batch will be in memory.
+# It is therefore read a few rows at a time, and these small batches are joined into tables up to the two limits below.
+_PARQUET_BATCH_ROWS = 16
+_TABLE_ROWS = 1000
+_TABLE_BYTES = 1 << 22
+
+# No real text compresses as well as one repeated character does. A row group that exceeds both limits is refused.
+_LARGE_ROW_GROUP_BYTES = 1 << 28
+_MAX_COMPRESSION_RATIO = 200
 
 
 def read_parquet(path: str, name: str) -> Iterator[Row]:
+    """Yield the rows of the Parquet file at `path`, which messages call `name`."""
     with open_bytes(path) as file:
         parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        yield from _rows(_parquet_batches(parquet, file.seek(0, os.SEEK_END), name), name)
+        file_size = file.seek(0, os.SEEK_END)
+        yield from _numbered_rows(_parquet_tables(parquet, file_size, name), name)
 
 
 def read_arrow(path: str, name: str) -> Iterator[Row]:
+    """Yield the rows of the Arrow stream or Feather file at `path`, which messages call `name`."""
     with open_bytes(path) as file:
-        is_feather = file.read(6) == b"ARROW1"
-    if path.lower().endswith((".arrow", ".feather")) and "://" not in path:
-        with pa.memory_map(path) as mapped:  # a batch may be the whole table
-            yield from _rows(_arrow_batches(mapped, is_feather), name)
+        is_feather = file.read(len(_FEATHER_SIGNATURE)) == _FEATHER_SIGNATURE
+
+    # A single batch may be the entire table, so the file is memory-mapped where that is possible.
+    is_local_and_uncompressed = path.lower().endswith((".arrow", ".feather")) and "://" not in path
+    open_file = pa.memory_map if is_local_and_uncompressed else open_bytes
+    with open_file(path) as file:
+        yield from _numbered_rows(_arrow_tables(file, is_feather), name)
+
+
+def without_image_decoding(dataset: Dataset) -> Dataset:
+    """Return the data set with image columns that give each file's bytes and path, in place of a PIL image.
+
+    Decoding would also open any path or URL that a row names. The given data set is not changed.
+    """
+    if "Image(" not in repr(dataset.features):
+        return dataset
+    dataset = dataset.with_format(None)  # This makes a copy.
+    _disable_image_decoding(dataset.info.features)
+    # `Features` works out which columns need decoding when it is created.
+    dataset.info.features = Features(dataset.info.features)
+    return dataset
+
+
+def _disable_image_decoding(feature: object) -> None:
+    """Set `decode = False` on a `datasets` feature that is an `Image`, or on every `Image` nested in it."""
+    if isinstance(feature, Image):
+        feature.decode = False
+    elif isinstance(feature, dict):
+        for nested_feature in feature.values():
+            _disable_image_decoding(nested_feature)
+    elif hasattr(feature, "feature"):  # It is one of the list types.
+        _disable_image_decoding(feature.feature)
+
+
+def _arrow_tables(file: IO[bytes], is_feather: bool) -> Iterable[pa.Table]:
+    """Return each record batch of a Feather file or an Arrow stream as a table, lazily."""
+    if is_feather:
+        reader = pa.ipc.open_file(file)
+        batches = (reader.get_batch(index) for index in range(reader.num_record_batches))
     else:
-        with open_bytes(path) as file:
-            yield from _rows(_arrow_batches(file, is_feather), name)
+        batches = pa.ipc.open_stream(file)
+    return (pa.Table.from_batches([batch]) for batch in batches)
 
 
-def undecoded(rows: Dataset) -> Dataset:
-    """With images as their files' bytes. Decoding would also open any path or URL that a row names."""
-
-    def switch_off(feature: Any) -> None:
-        if isinstance(feature, Image):
-            feature.decode = False
-        elif isinstance(feature, dict) or hasattr(feature, "feature"):
-            for inner in feature.values() if isinstance(feature, dict) else [feature.feature]:
-                switch_off(inner)
-
-    if "Image(" not in repr(rows.features):
-        return rows
-    rows = rows.with_format(None)  # a copy
-    switch_off(rows.info.features)
-    rows.info.features = Features(rows.info.features)
-    return rows
-
-
-def _arrow_batches(file: IO[bytes], is_feather: bool) -> Iterable[pa.Table]:
-    if not is_feather:
-        return (pa.Table.from_batches([batch]) for batch in pa.ipc.open_stream(file))
-    reader = pa.ipc.open_file(file)
-    return (pa.Table.from_batches([reader.get_batch(index)]) for index in range(reader.num_record_batches))
-
-
-def _parquet_batches(parquet: pq.ParquetFile, file_size: int, name: str) -> Iterator[pa.Table]:
+def _parquet_tables(parquet: pq.ParquetFile, file_size: int, name: str) -> Iterator[pa.Table]:
+    """Yield the file's rows in small tables. Raise `Refusal` at a row group that is too large to decompress safely."""
     first_row = 1
-    for index in range(parquet.num_row_groups):
-        group = parquet.metadata.row_group(index)
-        # A page is unpacked whole, and no real text shrinks as far as a repeated character does. The columns' own
-        # sizes would say more, but asking a damaged file for them aborts the process.
-        size = group.total_byte_size
-        if size > _LARGEST_ROW_BYTES * max(group.num_rows, 1) or size > max(1 << 28, 200 * file_size):
+    for group_index in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(group_index)
+        if _is_too_large_to_decompress(group, file_size):
             raise Refusal(
-                f"{name}, from row {first_row}: {group.num_rows:,} rows unpack to {size / 1e6:,.0f} MB, and a row may "
-                f"have {MAX_ROW_CHARACTERS:,} characters. Split the long ones."
+                f"{name}, from row {first_row}: {group.num_rows:,} rows take {group.total_byte_size / 1e6:,.0f} MB "
+                f"when decompressed, but a row may have at most {MAX_ROW_CHARACTERS:,} characters. Split the long rows."
             )
         first_row += group.num_rows
-        batches, size = [], 0
-        for batch in parquet.iter_batches(_SMALL_BATCH, [index], use_threads=False):
-            batches.append(batch)
-            size += batch.get_total_buffer_size()
-            if size > _BATCH_BYTES or len(batches) * _SMALL_BATCH >= _BATCH_ROWS:
-                yield pa.Table.from_batches(batches)
-                batches, size = [], 0
-        if batches:
+        yield from _row_group_tables(parquet, group_index)
+
+
+def _is_too_large_to_decompress(group: pq.RowGroupMetaData, file_size: int) -> bool:
+    """Return whether a row group's uncompressed size suggests that it has a row over the size limit.
+
+    This must be known in advance, because Parquet decompresses a page all at once. The sizes of the single columns
+    would say more, but asking a damaged file for them aborts the process.
+    """
+    size = group.total_byte_size
+    has_oversized_row = size > _MAX_ROW_BYTES * max(group.num_rows, 1)
+    compresses_too_well = size > max(_LARGE_ROW_GROUP_BYTES, _MAX_COMPRESSION_RATIO * file_size)
+    return has_oversized_row or compresses_too_well
+
+
+def _row_group_tables(parquet: pq.ParquetFile, group_index: int) -> Iterator[pa.Table]:
+    """Yield one row group as tables, each ending as soon as it reaches `_TABLE_ROWS` or `_TABLE_BYTES`."""
+    batches = []
+    size = 0
+    for batch in parquet.iter_batches(_PARQUET_BATCH_ROWS, [group_index], use_threads=False):
+        batches.append(batch)
+        size += batch.get_total_buffer_size()
+        if size > _TABLE_BYTES or len(batches) * _PARQUET_BATCH_ROWS >= _TABLE_ROWS:
             yield pa.Table.from_batches(batches)
+            batches = []
+            size = 0
+    if batches:
+        yield pa.Table.from_batches(batches)
 
 
-def _rows(tables: Iterable[pa.Table], name: str) -> Iterator[Row]:
-    fields = (row for table in tables for row in _fields(table))
-    return (Row(f"{name}, row {number}", row) for number, row in enumerate(fields, 1))
+def _numbered_rows(tables: Iterable[pa.Table], file_name: str) -> Iterator[Row]:
+    """Return the rows of all tables, lazily, with locations such as "train.parquet, row 3"."""
+    all_fields = (fields for table in tables for fields in _table_as_dicts(table))
+    return (Row(f"{file_name}, row {number}", fields) for number, fields in enumerate(all_fields, 1))
 
 
-def _fields(table: pa.Table) -> Iterator[dict[str, Any] | BadRow]:
-    if len(table) > _BATCH_ROWS or (len(table) > 1 and table.nbytes > 2 * _BATCH_BYTES):
-        yield from _fields(table.slice(0, len(table) // 2))
-        yield from _fields(table.slice(len(table) // 2))
-    elif table.nbytes > _LARGEST_ROW_BYTES:
+def _table_as_dicts(table: pa.Table) -> Iterator[dict[str, Any] | BadRow]:
+    """Yield each row of the table as a dict, or as a `BadRow` if it is too large or nested too deeply.
+
+    A large table is halved until its parts are small, so that an oversized row is found without converting it.
+    """
+    row_count = len(table)
+    if row_count > _TABLE_ROWS or (row_count > 1 and table.nbytes > 2 * _TABLE_BYTES):
+        middle = row_count // 2
+        yield from _table_as_dicts(table.slice(0, middle))
+        yield from _table_as_dicts(table.slice(middle))
+        return
+    if table.nbytes > _MAX_ROW_BYTES:  # Only a table of a single row can still be this large.
         yield BadRow(TOO_LARGE)
-    else:
-        table.validate(full=True)  # a damaged file's offsets would be followed blindly
-        columns = undecoded(Dataset(table, fingerprint="batch"))[:]  # `datasets` knows its own column types
-        for values in zip(*columns.values(), strict=True):
-            yield within_limits(dict(zip(columns, map(without_filler, values), strict=True)))
+        return
+
+    table.validate(full=True)  # Otherwise the wrong offsets in a damaged file would be followed blindly.
+    # The conversion goes through `datasets`, because only that library can decode its own column types.
+    dataset = without_image_decoding(Dataset(table, fingerprint="batch"))
+    columns = dataset[:]
+    for values in zip(*columns.values(), strict=True):
+        fields = dict(zip(columns, map(without_filler, values), strict=True))
+        yield within_limits(fields)

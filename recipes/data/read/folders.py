@@ -1,8 +1,9 @@
-"""Which files of a folder are data, and of which split. Each of the others has a reason.
+"""Decide which files in a folder are data, and which split each belongs to. Every other file gets a reason.
 
-train.jsonl, test.jsonl, notes.txt          train, test, and one that names no split
-faq.txt, test-plan.txt, training/hr.md      all train: none of these is plainly a split's name
-faq.csv, holdout_test.csv                   refused, as is train_split/test.jsonl
+files in the folder                         result
+train.jsonl, test.jsonl, notes.txt          a train split and a test split; notes.txt is not read
+faq.txt, test-plan.txt, training/hr.md      all are train data, since no name is clearly that of a split
+faq.csv, holdout_test.csv                   refused as ambiguous, and so is train_split/test.jsonl
 """
 
 import os
@@ -18,138 +19,234 @@ from recipes.storage.written import WrittenFiles
 from trainers.runtime.errors import Refusal
 
 EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
-Unused = dict[str, str]  # the reason, by the file's path
-_SPLIT_WORD = re.compile(rf"(?<![a-z])(train|{'|'.join(EVAL_SPLITS)})(ing)?(?![a-z])")
-_FILLER = re.compile(r"[\W\d_]+|of|part|shard|data|set|split")
-_HIDDEN = re.compile(r"\.|~\$|__(MACOSX|pycache__)")
-_ABOUT_THE_DATA = re.compile(r"(readme|changelog|licen[sc]es?|dataset_infos?)(\.|$)", re.IGNORECASE)
-_RUN = "written by a recipes command"
+UnusedReasons = dict[str, str]  # Maps a file's path to the reason why it is not read.
+
+# A document is a file of free text. Files of all other formats have rows with fields.
+_DOCUMENT_FORMATS = (*PLAIN_TEXT, *MARKDOWN)
+_ROW_FORMATS = set(FORMATS) - set(_DOCUMENT_FORMATS)
+
+_SPLIT_WORD = re.compile(rf"(?<![a-z])(?P<split>train|{'|'.join(EVAL_SPLITS)})(ing)?(?![a-z])")
+_EVAL_SUFFIX = re.compile(rf"[\W_]({'|'.join(EVAL_SPLITS)})(?=\.)", re.IGNORECASE)  # As in corpus_test.txt.
+_FILLER_IN_NAME = re.compile(r"[\W\d_]+|of|part|shard|data|set|split")
+_HIDDEN_NAME = re.compile(r"\.|~\$|__(MACOSX|pycache__)")  # Office's lock files start with ~$.
+_DOCUMENTATION_NAME = re.compile(r"(readme|changelog|licen[sc]es?|dataset_infos?)(\.|$)", re.IGNORECASE)
+_OUTPUT_FILE_NAMES = ("evaluation.json", "evaluation_rows.jsonl", STATE_FILE)
+_SET_ASIDE_FOLDER_NAME = re.compile(r"kept-\d+")  # `WrittenFiles` moves files that are in its way to such a folder.
+_WRITTEN_BY_A_COMMAND = "written by a recipes command"
+_MANY_FILES = 20
 
 
-def files_by_split(folder: Path) -> tuple[dict[str, list[str]], Unused]:
-    unused: Unused = {}
-    found = list(_walk(folder, Path(), {folder.resolve()}, unused))
-    if any(file_format(file.name) in set(FORMATS) - {*PLAIN_TEXT, *MARKDOWN} for file in found):
-        found = [file for file in found if file.suffix.lower() not in IMAGES]  # they are read where a row names them
-    by_split = _split_by_names(folder, found, unused)
-    splits = {split: [str(folder / file) for file in files] for split, files in by_split.items()}
-    # A file can also be asked for by its own name: train_prefs for train_prefs.jsonl.
-    readable = [file for file in found if file_format(file.name) in FORMATS and str(folder / file) not in unused]
-    by_name = {file.name.partition(".")[0]: [str(folder / file)] for file in readable if len(readable) < 20}
-    reasons = {str(folder / file): "in no split, and others are named train" for file in found}
-    reasons |= {file: f"in the split {split}" for split, files in splits.items() for file in files}
-    return (by_name if splits else {}) | splits, reasons | unused
+def files_by_split(folder: Path) -> tuple[dict[str, list[str]], UnusedReasons]:
+    """Return the paths of the data files in each split, and for every file a reason to give if it is not read.
+
+    Data files have a reason too, such as "in the split test", because the run may not use their split.
+    """
+    unused: UnusedReasons = {}
+    files = list(_walk(folder, Path(), {folder.resolve()}, unused))
+    if any(file_format(file.name) in _ROW_FORMATS for file in files):
+        # Images are read if a row refers to them, so they are not reported as unused.
+        files = [file for file in files if file.suffix.lower() not in IMAGES]
+    data_files = _select_data_files(folder, files, unused)
+
+    splits: dict[str, list[str]] = {}
+    reasons = {str(folder / file): "its name gives no split, while other files are named train" for file in files}
+    for split, split_files in _group_by_split(data_files).items():
+        splits[split] = [str(folder / file) for file in split_files]
+        reasons |= dict.fromkeys(splits[split], f"in the split {split}")
+    return _one_split_per_file(folder, data_files) | splits, reasons | unused
+
+
+def _one_split_per_file(folder: Path, data_files: list[Path]) -> dict[str, list[str]]:
+    """Return a split named after each file, such as train_prefs for train_prefs.jsonl, unless there are many files."""
+    if len(data_files) >= _MANY_FILES:
+        return {}
+    return {_without_extensions(file.name): [str(folder / file)] for file in data_files}
 
 
 def is_run_folder(folder: Path) -> bool:
-    """Or a checkpoint, or a merged model."""
-    return (folder / STATE_FILE).is_file() or ((folder / RECORD_FILE).is_file() and any(folder.glob("*config.json")))
+    """Return whether this package wrote the folder as a run, a checkpoint or a merged model."""
+    if (folder / STATE_FILE).is_file():
+        return True
+    return (folder / RECORD_FILE).is_file() and any(folder.glob("*config.json"))
 
 
-def _walk(root: Path, inside: Path, seen: set[Path], unused: Unused) -> Iterator[Path]:
-    """Links are followed, and each folder is entered once."""
-    folder = root / inside
-    files = WrittenFiles(folder)
-    # A file that the user has changed since is the user's.
-    written = {name.partition("/")[0] for name in files.names() if "/" in name or files.is_own(name)}
+def _walk(root: Path, subfolder: Path, visited: set[Path], unused: UnusedReasons) -> Iterator[Path]:
+    """Yield the files under `root / subfolder` in sorted order, as paths relative to `root`.
+
+    Hidden files and this package's own outputs are skipped, and added to `unused` with the reason. Links are followed,
+    but no folder is entered twice: `visited` collects the resolved paths of the folders.
+    """
+    folder = root / subfolder
+    written_files = WrittenFiles(folder)
+    output_names = _recorded_output_names(written_files)
     for name in sorted(os.listdir(folder)):
         path = folder / name
-        if _HIDDEN.match(name):
+        if _HIDDEN_NAME.match(name):
             unused[str(path)] = "hidden"
-        elif name in ("evaluation.json", "evaluation_rows.jsonl", STATE_FILE) or name in written:
-            unused[str(path)] = _RUN
+        elif name in _OUTPUT_FILE_NAMES or name in output_names:
+            unused[str(path)] = _WRITTEN_BY_A_COMMAND
         elif path.is_file():
-            yield inside / name
+            yield subfolder / name
         elif not path.is_dir():
-            unused[str(path)] = "a link to nothing, or no regular file"
-        elif is_run_folder(path) or name == CACHE_NAME or (files.private.is_dir() and re.fullmatch(r"kept-\d+", name)):
-            unused[str(path)] = _RUN
-        elif path.resolve() in seen or (path.is_symlink() and _is_reached_anyway(path, root)):
-            unused[str(path)] = "a link to what is read already"
+            unused[str(path)] = "a broken link, or not a regular file"
+        elif _is_output_folder(path, written_files):
+            unused[str(path)] = _WRITTEN_BY_A_COMMAND
+        elif path.resolve() in visited or (path.is_symlink() and _links_into_or_above(path, root)):
+            unused[str(path)] = "a link to a folder that is already read"
         else:
-            seen.add(path.resolve())
-            yield from _walk(root, inside / name, seen, unused)
+            visited.add(path.resolve())
+            yield from _walk(root, subfolder / name, visited, unused)
 
 
-def _is_reached_anyway(link: Path, root: Path) -> bool:
-    """Or leads back up, to all that lies around the folder."""
-    target, root = link.resolve(), root.resolve()
-    is_inside = target.is_relative_to(root) and not any(map(_HIDDEN.match, target.relative_to(root).parts))
-    return is_inside or root.is_relative_to(target)
+def _recorded_output_names(written_files: WrittenFiles) -> set[str]:
+    """Return the names of the files and subfolders that this package has recorded as its outputs in a folder."""
+    names = set()
+    for path in written_files.names():
+        top_name, slash, _ = path.partition("/")
+        is_in_subfolder = bool(slash)
+        # A file that the user has edited since it was written counts as the user's own.
+        if is_in_subfolder or written_files.is_own(path):
+            names.add(top_name)
+    return names
 
 
-def _data_files(folder: Path, found: list[Path], unused: Unused) -> list[Path]:
-    kinds = {file_format(file.name) for file in found if not _ABOUT_THE_DATA.match(file.name)}
-    has_rows = bool(kinds & set(FORMATS) - {*PLAIN_TEXT, *MARKDOWN})
-    files = []
-    for file in found:
-        kind = file_format(file.name)
-        if kind not in FORMATS:
-            unused[str(folder / file)] = "of a kind that can't be read"
-        elif kind in MARKDOWN and has_rows:
-            unused[str(folder / file)] = "Markdown beside files of rows"
-        elif _ABOUT_THE_DATA.match(file.name) and not (kind in MARKDOWN and kinds & set(MARKDOWN)):
-            unused[str(folder / file)] = "about the data"
-        else:
-            files.append(file)
-    return files
+def _is_output_folder(folder: Path, written_in_parent: WrittenFiles) -> bool:
+    """Return whether this package created the folder: as a run, as its cache, or for files that it set aside."""
+    if is_run_folder(folder) or folder.name == CACHE_NAME:
+        return True
+    return written_in_parent.private.is_dir() and bool(_SET_ASIDE_FOLDER_NAME.fullmatch(folder.name))
 
 
-def _split_by_names(folder: Path, found: list[Path], unused: Unused) -> dict[str, list[Path]]:
-    """A split's word in a name counts if the name says nothing else, or if every file of its kind has such a word."""
-    files = _data_files(folder, found, unused)
-    kinds = defaultdict(list)
+def _links_into_or_above(link: Path, root: Path) -> bool:
+    """Return whether a link leads to a visible folder inside `root`, or to a folder that contains `root`.
+
+    The first kind is read anyway under its real name. The second would add everything that lies around `root`.
+    """
+    target = link.resolve()
+    root = root.resolve()
+    if root.is_relative_to(target):
+        return True
+    if not target.is_relative_to(root):
+        return False
+    return not any(_HIDDEN_NAME.match(part) for part in target.relative_to(root).parts)
+
+
+def _select_data_files(folder: Path, files: list[Path], unused: UnusedReasons) -> list[Path]:
+    """Return the files that are data. Add the others, such as a README, to `unused` with the reason."""
+    data_formats = {file_format(file.name) for file in files if not _DOCUMENTATION_NAME.match(file.name)}
+    has_row_files = bool(data_formats & _ROW_FORMATS)
+    has_markdown_data = bool(data_formats & set(MARKDOWN))
+
+    data_files = []
     for file in files:
-        kinds["documents" if _is_document(file) else file_format(file.name)].append(file)
-    named: dict[Path, str] = {}
-    for kind, group in kinds.items():
-        words = {file: _split_word(file) for file in group if _split_word(file)}
-        splits = set(words.values())
-        if len(words) == len(group) and "train" in splits and (len(splits) > 1 or kind != "documents"):
-            named |= words
+        extension = file_format(file.name)
+        is_markdown = extension in MARKDOWN
+        if extension not in FORMATS:
+            unused[str(folder / file)] = "not in a supported file format"
+        elif is_markdown and has_row_files:
+            unused[str(folder / file)] = "Markdown in a folder with other data files, so taken for documentation"
+        # Among other Markdown documents, README.md is one more document.
+        elif _DOCUMENTATION_NAME.match(file.name) and not (is_markdown and has_markdown_data):
+            unused[str(folder / file)] = "documentation about the data"
         else:
-            named |= {file: split for file, split in words.items() if _is_bare(file)}
-    by_split: dict[str, list[Path]] = {}
-    has_train = "train" in named.values()
+            data_files.append(file)
+    return data_files
+
+
+def _group_by_split(data_files: list[Path]) -> dict[str, list[Path]]:
+    """Return the files of each split, going by their names.
+
+    Files whose names give no split are the train split, unless other files are named train. Then they are omitted.
+    """
+    files_by_kind = defaultdict(list)
+    for file in data_files:
+        kind = "documents" if _is_document(file) else file_format(file.name)
+        files_by_kind[kind].append(file)
+    split_of_file: dict[Path, str] = {}
+    for kind, files in files_by_kind.items():
+        split_of_file |= _splits_from_names(files, are_documents=kind == "documents")
+
+    has_named_train_files = "train" in split_of_file.values()
+    by_split = defaultdict(list)
+    for file in data_files:
+        if file in split_of_file:
+            by_split[split_of_file[file]].append(file)
+        elif not has_named_train_files:
+            by_split["train"].append(file)
+    return dict(by_split)
+
+
+def _splits_from_names(files: list[Path], are_documents: bool) -> dict[Path, str]:
+    """Return the split of each file whose path clearly gives one. The files are all documents, or all of one format.
+
+    A word such as "test" in a path counts if the name says nothing else, as in test.jsonl. It also counts if all files
+    have such a word and one of the words is "train", as in gsm8k_train.jsonl and holdout_test.jsonl.
+    """
+    split_of_file = {}
     for file in files:
-        if file in named or not has_train:
-            by_split.setdefault(named.get(file, "train"), []).append(file)
-    return by_split
+        match = _SPLIT_WORD.search(file.as_posix().lower())
+        if match:
+            split_of_file[file] = match["split"]
+
+    splits = set(split_of_file.values())
+    all_follow_a_scheme = len(split_of_file) == len(files) and "train" in splits
+    # If "train" is the only such word among documents, it may be their subject, as in staff-training.txt.
+    may_be_subject = are_documents and len(splits) == 1
+    if all_follow_a_scheme and not may_be_subject:
+        return split_of_file
+    return {file: split for file, split in split_of_file.items() if _is_named_only_for_split(file)}
 
 
-def refuse_doubtful_names(folder: Path, splits: dict[str, list[str]]) -> None:
-    """A file whose path speaks both for training on it and against that."""
+def _is_named_only_for_split(file: Path) -> bool:
+    """Return whether the part of the path that has a split's name has nothing else but filler such as numbers.
+
+    That is true of test.txt, test-00001-of-00002.parquet and test/a.csv. It is not true of documents such as
+    dev/setup.md and training.txt, where the word is more likely the title of a chapter.
+    """
+    part = next(part.lower() for part in file.parts if _SPLIT_WORD.search(part.lower()))
+    is_in_subfolder = len(file.parts) > 1
+    if _is_document(file) and (is_in_subfolder or "ing" in part):
+        return False
+    without_split_word = _SPLIT_WORD.sub("", _without_extensions(part), count=1)
+    return not _FILLER_IN_NAME.sub("", without_split_word)
+
+
+def refuse_ambiguous_names(folder: Path, splits: dict[str, list[str]]) -> None:
+    """Raise `Refusal` if a file's path and its assigned split suggest both train data and eval data."""
     for split in ("train", *EVAL_SPLITS):
-        for path in map(Path, splits.get(split, ())):
-            file = path.relative_to(folder)
-            words = {word for word, _ in _SPLIT_WORD.findall(re.sub("set|data", "_", file.as_posix().lower()))} | {
-                split
-            }
-            if "train" in words and len(words) > 1 and not _is_named_for_its_subject(path):
+        for file in splits.get(split, ()):
+            path = Path(file)
+            suggested_splits = {split} | _all_split_words(path.relative_to(folder))
+            eval_splits = suggested_splits - {"train"}
+            if "train" in suggested_splits and eval_splits and not _is_document_named_for_its_subject(path):
                 raise Refusal(
-                    f"{path} could be train data or {min(words - {'train'})} data. Rename it, or name each split's "
-                    "files yourself, with a file or a quoted glob for --dataset_name and for --eval_dataset_name."
+                    f"The path {path} is ambiguous: the file could be train data or {min(eval_splits)} data. Rename "
+                    "it, or give each split's files yourself, by passing a file or a quoted glob to --dataset_name and "
+                    "to --eval_dataset_name."
                 )
 
 
-def _is_named_for_its_subject(path: Path) -> bool:
-    """As documents such as blood-test.txt and dev/setup.md are, but not corpus_test.txt beside corpus.txt."""
-    plain = re.sub(rf"(?i)[\W_]({'|'.join(EVAL_SPLITS)})(?=\.)", "", path.name)
-    return _is_document(path) and (plain == path.name or not path.with_name(plain).exists())
+def _all_split_words(path: Path) -> set[str]:
+    """Return all split names in a path, including those joined to "set" or "data", as in testset and TrainData."""
+    separated = re.sub("set|data", "_", path.as_posix().lower())
+    return {match["split"] for match in _SPLIT_WORD.finditer(separated)}
 
 
-def _split_word(file: Path) -> str:
-    word = _SPLIT_WORD.search(file.as_posix().lower())
-    return word[1] if word else ""
+def _is_document_named_for_its_subject(path: Path) -> bool:
+    """Return whether the file is a document in whose path a word such as "test" doesn't mean a split.
 
-
-def _is_bare(file: Path) -> bool:
-    """As in test.txt, test-00001-of-00002.parquet or test/a.csv. Among documents, dev/ or training.txt is a chapter."""
-    part = next(part for part in file.parts if _SPLIT_WORD.search(part.lower()))
-    if _is_document(file) and (len(file.parts) > 1 or "ing" in part.lower()):
+    That is assumed of blood-test.txt and dev/setup.md, but not of corpus_test.txt if corpus.txt is next to it.
+    """
+    if not _is_document(path):
         return False
-    return not _FILLER.sub("", _SPLIT_WORD.sub("", part.lower().partition(".")[0], 1))
+    name_without_suffix = _EVAL_SUFFIX.sub("", path.name)
+    has_train_counterpart = name_without_suffix != path.name and path.with_name(name_without_suffix).exists()
+    return not has_train_counterpart
 
 
 def _is_document(file: Path) -> bool:
-    return file_format(file.name) in (*PLAIN_TEXT, *MARKDOWN)
+    return file_format(file.name) in _DOCUMENT_FORMATS
+
+
+def _without_extensions(name: str) -> str:
+    return name.partition(".")[0]

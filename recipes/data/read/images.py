@@ -1,4 +1,8 @@
-"""From what a row says of an image to a file. One that a row holds itself, or names by a URL, goes into the cache."""
+"""Recognise the images in a row's fields, and get a local file for each.
+
+A row can give an image as a path, as a URL, or as its bytes, raw or in base64. Images that are given by URL or as bytes
+are written to the cache.
+"""
 
 import base64
 import os
@@ -8,7 +12,6 @@ from contextlib import suppress
 from functools import cache
 from http.client import HTTPException
 from pathlib import Path
-from typing import Any
 
 import xxhash
 from filelock import FileLock
@@ -19,123 +22,185 @@ from trainers.models.image_files import ImageFile
 from trainers.runtime.errors import Refusal, RunFailure
 from trainers.runtime.files import digest_files, write_whole
 
-# Where `datasets`, transformers, OpenAI, Anthropic, Gemini and Bedrock put an image, inside one another.
+# `datasets`, transformers, OpenAI, Anthropic, Gemini and Bedrock put an image under these keys, often in nested dicts.
 _BYTES_KEYS = ("bytes", "data", "base64")
-_KEYS = (*_BYTES_KEYS, "image", "image_url", "source", "inlineData", "inline_data", "url", "path")
-_START = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*|....ftypavif", re.DOTALL)
-_BASE64_STARTS = ("data:image/", "iVBORw0KGg", "/9j/")  # PNG's and JPEG's
-_LONGEST_PATH = 4096
-_LARGEST_DOWNLOAD = 100 << 20
+_IMAGE_KEYS = (*_BYTES_KEYS, "image", "image_url", "source", "inlineData", "inline_data", "url", "path")
+# The first bytes of a PNG, JPEG, GIF, WebP, BMP, TIFF (two forms) or AVIF file.
+_FILE_SIGNATURE = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*|....ftypavif", re.DOTALL
+)
+_SIGNATURE_BASE64_CHARACTERS = 16  # These encode 12 bytes, the length of the longest signature.
+_BASE64_IMAGE_STARTS = ("data:image/", "iVBORw0KGg", "/9j/")  # A data URL, a PNG file and a JPEG file.
+_BARE_BASE64 = re.compile(r"[A-Za-z0-9+/\s]{80,}=*")
+_MAX_PATH_CHARACTERS = 4096
+_MAX_QUOTED_CHARACTERS = 200  # Messages show at most this much of a URL or name.
+_MAX_DOWNLOAD_MB = 100
+_MAX_DOWNLOAD_BYTES = _MAX_DOWNLOAD_MB << 20
 
 
-def image_value(value: Any) -> str | bytes | None:
-    """A path, a URL or a file's bytes. None where it is only a place for an image."""
+def image_value(value: object) -> str | bytes | None:
+    """Return the path, URL or file content that a row's value gives for an image, unwrapping dicts and base64.
+
+    Returns None for a placeholder such as {"type": "image"}, which marks a position but gives no image.
+    """
     if isinstance(value, dict):
-        key = next((key for key in _KEYS if value.get(key)), None)
-        if key in _BYTES_KEYS and isinstance(value[key], str) and not value[key].startswith("data:"):
-            return _decoded(value[key])
-        return image_value(value[key]) if key else None
-    if isinstance(value, str) and value.startswith("data:"):
-        return _decoded(value.partition(",")[2])
+        key = _first_image_key(value)
+        if key is None:
+            return None
+        content = value[key]
+        is_bare_base64 = key in _BYTES_KEYS and isinstance(content, str) and not content.startswith("data:")
+        return _decode_base64(content) if is_bare_base64 else image_value(content)
     if isinstance(value, str):
+        if value.startswith("data:"):
+            _, _, encoded = value.partition(",")
+            return _decode_base64(encoded)
         return value.strip() or None
     if value is None or isinstance(value, bytes):
         return value
-    raise BadRow(f"an image is given as a {type(value).__name__}. Give its file's path")
+    raise BadRow(f"an image is given as a value of type {type(value).__name__}. Give the path of its file instead")
 
 
-def holds_image(value: Any) -> bool:
-    """Whether it is an image's bytes, as they are or in base64."""
-    value = _first(value)
-    if isinstance(value, str) and value.startswith("data:;base64,"):  # bytes from Python
-        value = _decoded(value.partition(",")[2][:16])
+def holds_image(value: object) -> bool:
+    """Return whether a field's value is the content of an image file, raw or in base64. A list's first item decides."""
+    value = _unwrap_first(value)
+    # `objects.py` writes bytes that were passed from Python in this form.
+    if isinstance(value, str) and value.startswith("data:;base64,"):
+        _, _, encoded = value.partition(",")
+        value = _decode_base64(encoded[:_SIGNATURE_BASE64_CHARACTERS])
     if isinstance(value, bytes):
-        return bool(_START.match(value))
-    return isinstance(value, str) and value.startswith(_BASE64_STARTS)
+        return bool(_FILE_SIGNATURE.match(value))
+    return isinstance(value, str) and value.startswith(_BASE64_IMAGE_STARTS)
 
 
-def names_image(value: Any) -> bool:
-    value = _first(value)
-    if not isinstance(value, str) or len(value) > _LONGEST_PATH or "\n" in value.strip():
+def names_image(value: object) -> bool:
+    """Return whether a field's value is a path or URL with an image file's extension. A list's first item decides."""
+    value = _unwrap_first(value)
+    if not isinstance(value, str) or len(value) > _MAX_PATH_CHARACTERS:
         return False
-    return value.strip().lower().partition("?")[0].endswith(IMAGES)
+    name = value.strip()
+    if "\n" in name:
+        return False
+    without_query, _, _ = name.lower().partition("?")
+    return without_query.endswith(IMAGES)
 
 
-def is_file(value: Any, folder: str | None) -> bool:
-    value = _first(value)
-    return isinstance(value, str) and folder is not None and os.path.isfile(_path(value, folder))
+def is_file(value: object, folder: str | None) -> bool:
+    """Return whether a field's value is the path of an existing file. A list's first item decides.
+
+    A relative path starts at `folder`. Rows from the hub have no folder, and never name a local file.
+    """
+    value = _unwrap_first(value)
+    return isinstance(value, str) and folder is not None and os.path.isfile(_local_path(value, folder))
 
 
-def _first(value: Any) -> Any:
-    """Of a list, and inside an object."""
+def _first_image_key(wrapper: dict) -> str | None:
+    """Return the first of `_IMAGE_KEYS` under which the dict has a value that isn't empty, or None."""
+    for key in _IMAGE_KEYS:
+        if wrapper.get(key):
+            return key
+    return None
+
+
+def _unwrap_first(value: object) -> object:
+    """Return the innermost value, found by taking the first item of each list and the image entry of each dict."""
     if isinstance(value, dict):
-        return _first(next(filter(None, map(value.get, _KEYS)), None))
-    return _first(value[0]) if isinstance(value, list) and value else value
+        key = _first_image_key(value)
+        return _unwrap_first(value[key]) if key else None
+    if isinstance(value, list) and value:
+        return _unwrap_first(value[0])
+    return value
 
 
-def _path(name: str, folder: str) -> Path:
-    return Path(folder, os.path.expanduser(name.strip().removeprefix("file://")))
+def _local_path(name: str, folder: str) -> Path:
+    """Return the path for a file name or file:// URL in a row. A relative name starts at `folder`."""
+    name = name.strip().removeprefix("file://")
+    return Path(folder, os.path.expanduser(name))
 
 
 class ImageFinder:
+    """Turns an image's path, URL or bytes into a local file. `may_fetch` says whether URLs may be downloaded."""
+
     def __init__(self, cache: Path, may_fetch: bool) -> None:
-        self.cache, self.may_fetch = cache / "images", may_fetch
+        self.image_cache = cache / "images"
+        self.may_fetch = may_fetch
 
     def file(self, value: str | bytes, folder: str | None) -> ImageFile:
-        """A relative path starts at `folder`. Rows from the hub have none, and mustn't name this machine's files."""
+        """Return the path and digest of the local file for an image's path, URL or bytes, or raise `BadRow`.
+
+        A relative path starts at `folder`. Rows from the hub have no folder, and must not be able to name local files.
+        """
         if isinstance(value, bytes):
-            path = self._kept(xxhash.xxh3_128_hexdigest(value), value)
-        elif re.match("https?://", value):
-            path = self._fetched(value)
+            path = self._write_to_cache(xxhash.xxh3_128_hexdigest(value), value)
+        elif value.startswith(("http://", "https://")):
+            path = self._download(value)
         elif folder is None:
-            raise BadRow(f"the image {value[:200]} is not in the row. Download the data set, and name its folder")
+            raise BadRow(
+                f"the image {value[:_MAX_QUOTED_CHARACTERS]} is given as a path, which can't be used in a row from the "
+                "hub. Download the data set, and pass its folder instead"
+            )
         else:
-            path = _path(value, folder)
-        with suppress(OSError, ValueError):
+            path = _local_path(value, folder)
+
+        with suppress(OSError, ValueError):  # The text may be too long for a path, or contain a zero byte.
             if path.is_file():
                 status = path.stat()
-                return {"path": str(path.resolve()), "digest": _digest(path, status.st_size, status.st_ctime_ns)}
-        if isinstance(value, str) and re.fullmatch(r"[A-Za-z0-9+/\s]{80,}=*", value):  # as Ollama takes it
-            return self.file(_decoded(value), folder)
-        raise BadRow(f"there is no image {str(path)[:_LONGEST_PATH]}. A relative path starts at the data file")
+                digest = _cached_digest(path, status.st_size, status.st_ctime_ns)
+                return {"path": str(path.resolve()), "digest": digest}
+        # Ollama's format gives images as base64 without any prefix.
+        if isinstance(value, str) and _BARE_BASE64.fullmatch(value):
+            return self.file(_decode_base64(value), folder)
+        raise BadRow(
+            f"there is no image file {str(path)[:_MAX_PATH_CHARACTERS]}. A relative path starts at the folder of the "
+            "data file"
+        )
 
-    def _fetched(self, url: str) -> Path:
+    def _download(self, url: str) -> Path:
+        """Return the cached file for an image's URL, after downloading it if it isn't in the cache yet."""
+        shown_url = url[:_MAX_QUOTED_CHARACTERS]
         if not self.may_fetch:
-            raise Refusal(f"A row names the image {url[:200]}. To download such images, pass --fetch_image_urls.")
-        name = xxhash.xxh3_128_hexdigest(url.encode())
-        if (self.cache / name).is_file():
-            return self.cache / name
+            raise Refusal(f"A row gives an image by its URL, {shown_url}. To download it, pass --fetch_image_urls.")
+        file_name = xxhash.xxh3_128_hexdigest(url.encode())
+        cached_file = self.image_cache / file_name
+        if cached_file.is_file():
+            return cached_file
+
         try:
             with urllib.request.urlopen(url, timeout=60) as response:
-                content = response.read(_LARGEST_DOWNLOAD + 1)
+                content = response.read(_MAX_DOWNLOAD_BYTES + 1)
         except (OSError, ValueError, HTTPException) as error:
-            raise BadRow(f"the image {url[:200]} can't be downloaded ({error}). Correct the URL") from None
-        if len(content) > _LARGEST_DOWNLOAD:
-            raise BadRow(f"the image {url[:200]} has more than {_LARGEST_DOWNLOAD >> 20} MB. Use a smaller one")
-        return self._kept(name, content)
+            raise BadRow(f"the image {shown_url} can't be downloaded ({error}). Correct the URL") from None
+        if len(content) > _MAX_DOWNLOAD_BYTES:
+            raise BadRow(f"the image {shown_url} is larger than {_MAX_DOWNLOAD_MB} MB. Use a smaller image")
+        return self._write_to_cache(file_name, content)
 
-    def _kept(self, name: str, content: bytes) -> Path:
-        path = self.cache / name
+    def _write_to_cache(self, file_name: str, content: bytes) -> Path:
+        """Write an image to the cache, unless an identical file is there already, and return the file's path."""
+        path = self.image_cache / file_name
         try:
-            if not (path.is_file() and path.read_bytes() == content):
-                self.cache.mkdir(parents=True, exist_ok=True)
-                with FileLock(self.cache / "writing"):
+            is_cached = path.is_file() and path.read_bytes() == content
+            if not is_cached:
+                self.image_cache.mkdir(parents=True, exist_ok=True)
+                with FileLock(self.image_cache / "writing"):
                     write_whole(path, content)
         except OSError as error:
             raise RunFailure(
-                f"Can't write an image to {self.cache}: {error}. Make room, or choose another --cache_dir."
+                f"Can't write an image to {self.image_cache}: {error}. Free some disk space, or choose another "
+                "--cache_dir."
             ) from error
         return path
 
 
 @cache
-def _digest(path: Path, size: int, changed_at: int) -> str:
-    """Rows are read several times, and a file only once while it stays as it is."""
+def _cached_digest(path: Path, size: int, changed_at: int) -> str:
+    """Return a file's digest. Rows are read several times, and this avoids hashing their images each time.
+
+    `size` and `changed_at` are only part of the cache key, so that a file is hashed again after it has changed.
+    """
     return digest_files([path])
 
 
-def _decoded(text: str) -> bytes:
+def _decode_base64(text: str) -> bytes:
     try:
         return base64.b64decode(text)
     except ValueError:
-        raise BadRow("an image's base64 is damaged. Write it anew") from None
+        raise BadRow("an image is not valid base64. Encode the image again") from None

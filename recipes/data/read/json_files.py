@@ -1,7 +1,13 @@
-"""JSON and JSON Lines, told apart by their content and not their name.
+"""Read JSON and JSON Lines files. The two are told apart by their content, and not by their extension.
 
-Arrays are streamed through Python's own decoder, so that a row reads the same in both. ijson would respell 1e-05,
-refuse NaN, and turn half of a character into a question mark.
+    {"text": "a"}                 [{"text": "a"},            {"data": [{"text": "a"},
+    {"text": "b"}                  {"text": "b"}]                      {"text": "b"}]}
+
+All three give the same two rows. The third form, an object with the rows under a key such as "data", is called a
+wrapper here.
+
+Arrays are streamed through Python's own decoder, so that a row is read in the same way in every form. The ijson library
+would change the spelling of 1e-05, refuse NaN, and turn half of a surrogate pair into a question mark.
 """
 
 import json
@@ -10,22 +16,31 @@ from collections.abc import Iterator
 from typing import Any
 
 from recipes.data.read.options import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, within_limits
-from recipes.data.read.text import TextFile, is_too_large
+from recipes.data.read.text import TextFile, is_line_too_long
 from recipes.data.types import BadRow, Row
 from trainers.runtime.errors import Refusal
 
-_WRAPPERS = ("data", "rows", "records", "items", "examples", "instances", "train")
-_WRAPPER_START = re.compile(rf'\s*\{{.*?"({"|".join(_WRAPPERS)})"\s*:\s*\[\s*\{{', re.DOTALL)
-_LOOKAHEAD = 1 << 16  # characters
-_MARGIN = 32  # characters: this near to the end of what has been read, a number or a word may be cut
-_LARGE_WRAPPER = object()
+_WRAPPER_KEYS = ("data", "rows", "records", "items", "examples", "instances", "train")
+_WRAPPER_START = re.compile(rf'\s*\{{.*?"({"|".join(_WRAPPER_KEYS)})"\s*:\s*\[\s*\{{', re.DOTALL)
+# An object with more keys than this, or with one of the fields below, is a row and not a wrapper.
+_MAX_WRAPPER_KEYS = 4
+_ROW_FIELDS = {"text", "prompt", "question", "instruction"}
+_LARGE_WRAPPER = object()  # What `_JsonStream.read_value` returns for a wrapper that is too large to parse at once.
+
+_LOOKAHEAD_CHARACTERS = 1 << 16
+# A number or a word such as `true` that ends this close to the end of the buffer may continue in the unread text.
+_BUFFER_MARGIN_CHARACTERS = 32
+_EXCERPT_CHARACTERS = 30
 _NOT_SPACE = re.compile(r"\S")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 class SpelledFloat(float):
-    """A number that remembers how it was written: 1.10 as text, and 1.1 as a tool call's argument."""
+    """A float that remembers how the file spelled it.
+
+    The JSON number 1.10 must become "1.10" where it is used as text, but stay a number in a tool call's arguments.
+    """
 
     __slots__ = ("spelling",)
     spelling: str
@@ -36,217 +51,286 @@ class SpelledFloat(float):
         return number
 
 
-# pandas writes NaN for a missing value.
-_DECODER = json.JSONDecoder(
-    parse_float=SpelledFloat, parse_constant=lambda name: None if name == "NaN" else SpelledFloat(name), strict=False
-)
+def _parse_constant(name: str) -> SpelledFloat | None:
+    """Return the value of NaN, Infinity or -Infinity. NaN becomes None, since pandas writes it for a missing value."""
+    return None if name == "NaN" else SpelledFloat(name)
+
+
+_DECODER = json.JSONDecoder(parse_float=SpelledFloat, parse_constant=_parse_constant, strict=False)
 
 
 def parse_json(text: str) -> Any:
-    value = _parsed(text)
+    """Parse JSON text in the same way as a row of a file. Raise `BadRow` if it is invalid or exceeds a row's limits."""
+    value = _parse_or_bad_row(text)
     if isinstance(value, BadRow):
         raise value
     return value
 
 
 def read_json(file: TextFile) -> Iterator[Row]:
-    if not _is_line_based(file):
-        yield from _read_document(file)
+    """Yield the rows of a JSON or JSON Lines file."""
+    if not _is_json_lines(file):
+        yield from _read_multiline_json(file)
         return
-    for number, line in enumerate(file.lines(), 1):
-        if line.strip() or is_too_large(line):
-            yield from rows_of_line(line, f"{file.name}, line {number}")
+    for line_number, line in enumerate(file.lines(), 1):
+        if line.strip() or is_line_too_long(line):
+            yield from parse_json_line(line, f"{file.name}, line {line_number}")
 
 
-def rows_of_line(line: str, location: str) -> Iterator[Row]:
-    return _rows(BadRow(TOO_LARGE) if is_too_large(line) else _parsed(line), location)
+def parse_json_line(line: str, location: str) -> Iterator[Row]:
+    """Return the rows in one line of JSON. That is a single row, unless the line is a wrapper like {"data": [...]}."""
+    value = BadRow(TOO_LARGE) if is_line_too_long(line) else _parse_or_bad_row(line)
+    return _rows_in_value(value, location)
 
 
-def _is_line_based(file: TextFile) -> bool:
-    start: list[str] = []
+def _is_json_lines(file: TextFile) -> bool:
+    """Return whether the file has one JSON value per line, judging by its first two lines that aren't blank."""
+    first_lines: list[str] = []
     for line in file.lines():
-        if is_too_large(line) and not start:  # it may have no end, so nothing after it is looked at
-            return not (line.lstrip().startswith("[") or _WRAPPER_START.match(line[:_LOOKAHEAD]))
+        if is_line_too_long(line) and not first_lines:
+            # This line may never end, so the decision must be made without reading any further.
+            starts_array = line.lstrip().startswith("[")
+            return not (starts_array or _WRAPPER_START.match(line[:_LOOKAHEAD_CHARACTERS]))
         if line.strip():
-            start.append(line.strip())
-        if len(start) == 2:
+            first_lines.append(line.strip())
+        if len(first_lines) == 2:
             break
-    if start and start[0].startswith("["):
-        return len(start) == 2 and start[0].endswith("]") and start[1].startswith("[")
-    if not start or not start[0].startswith("{"):
+    if not first_lines:
         return True
-    if start[0].endswith(("{", "[")):
+
+    first = first_lines[0]
+    if first.startswith("["):  # This is one array of rows, unless each line is an array, such as a list of messages.
+        return len(first_lines) == 2 and first.endswith("]") and first_lines[1].startswith("[")
+    if not first.startswith("{"):
+        return True
+    if first.endswith(("{", "[")):  # The object continues on the next line.
         return False
-    if len(start) == 1:
+    if len(first_lines) == 1:
         return True
-    return any(line.startswith("{") and line.endswith("}") for line in start)  # the other may be the broken one
+    # One complete object is enough, because the other line may be a broken row.
+    return any(line.startswith("{") and line.endswith("}") for line in first_lines)
 
 
-class _Cursor:
-    """Reads JSON values one at a time, and holds little more of the file than the value at hand."""
+class _JsonStream:
+    """Reads the JSON values of a file one at a time, and keeps little more than the current value in memory."""
 
     def __init__(self, file: TextFile) -> None:
-        self.name = file.name
-        self.text, self.position, self.line = "", 0, 1
-        self._pieces = file.pieces()
-        # To skip a row that is too large, its end has to be found.
-        self._limit = MAX_ROW_CHARACTERS * (4 if file.options.skip_bad_rows else 1)
+        self.line_number = 1  # The line of the file that `_position` is in.
+        self._file_name = file.name
+        self._unread_pieces = file.line_pieces()
+        self._buffer = ""
+        self._position = 0  # The index in `_buffer` of the first character that has not been consumed.
+        # A row that is too large can only be skipped if its end is found, so the search then goes further.
+        self._max_value_characters = 4 * MAX_ROW_CHARACTERS if file.options.skip_bad_rows else MAX_ROW_CHARACTERS
 
     def peek(self) -> str:
-        """The next character that is not a space. At the end, nothing."""
+        """Skip white space, and return the next character without consuming it, or "" at the end of the file."""
         while True:
-            found = _NOT_SPACE.search(self.text, self.position)
-            self._advance(found.start() if found else len(self.text))
-            if found or not self._read_more():
-                return self.text[self.position : self.position + 1]
+            match = _NOT_SPACE.search(self._buffer, self._position)
+            self._advance_to(match.start() if match else len(self._buffer))
+            if match or not self._read_more():
+                return self._buffer[self._position : self._position + 1]
 
-    def take(self, mark: str) -> bool:
-        is_next = self.peek() == mark
+    def accept(self, character: str) -> bool:
+        """Consume `character` if it comes next after white space, and return whether it did."""
+        is_next = self.peek() == character
         if is_next:
-            self.position += 1
+            self._position += 1
         return is_next
 
-    def value(self, may_be_wrapper: bool = False) -> object:
-        """A `BadRow` for one beyond the limits. `_LARGE_WRAPPER`, with nothing taken, for one too large to hold."""
+    def read_value(self, may_be_wrapper: bool = False) -> object:
+        """Consume and return the next JSON value, or a `BadRow` if it exceeds a row's limits.
+
+        With `may_be_wrapper`, an object like {"data": [...]} that is larger than a row may be is not consumed.
+        `_LARGE_WRAPPER` is returned, and the caller must read the object piece by piece.
+        """
         self.peek()
-        while True:
-            value, end = self._decode()
-            size = end - self.position
-            is_large = size > MAX_ROW_CHARACTERS
-            if is_large and may_be_wrapper and _WRAPPER_START.match(self.text[self.position :][:_LOOKAHEAD]):
+        while True:  # Decode the value again with more of the file, until the buffer is sure to hold all of it.
+            value, end = self._try_to_decode()
+            size = end - self._position
+            is_too_large = size > MAX_ROW_CHARACTERS
+            if is_too_large and may_be_wrapper and self._is_at_wrapper():
                 return _LARGE_WRAPPER
-            if size > self._limit and isinstance(value, json.JSONDecodeError):
-                raise self.fault(f"{TOO_LARGE}.")
-            if end < len(self.text) - _MARGIN or not self._read_more():
+            if size > self._max_value_characters and isinstance(value, json.JSONDecodeError):
+                raise self.refusal(f"{TOO_LARGE}.")
+            ends_inside_buffer = end < len(self._buffer) - _BUFFER_MARGIN_CHARACTERS
+            if ends_inside_buffer or not self._read_more():
                 break
-        if isinstance(value, json.JSONDecodeError):  # the items can't be told apart, so none can be skipped
-            self._advance(value.pos)
-            near = self.text[self.position : self.position + 30]
-            raise self.fault(f"not valid JSON ({value.msg.removesuffix(' at')} at {near!r}). Correct it there.")
-        text = self.text[self.position : end]
-        self._advance(end)
-        return BadRow(TOO_LARGE) if is_large else _checked(value, text)
 
-    def items(self) -> Iterator[tuple[int, object]]:
-        """Those of the array that has just been opened, each with its line."""
-        while not self.take("]"):
+        # After a syntax error there is no telling where the next value starts, so this row can't be skipped.
+        if isinstance(value, json.JSONDecodeError):
+            self._advance_to(value.pos)
+            excerpt = self._buffer[self._position : self._position + _EXCERPT_CHARACTERS]
+            raise self.syntax_refusal(f"{value.msg.removesuffix(' at')} at {excerpt!r}")
+        text = self._buffer[self._position : end]
+        self._advance_to(end)
+        return BadRow(TOO_LARGE) if is_too_large else _value_or_bad_row(value, text)
+
+    def read_array_items(self) -> Iterator[tuple[int, object]]:
+        """Yield the line number and the value of each item of the array whose "[" has just been consumed."""
+        while not self.accept("]"):
             if not self.peek():
-                raise self.fault("the array is never closed. Is the file whole?")
-            yield self.line, self.value()
-            self.take(",")
+                raise self.refusal("the JSON array is never closed. Check that the file is complete.")
+            yield self.line_number, self.read_value()
+            self.accept(",")
 
-    def fault(self, problem: str) -> Refusal:
-        return Refusal(f"{self.name}, line {self.line}: {problem}")
+    def refusal(self, problem: str) -> Refusal:
+        """Return the error for a problem at the current line."""
+        return Refusal(f"{self._file_name}, line {self.line_number}: {problem}")
 
-    def _decode(self) -> tuple[object, int]:
-        """The next value or the decoder's error, and how far the decoder got."""
+    def syntax_refusal(self, detail: str) -> Refusal:
+        """Return the error for invalid JSON at the current line."""
+        return self.refusal(f"{_invalid_json(detail)}.")
+
+    def _is_at_wrapper(self) -> bool:
+        """Return whether the next value starts like a wrapper, such as {"data": [{...}]}."""
+        start = self._buffer[self._position : self._position + _LOOKAHEAD_CHARACTERS]
+        return bool(_WRAPPER_START.match(start))
+
+    def _try_to_decode(self) -> tuple[object, int]:
+        """Return the next value in the buffer or the `JSONDecodeError`, and the index that the decoder reached."""
         try:
-            return _DECODER.raw_decode(self.text, self.position)
+            return _DECODER.raw_decode(self._buffer, self._position)
         except json.JSONDecodeError as error:
-            return error, len(self.text) if error.msg.startswith("Unterminated") else error.pos
+            # For a string without an end, `error.pos` is where the string starts.
+            if error.msg.startswith("Unterminated"):
+                return error, len(self._buffer)
+            return error, error.pos
         except RecursionError:
-            raise self.fault(f"{TOO_DEEP}.") from None
-        except ValueError as error:  # a number of too many digits
-            raise self.fault(f"not valid JSON ({error}). Correct it there.") from None
+            raise self.refusal(f"{TOO_DEEP}.") from None
+        except ValueError as error:  # An integer has more digits than Python converts.
+            raise self.syntax_refusal(str(error)) from None
 
-    def _advance(self, position: int) -> None:
-        self.line += self.text.count("\n", self.position, position)
-        self.position = position
+    def _advance_to(self, position: int) -> None:
+        self.line_number += self._buffer.count("\n", self._position, position)
+        self._position = position
 
     def _read_more(self) -> bool:
-        """As much again as is held, so that a long value is parsed only a few times."""
+        """Add more of the file to the buffer, and drop the consumed text. Return False at the end of the file.
+
+        The unconsumed text is about doubled each time, so that a long value is decoded only a few times.
+        """
+        unconsumed_characters = len(self._buffer) - self._position
+        wanted_characters = min(max(unconsumed_characters, _LOOKAHEAD_CHARACTERS), MAX_ROW_CHARACTERS // 2)
         pieces = []
-        missing = min(max(len(self.text) - self.position, _LOOKAHEAD), MAX_ROW_CHARACTERS // 2)
-        for piece in self._pieces:
+        for piece in self._unread_pieces:
             pieces.append(piece)
-            missing -= len(piece)
-            if missing <= 0:
+            wanted_characters -= len(piece)
+            if wanted_characters <= 0:
                 break
-        if pieces:
-            self.text, self.position = "".join([self.text[self.position :], *pieces]), 0
-        return bool(pieces)
+        if not pieces:
+            return False
+        self._buffer = "".join([self._buffer[self._position :], *pieces])
+        self._position = 0
+        return True
 
 
-def _read_document(file: TextFile) -> Iterator[Row]:
-    """An array, or objects one after another."""
-    cursor = _Cursor(file)
-    if cursor.take("["):
-        for item, (line, value) in enumerate(cursor.items(), 1):
-            yield from _rows(value, f"{file.name}, line {line} (item {item})")
-        if cursor.peek():
-            raise cursor.fault("text follows the array's end. Is the file whole?")
-    item = 0
-    while cursor.peek():
-        item += 1
-        location = f"{file.name}, line {cursor.line} (item {item})"
-        value = cursor.value(may_be_wrapper=True)
-        yield from _wrapped_rows(cursor, location) if value is _LARGE_WRAPPER else _rows(value, location)
-        cursor.take(",")
+def _read_multiline_json(file: TextFile) -> Iterator[Row]:
+    """Yield the rows of a file that is not JSON Lines: either one array, or objects one after another."""
+    stream = _JsonStream(file)
+    if stream.accept("["):
+        for item_number, (line_number, value) in enumerate(stream.read_array_items(), 1):
+            yield from _rows_in_value(value, f"{file.name}, line {line_number} (item {item_number})")
+        if stream.peek():
+            raise stream.refusal("there is more text after the end of the JSON array. Check that the file is intact.")
+        return
 
-
-def _wrapped_rows(cursor: _Cursor, location: str) -> Iterator[Row]:
-    """Of a {"data": [...]} that is too large to hold."""
-    cursor.take("{")
-    has_rows = False
-    while not cursor.take("}"):
-        key = cursor.value()
-        if not cursor.take(":"):
-            raise cursor.fault("not valid JSON (a colon is missing). Correct it there.")
-        if not cursor.take("["):
-            cursor.value()
-        elif has_rows or key not in _WRAPPERS:
-            raise cursor.fault(f"a second list, {key}, stands beside the rows. Save each list as a file of its own.")
+    item_number = 0
+    while stream.peek():
+        item_number += 1
+        location = f"{file.name}, line {stream.line_number} (item {item_number})"
+        value = stream.read_value(may_be_wrapper=True)
+        if value is _LARGE_WRAPPER:
+            yield from _read_large_wrapper(stream, location)
         else:
-            has_rows = True
-            for number, (_, value) in enumerate(cursor.items(), 1):
-                yield from _rows(value, f"{location}, row {number}")
-        cursor.take(",")
+            yield from _rows_in_value(value, location)
+        stream.accept(",")
 
 
-def _rows(value: object, location: str) -> Iterator[Row]:
-    items = _unwrapped(value)
-    if items:
-        for number, item in enumerate(items, 1):
-            yield from _rows(item, f"{location}, row {number}")
+def _read_large_wrapper(stream: _JsonStream, location: str) -> Iterator[Row]:
+    """Yield the rows of an object like {"data": [...]} one at a time, since it is too large to parse at once."""
+    stream.accept("{")
+    has_read_rows = False
+    while not stream.accept("}"):
+        key = stream.read_value()
+        if not stream.accept(":"):
+            raise stream.syntax_refusal("a colon is missing")
+        is_list = stream.accept("[")
+        if not is_list:
+            stream.read_value()  # The wrapper's other entries are metadata, and are skipped.
+        elif has_read_rows or key not in _WRAPPER_KEYS:
+            raise stream.refusal(
+                f"the JSON object has a second list, {key}, besides the list of rows. Save each list in a file of its "
+                "own."
+            )
+        else:
+            has_read_rows = True
+            for row_number, (_, value) in enumerate(stream.read_array_items(), 1):
+                yield from _rows_in_value(value, f"{location}, row {row_number}")
+        stream.accept(",")
+
+
+def _rows_in_value(value: object, location: str) -> Iterator[Row]:
+    """Yield a parsed JSON value as a row, or each of its rows if it is a wrapper. A list of messages is a chat."""
+    wrapped_rows = _wrapped_rows(value)
+    if wrapped_rows:
+        for row_number, row in enumerate(wrapped_rows, 1):
+            yield from _rows_in_value(row, f"{location}, row {row_number}")
     elif isinstance(value, dict | BadRow):
         yield Row(location, value)
     elif isinstance(value, list) and value and _is_message(value[0]):
         yield Row(location, {"messages": value})
     else:
-        yield Row(location, BadRow('the row is not a JSON object. Write it as {"text": ...}, with named fields'))
+        yield Row(location, BadRow('the row is not a JSON object. Write it with named fields, such as {"text": ...}'))
 
 
-def _unwrapped(value: object) -> list:
-    """The rows of {"data": [...]} and the like. Anything else has none."""
-    if not isinstance(value, dict) or len(value) > 4 or {"text", "prompt", "question", "instruction"} & value.keys():
+def _wrapped_rows(value: object) -> list:
+    """Return the rows inside a wrapper such as {"data": [{...}, {...}]}, or [] if the value is not a wrapper."""
+    if not isinstance(value, dict) or len(value) > _MAX_WRAPPER_KEYS or _ROW_FIELDS & value.keys():
         return []
-    lists = [key for key, item in value.items() if isinstance(item, list)]
-    items = value[lists[0]] if len(lists) == 1 and lists[0] in _WRAPPERS else []
-    return items if items and isinstance(items[0], dict) and not _is_message(items[0]) else []
+    list_keys = [key for key, item in value.items() if isinstance(item, list)]
+    if len(list_keys) != 1 or list_keys[0] not in _WRAPPER_KEYS:
+        return []
+    items = value[list_keys[0]]
+    # A list of messages is the chat of a single row.
+    holds_rows = items and isinstance(items[0], dict) and not _is_message(items[0])
+    return items if holds_rows else []
 
 
 def _is_message(value: object) -> bool:
     return isinstance(value, dict) and ("role" in value or "from" in value)
 
 
-def _parsed(text: str) -> object:
-    """The value, or a `BadRow`."""
+def _parse_or_bad_row(text: str) -> object:
+    """Return the value of JSON text, or a `BadRow` if the text is invalid or the value exceeds a row's limits."""
     try:
-        return _checked(_DECODER.decode(text), text)
+        return _value_or_bad_row(_DECODER.decode(text), text)
     except RecursionError:
         return BadRow(TOO_DEEP)
     except json.JSONDecodeError as error:
-        return BadRow(f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno}). Correct it there")
-    except ValueError as error:
-        return BadRow(f"not valid JSON ({error}). Correct it there")
+        return BadRow(_invalid_json(f"{error.msg.removesuffix(' at')} at column {error.colno}"))
+    except ValueError as error:  # An integer has more digits than Python converts.
+        return BadRow(_invalid_json(str(error)))
 
 
-def _checked(value: object, text: str) -> object:
-    """The text shows at little cost that most values need no closer look."""
-    if text.count("{") + text.count("[") > MAX_DEPTH and isinstance(value, dict | list):
+def _invalid_json(detail: str) -> str:
+    return f"not valid JSON ({detail}). Correct the syntax"
+
+
+def _value_or_bad_row(value: object, text: str) -> object:
+    """Return the value that was parsed from `text`, or a `BadRow` if it is nested too deeply or isn't valid Unicode.
+
+    Searching the text is cheap, and shows for most values that they don't need the slower checks.
+    """
+    may_be_too_deep = text.count("{") + text.count("[") > MAX_DEPTH
+    if may_be_too_deep and isinstance(value, dict | list):
         value = within_limits(value)
     if isinstance(value, BadRow):
         return value
+    # The decoder joins each valid pair of surrogates into one character, so any that remains in the value is unpaired.
     if _SURROGATE_ESCAPE.search(text) and _SURROGATE.search(json.dumps(value, ensure_ascii=False)):
-        return BadRow("the row holds half of a character (a lone \\uD800-\\uDFFF escape). Remove or complete it")
+        return BadRow(
+            "the row contains half of a Unicode character (an unpaired surrogate escape, \\uD800-\\uDFFF). Remove or "
+            "complete it"
+        )
     return value

@@ -1,70 +1,96 @@
-"""Rows that come from Python: a list, a DataFrame, a `Dataset` or a `DatasetDict`. They read as JSON Lines do."""
+"""Read rows that were passed from Python: a list, a dict of columns, a DataFrame, a `Dataset` or a `DatasetDict`.
+
+Each row is converted to a line of JSON and parsed again, so that it is read exactly as it would be from a file.
+"""
 
 import base64
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import pandas as pd
 import xxhash
 from datasets import Dataset, Image
-from PIL.Image import Image as Pixels
+from PIL.Image import Image as PILImage
 
 from recipes.config.values import PythonValue
-from recipes.data.read.arrow_files import undecoded
+from recipes.data.read.arrow_files import without_image_decoding
 from recipes.data.read.folders import EVAL_SPLITS
-from recipes.data.read.json_files import rows_of_line
+from recipes.data.read.json_files import parse_json_line
 from recipes.data.read.options import without_filler
 from recipes.data.types import Row
 from trainers.runtime.errors import Refusal
 
 
-def objects_by_split(data: PythonValue) -> dict[str, list[str]]:
+def python_data_by_split(data: PythonValue) -> dict[str, list[str]]:
+    """Return the splits of data that was passed from Python, each with one `PythonValue` in place of its file names.
+
+    A mapping is taken to be splits, unless all its values are lists and no key is a usual split name. Then it is taken
+    to be columns. Any other data is the train split.
+    """
     splits = data.value if isinstance(data.value, Mapping) else {"train": data.value}
-    if all(isinstance(items, list) for items in splits.values()) and not splits.keys() & {"train", *EVAL_SPLITS}:
-        splits = {"train": pd.DataFrame(splits, dtype=object)}  # columns
-    for rows in splits.values():
+    has_only_lists = all(isinstance(value, list) for value in splits.values())
+    has_split_name = bool(splits.keys() & {"train", *EVAL_SPLITS})
+    if has_only_lists and not has_split_name:
+        splits = {"train": pd.DataFrame(splits, dtype=object)}
+
+    by_split: dict[str, list[str]] = {}
+    for split, rows in splits.items():
         if not isinstance(rows, list | tuple | pd.DataFrame | Dataset):
             raise Refusal(
-                f"Data of type {type(rows).__name__} can't be read twice, as resuming needs. Give a list of rows, a "
-                "DataFrame, a Dataset, or a file's name."
+                f"Data of type {type(rows).__name__} is not supported, because resuming a run needs data that can be "
+                "read twice. Pass a list of rows, a DataFrame, a Dataset or a file name."
             )
-    # Messages and results tell rows apart by these names.
-    names = {split: data if split == "train" else f"{data} ({split})" for split in splits}
-    return {str(split): [PythonValue(names[split], rows)] for split, rows in splits.items()}
+        # Messages and results identify a row by this name and its number, so each split needs a name of its own.
+        name = data if split == "train" else f"{data} ({split})"
+        by_split[str(split)] = [PythonValue(name, rows)]
+    return by_split
 
 
-def read_objects(data: PythonValue) -> Iterator[Row]:
-    for number, line in enumerate(_lines(data.value), 1):
-        yield from rows_of_line(line, f"{data}, row {number}")
+def read_python_data(data: PythonValue) -> Iterator[Row]:
+    """Yield the rows of one split that was passed from Python."""
+    for number, line in enumerate(_as_json_lines(data.value), 1):
+        yield from parse_json_line(line, f"{data}, row {number}")
 
 
-def digest_objects(data: PythonValue) -> str:
+def digest_python_data(data: PythonValue) -> str:
+    """Return a hash of the content of all rows of one split that was passed from Python."""
     digest = xxhash.xxh3_128()
-    for line in _lines(data.value):
+    for line in _as_json_lines(data.value):
         digest.update(line.encode())
     return digest.hexdigest()
 
 
-def _lines(rows: Any) -> Iterator[str]:
-    if isinstance(rows, pd.DataFrame):
-        names = list(map(str, rows.columns))
-        rows = (dict(zip(names, row, strict=True)) for row in rows.itertuples(index=False))
-    elif isinstance(rows, Dataset):
-        rows = undecoded(rows.with_format(None))
-        rows = ({name: without_filler(value) for name, value in row.items()} for row in rows)
+def _as_json_lines(data: list | tuple | pd.DataFrame | Dataset) -> Iterator[str]:
+    """Yield each row as one line of JSON. A row that is a string becomes {"text": row}."""
+    rows: Iterable[object]
+    if isinstance(data, pd.DataFrame):
+        column_names = [str(name) for name in data.columns]
+        rows = (dict(zip(column_names, values, strict=True)) for values in data.itertuples(index=False))
+    elif isinstance(data, Dataset):
+        dataset = without_image_decoding(data.with_format(None))
+        rows = ({name: without_filler(value) for name, value in row.items()} for row in dataset)
+    else:
+        rows = data
+
     for row in rows:
-        yield json.dumps({"text": row} if isinstance(row, str) else row, default=_plain)
+        fields = {"text": row} if isinstance(row, str) else row
+        yield json.dumps(fields, default=_to_json_value)
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, Pixels):
+def _to_json_value(value: object) -> Any:
+    """Return a replacement for a value that `json.dumps` can't serialise."""
+    if isinstance(value, PILImage):
         return Image().encode_example(value)
     if isinstance(value, bytes):
         return f"data:;base64,{base64.b64encode(value).decode()}"
-    if hasattr(value, "tolist"):  # NumPy's and torch's
+    if hasattr(value, "tolist"):  # It is a NumPy array or a torch tensor.
         return value.tolist()
     if value is pd.NA or value is pd.NaT:
         return None
-    # Python's own text for an object holds its address, which would make each run's data another.
-    return str(value) if " at 0x" not in str(value) else type(value).__name__
+
+    text = str(value)
+    # Python's default text for an object contains its memory address, which would change the data's hash in every run.
+    if " at 0x" in text:
+        return type(value).__name__
+    return text

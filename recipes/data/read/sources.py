@@ -1,4 +1,9 @@
-"""Turn a data set's name and split into the files that hold it."""
+"""Find the files that a data set's name stands for, and read the rows of one of its splits.
+
+collection = find_collection("data/")        # {"train": ["data/train.jsonl"], "test": ["data/test.jsonl"]}
+source = Source(collection, "train[:10%]")
+rows = source.rows(notes, is_known_column)
+"""
 
 import glob
 import json
@@ -8,50 +13,69 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any
-
-from datasets import ReadInstruction
+from typing import Any, NamedTuple
 
 from recipes.config.data_files import FORMATS, refuse_missing_data
 from recipes.config.values import FROM_PYTHON, PythonValue
 from recipes.data.read import hub
-from recipes.data.read.folders import Unused, files_by_split, is_run_folder, refuse_doubtful_names
-from recipes.data.read.objects import digest_objects, objects_by_split, read_objects
+from recipes.data.read.folders import UnusedReasons, files_by_split, is_run_folder, refuse_ambiguous_names
 from recipes.data.read.options import TOO_LARGE, ReadOptions
 from recipes.data.read.readers import read_file
-from recipes.data.read.tables import IsKnown
-from recipes.data.types import Row
+from recipes.data.read.tables import IsKnownColumn
+from recipes.data.types import BadRow, Row
 from trainers.runtime.errors import Refusal
 from trainers.runtime.files import digest_files
 
-_HASH_WHOLE_BELOW = 1 << 30
-_QUICK_TO_READ = 100_000_000  # bytes
+_QUICK_TO_READ = 100_000_000  # Local files with fewer bytes than this may be read in full even with --streaming.
+# Hashing all of a large streamed file before training would defeat streaming, so only samples of it are hashed.
+_MIN_BYTES_FOR_SAMPLED_DIGEST = 1 << 30
+_DIGEST_SAMPLES = 256
 
 
 @dataclass
 class Collection:
-    """A data set's files by split."""
+    """The files of a data set, by split. Rows from Python have a `PythonValue` in place of a file name."""
 
     name: str
     splits: dict[str, list[str]]
-    unused: Unused = field(default_factory=dict)  # why each file that was found would not be read
+    unused: UnusedReasons = field(default_factory=dict)  # For each file found, the reason to give if it isn't read.
 
 
-class _Slice:
-    """What follows a split's name, such as `[:10%]`, or nothing. Raises `ValueError` for any other text."""
+class _RowSlice:
+    """The slice after a split's name, such as `[:500]` or `[10%:50%]`. The empty string selects all rows."""
 
     def __init__(self, spec: str) -> None:
-        self._instruction = ReadInstruction.from_spec("rows" + spec)  # `datasets` takes no name with a hyphen
+        """Parse the slice, and raise `ValueError` if it is invalid."""
         start, _, stop = spec.strip("[]").partition(":")
         self.bounds = (start or None, stop or None)
-        self.needs_total = "%" in spec or "-" in spec
-        # In [10:50%], `datasets` would take both for percentages.
-        if "(" in spec or ("%" in spec and not all(bound in ("", "0") or "%" in bound for bound in (start, stop))):
+        self.needs_row_count = "%" in spec or "-" in spec
+
+        has_rounding_mode = "(" in spec
+        # In [10:50%], `datasets` would take both bounds for percentages.
+        mixes_units = "%" in spec and not all(bound in ("", "0") or "%" in bound for bound in (start, stop))
+        if has_rounding_mode or mixes_units:
             raise ValueError(spec)
 
-    def of(self, rows: Iterator[Row], total: int) -> Iterator[Row]:
-        [absolute] = self._instruction.to_absolute({"rows": total})
+        self._instruction = None
+        if spec:
+            from datasets import ReadInstruction
+
+            # "rows" stands in for the split's real name, since `datasets` accepts no name with a hyphen.
+            self._instruction = ReadInstruction.from_spec("rows" + spec)
+
+    def apply(self, rows: Iterator[Row], row_count: int) -> Iterator[Row]:
+        """Return the rows in the slice. `row_count` has to be the real count only if `needs_row_count` is set."""
+        if self._instruction is None:
+            return rows
+        [absolute] = self._instruction.to_absolute({"rows": row_count})
         return islice(rows, absolute.from_, absolute.to)
+
+
+class _SplitPart(NamedTuple):
+    """One term of a sum of splits such as `train[:10%]+test`."""
+
+    files: list[str]
+    row_slice: _RowSlice
 
 
 @dataclass
@@ -60,95 +84,131 @@ class Source:
 
     collection: Collection
     split: str
-    download: bool = True
+    download: bool = True  # False with --streaming.
     cache_dir: str | None = None
     options: ReadOptions = field(default_factory=ReadOptions)
     keep_columns: list[str] | None = None
-    weight: float | None = None  # the share of its own rows that is used
-    fraction: float | None = None  # its share of the mixture
+    weight: float | None = None  # In a mixture, the share of this source's own rows that is used.
+    fraction: float | None = None  # In a mixture, the share of all rows that comes from this source.
 
     def __post_init__(self) -> None:
-        self._parts: list[tuple[list[str], _Slice]] = []
-        splits = self.collection.splits
-        for part in self.split.replace(" ", "").split("+"):
-            name = part.partition("[")[0]
-            if name not in splits:
-                raise Refusal(
-                    f"{self.collection.name} has no split {name!r}, only {', '.join(splits)}. Choose one with "
-                    "--dataset_train_split or --dataset_eval_split, or hold rows out with --eval_fraction."
-                )
-            try:
-                self._parts.append((splits[name], _Slice(part.removeprefix(name))))
-            except ValueError:
-                raise Refusal(
-                    f"Can't read the split {self.split!r}. Write it as train, train[:500] or train[10%:50%]."
-                ) from None
+        self._parts = [self._parse_part(term) for term in self.split.replace(" ", "").split("+")]
 
     @property
     def label(self) -> str:
+        """The data set's name for messages, with the split in brackets unless train is its only split."""
         is_only_split = self.split == "train" and len(self.collection.splits) == 1
         return self.collection.name if is_only_split else f"{self.collection.name} ({self.split})"
 
     @property
     def is_at_hand(self) -> bool:
-        """Whether all of it may be read to choose among its rows. For a stream, that has to be quick."""
-        files = [file for files, _ in self._parts for file in files if not isinstance(file, PythonValue)]
-        return self.download or (all(map(os.path.isfile, files)) and sum(map(os.path.getsize, files)) < _QUICK_TO_READ)
+        """Whether all rows may be read in advance, for example to sample among them.
 
-    def rows(self, notes: set[str], is_known: IsKnown) -> Iterator[Row]:
-        for files, wanted in self._parts:
-            total = sum(1 for _ in self._read(files, notes, is_known)) if wanted.needs_total else sys.maxsize
-            for row in wanted.of(self._read(files, notes, is_known), total):
-                if not isinstance(row.fields, dict) and str(row.fields) == TOO_LARGE and not self.options.skip_bad_rows:
-                    raise Refusal(f"{row.location}: {TOO_LARGE}.")  # at once: the rows after it may be as large
-                if self.keep_columns and isinstance(row.fields, dict):
-                    row = row._replace(fields={key: row.fields[key] for key in self.keep_columns if key in row.fields})
+        That is always so without --streaming. With it, the files must be local and small.
+        """
+        if self.download:
+            return True
+        paths = [file for file in self._files() if not isinstance(file, PythonValue)]
+        are_local = all(os.path.isfile(path) for path in paths)
+        return are_local and sum(os.path.getsize(path) for path in paths) < _QUICK_TO_READ
+
+    def rows(self, notes: set[str], is_known_column: IsKnownColumn) -> Iterator[Row]:
+        """Yield the rows, with only `keep_columns` if that is set. Remarks for the data report are added to `notes`."""
+        for files, row_slice in self._parts:
+            row_count = sys.maxsize
+            if row_slice.needs_row_count:
+                row_count = sum(1 for _ in self._read_files(files, notes, is_known_column))
+
+            for row in row_slice.apply(self._read_files(files, notes, is_known_column), row_count):
+                if isinstance(row.fields, BadRow):
+                    # Other bad rows are reported later. This can't wait, since the next rows may be just as large.
+                    if str(row.fields) == TOO_LARGE and not self.options.skip_bad_rows:
+                        raise Refusal(f"{row.location}: {TOO_LARGE}.")
+                elif self.keep_columns:
+                    kept_fields = {name: row.fields[name] for name in self.keep_columns if name in row.fields}
+                    row = row._replace(fields=kept_fields)
                 yield row
 
     def identity(self) -> list[Any]:
-        """Changes with the content, and not with where the files lie."""
-        parts = [([self._file_identity(file) for file in files], *wanted.bounds) for files, wanted in self._parts]
+        """Return a JSON value that changes with the files' content and how they are read, but not with their paths."""
+        parts = []
+        for files, row_slice in self._parts:
+            digests = [self._file_digest(file) for file in files]
+            parts.append((digests, *row_slice.bounds))
         return [parts, self.keep_columns, self.weight, self.fraction, *self.options.identity()]
 
     def file_digests(self) -> list[str]:
-        return [self._file_identity(file) for files, _ in self._parts for file in files]
+        return [self._file_digest(file) for file in self._files()]
 
     def labels(self) -> list[str]:
-        return [hub.label(file) for files, _ in self._parts for file in files]
+        """Return the name of each file, as messages and the data report show it."""
+        return [hub.display_name(file) for file in self._files()]
 
-    def _read(self, files: list[str], notes: set[str], is_known: IsKnown) -> Iterator[Row]:
+    def _parse_part(self, term: str) -> _SplitPart:
+        """Return the files and the slice for one split with an optional slice, such as `train[:10%]`."""
+        splits = self.collection.splits
+        split_name, _, _ = term.partition("[")
+        if split_name not in splits:
+            raise Refusal(
+                f"{self.collection.name} has no split {split_name!r}, only {', '.join(splits)}. Choose one with "
+                "--dataset_train_split or --dataset_eval_split, or hold out rows for evaluation with --eval_fraction."
+            )
+        try:
+            row_slice = _RowSlice(term.removeprefix(split_name))
+        except ValueError:
+            raise Refusal(
+                f"The split {self.split!r} is not valid. Write it like train, train[:500] or train[10%:50%]."
+            ) from None
+        return _SplitPart(splits[split_name], row_slice)
+
+    def _files(self) -> list[str]:
+        return [file for part in self._parts for file in part.files]
+
+    def _read_files(self, files: list[str], notes: set[str], is_known_column: IsKnownColumn) -> Iterator[Row]:
+        """Yield all rows of the files, each with the folder at which its relative image paths start."""
         for file in files:
             if isinstance(file, PythonValue):
-                yield from read_objects(file)
-            else:
-                path = hub.readable(file, self.download, self.cache_dir)
-                folder = None if "://" in file else os.path.dirname(file)
-                rows = read_file(path, hub.label(file), notes, is_known, self.options)
-                yield from (Row(row.location, row.fields, folder) for row in rows)
+                from recipes.data.read.objects import read_python_data
 
-    def _file_identity(self, file: str) -> str:
+                yield from read_python_data(file)
+                continue
+            path = hub.path_to_read(file, self.download, self.cache_dir)
+            folder = None if "://" in file else os.path.dirname(file)
+            for row in read_file(path, hub.display_name(file), notes, is_known_column, self.options):
+                yield Row(row.location, row.fields, folder)
+
+    def _file_digest(self, file: str) -> str:
+        """Return a string that changes when the file's content changes: a hash, or the address of a hub file."""
         if isinstance(file, PythonValue):
-            return digest_objects(file)
+            from recipes.data.read.objects import digest_python_data
+
+            return digest_python_data(file)
         if "://" in file:
-            return file  # a hub address holds the commit
+            return file  # A hub address includes the commit.
+
         path = Path(file)
         try:
-            if self.download or path.stat().st_size < _HASH_WHOLE_BELOW:
+            if self.download or path.stat().st_size < _MIN_BYTES_FOR_SAMPLED_DIGEST:
                 return digest_files([path])
-            return digest_files([path], samples=256)  # reading all of a streamed corpus first would defeat streaming
+            return digest_files([path], samples=_DIGEST_SAMPLES)
         except OSError as error:
             raise Refusal(f"Can't read {file}: {error.strerror}.") from error
 
 
 def unused_files(sources: list[Source]) -> dict[str, list[str]]:
-    """By reason: what lies in the sources' folders and is read by none of them."""
-    used = {Path(file).resolve() for source in sources if source.collection.unused for file in source.labels()}
-    reasons = {file: reason for source in sources for file, reason in source.collection.unused.items()}
-    by_reason: dict[str, list[str]] = {}
+    """Return the files that are in the sources' folders but that no source reads, grouped by the reason."""
+    used_paths: set[Path] = set()
+    reasons: UnusedReasons = {}
+    for source in sources:
+        if source.collection.unused:
+            used_paths.update(Path(file).resolve() for file in source.labels())
+            reasons |= source.collection.unused
+
+    files_by_reason: dict[str, list[str]] = {}
     for file, reason in reasons.items():
-        if Path(file).resolve() not in used:
-            by_reason.setdefault(reason, []).append(file)
-    return by_reason
+        if Path(file).resolve() not in used_paths:
+            files_by_reason.setdefault(reason, []).append(file)
+    return files_by_reason
 
 
 def find_collection(
@@ -158,50 +218,86 @@ def find_collection(
     data_dir: str | None = None,
     data_files: hub.DataFiles = None,
 ) -> Collection:
+    """Return the files of a data set by split. `name` is a file, a folder, a glob, a hub id, or rows from Python.
+
+    `config`, `data_dir` and `data_files` mean what they mean in `datasets.load_dataset`.
+    """
     if isinstance(name, PythonValue):
-        return Collection(name, objects_by_split(name))
-    if name == FROM_PYTHON:
-        raise Refusal("This run's rows came from Python. Give them again, or name a file of them with --dataset_name.")
+        from recipes.data.read.objects import python_data_by_split
+
+        return Collection(name, python_data_by_split(name))
+    if name == FROM_PYTHON:  # This is what a run's saved settings have in place of rows from Python.
+        raise Refusal(
+            "This run's rows were passed from Python, and were not saved with it. Pass them again, or give a file that "
+            "contains them with --dataset_name."
+        )
+
     path = Path(name).expanduser()
-    if data_files is not None and f".{name}" in FORMATS:  # TRL's `path: json` with `data_files`
-        by_split = data_files if isinstance(data_files, dict) else {"train": data_files}
-        listed = {split: [files] if isinstance(files, str) else files for split, files in by_split.items()}
-        found = {s: [f for p in patterns for f in find_collection(p).splits["train"]] for s, patterns in listed.items()}
-        return Collection(name, found)
+    if data_files is not None and f".{name}" in FORMATS:  # TRL's configs write `path: json` with `data_files`.
+        return Collection(name, _expand_data_files(data_files))
     if path.is_file():
         if config:
-            raise Refusal(f"--dataset_config has no effect on the file {name}. Leave it out.")
+            raise Refusal(f"--dataset_config has no effect on the file {name}. Remove it.")
         return Collection(name, {"train": [str(path)]})
     if path.is_dir() and not (config or data_files):
-        return _folder(name, path / (data_dir or ""))
+        return _folder_collection(name, path / (data_dir or ""))
     if not path.is_dir() and glob.has_magic(name):
-        files = sorted(file for file in glob.glob(str(path), recursive=True) if Path(file).is_file())
-        if not files:
-            raise Refusal(f"No file matches {name}.")
-        root = Path(os.path.commonpath([Path(file).parent for file in files]))
-        in_runs = [f for f in files if any(is_run_folder(root / up) for up in Path(f).relative_to(root).parents[:-1])]
-        unused = dict.fromkeys(in_runs, "written by a run")
-        return Collection(name, {"train": [file for file in files if file not in unused]}, unused)
+        return _glob_collection(name, str(path))
     refuse_missing_data(name)
     return Collection(name, hub.files_by_split(name, config, data_dir, data_files, cache_dir))
 
 
-def _folder(name: str, folder: Path) -> Collection:
-    if (folder / "dataset_dict.json").is_file():
-        splits = json.loads((folder / "dataset_dict.json").read_text())["splits"]
-        return Collection(name, {split: _saved_files(folder / split) for split in splits})
-    if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
-        return Collection(name, {"train": _saved_files(folder)})
+def _expand_data_files(data_files: str | list[str] | dict[str, str | list[str]]) -> dict[str, list[str]]:
+    """Return the files of each split in `data_files`, with globs and folders expanded. The default split is train."""
+    patterns_by_split = data_files if isinstance(data_files, dict) else {"train": data_files}
+    splits = {}
+    for split, patterns in patterns_by_split.items():
+        if isinstance(patterns, str):
+            patterns = [patterns]
+        splits[split] = [file for pattern in patterns for file in find_collection(pattern).splits["train"]]
+    return splits
+
+
+def _glob_collection(name: str, pattern: str) -> Collection:
+    """Return the files that match a glob as the train split, except those inside the folder of a run."""
+    files = sorted(file for file in glob.glob(pattern, recursive=True) if Path(file).is_file())
+    if not files:
+        raise Refusal(f"No file matches the pattern {name}.")
+
+    # The folder that all matches share may itself be a run, since the user has then asked for files in it.
+    common_folder = Path(os.path.commonpath([Path(file).parent for file in files]))
+    data_files = []
+    unused: UnusedReasons = {}
+    for file in files:
+        subfolders = Path(file).relative_to(common_folder).parents[:-1]  # The last parent is `common_folder`.
+        if any(is_run_folder(common_folder / subfolder) for subfolder in subfolders):
+            unused[file] = "written by a run"
+        else:
+            data_files.append(file)
+    return Collection(name, {"train": data_files}, unused)
+
+
+def _folder_collection(name: str, folder: Path) -> Collection:
+    """Return the splits in a folder of data files, or in a folder written by `save_to_disk` of `datasets`."""
+    dataset_dict_file = folder / "dataset_dict.json"
+    if dataset_dict_file.is_file():
+        split_names = json.loads(dataset_dict_file.read_text())["splits"]
+        return Collection(name, {split: _saved_dataset_files(folder / split) for split in split_names})
+    is_saved_dataset = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+    if is_saved_dataset:
+        return Collection(name, {"train": _saved_dataset_files(folder)})
+
     try:
         splits, unused = files_by_split(folder)
     except OSError as error:
         raise Refusal(f"Can't read {error.filename}: {error.strerror}.") from error
     if not splits:
-        raise Refusal(f"The folder {name} holds no data files ({', '.join(FORMATS)}).")
-    refuse_doubtful_names(folder, splits)
+        raise Refusal(f"The folder {name} contains no data files. The supported formats are {', '.join(FORMATS)}.")
+    refuse_ambiguous_names(folder, splits)
     return Collection(name, splits, unused)
 
 
-def _saved_files(folder: Path) -> list[str]:
-    """The files of a `save_to_disk` folder."""
-    return [str(folder / file["filename"]) for file in json.loads((folder / "state.json").read_text())["_data_files"]]
+def _saved_dataset_files(folder: Path) -> list[str]:
+    """Return the Arrow files of a folder that `Dataset.save_to_disk` wrote."""
+    state = json.loads((folder / "state.json").read_text())
+    return [str(folder / entry["filename"]) for entry in state["_data_files"]]

@@ -1,255 +1,243 @@
-"""CSV and TSV, and the header of any table. Every cell is text, and the header is the first row with known names."""
+"""Find the header of a table, and turn the cells below it into rows. CSV files and workbooks share this code.
 
-import csv
-import re
+    Support tickets,            a title, which is skipped with a note
+    ,
+    question,answer             the header: the first row with a known column name
+    Why?,Because.               {"question": "Why?", "answer": "Because."}
+
+A known column is one that the recipe can use, such as `question` or a column in --prompt_template. Every cell is read
+as text. `row_word` is what messages call a row of the table: "line" in a CSV file, and "row" in a workbook.
+"""
+
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice
+from typing import NamedTuple
 
-from recipes.data.read.cells import Unreadable
-from recipes.data.read.options import MAX_ROW_CHARACTERS, TOO_LARGE, within_limits
-from recipes.data.read.text import TextFile, is_too_large
+from recipes.data.read.cells import Unreadable, cell_problem
+from recipes.data.read.options import within_limits
+from recipes.data.read.text import TextFile
 from recipes.data.types import BadRow, Row, normalised
 from recipes.storage.escaping import ESCAPED_COLUMN, unescape
 from trainers.runtime.errors import Refusal
 
-IsKnown = Callable[[str], bool]
-Cells = tuple[int, list[str] | BadRow]
-HEADER_WITHIN = 30  # rows
-_LONGEST_HEADER, _LONGEST_NAME = 100_000, 100  # characters
-# As Excel writes them in English, German, French and Spanish, and as Google Sheets does.
-_EXCEL_ERRORS = re.compile(
-    r"\s*#(N/[AD]|NV|[¡¿]?(VALUE|WERT|VALEUR|VALOR|REF|BEZUG|DIV/0|NAME|NOM|NOMBRE|NUM|ZAHL|NULL|SPILL|CALC|ERROR)[!?])\s*"
-)
+IsKnownColumn = Callable[[str], bool]  # Says whether the recipe can use a column of the given name.
+NumberedCells = tuple[int, list[str] | BadRow]  # The number of a line or row, and its cells.
+
+HEADER_SEARCH_ROWS = 30  # The header must be among this many rows at the top.
+_MAX_COLUMN_NAME_CHARACTERS = 100
 
 
-def read_csv(file: TextFile, is_known: IsKnown) -> Iterator[Row]:
-    def checked_lines() -> Iterator[str]:
-        for number, line in enumerate(file.lines(), 1):
-            if is_too_large(line):
-                raise Refusal(f"{file.name}, line {number}: {TOO_LARGE}.")
-            yield line
+class HeaderMatch(NamedTuple):
+    """The row that is most likely a table's header."""
 
-    lines = checked_lines()
-    start = list(islice(lines, HEADER_WITHIN))
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    usual = "\t" if ".tsv" in file.name.lower() else ","
-    declared = re.fullmatch(r'"?sep=(.)"?\s*', start[0]) if start else None  # Excel's own hint
-    if declared:
-        delimiters, start[0] = [declared[1]], "\n"
+    row_index: int
+    known_names: int  # The number of different known column names in the row.
+    filled_cells: int  # The number of its cells that aren't blank.
+
+
+def find_header(rows: list[list[str]], is_known_column: IsKnownColumn) -> HeaderMatch:
+    """Return the header among a table's first rows, which is the first row with a known column name.
+
+    If no row has one, it is the first row with several filled cells, or else the first row with any.
+    """
+    if not rows:
+        return HeaderMatch(row_index=0, known_names=0, filled_cells=0)
+    known_counts = [len({cell for cell in row if is_known_column(cell) or cell == ESCAPED_COLUMN}) for row in rows]
+    filled_counts = [_count_filled(row) for row in rows]
+    candidates = [index for index, count in enumerate(known_counts) if count]
+
+    if candidates:
+        index = candidates[0]
+        if _is_title(index, filled_counts):  # A title such as "Text" may happen to be a known name too.
+            index = next((later for later in candidates if filled_counts[later] > 1), index)
     else:
-        delimiters = [usual, *(mark for mark in ",;\t|" if mark != usual)]
-    starts = {
-        mark: [next(csv.reader([line[:_LONGEST_HEADER]], delimiter=mark), []) for line in start] for mark in delimiters
-    }
-    delimiter = max(delimiters, key=lambda mark: _rank_of_header(starts[mark], is_known))
-    skipped = find_header(starts[delimiter], is_known)[1]
-    check_above_header(starts[delimiter], skipped, file, "line", is_known)
-    # A file typed as `a, b` has that space in its header too. Elsewhere a leading space belongs to the text.
-    header = start[skipped] if start else ""
-    spaced = delimiter in header and header.count(delimiter) == header.count(delimiter + " ")
-    cells = _cells(chain(start[skipped:], lines), skipped, file, delimiter, spaced)
-    yield from named_rows(cells, file, "line", is_known)
+        wide_rows = [index for index, count in enumerate(filled_counts) if count > 1]
+        index = wide_rows[0] if wide_rows else filled_counts.index(max(filled_counts))
+    return HeaderMatch(index, known_counts[index], filled_counts[index])
 
 
-def _rank_of_header(rows: list[list[str]], is_known: IsKnown) -> tuple[int, ...]:
-    """Return how well a separator fits. The earliest header wins, whatever names the rows below it hold."""
-    (known, filled), index = find_header(rows, is_known)
-    if known and filled > 1:
-        return 1, -index, known, filled
-    return 0, 0, known, filled
+def _is_title(index: int, filled_counts: list[int]) -> bool:
+    """Return whether the row at `index` has a single filled cell, while most rows below it have several."""
+    counts_below = [count for count in filled_counts[index + 1 :] if count]
+    return filled_counts[index] == 1 and counts_below.count(1) < len(counts_below) / 2
 
 
-def _cells(lines: Iterator[str], skipped: int, file: TextFile, delimiter: str, spaced: bool) -> Iterator[Cells]:
-    row_lines: list[str] = []
-    number, width = skipped + 1, 0
-
-    def gathered() -> Iterator[str]:
-        size = 0
-        for line in lines:
-            size = len(line) + (size if row_lines else 0)
-            if size > MAX_ROW_CHARACTERS + 1:
-                raise Refusal(f"{file.name}, line {number}: a quote is never closed, or {TOO_LARGE}.")
-            row_lines.append(line)
-            yield line
-
-    quotes_are_text = file.options.table_quotes == "text"
-    quotes_are_sure = file.options.table_quotes != "auto"
-    reader = csv.reader(
-        gathered(), delimiter=delimiter, strict=True, skipinitialspace=spaced,
-        quoting=csv.QUOTE_NONE if quotes_are_text else csv.QUOTE_MINIMAL,
-    )  # fmt: skip
-    while True:
-        number += len(row_lines)
-        row_lines.clear()
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            problem = (
-                f'a quote is misplaced or never closed ({error}). Quote the whole cell, and double each " in it, or '
-                "pass --table_quotes text if no cell is quoted"
-            )
-            if len(row_lines) > 1:  # it swallowed other rows, which skipping would lose uncounted
-                raise Refusal(f"{file.name}, line {number}: {problem}.") from None
-            yield number, BadRow(problem)
-            continue
-        if not width:
-            width = len(cells)
-            # A program that quotes every cell, as `csv_lines` does, writes no stray quotes.
-            quotes_are_sure = quotes_are_sure or row_lines[0].strip() == delimiter.join(f'"{cell}"' for cell in cells)
-        # A program that doubles its quotes writes no stray ones.
-        quotes_are_sure = quotes_are_sure or any(
-            '"' in cell and cell.replace('"', '""') in "".join(row_lines) for cell in cells
-        )
-        filled = [line for line in row_lines if line.strip()]
-        may_be_rows = width > 1 and len(filled) > 1 and not quotes_are_sure
-        if may_be_rows and all(_is_whole_row(line, delimiter, width, spaced) for line in filled):
-            raise Refusal(
-                f"{file.name}, line {number}: a quoted cell runs on to line {number + len(row_lines) - 1}, and those "
-                "lines look like rows of their own. If they are, pass --table_quotes text; if it is one cell, "
-                "--table_quotes csv."
-            )
-        yield number, cells
+def _count_filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
 
 
-def _is_whole_row(line: str, delimiter: str, width: int, spaced: bool) -> bool:
-    """Prose has a space after its commas, and code has nothing before its tabs."""
-    separator = re.escape(delimiter) + ("" if spaced or delimiter == "\t" else r"(?!\s)")
-    return len(re.findall(separator, line)) >= width - 1 and bool(line.partition(delimiter)[0].strip())
+def check_rows_above_header(rows: list[list[str]], header_index: int, file: TextFile, row_word: str) -> None:
+    """Note in the data report that the rows above the header are skipped as a title, if there are any.
 
-
-def check_above_header(rows: list[list[str]], index: int, file: TextFile, unit: str, is_known: IsKnown) -> None:
-    """What stands there is passed over as a title, unless it looks like data: then the header may be a row too."""
-    filled = [sum(bool(cell.strip()) for cell in row) for row in rows[: index + 1]]
-    if not any(filled[:index]):
+    Raise `Refusal` if they look like data, because the supposed header may then be a row of data too.
+    """
+    filled_counts = [_count_filled(row) for row in rows[:header_index]]
+    if not any(filled_counts):
         return
-    width = filled[index]
-    alike = next((count for count, cells in enumerate(reversed(filled[:index])) if cells < width), index)
-    if alike > 1 or (alike and width > 1):
-        names = ", ".join(cell[:40] for cell in rows[index][:5])
+
+    header = rows[header_index]
+    header_width = _count_filled(header)
+    full_rows_directly_above = 0
+    for count in reversed(filled_counts):
+        if count < header_width:
+            break
+        full_rows_directly_above += 1
+    # Above a table of one column, a title is as wide as the header.
+    allowed_full_rows = 0 if header_width > 1 else 1
+    if full_rows_directly_above > allowed_full_rows:
+        names = ", ".join(cell[:40] for cell in header[:5])
         raise Refusal(
-            f"{file.name}: {unit} {index + 1} ({names}) might be the header, but what is above it looks like data. "
-            f"Put the columns' names on the first {unit}, or leave an empty {unit} between a title and the header."
+            f"{file.name}: {row_word} {header_index + 1} ({names}) might be the header, but the {row_word}s above it "
+            f"look like data. Put the column names in the first {row_word}, or leave an empty {row_word} between a "
+            "title and the header."
         )
+
     title = next(cell for row in rows for cell in row if cell.strip())
-    if title.startswith("```"):  # its other end would be read as a row
-        raise Refusal(f"{file.name} is inside a Markdown fence. Remove the lines with ``` before and after the table.")
+    if title.startswith("```"):  # The closing fence would be read as a row.
+        raise Refusal(
+            f"{file.name} is wrapped in a Markdown code fence. Remove the lines with ``` before and after the table."
+        )
     file.notes.add(
-        f"{file.name}: the header is on {unit} {index + 1}, and what is above it is not used: {title[:60]!r}"
+        f"{file.name}: the header is in {row_word} {header_index + 1}, and the text above it is not used: "
+        f"{title[:60]!r}"
     )
 
 
-def find_header(rows: list[list[str]], is_known: IsKnown) -> tuple[tuple[int, int], int]:
-    """Return the header's counts of known names and of filled cells, and its index."""
-    if not rows:
-        return (0, 0), 0
-    known = [len({cell for cell in row if is_known(cell) or cell == ESCAPED_COLUMN}) for row in rows]
-    filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
-    candidates = [index for index, count in enumerate(known) if count]
-    if candidates:
-        index = candidates[0]
-        # A title may be a known name too. It is one cell, above a table of several columns.
-        below = [count for count in filled[index + 1 :] if count]
-        if filled[index] == 1 and below.count(1) < len(below) / 2:
-            index = next((later for later in candidates if filled[later] > 1), index)
-    else:
-        index = next((index for index, count in enumerate(filled) if count > 1), filled.index(max(filled)))
-    return (known[index], filled[index]), index
-
-
 class _Header:
-    """The names of a table's columns, and whether `csv_lines` escaped the cells below them."""
+    """The names of a table's columns, and whether this package's `csv_lines` escaped the cells below them."""
 
-    def __init__(self, cells: list[str], earlier: "_Header | None") -> None:
-        """A header that repeats an `earlier` one takes over its spellings, so that all rows have the same keys."""
+    def __init__(self, cells: list[str], previous: "_Header | None") -> None:
+        """A header that repeats a `previous` one takes over its spellings, so that all rows have the same keys."""
         self.is_escaped = ESCAPED_COLUMN in cells
-        self.comparable_names = _comparable_names(cells)
-        self.names = ["" if cell == ESCAPED_COLUMN else self.text(cell) for cell in cells]
-        if earlier:
-            spellings = {normalised(name): name for name in earlier.names if name not in self.names}
+        self.comparable_cells = _comparable_cells(cells)
+        self.names = ["" if cell == ESCAPED_COLUMN else self.unescaped(cell) for cell in cells]
+        if previous:
+            spellings = {normalised(name): name for name in previous.names if name not in self.names}
             self.names = [spellings.get(normalised(name), name) for name in self.names]
-        self.named_columns = [index for index, name in enumerate(self.names) if name.strip()]
+        self.named_indexes = [index for index, name in enumerate(self.names) if name.strip()]
         self.keys = _unique_keys(self.names)
 
-    def text(self, cell: str) -> str:
+    def unescaped(self, cell: str) -> str:
+        """Return a cell's original text, by undoing the escaping if this package wrote the table."""
         if self.is_escaped and not isinstance(cell, Unreadable):
             return unescape(cell)
         return cell
 
 
-def named_rows(rows: Iterable[Cells], file: TextFile, unit: str, is_known: IsKnown, pad: bool = False) -> Iterator[Row]:
-    """Yield the rows below the header. With `pad`, as for a workbook, a row may be shorter or longer than it."""
+def rows_below_header(
+    rows: Iterable[NumberedCells],
+    file: TextFile,
+    row_word: str,
+    is_known_column: IsKnownColumn,
+    is_workbook: bool = False,
+) -> Iterator[Row]:
+    """Take the first row that isn't blank as the header, and yield the later rows with their cells by column name.
+
+    Blank rows are skipped. If files were joined, the header may come again with its columns in another order, and
+    then applies to the rows below it.
+    """
     header: _Header | None = None
     has_noted_repeat = False
     for number, cells in rows:
-        location = f"{file.name}, {unit} {number}"
+        location = f"{file.name}, {row_word} {number}"
         if isinstance(cells, BadRow):
             yield Row(location, cells)
             continue
-        names = _comparable_names(cells)
-        if not names:
+        comparable_cells = _comparable_cells(cells)
+        if not comparable_cells:
             continue
-        if header and names != header.comparable_names:
-            yield Row(location, _fields(cells, header, file, is_known, pad))
+        if header and comparable_cells != header.comparable_cells:
+            yield Row(location, _cells_by_column(cells, header, file, is_known_column, is_workbook))
             continue
+
         if header and not has_noted_repeat:
-            file.notes.add(f"{location} repeats the header. Such a {unit} names the columns below it, and is no data")
+            file.notes.add(
+                f"{location} repeats the header. Each such {row_word} gives the column names for the {row_word}s "
+                "below it, and is not read as data"
+            )
             has_noted_repeat = True
-        header = _Header(cells, header)
-        known = [name.strip().lower() for name in header.names if is_known(name)]
-        twice = {name for name in known if known.count(name) > 1}
-        if twice:
-            raise Refusal(f"{location}: two columns are named {min(twice)}. Rename one.")
+        header = _Header(cells, previous=header)
+        _refuse_duplicate_columns(header, location, is_known_column)
 
 
-def _fields(cells: list[str], header: _Header, file: TextFile, is_known: IsKnown, pad: bool) -> dict[str, str] | BadRow:
-    """Return a row's cells by their columns' keys. A column without a name is left out where its cell is empty."""
-    if _is_another_header(cells, header, is_known):
-        return BadRow("it has column names in place of data. Give the files that were joined as a folder or a glob")
+def _refuse_duplicate_columns(header: _Header, location: str, is_known_column: IsKnownColumn) -> None:
+    """Raise `Refusal` if two columns have the same known name, since it is then unclear which one to use."""
+    known_names = [name.strip().lower() for name in header.names if is_known_column(name)]
+    duplicates = {name for name in known_names if known_names.count(name) > 1}
+    if duplicates:
+        raise Refusal(f"{location}: two columns are named {min(duplicates)}. Rename one of them.")
+
+
+def _cells_by_column(
+    cells: list[str], header: _Header, file: TextFile, is_known_column: IsKnownColumn, is_workbook: bool
+) -> dict[str, str] | BadRow:
+    """Return a row's cells by column name, or a `BadRow`. An empty cell in a column without a name is omitted.
+
+    A workbook's row may be shorter or longer than the header. In a CSV file, a longer row is a sign of a missing quote.
+    """
+    if _is_header_of_another_table(cells, header, is_known_column):
+        return BadRow(
+            "the row has column names in place of data, as if files with different columns were joined. Pass the "
+            "separate files as a folder or a glob"
+        )
+
     keys = header.keys
-    width = len(keys)
-    if pad:
-        cells = cells + [""] * (width - len(cells))
-        if len(cells) > width:
-            keys = _unique_keys(header.names + [""] * (len(cells) - width))
-    elif len(cells) > width and any(cell.strip() for cell in cells[header.named_columns[-1] + 1 :]):
-        return BadRow(f"the row has more cells than the header's {width}. Quote text that holds the separator")
+    header_width = len(keys)
+    extra_cells = len(cells) - header_width
+    if is_workbook:
+        if extra_cells > 0:
+            keys = _unique_keys(header.names + [""] * extra_cells)
+        else:
+            cells = cells + [""] * (header_width - len(cells))
+    elif extra_cells > 0:
+        cells_after_last_name = cells[header.named_indexes[-1] + 1 :]
+        if any(cell.strip() for cell in cells_after_last_name):
+            return BadRow(
+                f"the row has more cells than the header, which has {header_width}. Put quotes around any text that "
+                "contains the separator"
+            )
+
     fields = {}
     for index, (key, cell) in enumerate(zip(keys, cells, strict=False)):
-        is_named = index < width and header.names[index].strip()
-        if not is_named and not cell.strip():
+        has_name = index < header_width and header.names[index].strip()
+        if not has_name and not cell.strip():
             continue
-        if index < header.named_columns[0]:  # pandas and R write their row numbers there
+        if index < header.named_indexes[0]:  # pandas and R write their row numbers in a first column without a name.
             file.notes.add(f"{file.name}: column {index + 1} has no name, and is not used")
-        elif _fault(cell) and is_known(key):
-            return BadRow(f"field {key} {_fault(cell)}")
-        else:
-            fields[key] = header.text(cell)
-    return within_limits(fields) if pad else fields
+            continue
+        problem = cell_problem(cell)
+        if problem and is_known_column(key):
+            return BadRow(f"field {key} {problem}")
+        fields[key] = header.unescaped(cell)
+    # The size of a CSV row has been checked while its lines were read.
+    return within_limits(fields) if is_workbook else fields
 
 
-def _is_another_header(cells: list[str], header: _Header, is_known: IsKnown) -> bool:
-    """Whether the row holds nothing but column names, or all those that are used. Its rows may be in another order."""
-    if any(len(cell) > _LONGEST_NAME for cell in cells):
+def _is_header_of_another_table(cells: list[str], header: _Header, is_known_column: IsKnownColumn) -> bool:
+    """Return whether a row looks like the header of another table, whose columns may be in a different order.
+
+    That takes at least two known column names, and either no other cells or all known names of the current header.
+    """
+    if any(len(cell) > _MAX_COLUMN_NAME_CHARACTERS for cell in cells):
         return False
-    names = {normalised(cell) for cell in cells if cell.strip()}
-    known = set(filter(is_known, names))
-    if len(known) < 2:
+    values = {normalised(cell) for cell in cells if cell.strip()}
+    known_values = {value for value in values if is_known_column(value)}
+    if len(known_values) < 2:
         return False
-    used = {normalised(name) for name in header.names if is_known(name)}
-    return known == names or (len(used) > 1 and used <= known)
+    if known_values == values:
+        return True
+    known_in_header = {normalised(name) for name in header.names if is_known_column(name)}
+    return len(known_in_header) > 1 and known_in_header <= known_values
 
 
-def _comparable_names(cells: list[str]) -> list[str]:
-    """Return a row's filled cells in a form that ignores their order, case and spacing."""
+def _comparable_cells(cells: list[str]) -> list[str]:
+    """Return a row's filled cells in a form that ignores their order, case and spacing, to find a repeated header."""
     filled = (cell for cell in cells if cell.strip() and cell != ESCAPED_COLUMN)
-    return sorted(normalised(cell) if len(cell) <= _LONGEST_NAME else cell for cell in filled)
+    return sorted(normalised(cell) if len(cell) <= _MAX_COLUMN_NAME_CHARACTERS else cell for cell in filled)
 
 
 def _unique_keys(names: list[str]) -> list[str]:
-    """Return a key for each column. As in pandas, a name that is missing or comes again gets a number."""
-    keys: dict[str, None] = {}
+    """Return a unique key for each column, as pandas does: "Unnamed: 3" for no name, and "note.1" for a second note."""
+    keys: dict[str, None] = {}  # This is used as an ordered set.
     for index, name in enumerate(names):
         stem = name if name.strip() else f"Unnamed: {index}"
         key = stem
@@ -259,9 +247,3 @@ def _unique_keys(names: list[str]) -> list[str]:
             key = f"{stem}.{copies}"
         keys[key] = None
     return list(keys)
-
-
-def _fault(cell: str) -> str | None:
-    if _EXCEL_ERRORS.fullmatch(cell):
-        return f"holds Excel's error {cell.strip()}. Correct the formula, or remove the row"
-    return cell if isinstance(cell, Unreadable) else None

@@ -1,114 +1,218 @@
-"""xlsx: the one sheet that has known columns, with each cell as the text that Excel shows."""
+"""Read an xlsx workbook: the one sheet that has known columns, with each cell as the text that Excel shows."""
 
 import io
 import re
 import zipfile
 from collections.abc import Iterator
-from itertools import chain, islice, product
-from typing import Any
-from xml.etree.ElementTree import ParseError, iterparse
+from itertools import chain, islice
+from typing import IO, NamedTuple
+from xml.etree.ElementTree import Element, ParseError, iterparse
 
 import openpyxl
 from openpyxl.utils import coordinate_to_tuple
 from openpyxl.worksheet.cell_range import CellRange
 from openpyxl.worksheet.worksheet import Worksheet
 
-from recipes.data.read.cells import Unreadable, cell_text
+from recipes.data.read.cells import Unreadable
 from recipes.data.read.options import MAX_ROW_CHARACTERS
-from recipes.data.read.tables import HEADER_WITHIN, Cells, IsKnown, check_above_header, find_header, named_rows
+from recipes.data.read.tables import (
+    HEADER_SEARCH_ROWS,
+    IsKnownColumn,
+    NumberedCells,
+    check_rows_above_header,
+    find_header,
+    rows_below_header,
+)
 from recipes.data.read.text import TextFile, open_bytes
+from recipes.data.read.workbook_cells import cell_text
 from recipes.data.types import BadRow, Row
 from trainers.runtime.errors import Refusal
 
-_LARGEST_HELD = 256_000_000  # bytes, of the file and of its table of texts, which openpyxl holds in memory
-_PARSED_PARTS = re.compile(r"xl/(worksheets/[^/]+|sharedStrings|styles|workbook)\.xml")
-_HIDDEN = "the row is hidden, as by a filter. Show it, or delete it"
+# The file and its table of shared strings are held in memory, so each has this limit.
+_MAX_BYTES_IN_MEMORY = 256_000_000
+_MAX_ROW_BYTES = 4 * MAX_ROW_CHARACTERS  # A character takes at most 4 bytes in UTF-8.
+_PARSED_XML_FILES = re.compile(r"xl/(worksheets/[^/]+|sharedStrings|styles|workbook)\.xml")
+
+_HIDDEN_ROW = "the row is hidden, for example by a filter. Unhide it, or delete it"
 _UNCOMPUTED = Unreadable("has a formula that was never computed. Open the workbook in a spreadsheet, and save it")
 _MERGED = Unreadable("is merged with another cell. Unmerge them, and give each its text")
 
 
-def read_xlsx(file: TextFile, is_known: IsKnown) -> Iterator[Row]:
+class _SheetProblems(NamedTuple):
+    """The problems of a sheet that the values of its cells don't show. Rows and columns are numbered from 1."""
+
+    hidden_rows: set[int]
+    unreadable_cells: dict[tuple[int, int], Unreadable]  # The key is (row, column).
+
+
+def read_xlsx(file: TextFile, is_known_column: IsKnownColumn) -> Iterator[Row]:
+    """Yield the rows of a workbook's data sheet. Raise `zipfile.BadZipFile` if the workbook is damaged."""
     with open_bytes(file.path) as opened:
-        content = opened.read(_LARGEST_HELD + 1)
+        content = opened.read(_MAX_BYTES_IN_MEMORY + 1)
     try:
-        _refuse_beyond_limits(content, file.name)
-        book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
-        # Libraries that write formulas ask for this, and some put 0 in place of each result.
-        is_stale = b'fullCalcOnLoad="1"' in zipfile.ZipFile(io.BytesIO(content)).read("xl/workbook.xml")
-        yield from _rows(book, file, is_known, is_stale)
+        _refuse_if_too_large(content, file.name)
+        workbook = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
+        # Libraries that write formulas set this attribute, and some of them store 0 in place of each result.
+        workbook_xml = zipfile.ZipFile(io.BytesIO(content)).read("xl/workbook.xml")
+        needs_recalculation = b'fullCalcOnLoad="1"' in workbook_xml
+        yield from _read_data_sheet(workbook, file, is_known_column, needs_recalculation)
     except Refusal:
         raise
-    except (LookupError, ValueError, RuntimeError, ParseError) as error:  # a part of it is missing or damaged
-        raise zipfile.BadZipFile(str(error).partition("\n")[0]) from error
+    except (LookupError, ValueError, RuntimeError, ParseError) as error:  # A part of the file is missing or damaged.
+        first_line, _, _ = str(error).partition("\n")
+        raise zipfile.BadZipFile(first_line) from error
 
 
-def _rows(book: openpyxl.Workbook, file: TextFile, is_known: IsKnown, is_stale: bool) -> Iterator[Row]:
-    def cells(sheet: Worksheet) -> Iterator[list[str]]:
-        sheet.reset_dimensions()  # some writers store a wrong size
-        return ([cell_text(cell) for cell in row] for row in sheet.iter_rows())
+def _read_data_sheet(
+    workbook: openpyxl.Workbook, file: TextFile, is_known_column: IsKnownColumn, needs_recalculation: bool
+) -> Iterator[Row]:
+    """Choose the sheet that holds the data, and yield the rows below its header."""
+    first_rows_by_sheet = {sheet: list(islice(_text_rows(sheet), HEADER_SEARCH_ROWS)) for sheet in workbook.worksheets}
+    sheet = _sheet_with_known_columns(first_rows_by_sheet, file.name, is_known_column) or workbook.active
+    first_rows = first_rows_by_sheet[sheet]
+    header_index = find_header(first_rows, is_known_column).row_index
+    check_rows_above_header(first_rows, header_index, file, "row")
 
-    starts = {sheet: list(islice(cells(sheet), HEADER_WITHIN)) for sheet in book.worksheets}
-    headers = {sheet: find_header(start, is_known) for sheet, start in starts.items()}
-    with_data = [sheet for sheet, ((known, _), _) in headers.items() if known and sheet.sheet_state == "visible"]
-    if len(with_data) > 1:
-        titles = ", ".join(sheet.title for sheet in with_data)
+    header_cells = first_rows[header_index] if first_rows else []
+    known_columns = [column for column, name in enumerate(header_cells, 1) if is_known_column(name)]
+    rows = islice(enumerate(_text_rows(sheet), 1), header_index, None)
+    header_row = islice(rows, 1)
+    data_rows = _with_problems_marked(rows, sheet, known_columns, needs_recalculation)
+
+    _note_other_sheets(workbook, sheet, file)
+    yield from rows_below_header(chain(header_row, data_rows), file, "row", is_known_column, is_workbook=True)
+
+
+def _text_rows(sheet: Worksheet) -> Iterator[list[str]]:
+    """Return the sheet's rows, lazily, each as the text of its cells."""
+    sheet.reset_dimensions()  # Some programs store a wrong size for the sheet.
+    return ([cell_text(cell) for cell in row] for row in sheet.iter_rows())
+
+
+def _sheet_with_known_columns(
+    first_rows_by_sheet: dict[Worksheet, list[list[str]]], file_name: str, is_known_column: IsKnownColumn
+) -> Worksheet | None:
+    """Return the visible sheet whose header has a known column name, or None. Raise `Refusal` if there are several."""
+    sheets = [
+        sheet
+        for sheet, first_rows in first_rows_by_sheet.items()
+        if find_header(first_rows, is_known_column).known_names and sheet.sheet_state == "visible"
+    ]
+    if len(sheets) > 1:
+        titles = ", ".join(sheet.title for sheet in sheets)
         raise Refusal(
-            f"{file.name} has several sheets of data ({titles}). Save the one that you want as a file of its own."
+            f"{file_name} has several sheets with data ({titles}), but only one can be read. Save the sheet that you "
+            "want as a file of its own."
         )
-    sheet = with_data[0] if with_data else book.active
-    index = headers[sheet][1]
-    check_above_header(starts[sheet], index, file, "row", is_known)
-    rows: Iterator[Cells] = islice(enumerate(cells(sheet), 1), index, None)
-    used = [column for column, name in enumerate(starts[sheet][index] if starts[sheet] else ()) if is_known(name)]
-    rows = chain(islice(rows, 1), _marked(rows, sheet, used, is_stale))
-    for other in filter(lambda other: other is not sheet, book.worksheets):
-        count = sum(map(any, cells(other)))
-        if count:
-            file.notes.add(f"{file.name}: the sheet {other.title}, with {count:,} rows, is not read")
-    yield from named_rows(rows, file, "row", is_known, pad=True)
+    return sheets[0] if sheets else None
 
 
-def _marked(rows: Iterator[Any], sheet: Worksheet, used: list[int], is_stale: bool) -> Iterator[Cells]:
-    """With the faults that values don't show. openpyxl gives those only for a sheet that it holds in memory."""
-    hidden, faults = set(), {}
+def _note_other_sheets(workbook: openpyxl.Workbook, data_sheet: Worksheet, file: TextFile) -> None:
+    """Add a note to the data report for each sheet that has content and is not read."""
+    for sheet in workbook.worksheets:
+        if sheet is data_sheet:
+            continue
+        row_count = sum(any(cells) for cells in _text_rows(sheet))
+        if row_count:
+            file.notes.add(f"{file.name}: the sheet {sheet.title}, with {row_count:,} rows, is not read")
+
+
+def _with_problems_marked(
+    rows: Iterator[tuple[int, list[str]]], sheet: Worksheet, known_columns: list[int], needs_recalculation: bool
+) -> Iterator[NumberedCells]:
+    """Yield the numbered rows, with a `BadRow` for a hidden row and an `Unreadable` for a merged or uncomputed cell.
+
+    Only the cells in `known_columns`, which are numbered from 1, are checked.
+    """
+    problems = _find_problems(sheet, known_columns, needs_recalculation)
+    for row_number, cells in rows:
+        has_text = any(cells)
+        for column in known_columns:
+            problem = problems.unreadable_cells.get((row_number, column))
+            # An empty row is skipped later, unless it is only empty because its formulas were never computed.
+            if problem is _UNCOMPUTED or (problem and has_text):
+                cells += [""] * (column - len(cells))
+                cells[column - 1] = problem
+        if has_text and row_number in problems.hidden_rows:
+            yield row_number, BadRow(_HIDDEN_ROW)
+        else:
+            yield row_number, cells
+
+
+def _find_problems(sheet: Worksheet, known_columns: list[int], needs_recalculation: bool) -> _SheetProblems:
+    """Return the sheet's hidden rows, its uncomputed formulas, and its merged cells in `known_columns`.
+
+    The sheet's XML is parsed here, because openpyxl gives this information only for a sheet that it holds in memory.
+    """
+    problems = _SheetProblems(hidden_rows=set(), unreadable_cells={})
     for _, element in iterparse(sheet._get_source()):
-        tag = element.tag.rpartition("}")[2]
-        if tag == "c" and element.get("r") and element.find("{*}f") is not None:
-            result = element.findtext("{*}v")
-            if (not result and element.get("t") != "str") or (is_stale and result == "0"):
-                faults[coordinate_to_tuple(element.get("r"))] = _UNCOMPUTED
+        _, _, tag = element.tag.rpartition("}")  # The namespace comes first, in braces.
+        if tag == "c":
+            address = element.get("r")
+            if address and _is_uncomputed_formula(element, needs_recalculation):
+                problems.unreadable_cells[coordinate_to_tuple(address)] = _UNCOMPUTED
         elif tag == "row":
             if element.get("hidden") in ("1", "true"):
-                hidden.add(int(element.get("r", 0)))
-            element.clear()
+                problems.hidden_rows.add(int(element.get("r", 0)))
+            element.clear()  # This frees the memory of the row's cells.
         elif tag == "mergeCell":
-            area = CellRange(element.get("ref"))
-            covered = product(range(area.min_row, area.max_row + 1), (column + 1 for column in used))
-            for row, column in covered:
-                if area.min_col <= column <= area.max_col and (row, column) != (area.min_row, area.min_col):
-                    faults[row, column] = _MERGED
-    for number, cells in rows:
-        has_text = any(cells)
-        for column in used:
-            fault = faults.get((number, column + 1))
-            if fault is _UNCOMPUTED or (fault and has_text):
-                cells += [""] * (column + 1 - len(cells))
-                cells[column] = fault
-        yield number, BadRow(_HIDDEN) if has_text and number in hidden else cells
+            for cell in _cells_covered_by_merge(CellRange(element.get("ref")), known_columns):
+                problems.unreadable_cells[cell] = _MERGED
+    return problems
 
 
-def _refuse_beyond_limits(content: bytes, name: str) -> None:
-    too_large = Refusal(f"{name} or its texts take more than {_LARGEST_HELD // 10**6} MB. Save it as CSV.")
-    if len(content) > _LARGEST_HELD:
+def _is_uncomputed_formula(cell: Element, needs_recalculation: bool) -> bool:
+    """Return whether a cell's XML element has a formula (<f>) without a real result (<v>)."""
+    if cell.find("{*}f") is None:
+        return False
+    result = cell.findtext("{*}v")
+    if not result:
+        return cell.get("t") != "str"  # A formula that gives text may have the empty string as its result.
+    return needs_recalculation and result == "0"
+
+
+def _cells_covered_by_merge(area: CellRange, columns: list[int]) -> Iterator[tuple[int, int]]:
+    """Yield (row, column) for each cell of a merged area in `columns`, except the top left one, which has the text."""
+    top_left = (area.min_row, area.min_col)
+    for row in range(area.min_row, area.max_row + 1):
+        for column in columns:
+            if area.min_col <= column <= area.max_col and (row, column) != top_left:
+                yield row, column
+
+
+def _refuse_if_too_large(content: bytes, file_name: str) -> None:
+    """Raise `Refusal` if the workbook, its table of shared strings, or one of its rows would take too much memory."""
+    too_large = Refusal(
+        f"{file_name} is too large: the file or the text in it takes more than {_MAX_BYTES_IN_MEMORY // 10**6} MB. "
+        "Save it as CSV."
+    )
+    if len(content) > _MAX_BYTES_IN_MEMORY:
         raise too_large
+
     archive = zipfile.ZipFile(io.BytesIO(content))
-    for part in archive.infolist():
-        if "sharedStrings" in part.filename and part.file_size > _LARGEST_HELD:
+    for member in archive.infolist():
+        if "sharedStrings" in member.filename and member.file_size > _MAX_BYTES_IN_MEMORY:
             raise too_large
-        if _PARSED_PARTS.fullmatch(part.filename) and part.file_size > 4 * MAX_ROW_CHARACTERS:
-            with archive.open(part) as stream:  # the parser holds a whole row, or a whole text
-                unbroken = 0
-                while block := stream.read(1 << 20):
-                    unbroken = 0 if b"row>" in block or b"si>" in block else unbroken + len(block)
-                    if unbroken > 4 * MAX_ROW_CHARACTERS:
-                        raise Refusal(f"{name} has a row of more than {MAX_ROW_CHARACTERS:,} characters. Split it.")
+        if _PARSED_XML_FILES.fullmatch(member.filename) and member.file_size > _MAX_ROW_BYTES:
+            with archive.open(member) as xml:
+                if _has_oversized_element(xml):
+                    raise Refusal(
+                        f"{file_name} has a row of more than {MAX_ROW_CHARACTERS:,} characters. Split it into several "
+                        "rows."
+                    )
+
+
+def _has_oversized_element(xml: IO[bytes]) -> bool:
+    """Return whether the XML runs for more than `_MAX_ROW_BYTES` without a tag for a row or a shared string (<si>).
+
+    The XML parser would hold all of such a row or string in memory.
+    """
+    bytes_since_tag = 0
+    while block := xml.read(1 << 20):
+        if b"row>" in block or b"si>" in block:
+            bytes_since_tag = 0
+        else:
+            bytes_since_tag += len(block)
+        if bytes_since_tag > _MAX_ROW_BYTES:
+            return True
+    return False

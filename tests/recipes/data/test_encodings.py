@@ -46,7 +46,7 @@ def read(path: Path) -> list:
 def test_the_encoding_that_a_refusal_names_gives_the_right_tokens(encoding, text, train, tokens, tmp_path):
     path = tmp_path / "a.csv"
     path.write_text(HEADER + row(text), encoding)
-    advised = re.search(r"pass --encoding ([\w-]+)", train("sft", status=2, dataset_name=path))[1]
+    advised = re.search(r"--encoding ([\w-]+)", train("sft", status=2, dataset_name=path))[1]
     [record] = tokens(path, encoding=advised, max_length=None)
     assert tiny.trained_texts(record, tiny.tokenizer()) == [f"{text}<|im_end|>"]
 
@@ -85,23 +85,22 @@ def test_a_folder_in_two_encodings_is_trained_as_it_was_written(train, tokens, t
     records = tokens(tmp_path / "data", encoding="cp1251", max_length=None)
     texts = [text for record in records for text in tiny.trained_texts(record, tiny.tokenizer())]
     assert texts == [f"{RUSSIAN}<|im_end|>", f"{GERMAN}<|im_end|>"]
-    assert "b.csv is UTF-8" in train(
-        "sft", dataset_name=tmp_path / "data", encoding="cp1251", dry_run=True, max_length=None
-    )
+    printed = train("sft", dataset_name=tmp_path / "data", encoding="cp1251", dry_run=True, max_length=None)
+    assert re.search(r"b\.csv.*UTF-8.*--encoding", printed)
 
 
 @pytest.mark.parametrize(("encoding", "text"), FOREIGN)
 def test_one_foreign_row_late_in_an_ascii_file_is_refused(encoding, text, tmp_path):
     path = tmp_path / "a.csv"
     path.write_text(HEADER + ASCII_ROWS + row(text), encoding)
-    with pytest.raises(Refusal, match=r"a\.csv, line 10002: .* pass --encoding"):
+    with pytest.raises(Refusal, match=r"a\.csv, line 10002: .*--encoding"):
         read(path)
 
 
 def test_another_script_is_refused_long_after_a_character_that_windows_1252_shares(tmp_path):
     path = tmp_path / "a.csv"
     path.write_text(HEADER + row("I don’t know") + ASCII_ROWS + row(RUSSIAN), "cp1251")
-    with pytest.raises(Refusal, match=r"line 10003: .* pass --encoding cp1251"):
+    with pytest.raises(Refusal, match=r"line 10003: .*--encoding cp1251"):
         read(path)
 
 
@@ -125,7 +124,7 @@ def test_each_utf_is_read_with_or_without_a_byte_order_mark(text, encoding, tmp_
 def test_utf8_with_a_damaged_byte_is_an_error_with_its_line(text, tmp_path):
     path = tmp_path / "a.csv"
     path.write_bytes((HEADER + row(text)).encode() + b"why,caf\xe9 au lait\n")
-    with pytest.raises(Refusal, match=r"a\.csv, line 3: a byte is not valid utf-8"):
+    with pytest.raises(Refusal, match=r"a\.csv, line 3: .*utf-8"):
         read(path)
 
 

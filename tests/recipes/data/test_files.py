@@ -21,7 +21,7 @@ from transformers.utils.chat_template_utils import mark_control_tokens
 
 from recipes.config.yaml_files import read_yaml
 from recipes.data.read import json_files, text
-from recipes.data.read.cells import shown_date, shown_number
+from recipes.data.read.excel_formats import format_date, format_number
 from recipes.data.read.options import MAX_ROW_CHARACTERS, ReadOptions
 from recipes.data.read.readers import read_file
 from recipes.data.read.sources import Source, find_collection
@@ -42,6 +42,10 @@ def texts(records):
 def read(path, **options):
     rows = read_file(str(path), path.name, set(), {"question", "answer", "text"}.__contains__, ReadOptions(**options))
     return [row.fields for row in rows]
+
+
+def lines_with(printed, *facts):
+    return [line for line in printed.splitlines() if all(fact in line for fact in facts)]
 
 
 def filled(folder, names):
@@ -97,7 +101,7 @@ def test_a_name_picks_a_split_only_where_it_plainly_is_one(train, test, unused, 
 )
 def test_a_path_that_speaks_for_and_against_training_is_refused(names, doubtful, train, tmp_path):
     printed = train("sft", status=2, dataset_name=filled(tmp_path / "set", names))
-    assert f"set/{doubtful} could be train data or" in printed and "--eval_dataset_name" in printed
+    assert f"set/{doubtful}" in printed and "--eval_dataset_name" in printed
 
 
 def test_a_folder_of_documents_is_read_whole_and_the_rest_is_named(tokens, train, tmp_path):
@@ -113,25 +117,28 @@ def test_a_folder_of_documents_is_read_whole_and_the_rest_is_named(tokens, train
     named = tiny.read_json(docs, "out/data_report.json")["unused_files"].values()
     assert {name for names in named for name in names} == {str(docs / n) for n in ("logo.png", "loop", "again", "gone")}
     printed = train("clm", **options)
-    assert "nothing to train" in printed and f"{docs / 'out'}: written by a recipes command" in printed
+    assert "finished" in printed.lower() and lines_with(printed, str(docs / "out"), "written")
 
 
 def test_the_data_may_lie_in_the_output_folder_and_an_idle_split_is_named(train, tmp_path):
     (run := tmp_path / "run").mkdir()
     for name in ("train", "validation", "test"):
         tiny.write_rows(run / f"{name}.jsonl", tiny.rows("sft", 4))
-    assert f"not read {run / 'test.jsonl'}: in the split test" in train("sft", dataset_name=run)
-    assert "nothing to train" in train("sft", dataset_name=run)
+    assert str(run / "test.jsonl") in train("sft", dataset_name=run)
+    unused = tiny.read_json(run, "data_report.json")["unused_files"]
+    [reason] = [reason for reason, files in unused.items() if str(run / "test.jsonl") in files]
+    assert "test" in reason
+    assert "finished" in train("sft", dataset_name=run).lower()
 
 
-def test_a_commands_outputs_are_no_data(train, tmp_path):
+def test_a_commands_outputs_are_no_data(train, tokens, tmp_path):
     (folder := tmp_path / "data").mkdir()
     for name in ("data", "questions"):
         tiny.write_rows(folder / f"{name}.jsonl", tiny.rows("sft", 4))
     options = {"dataset_name": folder, "eval_fraction": 0.5, "do_train": False, "output_dir": folder / "out"}
     for _ in range(2):
         train("sft", dump_tokens=folder / "tokens.jsonl", **options)
-    assert "8 read" in train("sft", dataset_name=folder, dry_run=True)
+    assert len(tokens(folder)) == 8
 
 
 @pytest.mark.parametrize(
@@ -154,7 +161,8 @@ STRAY = 'question\tanswer\nq1\t"Opening quote\nq2\tplain\nq3\tit is 5"\nq4\tfine
 @pytest.mark.parametrize("delimiter", ["\t", ",", ";"])
 def test_quotes_in_doubt_give_a_message_whose_advice_works(delimiter, tokens, train, tmp_path):
     (path := tmp_path / "a.csv").write_text(STRAY.replace("\t", delimiter))
-    assert "line 2: a quoted cell runs on to line 4" in train("sft", status=2, dataset_name=path)
+    printed = train("sft", status=2, dataset_name=path)
+    assert lines_with(printed, "a.csv, line 2", "line 4", "--table_quotes csv", "--table_quotes text")
     assert len(tokens(path, table_quotes="csv")) == 2
     assert '"Opening quote' in texts(records := tokens(path, table_quotes="text"))[0] and len(records) == 4
 
@@ -168,14 +176,18 @@ def test_ordinary_cells_of_several_lines_are_not_doubted(cell, delimiter, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "content",
-    ["What is this?,A cat\nWhat is it called?,Text\nWhy?,So\n", "a\nb\ntext\nc\n", "a,b\nc,d\nquestion,answer\ne,f\n"],
+    ("content", "line"),
+    [
+        ("What is this?,A cat\nWhat is it called?,Text\nWhy?,So\n", 2),
+        ("a\nb\ntext\nc\n", 3),
+        ("a,b\nc,d\nquestion,answer\ne,f\n", 3),
+    ],
 )
-def test_a_header_in_doubt_gives_a_message(content, train, tmp_path):
+def test_a_header_in_doubt_gives_a_message(content, line, train, tmp_path):
     (path := tmp_path / "a.csv").write_text(content)
-    assert "might be the header" in train("sft", status=2, dataset_name=path)
+    assert lines_with(train("sft", status=2, dataset_name=path), "a.csv", f"line {line}", "header")
     path.write_text("Exported,today\nBy,me\n\nquestion,answer\ne,f\n")
-    assert "what is above it is not used: 'Exported'" in train("sft", dry_run=True, dataset_name=path)
+    assert lines_with(train("sft", dry_run=True, dataset_name=path), "a.csv", "line 4", "'Exported'")
 
 
 @pytest.mark.parametrize(
@@ -191,7 +203,7 @@ def test_a_header_in_doubt_gives_a_message(content, train, tmp_path):
     ],
 )  # fmt: skip
 def test_a_number_reads_as_excel_shows_it(value, format, shown):
-    assert shown_number(value, format) == shown
+    assert format_number(value, format) == shown
 
 
 @pytest.mark.parametrize(
@@ -203,8 +215,8 @@ def test_a_number_reads_as_excel_shows_it(value, format, shown):
     ],
 )  # fmt: skip
 def test_a_date_reads_as_excel_shows_it(format, shown):
-    assert shown_date(datetime.datetime(2024, 3, 9, 14, 5, 7), format) == shown
-    assert shown_date(datetime.timedelta(hours=26, minutes=3), "[h]:mm") == "26:03"
+    assert format_date(datetime.datetime(2024, 3, 9, 14, 5, 7), format) == shown
+    assert format_date(datetime.timedelta(hours=26, minutes=3), "[h]:mm") == "26:03"
 
 
 def test_error_cells_are_bad_rows_where_they_are_used(tokens, train, tmp_path):
@@ -213,7 +225,7 @@ def test_error_cells_are_bad_rows_where_they_are_used(tokens, train, tmp_path):
         book.active.append(row)
     book.active["B2"].number_format, book.active["B4"].number_format = "0", "# ?/?"
     book.save(path := tmp_path / "a.xlsx")
-    assert "row 3: field completion holds Excel's error #N/A" in train("sft", status=2, dataset_name=path)
+    assert lines_with(train("sft", status=2, dataset_name=path), "a.xlsx, row 3", "completion", "#N/A")
     assert texts(tokens(path, skip_bad_rows=True, max_dropped_fraction=1)) == ["a3"]
 
 
@@ -253,7 +265,7 @@ KINDS = "jsonl.gz json.gz wrapped.json csv.gz txt.gz md.gz xlsx parquet arrow fe
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_format_refuses_a_row_beyond_the_limit(kind, train, tmp_path):
     path = saved(tmp_path / f"a.{kind}", [{"text": "a" * (MAX_ROW_CHARACTERS + 100)}, {"text": "next"}])
-    assert "16,000,000 characters" in train("sft", status=2, dataset_name=path)
+    assert "16,000,000" in train("sft", status=2, dataset_name=path)
     if kind not in ("csv.gz", "md.gz"):
         large, following = read(path, skip_bad_rows=True)
         assert isinstance(large, BadRow) and following == {"text": "next"}
@@ -263,7 +275,7 @@ def test_every_format_refuses_a_row_beyond_the_limit(kind, train, tmp_path):
 def test_a_row_without_end_is_refused_and_the_rest_is_never_read(start, train, tmp_path):
     member = gzip.compress(b"a" * (MAX_ROW_CHARACTERS // 2), 1)
     (path := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(start.encode()) + member * 6 + b"no gzip")
-    assert "16,000,000 characters" in train("sft", status=2, dataset_name=path, eval_fraction=0.1)
+    assert "16,000,000" in train("sft", status=2, dataset_name=path, eval_fraction=0.1)
 
 
 def test_the_start_of_an_array_is_read_without_its_end(tokens, tmp_path):
@@ -280,7 +292,7 @@ def test_a_slice_counts_rows_only_if_it_must_and_keeps_its_identity(tmp_path):
     assert len(list(source.rows(set(), bool))) == 501
     assert [part[1:] for part in source.identity()[0]] == [(None, "500"), ("2", "3")]
     for split in ("train[10:50%]", "train[:200%]", "train[5]", "train[:5"):
-        with pytest.raises(Refusal, match="Can't read the split"):
+        with pytest.raises(Refusal, match=re.escape(repr(split))):
             Source(collection, split)
 
 
@@ -310,7 +322,8 @@ def test_nesting_is_limited_in_arrow_files_and_printed_lists(tmp_path):
 def test_yaml_beyond_the_limits_is_refused(content, train, tmp_path):
     (path := tmp_path / "a.yaml").write_text(content)
     printed = train("sft", status=2, config=path)
-    assert "500,000" in printed or "64 levels" in printed
+    message = printed.partition("a.yaml")[2]
+    assert "500,000" in message or re.search(r"\b64\b", message)
 
 
 @pytest.mark.parametrize("style", ["bytes", "metaspace"])
@@ -336,8 +349,8 @@ VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=3) | st.dic
 def test_json_read_in_pieces_equals_json_read_whole(tmp_path_factory, rows, indent, piece):
     (path := tmp_path_factory.mktemp("json") / "a.json").write_text(json.dumps(rows, indent=indent, ensure_ascii=False))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text, "_BLOCK", piece)
-        patch.setattr(json_files, "_LOOKAHEAD", piece)
+        patch.setattr(text, "_BLOCK_BYTES", piece)
+        patch.setattr(json_files, "_LOOKAHEAD_CHARACTERS", piece)
         assert read(path) == rows
 
 
@@ -429,6 +442,6 @@ def test_damaged_yaml_is_read_as_pyyaml_reads_it_or_refused(tmp_path):
 @given(st.floats(-1e18, 1e18), st.text('0#?.,%;E+-"$\\_*[]() @', min_size=1, max_size=10))
 def test_any_number_format_gives_text_or_is_declined(value, format):
     try:
-        assert isinstance(shown_number(value, format), str)
+        assert isinstance(format_number(value, format), str)
     except NotImplementedError:
         assert "[" in format

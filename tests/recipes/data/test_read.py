@@ -7,6 +7,9 @@ import gzip
 import io
 import json
 import lzma
+import re
+import subprocess
+import sys
 
 import openpyxl
 import pyarrow as pa
@@ -116,32 +119,37 @@ def test_any_text_survives_any_container(tmp_path_factory, rows, form, encoding,
 @pytest.mark.parametrize(
     ("name", "content", "expected"),
     [
-        ("a.jsonl", LINES + '{"prompt": "x", "compl\n', "a.jsonl, line 4: not valid JSON"),
-        ("a.jsonl", '{"prompt": oops\n' + LINES, "a.jsonl, line 1: not valid JSON"),
-        ("a.jsonl", LINES + '{"prompt": "x", "completion": {"a": 1}}', "line 4: field completion"),
-        ("a.jsonl", '{"messages": [{"role": "narrator", "content": "x"}]}', "line 1: field messages[0] has the role"),
-        ("a.jsonl", '{"text": "\\ud83d"}', "line 1: the row holds half of a character"),
-        ("a.jsonl", '{"frage": "x", "antwort": "y"}', "frage, antwort. This recipe needs"),
-        ("a.jsonl", '{"input_ids": [1, 99999]}', "line 1: the id 99999"),
-        ("a.jsonl", '{"text": ' + "[" * 100_000, "nested more than 64"),
-        ("a.jsonl", '{"text": "a", "b": ' + "[" * 70 + "]" * 70 + "}", "nested more than 64"),
-        ("a.json", json.dumps(ROWS, indent=1)[:-1], "never closed"),
-        ("a.csv", "prompt,completion\na,b\nc,d,e\n", "a.csv, line 3: the row has more cells"),
-        ("a.csv", 'prompt,completion\na,"b\nc,d\n', "a.csv, line 2: a quote"),
-        ("a.csv", "prompt,completion\né,b\n".encode() + b"caf\xe9,d\n", "a.csv, line 3: a byte is not valid utf-8"),
-        ("a.csv", "prompt,completion\né,caf".encode() + b"\xe9\n", "a.csv, line 2: a byte is not valid utf-8"),
-        ("a.csv", b"text\ncaf\xe9\n" + "你好\n".encode(), "a.csv, line 2: a byte is not valid utf-8"),
-        ("a.txt", b"caf\xe9" + b"\n" * 200_000 + "你好".encode(), "line 200001: this line looks like UTF-8"),
-        ("a.csv", "```csv\ntext\na\n```\n", "a.csv is inside a Markdown fence"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-12], "Can't read"),
-        ("a.xlsx", "not a workbook", "Can't read"),
-        ("a.jsonl", "", "has no rows"),
+        ("a.jsonl", LINES + '{"prompt": "x", "compl\n', "line 4: .*JSON"),
+        ("a.jsonl", '{"prompt": oops\n' + LINES, "line 1: .*JSON"),
+        ("a.jsonl", LINES + '{"prompt": "x", "completion": {"a": 1}}', "line 4: .*completion"),
+        ("a.jsonl", '{"messages": [{"role": "narrator", "content": "x"}]}', r"line 1: .*messages\[0\].*narrator"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "line 1: .*uD800"),
+        ("a.jsonl", '{"frage": "x", "antwort": "y"}', "frage, antwort.*--columns"),
+        ("a.jsonl", '{"input_ids": [1, 99999]}', "line 1: .*99999"),
+        ("a.jsonl", '{"text": ' + "[" * 100_000, r"line 1: .*\b64\b"),
+        ("a.jsonl", '{"text": "a", "b": ' + "[" * 70 + "]" * 70 + "}", r"line 1: .*\b64\b"),
+        ("a.json", json.dumps(ROWS, indent=1)[:-1], "line 14: .*array"),
+        ("a.csv", "prompt,completion\na,b\nc,d,e\n", "line 3: .*cells"),
+        ("a.csv", 'prompt,completion\na,"b\nc,d\n', "line 2: .*--table_quotes"),
+        ("a.csv", "prompt,completion\né,b\n".encode() + b"caf\xe9,d\n", "line 3: .*utf-8"),
+        ("a.csv", "prompt,completion\né,caf".encode() + b"\xe9\n", "line 2: .*utf-8"),
+        ("a.csv", b"text\ncaf\xe9\n" + "你好\n".encode(), "line 2: .*utf-8"),
+        ("a.txt", b"caf\xe9" + b"\n" * 200_000 + "你好".encode(), "line 200001: .*UTF-8"),
+        ("a.csv", "```csv\ntext\na\n```\n", "Markdown"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-12], "end-of-stream"),
+        ("a.xlsx", "not a workbook", "zip"),
     ],
     ids=lambda value: str(value)[:24],
 )
 def test_a_fault_is_named_with_its_place(name, content, expected, train, tmp_path):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    assert expected in train("sft", status=2, dataset_name=tmp_path / name)
+    printed = train("sft", status=2, dataset_name=tmp_path / name)
+    assert re.search(f"{re.escape(name)}.*{expected}", printed)
+
+
+def test_an_empty_file_is_refused(train, tmp_path):
+    (path := tmp_path / "a.jsonl").touch()
+    assert re.search(r"(?i)\b(no rows|empty)\b", train("sft", status=2, dataset_name=path))
 
 
 WESTERN = st.sampled_from(["Schöne Grüße aus München", "I don\u2019t know", "Não sei", "crème brûlée", "5 €"])
@@ -162,11 +170,11 @@ def test_an_encoding_is_recognised_however_late_it_shows(tmp_path_factory, words
 def test_the_report_names_an_encoding_and_the_flag_overrides_it(train, tokens, tmp_path):
     path = tmp_path / "a.csv"
     path.write_bytes("text\ncafé\n".encode("cp1252"))
-    assert "a.csv was read as Windows-1252; --encoding" in train("sft", dataset_name=path, dry_run=True)
+    assert re.search(r"a\.csv.*Windows-1252.*--encoding", train("sft", dataset_name=path, dry_run=True))
     path.write_bytes("text\nПривет мир\n".encode("cp1251"))  # noqa: RUF001
     assert "--encoding cp1251" in train("sft", status=2, dataset_name=path)
     assert tiny.tokenizer().decode(tokens(path, encoding="cp1251")[0]["input_ids"]) == "Привет мир</s>"
-    assert "a.csv, line 2: a byte is not valid utf-8" in train("sft", status=2, dataset_name=path, encoding="utf-8")
+    assert re.search(r"a\.csv, line 2: .*utf-8", train("sft", status=2, dataset_name=path, encoding="utf-8"))
 
 
 @pytest.mark.parametrize(
@@ -189,3 +197,28 @@ def test_a_row_beyond_the_size_limit_is_bad_and_the_next_is_read(tmp_path):
     (path := tmp_path / "a.txt").write_text("a" * (MAX_ROW_CHARACTERS + 5) + "\nnext\n")
     large, following = read(path)
     assert isinstance(large, BadRow) and following == {"text": "next"}
+
+
+READS_AND_LISTS_IMPORTS = """
+import sys
+from recipes.data.read.sources import Source, find_collection
+
+for path in sys.argv[1:]:
+    assert len(list(Source(find_collection(path), "train").rows(set(), bool))) == 3
+    print(*sorted({"torch", "datasets", "openpyxl"} & sys.modules.keys()))
+"""
+
+
+def test_reading_imports_only_the_libraries_that_a_format_needs_and_never_torch(tmp_path):
+    (tmp_path / "a.jsonl").write_text(LINES, "utf-8")
+    (tmp_path / "a.csv").write_text(as_csv(), "utf-8")
+    book = openpyxl.Workbook()
+    for row in [ROWS[0].keys(), *(row.values() for row in ROWS)]:
+        book.active.append(list(row))
+    book.save(tmp_path / "a.xlsx")
+    Dataset.from_list(ROWS).to_parquet(tmp_path / "a.parquet")
+    Dataset.from_list(ROWS).save_to_disk(tmp_path / "saved")
+
+    paths = [tmp_path / name for name in ("a.jsonl", "a.csv", "a.xlsx", "a.parquet", "saved")]
+    printed = subprocess.check_output([sys.executable, "-c", READS_AND_LISTS_IMPORTS, *paths], text=True)
+    assert printed.splitlines() == ["", "", "openpyxl", "datasets openpyxl", "datasets openpyxl"]

@@ -73,7 +73,7 @@ def test_known_names_inside_a_cell_choose_no_separator(table, tmp_path):
 
 
 def test_a_first_row_of_known_names_doesnt_replace_a_header_of_unknown_ones(tmp_path):
-    with pytest.raises(Refusal, match=r"a\.csv: line 2"):
+    with pytest.raises(Refusal, match=r"a\.csv.*line 2"):
         read(write_table(tmp_path / "a.csv", [["Type", "Team"], ["problem", "system"], ["bug", "web"]]))
 
 

@@ -27,19 +27,20 @@ def workbook(*rows):
 
 
 @pytest.mark.parametrize(
-    ("change", "problem"),
+    ("change", "facts"),
     [
-        (lambda sheet: sheet.cell(3, 2, '=A3&"!"'), "field answer has a formula that was never computed"),
-        (lambda sheet: sheet.merge_cells("B2:B3"), "field answer is merged"),
-        (lambda sheet: setattr(sheet.row_dimensions[3], "hidden", True), "the row is hidden"),
+        (lambda sheet: sheet.cell(3, 2, '=A3&"!"'), ["answer", "formula"]),
+        (lambda sheet: sheet.merge_cells("B2:B3"), ["answer", "merged"]),
+        (lambda sheet: setattr(sheet.row_dimensions[3], "hidden", True), ["hidden"]),
     ],
     ids=["formula", "merged", "filtered"],
 )
-def test_a_row_that_the_sheet_doesnt_show_whole_is_bad(change, problem, train, tokens, tmp_path):
+def test_a_row_that_the_sheet_doesnt_show_whole_is_bad(change, facts, train, tokens, tmp_path):
     book = workbook(("why", "red"), ("how", "cat"), ("what", "dog"))
     change(book.active)
     book.save(path := tmp_path / "a.xlsx")
-    assert f"a.xlsx, row 3: {problem}" in train("sft", status=2, dataset_name=path)
+    message = train("sft", status=2, dataset_name=path).partition("a.xlsx, row 3")[2]
+    assert all(fact in message for fact in facts)
     kept = tokens(path, skip_bad_rows=True, max_dropped_fraction=0.5)
     assert kept == tokens([{"question": "why", "answer": "red"}, {"question": "what", "answer": "dog"}])
 
@@ -50,7 +51,9 @@ def test_a_sheet_that_is_not_read_is_counted(tmp_path):
     for row in [("how", "cat"), ("what", "dog")]:
         more.append(row)
     book.save(path := tmp_path / "a.xlsx")
-    assert len(read(path, notes)) == 1 and notes == {"a.xlsx: the sheet More, with 2 rows, is not read"}
+    assert len(read(path, notes)) == 1
+    [note] = notes
+    assert all(fact in note for fact in ("a.xlsx", "More", "2"))
 
 
 @pytest.mark.parametrize(
@@ -103,7 +106,8 @@ def test_another_script_is_read_only_with_its_encoding(encoding, text, train, to
 def test_a_text_beside_another_column_is_refused_with_both_readings(train, tokens, tmp_path):
     (path := tmp_path / "a.csv").write_text("text,category\nwhy,cat\n")
     printed = train("sft", status=2, dataset_name=path)
-    assert '--prompt_template "{text}" --answer_columns category' in printed and "--columns text=text" in printed
+    for flag in ('--prompt_template "{text}"', "--answer_columns category", "--columns text=text"):
+        assert flag in printed
     [answered], [whole] = (
         tokens(path, prompt_template="{text}", answer_columns="category"),
         tokens(path, columns="text=text"),
