@@ -2,22 +2,26 @@
 
     answers = generate_ids(model, tokenizer, prompts, max_new_tokens=64, batch_size=None)
 
-`trainers/models/generation_config.py` says which of the model's own generation settings apply.
+Prompts of similar length share a batch, a prefix that many prompts have in common runs once, and a row leaves its batch
+when its answer ends. `trainers/models/generation_config.py` says which of the model's own generation settings apply.
 """
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, StopStringCriteria
 from transformers.generation import BaseStreamer
 from trl.trainer.utils import pad
 
-from trainers.compact.decoding import ended_rows_dropped, shared_prompts
+from trainers.compact.decoding import shared_prompts
+from trainers.compact.ended_rows import ended_rows_dropped
 from trainers.compact.path import language_model
-from trainers.compact.prefixes import Prefix, can_share_prefix, prefix_lengths
+from trainers.compact.prefix_groups import TokenIds, prefix_lengths
+from trainers.compact.prefixes import Prefix, can_share_prefix
 from trainers.models.generation_config import (
     USED_FIELDS,
     all_end_token_ids,
@@ -30,52 +34,88 @@ from trainers.runtime.memory import available_bytes, generation_bytes
 from trainers.runtime.processes import random_state_kept
 from trainers.token_sampler import Sampling, TokenSampler
 
-Drawn = tuple[list[int], bool]  # an answer without its end token, and whether it was cut
+# An answer's token ids without the end token, and whether the length limit truncated the answer.
+Drawn = tuple[list[int], bool]
+
+_UNLIMITED_POSITIONS = 1 << 30
+# These are fractions of the free memory.
+_MEMORY_FOR_A_BATCH = 0.5
+_MEMORY_FOR_CACHED_PREFIXES = 0.25
 
 
-def _limits(model: PreTrainedModel) -> tuple[int, int]:
-    """The most rows in a batch, and about how many prompt tokens cost as much as a step of decoding."""
-    return (128, 32) if model.device.type == "cpu" else (256, 512)
+class _DeviceProfile(NamedTuple):
+    max_batch_size: int
+    decoding_step_cost: int  # About this many prompt tokens take as long as one step of decoding.
+
+
+def _device_profile(model: PreTrainedModel) -> _DeviceProfile:
+    """Return the figures that batches are planned with on the model's device."""
+    if model.device.type == "cpu":
+        return _DeviceProfile(max_batch_size=128, decoding_step_cost=32)
+    return _DeviceProfile(max_batch_size=256, decoding_step_cost=512)
 
 
 class SharedStarts:
-    """The starts that a job's prompts share. Each runs when it is first needed, and is kept while there is room."""
+    """The prefixes that a job's prompts share. Each runs when it is first needed, and is cached while memory allows."""
 
     def __init__(
         self,
         model: PreTrainedModel,
-        prompts: Sequence[Sequence[int]],
+        prompts: Sequence[TokenIds],
         max_new_tokens: int,
         images: RowImages,
         is_sorted: bool = False,
     ) -> None:
-        """`is_sorted` says that each start's prompts will be answered together."""
-        room = _room(model, max_new_tokens)
-        plain = [i for i, prompt in enumerate(prompts) if len(prompt) <= room and not any(images.of([i]).files)]
-        found = prefix_lengths([prompts[index] for index in plain], _limits(model)[1] * max_new_tokens)
-        lengths = dict(zip(plain, found, strict=True)) if any(found) and can_share_prefix(model) else {}
-        distinct: dict[tuple, tuple] = {}  # so that a group holds its start once
-        starts = (tuple(prompt[: lengths.get(index, 0)]) for index, prompt in enumerate(prompts))
-        self.starts = [distinct.setdefault(start, start) for start in starts]
-        kept = 1
+        """`is_sorted` says that each prefix's prompts will be answered together, so one cached prefix is enough."""
+        lengths = _shared_prefix_lengths(model, prompts, max_new_tokens, images)
+
+        self.prefix_ids: list[tuple[int, ...]] = []  # One for each prompt. It is empty if the prompt shares nothing.
+        distinct: dict[tuple[int, ...], tuple[int, ...]] = {}  # Equal prefixes are one tuple, to save memory.
+        for index, prompt in enumerate(prompts):
+            ids = tuple(prompt[: lengths.get(index, 0)])
+            self.prefix_ids.append(distinct.setdefault(ids, ids))
+
+        cache_size = 1
         if lengths and not is_sorted:
-            kept += int(available_bytes(model.device) / 4 / generation_bytes(model, 0, max(found), 0))
-        self._prefix = lru_cache(kept)(partial(Prefix, model))
+            budget_bytes = available_bytes(model.device) * _MEMORY_FOR_CACHED_PREFIXES
+            longest_prefix_bytes = generation_bytes(model, 0, max(lengths.values()), 0)
+            cache_size += int(budget_bytes / longest_prefix_bytes)
+        self._cached_prefix = lru_cache(cache_size)(partial(Prefix, model))
 
     def prefix(self, index: int) -> Prefix | None:
-        return self._prefix(self.starts[index]) if self.starts[index] else None
+        """Return the shared prefix of the prompt at `index`, running it unless it is cached, or None if it has none."""
+        ids = self.prefix_ids[index]
+        return self._cached_prefix(ids) if ids else None
 
     def of(self, indices: Iterable[int]) -> "SharedStarts":
-        """Return the starts of some of the prompts. A start that has run already is not run again for them."""
-        part = copy.copy(self)
-        part.starts = [self.starts[index] for index in indices]
-        return part
+        """Return the prefixes of only the prompts at `indices`. The result shares this object's cache."""
+        selection = copy.copy(self)
+        selection.prefix_ids = [self.prefix_ids[index] for index in indices]
+        return selection
+
+
+def _shared_prefix_lengths(
+    model: PreTrainedModel, prompts: Sequence[TokenIds], max_new_tokens: int, images: RowImages
+) -> dict[int, int]:
+    """Return the length of each prompt's shared prefix by the prompt's index, or {} if nothing can be shared.
+
+    Prompts that have images, or that are too long to share a batch, are left out.
+    """
+    max_length = _max_length_in_shared_batch(model, max_new_tokens)
+    indices = [
+        index for index, prompt in enumerate(prompts) if len(prompt) <= max_length and not any(images.of([index]).files)
+    ]
+    decoding_cost = _device_profile(model).decoding_step_cost * max_new_tokens
+    lengths = prefix_lengths([prompts[index] for index in indices], decoding_cost)
+    if any(lengths) and can_share_prefix(model):
+        return dict(zip(indices, lengths, strict=True))
+    return {}
 
 
 def generate_ids(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
-    prompts: Sequence[Sequence[int]],
+    prompts: Sequence[TokenIds],
     max_new_tokens: int,
     batch_size: int | None,
     *,
@@ -86,120 +126,163 @@ def generate_ids(
     on_batch: Callable[[dict[int, Drawn]], None] = lambda _: None,
     streamer: BaseStreamer | None = None,
 ) -> list[Drawn]:
-    """Return each prompt's answer, which is greedy without `sampling`. The global random state stays as it is.
+    """Return, for each prompt, its answer's token ids and whether the length limit truncated that answer.
 
-    Without a `batch_size`, a batch is as large as memory allows. `shared` is for a job that takes several calls.
-    `on_batch` gets the answers by index as they come, and a job that was stopped passes those back as `finished`.
+    The answers are greedy unless `sampling` is given. The global random state stays as it is. Without a `batch_size`,
+    each batch is as large as memory allows. `shared` lets a job that makes several calls reuse its prompts' prefixes.
+
+    `on_batch` receives each batch's answers by prompt index. To resume a stopped job, pass those back as `finished`.
     """
     answers = dict(finished or {})
     was_training = model.training
     model.eval()
     report_unused_fields(language_model(model), USED_FIELDS, "it answers")
+
     with only_generation_fields(model, USED_FIELDS), random_state_kept(), torch.no_grad():
         shared = shared or SharedStarts(model, prompts, max_new_tokens, images, is_sorted=True)
         # Finished prompts keep their places in the plan. In half precision a row's logits depend on its batch, so a
-        # resumed job has to form the batches of one that never stopped.
-        planned = _batches(model, prompts, shared.starts, max_new_tokens, batch_size)
-        unfinished = [[index for index in batch if index not in answers] for batch in planned]
-        for batch in progress([batch for batch in unfinished if batch], "generating"):
-            found = _generated(
+        # resumed job has to form the same batches as a job that never stopped.
+        planned_batches = _plan_batches(model, prompts, shared.prefix_ids, max_new_tokens, batch_size)
+        unfinished_batches = [[index for index in batch if index not in answers] for batch in planned_batches]
+
+        for batch in progress([batch for batch in unfinished_batches if batch], "generating"):
+            batch_answers = _generated(
                 model,
                 tokenizer,
                 [prompts[index] for index in batch],
                 images.of(batch),
                 max_new_tokens,
-                sampling.of(batch) if sampling else None,
+                sampling.for_prompts(batch) if sampling else None,
                 shared.prefix(batch[0]),
                 streamer,
             )
-            done = dict(zip(batch, found, strict=True))
-            on_batch(done)
-            answers |= done
+            answers_by_index = dict(zip(batch, batch_answers, strict=True))
+            on_batch(answers_by_index)
+            answers |= answers_by_index
+
     model.train(was_training)
     return [answers[index] for index in range(len(prompts))]
 
 
-def _batches(
-    model: PreTrainedModel, prompts: Sequence[Sequence[int]], starts: list[tuple], longest: int, size: int | None
+def _plan_batches(
+    model: PreTrainedModel,
+    prompts: Sequence[TokenIds],
+    prefix_ids: Sequence[tuple[int, ...]],
+    max_new_tokens: int,
+    batch_size: int | None,
 ) -> list[list[int]]:
-    """Each of one start, and of like lengths."""
+    """Return batches of prompt indices, such that the prompts of a batch have one shared prefix and similar lengths.
+
+    Without a `batch_size`, a batch ends when memory would run short, or when its padding would cost more than decoding
+    one more batch.
+    """
+    max_length = _max_length_in_shared_batch(model, max_new_tokens)
+    budget_bytes = 0 if batch_size else available_bytes(model.device) * _MEMORY_FOR_A_BATCH
+    profile = _device_profile(model)
+    max_rows = batch_size or profile.max_batch_size
+    max_padding = profile.decoding_step_cost * max_new_tokens
+
+    def can_join(batch: list[int], index: int) -> bool:
+        """Return whether the prompt at `index` may be added to a batch of prompts that are no longer than it."""
+        length = len(prompts[index])
+        if len(batch) >= max_rows or length > max_length or prefix_ids[index] != prefix_ids[batch[0]]:
+            return False
+        if batch_size:
+            return True
+        padding = sum(length - len(prompts[other]) for other in batch)
+        needed_bytes = (len(batch) + 1) * generation_bytes(model, len(prefix_ids[index]), length, max_new_tokens)
+        return needed_bytes < budget_bytes and padding <= max_padding
+
     batches: list[list[int]] = []
-    room, free = _room(model, longest), 0 if size else available_bytes(model.device)
-    most, spare = _limits(model)
-    for index in sorted(range(len(prompts)), key=lambda index: (starts[index], len(prompts[index]))):
-        batch, length = batches[-1] if batches else [], len(prompts[index])
-        fits = len(batch) < (size or most) and length <= room
-        if batch and not size:
-            padding = sum(length - len(prompts[other]) for other in batch)
-            needed = (len(batch) + 1) * generation_bytes(model, len(starts[index]), length, longest)
-            fits = fits and needed < free / 2 and padding <= spare * longest
-        if batch and fits and starts[index] == starts[batch[0]]:
-            batch.append(index)
+    for index in sorted(range(len(prompts)), key=lambda index: (prefix_ids[index], len(prompts[index]))):
+        if batches and can_join(batches[-1], index):
+            batches[-1].append(index)
         else:
             batches.append([index])
     return batches
 
 
-def _room(model: PreTrainedModel, longest: int) -> int:
-    """A prompt with more tokens is answered alone, as it would cut the others or stretch their RoPE."""
+def _max_length_in_shared_batch(model: PreTrainedModel, max_new_tokens: int) -> int:
+    """Return the most tokens that a prompt may have and still share a batch with other prompts.
+
+    A longer prompt is answered alone. It would make the batch reach the model's position limit, which truncates the
+    other answers, or switch RoPE to its long-context scaling for all rows.
+    """
+    limit = _max_positions(model)
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
-    is_fixed = rope.get("rope_type") == "llama3"  # it is stretched alike for every length
-    unstretched = None if is_fixed else rope.get("original_max_position_embeddings")
-    return min(_positions(model), unstretched or _positions(model)) - longest
+    unscaled_limit = rope.get("original_max_position_embeddings")
+    if unscaled_limit and rope.get("rope_type") != "llama3":  # Llama 3's scaling is the same at every length.
+        limit = min(limit, unscaled_limit)
+    return limit - max_new_tokens
 
 
-def _positions(model: PreTrainedModel) -> int:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
+def _max_positions(model: PreTrainedModel) -> int:
+    """Return the model's context length, or a huge number if its config gives none."""
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED_POSITIONS
 
 
 def _generated(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
-    prompts: Sequence[Sequence[int]],
+    prompts: Sequence[TokenIds],
     images: RowImages,
     max_new_tokens: int,
     sampling: Sampling | None,
     prefix: Prefix | None,
     streamer: BaseStreamer | None,
 ) -> list[Drawn]:
-    """Return the answers of one batch, from one call of transformers' `generate`."""
+    """Return the answers to one batch of prompts, from one call of transformers' `generate`.
+
+    If `prefix` is given, all the prompts start with it, and only their remaining tokens are run.
+    """
     config = model.generation_config
-    ends = all_end_token_ids(config, tokenizer)
+    end_token_ids = all_end_token_ids(config, tokenizer)
     stop_strings = StopStringCriteria(tokenizer, config.stop_strings) if config.stop_strings else None
-    start = len(prefix.ids) if prefix else 0
-    rows = [torch.tensor(prompt[start:], device=model.device) for prompt in prompts]
+
+    prefix_length = len(prefix.ids) if prefix else 0
+    rows = [torch.tensor(prompt[prefix_length:], device=model.device) for prompt in prompts]
     input_ids = pad(rows, tokenizer.pad_token_id, padding_side="left")
-    width = input_ids.shape[1]
+    attention_mask = pad([torch.ones_like(row) for row in rows], 0, padding_side="left")
+    input_length = input_ids.shape[1]
+    free_positions = _max_positions(model) - prefix_length - input_length
+
     with ExitStack() as stack:
         if sampling and not any(images.files):
             stack.enter_context(shared_prompts(language_model(model)))
         if prefix:
-            stack.enter_context(prefix.before_each_row())
-        if len(rows) > 1 and not hasattr(model.config, "vision_config"):  # which may keep a state for each row
-            stack.enter_context(ended_rows_dropped(language_model(model), ends))
+            stack.enter_context(prefix.prepended_to_each_row())
+        # A vision-language model may keep a state of its own for each row, so its rows must all stay.
+        if len(rows) > 1 and not hasattr(model.config, "vision_config"):
+            stack.enter_context(ended_rows_dropped(language_model(model), end_token_ids))
+
         output = model.generate(
             input_ids=input_ids,
-            attention_mask=pad([torch.ones_like(row) for row in rows], 0, padding_side="left"),
-            max_new_tokens=max(1, min(max_new_tokens, _positions(model) - start - width)),
-            eos_token_id=ends,
+            attention_mask=attention_mask,
+            max_new_tokens=max(1, min(max_new_tokens, free_positions)),
+            eos_token_id=end_token_ids,
             pad_token_id=tokenizer.pad_token_id,
             use_cache=True,
-            do_sample=False,
+            do_sample=False,  # `TokenSampler` does any sampling.
             logits_processor=[TokenSampler(sampling.temperature, sampling.draws, model.device)] if sampling else [],
             stop_strings=None,  # They are in `stopping_criteria`, which is needed again below.
             stopping_criteria=[stop_strings] if stop_strings else [],
             streamer=streamer,
             **images.inputs(input_ids),
         )
-    return [_answer_in(row, width, ends, stop_strings) for row in output]
+    return [_extract_answer(row, input_length, end_token_ids, stop_strings) for row in output]
 
 
-def _answer_in(row: torch.Tensor, start: int, ends: list[int], stop_strings: StopStringCriteria | None) -> Drawn:
-    """Return the answer that begins at `start`. As in transformers, the stop string that ended it is part of it."""
-    ids = row[start:].tolist()
-    for place, token in enumerate(ids):
-        if token in ends:
-            return ids[:place], False
-        if stop_strings and stop_strings(row[None, : start + place + 1], None):
-            return ids[: place + 1], False
+def _extract_answer(
+    row: torch.Tensor, answer_start: int, end_token_ids: list[int], stop_strings: StopStringCriteria | None
+) -> Drawn:
+    """Return the answer's tokens in a row of `generate`'s output, and whether the length limit truncated the answer.
+
+    An end token is not part of the answer. As in transformers, a stop string that ended the answer is part of it.
+    """
+    ids = row[answer_start:].tolist()
+    for index, token in enumerate(ids):
+        if token in end_token_ids:
+            return ids[:index], False
+        if stop_strings and stop_strings(row[None, : answer_start + index + 1], None):
+            return ids[: index + 1], False
     return ids, True

@@ -1,112 +1,167 @@
-"""Score rows of tokens with a model that isn't being trained."""
+"""Score rows of tokens with a language model or a reward model that isn't being trained.
+
+A language model gives sums over each row's labelled tokens:
+
+    scorer = SequenceScorer(model, LM_HEAD, pad_id, batch_size=None, may_compact=True)
+    scorer(rows, labels)  # [{"tokens": 3, "log_prob": -4.2, "correct_tokens": 2, "entropy": 5.1}, ...]
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from itertools import pairwise
-from typing import Any
 
 import torch
 from peft import PeftModel
 from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 from trl.data_utils import common_prefix_length
 from trl.trainer.utils import FusedCausalLMOutput, add_fused_lm_head, pad
 
-from trainers.compact.path import CompactPath, language_model
-from trainers.compact.support import mismatch_reason, slower_reason, unsupported_reason
+from trainers.compact.inputs import IGNORED_LABEL
+from trainers.compact.path import ModelFastPath, language_model
+from trainers.compact.support import slower_reason, unsupported_reason
+from trainers.compact.trial import mismatch_reason
 from trainers.compact.unmodified import has_plain_head, has_transformers_forward
 from trainers.models.heads import LM_HEAD, Head
 from trainers.models.images import NO_IMAGES, RowImages
 from trainers.models.loading import expose_head_bias
 from trainers.runtime.console import progress
+from trainers.runtime.wrapping import Batch
 from trainers.tokens import compute_entropy, label_log_probs
 
 Rows = Sequence[Sequence[int]]
-_ROWS = 8
-_MOST_DISTINCT, _MOST_PADDED = 4096, 65_536  # tokens in a batch of more rows than that
+
+_DEFAULT_BATCH_SIZE = 8
+# On the fast path, a batch may have more rows than the default, as long as it stays within both of these limits.
+_MAX_DISTINCT_TOKENS = 4096
+_MAX_PADDED_TOKENS = 65_536
+# Each result of a language model is a row's sum over this per-token field of `FusedCausalLMOutput`.
+_FIELD_BY_RESULT = {"tokens": "label_mask", "log_prob": "log_probs", "correct_tokens": "is_top1", "entropy": "entropy"}
 
 
 class SequenceScorer:
+    """Scores rows of tokens in batches, with TRL's fused head and on the fast path wherever those are exact."""
+
     def __init__(
         self, model: PreTrainedModel | PeftModel, head: Head, pad_id: int, batch_size: int | None, may_compact: bool
     ) -> None:
-        self.model, self.head, self.pad_id, self.batch_size = model.eval(), head, pad_id, batch_size
-        # The fused head reads the head's weight, and would leave out an adapter on it, or a forward of the model's own.
-        inner = language_model(model)
-        self._fuses_head = head is LM_HEAD and has_plain_head(inner) and has_transformers_forward(inner)
-        if self._fuses_head:
-            add_fused_lm_head(inner, outputs=("log_probs", "entropy", "is_top1"))
+        """Put the model in eval mode and patch it for scoring. `may_compact=False` rules out the fast path."""
+        self.model = model.eval()
+        self.head = head
+        self.pad_id = pad_id
+        self.batch_size = batch_size
+
+        # The fused head reads the LM head's weight directly. It would skip an adapter there, or a custom forward.
+        unwrapped = language_model(model)
+        self._uses_fused_head = head is LM_HEAD and has_plain_head(unwrapped) and has_transformers_forward(unwrapped)
+        if self._uses_fused_head:
+            add_fused_lm_head(unwrapped, outputs=("log_probs", "entropy", "is_top1"))
             expose_head_bias(model)
-        self._path = None
-        may_compact = may_compact and (self._fuses_head or head is not LM_HEAD)
-        if may_compact and not (unsupported_reason(model) or slower_reason(model, model.device, model.dtype)):
-            path = CompactPath(model)
-            self._path = None if mismatch_reason(path, model) else path
+
+        needs_all_logits = head is LM_HEAD and not self._uses_fused_head
+        self._fast_path = _add_fast_path_if_suitable(model) if may_compact and not needs_all_logits else None
 
     def __call__(
         self, rows: Rows, labels: Rows, together: bool = False, images: RowImages = NO_IMAGES
     ) -> list[dict[str, float]]:
-        """For each row, a reward model's `score`, or a language model's sums over the labelled tokens.
+        """Return a dict of results for each row. For a reward model, that is its `score`.
 
-        Rows that are scored `together` are one batch where that runs their common start once.
+        For a language model, the results are sums over the row's labelled tokens: `tokens`, `log_prob`,
+        `correct_tokens` and `entropy`. With `together`, all rows form one batch if that runs their common prefix once.
         """
-        shares = self._path and not any(images.files)
-        if shares and (together or not self.batch_size):
-            batches = [slice(len(rows))] if together else _batches_by_tokens(rows)
-        else:
-            size = self.batch_size or _ROWS
-            batches = [slice(start, start + size) for start in range(0, len(rows), size)]
+        batches = self._split_into_batches(rows, together, images)
+        results: list[dict[str, float]] = []
         if self.head is not LM_HEAD:
-            outputs = self._outputs(rows, None, batches, images)
-            return [{"score": score} for output in outputs for score in output.logits[:, 0].tolist()]
-        fields = {"tokens": "label_mask", "log_prob": "log_probs", "correct_tokens": "is_top1", "entropy": "entropy"}
-        results = []
-        for output in self._outputs(rows, labels, batches, images):
-            columns = [output[field].sum(1).tolist() for field in fields.values()]
-            results += [dict(zip(fields, sums, strict=True)) for sums in zip(*columns, strict=True)]
+            for output in self._run_batches(rows, None, batches, images):
+                results += [{"score": score} for score in output.logits[:, 0].tolist()]
+            return results
+
+        for output in self._run_batches(rows, labels, batches, images):
+            sums_by_field = [output[field].sum(1).tolist() for field in _FIELD_BY_RESULT.values()]
+            for row_sums in zip(*sums_by_field, strict=True):
+                results.append(dict(zip(_FIELD_BY_RESULT, row_sums, strict=True)))
         return results
 
-    def _outputs(self, rows: Rows, labels: Rows | None, batches: list[slice], images: RowImages) -> Iterator[Any]:
-        def padded(values: Rows, filler: int) -> torch.Tensor:
-            return pad([torch.tensor(row) for row in values], filler).to(self.model.device)
+    def _split_into_batches(self, rows: Rows, together: bool, images: RowImages) -> list[slice]:
+        """Return the slice of `rows` for each batch. Batches may be larger where the fast path shares prefixes."""
+        shares_prefixes = self._fast_path is not None and not any(images.files)
+        if shares_prefixes and together:
+            return [slice(len(rows))]
+        if shares_prefixes and not self.batch_size:
+            return _batches_by_token_count(rows)
+        size = self.batch_size or _DEFAULT_BATCH_SIZE
+        return [slice(start, start + size) for start in range(0, len(rows), size)]
 
+    def _run_batches(
+        self, rows: Rows, labels: Rows | None, batches: list[slice], images: RowImages
+    ) -> Iterator[ModelOutput]:
+        """Yield the model's output for each batch. With `labels`, the output has the form of TRL's fused head's."""
         for batch in progress(batches, "scoring"):
-            mask = padded([[1] * len(row) for row in rows[batch]], 0)
-            inputs: dict[str, Any] = {
-                "input_ids": padded(rows[batch], self.pad_id),
-                "attention_mask": mask,
-                "use_cache": False,
-            }
-            inputs |= images.of(range(len(rows))[batch]).inputs(inputs["input_ids"])
-            if labels is not None and self._fuses_head:
-                inputs |= {"labels": padded(labels[batch], -100), "fused_lm_head": True}
-            with torch.no_grad(), self._path.active() if self._path else nullcontext():
+            row_indices = range(len(rows))[batch]
+            inputs = self._model_inputs(rows[batch], images.of(row_indices))
+            if labels is not None and self._uses_fused_head:
+                inputs |= {"labels": self._padded(labels[batch], IGNORED_LABEL), "fused_lm_head": True}
+
+            fast_path = self._fast_path.active() if self._fast_path else nullcontext()
+            with torch.no_grad(), fast_path:
                 output = self.model(**inputs)
-            if labels is not None and not self._fuses_head:
-                output = _from_logits(output.logits, padded(labels[batch], -100))
+            if labels is not None and not self._uses_fused_head:
+                output = _fused_output_from_logits(output.logits, self._padded(labels[batch], IGNORED_LABEL))
             yield output
 
+    def _model_inputs(self, rows: Rows, images: RowImages) -> Batch:
+        """Return the model's inputs for one batch: the right-padded rows, their attention mask, and any images."""
+        attention_mask = self._padded([[1] * len(row) for row in rows], 0)
+        input_ids = self._padded(rows, self.pad_id)
+        return {"input_ids": input_ids, "attention_mask": attention_mask, "use_cache": False} | images.inputs(input_ids)
 
-def _from_logits(logits: torch.Tensor, labels: torch.Tensor) -> FusedCausalLMOutput:
-    """Return what TRL's fused head would: a value for each next token, and zero where it has no label."""
-    logits = logits[:, -labels.shape[1] : -1]  # Prompt tuning puts tokens of its own first.
+    def _padded(self, rows: Rows, padding_value: int) -> torch.Tensor:
+        """Return the rows as one right-padded tensor on the model's device."""
+        return pad([torch.tensor(row) for row in rows], padding_value).to(self.model.device)
+
+
+def _add_fast_path_if_suitable(model: PreTrainedModel | PeftModel) -> ModelFastPath | None:
+    """Add the fast path to the model and return it, or return None if it would be inexact or slower for this model."""
+    if unsupported_reason(model) or slower_reason(model, model.device, model.dtype):
+        return None
+    path = ModelFastPath(model)
+    return None if mismatch_reason(path, model) else path
+
+
+def _fused_output_from_logits(logits: torch.Tensor, labels: torch.Tensor) -> FusedCausalLMOutput:
+    """Return what TRL's fused head would: values for each next token, which are zero where that token has no label."""
+    logits = logits[:, -labels.shape[1] : -1]  # Prompt tuning puts its virtual tokens first.
     labels = labels[:, 1:]
-    is_scored = labels != -100
-    # One row at a time, since each of these makes several copies of the logits.
-    log_probs = torch.stack([label_log_probs(*row) for row in zip(logits, labels, strict=True)])
-    entropy = torch.stack([compute_entropy(row) for row in logits])
+    has_label = labels != IGNORED_LABEL
+
+    # These go one row at a time, since each function makes several copies of the logits that it is given.
+    log_probs = torch.stack(
+        [label_log_probs(row_logits, row_labels) for row_logits, row_labels in zip(logits, labels, strict=True)]
+    )
+    entropy = torch.stack([compute_entropy(row_logits) for row_logits in logits])
     return FusedCausalLMOutput(
-        log_probs=log_probs, entropy=entropy * is_scored, is_top1=logits.argmax(-1) == labels, label_mask=is_scored
+        log_probs=log_probs, entropy=entropy * has_label, is_top1=logits.argmax(-1) == labels, label_mask=has_label
     )
 
 
-def _batches_by_tokens(rows: Rows) -> list[slice]:
-    """Neighbours that open alike add few tokens to a batch, so a long system prompt runs once for many of them."""
-    starts, distinct, longest = [0], 0, 0
+def _batches_by_token_count(rows: Rows) -> list[slice]:
+    """Split rows into consecutive batches by how many tokens the fast path would run for them.
+
+    The prefix that a row shares with the row before it doesn't count, so a long system prompt runs once for many rows.
+    """
+    batch_starts = [0]
+    distinct_tokens = 0
+    longest_row = 0
     for index, row in enumerate(rows):
-        count = index - starts[-1]
-        distinct += len(row) - (common_prefix_length(list(row), list(rows[index - 1])) if count else 0)
-        longest = max(longest, len(row))
-        if count >= _ROWS and (distinct > _MOST_DISTINCT or longest * (count + 1) > _MOST_PADDED):
-            starts.append(index)
-            distinct = longest = len(row)
-    return [slice(start, stop) for start, stop in pairwise([*starts, len(rows)]) if start < stop]
+        earlier_rows = index - batch_starts[-1]  # These are the rows that the current batch has so far.
+        shared_tokens = common_prefix_length(list(row), list(rows[index - 1])) if earlier_rows else 0
+        distinct_tokens += len(row) - shared_tokens
+        longest_row = max(longest_row, len(row))
+
+        padded_tokens = longest_row * (earlier_rows + 1)
+        is_over_limit = distinct_tokens > _MAX_DISTINCT_TOKENS or padded_tokens > _MAX_PADDED_TOKENS
+        if earlier_rows >= _DEFAULT_BATCH_SIZE and is_over_limit:
+            batch_starts.append(index)
+            distinct_tokens = len(row)
+            longest_row = len(row)
+    return [slice(start, stop) for start, stop in pairwise([*batch_starts, len(rows)]) if start < stop]

@@ -1,7 +1,62 @@
-"""The compact path for a trainer that is already built.
+"""Apply the fast path to a trainer that is already built. `trainers/compact/__init__.py` explains how it works.
 
-trainer = DPOTrainer(model, train_dataset=pairs)
-speed_up(trainer).train()
+    trainer = DPOTrainer(model, train_dataset=pairs)
+    speed_up(trainer).train()
+
+Below is every patch that the fast path makes on a library's object, in order, each with the function that makes it and
+its reason. File names are those in `trainers/compact/`. `recipes/run/patches.py` lists a run's other patches.
+
+On import. These only register new names, and change no model:
+
+1.  Two custom torch operators (blocks.py), so that torch.compile doesn't trace the loops of the CPU's attention.
+2.  Four functions in transformers' `AttentionInterface`, which is how a model's layers can be given another attention:
+    `flat_row_attention` (attention.py), `_shared_prompt_attention` (decoding.py), and `_prefix_attention` and
+    `_recording_attention` (prefixes.py).
+
+When the fast path starts. Patches 4 to 7 are made on the trained model, and then 5 to 7 on each reference or teacher
+model. A model that fails its trial gets its forwards back. If that is the trained model, no later patch is made.
+
+3.  `args.liger_kernel_config`, by `_disable_liger_fused_loss`. Liger's fused loss would replace the model's forward.
+4.  The model's `forward` and its head's `bias`, by `_add_to_model`, which calls TRL's `add_fused_lm_head` and then
+    `expose_head_bias`. A plain `Trainer` would compute the logits of all positions. TRL's trainers have this already.
+5.  The `forward` of the backbone and of the model, by `ModelFastPath._wrap_forward` (path.py). These run the batch as a
+    flat row, and on a CPU replace the fused head.
+6.  A forward hook on the backbone during the trial only, by `_run_trial_batch` (trial.py), to read the hidden states.
+7.  With --torch_compile, each decoder layer's `forward` and torch's `recompile_limit`, by `compile_decoder_layers`
+    (compiling.py). A layer is compiled by itself, for flat rows of any length, and needs several graphs.
+8.  `trainer._generate_single_turn`, by `_share_prompts_in_generation`. It switches the fast path off while the trainer
+    samples, and applies patches 18 and 19 instead.
+9.  `trainer._generate_and_score_completions` and `_prepare_inputs`, by `_group_answers_by_prompt` (groups.py). TRL
+    shuffles a prompt's answers into different micro-batches, each of which would run the prompt again.
+10. `trainer.compute_loss`, by `_skip_answers_without_advantage` (groups.py). Such answers have no gradient.
+11. On a CPU, glibc's allocator, by `keep_freed_memory`. Freed activations would be zeroed by the kernel in each step.
+12. `trainer.compact`, by `_add_to_all_models`. It holds the `Compaction`, and so shows that the fast path is on.
+13. `trainer.training_step` and `prediction_step`, by `_wrap_steps`, to switch the fast path on for each step. A sharded
+    model can't run before its first step, so there this patch comes before 4, and the first step makes 4 to 12.
+
+During a step, all in path.py:
+
+14. Each LoRA layer's `cast_input_dtype_enabled`, and on a GPU its `forward`, by `ModelFastPath._switch`. In mixed
+    precision PEFT makes a needless fp32 copy of each input, and on a GPU its calls cost more than their products.
+15. `config._attn_implementation`, by `ModelFastPath._select_attention`. A flat row needs `flat_row_attention`.
+16. A hook on each attention layer, by `ModelFastPath._add_attention_hooks`, once a pass with gradients has taken the
+    original forward. It stays, so that activation checkpointing repeats each pass with that pass's own attention.
+17. A gradient hook on the last hidden states, by `_forbid_gradient_on_padding`. A loss that reads padding positions
+    would silently be wrong, since nothing is computed for them.
+
+During a call of `generate` only. Patch 8 applies 18 and 19, and `trainers/generation.py` applies 18, 20 and 21:
+
+18. Two hooks on the backbone, by `shared_prompts` (decoding.py), so that a prompt runs once for all of its answers.
+19. On a CPU, the `forward` of linear and LoRA layers, `config._attn_implementation` and the cache's keys and values,
+    also by `shared_prompts`. These speed up products with few rows, and keep one copy of a prompt's keys.
+20. Two hooks on the backbone and `config._attn_implementation`, by `Prefix._replaced_attention` (prefixes.py), so that
+    a prefix of many prompts runs once.
+21. Two hooks on the model, by `ended_rows_dropped` (ended_rows.py). They remove the rows that have ended from the
+    inputs and the cache, which `generate` would keep running until the last row ends.
+
+`trainers/generation.py`, and the trials of 19 and 20, also switch off fields of the model's `generation_config` with
+`only_generation_fields`, so that those don't affect which token is chosen. Outside a trainer, `SequenceScorer` in
+`trainers/scoring.py` makes patches 4 to 6 on the model that it scores with, and 15 while it scores.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -10,19 +65,15 @@ from typing import Any, TypeVar
 from weakref import WeakSet
 
 import torch
-from transformers import PreTrainedModel, Trainer
+from transformers import PreTrainedModel, Trainer, TrainingArguments
 from trl.trainer.utils import add_fused_lm_head
 
 from trainers.compact.decoding import can_share_keys, shared_prompts
-from trainers.compact.groups import keep_groups_together
-from trainers.compact.path import CompactPath, is_text_alone, language_model
-from trainers.compact.support import (
-    mismatch_reason,
-    report_unsupported,
-    slower_reason,
-    unsupported_in_training,
-    unsupported_reason,
-)
+from trainers.compact.groups import speed_up_answer_groups
+from trainers.compact.inputs import IGNORED_LABEL, is_plain_text_batch
+from trainers.compact.path import ModelFastPath, language_model
+from trainers.compact.support import report_unsupported, slower_reason, unsupported_in_training, unsupported_reason
+from trainers.compact.trial import mismatch_reason
 from trainers.compact.unmodified import has_plain_head, has_transformers_forward, has_transformers_loss
 from trainers.models.loading import expose_head_bias
 from trainers.runtime.console import notice
@@ -30,185 +81,269 @@ from trainers.runtime.memory import keep_freed_memory
 from trainers.runtime.sharding import is_sharded
 from trainers.runtime.wrapping import Batch, wrap_method
 
+T = TypeVar("T")
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 
 
 def speed_up(trainer: AnyTrainer) -> AnyTrainer:
-    """Have a TRL or transformers trainer take the same steps from fewer tokens, and return it.
+    """Patch a TRL or transformers trainer to take the same steps while running fewer tokens, and return the trainer.
 
-    Where that can't be exact, or would be slower, a notice says why and the trainer stays as it is.
+    Where the fast path can't be exact, or would be slower, a notice says why and the trainer stays unmodified.
     """
-    model, args = language_model(trainer.model), trainer.args
-    if not isinstance(model, PreTrainedModel) or trainer.model_init:
-        reason: str | None = "it needs one transformers model, given as `model`"
-    elif args.n_gpu > 1 or trainer.is_model_parallel:
-        reason = "one process uses several GPUs; `accelerate launch` starts one for each"
-    else:
-        dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else model.dtype
-        reason = slower_reason(model, args.device, dtype)
+    reason = _unsuitable_setup_reason(trainer)
     if reason:
         report_unsupported(reason, is_required=False)
-    elif not getattr(trainer, "compact", None):
+    elif not getattr(trainer, "compact", None):  # Otherwise the fast path is on already.
         Compaction(trainer).start()
     return trainer
 
 
+def _unsuitable_setup_reason(trainer: Trainer) -> str | None:
+    """Return why the fast path doesn't suit the trainer's kind of model, devices or precision, or None if it does."""
+    model = language_model(trainer.model)
+    args = trainer.args
+    if not isinstance(model, PreTrainedModel) or trainer.model_init:
+        return "speed_up needs a trainer that was given a transformers model as `model`, and no `model_init`"
+    if args.n_gpu > 1 or trainer.is_model_parallel:
+        return "this process uses several GPUs. Start one process for each GPU with `accelerate launch`"
+
+    if args.bf16:
+        dtype = torch.bfloat16
+    elif args.fp16:
+        dtype = torch.float16
+    else:
+        dtype = model.dtype
+    return slower_reason(model, args.device, dtype)
+
+
 class Compaction:
-    """The compact paths of a trainer's models. Once they have proved exact, this is the trainer's `compact`."""
+    """The fast path of a trainer: of its trained model, and of any reference and teacher models.
+
+    Call `start`. Once the trained model has passed its trial, this object is stored as `trainer.compact`.
+    """
 
     def __init__(self, trainer: Trainer, is_required: bool = False, corrects_positions: bool = False) -> None:
-        """TRL counts the positions of a left-padded row from its padding, and we count from its first token.
+        """With `is_required`, a model that can't use the fast path is refused, where otherwise there is a notice.
 
-        That matters only to a model with absolute positions, which gets the path only with `corrects_positions`.
+        TRL counts the positions of a left-padded row from its padding, and the fast path from its first real token.
+        That changes the results only of a model with absolute positions, such as GPT-2. In a trainer that samples, such
+        a model gets the fast path only with `corrects_positions`.
         """
-        self.trainer, self.is_required = trainer, is_required
-        self._samples = hasattr(trainer, "_generate_single_turn")
-        self._tries_left_padding = self._samples and not corrects_positions
-        self._paths: WeakSet[CompactPath] = WeakSet()  # each is held by its model, so a reference can be freed
+        self.trainer = trainer
+        self.is_required = is_required
+        self.shares_keys = False  # Whether a prompt's sampled answers share one copy of its keys and values.
+
+        self._samples_answers = hasattr(trainer, "_generate_single_turn")
+        self._trial_pads_left = self._samples_answers and not corrects_positions
+        self._adds_fused_head = False
+        self._starts_at_first_step = False
+        # Each model holds its own path. This set is weak, so that a reference model can be freed.
+        self._paths: WeakSet[ModelFastPath] = WeakSet()
 
     def start(self) -> None:
+        """Patch the trainer to use the fast path, or report why it can't."""
         trainer = self.trainer
         reason = unsupported_in_training(trainer.model, trainer.args, trainer.accelerator.parallelism_config)
         if reason:
-            return report_unsupported(reason, self.is_required)
+            report_unsupported(reason, self.is_required)
+            return
         model = language_model(trainer.model)
         uses_models_loss = _uses_models_loss(trainer)
         if uses_models_loss and not has_transformers_loss(model):
-            return report_unsupported("the model has a loss_function of its own", self.is_required)
-        # The fused head gives the model's loss without the logits of all positions, and calls neither the model's
-        # forward nor its head. This is decided here, before FSDP or DeepSpeed adds hooks of its own.
+            report_unsupported("the model has a custom loss_function", self.is_required)
+            return
+
+        # TRL's fused head gives the model's loss without the logits of all positions, but it calls neither the model's
+        # forward nor its head, so both must be unmodified. This is checked before FSDP or DeepSpeed adds its own hooks.
         is_unmodified = has_transformers_forward(model) and has_plain_head(model)
         self._adds_fused_head = uses_models_loss and is_unmodified and model.can_generate()
-        if trainer.args.use_liger_kernel:  # as in TRL's trainers: its layers are welcome, and the head is fused anyway
-            own = trainer.args.liger_kernel_config or {}
-            trainer.args.liger_kernel_config = own | {"fused_linear_cross_entropy": False}
-        if is_sharded(trainer.args):
-            self._wrap_steps(is_decided=False)  # a sharded model can't run before its first step
-        elif self._try_on(trainer.model):
-            self._wrap_steps(is_decided=True)
+        if trainer.args.use_liger_kernel:
+            _disable_liger_fused_loss(trainer.args)
+
+        if is_sharded(trainer.args):  # A sharded model can't run before its first step.
+            self._starts_at_first_step = True
+            self._wrap_steps()
+        elif self._add_to_all_models(trainer.model):
+            self._wrap_steps()
 
     @contextmanager
     def active(self, is_active: bool = True, log_probs_only: bool = False) -> Iterator[None]:
+        """Switch the fast path of all the trainer's models on, or off, inside the block.
+
+        With `log_probs_only`, the LM head on a CPU skips its other statistics, such as the entropy.
+        """
         with ExitStack() as stack:
             for path in self._paths:
                 stack.enter_context(path.active(is_active, log_probs_only))
             yield
 
-    def _try_on(self, wrapped: torch.nn.Module) -> bool:
+    # Adding the fast path to the models.
+
+    def _add_to_all_models(self, wrapped_model: torch.nn.Module) -> bool:
+        """Add the fast path to the trained model and to the frozen models. Return False if the trained model fails.
+
+        `wrapped_model` is the trained model as the trainer calls it, for example inside FSDP's or DeepSpeed's wrapper.
+        """
         trainer = self.trainer
-        reason = self._add_path(trainer.model, wrapped, self._adds_fused_head)
+        reason = self._add_to_model(trainer.model, wrapped_model, self._adds_fused_head)
         if reason:
             report_unsupported(reason, self.is_required)
             return False
-        references = [getattr(trainer, "ref_model", None), *getattr(trainer, "teacher_models", {}).values()]
-        for reference in (one for one in references if one is not None):  # a compiled one has no truth value
-            frozen = trainer.accelerator.unwrap_model(reference, keep_torch_compile=False)
-            checked = frozen if trainer.args.torch_compile else reference  # or the check itself would be compiled
-            reason = unsupported_reason(frozen) or self._add_path(frozen, checked)
-            if reason:
-                notice(f"using the stock forward for {frozen.name_or_path}, because {reason}")
-        if self._samples:
-            self._share_prompts()
+
+        teachers = getattr(trainer, "teacher_models", {}).values()
+        for frozen_model in (getattr(trainer, "ref_model", None), *teachers):
+            if frozen_model is not None:  # A compiled model has no truth value.
+                self._add_to_frozen_model(frozen_model)
+
+        if self._samples_answers:
+            self._share_prompts_in_generation()
+            speed_up_answer_groups(trainer)
         if trainer.args.device.type == "cpu":
             keep_freed_memory()
         trainer.compact = self
         return True
 
-    def _add_path(self, model: PreTrainedModel, wrapped: torch.nn.Module, adds_fused_head: bool = False) -> str | None:
-        """Returns why the path isn't exact for that model, which is then left as it was."""
+    def _add_to_frozen_model(self, wrapped_model: torch.nn.Module) -> None:
+        """Add the fast path to a reference or teacher model, or give a notice that this model runs without it."""
+        model = self.trainer.accelerator.unwrap_model(wrapped_model, keep_torch_compile=False)
+        # Calling a compiled wrapper would compile the trial itself.
+        model_for_trial = model if self.trainer.args.torch_compile else wrapped_model
+        reason = unsupported_reason(model) or self._add_to_model(model, model_for_trial)
+        if reason:
+            notice(f"The fast path is off for the reference or teacher model {model.name_or_path}, because {reason}.")
+
+    def _add_to_model(
+        self, model: PreTrainedModel, wrapped_model: torch.nn.Module, adds_fused_head: bool = False
+    ) -> str | None:
+        """Add the fast path to `model`, and test it with a trial batch that is run through `wrapped_model`.
+
+        Return None on success. If the trial fails, restore the model's forwards and return the reason.
+        """
+        trainer = self.trainer
         model = language_model(model)
-        forwards = {module: vars(module).get("forward") for module in (model, model.base_model)}
+        instance_forwards = {module: vars(module).get("forward") for module in (model, model.base_model)}
         if adds_fused_head:
             add_fused_lm_head(model, outputs=("log_probs", "is_top1"))
             expose_head_bias(model)
-        path = CompactPath(model, self.trainer.accelerator)
-        path.left_padded, path.temperature = self._samples, getattr(self.trainer, "temperature", 1.0)
-        reason = mismatch_reason(path, wrapped, self._tries_left_padding, checks_loss=adds_fused_head)
-        if getattr(self.trainer.args, "cast_lm_head_to_fp32", False):
-            path.statistics = None
-        if reason is None:
-            self._lighten_layers(path)
-            self._paths.add(path)
-            return None
-        for module, forward in forwards.items():
-            del module.forward
-            if forward:
-                module.forward = forward
-        return reason
 
-    def _lighten_layers(self, path: CompactPath) -> None:
-        args = self.trainer.args
-        if args.torch_compile:
-            path.compile_layers(**self.trainer.accelerator.state.dynamo_plugin.to_kwargs())
-        elif not is_sharded(args):
-            path.shorten_lora()
+        path = ModelFastPath(model, trainer.accelerator)
+        path.allows_left_padding = self._samples_answers
+        path.temperature = getattr(trainer, "temperature", 1.0)
+        reason = mismatch_reason(path, wrapped_model, self._trial_pads_left, checks_loss=adds_fused_head)
+        if reason is not None:
+            _restore_forwards(instance_forwards)
+            return reason
 
-    def _may_fuse_head(self) -> bool:
-        """Return whether this step may use the fused head. A callback may have added a hook or a loss meanwhile."""
-        if not self._adds_fused_head or is_sharded(self.trainer.args):
-            return self._adds_fused_head
-        model = language_model(self.trainer.model)
-        return has_plain_head(model) and has_transformers_loss(model) and _uses_models_loss(self.trainer)
+        if getattr(trainer.args, "cast_lm_head_to_fp32", False):  # Only TRL's own fused head does this.
+            path.head_statistics = None
+        if trainer.args.torch_compile:
+            path.compile_layers(**trainer.accelerator.state.dynamo_plugin.to_kwargs())
+        elif not is_sharded(trainer.args):
+            path.use_fast_lora_forwards()
+        self._paths.add(path)
+        return None
 
-    def _wrap_steps(self, is_decided: bool) -> None:
-        def step(original: Callable, model: torch.nn.Module, inputs: Batch, wants_logits: bool) -> Any:
-            nonlocal is_decided
-            if not is_decided:
-                is_decided = True
-                self._try_on(model)
-            if not self._paths or wants_logits or _has_labels_on_padding(inputs):
-                return original(inputs)
-            if self._may_fuse_head() and "labels" in inputs and is_text_alone(inputs):
-                inputs = {**inputs, "fused_lm_head": True}
-            with self.active():
-                return original(inputs)
+    # Patching the trainer.
 
-        @wrap_method(self.trainer)
-        def training_step(
-            original: Callable, model: torch.nn.Module, inputs: Batch, num_items_in_batch: Any = None
-        ) -> Any:
-            return step(lambda batch: original(model, batch, num_items_in_batch), model, inputs, wants_logits=False)
-
-        @wrap_method(self.trainer)
-        def prediction_step(
-            original: Callable,
-            model: torch.nn.Module,
-            inputs: Batch,
-            prediction_loss_only: bool,
-            ignore_keys: Any = None,
-        ) -> Any:
-            wants_logits = not prediction_loss_only
-            return step(
-                lambda batch: original(model, batch, prediction_loss_only, ignore_keys), model, inputs, wants_logits
-            )
-
-    def _share_prompts(self) -> None:
-        trainer, model = self.trainer, language_model(self.trainer.model)
+    def _share_prompts_in_generation(self) -> None:
+        """Patch a trainer that samples answers to run each prompt once for all of its answers."""
+        trainer = self.trainer
+        model = language_model(trainer.model)
         with trainer.accelerator.autocast():
             self.shares_keys = not is_sharded(trainer.args) and can_share_keys(model)
 
         @wrap_method(trainer)
-        def _generate_single_turn(original: Callable, *args: Any, **kwargs: Any) -> Any:
+        def _generate_single_turn(original: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+            """Sample with each prompt run once. The training step's fast path, which has no cache, is off meanwhile."""
+            # Continuous batching has a cache and an attention function of its own.
+            uses_continuous_batching = getattr(trainer, "use_transformers_continuous_batching", False)
             with self.active(False), ExitStack() as stack:
-                # Continuous batching has a cache and an attention of its own.
-                if not getattr(trainer, "use_transformers_continuous_batching", False):
+                if not uses_continuous_batching:
                     stack.enter_context(shared_prompts(model, self.shares_keys))
                 return original(*args, **kwargs)
 
-        keep_groups_together(trainer)
+    def _wrap_steps(self) -> None:
+        """Patch the trainer's training and prediction steps to run with the fast path switched on."""
+
+        @wrap_method(self.trainer)
+        def training_step(
+            original: Callable[..., T],
+            model: torch.nn.Module,
+            inputs: Batch,
+            num_items_in_batch: torch.Tensor | int | None = None,
+        ) -> T:
+            def step(batch: Batch) -> T:
+                return original(model, batch, num_items_in_batch)
+
+            return self._run_step(step, model, inputs, needs_logits=False)
+
+        @wrap_method(self.trainer)
+        def prediction_step(
+            original: Callable[..., T],
+            model: torch.nn.Module,
+            inputs: Batch,
+            prediction_loss_only: bool,
+            ignore_keys: list[str] | None = None,
+        ) -> T:
+            def step(batch: Batch) -> T:
+                return original(model, batch, prediction_loss_only, ignore_keys)
+
+            return self._run_step(step, model, inputs, needs_logits=not prediction_loss_only)
+
+    def _run_step(
+        self, step: Callable[[Batch], T], wrapped_model: torch.nn.Module, inputs: Batch, needs_logits: bool
+    ) -> T:
+        """Return `step(inputs)`, run on the fast path unless the step needs outputs at padding positions too."""
+        if self._starts_at_first_step:
+            self._starts_at_first_step = False
+            self._add_to_all_models(wrapped_model)
+
+        if not self._paths or needs_logits or _has_labels_on_padding(inputs):
+            return step(inputs)
+        if self._may_use_fused_head() and "labels" in inputs and is_plain_text_batch(inputs):
+            inputs = {**inputs, "fused_lm_head": True}
+        with self.active():
+            return step(inputs)
+
+    def _may_use_fused_head(self) -> bool:
+        """Return whether this step may use the fused head that `start` added to a plain `Trainer`'s model.
+
+        This is checked at each step, because a callback may have added a hook or a custom loss since the start.
+        """
+        if not self._adds_fused_head:
+            return False
+        if is_sharded(self.trainer.args):  # FSDP's or DeepSpeed's own hooks would fail the check.
+            return True
+        model = language_model(self.trainer.model)
+        return has_plain_head(model) and has_transformers_loss(model) and _uses_models_loss(self.trainer)
+
+
+def _disable_liger_fused_loss(args: TrainingArguments) -> None:
+    """Keep Liger's layers but switch off its fused loss, as TRL's trainers do. The LM head is fused without it."""
+    given_config = args.liger_kernel_config or {}
+    args.liger_kernel_config = given_config | {"fused_linear_cross_entropy": False}
+
+
+def _restore_forwards(instance_forwards: Mapping[torch.nn.Module, Callable | None]) -> None:
+    """Give each module the `forward` attribute that it had before. With None, it uses its class's method again."""
+    for module, forward in instance_forwards.items():
+        del module.forward
+        if forward:
+            module.forward = forward
 
 
 def _uses_models_loss(trainer: Trainer) -> bool:
     """Return whether the trainer takes the loss that the model returns, and reads no logits."""
-    has_own_loss = "compute_loss" in vars(trainer) or type(trainer).compute_loss is not Trainer.compute_loss
-    return not (has_own_loss or trainer.compute_loss_func or trainer.label_smoother)
+    overrides_compute_loss = "compute_loss" in vars(trainer) or type(trainer).compute_loss is not Trainer.compute_loss
+    return not (overrides_compute_loss or trainer.compute_loss_func or trainer.label_smoother)
 
 
 def _has_labels_on_padding(inputs: Batch | list) -> bool:
-    """Some collators leave them there, and the compact path computes nothing for padding."""
-    if not isinstance(inputs, Mapping):
+    """Return whether the collator left labels on padding positions, for which the fast path computes nothing."""
+    if not isinstance(inputs, Mapping):  # A trainer that samples gets a list of rows.
         return False
-    labels, mask = inputs.get("labels"), inputs.get("attention_mask")
-    if labels is None or mask is None or labels.shape != mask.shape:
+    labels = inputs.get("labels")
+    attention_mask = inputs.get("attention_mask")
+    if labels is None or attention_mask is None or labels.shape != attention_mask.shape:
         return False
-    return bool((labels[mask == 0] != -100).any())
+    return bool((labels[attention_mask == 0] != IGNORED_LABEL).any())

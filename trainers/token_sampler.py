@@ -1,7 +1,7 @@
-"""Sample answers from all tokens, with random numbers that belong to the answer and not to its batch.
+"""Sample answers from the whole vocabulary, with random numbers that belong to the answer and not to its batch.
 
-transformers draws for a whole batch from the global random state, so an answer would depend on its neighbours and on
-all that was generated before it. Here it follows from the seed, the prompt's number and the sample's number:
+transformers draws for a whole batch from the global random state, so an answer would depend on the other rows and on
+all that was generated before. Here an answer follows from the seed, the prompt's number and the sample's number:
 
     draws = draws_for_prompt(seed=42, prompt_number=7, count=3)
     model.generate(three_rows, do_sample=False, logits_processor=[TokenSampler(temperature, draws, model.device)])
@@ -13,58 +13,73 @@ from typing import NamedTuple
 import torch
 from transformers import LogitsProcessor
 
-# Changing any of these changes what every seed gives, also for the rest of a file that is half written.
+# Changing any of these changes the answers of every seed, including the rest of an output file that is half written.
 _ANSWERS_PER_GENERATOR = 8
 _SEED_STRIDE = 1_000_003
 _GROUP_STRIDE = 0x9E3779B1
 
 
 class Draw(NamedTuple):
-    """One answer's random numbers: at each token, a generator with `seed` fills `rows` rows, and it takes `row`."""
+    """Says where one answer's random numbers come from.
+
+    At each token, the generator with `seed` fills a matrix of `num_rows` rows, and this answer uses the row `row`.
+    """
 
     seed: int
-    rows: int
+    num_rows: int
     row: int
 
 
 class Sampling(NamedTuple):
-    temperature: float
-    draws: Sequence[Draw]  # One for each prompt that is answered.
+    """How to sample the answers to a list of prompts."""
 
-    def of(self, indices: Iterable[int]) -> "Sampling":
+    temperature: float
+    draws: Sequence[Draw]  # There is one for each prompt that is answered.
+
+    def for_prompts(self, indices: Iterable[int]) -> "Sampling":
+        """Return the same temperature with the draws of only the prompts at `indices`."""
         return Sampling(self.temperature, [self.draws[index] for index in indices])
 
 
 def draws_for_prompt(seed: int, prompt_number: int, count: int) -> list[Draw]:
-    """Return the draws of `count` independent answers to the prompt that has this number in its file."""
+    """Return the sources of random numbers for `count` independent answers to one prompt.
+
+    `prompt_number` is the prompt's position in its file. The answers are split into groups that each share a generator.
+    """
     draws = []
-    for group, first in enumerate(range(0, count, _ANSWERS_PER_GENERATOR)):
+    for group, first_answer in enumerate(range(0, count, _ANSWERS_PER_GENERATOR)):
         # A generator on the CPU reads only the lowest 32 bits of its seed.
         group_seed = (seed * _SEED_STRIDE + prompt_number + group * _GROUP_STRIDE) % 2**32
-        rows = min(_ANSWERS_PER_GENERATOR, count - first)
-        draws += [Draw(group_seed, rows, row) for row in range(rows)]
+        group_size = min(_ANSWERS_PER_GENERATOR, count - first_answer)
+        draws += [Draw(group_seed, group_size, row) for row in range(group_size)]
     return draws
 
 
 class TokenSampler(LogitsProcessor):
-    """Turns greedy decoding into sampling, for one call of `generate` whose rows have these `draws`.
+    """Turns greedy decoding into sampling, for one call of `generate` that has one row for each of `draws`.
 
-    It divides each probability by an exponential random number. The largest quotient is then a sample from the
-    distribution, which is also how `torch.multinomial` works.
+    It divides each probability by an exponential random number. The token with the largest quotient is then a sample
+    from the distribution, which is also how `torch.multinomial` works.
     """
 
     def __init__(self, temperature: float, draws: Sequence[Draw], device: torch.device) -> None:
         self.temperature = temperature
         self.draws = draws
         self.device = device
-        self._generators = {(draw.seed, draw.rows): torch.Generator(device).manual_seed(draw.seed) for draw in draws}
+        self._generators = {
+            (draw.seed, draw.num_rows): torch.Generator(device).manual_seed(draw.seed) for draw in draws
+        }
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        noise = {
-            (seed, rows): torch.empty(rows, scores.shape[1], device=self.device).exponential_(generator=generator)
-            for (seed, rows), generator in self._generators.items()
-        }
-        own_noise = torch.stack([noise[draw.seed, draw.rows][draw.row] for draw in self.draws])
-        # With the largest score at zero, no temperature is so small that the quotient overflows.
-        shifted = scores - scores.max(-1, keepdim=True).values
-        return (shifted / self.temperature).softmax(-1) / own_noise
+        """Return new scores for the next token, whose argmax in each row is a sample at this sampler's temperature."""
+        vocab_size = scores.shape[1]
+        noise_by_generator = {}
+        for (seed, num_rows), generator in self._generators.items():
+            matrix = torch.empty(num_rows, vocab_size, device=self.device)
+            noise_by_generator[seed, num_rows] = matrix.exponential_(generator=generator)
+        noise = torch.stack([noise_by_generator[draw.seed, draw.num_rows][draw.row] for draw in self.draws])
+
+        # With the largest score at zero, dividing by even a tiny temperature can't overflow.
+        shifted_scores = scores - scores.max(-1, keepdim=True).values
+        probs = (shifted_scores / self.temperature).softmax(-1)
+        return probs / noise

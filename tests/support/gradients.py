@@ -1,4 +1,4 @@
-"""Compare one step on the compact path with the same step on the stock path."""
+"""Compare one step on the fast path with the same step of the unmodified trainer."""
 
 import torch
 

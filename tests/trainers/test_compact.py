@@ -1,4 +1,6 @@
-"""The compact path gives the stock path's losses and gradients, or steps aside."""
+"""The fast path gives the unmodified trainer's losses and gradients, or stays off."""
+
+import re
 
 import pytest
 import torch
@@ -13,8 +15,9 @@ from recipes import clm, dpo, reward, sft
 from recipes.run import capacity
 from trainers.compact import attention, blocks, lora
 from trainers.compact.layout import Layout, find_layout
-from trainers.compact.path import CompactPath
-from trainers.compact.support import mismatch_reason, unsupported_reason
+from trainers.compact.path import ModelFastPath
+from trainers.compact.support import unsupported_reason
+from trainers.compact.trial import mismatch_reason
 from trainers.dpo import DPORecipeTrainer
 
 from support import flash, tiny
@@ -68,7 +71,7 @@ def test_each_distinct_prefix_is_kept_once(rows):
     ids = pad([torch.tensor(row) for row in rows], 0)
     layout = find_layout(ids, ids != 0)
     assert layout.input_ids.numel() == len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
-    assert torch.equal(layout.restore(layout.input_ids[..., None])[..., 0][ids != 0], ids[ids != 0])
+    assert torch.equal(layout.to_batch_shape(layout.input_ids[..., None])[..., 0][ids != 0], ids[ids != 0])
 
 
 @pytest.mark.parametrize("window", [None, 3])
@@ -83,7 +86,7 @@ def test_the_kernel_is_called_as_pytorchs_own_wrapper_calls_it(window, monkeypat
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", record)
     layout, states = find_layout(torch.tensor([[1, 2], [3, 4]])), torch.randn(3, 2, 4, 8)
     attention.varlen_attention(*states, layout, 0.25, window)
-    sizes = layout.branch_offsets, layout.path_offsets, 2, 2
+    sizes = layout.query_offsets, layout.key_offsets, 2, 2
     varlen_attn(*states.transpose(1, 2), *sizes, scale=0.25, window_size=(window - 1 if window else -1, 0))
     assert calls[0] == calls[1]
 
@@ -94,14 +97,14 @@ def test_a_gpu_shares_only_what_pays_for_its_gathers_and_rounds_the_length():
         ids[:, :shared] = ids[0, :shared]
         with flash.as_on_a_gpu():
             layout = find_layout(ids)
-        assert (layout.input_ids.numel(), layout.has_shared) == (tokens, shared == 30)
-        assert torch.equal(layout.restore(layout.input_ids[..., None])[..., 0], ids)
+        assert (layout.input_ids.numel(), layout.has_shared_tokens) == (tokens, shared == 30)
+        assert torch.equal(layout.to_batch_shape(layout.input_ids[..., None])[..., 0], ids)
 
 
 @pytest.mark.parametrize("kernel", ["blocks", "attention_by_branch", "varlen_attention"])
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gemma3_text"])
 def test_random_batches(kind, kernel, models, monkeypatch):
-    monkeypatch.setattr(blocks, "_BLOCK", 4)
+    monkeypatch.setattr(blocks, "_BLOCK_SIZE", 4)
     if kernel == "attention_by_branch":  # this and the next are the code that GPUs run
         monkeypatch.setattr(attention, "block_attention", attention.attention_by_branch)
     if kernel == "varlen_attention":
@@ -109,8 +112,8 @@ def test_random_batches(kind, kernel, models, monkeypatch):
         monkeypatch.delattr(attention, "block_attention")
     model = AutoModelForCausalLM.from_pretrained(models(kind))
     add_fused_lm_head(model)
-    path = CompactPath(model)
-    path.statistics = ("is_top1",)
+    path = ModelFastPath(model)
+    path.head_statistics = ("is_top1",)
 
     def step(ids, **head):
         model.zero_grad()
@@ -134,24 +137,26 @@ def test_random_batches(kind, kernel, models, monkeypatch):
 
 @pytest.mark.parametrize(
     ("kind", "reason"),
-    [("bloom", "ALiBi"), ("lfm2", "conv layers"), ("qwen3_moe", "router loss"), ("gemma2", "capped")],
+    [("bloom", "ALiBi"), ("lfm2", "conv"), ("qwen3_moe", "router"), ("gemma2", "capped")],
 )
 def test_where_it_cant_be_exact_auto_says_why_and_on_refuses(kind, reason, train, models):
-    assert reason in train("sft", status=2, model_name_or_path=models(kind), compact="on")
-    assert train("sft", model_name_or_path=models(kind), max_steps=1).count(reason) == 1
+    as_a_word = re.compile(rf"\b{reason}\b")
+    refusal = train("sft", status=2, model_name_or_path=models(kind), compact="on")
+    assert as_a_word.search(refusal) and "--compact auto" in refusal
+    assert len(as_a_word.findall(train("sft", model_name_or_path=models(kind), max_steps=1))) == 1
 
 
 def test_prompt_tuning_is_unsupported(models):
     config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
-    assert "prompt tuning" in unsupported_reason(get_peft_model(AutoModelForCausalLM.from_pretrained(models()), config))
+    assert "tuning" in unsupported_reason(get_peft_model(AutoModelForCausalLM.from_pretrained(models()), config))
 
 
 def test_the_start_up_comparison_notices_a_wrong_result_and_draws_nothing(models, monkeypatch):
     model = AutoModelForCausalLM.from_pretrained(models()).train()
-    path, state = CompactPath(model), torch.get_rng_state()
+    path, state = ModelFastPath(model), torch.get_rng_state()
     assert mismatch_reason(path, model) is None
-    restore = Layout.restore
-    monkeypatch.setattr(Layout, "restore", lambda self, flat: restore(self, flat.roll(1, 1)))
+    restore = Layout.to_batch_shape
+    monkeypatch.setattr(Layout, "to_batch_shape", lambda self, flat: restore(self, flat.roll(1, 1)))
     assert "differ" in mismatch_reason(path, model)
     assert torch.equal(state, torch.get_rng_state()) and model.training and model.config._attn_implementation == "sdpa"
 
@@ -171,10 +176,15 @@ def test_the_reference_scores_each_pair_once_and_is_not_kept(train, settings, mo
 
 
 def test_activation_checkpointing_follows_the_estimate_unless_it_is_given(train, monkeypatch):
-    assert "activation checkpointing off (picked)" in train("sft", dry_run=True)
+    def in_header(**options):
+        """Return "on" or "off", and whether a remark after it says that it was chosen automatically."""
+        state, remark = re.search(r"checkpointing\W+(on|off)\b(.*)", train("sft", dry_run=True, **options)).groups()
+        return state, bool(remark)
+
+    assert in_header() == ("off", True)
     monkeypatch.setattr(capacity, "available_bytes", lambda args: 1e6)
-    assert "activation checkpointing on (picked)" in train("sft", dry_run=True)
-    assert "activation checkpointing off\n" in train("sft", dry_run=True, activation_checkpointing=False)
+    assert in_header() == ("on", True)
+    assert in_header(activation_checkpointing=False) == ("off", False)
 
 
 def test_an_adapter_on_the_head_is_trained(train, models, tmp_path):

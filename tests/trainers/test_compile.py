@@ -1,6 +1,7 @@
-"""The compact path under torch.compile and beside Liger's layers."""
+"""The fast path under torch.compile and beside Liger's layers."""
 
 import random
+import re
 import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from trl.trainer.utils import pad
 
 from recipes import clm, sft
-from trainers.compact.path import CompactPath
+from trainers.compact.path import ModelFastPath
 
 from support import flash, tiny
 from support.gradients import assert_close, gradients
@@ -32,7 +33,7 @@ def test_a_layer_is_one_graph_and_a_hundred_shapes_need_few(kind, on_a_gpu, mode
     torch.manual_seed(0)
     adapter = LoraConfig(target_modules="all-linear", init_lora_weights=False)
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(models(kind)), adapter)
-    path, counter, draw = CompactPath(model), CompileCounterWithBackend("aot_eager"), random.Random(0)
+    path, counter, draw = ModelFastPath(model), CompileCounterWithBackend("aot_eager"), random.Random(0)
     path.compile_layers(backend=counter, fullgraph=True)
 
     def step(ids):
@@ -65,7 +66,8 @@ def test_a_layer_is_one_graph_and_a_hundred_shapes_need_few(kind, on_a_gpu, mode
     ],
 )
 def test_a_compiled_run_has_the_same_losses_and_weights(recipe, options, train, tmp_path):
-    assert "stock" not in train(recipe, optim="sgd", torch_compile=True, compact="on", **options)
+    printed = train(recipe, optim="sgd", torch_compile=True, compact="on", **options)
+    assert not re.search(r"fast path.*\boff\b", printed, re.IGNORECASE)  # Not for a reference model either.
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
     options.pop("torch_compile_backend", None)
     train(recipe, optim="sgd", output_dir=tmp_path / "eager", **options)

@@ -43,7 +43,7 @@ def test_the_kernel_equals_fp32_attention_and_never_waits_for_the_host(shared, w
     finally:
         torch.cuda.set_sync_debug_mode("default")
     on_cpu = [tensor.detach().float().cpu().requires_grad_() for tensor in states]
-    layout.paths = layout.paths.cpu()
+    layout.key_indices = layout.key_indices.cpu()
     output = attention.attention_by_branch(*on_cpu, layout, 0.125, window)
     for mine, exact in zip(ours, [output, *torch.autograd.grad(output, on_cpu, grad.float().cpu())], strict=True):
         assert_close(mine.float().cpu(), exact, 0.01)

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from recipes import evaluate, generate
 from trainers import generation
-from trainers.compact.prefixes import prefix_lengths
+from trainers.compact.prefix_groups import prefix_lengths
 from trainers.generation import generate_ids
 
 from support import tiny
@@ -109,9 +109,9 @@ def test_the_batch_size_follows_memory(models, monkeypatch):
     sizes = []
     for free in (1e3, 1e7, 1e12):
         monkeypatch.setattr(generation, "available_bytes", lambda _, free=free: free)
-        sizes.append(max(map(len, generation._batches(model, prompts, [()] * 100, 20, None))))
+        sizes.append(max(map(len, generation._plan_batches(model, prompts, [()] * 100, 20, None))))
     assert sizes[0] == 1 and 1 < sizes[1] < sizes[2] == 100
-    assert max(map(len, generation._batches(model, prompts, [()] * 100, 20, 3))) == 3
+    assert max(map(len, generation._plan_batches(model, prompts, [()] * 100, 20, 3))) == 3
 
 
 @pytest.mark.parametrize("command", ["generate", "best of n", "evaluate", "metrics"])

@@ -84,7 +84,7 @@ def test_the_same_weights_from_fewer_tokens(name, lora, options, stock):
         ("SFT", {"kind": "bloom"}, "ALiBi"),
         ("Trainer", {"kind": "gemma2"}, "capped"),
         ("DPO", {"neftune_noise_alpha": 5}, "NEFTune"),
-        ("GRPO", {"kind": "gpt2"}, "differ from the stock forward's"),  # TRL counts its positions from the padding
+        ("GRPO", {"kind": "gpt2"}, "differ"),  # TRL counts its positions from the padding
     ],
 )
 def test_where_it_cant_apply_it_says_why_and_changes_nothing(name, options, reason, stock, capsys):
@@ -165,7 +165,7 @@ def test_mixed_precision_holds_where_the_model_was_prepared_before(stock):
     trainer.evaluate()
     assert speed_up(trainer).compact._adds_fused_head
     for path in trainer.compact._paths:
-        path.statistics = None  # TRL's head, as on a GPU
+        path.head_statistics = None  # TRL's head, as on a GPU
     trainer.model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: dtypes.add(output.dtype))
     trainer.train()
     assert dtypes == {torch.bfloat16}

@@ -1,4 +1,4 @@
-"""The compact path stands in only for the libraries' own code. Anything else gets the stock trainer's steps."""
+"""The fast path replaces only the libraries' own code. Anything else gets the unmodified trainer's steps."""
 
 import types
 
@@ -112,8 +112,8 @@ TUNERS = (peft.LoraConfig, peft.IA3Config, peft.LoHaConfig, peft.LoKrConfig)
         (backward_hook_on_head, None),
         (own_head, None),
         (forward_on_the_object, None),
-        (own_attention, "attention function"),
-        *((adapter(tuner, "v_proj", "lm_head"), "LM head") for tuner in TUNERS),
+        (own_attention, "attention"),
+        *((adapter(tuner, "v_proj", "lm_head"), "head") for tuner in TUNERS),
         *((adapter(tuner, "v_proj"), None) for tuner in TUNERS),
         (adapter(peft.LoraConfig, "v_proj", alora_invocation_tokens=[5]), "position"),
         (adapter(peft.VeraConfig, "v_proj"), "VERA"),
@@ -159,9 +159,9 @@ def test_a_head_that_is_trained_beside_lora_is_still_plain(options, tied, build)
 def test_a_lora_layer_with_a_hook_keeps_its_own_forward(build):
     model = build(adapter(peft.LoraConfig, "v_proj")).model
     layer = model.get_base_model().model.layers[0].self_attn.v_proj
-    assert lora.for_training(layer) and lora.for_decoding(layer)
+    assert lora.fast_training_forward(layer) and lora.fast_decoding_forward(layer)
     layer.lora_B["default"].register_forward_hook(lambda module, inputs, output: 2 * output)
-    assert not lora.for_training(layer) and not lora.for_decoding(layer)
+    assert not lora.fast_training_forward(layer) and not lora.fast_decoding_forward(layer)
 
 
 @pytest.mark.parametrize("tuner", [peft.LoraConfig, peft.IA3Config, peft.LoHaConfig])

@@ -1,5 +1,41 @@
-"""The fast path: run each distinct token prefix of a batch once, and the LM head only where a token is scored.
+"""The fast path: get the same losses and gradients as the unmodified trainer, while running fewer tokens.
 
-`layout` finds the prefixes, `attention` attends along them, `head` scores tokens, `path` puts these under a model,
-and `support` decides whether that is exact for it.
+A usual forward pass spends time on padding, and on tokens that several rows start with, such as the prompt of a
+preference pair or a system message. In a causal model a token depends only on the tokens before it, so rows that start
+with the same tokens have the same hidden states there. The fast path therefore runs each distinct prefix once:
+
+    batch         flat row       1. Drop the padding and the repeated prefixes, and join the rest into one flat row.
+    a b c d       a b c d x      2. Run the model's own layers on that row, where "x" attends only to "a b x".
+    a b x .                      3. Copy the hidden states back into the shape of the batch.
+                                 4. Run the LM head only at the positions that have a label.
+
+The model takes and returns the same tensors as before, so the trainer and its loss need no change. A model gets the
+fast path only if its config shows no obstacle, and if a small trial batch gives the same outputs both ways.
+
+Start reading at `trainers/speed.py`, which applies the fast path to a trainer and lists every patch that this takes.
+
+Training and scoring:
+
+    path.py           wraps one model's forward, and switches the fast path on and off
+    inputs.py         tells which of a forward's inputs the fast path can handle
+    layout.py         builds the flat row, and maps it back to the batch (steps 1 and 3)
+    attention.py      computes attention over the flat row, and chooses the kernel for the device (step 2)
+    blocks.py         is the attention kernel for a CPU
+    head.py           is the LM head for a CPU (step 4). On a GPU, TRL's fused head does this.
+    lora.py           computes a LoRA layer in fewer calls than PEFT
+    compiling.py      applies torch.compile to each decoder layer
+    groups.py         keeps a prompt's answers in one micro-batch (GRPO, RLOO), and skips those without a gradient
+
+Deciding whether a model gets the fast path:
+
+    support.py        finds the obstacles that show in the model's config and the training arguments
+    unmodified.py     tells whether a head, forward, loss or attention function is still the library's own
+    trial.py          compares the fast path with the original forward on a small batch
+
+Generation:
+
+    decoding.py       runs a prompt once for all the answers that are sampled from it
+    prefixes.py       runs a prefix once for all the different prompts that start with it
+    prefix_groups.py  chooses the prefixes that are worth running once
+    ended_rows.py     stops running the rows of a batch whose answers have ended
 """

@@ -1,182 +1,243 @@
-"""Less work for answers to one prompt, and for rows that have ended: hooks for the time of a call of `generate`.
+"""Run a prompt once in a call of `generate`, however many answers are sampled from it.
 
-rows        prefill      then, at each new token
-a b c       a b c        each row attends to its prompt's one copy of "a b c", and to its own new tokens
-a b c
+    rows for generate      the prompt's pass (prefill)
+    a b c                  a b c
+    a b c
+
+Afterwards each row gets a copy of its prompt's keys and values. With `shares_keys` even that copy is saved: at each new
+token, a row attends to the one copy of "a b c", and to its own new tokens.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from transformers import AttentionInterface, DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
+from transformers.utils import ModelOutput
 
 from trainers.compact import lora
-from trainers.compact.path import cache_in
-from trainers.compact.support import logits_agree, stateful_layers
+from trainers.compact.attention import AttentionLayer
+from trainers.compact.inputs import find_cache
+from trainers.compact.support import stateful_layers
+from trainers.compact.trial import logits_agree
 from trainers.models.generation_config import only_generation_fields
 
-_IMPLEMENTATION = "recipes_shared_prompt"
-_FEW_ROWS = 16
+_SHARED_PROMPT_ATTENTION = "recipes_shared_prompt"
+_MAX_ROWS_FOR_TRANSPOSED_PRODUCT = 16
+_PADDING = -1  # This stands for padding when prompts are compared, since no token has a negative id.
 
 
 @contextmanager
 def shared_prompts(model: PreTrainedModel, shares_keys: bool = False) -> Iterator[None]:
-    """Neighbouring rows with one prompt run it once. With `shares_keys` they don't even copy its keys and values."""
-    hooks, backbone = _Hooks(model, shares_keys), model.base_model
+    """Have `generate` run a prompt only once for neighbouring rows that have the same prompt, inside the block.
+
+    With `shares_keys`, such rows also share one copy of the prompt's keys and values, and linear and LoRA layers get
+    faster forwards. Pass it only if `can_share_keys(model)`. Recurrent and convolutional models share no prompts.
+    """
+    hooks = _SharedPromptHooks(model, shares_keys)
+    backbone = model.base_model
     with ExitStack() as stack:
         if not stateful_layers(model):
-            stack.enter_context(backbone.register_forward_pre_hook(hooks.before, with_kwargs=True))
-            stack.enter_context(backbone.register_forward_hook(hooks.after, always_call=True))
-        for layer in model.modules() if shares_keys else ():
-            forward = _lighter_forward(layer)
-            if forward:
-                vars(layer)["forward"] = forward
-                stack.callback(delattr, layer, "forward")
-        yield
-
-
-@contextmanager
-def ended_rows_dropped(model: PreTrainedModel, ends: list[int]) -> Iterator[None]:
-    """`generate` goes on feeding such a row until the last has ended. It gets zeros for logits, which it ignores."""
-    going: torch.Tensor | None = None
-    rows = 0
-
-    def before(_: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
-        nonlocal going, rows
-        ids, cache = kwargs.get("input_ids"), cache_in(kwargs)
-        tensors = {name: value for name, value in kwargs.items() if torch.is_tensor(value)}
-        if ids is None or cache is None or type(cache) is not DynamicCache or not cache.get_seq_length():
-            return None
-        if any(value.dim() != 2 or len(value) != len(ids) for value in tensors.values()):
-            return None
-        if going is None:
-            rows, going = len(ids), torch.arange(len(ids), device=ids.device)
-        kept = torch.isin(ids[going, -1], ids.new_tensor(ends), invert=True).nonzero()[:, 0]
-        if 0 < len(kept) < len(going):
-            cache.batch_select_indices(kept)
-            going = going[kept]
-        return args, kwargs | {name: value[going] for name, value in tensors.items()}
-
-    def after(_: Any, args: tuple, output: Any) -> None:
-        if going is not None and len(going) < rows:
-            logits = output.logits
-            output.logits = logits.new_zeros(rows, *logits.shape[1:]).index_copy_(0, going, logits)
-
-    with ExitStack() as stack:
-        if not stateful_layers(model):
-            stack.enter_context(model.register_forward_pre_hook(before, with_kwargs=True))
-            stack.enter_context(model.register_forward_hook(after))
+            stack.enter_context(backbone.register_forward_pre_hook(hooks.before_forward, with_kwargs=True))
+            stack.enter_context(backbone.register_forward_hook(hooks.after_forward, always_call=True))
+        if shares_keys:
+            for layer in model.modules():
+                forward = _faster_decoding_forward(layer)
+                if forward:
+                    vars(layer)["forward"] = forward
+                    stack.callback(delattr, layer, "forward")
         yield
 
 
 def can_share_keys(model: PreTrainedModel) -> bool:
-    """By trying it, for a model that the compact path is exact for. A GPU's own kernels are left to do the work."""
+    """Return whether the model generates the same logits when rows share their prompt's keys, by trying both ways.
+
+    The fast path must be exact for the model. The answer is False on a GPU, where the usual kernels do the work.
+    """
     if model.device.type != "cpu":
         return False
-    ids = torch.arange(3, 15).view(2, 6).repeat_interleave(2, 0)
-    mask = (torch.arange(6) >= torch.tensor([[0], [0], [2], [2]])).long()
-    options = {"min_new_tokens": 2, "max_new_tokens": 2, "output_logits": True}
+    # There are two prompts with two rows each, and the second prompt is padded on the left.
+    input_ids = torch.arange(3, 15).view(2, 6).repeat_interleave(2, 0)
+    attention_mask = (torch.arange(6) >= torch.tensor([[0], [0], [2], [2]])).long()
 
-    def logits(shares_keys: bool) -> torch.Tensor:
+    def second_token_logits(shares_keys: bool) -> torch.Tensor:
         with only_generation_fields(model), shared_prompts(model, shares_keys):
-            return model.generate(ids, attention_mask=mask, return_dict_in_generate=True, **options).logits[1].float()
+            output = model.generate(
+                input_ids,
+                attention_mask=attention_mask,
+                min_new_tokens=2,
+                max_new_tokens=2,
+                output_logits=True,
+                return_dict_in_generate=True,
+            )
+            return output.logits[1].float()
 
     was_training = model.training
     try:
         model.eval()
-        stock, ours = logits(False), logits(True)
-    except (RuntimeError, ValueError, LookupError, AttributeError):  # it caches something else than what it attends to
-        return False
+        expected = second_token_logits(shares_keys=False)
+        actual = second_token_logits(shares_keys=True)
+    except (RuntimeError, ValueError, LookupError, AttributeError):
+        return False  # The model's cache holds something other than the keys and values that it attends to.
     finally:
         model.train(was_training)
-    return logits_agree(model, ours, stock)
+    return logits_agree(model, actual, expected)
 
 
-class _Hooks:
+class _Prefill(NamedTuple):
+    """A prompt pass in progress, whose duplicate rows were removed."""
+
+    cache: DynamicCache
+    rows_per_prompt: torch.Tensor
+    is_padding: torch.Tensor  # (prompts, tokens)
+
+
+class _PromptStates(NamedTuple):
+    """One layer's keys and values for the distinct prompts, without each prompt's last token."""
+
+    keys: torch.Tensor  # (prompts, key heads, tokens, head_dim), in fp32
+    values: torch.Tensor
+    is_padding: torch.Tensor  # (prompts, tokens)
+
+
+class _SharedPromptHooks:
+    """The hooks around a backbone's forward that remove duplicate prompts before it and restore their rows after it."""
+
     def __init__(self, model: PreTrainedModel, shares_keys: bool) -> None:
-        self.shares_keys, self.config = shares_keys, model.base_model.config.get_text_config()
-        self.stock_attention = self.config._attn_implementation
-        self.prefilling: tuple[DynamicCache, torch.Tensor, torch.Tensor] | None = None
-        self.cache: DynamicCache | None = None  # the one whose prompts are held here
-        self.prompts: list[tuple[torch.Tensor, ...]] = []  # by layer: keys, values, and where they are padding
+        self.shares_keys = shares_keys
+        self.config = model.base_model.config.get_text_config()
+        self.original_attention = self.config._attn_implementation
+        self.prefill: _Prefill | None = None
+        # With `shares_keys`, the prompts' keys and values are moved out of this cache and into `prompts_by_layer`.
+        self.cache_without_prompts: DynamicCache | None = None
+        self.prompts_by_layer: list[_PromptStates] = []
 
-    def before(self, _: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
-        cache = cache_in(kwargs)
-        ids, mask = args[0] if args else kwargs.get("input_ids"), kwargs.get("attention_mask")
-        if cache is not None and cache is self.cache:
-            self.config._attn_implementation = _IMPLEMENTATION
-            return args, kwargs | {"shared_prompts": self.prompts}
-        if cache is None or type(cache) is not DynamicCache or cache.get_seq_length() or ids is None or len(args) > 1:
+    def before_forward(
+        self, _backbone: torch.nn.Module, args: tuple, kwargs: dict[str, Any]
+    ) -> tuple[tuple, dict[str, Any]] | None:
+        """Return a prompt pass's inputs without duplicate rows, or a decoding step's with the prompts' shared keys.
+
+        Return None, which leaves the inputs as they are, for any other pass.
+        """
+        cache = find_cache(kwargs)
+        if cache is None:
+            return None
+        if cache is self.cache_without_prompts:
+            self.config._attn_implementation = _SHARED_PROMPT_ATTENTION
+            return args, kwargs | {"shared_prompts": self.prompts_by_layer}
+
+        is_prompt_pass = type(cache) is DynamicCache and not cache.get_seq_length()
+        if is_prompt_pass:
+            return self._remove_duplicate_rows(cache, args, kwargs)
+        return None
+
+    def _remove_duplicate_rows(
+        self, cache: DynamicCache, args: tuple, kwargs: dict[str, Any]
+    ) -> tuple[tuple, dict[str, Any]] | None:
+        """Return the inputs with one row for each run of equal prompts, or None if they aren't all per-token inputs."""
+        input_ids = args[0] if args else kwargs.get("input_ids")
+        if input_ids is None or len(args) > 1:
             return None
         tensors = {name: value for name, value in kwargs.items() if torch.is_tensor(value)}
-        if any(value.shape != ids.shape for value in tensors.values()):
+        if any(value.shape != input_ids.shape for value in tensors.values()):
             return None
-        marked = ids if mask is None else ids.where(mask.bool(), -1)
-        distinct, counts = marked.unique_consecutive(dim=0, return_counts=True)
-        rows = counts.cumsum(0) - 1
-        self.prefilling = cache, counts, distinct < 0
-        return tuple(value[rows] for value in args), kwargs | {name: value[rows] for name, value in tensors.items()}
 
-    def after(self, _: Any, args: tuple, output: Any) -> None:
-        self.config._attn_implementation = self.stock_attention
-        if self.prefilling is None or output is None:
+        attention_mask = kwargs.get("attention_mask")
+        prompts = input_ids if attention_mask is None else input_ids.where(attention_mask.bool(), _PADDING)
+        distinct_prompts, rows_per_prompt = prompts.unique_consecutive(dim=0, return_counts=True)
+        kept_rows = rows_per_prompt.cumsum(0) - 1  # These are the last row of each run.
+        self.prefill = _Prefill(cache, rows_per_prompt, is_padding=distinct_prompts < 0)
+
+        kept_args = tuple(value[kept_rows] for value in args)
+        return kept_args, kwargs | {name: value[kept_rows] for name, value in tensors.items()}
+
+    def after_forward(self, _backbone: torch.nn.Module, _args: tuple, output: ModelOutput | None) -> None:
+        """Select the original attention again. After a prompt pass, copy its results to the rows that were removed.
+
+        `output` is None if the forward raised an exception.
+        """
+        self.config._attn_implementation = self.original_attention
+        prefill = self.prefill
+        if prefill is None or output is None:
             return
-        (cache, counts, is_padding), self.prefilling = self.prefilling, None
-        if self.shares_keys and len(counts.unique()) == 1 and all(type(one) is DynamicLayer for one in cache.layers):
-            self.cache, self.prompts = cache, []
-            for layer in cache.layers:  # it keeps the last token, as an empty one would count as new
-                keys, values = (states[:, :, :-1].float() for states in (layer.keys, layer.values))
-                self.prompts.append((keys, values, is_padding[:, :-1]))
-                layer.keys, layer.values = layer.keys[:, :, -1:], layer.values[:, :, -1:]
-        copies = torch.repeat_interleave(counts)
-        cache.batch_select_indices(copies)
-        output.last_hidden_state = output.last_hidden_state[copies]
+        self.prefill = None
+
+        if self.shares_keys:
+            prompts_have_equal_rows = len(prefill.rows_per_prompt.unique()) == 1
+            if prompts_have_equal_rows and all(type(layer) is DynamicLayer for layer in prefill.cache.layers):
+                self._move_prompts_out_of_cache(prefill)
+        prompt_of_each_row = torch.repeat_interleave(prefill.rows_per_prompt)
+        prefill.cache.batch_select_indices(prompt_of_each_row)
+        output.last_hidden_state = output.last_hidden_state[prompt_of_each_row]
+
+    def _move_prompts_out_of_cache(self, prefill: _Prefill) -> None:
+        """Move the prompts' keys and values from the cache to `prompts_by_layer`, so they aren't copied for each row.
+
+        The cache keeps each prompt's last token, because an empty cache would be taken for the start of a new prompt.
+        """
+        self.cache_without_prompts = prefill.cache
+        self.prompts_by_layer = []
+        for layer in prefill.cache.layers:
+            keys = layer.keys[:, :, :-1].float()
+            values = layer.values[:, :, :-1].float()
+            self.prompts_by_layer.append(_PromptStates(keys, values, prefill.is_padding[:, :-1]))
+            layer.keys = layer.keys[:, :, -1:]
+            layer.values = layer.values[:, :, -1:]
 
 
-def _attention(
-    module: Any,
+def _shared_prompt_attention(
+    module: AttentionLayer,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
     attention_mask: None,
-    shared_prompts: list[tuple[torch.Tensor, ...]],
+    shared_prompts: list[_PromptStates],
     dropout: float = 0.0,
     scaling: float | None = None,
-    **_: Any,
+    **_: object,
 ) -> tuple[torch.Tensor, None]:
-    """For one new token a row. The letters are prompts, their rows, key heads, their query heads, tokens and width."""
-    prompt_keys, prompt_values, is_padding = shared_prompts[module.layer_idx]
-    # In fp32, as a CPU's bf16 product would first make a transposed copy of the keys.
-    key, value = (states.float().unflatten(0, (len(prompt_keys), -1)) for states in (key, value))
-    grouped = query.float().reshape(*key.shape[:3], -1, query.shape[-1]) * (scaling or query.shape[-1] ** -0.5)
-    shared = torch.einsum("prhgd,phtd->prhgt", grouped, prompt_keys)
-    scores = torch.cat([shared.masked_fill_(is_padding[:, None, None, None], -torch.inf), grouped @ key.mT], -1)
+    """Compute attention for one new token in each row, over its prompt's shared keys and the row's own cached keys.
+
+    The einsum letters are: p for prompts, r for a prompt's rows, h for key heads, g for the query heads of a key head,
+    t for tokens and d for head_dim.
+    """
+    prompts = shared_prompts[module.layer_idx]
+    num_rows, num_heads, _num_queries, head_dim = query.shape
+    # This runs in fp32, because on a CPU a bf16 product would first make a transposed copy of the keys.
+    key = key.float().unflatten(0, (len(prompts.keys), -1))
+    value = value.float().unflatten(0, (len(prompts.keys), -1))
+    grouped_query = query.float().reshape(*key.shape[:3], -1, head_dim) * (scaling or head_dim**-0.5)
+
+    prompt_scores = torch.einsum("prhgd,phtd->prhgt", grouped_query, prompts.keys)
+    prompt_scores.masked_fill_(prompts.is_padding[:, None, None, None], -torch.inf)
+    scores = torch.cat([prompt_scores, grouped_query @ key.mT], -1)
     weights = F.dropout(scores.softmax(-1), dropout)
-    on_prompt, on_own = weights.split([shared.shape[-1], key.shape[-2]], -1)
-    output = torch.einsum("prhgt,phtd->prhgd", on_prompt, prompt_values) + on_own @ value
-    return output.reshape(len(query), 1, query.shape[1], -1).to(query.dtype), None
+
+    prompt_weights, own_weights = weights.split([prompt_scores.shape[-1], key.shape[-2]], -1)
+    output = torch.einsum("prhgt,phtd->prhgd", prompt_weights, prompts.values) + own_weights @ value
+    return output.reshape(num_rows, 1, num_heads, -1).to(query.dtype), None
 
 
-AttentionInterface.register(_IMPLEMENTATION, _attention)
+AttentionInterface.register(_SHARED_PROMPT_ATTENTION, _shared_prompt_attention)
 
 
-def _lighter_forward(layer: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:
-    if "forward" in vars(layer):  # another library has wrapped it
+def _faster_decoding_forward(layer: torch.nn.Module) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    """Return a faster forward for decoding on a CPU if `layer` is an fp32 linear or a plain LoRA layer, else None."""
+    if "forward" in vars(layer):  # Another library has replaced the layer's forward.
         return None
     if type(layer) is torch.nn.Linear and layer.weight.dtype == torch.float32:
         return partial(_linear_for_few_rows, layer)
-    return lora.for_decoding(layer)
+    return lora.fast_decoding_forward(layer)
 
 
 def _linear_for_few_rows(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
-    """For a few rows, the CPU's matrix library is faster with the weight as the left factor."""
+    """Apply a linear layer. For a few rows, compute `weight @ inputs.T`, which the CPU's matrix library does faster."""
     rows = inputs.reshape(-1, inputs.shape[-1])
-    if len(rows) > _FEW_ROWS:
+    if len(rows) > _MAX_ROWS_FOR_TRANSPOSED_PRODUCT:
         return F.linear(inputs, layer.weight, layer.bias)
     output = (layer.weight @ rows.T).T.contiguous().view(*inputs.shape[:-1], -1)
     return output if layer.bias is None else output + layer.bias

@@ -1,8 +1,12 @@
-"""PEFT's sum in fewer calls, for where those cost more than their products: on a GPU, and for one token a row."""
+"""Forwards for a LoRA layer that compute the same sum as PEFT's, `base(x) + scaling * B(A(x))`, in fewer calls.
+
+They help where making a call costs more than its matrix product: in a training step on a GPU, and in decoding, which
+runs one token for each row.
+"""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -11,49 +15,72 @@ from peft.tuners import lora
 from trainers.compact.unmodified import is_plain_linear
 
 
-def for_decoding(layer: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:
-    name = _plain_adapter(layer)
-    if name is None:
+def fast_decoding_forward(layer: lora.LoraLayer | torch.nn.Module) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    """Return a faster forward for `layer` during one call of `generate`, or None if it isn't a plain LoRA layer."""
+    if not _is_unwrapped_lora_linear(layer):
         return None
-    down, up = layer.lora_A[name].weight.T, layer.lora_B[name].weight.T
-    return partial(_decoding_forward, layer.base_layer, down, up, layer.scaling[name])
+    adapter = _plain_adapter_name(layer)
+    if adapter is None:
+        return None
+    down = layer.lora_A[adapter].weight.T
+    up = layer.lora_B[adapter].weight.T
+    return partial(_decoding_forward, layer.base_layer, down, up, layer.scaling[adapter])
 
 
-def for_training(layer: Any) -> Callable[..., torch.Tensor] | None:
-    """Under autocast, which gives all the factors one type."""
-    name = _plain_adapter(layer)
-    return partial(_training_forward, layer, name, layer.lora_A[name], layer.lora_B[name]) if name else None
+def fast_training_forward(layer: lora.LoraLayer) -> Callable[..., torch.Tensor] | None:
+    """Return a faster forward for `layer` during training, or None if it isn't a plain LoRA layer.
+
+    The forward must run under autocast, which gives the inputs and the adapter's matrices the same dtype.
+    """
+    if not _is_unwrapped_lora_linear(layer):
+        return None
+    adapter = _plain_adapter_name(layer)
+    if not adapter:
+        return None
+    return partial(_training_forward, layer, adapter, layer.lora_A[adapter], layer.lora_B[adapter])
 
 
-def _plain_adapter(layer: Any) -> str | None:
-    """The name of the one that is in use, if it is nothing but two matrices."""
-    if type(layer) is not lora.Linear or "forward" in vars(layer):  # another library has wrapped it
+def _is_unwrapped_lora_linear(layer: object) -> TypeGuard[lora.Linear]:
+    """Return whether `layer` is exactly PEFT's LoRA `Linear`, and no other library has replaced its forward."""
+    return type(layer) is lora.Linear and "forward" not in vars(layer)
+
+
+def _plain_adapter_name(layer: lora.Linear) -> str | None:
+    """Return the name of the layer's one active adapter if that adapter is just two matrices, and otherwise None."""
+    if layer.lora_variant or layer.merged or layer.disable_adapters:  # DoRA is an example of a variant.
         return None
-    if layer.lora_variant or layer.merged or layer.disable_adapters:
+    adapter, *other_adapters = layer.active_adapters
+    if other_adapters or adapter not in layer.lora_A:
         return None
-    name, *others = layer.active_adapters
-    if others or name not in layer.lora_A:
+    has_dropout = type(layer.lora_dropout[adapter]) is not torch.nn.Identity
+    if layer.lora_bias[adapter] or has_dropout:
         return None
-    if layer.lora_bias[name] or type(layer.lora_dropout[name]) is not torch.nn.Identity:
+    if not (is_plain_linear(layer.lora_A[adapter]) and is_plain_linear(layer.lora_B[adapter])):
         return None
-    if not (is_plain_linear(layer.lora_A[name]) and is_plain_linear(layer.lora_B[name])):
-        return None
-    return name
+    return adapter
 
 
 def _decoding_forward(
-    base: torch.nn.Module, down: torch.Tensor, up: torch.Tensor, scaling: float, inputs: torch.Tensor
+    base_layer: torch.nn.Module, down: torch.Tensor, up: torch.Tensor, scaling: float, inputs: torch.Tensor
 ) -> torch.Tensor:
-    """The adapter isn't merged: rounding to half precision would lose most of a young one."""
-    output = base(inputs)
+    """Return `base_layer(inputs) + scaling * inputs @ down @ up`, with the sum taken in the adapter's precision.
+
+    The adapter isn't merged into the base weight, because early in training its update is so small that rounding to
+    half precision would lose most of it.
+    """
+    output = base_layer(inputs)
     low_rank = inputs.flatten(0, -2).to(down.dtype) @ down
     total = torch.addmm(output.flatten(0, -2).to(up.dtype), low_rank, up, alpha=scaling)
     return total.to(output.dtype).view_as(output)
 
 
 def _training_forward(
-    layer: lora.Linear, name: str, down: torch.nn.Linear, up: torch.nn.Linear, inputs: torch.Tensor, **kwargs: Any
+    layer: lora.Linear, adapter: str, down: torch.nn.Linear, up: torch.nn.Linear, inputs: torch.Tensor, **kwargs: Any
 ) -> torch.Tensor:
-    if kwargs or layer.disable_adapters or layer.merged or layer.active_adapters != [name]:  # as for a reference
+    """Return the LoRA layer's output, using the weights of `down` and `up` directly in place of calling the modules."""
+    # PEFT's own forward handles all other cases, such as a reference pass, which disables or switches the adapter.
+    if kwargs or layer.disable_adapters or layer.merged or layer.active_adapters != [adapter]:
         return lora.Linear.forward(layer, inputs, **kwargs)
-    return layer.base_layer(inputs).add(F.linear(F.linear(inputs, down.weight), up.weight), alpha=layer.scaling[name])
+    output = layer.base_layer(inputs)
+    update = F.linear(F.linear(inputs, down.weight), up.weight)
+    return output.add(update, alpha=layer.scaling[adapter])

@@ -1,210 +1,241 @@
-"""Put the compact forward under a model, to be switched on for a step and off for everything else."""
+"""Add the fast path to one model, so that it can be switched on for a step and stays off for everything else.
+
+    path = ModelFastPath(model)
+    with path.active():
+        model(**batch).loss.backward()
+
+The *backbone* is the model without its head: transformers' `base_model`.
+"""
 
 import functools
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from accelerate import Accelerator
 from peft import PeftModel
 from peft.tuners.lora import LoraLayer
-from transformers import Cache, PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
 from trainers.compact import lora
-from trainers.compact.attention import IMPLEMENTATION
+from trainers.compact.attention import FLAT_ROW_ATTENTION
+from trainers.compact.compiling import compile_decoder_layers
 from trainers.compact.head import score_tokens
+from trainers.compact.inputs import is_plain_text_batch
 from trainers.compact.layout import find_layout, kernel_dtypes
 from trainers.runtime.errors import RunFailure
 
-# A config with one of these changes its logits after the head, which TRL's head knows how to do.
+T = TypeVar("T")
+Forward = Callable[..., ModelOutput]
+
+# A model whose config sets one of these changes its logits after the LM head. TRL's fused head knows how to do that,
+# and the head in `head.py` doesn't.
 _LOGIT_TRANSFORMS = (
-    "final_logit_softcapping", "logit_scale", "logits_scaling", "output_multiplier", "lm_head_multiplier",
-    "logits_mup_width_multiplier", "unpadded_vocab_size",
-)  # fmt: skip
-# All that a batch of text may hold. `RewardTrainer` passes its margins on, and the last three say again what the
-# positions say of a packed row.
-_TEXT_INPUTS = (
-    "input_ids", "attention_mask", "position_ids", "labels", "num_items_in_batch", "margin", "cu_seq_lens_q",
-    "cu_seq_lens_k", "seq_idx",
-)  # fmt: skip
+    "final_logit_softcapping",
+    "logit_scale",
+    "logits_scaling",
+    "output_multiplier",
+    "lm_head_multiplier",
+    "logits_mup_width_multiplier",
+    "unpadded_vocab_size",
+)
 
 
 def language_model(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
-    """The transformers model, inside its adapter if it has one."""
+    """Return the transformers model inside a `PeftModel`, or `model` itself if PEFT hasn't wrapped it."""
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
-class CompactPath:
-    """Inside `with path.active():` the model takes and returns what it always does, with less work in between."""
+class ModelFastPath:
+    """The fast path of one model. Creating this object wraps the forwards of the model and of its backbone.
+
+    Inside `with path.active():` the model takes and returns the same things as always, with less work in between.
+    Outside such a block, the wrappers just call the original forwards.
+    """
 
     def __init__(self, model: PreTrainedModel | PeftModel, accelerator: Accelerator | None = None) -> None:
         self.model = language_model(model)
         self.backbone = self.model.base_model
-        self.left_padded = False
-        self.temperature = 1.0
-        # What the head reports beside log-probabilities. None leaves the head to the model.
-        self.statistics: tuple[str, ...] | None = None
         self.is_mixed_precision = bool(accelerator and accelerator.native_amp)
         self.autocast = accelerator.autocast if accelerator else nullcontext
-        self._lora_layers = [layer for layer in self.model.modules() if isinstance(layer, LoraLayer)]
-        self._short_forwards: dict[torch.nn.Module, Callable] = {}
+
+        # The creator of this object may change these three.
+        self.allows_left_padding = False
+        self.temperature = 1.0
+        # What the CPU's LM head reports besides log-probabilities. With None, the model's own fused head is used.
+        self.head_statistics: tuple[str, ...] | None = None
+
         self._config = self.backbone.config.get_text_config()
-        self._stock_attention = self._config._attn_implementation
-        self._is_active = self._log_probs_only = self._layers_choose = False
-        self._labels: torch.Tensor | None = None
-        self._run: Callable = _call
-        self._wrap(self.backbone, self._backbone_forward)
+        self._original_attention = self._config._attn_implementation
+        self._lora_layers = [layer for layer in self.model.modules() if isinstance(layer, LoraLayer)]
+        self._fast_lora_forwards: dict[torch.nn.Module, Callable] = {}
+        self._is_active = False
+        self._log_probs_only = False
+        self._has_attention_hooks = False
+        # The model's forward leaves its labels here for the backbone's forward, which has no such argument.
+        self._pending_labels: torch.Tensor | None = None
+        self._call_fast_forward: Callable = _call  # `compile_layers` replaces this.
+
+        self._wrap_forward(self.backbone, self._backbone_forward)
         if self.model is not self.backbone:
-            self._wrap(self.model, self._model_forward)
+            self._wrap_forward(self.model, self._model_forward)
 
     @contextmanager
     def active(self, is_active: bool = True, log_probs_only: bool = False) -> Iterator[None]:
-        """Keep the backward pass inside the block too: activation checkpointing runs the layers again there."""
-        before = self._is_active, self._log_probs_only
+        """Switch the fast path on, or off, inside the block. `log_probs_only` skips the CPU head's other statistics.
+
+        Keep the backward pass inside the block too, because activation checkpointing runs the layers again there.
+        """
+        was_active = self._is_active
+        was_log_probs_only = self._log_probs_only
         self._switch(is_active, log_probs_only)
         try:
             yield
         finally:
-            self._switch(*before)
+            self._switch(was_active, was_log_probs_only)
 
-    def compile_layers(self, **options: Any) -> None:
-        """Each decoder layer by itself, for rows of any length. A compiler around the model passes over the rest."""
-        self._run = torch.compiler.disable(_call)
-        # A layer has a graph with and without gradients, the adapter and shared tokens, and one for each layer type.
-        torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, 64)
-        for layer in self.backbone.modules():
-            if isinstance(layer, GradientCheckpointingLayer):
-                layer.forward = functools.partial(
-                    _layer_forward, layer.forward, torch.compile(layer.forward, **options)
-                )
+    def compile_layers(self, **compile_options: Any) -> None:
+        """Compile each decoder layer, and make any torch.compile around the model skip the rest of the fast path."""
+        self._call_fast_forward = torch.compiler.disable(_call)
+        compile_decoder_layers(self.backbone, **compile_options)
 
-    def shorten_lora(self) -> None:
-        """Half of a GPU step's calls are PEFT's. This passes over the adapters' modules, which sharding relies on."""
-        if self.is_mixed_precision and kernel_dtypes(self.model.device):
-            forwards = {layer: lora.for_training(layer) for layer in self._lora_layers}
-            self._short_forwards = {layer: forward for layer, forward in forwards.items() if forward}
+    def use_fast_lora_forwards(self) -> None:
+        """On a GPU in mixed precision, give plain LoRA layers a forward with fewer calls while the fast path is on.
+
+        PEFT makes half of all calls in a step there. Don't use this on a sharded model: these forwards never call the
+        adapter's own modules, and sharding relies on those calls.
+        """
+        if not (self.is_mixed_precision and kernel_dtypes(self.model.device)):
+            return
+        forwards = {layer: lora.fast_training_forward(layer) for layer in self._lora_layers}
+        self._fast_lora_forwards = {layer: forward for layer, forward in forwards.items() if forward}
 
     def _switch(self, is_active: bool, log_probs_only: bool) -> None:
-        self._is_active, self._log_probs_only = is_active, log_probs_only
-        self._use_attention(self._stock_attention)
-        # PEFT copies each LoRA input to fp32, which autocast then rounds back to the very same values. Its own
-        # switch for that, `disable_input_dtype_casting`, fails on a model with trainable tokens.
+        """Switch the fast path on or off, with its changes to LoRA layers. Each forward then selects its attention."""
+        self._is_active = is_active
+        self._log_probs_only = log_probs_only
+        self._select_attention(self._original_attention)
+
+        # PEFT copies each LoRA input to fp32, which autocast then rounds back to the very same values. PEFT's own way
+        # to skip that copy, `disable_input_dtype_casting`, fails on a model with trainable tokens.
         if self.is_mixed_precision:
             for layer in self._lora_layers:
-                vars(layer)["cast_input_dtype_enabled"] = not is_active  # a module's own setter is slow
-        for layer, forward in self._short_forwards.items():
+                vars(layer)["cast_input_dtype_enabled"] = not is_active  # `Module.__setattr__` would be slow.
+
+        for layer, forward in self._fast_lora_forwards.items():
             if is_active:
                 vars(layer)["forward"] = forward
             else:
                 vars(layer).pop("forward", None)
 
-    def _wrap(self, module: torch.nn.Module, compact_forward: Callable) -> None:
-        stock: Any = module.forward
+    def _wrap_forward(self, module: torch.nn.Module, fast_forward: Forward) -> None:
+        """Have `module` call `fast_forward(original_forward, ...)` in place of its forward while the path is on."""
+        original = module.forward
 
-        @functools.wraps(type(module).forward)  # Trainer reads the signature
-        def forward(owner: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if owner is not module:  # a deep copy, which has weights of its own
-                unbound = stock.__func__ if kwargs.get("fused_lm_head") else type(owner).forward
-                return unbound(owner, *args, **kwargs)
-            return self._run(compact_forward, stock, *args, **kwargs) if self._is_active else stock(*args, **kwargs)
+        @functools.wraps(type(module).forward)  # Trainer reads the forward's signature.
+        def forward(owner: torch.nn.Module, *args: Any, **kwargs: Any) -> ModelOutput:
+            if owner is not module:  # The owner is a deep copy, and `original` would run the wrong model's weights.
+                if kwargs.get("fused_lm_head"):
+                    return cast(types.MethodType, original).__func__(owner, *args, **kwargs)
+                return type(owner).forward(owner, *args, **kwargs)
+            if self._is_active:
+                return self._call_fast_forward(fast_forward, original, *args, **kwargs)
+            return original(*args, **kwargs)
 
         module.forward = types.MethodType(forward, module)
 
-    def _use_attention(self, name: str) -> None:
-        # Private, because `set_attn_implementation` inspects every submodule's source: too slow for each step.
-        self._config._attn_implementation = name
+    def _select_attention(self, implementation: str) -> None:
+        # The public `set_attn_implementation` inspects every submodule's source, which is too slow for each step.
+        self._config._attn_implementation = implementation
 
-    def _let_layers_choose(self) -> None:
-        """A step may have passes of both kinds, and activation checkpointing runs each again with its own attention."""
+    def _add_attention_hooks(self) -> None:
+        """Have each attention layer select the attention function that fits its inputs, just before it runs.
 
-        def choose(_: torch.nn.Module, __: tuple, kwargs: dict[str, Any]) -> None:
+        One step may run some passes on the fast path and others on the original forward. Activation checkpointing runs
+        the layers of all those passes again during the backward pass, and each must get the attention it had before.
+        """
+
+        def select_attention(_layer: torch.nn.Module, _args: tuple, kwargs: dict[str, Any]) -> None:
             if self._is_active:
-                self._use_attention(IMPLEMENTATION if "compact_layout" in kwargs else self._stock_attention)
+                self._select_attention(FLAT_ROW_ATTENTION if "compact_layout" in kwargs else self._original_attention)
 
         for layer in self.backbone.modules():
-            if hasattr(layer, "is_causal"):  # transformers' attention layers
-                layer.register_forward_pre_hook(choose, with_kwargs=True)
-        self._layers_choose = True
+            if hasattr(layer, "is_causal"):  # This attribute marks transformers' attention layers.
+                layer.register_forward_pre_hook(select_attention, with_kwargs=True)
+        self._has_attention_hooks = True
 
-    def _backbone_forward(self, stock: Callable, input_ids: torch.Tensor | None = None, **kwargs: Any) -> Any:
-        labels, self._labels = self._labels, None
+    def _backbone_forward(self, original: Forward, input_ids: torch.Tensor | None = None, **kwargs: Any) -> ModelOutput:
+        """Run the backbone on the batch's flat row, and return the hidden states in the shape of the batch.
+
+        A batch that can't be laid out as a flat row, such as one with images, is run as it is.
+        """
+        labels = self._pending_labels
+        self._pending_labels = None
+        attention_mask = kwargs.get("attention_mask")
         layout = None
-        if input_ids is not None and is_text_alone(kwargs):
-            mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
-            layout = find_layout(input_ids, mask, positions, labels, self.left_padded)
-        self._use_attention(self._stock_attention if layout is None else IMPLEMENTATION)
+        if input_ids is not None and is_plain_text_batch(kwargs):
+            position_ids = kwargs.get("position_ids")
+            layout = find_layout(input_ids, attention_mask, position_ids, labels, self.allows_left_padding)
+
         if layout is None:
-            if torch.is_grad_enabled() and not self._layers_choose:
-                self._let_layers_choose()
-            return stock(input_ids, **kwargs)
+            self._select_attention(self._original_attention)
+            if torch.is_grad_enabled() and not self._has_attention_hooks:
+                self._add_attention_hooks()
+            return original(input_ids, **kwargs)
+
+        self._select_attention(FLAT_ROW_ATTENTION)
         kwargs.update(attention_mask=None, position_ids=layout.position_ids, use_cache=False, compact_layout=layout)
-        output = stock(layout.input_ids, **kwargs)
-        output.last_hidden_state = layout.restore(output.last_hidden_state)
-        if labels is None and mask is not None:  # The fused head reads no padding, but the caller's own loss may.
-            _forbid_gradient_on_padding(output.last_hidden_state, mask)
+        output = original(layout.input_ids, **kwargs)
+        output.last_hidden_state = layout.to_batch_shape(output.last_hidden_state)
+
+        # There are labels only for a fused head, which reads no padding. The caller's own loss might read some.
+        if labels is None and attention_mask is not None:
+            _forbid_gradient_on_padding(output.last_hidden_state, attention_mask)
         return output
 
-    def _model_forward(self, stock: Callable, *args: Any, **kwargs: Any) -> Any:
+    def _model_forward(self, original: Forward, *args: Any, **kwargs: Any) -> ModelOutput:
+        """Run the whole model. If the caller asks for TRL's fused head on a CPU, use the head of `head.py` instead.
+
+        With either of those heads, the backbone gets the labels, so that it can skip the sequences that have none.
+        """
         labels = kwargs.get("labels")
-        if args or labels is None or not kwargs.get("fused_lm_head") or not is_text_alone(kwargs):
-            return stock(*args, **kwargs)
-        self._labels = labels
+        if args or labels is None or not kwargs.get("fused_lm_head") or not is_plain_text_batch(kwargs):
+            return original(*args, **kwargs)
+
+        self._pending_labels = labels
         changes_logits = any(getattr(self._config, name, None) for name in _LOGIT_TRANSFORMS)
-        with self.autocast():  # accelerate puts it around the forward that it finds, which may not be the fused one
-            if labels.device.type != "cpu" or changes_logits or self.statistics is None:
-                return stock(**kwargs)
+        # accelerate adds autocast to the forward that it finds on the model, which may not be the fused forward.
+        with self.autocast():
+            if labels.device.type != "cpu" or changes_logits or self.head_statistics is None:
+                return original(**kwargs)
+
             inputs = {name: kwargs.get(name) for name in ("input_ids", "attention_mask", "position_ids")}
-            statistics = () if self._log_probs_only else self.statistics
             hidden = self.backbone(**inputs, use_cache=False).last_hidden_state
             head = self.model.get_output_embeddings()
+            statistics = () if self._log_probs_only else self.head_statistics
             return score_tokens(hidden, head, labels, statistics, kwargs.get("num_items_in_batch"), self.temperature)
 
 
 def _forbid_gradient_on_padding(hidden: torch.Tensor, attention_mask: torch.Tensor) -> None:
     """Make the backward pass fail if the loss depends on padding positions, for which nothing was computed."""
 
-    def check(gradient: torch.Tensor) -> None:
+    def check_gradient(gradient: torch.Tensor) -> None:
         # When fp16 overflows, a masked position gets infinity times zero, and the step is skipped anyway.
-        finite = gradient[attention_mask == 0].nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
-        if finite.any():
+        finite_gradient_on_padding = gradient[attention_mask == 0].nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
+        if finite_gradient_on_padding.any():
             raise RunFailure(
-                "The loss reads the model's outputs at padding positions, which the compact path doesn't compute. "
-                "Mask them with attention_mask, or train without speed_up (in a recipe: --compact off)."
+                "The loss reads the model's outputs at padding positions, which the fast path doesn't compute. Mask "
+                "those positions in your loss with attention_mask, or train without speed_up (in a recipe, pass "
+                "--compact off)."
             )
 
     if hidden.requires_grad:
-        hidden.register_hook(check)
+        hidden.register_hook(check_gradient)
 
 
-def _call(function: Callable, *args: Any, **kwargs: Any) -> Any:
+def _call(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    """Call `function`. This exists so that `torch.compiler.disable` can be applied once, for any function."""
     return function(*args, **kwargs)
-
-
-def _layer_forward(stock: Callable, compiled: Callable, *args: Any, **kwargs: Any) -> Any:
-    layout = kwargs.get("compact_layout")
-    if layout is None:
-        return stock(*args, **kwargs)
-    # Left to find out which sizes vary, the compiler would start over for each.
-    inputs = (*args, kwargs.get("position_ids"), *(kwargs.get("position_embeddings") or ()))
-    for states in inputs:
-        if torch.is_tensor(states) and states.shape[:2] == layout.input_ids.shape:
-            torch._dynamo.maybe_mark_dynamic(states, 1)
-    for indices in (layout.paths, layout.branch_offsets, layout.path_offsets):
-        torch._dynamo.maybe_mark_dynamic(indices, 0)
-    return compiled(*args, **kwargs)
-
-
-def cache_in(inputs: Mapping[str, Any]) -> Cache | None:
-    """Models have it under several names."""
-    return next((value for value in inputs.values() if isinstance(value, Cache)), None)
-
-
-def is_text_alone(inputs: Mapping[str, Any]) -> bool:
-    """Images, a cache, and the outputs of single layers take the stock forward."""
-    if cache_in(inputs) is not None or inputs.get("output_hidden_states"):
-        return False
-    others = (value for name, value in inputs.items() if name not in _TEXT_INPUTS)
-    return not inputs.get("output_attentions") and not any(map(torch.is_tensor, others))

@@ -1,157 +1,125 @@
-"""Whether the compact path is exact for a model: first from its config, then by trying it."""
+"""Find the reasons why a model can't use the fast path that show in its config or in the training arguments.
 
-from collections.abc import Callable
-from typing import Any
+Each reason is a clause that completes "The fast path is off, because ...". A model without such a reason must still
+pass the trial in `trial.py`.
+"""
 
 import torch
 from accelerate import ParallelismConfig
 from peft import PeftModel, PeftType
 from peft.tuners.tuners_utils import BaseTunerLayer
-from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
+from transformers import PreTrainedModel, TrainingArguments
 
+from trainers.compact.attention import MAX_FLASH_HEAD_DIM
 from trainers.compact.layout import kernel_dtypes
-from trainers.compact.path import CompactPath
 from trainers.compact.unmodified import has_transformers_attention
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
-from trainers.runtime.processes import on_any_process, random_state_kept
 from trainers.runtime.sharding import is_sharded
 
-_STATISTICS = ("entropy", "mean_logits", "is_top1", "log_sum_sq_probs")
-# These adapters treat each token by itself, wherever it lies in the batch. A trial can't tell that of another kind,
+# These adapters treat each token by itself, wherever it is in the batch. A trial can't tell whether another kind does,
 # because a new adapter changes no output yet.
 _TOKENWISE_ADAPTERS = (PeftType.LORA, PeftType.IA3, PeftType.LOHA, PeftType.LOKR)
 
 
 def stateful_layers(model: PreTrainedModel | PeftModel) -> list[str]:
-    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
-    return sorted(set(kinds) - {"full_attention", "sliding_attention"})
+    """Return the model's layer types other than full and sliding attention, such as recurrent or convolutional ones."""
+    layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    return sorted(set(layer_types) - {"full_attention", "sliding_attention"})
 
 
 def unsupported_reason(model: PreTrainedModel | PeftModel) -> str | None:
-    """Why `model` needs the stock path, if that shows without running it. It may be on the meta device."""
-    config: PreTrainedConfig = model.config.get_text_config()
+    """Return why the fast path would change the model's results, or None if no reason shows without running the model.
+
+    The model may be on the meta device.
+    """
     if model.config.is_encoder_decoder:
-        return "it is an encoder-decoder model"
+        return "the model is an encoder-decoder model"
+    adapter_reason = _unsupported_adapter_reason(model)
+    if adapter_reason:
+        return adapter_reason
+
+    config = model.config.get_text_config()
+    if getattr(config, "alibi", False) or config.model_type in ("bloom", "mpt"):
+        return "the model uses ALiBi, which takes each token's position from its column in the batch"
+    layer_types = stateful_layers(model)
+    if layer_types:
+        return f"the model's {', '.join(layer_types)} layers carry state from one token to the next"
+    if not model.is_backend_compatible():
+        return "the model's layers don't use transformers' AttentionInterface"
+    if not has_transformers_attention(model):
+        return "the model has a custom attention function"
+    return None
+
+
+def _unsupported_adapter_reason(model: PreTrainedModel | PeftModel) -> str | None:
+    """Return why one of the model's PEFT adapters rules out the fast path, or None if none does."""
     if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
-        return "prompt tuning puts its own tokens before each row"
+        return "prompt tuning adds virtual tokens before each row"
     if isinstance(model.get_output_embeddings(), BaseTunerLayer):
-        return "its LM head has an adapter"
+        return "the model has an adapter on its LM head"
     for adapter in getattr(model, "peft_config", {}).values():
         if adapter.peft_type not in _TOKENWISE_ADAPTERS:
-            return f"its {PeftType(adapter.peft_type).value} adapter is not known to treat each token by itself"
+            adapter_type = PeftType(adapter.peft_type).value
+            return f"the model's {adapter_type} adapter is not known to process each token independently of the others"
         if getattr(adapter, "alora_invocation_tokens", None):
-            return "its adapter is switched on from a position in each row"
-    if getattr(config, "alibi", False) or config.model_type in ("bloom", "mpt"):
-        return "ALiBi takes positions from the columns of the batch"
-    if stateful_layers(model):
-        return f"its {', '.join(stateful_layers(model))} layers carry state along the row"
-    if not model.is_backend_compatible():
-        return "its layers don't use transformers' attention interface"
-    if not has_transformers_attention(model):
-        return "it has an attention function of its own"
+            return "the model's aLoRA adapter applies only from a certain position in each row"
     return None
 
 
 def unsupported_in_training(
     model: PreTrainedModel | PeftModel, args: TrainingArguments, parallelism: ParallelismConfig | None
 ) -> str | None:
-    """The same for training it with `args`."""
-    config = model.config.get_text_config()
-    router_weight = getattr(args, "router_aux_loss_coef", None)
-    if router_weight is None:
-        router_weight = getattr(config, "router_aux_loss_coef", 0)
-    if hasattr(config, "output_router_logits") and (router_weight or config.output_router_logits):
-        return "the router loss counts the tokens of the batch"
+    """Return why training `model` with `args` can't use the fast path, or None if neither shows an obstacle."""
+    if _has_router_loss(model, args):
+        return "the mixture-of-experts router loss depends on how often each token occurs in the batch"
     if parallelism is not None and parallelism.non_data_parallel_size > 1:
-        return "sequence and tensor parallelism split the rows"
+        return "sequence or tensor parallelism splits each row across processes"
     if args.torch_compile and is_sharded(args):
-        return "--torch_compile takes a sharded model whole"
+        return "--torch_compile compiles a sharded model as a whole, and not layer by layer"
     if args.use_liger_kernel and (args.liger_kernel_config or {}).get("fused_linear_cross_entropy"):
-        return "Liger's fused_linear_cross_entropy replaces the forward"
+        return "Liger's fused_linear_cross_entropy replaces the model's forward"
     if args.neftune_noise_alpha:
-        return "NEFTune scales its noise by the padded length"
+        return "NEFTune scales its noise by the padded length of the batch"
     return unsupported_reason(model)
 
 
-def slower_reason(model: PreTrainedModel | PeftModel, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why the path would be exact and yet the slow choice. Off the CPU it needs the variable-length kernel."""
+def _has_router_loss(model: PreTrainedModel | PeftModel, args: TrainingArguments) -> bool:
+    """Return whether training adds the load-balancing loss of a mixture-of-experts model."""
     config = model.config.get_text_config()
+    if not hasattr(config, "output_router_logits"):
+        return False
+    coefficient = getattr(args, "router_aux_loss_coef", None)
+    if coefficient is None:
+        coefficient = getattr(config, "router_aux_loss_coef", 0)
+    return bool(coefficient or config.output_router_logits)
+
+
+def slower_reason(model: PreTrainedModel | PeftModel, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Return why the fast path would be slower than the original forward, although exact, or None if it wouldn't.
+
+    On any device but a CPU, the fast path is fast only where it can use the variable-length flash attention kernel.
+    """
     if device.type == "cpu":
         return None
     if dtype not in kernel_dtypes(device):
-        return "its attention kernel needs half precision and an Ampere GPU or a newer one"
+        return "the fast path's attention kernel needs half precision and an Ampere GPU or a newer one"
+
+    config = model.config.get_text_config()
     if any(getattr(config, name, 0) for name in ("attention_dropout", "attn_pdrop")):
-        return "its attention kernel has no dropout"
-    width = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or 0
-    if width > 256 or width != getattr(config, "v_head_dim", width):
-        return "its attention kernel doesn't take this model's head sizes"
+        return "the model uses attention dropout, and the fast path's attention kernel has no dropout"
+    key_head_dim = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or 0
+    value_head_dim = getattr(config, "v_head_dim", key_head_dim)
+    if key_head_dim > MAX_FLASH_HEAD_DIM or key_head_dim != value_head_dim:
+        return f"the fast path's attention kernel needs equal key and value head sizes of at most {MAX_FLASH_HEAD_DIM}"
     return None
-
-
-def mismatch_reason(
-    path: CompactPath, forward: Callable[..., Any], pads_left: bool = False, checks_loss: bool = False
-) -> str | None:
-    """Run a small batch both ways and say how they differ, if they do. All processes get the same verdict.
-
-    `forward` is the model as its trainer calls it. What its stock head reports becomes the path's `statistics`.
-    `checks_loss` is for a trainer that would take the model's own loss, which may have more terms than ours.
-    """
-    is_fp32 = not path.is_mixed_precision and all(p.dtype == torch.float32 for p in path.model.parameters())
-    was_training = path.model.training
-    path.model.eval()
-    try:
-        with random_state_kept(), torch.no_grad(), path.autocast():
-            stock = _outputs(path, forward, pads_left)
-            if "log_probs" in stock:
-                path.statistics = tuple(name for name in _STATISTICS if name in stock)
-            with path.active():
-                ours = _outputs(path, forward, pads_left)
-            compared: list[str] = [name for name in ("hidden", "log_probs") if name in stock]
-            if checks_loss:
-                stock["loss"] = _outputs(path, forward, pads_left, is_fused=False)["loss"]
-                compared.append("loss")
-        error = max(float((ours[name] - stock[name]).norm() / stock[name].norm()) for name in compared)
-        # Half precision differs by a percent or two from rounding alone; wrong attention differs by tens.
-        is_close = error < (1e-3 if is_fp32 else 0.08)
-        reason = None if is_close else f"its outputs differ from the stock forward's by {error:.1e}"
-    except Exception as error:  # whatever a model that no test has seen does, the stock path is still there
-        reason = str(error).partition("\n")[0] or type(error).__name__
-    finally:
-        path.model.train(was_training)
-    if on_any_process(reason is not None):
-        return reason or "it differs from the stock forward on another process"
-    return None
-
-
-def _outputs(
-    path: CompactPath, forward: Callable[..., Any], pads_left: bool, is_fused: bool = True
-) -> dict[str, torch.Tensor]:
-    vocab_size = path.model.config.get_text_config().vocab_size
-    # Three rows: two share a prefix, and two are padded.
-    ids = torch.randint(3, min(vocab_size, 1000), (3, 12), generator=torch.Generator().manual_seed(0))
-    ids[1, :5] = ids[0, :5]
-    real = torch.arange(12) < torch.tensor([[12], [9], [6]])
-    real[2, :2] = not pads_left
-    device = next(path.model.parameters()).device
-    ids, real = ids.to(device), real.to(device)
-    inputs = {"input_ids": ids, "attention_mask": real.long(), "use_cache": False}
-    if path.model.get_output_embeddings() is not None:
-        inputs["labels"] = ids.masked_fill(~(real & real.roll(1, 1)), -100)
-        inputs |= {"fused_lm_head": True} if is_fused else {}
-    seen: list[torch.Tensor] = []
-    with path.backbone.register_forward_hook(lambda _, __, output: seen.append(output[0][real].float())):
-        output = forward(**inputs)
-    return {"hidden": seen[0], **output}
-
-
-def logits_agree(model: PreTrainedModel, ours: torch.Tensor, stock: torch.Tensor) -> bool:
-    """Those of a trial of generation, as far as the model's precision allows."""
-    is_fp32 = model.dtype == torch.float32 and not torch.is_autocast_enabled(model.device.type)
-    return bool((ours - stock).norm() < (1e-3 if is_fp32 else 0.05) * stock.norm())
 
 
 def report_unsupported(reason: str, is_required: bool) -> None:
+    """Tell the user why the fast path is off, or raise `Refusal` if they required it with --compact on."""
     if is_required:
-        raise Refusal(f"--compact on can't be exact for this run: {reason}. Use --compact auto.")
-    notice(f"using the stock forward, because {reason}")
+        raise Refusal(
+            f"--compact on requires the fast path, which can't give exact results in this run, because {reason}. Use "
+            "--compact auto to train without it."
+        )
+    notice(f"The fast path is off, because {reason}.")
