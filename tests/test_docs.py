@@ -167,7 +167,9 @@ def test_the_settings_page_is_what_its_script_writes():
 @pytest.mark.parametrize("name", RECIPES)
 def test_each_recipe_has_a_guide_and_its_rows_in_the_tables(name):
     assert name in [our_command(words)[0] for words in commands_on(*GUIDES)]
-    assert any(name in row[0].split(", ") for row in table_rows("docs/reference/data.md", "| recipe | beyond"))
+    assert any(
+        name in row[0].split(", ") for row in table_rows("docs/reference/chat-templates.md", "| recipe | beyond")
+    )
     documented = {
         metric
         for metrics, recipes, _ in table_rows("docs/reference/metrics.md", "| metric | recipes |")
@@ -193,7 +195,7 @@ def test_example_configs_parse(path):
     assert ("7b" in path.name) == ("Not run" in path.read_text())
 
 
-@pytest.mark.parametrize("line", "".join(blocks("json", PAGES["docs/reference/data.md"])).splitlines())
+@pytest.mark.parametrize("line", "".join(blocks("json", PAGES["docs/reference/row-shapes.md"])).splitlines())
 def test_each_documented_shape_trains(line, tokens):
     recipe = "dpo" if "rejected" in line else "kto" if '"label"' in line else "sft"
     assert len(tokens([json.loads(line)], recipe, max_length=512)) == 1
