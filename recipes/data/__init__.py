@@ -1,1 +1,11 @@
-"""From files to tokens: `read` -> `rows` -> `selection` -> `render`, as one of `formats` says -> one of `splits`."""
+"""Turn data files into the tokens that a trainer gets.
+
+`load.load_data` is the entry point. A row passes through these parts, in this order:
+
+    read/          reads files as rows
+    rows/          recognises a row's columns, and converts it to TRL's form
+    selection.py   mixes, holds out and samples rows
+    render/        applies the chat template
+    formats/       makes the token columns that one kind of recipe trains on
+    splits/        holds the result for the trainer: cached, streamed, or as windows of a tokenised corpus
+"""

@@ -1,4 +1,11 @@
-"""The one path from examples to their tokens: a chunk at a time, counting what becomes of each."""
+"""Tokenise examples, a chunk of them at a time. Every command gets its tokens through this module.
+
+    counts = RowCounts()
+    for example in kept_examples(examples, format, counts, skip_bad_rows=False):
+        print(example.records)    # [{"input_ids": [...], "labels": [...]}]
+
+Afterwards, `counts` says how many rows were kept, truncated and dropped.
+"""
 
 from __future__ import annotations
 
@@ -8,18 +15,19 @@ import os
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import xxhash
 
-from recipes.data.formats.base import Format
+from recipes.data.formats.base import IGNORED, Format
+from recipes.data.reasons import TOO_LONG, TOO_LONG_WITH_IMAGES
 from recipes.data.render.images import expanded, images_shown
 from recipes.data.render.pieces import NEVER_SERVED
 from recipes.data.render.template import TYPED_MARKERS
 from recipes.data.render.tokenise import Text, Tokeniser, Tokens
-from recipes.data.report import TOO_LONG_WITH_IMAGES, RowCounts
+from recipes.data.report import RowCounts
 from recipes.data.types import BadRow, Dropped, Example, without_traceback
 
 if TYPE_CHECKING:
@@ -29,15 +37,24 @@ if TYPE_CHECKING:
 
 CHUNK_ROWS = 1000
 _CHUNK_CHARACTERS = 4_000_000
-Encoded = tuple[list[Example], set[str]]  # each with its records or its problem, and notes for the report
+
+# In a worker process, this holds the format. It is sent once when the worker starts, and not with every chunk.
 _worker_format: list[Format] = []
+
+
+class EncodedChunk(NamedTuple):
+    examples: list[Example]  # Each has either its `records` or a `problem`.
+    notes: set[str]  # for the data report
 
 
 def kept_examples(
     examples: Iterable[Example], format: Format, counts: RowCounts, skip_bad_rows: bool, workers: int | None = None
 ) -> Iterator[Example]:
-    """Those that give records, with them."""
-    for chunk, notes in _encoded_chunks(format, chunks(examples), workers):
+    """Tokenise the examples, and yield the usable ones with their `records` filled in.
+
+    Every example, usable or not, is added to `counts`. A bad row raises `Refusal`, unless `skip_bad_rows` is set.
+    """
+    for chunk, notes in _encode_chunks(format, chunks(examples), workers):
         counts.notes |= notes
         for example in chunk:
             counts.add(example, format, skip_bad_rows)
@@ -46,122 +63,198 @@ def kept_examples(
 
 
 def chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:
-    """A chunk ends early where its rows are long, so that books take no more memory than chats."""
+    """Yield lists of `CHUNK_ROWS` examples. A list of long rows ends earlier, so that its memory stays bounded."""
     chunk: list[Example] = []
-    size = 0
+    characters = 0
     for example in examples:
         chunk.append(example)
-        for part in () if example.problem else (example.prompt, *example.answers):
-            size += sum(len(message["content"]) for message in part) if example.is_chat else len(part)
-        if len(chunk) == CHUNK_ROWS or size > _CHUNK_CHARACTERS:
+        if not example.problem:
+            characters += _count_characters(example)
+        if len(chunk) == CHUNK_ROWS or characters > _CHUNK_CHARACTERS:
             yield chunk
-            chunk, size = [], 0
+            chunk = []
+            characters = 0
     if chunk:
         yield chunk
 
 
-def encode_chunk(format: Format, chunk: list[Example]) -> Encoded:
-    """With a single call of the tokenizer."""
+def encode_chunk(format: Format, chunk: list[Example]) -> EncodedChunk:
+    """Return a copy of each example with its `records` or its `problem`, and any notes for the data report.
+
+    The texts of all examples go to the tokenizer in a single call.
+    """
     notes: set[str] = set()
-    plans = [_planned(format, example, notes) for example in chunk]
-    tokeniser = Tokeniser(format.tokenizer, [text for _, texts in plans for text in texts])
-    start_ids = _start_ids(format.tokenizer)
-    encoded, first = [], 0
-    for example, (fitted, texts) in zip(chunk, plans, strict=True):
-        indices = range(first, first + len(texts))
-        first += len(texts)
-        try:
-            has_markers = TYPED_MARKERS in fitted.adapted
-            tokens = [one for index in indices for one in tokeniser.tokens(index, has_markers, format.may_split_chats)]
-            if not example.is_chat:  # a template writes its own BOS, and plain text gets one unless it has one
-                tokens = [
-                    Tokens(ids if ids[: len(start_ids)] == start_ids else start_ids + ids, []) for ids, _ in tokens
-                ]
-            if not fitted.problem:
-                fitted.records = format.records(fitted, tokens)
-                if format.processor and not format.why_no_images:
-                    _add_images(fitted, format, format.processor)
-        except (BadRow, Dropped) as problem:
-            if example.images and str(problem) == "too long":
-                fitted.problem = Dropped(TOO_LONG_WITH_IMAGES)
-            else:
-                fitted.problem = without_traceback(problem)
-        encoded.append(replace(fitted, row=example.row))
-    return encoded, notes
+    rendered_examples = [_render(format, example, notes) for example in chunk]
+    tokeniser = Tokeniser(format.tokenizer, [text for _, texts in rendered_examples for text in texts])
+    bos_ids = _bos_ids(format.tokenizer)
+
+    encoded = []
+    first_text_index = 0
+    for original, (example, texts) in zip(chunk, rendered_examples, strict=True):
+        text_indices = range(first_text_index, first_text_index + len(texts))
+        first_text_index += len(texts)
+        if not example.problem:
+            try:
+                tokens = _tokens_of_texts(example, format, tokeniser, text_indices)
+                if not original.is_chat:  # A chat template writes its own BOS.
+                    tokens = [_starting_with(bos_ids, sequence) for sequence in tokens]
+                _add_records(example, format, tokens)
+            except (BadRow, Dropped) as problem:
+                if original.images and str(problem) == TOO_LONG:
+                    example.problem = Dropped(TOO_LONG_WITH_IMAGES)
+                else:
+                    example.problem = without_traceback(problem)
+        # Rendering adapted the row to the chat template. Callers get the row as it was before.
+        encoded.append(replace(example, row=original.row))
+    return EncodedChunk(encoded, notes)
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
+    """Return a 128-bit hex hash of a value's JSON. Anything that JSON can't represent is hashed as its `str`."""
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
 
 
-def _planned(format: Format, example: Example, notes: set[str]) -> tuple[Example, list[Text]]:
-    """A copy as the template takes it, and its texts."""
+def _count_characters(example: Example) -> int:
+    """Return the total length of an example's prompt and answers. A token id counts as one character."""
+    parts = (example.prompt, *example.answers)
+    if example.is_chat:
+        return sum(len(message["content"]) for messages in parts for message in messages)
+    return sum(map(len, parts))
+
+
+def _render(format: Format, example: Example, notes: set[str]) -> tuple[Example, list[Text]]:
+    """Return a copy of the example that is adapted to the chat template, and the texts to tokenise for it.
+
+    There are no texts if the row has token ids already, or if it can't be used. Then the copy has a `problem`.
+    """
     example = replace(example, left_out=set(example.left_out), adapted=set(example.adapted))
     if example.problem:
         return example, []
     try:
         if example.is_tokenised:
-            _check_ids(example, format.vocab_size)
+            _check_ids_are_in_vocabulary(example, format.vocab_size)
             return example, []
         example = format.renderer.fitted(example, notes)
         texts = format.texts(example)
         if format.processor and example.images:
             texts, example.image_tokens = expanded(texts, example.images, format.processor)
-        lost = sorted(piece for piece in example.left_out if not piece.startswith(NEVER_SERVED))
-        if lost:
-            raise Dropped(f"that would lose {lost[0]}")
+
+        # A row can do without the parts that a server wouldn't send to the model either, but not without any other.
+        lost_parts = sorted(part for part in example.left_out if not part.startswith(NEVER_SERVED))
+        if lost_parts:
+            raise Dropped(f"the row would lose {lost_parts[0]}")
         return example, texts
     except (BadRow, Dropped) as error:
         return replace(example, problem=without_traceback(error)), []
 
 
-def _add_images(example: Example, format: Format, processor: Processor) -> None:
-    if example.images and example.cut:  # no image is ever cut
+def _tokens_of_texts(example: Example, format: Format, tokeniser: Tokeniser, text_indices: range) -> list[Tokens]:
+    """Return the token sequences of an example's texts, which are at `text_indices` among the tokeniser's texts."""
+    spells_special_tokens = TYPED_MARKERS in example.adapted
+    sequences: list[Tokens] = []
+    for index in text_indices:
+        sequences += tokeniser.tokens(index, spells_special_tokens, format.may_split_chats)
+    return sequences
+
+
+def _starting_with(bos_ids: list[int], tokens: Tokens) -> Tokens:
+    """Return the tokens of a plain text with `bos_ids` in front, unless they start with those ids already."""
+    ids = tokens.ids
+    if ids[: len(bos_ids)] != bos_ids:
+        ids = bos_ids + ids
+    return Tokens(ids, [])
+
+
+def _add_records(example: Example, format: Format, tokens: list[Tokens]) -> None:
+    """Set `example.records` from the example's tokens. Raise `BadRow` or `Dropped` if the row can't be used."""
+    example.records = format.records(example, tokens)
+    if format.processor and not format.why_no_images:
+        _attach_image_files(example, format, format.processor)
+
+
+def _attach_image_files(example: Example, format: Format, processor: Processor) -> None:
+    """Give each record, as `image_files`, the example's images whose tokens are in that record."""
+    if example.images and example.cut:  # Truncation could remove some of an image's tokens.
         raise Dropped(TOO_LONG_WITH_IMAGES)
+
     for record in example.records:
-        count = images_shown([one.ids for one in format.sequences(record)], example.image_tokens, processor)
-        if count:
-            record["image_files"] = example.images[:count]
-    if example.images and example.records[-1].get("image_files") != example.images:
-        raise BadRow("an image is left out of the chat's text. Move it before the answer, or change --chat_template")
+        sequences = [sequence.ids for sequence in format.sequences(record)]
+        image_count = images_shown(sequences, example.image_tokens, processor)
+        if image_count:
+            record["image_files"] = example.images[:image_count]
+
+    last_record_lacks_an_image = example.images and example.records[-1].get("image_files") != example.images
+    if last_record_lacks_an_image:
+        raise BadRow(
+            "an image is left out when the chat template renders this row. Move the image before the answer, or choose "
+            "another --chat_template"
+        )
 
 
-def _check_ids(example: Example, vocab_size: int) -> None:
-    labels = [label for label in example.row.get("labels", ()) if label != -100]
+def _check_ids_are_in_vocabulary(example: Example, vocab_size: int) -> None:
+    """Raise `BadRow` if a row that came tokenised has a token id or a label that the model doesn't have."""
+    labels = [label for label in example.row.get("labels", ()) if label != IGNORED]
     for ids in (example.prompt, *example.answers, labels):
-        if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
-            wrong = min(ids) if min(ids) < 0 else max(ids)
-            raise BadRow(f"the id {wrong} is outside the model's {vocab_size:,} tokens. Tokenise it for this model")
+        if not ids:
+            continue
+        lowest = min(ids)
+        highest = max(ids)
+        if lowest < 0 or highest >= vocab_size:
+            wrong_id = lowest if lowest < 0 else highest
+            raise BadRow(
+                f"the token id {wrong_id} is outside the model's vocabulary of {vocab_size:,} tokens. Tokenise the "
+                "data with this model's tokenizer"
+            )
 
 
-def _start_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """What the tokenizer puts before plain text: its BOS, or nothing."""
-    wrapped, bare = (tokenizer.encode("a", add_special_tokens=add) for add in (True, False))
-    return wrapped[: wrapped.index(bare[0])] if bare else []
+def _bos_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Return the ids that the tokenizer puts before plain text: its BOS token, or none."""
+    with_special_tokens = tokenizer.encode("a", add_special_tokens=True)
+    text_ids = tokenizer.encode("a", add_special_tokens=False)
+    if not text_ids:
+        return []
+    text_start = with_special_tokens.index(text_ids[0])
+    return with_special_tokens[:text_start]
+
+
+# Tokenising in several processes.
+
+
+def _encode_chunks(format: Format, all_chunks: Iterator[list[Example]], workers: int | None) -> Iterator[EncodedChunk]:
+    """Yield the result of `encode_chunk` for each chunk, in order. With two or more `workers`, use a process pool."""
+    if not workers or workers < 2:
+        for chunk in all_chunks:
+            yield encode_chunk(format, chunk)
+        return
+
+    # A forked worker doesn't have to import the libraries again.
+    start_method = "fork" if "fork" in multiprocessing.get_all_start_methods() else None
+    context = multiprocessing.get_context(start_method)
+    with ProcessPoolExecutor(workers, context, initializer=_start_worker, initargs=(format,)) as pool:
+        # Only a few chunks are submitted at a time. `pool.map` would read the whole file into memory first.
+        pending: deque[Future[EncodedChunk]] = deque()
+        for chunk in all_chunks:
+            pending.append(pool.submit(_encode_in_worker, chunk))
+            if len(pending) > workers:
+                yield pending.popleft().result()
+        for future in pending:
+            yield future.result()
 
 
 def _start_worker(format: Format) -> None:
-    def end_with_parent() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(1)
-
-    threading.Thread(target=end_with_parent, daemon=True).start()  # a killed one can't end its workers
+    """Set up a worker process: store the format, and make the worker exit when its parent process does."""
+    # A parent that is killed has no chance to stop its workers.
+    threading.Thread(target=_exit_when_parent_exits, daemon=True).start()
     _worker_format.append(format)
 
 
-def _encode_in_worker(chunk: list[Example]) -> Encoded:
+def _exit_when_parent_exits() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _encode_in_worker(chunk: list[Example]) -> EncodedChunk:
+    """Tokenise a chunk in a worker process, with the format that `_start_worker` stored."""
     return encode_chunk(_worker_format[0], chunk)
-
-
-def _encoded_chunks(format: Format, pieces: Iterator[list[Example]], workers: int | None) -> Iterator[Encoded]:
-    if not workers or workers < 2:
-        yield from (encode_chunk(format, chunk) for chunk in pieces)
-        return
-    method = "fork" if "fork" in multiprocessing.get_all_start_methods() else None  # spares each worker the imports
-    with ProcessPoolExecutor(workers, multiprocessing.get_context(method), _start_worker, (format,)) as pool:
-        waiting: deque = deque()  # `pool.map` would read the whole file ahead
-        for chunk in pieces:
-            waiting.append(pool.submit(_encode_in_worker, chunk))
-            if len(waiting) > workers:
-                yield waiting.popleft().result()
-        yield from (future.result() for future in waiting)

@@ -1,6 +1,13 @@
-"""A data set's rows as the recipes understand them, without a model."""
+"""List a data set's rows as the recipes would read them, without loading a model or a tokenizer.
 
-from collections.abc import Iterator
+    files, rows = read_rows(dataset_name="train.jsonl", eval_fraction=0.1)
+    for row in rows:
+        print(row.split, row.location, row.problem)
+
+`recipes audit` runs without torch and transformers, so this module must not import them, even indirectly.
+"""
+
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,51 +25,100 @@ from recipes.data.types import BadRow, Example
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 
-_ROWS_TO_RECOGNISE = 100
+_ROWS_TO_DETECT_FORMAT = 100
+_MAX_FILES_NAMED = 10
 
 
 class ListedRow(NamedTuple):
-    split: str  # train or eval
-    location: str  # "train.jsonl, line 3"
-    row: dict[str, Any]  # in TRL's form, with a prompt and answers as messages
-    columns: dict[str, Any]  # as they were read
-    problem: str | None  # why a recipe would refuse or drop it
-    prompt_id: int  # equal for rows with the same prompt, as in holding out and in `evaluate`
-    earlier_prompt_ids: list[int]  # of a chat, the ids that it would have if it ended at an earlier turn of the user
+    """One row of data, as `read_rows` returns it."""
+
+    split: str  # "train" or "eval"
+    location: str  # such as "train.jsonl, line 3"
+    row: dict[str, Any]  # the row in TRL's form, with its prompt and answers as messages
+    columns: dict[str, Any]  # the row as it was read
+    problem: str | None  # why a recipe would refuse or drop the row
+    # A hash that is equal for rows with the same prompt. Holding out rows and `evaluate` use the same hash.
+    prompt_id: int
+    # For a chat, the `prompt_id` that it would have if it ended at each of the user's earlier turns.
+    earlier_prompt_ids: list[int]
 
 
 def read_rows(**settings: Any) -> tuple[list[str], Iterator[ListedRow]]:
-    """The files, and all train rows and then all eval rows. Settings that aren't about data are passed over."""
-    args = instantiate(DataArguments, with_python_values(settings) | {"max_train_samples": None, "sanity_check": False})
+    """Return the names of the data's files, and an iterator over all train rows followed by all eval rows.
+
+    `settings` have the names of the flags. Those that aren't about data are ignored, and so are limits on the number
+    of rows.
+    """
+    without_row_limits = {"max_train_samples": None, "sanity_check": False}
+    args = instantiate(DataArguments, with_python_values(settings) | without_row_limits)
+    format_class = _detect_format(args, settings)
+    selections = _select_splits(format_class, args, settings)
+
+    sources = [source for selection in selections.values() for source in selection.sources]
+    for reason, unread in unused_files(sources).items():
+        notice(f"These files were not read ({reason}): {', '.join(unread[:_MAX_FILES_NAMED])}.")
+
+    files = [file for selection in selections.values() for file in selection.files()]
+    return files, _listed_rows(selections)
+
+
+def _detect_format(args: DataArguments, settings: Mapping[str, Any]) -> type[Format]:
+    """Return the most specific kind of row that the first train rows can be parsed as, or `Answers` if none fits."""
+    for format_class in (Pairs, Labelled, Answers, Prompts):
+        try:
+            if _parses_most_rows(_select_splits(format_class, args, settings)["train"]):
+                return format_class
+        except Refusal:
+            # `Answers` refuses ambiguous columns. `Prompts` would hide that, and read the rows as bare prompts.
+            if format_class is Answers:
+                raise
+            # Any other refusal may apply only to this kind of row. If it doesn't, it is raised again later.
+    return Answers
+
+
+def _parses_most_rows(selection: Selection) -> bool:
+    """Return whether more than half of the selection's first rows can be parsed."""
+    first_rows = replace(selection, limit=_ROWS_TO_DETECT_FORMAT, split=None, sample_seed=None)
+    examples = list(first_rows.examples(set()))
+    parsed_count = sum(not isinstance(example.problem, BadRow) for example in examples)
+    return parsed_count > len(examples) / 2
+
+
+def _select_splits(
+    format_class: type[Format], args: DataArguments, settings: Mapping[str, Any]
+) -> dict[str, Selection]:
+    """Return the rows under "train", and under "eval" if there are any, to be read as this kind of row."""
+    format = for_any_model(format_class, settings.get("dataset_text_field"))
+    # In training, the recipe knows whether a `label` rates the answer. Here the caller has to say so.
+    format.label_is_verdict = settings.get("label_is_verdict", False)
+    recogniser = Recogniser(format, args, "tokenizer")
     seed = settings.get("data_seed", settings.get("seed", DEFAULT_SEED))
 
-    def selections(kind: type[Format]) -> dict[str, Selection]:
-        format = for_any_model(kind, settings.get("dataset_text_field"))
-        format.label_is_verdict = settings.get("label_is_verdict", False)  # no recipe is there to settle it
-        train, held = select(args, Recogniser(format, args, "tokenizer"), seed, finds_eval_split=True)
-        if not train:
-            raise Refusal("Name the data with --dataset_name.")
-        return {"train": train} | ({"eval": replace(held, limit=None)} if held else {})
-
-    def fits(kind: type[Format]) -> bool:
-        try:
-            first = replace(selections(kind)["train"], limit=_ROWS_TO_RECOGNISE, split=None, sample_seed=None)
-            start = list(first.examples(set()))
-        except Refusal:
-            if kind is Answers:  # the kinds after it would pass over the doubt, and read the rows as bare prompts
-                raise
-            return False  # it may be only about this kind, and otherwise shows again
-        return sum(not isinstance(example.problem, BadRow) for example in start) > len(start) / 2
-
-    chosen = selections(next(filter(fits, (Pairs, Labelled, Answers, Prompts)), Answers))
-    for reason, files in unused_files([source for rows in chosen.values() for source in rows.sources]).items():
-        notice(f"not read ({reason}): {', '.join(files[:10])}")
-    rows = (_listed(split, example) for split, rows in chosen.items() for example in rows.examples(set()))
-    return [file for rows in chosen.values() for file in rows.files()], rows
+    train_rows, eval_rows = select(args, recogniser, seed, finds_eval_split=True)
+    if not train_rows:
+        raise Refusal("No data set was given. Name one with --dataset_name.")
+    selections = {"train": train_rows}
+    if eval_rows:
+        selections["eval"] = replace(eval_rows, limit=None)
+    return selections
 
 
-def _listed(split: str, example: Example) -> ListedRow:
-    row = example.row | ({"choices": example.choices} if example.choices else {})
-    problem = str(example.problem) if example.problem else None
-    prompt = example.prompt_identity
-    return ListedRow(split, example.location, row, example.columns, problem, prompt.id, prompt.earlier_ids)
+def _listed_rows(selections: dict[str, Selection]) -> Iterator[ListedRow]:
+    for split, selection in selections.items():
+        for example in selection.examples(set()):
+            yield _as_listed_row(split, example)
+
+
+def _as_listed_row(split: str, example: Example) -> ListedRow:
+    row = dict(example.row)
+    if example.choices:
+        row["choices"] = example.choices
+    return ListedRow(
+        split=split,
+        location=example.location,
+        row=row,
+        columns=example.columns,
+        problem=str(example.problem) if example.problem else None,
+        prompt_id=example.prompt_identity.id,
+        earlier_prompt_ids=example.prompt_identity.earlier_ids,
+    )

@@ -1,4 +1,9 @@
-"""The data layer's one entrance: from the data settings to the splits and their report."""
+"""Load a run's train and eval data from its data settings. This is the entry point of `recipes.data`.
+
+data = load_data(settings.data, format, seed=42)
+data.train.dataset    # what the trainer gets
+data.report()         # the content of data_report.json
+"""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -7,23 +12,27 @@ import numpy as np
 
 from recipes.config.arguments import DataArguments
 from recipes.data.formats.base import Format
-from recipes.data.read.sources import unused_files
+from recipes.data.read.sources import Source, unused_files
 from recipes.data.rows.shapes import Recogniser
 from recipes.data.selection import PromptSplit, SplitRule, select
 from recipes.data.splits.base import Split
 from recipes.data.splits.cached import CachedSplit
 from recipes.data.splits.streamed import StreamedSplit
-from recipes.data.splits.windowed import WindowedSplit, corpus_lists
+from recipes.data.splits.windowed import WindowedSplit, find_corpus_listings
 from trainers.runtime.files import FORMAT_VERSION
 
 
 @dataclass(frozen=True)
 class Data:
+    """A run's train and eval splits, and the files that they come from."""
+
     train: Split | None
     eval: Split | None
     files: list[str] = field(default_factory=list)
-    unused_files: dict[str, list[str]] = field(default_factory=dict)  # by reason
-    prompt_split: PromptSplit | None = None  # where the eval rows are held out from the train data
+    # Files that were found in the data's folders but not read, grouped by the reason.
+    unused_files: dict[str, list[str]] = field(default_factory=dict)
+    # The rule that holds the eval rows out of the train data. None if no rows are held out.
+    prompt_split: PromptSplit | None = None
 
     @property
     def main(self) -> Split:
@@ -34,17 +43,23 @@ class Data:
 
     @property
     def has_images(self) -> bool:
-        """For a stream, among its first rows."""
+        """Whether any row has an image. Of a stream, only the rows that have been read so far are known."""
         return any(split.counts.with_images for split in (self.train, self.eval) if split)
 
     def report(self) -> dict[str, Any]:
+        """Return the content of data_report.json."""
         report: dict[str, Any] = {"format_version": FORMAT_VERSION}
-        report |= {name: split.summary() for name, split in (("train", self.train), ("eval", self.eval)) if split}
+        if self.train:
+            report["train"] = self.train.summary()
+        if self.eval:
+            report["eval"] = self.eval.summary()
         if self.train and self.eval:
-            train_ids = np.fromiter(self.train.prompt_ids, np.uint64)
-            eval_ids = np.fromiter(self.eval.prompt_ids, np.uint64)
-            report["shared_prompts"] = len(np.intersect1d(train_ids, eval_ids))
-        return report | ({"unused_files": self.unused_files} if self.unused_files else {})
+            train_prompts = np.fromiter(self.train.prompt_hashes, np.uint64)
+            eval_prompts = np.fromiter(self.eval.prompt_hashes, np.uint64)
+            report["shared_prompts"] = len(np.intersect1d(train_prompts, eval_prompts))
+        if self.unused_files:
+            report["unused_files"] = self.unused_files
+        return report
 
 
 def load_data(
@@ -59,26 +74,47 @@ def load_data(
     workers: int | None = None,
     split_rule: SplitRule = PromptSplit,
 ) -> Data:
-    train_format, eval_format = replace(format, is_train=True), replace(format, is_train=False)
-    train: Split | None = None
-    held: Split | None = None
-    lists = corpus_lists(args, format)
-    if lists:
-        if trains and "train" in lists:
-            train = WindowedSplit(lists["train"], train_format, args, seed)
-        if finds_eval_split and "eval" in lists:
-            held = WindowedSplit(lists["eval"], eval_format, args, seed)
-        return Data(train, held, [str(path) for path in lists.values()])
-    recogniser = Recogniser(format, args)
-    train_rows, eval_rows = select(args, recogniser, seed, finds_eval_split, split_rule)
+    """Read and tokenise the data that `args` name, as the kind of row that `format` describes.
+
+    Args:
+        trains: Whether to load the train split.
+        evaluates: Whether to load the eval split. Held-out rows are kept out of the train split either way.
+        finds_eval_split: Whether to use the data set's own validation or test split if the settings name no eval data.
+        streams: Whether to tokenise the train rows during training, instead of caching them all first.
+        workers: The number of processes that tokenise.
+        split_rule: Chooses the held-out rows, if the settings ask for any.
+    """
+    train_format = replace(format, is_train=True)
+    eval_format = replace(format, is_train=False)
+    train_split: Split | None = None
+    eval_split: Split | None = None
+
+    corpus_listings = find_corpus_listings(args, format)
+    if corpus_listings:
+        if trains and "train" in corpus_listings:
+            train_split = WindowedSplit(corpus_listings["train"], train_format, args, seed)
+        if finds_eval_split and "eval" in corpus_listings:
+            eval_split = WindowedSplit(corpus_listings["eval"], eval_format, args, seed)
+        return Data(train_split, eval_split, files=[str(path) for path in corpus_listings.values()])
+
+    train_rows, eval_rows = select(args, Recogniser(format, args), seed, finds_eval_split, split_rule)
+
+    # The eval split is loaded first, so that a train stream can look out for the eval prompts as it is read.
     if eval_rows and evaluates:
-        held = CachedSplit(eval_rows, eval_format, args, seed, workers)
-    if train_rows and trains and streams:
-        train = StreamedSplit(train_rows, train_format, args, set(map(int, held.prompt_ids if held else ())))
-    elif train_rows and trains:
-        train = CachedSplit(train_rows, train_format, args, seed, workers)
-    selections = [rows for rows in (train_rows, eval_rows) if rows]
-    used = [rows for rows in selections if (trains if rows is train_rows else evaluates)]
-    files = [file for rows in selections for file in rows.files()]
-    unused = unused_files([source for rows in used for source in rows.sources])
-    return Data(train, held, files, unused, train_rows.split if train_rows else None)
+        eval_split = CachedSplit(eval_rows, eval_format, args, seed, workers)
+    if train_rows and trains:
+        if streams:
+            eval_prompts = set(map(int, eval_split.prompt_hashes)) if eval_split else set()
+            train_split = StreamedSplit(train_rows, train_format, args, eval_prompts)
+        else:
+            train_split = CachedSplit(train_rows, train_format, args, seed, workers)
+
+    files: list[str] = []
+    loaded_sources: list[Source] = []
+    for rows, is_loaded in ((train_rows, trains), (eval_rows, evaluates)):
+        if rows:
+            files += rows.files()
+        if rows and is_loaded:
+            loaded_sources += rows.sources
+    prompt_split = train_rows.split if train_rows else None
+    return Data(train_split, eval_split, files, unused_files(loaded_sources), prompt_split)

@@ -1,4 +1,8 @@
-"""Count what became of every row."""
+"""The data report, which says how many rows were kept, truncated or dropped, and why.
+
+`RowCounts` counts the rows of one split while they are tokenised. Its `summary` becomes that split's entry in
+data_report.json, and `describe` turns the whole report into text for the console.
+"""
 
 import json
 import math
@@ -7,143 +11,238 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-from recipes.data.formats.base import Format
+from recipes.data.formats.base import IGNORED, Format, TruncatingFormat
+from recipes.data.reasons import BAD_ROW, TOO_LONG, TOO_LONG_WITH_IMAGES
+from recipes.data.report_lines import RowsByReason, reason_lines, shared_prompts_line, split_lines, unread_files_line
 from recipes.data.types import BadRow, Example
 from trainers.runtime.errors import Refusal
 
-BAD_ROW = "bad row"
-TOO_LONG_WITH_IMAGES = "too long with their images"
-_EXAMPLES = 5
-_MOST_LABELS, _MOST_NUMBERS, _LONGEST_LABEL = 500, 30, 100
+_LOCATIONS_PER_REASON = 5
+_PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
+
+# Answers count as class labels only within these limits.
+_MAX_LABELS = 500
+_MAX_NUMERIC_LABELS = 30
+_MAX_LABEL_CHARACTERS = 100
 
 
-def is_label_set(answers: Counter) -> bool:
-    """Few short texts, each in two rows on average. Many different numbers are results."""
-    most = _MOST_NUMBERS if all(answer.strip(" -.").isdigit() for answer in answers) else _MOST_LABELS
-    return 2 <= len(answers) <= min(most, answers.total() / 2) and max(map(len, answers)) <= _LONGEST_LABEL
+def describe(report: dict[str, Any]) -> str:
+    """Return the content of data_report.json as text for the console."""
+    lines = []
+    for split_name in ("train", "eval"):
+        if report.get(split_name):
+            lines += split_lines(split_name, report[split_name])
+    for reason, files in report.get("unused_files", {}).items():
+        lines.append(unread_files_line(files, reason))
+    if report.get("shared_prompts"):
+        lines.append(shared_prompts_line(report["shared_prompts"]))
+    return "\n".join(lines)
+
+
+def is_label_set(answers: Counter[str]) -> bool:
+    """Return whether these answers, each with its number of rows, look like the labels of a classification task.
+
+    Labels are few and short, and each occurs in at least two rows on average.
+    """
+    # Many different numbers are more likely the results of calculations than the names of classes.
+    are_numbers = all(answer.strip(" -.").isdigit() for answer in answers)
+    max_labels = _MAX_NUMERIC_LABELS if are_numbers else _MAX_LABELS
+    if not 2 <= len(answers) <= max_labels:
+        return False
+    are_repeated = answers.total() >= 2 * len(answers)
+    return are_repeated and all(len(answer) <= _MAX_LABEL_CHARACTERS for answer in answers)
 
 
 @dataclass
 class RowCounts:
+    """Running statistics of one split's rows. Call `add` for each row.
+
+    The token cache and a stream's checkpoints store these fields by name, so they can't be renamed.
+    """
+
     read: int = 0
     kept: int = 0
-    examples: int = 0
+    examples: int = 0  # the training examples that the kept rows give. The split counts these itself.
     tokens: int = 0
     trained_tokens: int = 0
-    dropped: dict[str, dict[str, Any]] = field(default_factory=dict)
-    cut: dict[str, dict[str, Any]] = field(default_factory=dict)
-    shapes: Counter = field(default_factory=Counter)
-    prompt_formats: Counter = field(default_factory=Counter)
-    lengths: Counter = field(default_factory=Counter)
-    labels: Counter = field(default_factory=Counter)
+    dropped: RowsByReason = field(default_factory=dict)
+    cut: RowsByReason = field(default_factory=dict)  # truncated rows
+    # The next three count the kept rows by their `Example.shape`, `prompt_format` and `length`.
+    shapes: Counter[str] = field(default_factory=Counter)
+    prompt_formats: Counter[str] = field(default_factory=Counter)
+    lengths: Counter[int] = field(default_factory=Counter)
+    labels: Counter[str] = field(default_factory=Counter)  # KTO's records, by whether their answer is good or bad
     notes: set[str] = field(default_factory=set)
-    first_bad_row: str = ""
-    left_out: dict[str, dict[str, Any]] = field(default_factory=dict)
-    adapted: dict[str, dict[str, Any]] = field(default_factory=dict)
-    with_tools: int = 0
-    with_images: int = 0
+    first_bad_row: str = ""  # its location and its problem, for an error message
+    # These two count the kept rows by each remark in the `Example` field of the same name.
+    left_out: RowsByReason = field(default_factory=dict)
+    adapted: RowsByReason = field(default_factory=dict)
+    with_tools: int = 0  # the number of kept rows that list or call tools
+    with_images: int = 0  # the number of kept rows that have images
     images: int = 0
     image_tokens: int = 0
-    split_chats: int = 0
-    repeated_tokens: int = 0
-    served_with: Counter = field(default_factory=Counter)
-    shared_system_prompt: str | None = None  # empty once two rows differ in it
-    answers: Counter | None = field(default_factory=Counter)  # until they are too many or too long to be labels
+    split_chats: int = 0  # the number of chats that became several sequences
+    repeated_tokens: int = 0  # the tokens that splitting those chats has added
+    # The kept rows, by the JSON of the chat template arguments that were chosen automatically for them.
+    served_with: Counter[str] = field(default_factory=Counter)
+    # The system prompt that all kept rows have. It is None before the first row, and "" once two rows differ.
+    shared_system_prompt: str | None = None
+    # The kept rows by their answer. It becomes None once the answers are too many or too long to be class labels.
+    answers: Counter[str] | None = field(default_factory=Counter)
 
     @property
     def answer_labels(self) -> list[str] | None:
-        return sorted(self.answers) if self.answers and is_label_set(self.answers) else None
+        """The distinct answers in sorted order if they look like class labels, and otherwise None."""
+        if self.answers and is_label_set(self.answers):
+            return sorted(self.answers)
+        return None
 
     @property
     def prompt_format(self) -> str:
-        """That of most rows."""
-        return max(self.prompt_formats, key=self.prompt_formats.__getitem__, default="plain")
+        """The most common `Example.prompt_format` among the kept rows."""
+        return _most_common(self.prompt_formats, default="plain")
 
     @property
     def thinking_kwargs(self) -> dict[str, Any]:
-        """The template arguments that were picked for most rows."""
-        return json.loads(max(self.served_with, key=self.served_with.__getitem__, default="{}"))
+        """The chat template arguments that were chosen automatically for most rows, to turn thinking on or off."""
+        return json.loads(_most_common(self.served_with, default="{}"))
+
+    # Counting.
 
     def add(self, example: Example, format: Format, skip_bad_rows: bool = False) -> None:
-        location, problem = example.location, example.problem
-        is_bad = isinstance(problem, BadRow)
-        if is_bad and not skip_bad_rows:
-            raise Refusal(f"{location}: {problem}. To leave such rows out, pass --skip_bad_rows.")
-        if is_bad and not self.first_bad_row:
-            self.first_bad_row = f"{location}: {problem}."
+        """Count a row as kept or dropped. Raise `Refusal` for a bad row, unless `skip_bad_rows` is set."""
+        problem = example.problem
+        is_bad_row = isinstance(problem, BadRow)
+        if is_bad_row and not skip_bad_rows:
+            raise Refusal(f"{example.location}: {problem}. To skip such rows, pass --skip_bad_rows.")
+        if is_bad_row and not self.first_bad_row:
+            self.first_bad_row = f"{example.location}: {problem}."
+
         self.read += 1
         if problem:
-            _count(self.dropped, BAD_ROW if is_bad else str(problem), location)
+            reason = BAD_ROW if is_bad_row else str(problem)
+            _count_row(self.dropped, reason, example.location)
         else:
-            self.keep(example, format)
+            self._add_kept_row(example, format)
 
-    def keep(self, example: Example, format: Format) -> None:
+    def _add_kept_row(self, example: Example, format: Format) -> None:
+        """Add a row that will be used to all the statistics about kept rows."""
         self.kept += 1
-        self.with_tools += example.has_tools
-        self.with_images += bool(example.images)
-        self.images += len(example.images)
-        self.image_tokens += sum(example.image_tokens)
         self.shapes[example.shape] += 1
         self.prompt_formats[example.prompt_format] += 1
         self.lengths[example.length] += 1
         self.served_with[json.dumps(example.served_with)] += 1
-        self.shared_system_prompt = example.system if self.shared_system_prompt in (None, example.system) else ""
-        if self.answers is not None:
-            is_answered = format.has_prompts and example.prompt and not (example.is_tokenised or example.choices)
-            answer = (example.replies() or [""])[-1] if is_answered and example.answers else example.reference
-            self.answers[answer] += 1
-            if not 0 < len(answer) <= _LONGEST_LABEL or len(self.answers) > _MOST_LABELS:
-                self.answers = None
+        self.with_tools += example.has_tools
+
+        images = example.images
+        self.with_images += bool(images)
+        self.images += len(images)
+        self.image_tokens += sum(example.image_tokens)
+
+        if self.shared_system_prompt is None:
+            self.shared_system_prompt = example.system
+        elif self.shared_system_prompt != example.system:
+            self.shared_system_prompt = ""
+
+        self._count_answer(example, format)
+        self._count_changes(example)
+        self._count_tokens(example, format)
+
+    def _count_answer(self, example: Example, format: Format) -> None:
+        """Count the row's last answer as a possible class label, until it is clear that the answers aren't labels."""
+        if self.answers is None:
+            return
+        has_text_prompt = format.has_prompts and example.prompt and not example.is_tokenised
+        if has_text_prompt and example.answers and not example.choices:
+            replies = example.replies()
+            answer = replies[-1] if replies else ""
+        else:
+            answer = example.reference
+
+        self.answers[answer] += 1
+        could_be_label = 0 < len(answer) <= _MAX_LABEL_CHARACTERS
+        if not could_be_label or len(self.answers) > _MAX_LABELS:
+            self.answers = None
+
+    def _count_changes(self, example: Example) -> None:
+        """Count the row under each way in which it was truncated, lost a part, or was adapted to the chat template."""
         if example.cut:
-            _count(self.cut, example.cut, example.location)
-        for counted, sentences in ((self.left_out, example.left_out), (self.adapted, example.adapted)):
-            for sentence in sorted(sentences):
-                _count(counted, sentence, example.location)
-        repeated = sum(len(record.get("input_ids", ())) for record in example.records[:-1])
-        if repeated:
+            _count_row(self.cut, example.cut, example.location)
+        for remark in sorted(example.left_out):
+            _count_row(self.left_out, remark, example.location)
+        for remark in sorted(example.adapted):
+            _count_row(self.adapted, remark, example.location)
+
+    def _count_tokens(self, example: Example, format: Format) -> None:
+        """Add the row's records to the numbers of tokens, of split chats, and of good and bad labels."""
+        # The last sequence of a split chat has all of its turns, so the sequences before it count as repetition.
+        repeated_tokens = sum(len(record.get("input_ids", ())) for record in example.records[:-1])
+        if repeated_tokens:
             self.split_chats += 1
-            self.repeated_tokens += repeated
+            self.repeated_tokens += repeated_tokens
+
         for record in example.records:
             for sequence in format.sequences(record):
                 self.tokens += len(sequence.labels)
-                self.trained_tokens += len(sequence.labels) - sequence.labels.count(-100)
+                self.trained_tokens += len(sequence.labels) - sequence.labels.count(IGNORED)
                 if "label" in record:
                     self.labels[sequence.name] += 1
 
+    # Checking.
+
     def check(self, format: Format, max_dropped_fraction: float) -> None:
-        split, lost = "train" if format.is_train else "eval", self.read - self.kept
-        if self.kept:
-            lost -= sum(entry["count"] for reason, entry in self.dropped.items() if reason in format.intended_drops)
+        """Raise `Refusal` if no row was kept, or if more than `max_dropped_fraction` of the rows were dropped.
+
+        As long as some row is kept, rows that the recipe drops on purpose don't count towards the limit.
+        """
+        split_name = "train" if format.is_train else "eval"
         if not self.read:
-            raise Refusal(f"The {split} data has no rows. Check the file, the split and --eval_fraction.")
-        if self.kept and lost <= max_dropped_fraction * self.read:
-            return
-        reason = max(self.dropped, key=lambda name: self.dropped[name]["count"])
-        remedies = {BAD_ROW: f"The first is {self.first_bad_row} Correct them", "too long": "Raise --max_length"}
-        remedies[TOO_LONG_WITH_IMAGES] = "Raise --max_length, or give an image fewer tokens with --processor_kwargs"
-        if not getattr(format, "cut_long_rows", True):
-            remedies["too long"] += " if the model has room, or pass --cut_long_rows"
-        usual = "Change them, or that setting" if "--" in reason else "Correct them"
-        remedy = (remedies | format.intended_drops).get(reason, usual)
+            raise Refusal(
+                f"The {split_name} data has no rows. Check that the file and the chosen split aren't empty, and check "
+                "--eval_fraction."
+            )
+
+        lost_rows = self.read - self.kept
         if self.kept:
-            remedy += f". To do without them, pass --max_dropped_fraction {math.ceil(100 * lost / self.read) / 100:g}"
-        reasons = "\n".join(_reason_lines("dropped", self.dropped))
-        raise Refusal(f"{lost:,} of {self.read:,} {split} rows would be dropped:\n{reasons}\n{remedy}.")
+            lost_rows -= sum(rows["count"] for reason, rows in self.dropped.items() if reason in format.intended_drops)
+            if lost_rows <= max_dropped_fraction * self.read:
+                return
+
+        most_common_reason = max(self.dropped, key=lambda reason: self.dropped[reason]["count"])
+        advice = f"{self._how_to_keep_rows(most_common_reason, format)}."
+        if self.kept:
+            sufficient_fraction = math.ceil(100 * lost_rows / self.read) / 100
+            advice += f" To continue without these rows, pass --max_dropped_fraction {sufficient_fraction:g}."
+        headline = f"{lost_rows:,} of {self.read:,} {split_name} rows would be dropped:"
+        raise Refusal("\n".join([headline, *reason_lines("dropped", self.dropped), advice]))
+
+    def _how_to_keep_rows(self, reason: str, format: Format) -> str:
+        """Return advice on keeping the rows that are dropped for this reason, without a final full stop."""
+        if reason in format.intended_drops:
+            return format.intended_drops[reason]
+        if reason == BAD_ROW:
+            return f"The first bad row is {self.first_bad_row} Correct the bad rows"
+        if reason == TOO_LONG_WITH_IMAGES:
+            return "Raise --max_length, or give each image fewer tokens with --processor_kwargs"
+        if reason == TOO_LONG:
+            could_truncate = isinstance(format, TruncatingFormat) and not format.cut_long_rows
+            if could_truncate:
+                return "Raise --max_length if the model allows it, or pass --cut_long_rows to truncate these rows"
+            return "Raise --max_length"
+        names_a_flag = "--" in reason
+        if names_a_flag:
+            return "Change these rows, or the setting that is named above"
+        return "Correct these rows in the data"
+
+    # Reporting and storing.
 
     def summary(self, source: str, format: Format, is_partial: bool = False) -> dict[str, Any]:
-        """The split's entry in data_report.json."""
-        lengths = sorted(self.lengths)
-        seen = list(accumulate(self.lengths[length] for length in lengths))
-        shares = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1} if lengths else {}
+        """Return the split's entry in data_report.json. `is_partial` says that only a stream's start has been read."""
         advice = format.advice(self.labels) if format.is_train else []
         if is_partial:
-            advice = [f"judged by these first rows alone, {note}" for note in advice]
-        extras = {"labels": dict(sorted(self.labels.items())), "left_out": self.left_out, "adapted": self.adapted}
-        if self.images:
-            extras["images"] = {"rows": self.with_images, "count": self.images, "tokens": self.image_tokens}
-        if self.split_chats:
-            extras["split"] = {"chats": self.split_chats, "extra_tokens": self.repeated_tokens}
-        return {
+            advice = [f"judging only by the first rows of the stream, {note}" for note in advice]
+
+        summary: dict[str, Any] = {
             "source": source,
             "rows_read": self.read,
             "rows_kept": self.kept,
@@ -152,100 +251,61 @@ class RowCounts:
             "prompt_format": self.prompt_format,
             "cut": self.cut,
             "dropped": self.dropped,
-            "length_percentiles": {
-                name: next(length for length, rows in zip(lengths, seen, strict=True) if rows >= share * seen[-1])
-                for name, share in shares.items()
-            },
+            "length_percentiles": self._length_percentiles(),
             "tokens": self.tokens,
             "trained_token_share": self.trained_tokens / max(self.tokens, 1),
             "notes": [*sorted(self.notes), *advice],
-            **{name: entries for name, entries in extras.items() if entries},
         }
+        if self.labels:
+            summary["labels"] = dict(sorted(self.labels.items()))
+        if self.left_out:
+            summary["left_out"] = self.left_out
+        if self.adapted:
+            summary["adapted"] = self.adapted
+        if self.images:
+            summary["images"] = {"rows": self.with_images, "count": self.images, "tokens": self.image_tokens}
+        if self.split_chats:
+            summary["split"] = {"chats": self.split_chats, "extra_tokens": self.repeated_tokens}
+        return summary
+
+    def _length_percentiles(self) -> dict[str, int]:
+        """Return the percentiles of the kept rows' lengths, such as {"p50": 36, ..., "max": 52}, or {} without rows."""
+        lengths = sorted(self.lengths)
+        rows_up_to_length = list(accumulate(self.lengths[length] for length in lengths))
+        total_rows = self.lengths.total()
+
+        percentiles = {}
+        for name, share in _PERCENTILES.items():
+            for length, rows in zip(lengths, rows_up_to_length, strict=True):
+                if rows >= share * total_rows:
+                    percentiles[name] = length
+                    break
+        return percentiles
 
     def to_json(self) -> dict[str, Any]:
+        """Return all fields as JSON values, for the token cache or a checkpoint. `from_json` reads them back."""
+        # The lengths are stored as pairs, since JSON would turn integer keys into strings.
         return vars(self) | {"notes": sorted(self.notes), "lengths": list(self.lengths.items())}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "RowCounts":
-        counters = {
-            name: Counter(dict(stored.get(name, ())))
-            for name in ("shapes", "prompt_formats", "lengths", "labels", "served_with")
-        }
-        values: dict[str, Any] = stored | counters | {"notes": set(stored["notes"])}
+        """Rebuild the counts from the result of `to_json`. A checkpoint of an earlier release may lack some fields."""
+        values = dict(stored)
+        for name in ("shapes", "prompt_formats", "lengths", "labels", "served_with"):
+            values[name] = Counter(dict(stored.get(name, ())))
+        values["notes"] = set(stored["notes"])
         values["answers"] = None if stored.get("answers") is None else Counter(stored["answers"])
         return cls(**values)
 
 
-def describe(report: dict[str, Any]) -> str:
-    """data_report.json for the console."""
-    lines = []
-    for split in ("train", "eval"):
-        entry = report.get(split)
-        if not entry:
-            continue
-        lengths = ", ".join(f"{name} {length:,}" for name, length in entry["length_percentiles"].items())
-        blocks = f", giving {entry['examples']:,} examples" if entry["examples"] != entry["rows_kept"] else ""
-        shapes = ", ".join(entry["shapes"])
-        read = "read so far" if entry.get("partial") else "read"
-        labels = ", ".join(f"{count:,} {label}" for label, count in entry.get("labels", {}).items())
-        trained = f", {entry['trained_token_share']:.0%} trained" if entry["trained_token_share"] else " in prompts"
-        lines += [
-            f"{split.capitalize()} data: {entry['source']}",
-            f"  rows     {entry['rows_read']:,} {read}, {entry['rows_kept']:,} kept{blocks} ({shapes})",
-            *([f"  tokens   {entry['tokens']:,}{trained}; a row has {lengths}"] if entry["tokens"] else []),
-            *([f"  labels   {labels}"] if labels else []),
-            *_image_lines(entry.get("images")),
-            *_reason_lines("cut", entry["cut"]),
-            *_reason_lines("dropped", entry["dropped"]),
-            *_split_lines(entry),
-            *_remark_lines("left out", entry.get("left_out", {})),
-            *_remark_lines("adapted", entry.get("adapted", {})),
-            *(f"  note     {note}" for note in entry["notes"]),
-        ]
-    for reason, files in report.get("unused_files", {}).items():
-        more = f" and {len(files) - 10:,} more" if len(files) > 10 else ""
-        lines.append(f"  not read {', '.join(files[:10])}{more}: {reason}")
-    shared = report.get("shared_prompts")
-    if shared:
-        lines.append(f"  warning  {shared:,} eval prompts are in the train data too: eval metrics will be optimistic")
-    return "\n".join(lines)
+def _count_row(rows_by_reason: RowsByReason, reason: str, location: str) -> None:
+    """Count one more row under `reason`, and keep its location as an example if it is among the first few."""
+    rows = rows_by_reason.setdefault(reason, {"count": 0, "examples": []})
+    rows["count"] += 1
+    if len(rows["examples"]) < _LOCATIONS_PER_REASON:
+        rows["examples"].append(location)
 
 
-def _count(reasons: dict[str, dict[str, Any]], reason: str, location: str) -> None:
-    entry = reasons.setdefault(reason, {"count": 0, "examples": []})
-    entry["count"] += 1
-    if len(entry["examples"]) < _EXAMPLES:
-        entry["examples"].append(location)
-
-
-def _image_lines(images: dict[str, int] | None) -> list[str]:
-    if not images:
-        return []
-    size = f", of {images['tokens'] / images['count']:,.0f} tokens on average" if images["tokens"] else ""
-    return [f"  images   {images['count']:,} in {images['rows']:,} rows{size}"]
-
-
-def _split_lines(entry: dict[str, Any]) -> list[str]:
-    split = entry.get("split")
-    if not split:
-        return []
-    factor = entry["tokens"] / (entry["tokens"] - split["extra_tokens"])
-    return [
-        f"  split    {split['chats']:,} chats, as a server would send their earlier turns rewritten. That costs "
-        f"{split['extra_tokens']:,} tokens ({factor:.1f} times as many in all); --split_chats false keeps chats whole"
-    ]
-
-
-def _remark_lines(label: str, remarks: dict[str, dict[str, Any]]) -> list[str]:
-    return [f"  {label:8} in {rows['count']:,} rows ({_locations(rows)}), {text}" for text, rows in remarks.items()]
-
-
-def _reason_lines(label: str, reasons: dict[str, dict[str, Any]]) -> list[str]:
-    return [f"  {label:8} {rows['count']:,} {reason}: {_locations(rows)}" for reason, rows in reasons.items()]
-
-
-def _locations(rows: dict[str, Any]) -> str:
-    first, *others = rows["examples"][:3]
-    file = first.rpartition(", ")[0] + ", "
-    locations = [first, *(location.removeprefix(file) for location in others)]
-    return ", ".join([*locations, "..."] if rows["count"] > 3 else locations)
+def _most_common(counts: Counter[str], default: str) -> str:
+    """Return the key with the highest count, or `default` if nothing was counted. A tie goes to the first key."""
+    return max(counts, key=lambda key: counts[key], default=default)

@@ -1,148 +1,223 @@
-"""Which rows make up a split: a mixture's shares, the rows held out, a sample."""
+"""Decide which rows make up the train and the eval split.
+
+A `Selection` reads rows in three steps. It mixes its sources by their weights, keeps either the held-out rows or all
+the others, and then limits their number. `select` builds the two selections from the data settings:
+
+    train_rows, eval_rows = select(args, recogniser, seed=42, finds_eval_split=True)
+    for example in train_rows.examples(notes=set()):
+        ...
+"""
 
 import random
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, compress, islice, repeat, zip_longest
-from typing import Any
 
 from recipes.config.arguments import DataArguments, size_to_hold_out
-from recipes.config.values import instantiate
 from recipes.data.holding_out import HeldOutShare, PromptGroups
-from recipes.data.read.folders import EVAL_SPLITS
-from recipes.data.read.options import ReadOptions
-from recipes.data.read.sources import Source, find_collection
+from recipes.data.read.sources import Source
 from recipes.data.rows.shapes import Recogniser
 from recipes.data.rows.winners import WINNER_FIELDS
+from recipes.data.source_settings import find_eval_sources, find_train_sources
 from recipes.data.types import Example, Row
 from trainers.models.image_files import ImageFile
-from trainers.runtime.errors import Refusal
 
-_STREAMED_EVAL_ROWS = 1000
-_ROWS_TO_FIND_GREETINGS = 10_000  # at the start of a stream that can't be counted
-EVAL_SAMPLE_SEED = 0  # so that runs with other seeds, and `evaluate`, score the same rows
-_PART_KEYS = ("path", "id", "name", "config", "split", "data_dir", "data_files", "columns", "weight", "fraction")
+# Eval rows are sampled with a fixed seed, so that `evaluate` and runs with other seeds all score the same rows.
+EVAL_SAMPLE_SEED = 0
+_STREAMED_EVAL_ROWS = 1000  # the default of --max_eval_samples with --streaming
+# A stream can't be searched to its end, so only this many of its first rows are.
+_ROWS_TO_FIND_IMAGES = 1000
+_ROWS_TO_FIND_GREETINGS = 10_000
 
 
 @dataclass
 class Selection:
+    """Describes the rows of one split. Each call of `examples` reads them from their files again."""
+
     sources: list[Source]
     recogniser: Recogniser
-    seed: int
+    seed: int  # for drawing the rows of a mixture
     streaming: bool
-    limit: int | None = None
-    split: "PromptSplit | None" = None  # where some of these rows are held out
-    takes_held_out: bool = False
-    sample_seed: int | None = None  # without one, `limit` takes the first rows
+    limit: int | None = None  # the largest number of rows to use
+    split: "PromptSplit | None" = None  # decides which of the sources' rows are held out, if any are
+    takes_held_out: bool = False  # True selects the held-out rows, and False all the others.
+    sample_seed: int | None = None  # With a seed, `limit` takes a random sample. Without one, it takes the first rows.
 
     @cached_property
     def is_at_hand(self) -> bool:
-        """Whether all rows can be read in advance, to count or sample them. A large or remote stream can't."""
+        """Whether all rows can be read in advance, to count or sample them. A large or remote stream's rows can't."""
         return all(source.is_at_hand for source in self.sources)
 
     @property
     def samples_whole_dataset(self) -> bool:
+        """Whether rows are drawn at random from all of the data, and not just taken from its start."""
         return self.sample_seed is not None and self.is_at_hand
 
     @property
     def label(self) -> str:
+        """The name of these rows in the data report, such as "a.jsonl + b.jsonl"."""
         label = " + ".join(source.label for source in self.sources)
         return f"{label}, held out by prompt" if self.takes_held_out else label
 
+    @cached_property
+    def source_sizes(self) -> list[int]:
+        """The number of rows in each source, which is found by reading them all."""
+        return [sum(1 for _ in source.rows(set(), self.recogniser.is_known)) for source in self.sources]
+
     def files(self) -> list[str]:
+        """Return the names of all sources' files, as messages show them."""
         return [file for source in self.sources for file in source.labels()]
 
     def file_digests(self) -> list[str]:
-        """Return a digest of each file's content, wherever it lies and however it is read."""
+        """Return a digest of each file's content. It doesn't depend on the file's path, or on how the file is read."""
         return [file_digest for source in self.sources for file_digest in source.file_digests()]
 
-    def identity(self) -> list[Any]:
-        held_out_size = self.split.share.size if self.split else None
-        is_drawn = self.split or any(source.weight not in (None, 1) for source in self.sources)
-        how = [*self.recogniser.identity(), self.streaming]
-        if set(self.recogniser.winner_columns.values()) != set(WINNER_FIELDS):
-            how.append(self.recogniser.winner_columns)
-        which: list[Any] = [self.limit, held_out_size, self.takes_held_out, self.seed if is_drawn else None]
-        if self.sample_seed is not None and (self.limit or self.streaming):
-            which.append(self.sample_seed)
-        if self.sample_seed is not None and self.sources[0].fraction is not None:
-            which.append(self.seed)
-        if self.split and (self.split.share.fold or 1) > 1:
-            which.append({"fold": self.split.share.fold})
-        if self.split:
-            which += self.split.identity()
-        return [[source.identity() for source in self.sources], how, which]
-
-    def examples(self, notes: set[str], share: Iterable[bool] | None = None) -> Iterator[Example]:
-        """In file order. `share` says of each row whether it is read."""
-        examples = self._own_examples(notes, share)
-        if self.limit and self.samples_whole_dataset:
-            return (example for index, example in enumerate(examples) if index in self._sample)
-        if self.limit and self.sample_seed is not None:
-            notes.add(f"only its start is read, up to {self.limit:,} rows. Without --streaming a sample stands for all")
-        return islice(examples, self.limit)
-
     def images(self) -> list[ImageFile]:
-        """They are data too, which the files of rows say nothing about."""
+        """Read all rows and return their images. Those are data too, but the digests of the row files omit them."""
         if self.recogniser.format.why_no_images:
             return []
         return [file for example in self.examples(set()) if not example.problem for file in example.images]
 
-    @cached_property
-    def _sample(self) -> set[int]:
-        total = sum(1 for _ in self._own_examples(set()))
-        return set(random.Random(self.sample_seed).sample(range(total), min(total, self.limit or total)))
+    def identity(self) -> list[object]:
+        """Return JSON values that change whenever the selected rows may: with the files, or with the settings.
 
-    def _own_examples(self, notes: set[str], share: Iterable[bool] | None = None) -> Iterator[Example]:
-        examples = self.all_examples(notes, share)
+        A stream's checkpoints store a hash of the result. So a setting is included only where it has an effect, or
+        else runs of earlier releases couldn't resume.
+        """
+        sources = [source.identity() for source in self.sources]
+        return [sources, self._how_rows_are_read(), self._which_rows_are_chosen()]
+
+    def _how_rows_are_read(self) -> list[object]:
+        """Return the part of `identity` that has the settings for recognising a row's columns."""
+        settings = [*self.recogniser.identity(), self.streaming]
+        has_custom_winner_columns = set(self.recogniser.winner_columns.values()) != set(WINNER_FIELDS)
+        if has_custom_winner_columns:
+            settings.append(self.recogniser.winner_columns)
+        return settings
+
+    def _which_rows_are_chosen(self) -> list[object]:
+        """Return the part of `identity` that has the settings for mixing, holding out and sampling rows."""
+        held_out_size = self.split.share.size if self.split else None
+        has_weights = any(source.weight not in (None, 1) for source in self.sources)
+        seed = self.seed if self.split or has_weights else None
+        settings: list[object] = [self.limit, held_out_size, self.takes_held_out, seed]
+
+        if self.sample_seed is not None:
+            if self.limit or self.streaming:
+                settings.append(self.sample_seed)
+            is_mixed_by_fractions = self.sources[0].fraction is not None
+            if is_mixed_by_fractions:
+                settings.append(self.seed)
+        if self.split:
+            fold = self.split.share.fold or 1
+            if fold > 1:
+                settings.append({"fold": fold})
+            settings += self.split.identity()
+        return settings
+
+    # Reading the rows.
+
+    def examples(self, notes: set[str], row_mask: Iterable[bool] | None = None) -> Iterator[Example]:
+        """Return the selected rows in file order, and add any remarks for the data report to `notes`.
+
+        `row_mask` has a value for each row of the mixed sources. Rows for which it is False are skipped.
+        """
+        examples = self._examples_without_limit(notes, row_mask)
+        if self.limit and self.samples_whole_dataset:
+            return (example for index, example in enumerate(examples) if index in self._sampled_indices)
+
+        cannot_sample = self.limit and self.sample_seed is not None
+        if cannot_sample:
+            notes.add(
+                f"the data is streamed, so only its start is read, up to {self.limit:,} rows. Remove --streaming to "
+                "sample from all rows"
+            )
+        return islice(examples, self.limit)
+
+    def all_examples(self, notes: set[str], row_mask: Iterable[bool] | None = None) -> Iterator[Example]:
+        """Return the rows of the mixed sources, before any are held out and before `limit` is applied."""
+        rows_by_source = [self._rows_of_source(index, notes) for index in range(len(self.sources))]
+        if self.streaming or self.limit:
+            # Only the start may ever be read, so the sources take turns to make sure that each is part of it.
+            rows_and_gaps = chain.from_iterable(zip_longest(*rows_by_source))
+        else:
+            rows_and_gaps = chain.from_iterable(rows_by_source)
+
+        rows: Iterable[Row] = (row for row in rows_and_gaps if row is not None)
+        if row_mask is not None:
+            rows = compress(rows, row_mask)
+        return self.recogniser.examples(rows, notes)
+
+    def _examples_without_limit(self, notes: set[str], row_mask: Iterable[bool] | None = None) -> Iterator[Example]:
+        """Return the held-out rows if `takes_held_out` is set, and otherwise all rows that aren't held out."""
+        examples = self.all_examples(notes, row_mask)
         if self.split is None:
             return examples
         return (example for example in examples if self._is_held_out(example) == self.takes_held_out)
 
     def _is_held_out(self, example: Example) -> bool:
-        """A row that can't be used stays with the train rows, whose report counts it."""
-        return not example.problem and self.split is not None and self.split.is_held_out(example)
-
-    def all_examples(self, notes: set[str], share: Iterable[bool] | None = None) -> Iterator[Example]:
-        parts = [self._drawn(index, source, notes) for index, source in enumerate(self.sources)]
-        # In turns where only the start may be read, so that every part is in it.
-        rows = filter(None, chain.from_iterable(zip_longest(*parts) if self.streaming or self.limit else parts))
-        return self.recogniser.examples(compress(rows, share or repeat(True)), notes)
-
-    def _drawn(self, index: int, source: Source, notes: set[str]) -> Iterable[Row | None]:
-        """The source's share of its rows. One that is passed over leaves a None, which keeps the parts in step."""
-        rows = source.rows(notes, self.recogniser.is_known)
-        draw = random.Random(f"{self.seed} {index}")
-        weight = source.weight
-        if source.fraction is not None:
-            shares = [s.fraction or 0 for s in self.sources]
-            if self.streaming:
-                weight = source.fraction / max(shares)
-            else:  # as in TRL: the largest mixture that has these shares
-                total = min(size / share for size, share in zip(self.sizes, shares, strict=True) if share)
-                if self.sample_seed is None:
-                    return islice(rows, round(source.fraction * total))
-                weight = round(source.fraction * total) / max(self.sizes[index], 1)
-        if weight is None or weight == 1:
-            return rows
-        whole, part = divmod(weight, 1)
-        return self._sampled(rows, int(whole), part, None if self.streaming else self.sizes[index], draw)
-
-    @staticmethod
-    def _sampled(
-        rows: Iterator[Row], times: int, share: float, size: int | None, draw: random.Random
-    ) -> Iterator[Row | None]:
-        wanted = int(size * share + 1e-9) if size else 0
-        for seen, row in enumerate(rows):
-            # With the size known, this draws exactly `wanted` rows in one pass.
-            is_drawn = draw.random() < (wanted / (size - seen) if size else share)
-            wanted -= is_drawn
-            yield from repeat(row, times + is_drawn) if times + is_drawn else (None,)
+        if example.problem:  # A row that can't be used stays with the train rows, whose report counts it.
+            return False
+        return self.split is not None and self.split.is_held_out(example)
 
     @cached_property
-    def sizes(self) -> list[int]:
-        return [sum(1 for _ in source.rows(set(), self.recogniser.is_known)) for source in self.sources]
+    def _sampled_indices(self) -> set[int]:
+        """The indices of `limit` rows, drawn at random from all rows of this split."""
+        total_rows = sum(1 for _ in self._examples_without_limit(set()))
+        sample_size = min(total_rows, self.limit or total_rows)
+        return set(random.Random(self.sample_seed).sample(range(total_rows), sample_size))
+
+    def _rows_of_source(self, index: int, notes: set[str]) -> Iterable[Row | None]:
+        """Return the rows that one source adds to the mixture, by its weight or fraction. None marks a skipped row."""
+        source = self.sources[index]
+        rows = source.rows(notes, self.recogniser.is_known)
+
+        if source.fraction is None:
+            weight = source.weight
+        elif self.streaming:  # The sizes are unknown, so the source with the largest fraction gives all of its rows.
+            weight = source.fraction / max(other.fraction or 0 for other in self.sources)
+        else:
+            wanted_rows = round(source.fraction * self._largest_mixture_size())
+            if self.sample_seed is None:
+                return islice(rows, wanted_rows)
+            weight = wanted_rows / max(self.source_sizes[index], 1)
+
+        if weight is None or weight == 1:
+            return rows
+        row_count = None if self.streaming else self.source_sizes[index]
+        return _weighted_rows(rows, weight, row_count, random.Random(f"{self.seed} {index}"))
+
+    def _largest_mixture_size(self) -> float:
+        """Return the size of the largest mixture that has the sources' fractions and repeats no row, as in TRL."""
+        sources_and_sizes = zip(self.sources, self.source_sizes, strict=True)
+        return min(size / source.fraction for source, size in sources_and_sizes if source.fraction)
+
+
+def _weighted_rows(
+    rows: Iterator[Row], weight: float, row_count: int | None, rng: random.Random
+) -> Iterator[Row | None]:
+    """Yield each row `weight` times on average. For 2.3, that is every row twice, and a random 30% once more.
+
+    If `row_count` is known, exactly that share is drawn. None is yielded in place of a row that is skipped, which keeps
+    sources in step when they are read in turns.
+    """
+    whole_part, extra_share = divmod(weight, 1)
+    copies_of_every_row = int(whole_part)
+    # The margin keeps floating-point error from rounding a whole number down.
+    rows_left_to_draw = int(row_count * extra_share + 1e-9) if row_count else 0
+
+    for rows_seen, row in enumerate(rows):
+        probability = rows_left_to_draw / (row_count - rows_seen) if row_count else extra_share
+        copies = copies_of_every_row
+        if rng.random() < probability:
+            copies += 1
+            rows_left_to_draw -= 1
+
+        if copies:
+            yield from repeat(row, copies)
+        else:
+            yield None
 
 
 class PromptSplit:
@@ -153,37 +228,41 @@ class PromptSplit:
         self.share = share
 
     def is_held_out(self, example: Example) -> bool:
+        """Return whether the row belongs to the eval data."""
         if self.rows.is_at_hand:
-            return example.prompt_identity.id in self._prompt_ids
-        return self._groups.holds_out_alone(example.prompt_identity)
+            return example.prompt_identity.id in self._held_out_prompt_ids
+        return self._groups.is_held_out_by_hash(example.prompt_identity)
 
     def held_out_examples(self) -> Iterator[Example]:
-        """Yield the usable rows that are held out, in file order."""
+        """Return the usable rows that are held out, in file order."""
         examples = self.rows.all_examples(set())
         return (example for example in examples if not example.problem and self.is_held_out(example))
 
     def identity(self) -> list[str]:
-        """Return what sets this way of splitting apart in a stream's checkpoints."""
+        """Return the values by which a stream's checkpoints tell this rule for holding out rows from other rules."""
         return ["by prompt identity"]
 
     def cache_key(self) -> str:
-        """Return what sets it apart in the token cache, beside the data."""
+        """Return the text by which the token cache tells this split from other splits of the same data."""
         return f"{type(self).__name__} {self.share}"
 
     @cached_property
     def _groups(self) -> PromptGroups:
-        examples = islice(self.rows.all_examples(set()), None if self.rows.is_at_hand else _ROWS_TO_FIND_GREETINGS)
-        # Rows that a recipe drops count too. Another recipe may keep them, and must get the same split.
+        """The groups of rows that must stay together. Of a stream that can't be counted, only the start is grouped."""
+        row_limit = None if self.rows.is_at_hand else _ROWS_TO_FIND_GREETINGS
+        examples = islice(self.rows.all_examples(set()), row_limit)
+        # Rows that this recipe drops count too. Another recipe may keep them, and must get the same split.
         prompts = (example.prompt_identity for example in examples if example.prompt_identity.turns)
         return PromptGroups(prompts, self.share)
 
     @cached_property
-    def _prompt_ids(self) -> set[int]:
+    def _held_out_prompt_ids(self) -> set[int]:
         prompt_ids = self._groups.held_out_prompt_ids()
-        del self._groups  # it is as large as the data has turns
+        del self._groups  # This frees the cached groups, which hold a hash for every user turn in the data.
         return prompt_ids
 
 
+# A function that decides which rows are held out. `PromptSplit` itself is the default.
 SplitRule = Callable[[Selection, HeldOutShare], PromptSplit]
 
 
@@ -194,66 +273,45 @@ def select(
     finds_eval_split: bool,
     split_rule: SplitRule = PromptSplit,
 ) -> tuple[Selection | None, Selection | None]:
-    """The train and the eval rows that the settings name."""
-    options = instantiate(ReadOptions, vars(args))
-    common: dict[str, Any] = {"download": not args.streaming, "cache_dir": args.cache_dir, "options": options}
-    mixture = dict(args.dataset_mixture or {})
-    parts = args.datasets or mixture.pop("datasets", None)
-    seed = mixture.pop("seed", seed)
-    mixture.pop("test_split_size", None)
+    """Return the train rows and the eval rows that the data settings name. Either is None if there are no such rows.
+
+    If the settings ask to hold rows out of the train data, `split_rule` chooses them. If they name no eval data at all,
+    `finds_eval_split` says whether to use the data set's own validation or test split.
+    """
     held_out_size = size_to_hold_out(vars(args))
-    if mixture or (args.dataset_mixture is not None and not parts):
-        raise Refusal(
-            "dataset_mixture takes a list `datasets`, and may have `seed` and `test_split_size`. Nothing else."
-        )
-    if parts:
-        sources = [_part(part, args.dataset_train_split, common) for part in parts]
-        if len({source.fraction is None for source in sources}) > 1:
-            raise Refusal("Give `fraction` for every data set of the mixture, or for none.")
-    elif args.dataset_name:
-        collection = find_collection(args.dataset_name, args.dataset_config, args.cache_dir)
-        sources = [Source(collection, args.dataset_train_split, **common)]
-    else:
-        sources = []
-    train_seed, eval_seed = (seed, EVAL_SAMPLE_SEED) if args.sample_rows == "random" else (None, None)
-    train = Selection(sources, recogniser, seed, args.streaming, args.max_train_samples, sample_seed=train_seed)
-    if recogniser.format.processor and recogniser.templating == "questions":
-        # Only a chat can show an image, and one model is asked in one way.
-        examples = islice(train.all_examples(set()), _STREAMED_EVAL_ROWS if args.streaming else None)
-        if any(example.images for example in examples if not example.problem):
-            recogniser.templating = "always"
-    limit = args.max_eval_samples or (_STREAMED_EVAL_ROWS if args.streaming else None)
+    seed = (args.dataset_mixture or {}).get("seed", seed)
+    samples_at_random = args.sample_rows == "random"
+
+    train_sources = find_train_sources(args)
+    train_sample_seed = seed if samples_at_random else None
+    train_rows = Selection(
+        train_sources, recogniser, seed, args.streaming, limit=args.max_train_samples, sample_seed=train_sample_seed
+    )
+    _use_chats_if_rows_have_images(train_rows)
+
+    eval_sample_seed = EVAL_SAMPLE_SEED if samples_at_random else None
+    default_eval_limit = _STREAMED_EVAL_ROWS if args.streaming else None
+    eval_limit = args.max_eval_samples or default_eval_limit
     if held_out_size:
-        train.split = split_rule(train, HeldOutShare(float(held_out_size), args.eval_fold, seed))
-        return train, replace(train, limit=limit, takes_held_out=True, sample_seed=eval_seed)
-    collections = [source.collection for source in sources]
-    if args.eval_dataset_name:
-        is_same = args.eval_dataset_name == args.dataset_name or not args.dataset_name
-        config = args.eval_dataset_config or (args.dataset_config if is_same else None)
-        collections = [find_collection(args.eval_dataset_name, config, args.cache_dir)]
-    split = args.dataset_eval_split
-    if args.eval_dataset_name and set(collections[0].splits) == {"train"} and split in EVAL_SPLITS:
-        split = "train"  # a file is its own only split
-    if split is None and (args.eval_dataset_name or (finds_eval_split and sources and not parts)):
-        usable = [name for name in EVAL_SPLITS if args.eval_dataset_name or name not in args.dataset_train_split]
-        split = next(
-            (name for name in usable if name in collections[0].splits), "train" if args.eval_dataset_name else None
-        )
-    held = [Source(collection, split, **common) for collection in collections] if split else []
-    evaluated = Selection(held, recogniser, seed, args.streaming, limit, sample_seed=eval_seed)
-    return train if sources else None, evaluated if held else None
+        train_rows.split = split_rule(train_rows, HeldOutShare(float(held_out_size), args.eval_fold, seed))
+        held_out_rows = replace(train_rows, limit=eval_limit, takes_held_out=True, sample_seed=eval_sample_seed)
+        return train_rows, held_out_rows
+
+    eval_sources = find_eval_sources(args, train_sources, finds_eval_split)
+    eval_rows = Selection(eval_sources, recogniser, seed, args.streaming, eval_limit, sample_seed=eval_sample_seed)
+    return (train_rows if train_sources else None), (eval_rows if eval_sources else None)
 
 
-def _part(part: Any, default_split: str, common: dict[str, Any]) -> Source:
-    name = (part.get("path") or part.get("id")) if isinstance(part, dict) else None
-    if not isinstance(name, str):
-        raise Refusal(f"Each data set of a mixture needs a `path` or an `id`, and this one is {part!r}.")
-    unknown = part.keys() - set(_PART_KEYS)
-    if unknown:
-        raise Refusal(f"The mixture's {name} has the unknown key {min(unknown)}. The keys are {', '.join(_PART_KEYS)}.")
-    shares = {key: part[key] for key in ("weight", "fraction") if part.get(key) is not None}
-    if len(shares) > 1 or not all(isinstance(share, int | float) and share >= 0 for share in shares.values()):
-        raise Refusal(f"The mixture's {name} takes either a `weight` or a `fraction`, as a number from 0 up.")
-    config, where = part.get("name") or part.get("config"), (part.get("data_dir"), part.get("data_files"))
-    collection = find_collection(name, config, common["cache_dir"], *where)
-    return Source(collection, part.get("split") or default_split, keep_columns=part.get("columns"), **shares, **common)
+def _use_chats_if_rows_have_images(rows: Selection) -> None:
+    """If any of these rows has an image, make their recogniser turn every prompt into a chat.
+
+    Only a chat can show an image, and a model should be prompted in the same way for all rows.
+    """
+    recogniser = rows.recogniser
+    may_leave_prompts_plain = recogniser.templating == "questions"
+    if not (recogniser.format.processor and may_leave_prompts_plain):
+        return
+    row_limit = _ROWS_TO_FIND_IMAGES if rows.streaming else None
+    examples = islice(rows.all_examples(set()), row_limit)
+    if any(example.images for example in examples if not example.problem):
+        recogniser.templating = "always"

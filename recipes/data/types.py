@@ -1,8 +1,10 @@
-"""A row on its way: `Row` as it was read, and `Example` from there to its tokens.
+"""The types that hold a row of data: `Row` as it was read from a file, and `Example` from there to its tokens.
 
-{"question": "2 + 3?", "answer": "5"}                                    Example.columns
-{"prompt": [{"role": "user", ...}], "completion": [{"role": ...}]}       Example.row, in TRL's form
-{"input_ids": [...], "labels": [...]}                                    Example.records
+An `Example` keeps three forms of its row:
+
+    Example.columns   {"question": "2 + 3?", "answer": "5"}                                  as it was read
+    Example.row       {"prompt": [{"role": "user", ...}], "completion": [{"role": ...}]}     in TRL's form
+    Example.records   [{"input_ids": [...], "labels": [...]}]                                tokenised
 """
 
 import re
@@ -14,19 +16,24 @@ import xxhash
 from recipes.data.prompt_identity import PromptIdentity
 from trainers.models.image_files import ImageFile
 
-IMAGE = "<image>"  # in a turn's text, where each of its `image_files` stands
-Message = dict[str, Any]
-Record = dict[str, Any]  # one training example's token columns
+# Marks the place of an image in a message's text. The message has one such mark for each of its `image_files`.
+IMAGE = "<image>"
+Message = dict[str, Any]  # one turn of a chat, such as {"role": "user", "content": "Hi"}
+Record = dict[str, Any]  # the token columns of one training example, such as {"input_ids": [...], "labels": [...]}
+
+# The columns of `Example.row` that hold an answer's token ids.
 ANSWER_IDS = ("completion_ids", "chosen_ids", "rejected_ids")
-_ANSWERS = ("completion", "text", "chosen", "rejected", "input_ids", *ANSWER_IDS)
+_ANSWER_COLUMNS = ("completion", "text", "chosen", "rejected", "input_ids", *ANSWER_IDS)
+_PROMPT_AND_ANSWER_COLUMNS = ("prompt", "prompt_ids", *_ANSWER_COLUMNS)
+_BYTE_ORDER_MARK_AND_ZERO_WIDTH_SPACE = "\ufeff\u200b"
 
 
 class BadRow(Exception):
-    """A row that can't be understood. It stops the run, unless bad rows are to be skipped."""
+    """Raised for a row that can't be parsed. It stops the run, unless the user passed --skip_bad_rows."""
 
 
 class Dropped(Exception):
-    """A row that is understood, and has nothing to train on. Its message is the reason that the report counts."""
+    """Raised for a row that is valid but can't be used. The data report counts the row under this message."""
 
 
 def without_traceback(problem: BadRow | Dropped) -> BadRow | Dropped:
@@ -38,20 +45,24 @@ def without_traceback(problem: BadRow | Dropped) -> BadRow | Dropped:
 
 
 class Row(NamedTuple):
-    location: str  # "train.jsonl, line 3"
-    fields: dict[str, Any] | BadRow
-    folder: str | None = "."  # where its relative paths start. A row from the hub has none
+    """A row as a file reader gives it."""
+
+    location: str  # such as "train.jsonl, line 3"
+    fields: dict[str, Any] | BadRow  # the row's values by column, or the reason why it couldn't be read
+    folder: str | None = "."  # The row's relative paths start here. None for a row from the hub.
 
 
 class Shape(NamedTuple):
-    """The fields by which a row is recognised."""
+    """A set of fields by which a kind of row is recognised, such as `prompt` and `completion`."""
 
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
 
 
 def normalised(column: str) -> str:
-    return re.sub(r"[\s-]+", "_", column.strip("\ufeff\u200b").strip().lower())
+    """Return a column's name in the form in which names are compared: " Final-Answer" becomes "final_answer"."""
+    name = column.strip(_BYTE_ORDER_MARK_AND_ZERO_WIDTH_SPACE).strip().lower()
+    return re.sub(r"[\s-]+", "_", name)
 
 
 def new_turn(role: str, content: str) -> Message:
@@ -59,68 +70,93 @@ def new_turn(role: str, content: str) -> Message:
 
 
 def is_trained(message: Message) -> bool:
+    """Return whether a message is an assistant turn to train on. A `weight` of 0 turns that off, as in OpenAI's API."""
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
-def images_in(turns: Any) -> list[ImageFile]:
-    """Of a chat. A prompt that is text has none."""
-    return [file for turn in turns for file in turn.get("image_files", ())] if isinstance(turns, list) else []
+def images_in(turns: object) -> list[ImageFile]:
+    """Return the image files of a list of messages, in order. Anything else, such as a plain-text prompt, has none."""
+    if not isinstance(turns, list):
+        return []
+    return [file for turn in turns for file in turn.get("image_files", ())]
 
 
 def text_with_image_digests(turn: Message) -> str:
+    """Return a message's text followed by its images' digests, so that a hash of the result covers the images too."""
     return turn["content"] + "".join(file["digest"] for file in turn.get("image_files", ()))
 
 
 @dataclass
 class Example:
-    location: str
-    row: dict[str, Any] = field(default_factory=dict)  # all of it text, all messages, or all token ids
-    columns: dict[str, Any] = field(default_factory=dict)
-    problem: BadRow | Dropped | None = None
+    """One row of data, with everything that is found out about it between reading and tokenising."""
 
-    # What recognising it found.
-    shape: str = ""
-    annotations: dict[str, tuple[Any, str]] = field(default_factory=dict)  # a label or margin, and its column's name
-    is_question: bool = False  # a question in plain text, which gets a newline before its answer
-    system: str = ""  # its system prompt, which `prompt` holds too
-    own_turns: list[Message] = field(default_factory=list)  # the row as a chat, without what the settings add
+    location: str  # such as "train.jsonl, line 3"
+    # The row in TRL's form. Its prompt and answers are all text, all lists of messages, or all token ids.
+    row: dict[str, Any] = field(default_factory=dict)
+    columns: dict[str, Any] = field(default_factory=dict)  # the row as it was read
+    problem: BadRow | Dropped | None = None  # why the row can't be used, or None if it can
+
+    # These fields are set when the row's columns are recognised.
+
+    shape: str = ""  # the columns that hold its prompt and answers, such as "question/answer", for the data report
+    # The row's "label" and "margin", if it has them. Each is the cell's raw value and the name of its column.
+    annotations: dict[str, tuple[Any, str]] = field(default_factory=dict)
+    is_question: bool = False  # The prompt is a question in plain text, so a newline was added before the answer.
+    system: str = ""  # the system prompt, from the row or from --system_prompt. It is part of `prompt` too.
+    # The row as a chat, and its tool schemas, without what --system_prompt and --tools add to every row.
+    own_turns: list[Message] = field(default_factory=list)
     own_tools: list[dict] = field(default_factory=list)
-    prompt_identity: PromptIdentity = PromptIdentity(())  # it has no turns where the row wasn't understood
-    verdict: bool | None = None  # whether its answer is labelled good
-    own_answer: str = ""  # the one that was taken off, where the model is to answer
-    reference: str = ""  # for scorers: the result beside a worked answer, or else that one
-    choices: list[str] = field(default_factory=list)  # where its answer is one of several
-    calls: list[dict[str, Any]] | None = None  # that the answer which was taken off makes, where that is a decision
-    answered_turns: int = 0  # how many of the prompt's last turns came from that answer
-    is_earlier: bool = False  # it stands for one of those
+    # Tells which rows have the same prompt. It has no turns if the row couldn't be recognised.
+    prompt_identity: PromptIdentity = PromptIdentity(())
+    verdict: bool | None = None  # True if the answer is labelled good, False if bad, and None if it isn't rated.
+    choices: list[str] = field(default_factory=list)  # the options of a multiple-choice question
+    # What scorers compare a model's answer with. If the row has a worked answer and its bare result, this is the
+    # result. Otherwise it is the answer that was removed from the row.
+    reference: str = ""
 
-    # What tokenising it gave.
-    records: list[Record] = field(default_factory=list)
-    length: int = 0  # before any cut
-    cut: str | None = None
-    image_tokens: list[int] = field(default_factory=list)  # how many each of its images has
-    reply: int = -1  # which of its trained turns the last record ends with
-    served_with: dict[str, Any] = field(default_factory=dict)  # template arguments that were picked for its last answer
-    left_out: set[str] = field(default_factory=set)  # the report counts it under each of these sentences
-    adapted: set[str] = field(default_factory=set)
+    # These fields are set if the model is to write the row's last answer itself, as in GRPO or `evaluate`.
+
+    own_answer: str = ""  # the text of the row's last answer, which was removed from `row`
+    # The tool calls that the removed answer makes. [] means "must not call a tool", and None means "not scored".
+    calls: list[dict[str, Any]] | None = None
+    # The turns of a chat's answer that come before the removed one are moved to the prompt. This is their number.
+    answered_turns: int = 0
+    is_earlier: bool = False  # The example was made to prompt for one of those earlier turns, and not for the last.
+
+    # These fields are set when the row is tokenised.
+
+    records: list[Record] = field(default_factory=list)  # Usually one, but a chat may be split into several.
+    length: int = 0  # the number of tokens in its longest sequence, before any truncation
+    cut: str | None = None  # how it was truncated, such as "end cut", or None if it wasn't
+    image_tokens: list[int] = field(default_factory=list)  # the number of tokens of each of its images
+    reply: int = -1  # the index in `replies()` of the turn that the last record ends with
+    # Chat template arguments that were chosen automatically for its last answer, such as {"enable_thinking": False}.
+    served_with: dict[str, Any] = field(default_factory=dict)
+    # Remarks for the data report, which counts the rows that have each.
+    left_out: set[str] = field(default_factory=set)  # the parts of the row that are missing from its tokens
+    adapted: set[str] = field(default_factory=set)  # the ways in which the row was changed to fit the chat template
 
     @property
     def prompt(self) -> Any:
-        """A document has none."""
-        return self.row.get("prompt_ids", []) if self.is_tokenised else self.row.get("prompt", "")
+        """The prompt as text, messages or token ids. It is empty for a document."""
+        if self.is_tokenised:
+            return self.row.get("prompt_ids", [])
+        return self.row.get("prompt", "")
 
     @property
     def answers(self) -> list[Any]:
-        """One, or the chosen and the rejected one."""
-        return [self.row[name] for name in _ANSWERS if name in self.row]
+        """The row's one answer, or a pair's chosen and rejected answers. Each is text, messages or token ids."""
+        return [self.row[name] for name in _ANSWER_COLUMNS if name in self.row]
 
     @property
     def template_kwargs(self) -> dict[str, Any]:
+        """The row's own arguments for the chat template, including its tools."""
         tools = {"tools": self.row["tools"]} if "tools" in self.row else {}
         return self.row.get("chat_template_kwargs", {}) | tools
 
     @property
     def is_tokenised(self) -> bool:
+        """Whether the data file gave token ids in place of text."""
         return "prompt_ids" in self.row or "input_ids" in self.row
 
     @property
@@ -129,46 +165,67 @@ class Example:
 
     @property
     def has_tools(self) -> bool:
-        turns = (turn for side in (self.prompt, *self.answers) for turn in side) if self.is_chat else ()
-        return "tools" in self.row or any("tool_calls" in turn for turn in turns)
+        """Whether the row lists tools, or has a turn that calls one."""
+        if "tools" in self.row:
+            return True
+        if not self.is_chat:
+            return False
+        return any("tool_calls" in turn for turns in (self.prompt, *self.answers) for turn in turns)
 
     @property
     def images(self) -> list[ImageFile]:
-        sides = (self.prompt, *self.answers) if self.is_chat else ()
-        return [file for side in sides for file in images_in(side)]
+        """The image files in the prompt, followed by those in the answers."""
+        if not self.is_chat:
+            return []
+        return [file for turns in (self.prompt, *self.answers) for file in images_in(turns)]
 
     @property
     def prompt_format(self) -> str:
+        """How the model is prompted: with the chat template, with a question and a newline, or with plain text."""
         if self.is_chat:
             return "chat"
-        return "question" if self.is_question else "plain"
+        if self.is_question:
+            return "question"
+        return "plain"
 
     def with_sides(self, prompt: Any, answers: list[Any]) -> "Example":
-        suffix = "_ids" if self.is_tokenised else ""
-        names = ("chosen", "rejected") if len(answers) == 2 else ("completion",)
-        sides = {name + suffix: side for name, side in zip(("prompt", *names), (prompt, *answers), strict=False)}
+        """Return a copy of the example whose `row` has this prompt and these answers, and its other columns unchanged.
+
+        Two answers become `chosen` and `rejected`, and one becomes `completion`. With no answers the row is only a
+        prompt. One answer with "" as its prompt is a document, and becomes `text`.
+        """
         if prompt == "" and len(answers) == 1:
-            sides = {"text": answers[0]}
-        others = {name: value for name, value in self.row.items() if name not in ("prompt", "prompt_ids", *_ANSWERS)}
-        return replace(self, row=sides | others)
+            new_columns = {"text": answers[0]}
+        else:
+            names = ("prompt", "chosen", "rejected") if len(answers) == 2 else ("prompt", "completion")
+            suffix = "_ids" if self.is_tokenised else ""
+            new_columns = {name + suffix: value for name, value in zip(names, (prompt, *answers), strict=False)}
+        other_columns = {name: value for name, value in self.row.items() if name not in _PROMPT_AND_ANSWER_COLUMNS}
+        return replace(self, row=new_columns | other_columns)
 
     def replies(self) -> list[str]:
-        """The text of each turn of the first answer that is to be trained."""
+        """Return the text of each trained assistant turn in the row's first answer. A plain answer is one reply."""
         if not self.is_chat:
             return self.answers[:1]
         return [turn["content"] for turn in self.answers[0] if is_trained(turn)]
 
     def batch_key(self) -> int:
-        """Return a number that is equal for rows whose tokens open alike, so that batching can put them together.
+        """Return a hash that is equal for rows whose tokens start alike, so that batching can put them together.
 
-        `prompt_identity` says which prompts are the same. This must not change: a resumed run needs the same order of
-        rows, and the migrations in `recipes.compat.prompts` build on it.
+        To find out whether two rows have the same prompt, use `prompt_identity` instead. This hash must never change:
+        a resumed run needs the same order of rows, and the migrations in `recipes.compat.prompts` build on it.
         """
         if self.is_chat:
             turns = [text_with_image_digests(message) for message in self.prompt if message["role"] != "system"]
-            text = "\n".join(turns or [answer[0]["content"] for answer in self.answers[:1]])
+            if not turns and self.answers:
+                first_answer = self.answers[0]
+                turns = [first_answer[0]["content"]]
+            text = "\n".join(turns)
         else:
             text = str(self.prompt or self.answers[0])
-            if len(self.answers) == 2:  # an implicit prompt takes in the words that both answers open with
-                text = text.rpartition("Assistant:")[0] or text
+            if len(self.answers) == 2:
+                # If a pair is two transcripts, its prompt is all that they start with. That includes any first words
+                # that both last answers share, which differ from pair to pair.
+                before_last_answer, _, _ = text.rpartition("Assistant:")
+                text = before_last_answer or text
         return xxhash.xxh3_64_intdigest(text.strip().encode())

@@ -1,7 +1,9 @@
-"""Hold out the rows that another run held out: to evaluate it, to train it further, or to compare a new run with it.
+"""Find the rows that an earlier run held out, to evaluate it, to train it further, or to compare a new run with it.
 
-For a run of today's release, its seed gives them again. A run that was split in another way lists them in
-.recipes/held_out_rows.json, as a hash of each row's columns, under a digest of the data and the share.
+Usually the run's seed gives the same rows again. A run whose rows were chosen in any other way, such as by an earlier
+release, lists them in .recipes/held_out_rows.json:
+
+    {"format_version": ..., "lists": {DIGEST_OF_THE_DATA_AND_THE_SHARE: [HASH_OF_A_ROWS_COLUMNS, ...]}}
 """
 
 import importlib
@@ -22,7 +24,7 @@ from recipes.config.commands import RECIPES
 from recipes.config.yaml_files import read_yaml
 from recipes.data.encode import digest
 from recipes.data.formats.answers import Answers
-from recipes.data.formats.base import for_any_model
+from recipes.data.formats.base import Format, for_any_model
 from recipes.data.holding_out import HeldOutShare
 from recipes.data.rows.shapes import Recogniser
 from recipes.data.selection import PromptSplit, Selection
@@ -34,11 +36,9 @@ from recipes.task.train_rows import trained_locations
 from trainers.runtime.errors import Refusal
 from trainers.runtime.files import FORMAT_VERSION, read_versioned, write_json
 
-_FILE = "held_out_rows.json"  # in .recipes/, so it is never pushed
-
 
 class ListedSplit(PromptSplit):
-    """Holds out the rows that have these hashes, whichever recipe or model reads them."""
+    """Holds out a fixed list of rows. They are known by a hash of their columns, so any recipe or model finds them."""
 
     def __init__(self, rows: Selection, share: HeldOutShare, row_hashes: set[str]) -> None:
         super().__init__(rows, share)
@@ -46,99 +46,140 @@ class ListedSplit(PromptSplit):
 
     @classmethod
     def of(cls, split: PromptSplit) -> PromptSplit:
-        """Return the rows that `split` holds out as a list. A stream that is too large to be listed keeps its rule."""
+        """Return a split that lists the rows which `split` holds out, or `split` itself for a large stream."""
         if not split.rows.is_at_hand:
             return split
-        return cls(split.rows, split.share, set(map(_row_hash, split.held_out_examples())))
+        row_hashes = {_row_hash(example) for example in split.held_out_examples()}
+        return cls(split.rows, split.share, row_hashes)
 
     def is_held_out(self, example: Example) -> bool:
         return _row_hash(example) in self.row_hashes
 
     def identity(self) -> list[str]:
-        return []  # the data and the share decide, and a stream's checkpoints have those already
+        """Add nothing to a stream's checkpoints. They have the data and the share already, which decide the list."""
+        return []
 
     def cache_key(self) -> str:
+        """Return a digest of the listed rows, by which the token cache tells this split from others."""
         return digest(sorted(self.row_hashes))
 
 
 def without_trained_rows(split: PromptSplit, fingerprints: np.ndarray) -> PromptSplit:
     """Return a split that holds out the same rows, except those whose prompts a model was trained on.
 
-    `fingerprints` are the hashes of those prompts. If no held-out row has one, `split` itself is returned.
+    `fingerprints` are the hashes of those prompts. If no held-out row has one, `split` itself is returned. Raise
+    `Refusal` if all of them have.
     """
     rows = split.rows
-    if not rows.is_at_hand:  # each of its rows is held out by its own hash, so none can change sides
+    # In a stream that can't be counted, a row's own hash decides whether it is held out. So no row can change sides.
+    if not rows.is_at_hand:
         return split
+
     held_out = list(split.held_out_examples())
     trained = trained_locations(held_out, fingerprints, rows.recogniser.system_prompt)
     if not trained:
         return split
     if len(trained) == len(held_out):
         raise Refusal(
-            f"The run has trained on all rows that {split.share.flag} would hold out. Name other eval rows with "
-            "--eval_dataset_name instead."
+            f"The run has already trained on all rows that {split.share.flag} would hold out. Name separate eval data "
+            "with --eval_dataset_name instead."
         )
-    return ListedSplit(rows, split.share, {_row_hash(one) for one in held_out if one.location not in trained})
+    untrained_hashes = {_row_hash(example) for example in held_out if example.location not in trained}
+    return ListedSplit(rows, split.share, untrained_hashes)
+
+
+def _row_hash(example: Example) -> str:
+    """Return a 64-bit hex hash of a row's columns as they were read, which is the same for every recipe and model."""
+    return digest(example.columns)[:16]
+
+
+# The lists in a run's folder.
+
+
+def held_out_file(run_folder: Path) -> Path:
+    """Return the path of the file that lists a run's held-out rows. It is in .recipes/, so it is never pushed."""
+    return WrittenFiles(run_folder).private / "held_out_rows.json"
+
+
+def split_key(rows: Selection, share: HeldOutShare) -> str:
+    """Return a digest of the data, and of the size and fold that are held out of it. It doesn't include the seed."""
+    source_identities = [source.identity() for source in rows.sources]
+    return digest([source_identities, share.size, share.fold or 1])
 
 
 def stored_split(run_folder: Path, rows: Selection, share: HeldOutShare) -> ListedSplit | None:
-    """Return the rows that a run has listed for this data and share, if it has."""
-    lists = _stored_lists(run_folder)
-    row_hashes = lists.get(split_key(rows, share)) if lists else None
-    return None if row_hashes is None else ListedSplit(rows, share, set(row_hashes))
+    """Return the held-out rows that a run's folder lists for this data and share, or None if it has no such list."""
+    lists = _read_lists(run_folder)
+    if not lists:  # This saves hashing the data files for the key.
+        return None
+    row_hashes = lists.get(split_key(rows, share))
+    if row_hashes is None:
+        return None
+    return ListedSplit(rows, share, set(row_hashes))
 
 
 def store_split(run_folder: Path, split: PromptSplit | None) -> None:
-    """List a run's held-out rows in its folder, unless its seed gives them."""
+    """Save a `ListedSplit`'s rows in a run's folder. Any other split needs no list, since the run's seed gives it."""
     if not isinstance(split, ListedSplit):
         return
-    lists = _stored_lists(run_folder)
+    lists = _read_lists(run_folder)
     key = split_key(split.rows, split.share)
     row_hashes = sorted(split.row_hashes)
     if lists.get(key) == row_hashes:
         return
+
     path = held_out_file(run_folder)
-    with suppress(OSError):  # a run may be read-only to whoever evaluates it
+    with suppress(OSError):  # The folder may be read-only for whoever evaluates the run.
         path.parent.mkdir(exist_ok=True)
         write_json(path, {"format_version": FORMAT_VERSION, "lists": lists | {key: row_hashes}})
 
 
-def held_out_file(run_folder: Path) -> Path:
-    return WrittenFiles(run_folder).private / _FILE
+def _read_lists(run_folder: Path) -> dict[str, list[str]]:
+    """Return a run's lists of held-out row hashes by their `split_key`, or {} if the file is missing or damaged."""
+    try:
+        return read_versioned(held_out_file(run_folder))["lists"]
+    except (OSError, ValueError, KeyError):
+        return {}
+
+
+# Finding an earlier run's rows again.
 
 
 @dataclass(frozen=True)
 class TrainedRun:
     """The stored settings of an earlier run, from which the rows that it held out can be found again."""
 
-    release: str | None
-    settings: dict[str, Any]  # by the names of the flags, with `recipe`
+    release: str | None  # the release of this package that started the run
+    settings: dict[str, Any]  # the values of its flags by name, and its `recipe`
     prompt_format: str | None
-    folder: Path | None = None
-    fingerprints: np.ndarray | None = None  # of its train rows, for a model without that folder
+    folder: Path | None = None  # None if only the trained model is available.
+    fingerprints: np.ndarray | None = None  # the hashes of its train prompts, if there is no folder to read them from
 
     @classmethod
     def find(cls, name: str) -> "TrainedRun | None":
-        """Return the run that a folder is, or of which it is a checkpoint or the merged model. Otherwise None."""
-        path = Path(name).expanduser().resolve()
-        runs = [folder for folder in (path, path.parent) if path.is_dir() and (folder / STATE_FILE).is_file()]
-        if not (runs and settings_file(runs[0]).is_file()):
+        """Return the run at the path `name`, which may also be one of a run's checkpoints or its merged model.
+
+        Return None if the path belongs to no run, or if the run's settings or state are missing.
+        """
+        folder = _run_folder_of(Path(name).expanduser().resolve())
+        if folder is None or not settings_file(folder).is_file():
             return None
-        folder = runs[0]
         try:
             release = current_state(folder)["origin"]["release"]
-        except (ValueError, KeyError):  # it is damaged, or only a push wrote it
+        except (ValueError, KeyError):  # The state file is damaged, or was written by a push and not by training.
             return None
-        settings = current_run_yaml(read_yaml(settings_file(folder)), settings_file(folder))
-        report = read_record(folder / "data_report.json")
-        return cls(release, settings, report.get("train", {}).get("prompt_format"), folder)
+
+        run_yaml = settings_file(folder)
+        settings = current_run_yaml(read_yaml(run_yaml), run_yaml)
+        train_report = read_record(folder / "data_report.json").get("train", {})
+        return cls(release, settings, train_report.get("prompt_format"), folder)
 
     @classmethod
     def of_record(cls, record: TrainingRecord, fingerprints: np.ndarray | None, given: dict[str, Any]) -> "TrainedRun":
-        """Describe the run that trained a model from the model's recipe.json, where the run's folder isn't at hand.
+        """Describe the run that trained a model from the model's recipe.json, when the run's folder isn't available.
 
-        That is so for a model that was copied, or that comes from the hub. recipe.json doesn't say which share was held
-        out, so the command's own data settings, `given`, supply the rest.
+        That is the case for a model that was copied, or that comes from the hub. recipe.json doesn't say which share
+        was held out, so `given`, the data settings of the current command, supplies the rest.
         """
         settings = given | {
             "recipe": record.recipe,
@@ -151,72 +192,99 @@ class TrainedRun:
 
     @property
     def seed(self) -> int:
+        """The seed that chose the run's held-out rows: the mixture's, or else --data_seed, --seed or the default."""
         mixture = self.settings.get("dataset_mixture") or {}
-        seeds = [mixture.get("seed"), self.settings.get("data_seed"), self.settings.get("seed")]
-        return next((seed for seed in seeds if seed is not None), TrainingArguments.seed)
+        for seed in (mixture.get("seed"), self.settings.get("data_seed"), self.settings.get("seed")):
+            if seed is not None:
+                return seed
+        return TrainingArguments.seed
 
     def split(self, rows: Selection, share: HeldOutShare) -> PromptSplit | None:
-        """Return the rows of this data that the run held out, or None if it had other data or another share."""
+        """Return a split of `rows` that holds out the rows which this run held out.
+
+        Return None if the run had other data, or held out another share of it.
+        """
         stored = stored_split(self.folder, rows, share) if self.folder else None
         if stored:
             return stored
         if size_to_hold_out(self.settings) != share.size:
             return None
-        is_split_as_today = not splits_by_first_turn(self.release)
-        if is_split_as_today and self.seed == share.seed:
+        new_split_is_the_same = not splits_by_first_turn(self.release) and self.seed == share.seed
+        if new_split_is_the_same:
             return PromptSplit(rows, share)
         try:
-            as_trained = replace(rows, recogniser=self._recogniser(rows.recogniser), seed=self.seed, split=None)
-            as_trained.streaming = bool(self.settings.get("streaming"))
-            if not self._was_trained_on_some(as_trained):
-                return None
-            own_share = replace(share, seed=self.seed)
-            if is_split_as_today:
-                return ListedSplit.of(PromptSplit(as_trained, own_share))
-            return ListedSplit.of(FirstTurnSplit(as_trained, own_share, self.folder, self.settings))
-        except Refusal:  # the run couldn't have read or split these rows, so it had others
+            return self._repeat_split(rows, share)
+        except Refusal:  # The run couldn't have read or split these rows, so it must have had other data.
             return None
 
-    def _recogniser(self, todays: Recogniser) -> Recogniser:
-        """Return one that reads rows as the run did, with the flags that today's reading may have asked for."""
+    def _repeat_split(self, rows: Selection, share: HeldOutShare) -> PromptSplit | None:
+        """Read and split the data again with this run's settings, seed and release, and list the held-out rows.
+
+        Return None if the run was trained on none of these rows.
+        """
+        run_rows = replace(
+            rows,
+            recogniser=self._recogniser_of_run(rows.recogniser),
+            seed=self.seed,
+            streaming=bool(self.settings.get("streaming")),
+            split=None,
+        )
+        if not self._may_have_trained_on(run_rows):
+            return None
+        run_share = replace(share, seed=self.seed)
+        if splits_by_first_turn(self.release):
+            return ListedSplit.of(FirstTurnSplit(run_rows, run_share, self.folder, self.settings))
+        return ListedSplit.of(PromptSplit(run_rows, run_share))
+
+    def _recogniser_of_run(self, current: Recogniser) -> Recogniser:
+        """Return a recogniser that reads rows as this run did.
+
+        It also takes the --columns of `current`, the current command's recogniser, since this release may require some
+        that the run's release didn't.
+        """
         settings = self.settings
-        system_file = settings.get("system_prompt_file")
+        system_prompt_file = settings.get("system_prompt_file")
+        file_still_exists = system_prompt_file and os.path.isfile(os.path.expanduser(system_prompt_file))
         arguments = RowArguments(
-            columns=todays.given_columns | (settings.get("columns") or {}),
+            columns=current.given_columns | (settings.get("columns") or {}),
             prompt_template=settings.get("prompt_template"),
             answer_columns=settings.get("answer_columns"),
             system_prompt=settings.get("system_prompt"),
-            system_prompt_file=system_file if system_file and os.path.isfile(os.path.expanduser(system_file)) else None,
+            system_prompt_file=system_prompt_file if file_still_exists else None,
             fetch_image_urls=bool(settings.get("fetch_image_urls")),
         )
-        recipe = settings.get("recipe")
-        kind = importlib.import_module(f"recipes.{recipe}").RECIPE.format if recipe in RECIPES else Answers
-        chat_template = settings.get("chat_template", "auto")
-        if settings.get("tools"):
-            chat_template = "tokenizer"
-        elif self.prompt_format == "question":  # its model had no template
-            chat_template = "messages"
-        format = for_any_model(kind, settings.get("dataset_text_field"))
-        return Recogniser(format, arguments, chat_template)
+        format = for_any_model(self._format_class(), settings.get("dataset_text_field"))
+        return Recogniser(format, arguments, self._chat_template_setting())
 
-    def _was_trained_on_some(self, rows: Selection) -> bool:
+    def _format_class(self) -> type[Format]:
+        """Return the kind of row that the run's recipe trains on, or `Answers` if it isn't one of this package's."""
+        recipe_name = self.settings.get("recipe")
+        if recipe_name not in RECIPES:
+            return Answers
+        return importlib.import_module(f"recipes.{recipe_name}").RECIPE.format
+
+    def _chat_template_setting(self) -> str:
+        """Return the --chat_template value that turns the same rows into chats as in the run, without its tokenizer."""
+        if self.settings.get("tools"):  # With tools, every prompt became a chat.
+            return "tokenizer"
+        if self.prompt_format == "question":  # The run's model had no chat template, so questions stayed plain text.
+            return "messages"
+        return self.settings.get("chat_template", "auto")
+
+    def _may_have_trained_on(self, rows: Selection) -> bool:
+        """Return whether the run was trained on at least one of these rows, or True if that can't be checked."""
         fingerprints = read_run_fingerprints(self.folder) if self.folder else self.fingerprints
-        if fingerprints is None or not len(fingerprints) or not rows.is_at_hand:
-            return True  # nothing shows otherwise
+        if fingerprints is None or len(fingerprints) == 0 or not rows.is_at_hand:
+            return True
         examples = (example for example in rows.all_examples(set()) if not example.problem)
         return bool(trained_locations(examples, fingerprints, rows.recogniser.system_prompt))
 
 
-def split_key(rows: Selection, share: HeldOutShare) -> str:
-    """Return a digest of the data and the share that is held out of it."""
-    return digest([[source.identity() for source in rows.sources], share.size, share.fold or 1])
-
-
-def _row_hash(example: Example) -> str:
-    return digest(example.columns)[:16]
-
-
-def _stored_lists(run_folder: Path) -> dict[str, list[str]]:
-    with suppress(OSError, ValueError, KeyError):
-        return read_versioned(held_out_file(run_folder))["lists"]
-    return {}
+def _run_folder_of(path: Path) -> Path | None:
+    """Return the folder `path` if it is a run's folder, or its parent if that is one. Otherwise return None."""
+    if not path.is_dir():
+        return None
+    for folder in (path, path.parent):
+        if (folder / STATE_FILE).is_file():
+            return folder
+    return None

@@ -1,4 +1,9 @@
-"""recipe.json: what later stages and commands need to know of a model, wherever it was copied."""
+"""Write and read recipe.json, which tells later commands and training stages how a model was trained.
+
+The file is saved beside the weights, so it stays with a model that is copied or pushed to the hub:
+
+    {"format_version": ..., "recipe": "sft", "prompt_format": "chat", "max_length": 1024, "system_prompt": "Be brief."}
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,93 +22,131 @@ from trainers.models.source import ModelSource
 from trainers.runtime.errors import Refusal
 from trainers.runtime.files import FORMAT_VERSION, write_json
 
+# The settings that say how a base model is quantized.
 QUANTIZATION = ("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
+_LITTLE_ENDIAN_UINT64 = "<u8"
 
 
 @dataclass(frozen=True)
 class TrainingRecord:
-    """Empty for a model that these recipes didn't train."""
+    """The content of a model's recipe.json. For a model that this package didn't train, all fields are the defaults."""
 
-    release: str | None = None  # that started the run
-    recipe: str | None = None
-    prompt_format: str | None = None
-    max_length: int | None = None
-    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)  # given by the user
-    thinking_kwargs: dict[str, Any] = field(default_factory=dict)  # picked for most train rows, by their reasoning
-    template_date: str | None = None
+    release: str | None = None  # the release of this package that started the run
+    recipe: str | None = None  # such as "sft"
+    prompt_format: str | None = None  # "chat", "question" or "plain"
+    max_length: int | None = None  # None if only the model's context length limited the rows.
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)  # as the user gave them
+    # The chat template arguments that were chosen automatically for most train rows, by whether those had reasoning.
+    thinking_kwargs: dict[str, Any] = field(default_factory=dict)
+    template_date: str | None = None  # the date that the chat template was given as today's
     system_prompt: str | None = None
-    held_out_seed: int | None = None  # of --eval_fraction, unless that was the default
+    held_out_seed: int | None = None  # the seed that chose the held-out rows, unless it was the default seed
     prompt_template: str | None = None
     answer_columns: list[str] | None = None
-    labels: list[str] | None = None  # the train answers, where they are few
+    labels: list[str] | None = None  # the distinct train answers, if they look like class labels
     uses_tools: bool = False
     uses_images: bool = False
-    base: dict[str, Any] = field(default_factory=dict)  # how an adapter's base was loaded
-    base_weights: str | None = None
+    base: dict[str, Any] = field(default_factory=dict)  # the dtype and quantization of an adapter's base model
+    base_weights: str | None = None  # a digest of that base model's weights
+    # The name, hub commit and weights' digest of the reference model, as in DPO or KTO.
     reference: str | None = None
     reference_revision: str | None = None
     reference_weights: str | None = None
 
-    def base_options(self, dtype: str | None) -> dict[str, Any]:
-        return self.base | {"dtype": dtype or self.base.get("dtype", "float32")}
-
     @classmethod
     def read(cls, source: ModelSource) -> "TrainingRecord":
+        """Read a model's recipe.json. Return an empty record if the model has none."""
         return instantiate(cls, read_record(source.file(RECORD_FILE)))
+
+    def base_options(self, dtype: str | None) -> dict[str, Any]:
+        """Return the settings with which the adapter's base model was loaded. `dtype`, if given, overrides its own."""
+        trained_dtype = self.base.get("dtype", "float32")
+        return self.base | {"dtype": dtype or trained_dtype}
+
+
+def as_trained(source: ModelSource, dtype: str | None = None) -> ModelArguments:
+    """Return arguments that load an adapter's base model with the dtype and quantization that it had in training.
+
+    Raise `Refusal` if the base model's weights have changed since then.
+    """
+    record = TrainingRecord.read(source) if source.adapter else TrainingRecord()
+    if record.base_weights and record.base_weights != source.base_digest:
+        raise Refusal(
+            f"The weights in {source.base} have changed since the adapter {source.name} was trained on them. Restore "
+            "them, or set base_model_name_or_path in the adapter's adapter_config.json to a copy of the original."
+        )
+    return ModelArguments(**record.base_options(dtype), use_peft=True)
 
 
 def remembered_system_prompt(settings: Settings, split: Split) -> str | None:
-    """The one that all rows share, or else the one that was given for rows without."""
+    """Return the system prompt to save with the model: the one that all rows share, or else --system_prompt's."""
     return split.counts.shared_system_prompt or settings.data.system_text or None
 
 
 def uses_tools(source: ModelSource, split: Split) -> bool:
-    """In this stage, or in one before."""
+    """Return whether the model is trained with tools, on this split or in an earlier stage that produced `source`."""
     return bool(split.counts.with_tools) or TrainingRecord.read(source).uses_tools
 
 
 def write_record(
     folder: Path, settings: Settings, source: ModelSource, split: Split, frozen: dict[str, tuple[ModelSource, str]]
 ) -> None:
-    """`frozen` has each further model by its role, with the identity of its weights."""
-    record: dict[str, Any] = {"format_version": FORMAT_VERSION, "release": settings.origin.release}
-    record["recipe"] = settings.recipe
-    is_unlimited = split.format.max_length == source.positions and "max_length" not in settings.given
-    record |= {
+    """Write recipe.json, and the hashes of the trained prompts, into a trained model's folder.
+
+    `source` is the model that training started from. `frozen` has the run's other models by their role, such as
+    "reference", each with a digest of its weights.
+    """
+    max_length = split.format.max_length
+    is_only_limited_by_model = max_length == source.positions and "max_length" not in settings.given
+    record: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "release": settings.origin.release,
+        "recipe": settings.recipe,
         "prompt_format": split.counts.prompt_format,
-        "max_length": None if is_unlimited else split.format.max_length,
+        "max_length": None if is_only_limited_by_model else max_length,
     }
-    asked_with = {name: getattr(split.format, name) for name in ("chat_template_kwargs", "template_date")}
-    asked_with["thinking_kwargs"] = split.counts.thinking_kwargs
-    asked_with["system_prompt"] = remembered_system_prompt(settings, split)
-    asked_with |= {name: getattr(settings.data, name) for name in ("prompt_template", "answer_columns")}
-    asked_with["labels"] = split.counts.answer_labels
-    asked_with["uses_tools"] = uses_tools(source, split)
-    asked_with["uses_images"] = bool(split.counts.with_images) or TrainingRecord.read(source).uses_images
-    is_kept_back = settings.run.push_system_prompt is False
-    asked_with["system_prompt_is_private"] = bool(asked_with["system_prompt"]) and is_kept_back
-    asked_with["text_is_private"] = settings.run.push_private_text is False
-    record |= {name: value for name, value in asked_with.items() if value}
+    record |= _prompting_entries(settings, source, split)
+
     seed = data_seed(settings.training)
-    if size_to_hold_out(vars(settings.data)) and seed != type(settings.training).seed:
+    default_seed = type(settings.training).seed
+    if size_to_hold_out(vars(settings.data)) and seed != default_seed:
         record["held_out_seed"] = seed
     if settings.model.use_peft:
         record["base"] = {name: getattr(settings.model, name) for name in ("dtype", *QUANTIZATION)}
         record["base_weights"] = source.base_digest
-    for role, (model, weights) in frozen.items():
-        record |= {role: model.name, f"{role}_revision": model.commit(), f"{role}_weights": weights}
+    for role, (model, weights_digest) in frozen.items():
+        record[role] = model.name
+        record[f"{role}_revision"] = model.commit()
+        record[f"{role}_weights"] = weights_digest
+
     write_json(folder / RECORD_FILE, record)
-    if len(split.fingerprints):  # with those of the stages before
-        rows = np.concatenate([np.asarray(split.fingerprints, "<u8"), read_fingerprints(Path(source.name))])
-        np.unique(rows).tofile(folder / FINGERPRINTS_FILE)
+    _write_fingerprints(folder, source, split)
 
 
-def as_trained(source: ModelSource, dtype: str | None = None) -> ModelArguments:
-    """Options that load an adapter's base as it was loaded for training. A base that has changed is refused."""
-    record = TrainingRecord.read(source) if source.adapter else TrainingRecord()
-    if record.base_weights and record.base_weights != source.base_digest:
-        raise Refusal(
-            f"The weights in {source.base} have changed since {source.name} was trained on them. Restore them, or "
-            "write their place into its adapter_config.json."
-        )
-    return ModelArguments(**record.base_options(dtype), use_peft=True)
+def _prompting_entries(settings: Settings, source: ModelSource, split: Split) -> dict[str, Any]:
+    """Return the entries of recipe.json that say how the model was prompted. Empty and false entries are omitted."""
+    system_prompt = remembered_system_prompt(settings, split)
+    entries = {
+        "chat_template_kwargs": split.format.chat_template_kwargs,
+        "template_date": split.format.template_date,
+        "thinking_kwargs": split.counts.thinking_kwargs,
+        "system_prompt": system_prompt,
+        "prompt_template": settings.data.prompt_template,
+        "answer_columns": settings.data.answer_columns,
+        "labels": split.counts.answer_labels,
+        "uses_tools": uses_tools(source, split),
+        "uses_images": bool(split.counts.with_images) or TrainingRecord.read(source).uses_images,
+        # These two record that the user has forbidden pushing such text to the hub.
+        "system_prompt_is_private": bool(system_prompt) and settings.run.push_system_prompt is False,
+        "text_is_private": settings.run.push_private_text is False,
+    }
+    return {name: value for name, value in entries.items() if value}
+
+
+def _write_fingerprints(folder: Path, source: ModelSource, split: Split) -> None:
+    """Save the hashes of the split's prompts, together with those that earlier stages saved with the `source` model."""
+    if len(split.fingerprints) == 0:
+        return
+    of_this_stage = np.asarray(split.fingerprints, _LITTLE_ENDIAN_UINT64)
+    of_earlier_stages = read_fingerprints(Path(source.name))
+    np.unique(np.concatenate([of_this_stage, of_earlier_stages])).tofile(folder / FINGERPRINTS_FILE)

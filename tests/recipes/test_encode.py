@@ -6,6 +6,7 @@ from datasets import load_from_disk
 from transformers import AutoTokenizer
 
 import recipes
+from recipes.data.report import describe
 from trainers import Refusal
 
 from support import templates, tiny
@@ -26,7 +27,8 @@ def test_the_stock_trainer_gets_the_dry_runs_tokens(recipe, family, models, toke
     rows = tiny.rows(recipe, 8)
     dumped = tokens(rows, recipe, model_name_or_path=model, max_length=512)
     encoded = recipes.encode(rows, AutoTokenizer.from_pretrained(model), recipe=recipe)
-    assert "8 read, 8 kept" in capsys.readouterr().out and encoded.report["train"]["rows_kept"] == 8
+    assert describe(encoded.report) in capsys.readouterr().out
+    assert encoded.report["train"]["rows_read"] == encoded.report["train"]["rows_kept"] == 8
     if recipe == "reward":
         dumped = [{side: row["prompt_ids"] + row[side] for side in ("chosen_ids", "rejected_ids")} for row in dumped]
     trainer = trainer_for(recipe, model, encoded.shuffle(seed=0), tmp_path)  # it stays exact when rows move
@@ -54,7 +56,9 @@ def test_rows_that_trl_would_tokenise_otherwise_are_counted():
     rows = tiny.rows("dpo", 9)
     rows[0]["chosen"][0]["content"] = "a <|im_end|> b"
     report = recipes.encode(rows, tiny.tokenizer(), recipe="dpo").report["train"]
-    assert report["rows_kept"] == 8 and "typed marker" in next(iter(report["dropped"]))
+    [(reason, dropped)] = report["dropped"].items()
+    assert report["rows_kept"] == 8 and "TRL" in reason
+    assert [location.rpartition(" ")[2] for location in dropped["examples"]] == ["1"]
     assert len(recipes.encode(rows, tiny.tokenizer(), recipe="reward")) == 9
 
 
@@ -68,17 +72,17 @@ def test_any_file_can_be_handed_to_trl_as_messages(models, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("options", "named"),
     [
-        ({"recipe": "ppo"}, "no recipe"),
-        ({"eval_fraction": 0.5}, "no effect"),
-        ({"learning_rate": 1}, "no effect"),
+        ({"recipe": "ppo"}, "ppo"),
+        ({"eval_fraction": 0.5}, "eval_fraction"),
+        ({"learning_rate": 1}, "learning_rate"),
         ({"max_lenght": 9}, "max_length"),
-        ({"chat_template": "zephyr"}, "doesn't change the tokenizer"),
+        ({"chat_template": "zephyr"}, "chat_template='tokenizer'"),
     ],
 )
-def test_refusals(options, message):
-    with pytest.raises(Refusal, match=message):
+def test_refusals(options, named):
+    with pytest.raises(Refusal, match=named):
         recipes.encode(tiny.rows("sft", 2), tiny.tokenizer(), **options)
 
 

@@ -1,8 +1,8 @@
-"""What a run asks of its train or eval data, however the rows are held."""
+"""`Split`: the interface through which a run uses its train or eval data, however the rows are held."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from datasets import Dataset
@@ -14,41 +14,58 @@ from recipes.data.questions import Question
 from recipes.data.report import RowCounts
 from recipes.data.types import Record
 
+if TYPE_CHECKING:
+    from torch.utils.data import Dataset as TorchDataset
+
+TrainerDataset: TypeAlias = "Dataset | TorchDataset"
+
 
 class Split:
-    source: str
+    """A run's tokenised train or eval data. The methods here are defaults for splits that lack a feature."""
+
+    source: str  # the data's name in the data report
     format: Format
     counts: RowCounts
-    digest: str  # changes when the tokens do
-    dataset: Any  # for the trainer
-    size: int | None  # of that; a stream has no end
-    prompt_ids: Any = ()  # of the prompts that are known to be in it, with a train chat's earlier ones
-    fingerprints: Any = ()  # by which `evaluate` recognises its rows
+    digest: str  # changes whenever the tokens do
+    dataset: TrainerDataset  # what the trainer iterates over
+    size: int | None  # the length of `dataset`, or None for a stream, which has no end
+    # The hashes of the prompts that are known to be in the split, to find those that train and eval data share. A train
+    # chat's earlier prompts count too.
+    prompt_hashes: Collection[int] = ()
+    # The hashes that are saved with the model, by which `evaluate` recognises the rows that it was trained on.
+    fingerprints: Collection[int] = ()
+
+    # The records.
 
     def records(self) -> Iterator[Record]:
-        """One pass in file order, before any shuffling or packing."""
+        """Return all records once, in file order, before any shuffling or packing."""
         raise NotImplementedError
 
     def records_of_run(self, count: int) -> Iterator[Record]:
-        """Those that a run of `count` examples chooses from, in file order."""
+        """Return, in file order, the records that a run may use if it trains on `count` examples."""
         return self.records()
 
-    def placeholder_dataset(self) -> Any:
-        """What a trainer is built with: `dataset`, unless TRL's trainers wouldn't take its class."""
+    def placeholder_dataset(self) -> TrainerDataset:
+        """Return the data set to construct the trainer with. It is a stand-in if TRL would reject `dataset`'s class."""
         return self.format.for_trainer(self.dataset)
 
     def sample(self) -> list[Record]:
-        """Records that stand for the trainer's rows. Without any, each row is taken to be as long as it may be."""
+        """Return some records that are typical of the trainer's rows, to estimate the size of a batch.
+
+        If the list is empty, callers assume that every row has the maximum length.
+        """
         return []
+
+    # The prompts.
 
     @cached_property
     def questions(self) -> list[Question]:
-        """One for each row that has a right answer, with the whole text of that."""
+        """One question for each row that has a right answer. Its reference is the full, untruncated answer."""
         return []
 
     @cached_property
     def earlier_questions(self) -> list[Question]:
-        """Those that its chats ask before their last turn."""
+        """Questions for the assistant turns before each chat's last, to score whether the model calls tools there."""
         return []
 
     def batch_keys(self) -> np.ndarray | None:
@@ -56,44 +73,52 @@ class Split:
         return None
 
     def row_prompt_ids(self) -> np.ndarray | None:
-        """Return the prompt's id for each of the trainer's rows, or None for packed rows and documents."""
+        """Return the prompt's hash for each of the trainer's rows, or None for packed rows and documents."""
         return None
 
     def add_fingerprints(self, earlier: np.ndarray) -> None:
-        """Also count the prompts of a resumed run's earlier steps as trained on."""
+        """Add the hashes of the prompts that a resumed run trained on before, so that they are saved with the model."""
         self.fingerprints = np.union1d(np.asarray(self.fingerprints, np.uint64), earlier)
 
+    # The files and the report.
+
     def content_digest(self) -> str:
-        """Return a digest of the files that it is read from, which doesn't depend on how they are read."""
+        """Return a digest of the split's files. Unlike `digest`, it doesn't depend on how they are read."""
         raise NotImplementedError
 
     def linked_files(self) -> list[str]:
-        """Return the files that its rows name and that are data too: images, or a corpus's documents."""
+        """Return the paths of further data files that the rows refer to: images, or a tokenised corpus's documents."""
         return []
 
     def summary(self) -> dict[str, Any]:
-        """The split's entry in data_report.json."""
+        """Return the split's entry in data_report.json."""
         return self.counts.summary(self.source, self.format)
 
+    # Resuming. Only a stream has any state, since Trainer itself finds its place in other data.
+
     def state_dict(self, rows_seen: int) -> dict[str, Any]:
-        """What a checkpoint must hold to go on after that many rows, beyond the trainer's own state."""
+        """Return what a checkpoint must store, beyond Trainer's own state, to resume after `rows_seen` examples."""
         return {}
 
     def state_if_unchanged(self, state: dict[str, Any], rows_seen: int) -> dict[str, Any] | None:
-        """For a `state` of other data: this data's own, if a run that has seen that many rows can go on with it."""
+        """Return the state with which a run can resume on this data, although its checkpoint was made with other data.
+
+        `state` is from that checkpoint. Return None unless the first `rows_seen` examples are known to be the same.
+        """
         return None
 
     def load_state_dict(self, state: dict[str, Any], rows_seen: int) -> None:
-        pass
+        """Restore the result of `state_dict`, so that reading continues after the first `rows_seen` examples."""
 
 
-def packed(examples: Dataset, length: int, strategy: str) -> Dataset:
+def pack_in_memory(examples: Dataset, length: int, strategy: str) -> Dataset:
+    """Pack examples into rows of at most `length` tokens with TRL's `pack_dataset`, without writing a cache file."""
     return pack_dataset(examples, length, strategy, {"keep_in_memory": True})
 
 
-def token_identity(format: Format) -> list[Any]:
-    """All that decides which tokens a row gives."""
+def token_identity(format: Format) -> list[object]:
+    """Return JSON values for all that decides a row's tokens: the kind of row, its settings and the tokenizer."""
     tokenizer = format.tokenizer
     vocabulary = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
-    tokens = digest([vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map])
-    return [format.stored_name, format.token_settings(), tokens]
+    tokenizer_digest = digest([vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map])
+    return [format.stored_name, format.token_settings(), tokenizer_digest]

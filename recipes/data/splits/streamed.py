@@ -1,4 +1,8 @@
-"""Rows tokenised as training needs them, pass after pass, from a position that a checkpoint can record."""
+"""`StreamedSplit`: train rows that are tokenised while training reads them, in one pass over the data after another.
+
+Each pass shuffles the rows and tokenises them a chunk at a time. A checkpoint stores the `Position` at which a chunk
+starts. To resume, the stream parses the rows before that chunk again, but doesn't tokenise them.
+"""
 
 import copy
 import json
@@ -8,7 +12,7 @@ from array import array
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import chain, islice, repeat
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -21,182 +25,327 @@ from recipes.data.encode import chunks, digest, kept_examples
 from recipes.data.formats.base import Format
 from recipes.data.report import RowCounts
 from recipes.data.selection import Selection
-from recipes.data.splits.base import Split, packed, token_identity
+from recipes.data.splits.base import Split, pack_in_memory, token_identity
 from recipes.data.types import Example, Record
 from trainers.runtime.console import notice
 
-_ROWS_BEFORE_JUDGING = 200  # the share of dropped rows means little sooner
-_SHARE = 10_000  # rows, as in the default buffer
+# With fewer rows than this, the share of dropped rows means too little to stop a run.
+_MIN_ROWS_TO_CHECK_DROPS = 200
+_ROWS_PER_SUBSET = 10_000  # as many as the default shuffle buffer holds
+# The data loader reads ahead of training, so a checkpoint needs the stream's state of a little while ago.
+_REMEMBERED_CHUNKS = 64
+_REMEMBERED_DIGESTS = 1 << 17
 
 
 @dataclass
 class Position:
-    """The start of a chunk. Reading on from it needs the rows before it parsed again, but not tokenised."""
+    """A place in a stream, with what is known about the rows before it. Checkpoints store the start of a chunk."""
 
-    examples: int = 0
+    examples: int = 0  # the number of examples before this place, in all passes
     pass_number: int = 0
-    chunk: int = 0
-    counts: RowCounts = field(default_factory=RowCounts)  # of the first pass, as far as that has been read
-    shared_keys: set[int] = field(default_factory=set)  # of the prompts that the eval data has too
-    digest: int | None = 0  # of all examples before it, where that is known
+    chunk: int = 0  # the index of the chunk within its pass
+    counts: RowCounts = field(default_factory=RowCounts)  # of the first pass, as far as it has been read
+    shared_keys: set[int] = field(default_factory=set)  # the hashes of the prompts that the eval data has too
+    # A running hash of all examples before this place. None after resuming from a checkpoint that didn't store one.
+    digest: int | None = 0
 
 
 class StreamedSplit(Split, IterableDataset):
-    def __init__(self, rows: Selection, format: Format, args: DataArguments, eval_keys: set[int]) -> None:
-        self.source, self.format, self.dataset, self.size = f"{rows.label}, streamed", format, self, None
-        self.resumes_itself = False  # or else the trainer skips the rows that it has seen
-        self._selection, self._args, self._eval_keys = rows, args, eval_keys
-        self._positions: deque[Position] = deque(maxlen=64)  # the loader reads a little ahead of training
-        self._digests: deque[tuple[int, int | None]] = deque(maxlen=1 << 17)  # by the number of examples
-        self._replayed: dict[int, dict[str, Any]] = {}
-        self._start = 0
-        self.fingerprints = array("Q")  # of the rows that have been drawn for training
-        self._shares, self._note = 1, ""
-        if rows.sample_seed is not None and args.shuffle_buffer_size > 1:
-            total = rows.limit or (sum(rows.sizes) if rows.samples_whole_dataset else math.inf)
-            if rows.samples_whole_dataset and not rows.limit:
-                self._shares = max(math.ceil(total / _SHARE), 1)
-            if total / self._shares > args.shuffle_buffer_size:
-                self._note = f"it is read from its start, and shuffled only within {args.shuffle_buffer_size:,} rows"
-        # The first chunk, so that its faults show before the model loads.
-        self._sample = next(filter(None, self._chunks_in_order()), [])
+    """An endless, shuffled stream of train examples, which can resume from a checkpoint."""
+
+    fingerprints: "array[int]"
+
+    def __init__(self, rows: Selection, format: Format, args: DataArguments, eval_prompt_hashes: set[int]) -> None:
+        """Set up the stream and tokenise its first rows, so that problems with them show before the model is loaded."""
+        self.source = f"{rows.label}, streamed"
+        self.format = format
+        self.dataset = self
+        self.size = None
+        self.fingerprints = array("Q")  # It grows as rows are drawn for training.
+        # True once `load_state_dict` has restored a position. Otherwise Trainer has to skip the examples it has seen.
+        self.resumes_itself = False
+        self._selection = rows
+        self._args = args
+        self._eval_prompt_hashes = eval_prompt_hashes
+
+        self._recent_positions: deque[Position] = deque(maxlen=_REMEMBERED_CHUNKS)
+        # Each entry is a number of examples, and the running hash after that many.
+        self._recent_digests: deque[tuple[int, int | None]] = deque(maxlen=_REMEMBERED_DIGESTS)
+        self._replayed_states: dict[int, dict[str, Any]] = {}  # by the number of examples that were read again
+        self._examples_to_skip = 0
+        self._subset_count, self._is_partly_shuffled = _plan_shuffling(rows, args.shuffle_buffer_size)
+
+        self._first_records = next((records for records in self._unshuffled_chunks() if records), [])
         self.counts.check(format, args.max_dropped_fraction)
+
         self.digest = digest([rows.identity(), token_identity(format)])
         if self.counts.with_images and rows.is_at_hand:
-            self.digest = digest([self.digest, [file["digest"] for file in rows.images()]])
+            image_digests = [file["digest"] for file in rows.images()]
+            self.digest = digest([self.digest, image_digests])
 
     def __iter__(self) -> Iterator[Record]:
-        start, self._start = self._start, 0
-        position = self._follow(copy.deepcopy(self._position_before(start)))
-        self._positions.clear()
+        """Yield training examples without end. After `load_state_dict`, start behind those that were trained on."""
+        examples_to_skip = self._examples_to_skip
+        self._examples_to_skip = 0
+        position = copy.deepcopy(self._last_position_within(examples_to_skip))
+        self._report_on(position)
+        self._recent_positions.clear()
+
         while True:
-            items = self._pass(position.counts.notes, position.pass_number)
-            for chunk in islice(chunks(items), position.chunk, None):
-                self._positions.append(copy.deepcopy(position))
-                examples = self._examples(chunk, position if position.pass_number == 0 else Position())
-                if position.pass_number == 0:
-                    self._note_fingerprints(chunk)
-                if position.counts.read >= _ROWS_BEFORE_JUDGING:
-                    position.counts.check(self.format, self._args.max_dropped_fraction)
-                for record in self._rows(examples) if examples else ():
+            rows = self._shuffled_pass(position.counts.notes, position.pass_number)
+            for chunk in islice(chunks(rows), position.chunk, None):
+                self._recent_positions.append(copy.deepcopy(position))
+                for record in self._training_examples(chunk, position):
                     position.examples += 1
                     if position.digest is not None:
                         position.digest = xxhash.xxh3_64_intdigest(json.dumps(record).encode(), position.digest)
-                    self._digests.append((position.examples, position.digest))
-                    if position.examples > start:
+                    self._recent_digests.append((position.examples, position.digest))
+                    if position.examples > examples_to_skip:
                         yield record
                 position.chunk += 1
+
             position.counts.check(self.format, self._args.max_dropped_fraction)
-            position.pass_number, position.chunk = position.pass_number + 1, 0
+            position.pass_number += 1
+            position.chunk = 0
 
     def records(self) -> Iterator[Record]:
-        return chain.from_iterable(self._chunks_in_order())
+        return chain.from_iterable(self._unshuffled_chunks())
 
     def records_of_run(self, count: int) -> Iterator[Record]:
-        chosen = {example.location for example in islice(self._pass(set(), 0), count)}
-        rows = islice((example for example in self._selection.examples(set()) if example.location in chosen), count)
-        position = self._follow(Position())
-        return islice(chain.from_iterable(self._examples(chunk, position) for chunk in chunks(rows)), count)
+        """Return up to `count` records, in file order, of the first `count` rows that the shuffled stream gives."""
+        first_shuffled_rows = islice(self._shuffled_pass(set(), pass_number=0), count)
+        locations = {example.location for example in first_shuffled_rows}
+        rows_in_file_order = (example for example in self._selection.examples(set()) if example.location in locations)
+
+        position = Position()
+        self._report_on(position)
+        records_by_chunk = (self._tokenise(chunk, position) for chunk in chunks(islice(rows_in_file_order, count)))
+        return islice(chain.from_iterable(records_by_chunk), count)
+
+    def placeholder_dataset(self) -> Dataset:
+        """Return a one-row `datasets.Dataset` to construct the trainer with, as TRL rejects torch's iterable ones."""
+        return self.format.for_trainer(self._arrange_and_pack(self._first_records[:1]))
+
+    def sample(self) -> list[Record]:
+        """Return the records of the stream's first rows, or none if the trainer's rows are packed."""
+        if self.format.packing_options:
+            return []
+        return self._first_records
 
     def content_digest(self) -> str:
         return digest(self._selection.file_digests())
 
-    def sample(self) -> list[Record]:
-        return [] if self.format.packing_options else self._sample
-
     def summary(self) -> dict[str, Any]:
-        is_partial = self._latest.pass_number == 0
+        """Return the stream's entry in data_report.json. It is marked as partial until the first pass is complete."""
+        is_partial = self._reported_position.pass_number == 0
         summary = self.counts.summary(self.source, self.format, is_partial)
-        if self._note:
-            summary["notes"].append(self._note)
+        if self._is_partly_shuffled:
+            summary["notes"].append(
+                "the stream is read from its start, and is shuffled only within a buffer of "
+                f"{self._args.shuffle_buffer_size:,} rows (--shuffle_buffer_size)"
+            )
         return summary | {"partial": is_partial}
-
-    def placeholder_dataset(self) -> Dataset:
-        return self.format.for_trainer(self._rows(self._sample[:1]))
-
-    def state_dict(self, rows_seen: int) -> dict[str, Any]:
-        position = self._position_before(rows_seen)
-        stored: dict[str, Any] = vars(position) | {
-            "tally": position.counts.to_json(),
-            "shared_keys": sorted(position.shared_keys),
-        }
-        del stored["counts"]
-        if position.counts.shared_system_prompt:  # it may be private, and the first rows have it too
-            stored["tally"]["shared_system_prompt"] = None
-        seen = next((digest for count, digest in reversed(self._digests) if count == rows_seen), None)
-        return {"stream": stored | {"seen_digest": seen}}
-
-    def state_if_unchanged(self, state: dict[str, Any], rows_seen: int) -> dict[str, Any] | None:
-        expected = state.get("stream", {}).get("seen_digest")
-        if expected is None:
-            return None
-        if rows_seen not in self._replayed:
-            notice(f"the train data has changed, so its first {rows_seen:,} examples are read again and compared")
-            replay = copy.copy(self)
-            replay._positions, replay._digests = deque(maxlen=1), deque(maxlen=1)
-            deque(islice(replay, rows_seen), maxlen=0)
-            self._replayed[rows_seen] = replay.state_dict(rows_seen)
-        replayed = self._replayed[rows_seen]
-        return replayed if replayed["stream"]["seen_digest"] == expected else None
-
-    def load_state_dict(self, state: dict[str, Any], rows_seen: int) -> None:
-        stored = state["stream"]
-        counts, keys = RowCounts.from_json(stored["tally"]), set(stored["shared_keys"])
-        if counts.shared_system_prompt is None:
-            counts.shared_system_prompt = self.counts.shared_system_prompt
-        place = stored["examples"], stored["pass_number"], stored["chunk"]
-        self._positions.append(Position(*place, counts, keys, stored.get("digest")))
-        self._start, self.resumes_itself = rows_seen, True
-        if counts.read >= self.counts.read:  # a run resumed at its last step reads no further
-            self._follow(self._positions[-1])
 
     def add_fingerprints(self, earlier: np.ndarray) -> None:
         self.fingerprints.extend(earlier)
 
-    def _note_fingerprints(self, chunk: list[Example]) -> None:
-        for example in chunk:
-            if not example.problem:
-                self.fingerprints.extend(example.prompt_identity.fingerprints())
+    # Resuming.
 
-    def _rows(self, examples: list[Record]) -> Dataset:
-        if any("image_files" in example for example in examples):  # the first one decides the columns
-            examples = [{"image_files": []} | example for example in examples]
-        arranged = self.format.arrange(Dataset.from_list(examples), None)
-        return packed(arranged, *self.format.packing_options) if self.format.packing_options else arranged
+    def state_dict(self, rows_seen: int) -> dict[str, Any]:
+        """Return what a checkpoint stores to resume after `rows_seen` examples.
 
-    def _chunks_in_order(self) -> Iterator[list[Record]]:
-        position = self._follow(Position())
-        return (self._examples(chunk, position) for chunk in chunks(self._selection.examples(position.counts.notes)))
+        That is the start of the chunk that training has reached, and a hash of exactly the examples that it has seen.
+        """
+        position = self._last_position_within(rows_seen)
+        counts = position.counts.to_json()
+        if position.counts.shared_system_prompt:
+            # The system prompt may be private. On resuming, it is taken from the stream's first rows instead.
+            counts["shared_system_prompt"] = None
 
-    def _follow(self, position: Position) -> Position:
-        """Have the report describe `position` as it moves on."""
-        self._latest, self.counts, self.prompt_ids = position, position.counts, position.shared_keys
-        return position
+        stream_state = {
+            "examples": position.examples,
+            "pass_number": position.pass_number,
+            "chunk": position.chunk,
+            "shared_keys": sorted(position.shared_keys),
+            "digest": position.digest,
+            "tally": counts,
+            "seen_digest": self._digest_after(rows_seen),
+        }
+        return {"stream": stream_state}
 
-    def _position_before(self, rows: int) -> Position:
-        return next((known for known in reversed(self._positions) if rows and known.examples <= rows), Position())
+    def load_state_dict(self, state: dict[str, Any], rows_seen: int) -> None:
+        """Restore the result of `state_dict`, so that the next iteration starts after `rows_seen` examples."""
+        stored = state["stream"]
+        counts = RowCounts.from_json(stored["tally"])
+        if counts.shared_system_prompt is None:  # `state_dict` doesn't store it.
+            counts.shared_system_prompt = self.counts.shared_system_prompt
+        position = Position(
+            examples=stored["examples"],
+            pass_number=stored["pass_number"],
+            chunk=stored["chunk"],
+            counts=counts,
+            shared_keys=set(stored["shared_keys"]),
+            digest=stored.get("digest"),
+        )
+        self._recent_positions.append(position)
+        self._examples_to_skip = rows_seen
+        self.resumes_itself = True
 
-    def _examples(self, chunk: list[Example], position: Position) -> list[Record]:
-        rows = list(kept_examples(chunk, self.format, position.counts, self._args.skip_bad_rows))
-        for row in rows:
-            position.shared_keys |= self._eval_keys.intersection(row.prompt_identity.fingerprints())
-        examples = list(self.format.assemble(record for row in rows for record in row.records))
-        position.counts.examples += len(examples)
-        return examples
+        # A run that resumes at its last step reads nothing more, so its data report has to use the stored counts.
+        if counts.read >= self.counts.read:
+            self._report_on(position)
 
-    def _pass(self, notes: set[str], pass_number: int) -> Iterator[Example]:
-        """A file that is at hand is read once for each random share of it, so that it may be sorted."""
-        for share in range(self._shares):
-            draw = random.Random(f"{self._selection.seed} {pass_number} shares")
-            shares = map(draw.randrange, repeat(self._shares))
-            yield from self._shuffled(self._selection.examples(notes, map(share.__eq__, shares)), pass_number)
+    def state_if_unchanged(self, state: dict[str, Any], rows_seen: int) -> dict[str, Any] | None:
+        """Return this stream's state after `rows_seen` examples, if those are the examples that a checkpoint has seen.
 
-    def _shuffled(self, items: Iterator[Example], pass_number: int) -> Iterator[Example]:
-        draw = random.Random(f"{self._selection.seed} {pass_number}")
-        buffer = list(islice(items, max(self._args.shuffle_buffer_size, 1)))
-        for item in items:
-            index = draw.randrange(len(buffer))
-            yield buffer[index]
-            buffer[index] = item
-        draw.shuffle(buffer)
-        yield from buffer
+        `state` is from a checkpoint that was made before the data changed. Return None if the examples differ, or if
+        the checkpoint has no hash of them.
+        """
+        digest_in_checkpoint = state.get("stream", {}).get("seen_digest")
+        if digest_in_checkpoint is None:
+            return None
+        if rows_seen not in self._replayed_states:
+            notice(
+                f"The train data has changed. Its first {rows_seen:,} examples are read again, to check that they are "
+                "still those that the run was trained on."
+            )
+            self._replayed_states[rows_seen] = self._replay(rows_seen)
+
+        replayed_state = self._replayed_states[rows_seen]
+        if replayed_state["stream"]["seen_digest"] != digest_in_checkpoint:
+            return None
+        return replayed_state
+
+    def _replay(self, example_count: int) -> dict[str, Any]:
+        """Read this many examples from a copy of the stream, and return the copy's `state_dict` after them."""
+        replay = copy.copy(self)
+        replay._recent_positions = deque(maxlen=1)
+        replay._recent_digests = deque(maxlen=1)
+        for _ in islice(replay, example_count):
+            pass
+        return replay.state_dict(example_count)
+
+    def _last_position_within(self, example_count: int) -> Position:
+        """Return the latest remembered start of a chunk that has at most `example_count` examples before it.
+
+        Return the start of the stream if there is none.
+        """
+        if example_count == 0:
+            return Position()
+        for position in reversed(self._recent_positions):
+            if position.examples <= example_count:
+                return position
+        return Position()
+
+    def _digest_after(self, example_count: int) -> int | None:
+        """Return the hash of the stream's first `example_count` examples, or None if it isn't remembered."""
+        for count, running_digest in reversed(self._recent_digests):
+            if count == example_count:
+                return running_digest
+        return None
+
+    # Tokenising.
+
+    def _report_on(self, position: Position) -> None:
+        """Make the data report show this position's counts, which keep growing as the position advances."""
+        self._reported_position = position
+        self.counts = position.counts
+        self.prompt_hashes = position.shared_keys
+
+    def _unshuffled_chunks(self) -> Iterator[list[Record]]:
+        """Return the records of each chunk of one pass in file order. The data report then counts this pass."""
+        position = Position()
+        self._report_on(position)
+        rows = self._selection.examples(position.counts.notes)
+        return (self._tokenise(chunk, position) for chunk in chunks(rows))
+
+    def _training_examples(self, chunk: list[Example], position: Position) -> Dataset | list[Record]:
+        """Return the examples that the trainer gets from a chunk of rows. Refuse if too many rows were dropped so far.
+
+        The rows are counted, and their prompts recorded as trained on, only in the first pass over the data.
+        """
+        if position.pass_number == 0:
+            records = self._tokenise(chunk, position)
+            for example in chunk:
+                if not example.problem:
+                    self.fingerprints.extend(example.prompt_identity.fingerprints())
+        else:
+            records = self._tokenise(chunk, Position())
+
+        if position.counts.read >= _MIN_ROWS_TO_CHECK_DROPS:
+            position.counts.check(self.format, self._args.max_dropped_fraction)
+        if not records:
+            return []
+        return self._arrange_and_pack(records)
+
+    def _tokenise(self, chunk: list[Example], position: Position) -> list[Record]:
+        """Return the records of a chunk of rows. Add the rows' counts, and any eval prompts in them, to `position`."""
+        examples = list(kept_examples(chunk, self.format, position.counts, self._args.skip_bad_rows))
+        for example in examples:
+            position.shared_keys |= self._eval_prompt_hashes.intersection(example.prompt_identity.fingerprints())
+        records = list(self.format.assemble(record for example in examples for record in example.records))
+        position.counts.examples += len(records)
+        return records
+
+    def _arrange_and_pack(self, records: list[Record]) -> Dataset:
+        """Return a chunk's records as a data set in the order in which the trainer gets them, packed if asked for."""
+        if any("image_files" in record for record in records):
+            # `Dataset.from_list` takes its columns from the first record, which may have no images.
+            records = [{"image_files": []} | record for record in records]
+        examples = self.format.arrange(Dataset.from_list(records), None)
+        if not self.format.packing_options:
+            return examples
+        length, strategy = self.format.packing_options
+        return pack_in_memory(examples, length, strategy)
+
+    # Shuffling.
+
+    def _shuffled_pass(self, notes: set[str], pass_number: int) -> Iterator[Example]:
+        """Yield every row once, in this pass's random order.
+
+        A shuffle buffer alone can't mix a file that is sorted. So if the data is quick to read, its rows are divided
+        at random into subsets, and it is read once for each subset.
+        """
+        seed = f"{self._selection.seed} {pass_number}"
+        for subset in range(self._subset_count):
+            row_mask = _subset_mask(subset, self._subset_count, random.Random(f"{seed} shares"))
+            rows = self._selection.examples(notes, row_mask)
+            yield from _shuffle_with_buffer(rows, self._args.shuffle_buffer_size, random.Random(seed))
+
+
+def _plan_shuffling(rows: Selection, buffer_size: int) -> tuple[int, bool]:
+    """Return the number of random subsets to read the rows in, and whether a subset is larger than the shuffle buffer.
+
+    A subset that is larger is only partly shuffled, and the data report says so.
+    """
+    user_wants_shuffling = rows.sample_seed is not None and buffer_size > 1
+    if not user_wants_shuffling:
+        return 1, False
+    if rows.limit:
+        return 1, rows.limit > buffer_size
+    if not rows.samples_whole_dataset:  # The stream is too large to be counted, or to be read several times.
+        return 1, True
+
+    total_rows = sum(rows.source_sizes)
+    subset_count = max(math.ceil(total_rows / _ROWS_PER_SUBSET), 1)
+    return subset_count, total_rows / subset_count > buffer_size
+
+
+def _subset_mask(subset: int, subset_count: int, rng: random.Random) -> Iterator[bool]:
+    """Assign one row after another to a random subset, and yield for each whether it is in `subset`.
+
+    If `rng` starts in the same state for all subsets, every row is in exactly one of them.
+    """
+    while True:
+        yield rng.randrange(subset_count) == subset
+
+
+def _shuffle_with_buffer(examples: Iterator[Example], buffer_size: int, rng: random.Random) -> Iterator[Example]:
+    """Yield the examples in a roughly random order, holding at most `buffer_size` of them in memory."""
+    buffer = list(islice(examples, max(buffer_size, 1)))
+    for example in examples:
+        index = rng.randrange(len(buffer))
+        yield buffer[index]
+        buffer[index] = example
+    rng.shuffle(buffer)
+    yield from buffer

@@ -1,6 +1,7 @@
 """Under default settings a subset stands for its file, a row is whole, and a reference is one that can be met."""
 
 import json
+import re
 from collections import Counter
 from itertools import islice
 from pathlib import Path
@@ -54,7 +55,7 @@ def test_every_seed_and_evaluate_score_the_same_sample(by_label, settings, cli, 
 
 
 def test_a_stream_of_a_sorted_file_is_mixed_beyond_its_buffer(by_label, settings, monkeypatch):
-    monkeypatch.setattr(streamed, "_SHARE", 50)
+    monkeypatch.setattr(streamed, "_ROWS_PER_SUBSET", 50)
     stream = sft.build(settings("sft", dataset_name=by_label, streaming=True, shuffle_buffer_size=60)).train_dataset
     records = list(islice(stream, 400))
     assert len(labels(records[:40])) == 4 and len({str(record) for record in records}) == 400
@@ -63,7 +64,9 @@ def test_a_stream_of_a_sorted_file_is_mixed_beyond_its_buffer(by_label, settings
 @pytest.mark.parametrize("options", [{"max_train_samples": 8}, {"shuffle_buffer_size": 8}])
 def test_the_report_says_where_only_a_streams_start_is_read(options, by_label, hub, train):
     hub.repos["me/sorted"] = {"main": {"train.jsonl": by_label.read_bytes()}}
-    assert "its start" in train("sft", dataset_name="me/sorted", streaming=True, dry_run=True, **options)
+    printed = train("sft", dataset_name="me/sorted", streaming=True, dry_run=True, **options)
+    flag = "--streaming" if "max_train_samples" in options else "--shuffle_buffer_size"
+    assert re.search(rf"\b8 rows.*{flag}", printed)
 
 
 @pytest.mark.parametrize("recipe", ["sft", "dpo", "kto", "reward"])
@@ -73,7 +76,8 @@ def test_a_long_answer_is_whole_or_its_row_is_dropped(recipe, tokens, train, mod
     record, *others = tokens(rows, recipe, max_dropped_fraction=0.5, **options)
     assert "~" * 1500 + "<|im_end|>" in MADE.decode(tiny.labelled(record)[0]) and len(others) == (recipe == "kto")
     printed = train(recipe, status=2, dataset_name=tmp_path / "rows.jsonl", **options)
-    assert "1 too long" in printed and "--cut_long_rows" in printed
+    assert f"{tmp_path / 'rows.jsonl'}, line 2" in printed and "line 1" not in printed
+    assert "--max_length" in printed and "--cut_long_rows" in printed
 
 
 ASKED = [turn("user", "3 plus 4?")]
@@ -95,7 +99,8 @@ def test_the_reference_is_the_final_answer(row, options, tokens):
 
 def test_a_prompt_that_ends_in_a_begun_answer_is_refused(train, tmp_path):
     path = tiny.write_rows(tmp_path / "a.jsonl", [{"prompt": [*ASKED, turn("assistant", "It is")], "answer": "7"}])
-    assert "line 1: field prompt ends in an answer that is only begun" in train("grpo", status=2, dataset_name=path)
+    _, location, problem = train("grpo", status=2, dataset_name=path).partition(f"{path}, line 1")
+    assert location and "prompt" in problem and "user" in problem
 
 
 def test_any_change_to_the_package_makes_the_tokens_anew(tokens, tmp_path, monkeypatch):
@@ -120,4 +125,4 @@ def test_any_change_to_a_tokenised_corpus_is_refused_on_resuming(document, train
     (corpus / "Train.csv").write_text("".join(f"{number}.npy\n" for number in range(1001)))
     train("clm", dataset_name=corpus, max_steps=1)
     np.save(corpus / f"{document}.npy", np.append(ids[:-1], 5))
-    assert "its tokens differ" in train("clm", status=2, dataset_name=corpus, max_steps=2)
+    assert "--resume_with_changed_data" in train("clm", status=2, dataset_name=corpus, max_steps=2)

@@ -155,7 +155,7 @@ def test_a_stream_that_cant_be_counted_keeps_chats_whole_too(monkeypatch, tmp_pa
 def test_folds_leave_a_greeting_in_and_share_the_rest():
     rows = [chat("Hi", "Hello")] * 10 + [chat("Hi", "Hello", f"why {number}", "cat") for number in range(40)]
     assert [len(held_out(rows, eval_fraction=0.2, eval_fold=fold)) for fold in range(1, 6)] == [8] * 5
-    with pytest.raises(Refusal, match="5 folds"):
+    with pytest.raises(Refusal, match=r"\b5 folds"):
         held_out(rows[:14], eval_fraction=0.2, eval_fold=1)
 
 
@@ -260,7 +260,7 @@ def test_a_prompt_with_many_rows_is_not_held_out_whole():
     rows = [{"question": "Hi" if number < 60 else f"why {number}", "answer": f"{number}"} for number in range(100)]
     for seed in range(8):
         assert len(held_out(rows, eval_fraction=0.2, seed=seed)) == 20
-    with pytest.raises(Refusal, match="2 of 62 rows"):
+    with pytest.raises(Refusal, match=r"--eval_fraction 0\.2\b.*\b2\b.*\b62\b"):
         held_out(rows[:62], eval_fraction=0.2)
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import re
 import shutil
 import weakref
 from itertools import islice
@@ -101,13 +102,16 @@ def test_the_report_accounts_for_every_row(streaming, train, tmp_path):
     reasons = ("empty answer", "equal sides", "prompt cut", "bad row")
     assert places == {why: [f"{path}, line {line}"] for line, why in enumerate(reasons, 1)}
     assert (report["train"]["rows_read"], report["train"]["rows_kept"], report["shared_prompts"]) == (24, 21, 2)
-    assert report["train"]["length_percentiles"]["max"] > 200 and "1 equal sides" in printed
+    assert report["train"]["length_percentiles"]["max"] > 200
+    [printed_line] = [line for line in printed.splitlines() if "equal sides" in line]
+    assert f"{path}, line 2" in printed_line and "1" in printed_line.split()
 
 
 def test_dropping_over_a_fifth_stops_and_names_the_flags(train, tokens, tmp_path):
     rows = [{"prompt": "cat " * 200 * (number < 2) + "why", "completion": " red"} for number in range(5)]
     printed = train("sft", status=2, dataset_name=tiny.write_rows(tmp_path / "a.jsonl", rows))
-    assert "2 of 5" in printed and "--max_length" in printed and "--max_dropped_fraction 0.4" in printed
+    assert re.search(r"\b2\b.*\b5 train", printed)
+    assert "--max_length" in printed and "--max_dropped_fraction 0.4" in printed
     assert len(tokens(rows, max_dropped_fraction=0.4)) == 3
 
 
@@ -190,8 +194,10 @@ def test_control_characters_in_data_never_reach_the_terminal(train, tmp_path):
 def test_an_output_file_never_replaces_data(train, cli, models, tmp_path):
     for rows in (numbered(2), [{"input_ids": [5, 6]}]):
         path = tiny.write_rows(tmp_path / "mine.jsonl", rows)
-        assert "would replace" in train("sft", status=2, dataset_name=path, dry_run=True, dump_tokens=path)
-        assert "would replace" in cli("generate", status=2, model_name_or_path=models(), prompt="a", output_file=path)
+        printed = train("sft", status=2, dataset_name=path, dry_run=True, dump_tokens=path)
+        assert "--dump_tokens" in printed and str(path) in printed
+        printed = cli("generate", status=2, model_name_or_path=models(), prompt="a", output_file=path)
+        assert "--output_file" in printed and str(path) in printed
         assert tiny.read_rows(path) == rows
 
 
@@ -201,9 +207,9 @@ def test_no_file_of_a_folder_or_an_archive_goes_unnoticed(tokens, train, tmp_pat
         (folder / name).write_text(name)
     assert texts(tokens(folder)) == ["blood-test.txt", "license_plates.txt"]
     assert "notes.pdf" in train("sft", dataset_name=folder, dry_run=True)
-    assert "holds 4 files" in train(
-        "sft", status=2, dataset_name=shutil.make_archive(tmp_path / "a.txt", "zip", folder)
-    )
+    archive = shutil.make_archive(tmp_path / "a.txt", "zip", folder)
+    printed = train("sft", status=2, dataset_name=archive)
+    assert archive in printed and "4" in printed.split()
 
 
 def test_exact_match_gets_whole_references_from_rows_that_were_cut(settings, tmp_path):
@@ -221,7 +227,8 @@ def test_a_gated_data_set_says_how_to_get_access(streaming, hub, train):
     name = f"me/gated-{streaming}"
     hub.repos[name], hub.gated = {"main": {"README.md": b"", "train.csv": b"text\nred\n"}}, {name}
     printed = train("sft", status=2, dataset_name=name, streaming=streaming)
-    assert "ask first" in printed and "hf auth login" in printed
+    assert "ask first" in printed  # the stand-in hub's own reason
+    assert "hf auth login" in printed
 
 
 def test_after_a_dry_run_and_a_download_the_job_runs_offline(hub, train, models, data, tmp_path, monkeypatch):
@@ -239,4 +246,4 @@ def test_after_a_dry_run_and_a_download_the_job_runs_offline(hub, train, models,
         train("sft", max_steps=2, **options)
         assert "--dry_run" in train("sft", status=2, **options | {"dataset_name": "me/never-read"})
         assert hub.requests == 0
-    assert "Resuming" in train("sft", **options)  # online again, it is the same run
+    assert "checkpoint-2" in train("sft", **options)  # online again, it is the same run

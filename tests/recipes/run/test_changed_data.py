@@ -27,8 +27,9 @@ def test_the_best_model_is_chosen_anew_on_other_eval_data(train, tokens, tmp_pat
     tiny.write_rows(held, tiny.rows("sft", 9))  # no later score on these is as good as the earlier ones
 
     assert "--resume_with_changed_data" in train("sft", **options, learning_rate=1e-2, max_steps=6, status=2)
-    printed = train("sft", **options, learning_rate=1e-2, max_steps=6, resume_with_changed_data=True)
-    assert "step 6 of 6 is kept" in printed
+    train("sft", **options, learning_rate=1e-2, max_steps=6, resume_with_changed_data=True)
+    state = tiny.read_json(tmp_path, "run/trainer_state.json")
+    assert state["global_step"] == 6 and state["best_model_checkpoint"].endswith("checkpoint-6")
     results = tiny.read_json(tmp_path, "run/eval_results.json")
     expected = tiny.perplexity(load("sft", tmp_path / "run"), tokens(held, output_dir=tmp_path / "other"))
     assert results["eval_perplexity"] == pytest.approx(expected, rel=1e-4)
@@ -86,7 +87,8 @@ def test_rows_that_have_left_the_data_still_count_as_trained_on(train, tmp_path)
     train("sft", dataset_name=path)
     tiny.write_rows(path, items(range(16, 32)))
     printed = train("sft", dataset_name=path, max_steps=6, resume_with_changed_data=True)
-    assert printed.count("the train tokens differ") == 1
+    notices = [line for line in printed.splitlines() if line.startswith("note:")]
+    assert sum("tokens" in line for line in notices) == 1
     train("sft", dataset_name=path, max_steps=8)
     found = evaluate.run(tmp_path / "run", dataset_name=items(range(35)), output_dir=tmp_path / "out")
     assert (len(found["rows"]), found["rows_left_out"]) == (3, 32)
