@@ -1,1 +1,1 @@
-"""Writing files so that no kill, no second job and no command loses any."""
+"""Write files safely, so that nothing is lost to a killed process, a second job, or a command that overwrites."""

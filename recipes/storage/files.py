@@ -1,4 +1,4 @@
-"""Our files' names, a lock, a scratch folder, and messages for what can go wrong while writing."""
+"""The names of a run's own files, and helpers that read them, lock an output and explain failed writes."""
 
 import json
 import shutil
@@ -15,63 +15,89 @@ from safetensors import SafetensorError, safe_open
 from trainers.runtime.errors import Refusal, RunFailure
 from trainers.runtime.files import read_versioned
 
-RECORD_FILE, STATE_FILE, LOCK_FILE = "recipe.json", "run_state.json", ".lock"
-FINGERPRINTS_FILE = "train_rows.fingerprints"  # eight bytes for each prompt
+RECORD_FILE = "recipe.json"  # It describes what a saved model was trained to do.
+STATE_FILE = "run_state.json"
+LOCK_FILE = ".lock"
+FINGERPRINTS_FILE = "train_rows.fingerprints"  # It holds an eight-byte hash of each prompt that was trained on.
 RECORD_FILES = (RECORD_FILE, FINGERPRINTS_FILE)
-_WRITE_ERRORS = ("no space left", "file too large", "quota", "write failed", "unexpected pos", "iostream error")
+
+_FINGERPRINT_DTYPE = "<u8"
+# Libraries report a full disk with different exception types, so it is recognised by these words in the message.
+_SIGNS_OF_FULL_DISK = ("no space left", "file too large", "quota", "write failed", "unexpected pos", "iostream error")
 
 
 def read_record(path: str | Path | None) -> dict[str, Any]:
-    """A model's recipe.json, or nothing where it has none."""
+    """Return the content of a model's recipe.json at `path`, or {} if there is no such file."""
     try:
-        return read_versioned(Path(path)) if path and Path(path).is_file() else {}
+        if not path or not Path(path).is_file():
+            return {}
+        return read_versioned(Path(path))
     except (json.JSONDecodeError, UnicodeError) as error:
         raise Refusal(
-            f"{path} is damaged ({error}). Correct it, or copy it from one of the run's checkpoints."
+            f"{path} is damaged ({error}). Repair it, or replace it with the copy in one of the run's checkpoints."
         ) from None
 
 
 def read_fingerprints(folder: Path) -> np.ndarray:
-    """Return the fingerprints of the rows that a saved model was trained on. There are none where they aren't known."""
+    """Return the hashes of the prompts that the model in `folder` was trained on, or an empty array if it has none."""
     path = folder / FINGERPRINTS_FILE
-    return np.fromfile(path, "<u8") if path.is_file() else np.array([], "<u8")
+    if not path.is_file():
+        return np.array([], _FINGERPRINT_DTYPE)
+    return np.fromfile(path, _FINGERPRINT_DTYPE)
 
 
 def read_run_fingerprints(run: Path) -> np.ndarray:
-    """Return those of a run, which until it has finished are only in its checkpoints."""
-    return np.concatenate([read_fingerprints(folder) for folder in (run, *run.glob("checkpoint-*"))])
+    """Return the hashes of the prompts that a run has trained on, possibly with duplicates.
+
+    The checkpoints are read too, because an unfinished run has the hashes only there.
+    """
+    folders = [run, *run.glob("checkpoint-*")]
+    return np.concatenate([read_fingerprints(folder) for folder in folders])
 
 
 def unreadable(file: Path) -> str | None:
-    """What opening a checkpoint's file shows to be wrong with it, where there is no checksum."""
+    """Try to open a checkpoint's file, and return what is wrong with it, or None if nothing is found.
+
+    This is for checkpoints that have no checksums. Files of an unknown type are not checked.
+    """
     try:
         if file.suffix == ".safetensors":
             safe_open(file, "pt")
         elif file.suffix in (".pt", ".pth", ".bin"):
-            with zipfile.ZipFile(file) as archive:  # torch's archives have checksums of their own
+            with zipfile.ZipFile(file) as archive:  # PyTorch's files are zip archives, which have their own checksums.
                 if archive.testzip():
                     return f"{file.name} is damaged"
         elif file.suffix == ".json":
             content = json.loads(file.read_bytes())
-            for shard in content["weight_map"].values() if file.name.endswith(".index.json") else ():
-                if not file.with_name(shard).is_file():
-                    return f"{shard} is missing"
+            if file.name.endswith(".index.json"):
+                return _missing_shard(file, content["weight_map"])
     except (SafetensorError, zipfile.BadZipFile, ValueError):
-        return f"{file.name} is cut short"
+        return f"{file.name} is truncated"
+    return None
+
+
+def _missing_shard(index_file: Path, weight_map: dict[str, str]) -> str | None:
+    """Return "NAME is missing" for the first weights file that an index lists but that isn't next to it, or None."""
+    for shard in weight_map.values():
+        if not index_file.with_name(shard).is_file():
+            return f"{shard} is missing"
     return None
 
 
 @contextmanager
 def locked(lock_file: Path, output: Path) -> Iterator[None]:
-    """One job at a time writes `output`. The system lets go of the lock however the process ends."""
+    """Hold `lock_file` for the block, so that only one job writes `output`. Refuse at once if another job holds it.
+
+    The operating system releases the lock however the process ends, so a killed job never leaves it held.
+    """
     lock = FileLock(lock_file, thread_local=False)
     try:
         with writing_to(output):
             lock_file.parent.mkdir(parents=True, exist_ok=True)
-            with suppress(Timeout):
+            with suppress(Timeout):  # It is an `OSError`, which `writing_to` would report as an unwritable folder.
                 lock.acquire(timeout=0)
         if not lock.is_locked:
-            raise Refusal(f"Another job is using {output}. Wait for it, or choose another place for the output.")
+            raise Refusal(f"Another job is using {output}. Wait for it to finish, or choose another output location.")
         yield
     finally:
         lock.release()
@@ -79,37 +105,51 @@ def locked(lock_file: Path, output: Path) -> Iterator[None]:
 
 @contextmanager
 def scratch(folder: Path) -> Iterator[Path]:
-    """An empty folder for this block. Its name is fixed, so the next run removes what a killed one left."""
+    """Create `folder` as an empty temporary folder, and remove it after the block, with its parent if that is new.
+
+    The folder has a fixed name and not a random one, so that the next run removes whatever a killed run left in it.
+    """
     shutil.rmtree(folder, ignore_errors=True)
-    had_parent = folder.parent.exists()
+    parent_existed = folder.parent.exists()
     try:
         folder.mkdir(parents=True)
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-        if not had_parent:
-            with suppress(OSError):
+        if not parent_existed:
+            with suppress(OSError):  # The parent stays if something else has been put into it.
                 folder.parent.rmdir()
 
 
 @contextmanager
 def writing_to(output_dir: Path) -> Iterator[None]:
-    """Around a command's first write, so that an unusable folder is refused before any work."""
+    """Turn an `OSError` in the block into a `Refusal` that names the output.
+
+    Use it around a command's first write, so that an unusable location is refused before any work is done.
+    """
     try:
         yield
     except OSError as error:
-        raise Refusal(f"Can't write to {output_dir}: {error.strerror}. Choose another place for the output.") from error
+        raise Refusal(f"Can't write to {output_dir}: {error.strerror}. Choose another output location.") from error
 
 
 @contextmanager
 def full_disk_explained(what: str, folder: Path) -> Iterator[None]:
+    """Turn an error from a full disk into a `RunFailure` that says what to do. Let all other errors through.
+
+    `what` names the thing that is being written in `folder`, such as "the merged model".
+    """
     try:
         yield
+    except RunFailure:  # It already has a message for the user.
+        raise
     except (OSError, RuntimeError, SafetensorError) as error:
-        if isinstance(error, RunFailure) or not any(sign in str(error).lower() for sign in _WRITE_ERRORS):
+        message = str(error)
+        if not any(sign in message.lower() for sign in _SIGNS_OF_FULL_DISK):
             raise
-        free = shutil.disk_usage(folder).free / 1e6
+        first_line = message.splitlines()[0]
+        free_megabytes = shutil.disk_usage(folder).free / 1e6
         raise RunFailure(
-            f"Can't write {what} in {folder} ({str(error).splitlines()[0]}); the disk has {free:,.0f} MB free. "
-            "What was saved before is kept. Make room, then run the same command again."
+            f"Can't write {what} in {folder} ({first_line}). The disk has {free_megabytes:,.0f} MB free. Everything "
+            "that was saved earlier is kept. Make room on the disk, then run the same command again."
         ) from error

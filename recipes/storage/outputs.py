@@ -1,4 +1,8 @@
-"""A file that a flag names: written whole, or grown as the work goes and gone on with after a stop or a kill."""
+"""Write an output file that the user names with a flag, such as --output_file.
+
+`OutputFile` writes the file all at once. `AppendedFile` adds to it as the work goes on, and resumes after an
+interruption. `csv_lines` makes the content of a CSV file.
+"""
 
 import csv
 import filecmp
@@ -20,86 +24,240 @@ from recipes.storage.written import WrittenFiles
 from trainers.runtime.errors import Refusal
 from trainers.runtime.files import FORMAT_VERSION, read_versioned, sync, write_json
 
-_OTHER_WORK = "changed, or from another model, scorer, setting or data"
-_HAS_GAPS = "without the answers that the server broke off"
+# These complete the notice "FILE was moved to kept-1, because ...".
+_FROM_OTHER_WORK = "it was edited, or was made with another model, scorer, setting or data set"
+_HAS_MISSING_ANSWERS = "it lacks the answers that the server broke off"
+
+_BYTES_TO_RECOGNISE_OUTPUT = 64
+_BYTE_ORDER_MARK = "\ufeff"
 
 
 class OutputFile:
-    """It may take the place of an earlier output of its kind, known by its first key or by our record of it."""
+    """A file that is written all at once. It may replace an earlier output of the same kind, but no other content."""
 
     def __init__(
         self, flag: str, name: str, first_keys: tuple[str, ...], inputs: Iterable[str], keeps_earlier: bool = False
     ) -> None:
-        """With `keeps_earlier`, one that differs is set aside, as it may have taken hours or been paid for."""
+        """Check that the file `name`, which was given as `flag`, may be written. Raise `Refusal` if not.
+
+        An earlier output is recognised by its first JSON key being one of `first_keys`. `inputs` are the command's data
+        files, which are never replaced. With `keeps_earlier`, an earlier output with different content is moved to a
+        `kept-N` folder and not overwritten, since it may have taken hours or cost money.
+        """
+        self.flag = flag
+        self.path = Path(name).expanduser()
         self.keeps_earlier = keeps_earlier
-        self.flag, self.path = flag, Path(name).expanduser()
         self.is_table = self.path.suffix.lower() == ".csv"
+
         if os.path.isdir(self.path):
-            raise Refusal(f"{flag} {name} is a folder. Name a file.")
+            raise Refusal(f"{flag} must name a file, but {name} is a folder.")
         if not os.path.isfile(self.path):
             return
         if any(Path(file).exists() and self.path.samefile(file) for file in inputs):
-            raise Refusal(f"{flag} would replace the data in {name}. Name another file.")
-        with writing_to(self.path), self.path.open("rb") as file:
-            start = file.read(64)
-        is_of_its_kind = start.startswith(tuple(f'{{"{key}": '.encode() for key in first_keys))
-        if (
-            start
-            and not is_of_its_kind
-            and not (self.is_table and WrittenFiles(self.path.parent).is_own(self.path.name))
-        ):
-            raise Refusal(f"{flag} would replace {name}, which holds something else. Name another file.")
+            raise Refusal(f"{flag} would replace the input data in {name}. Choose another file name.")
+        if not self._is_empty_or_earlier_output(first_keys):
+            raise Refusal(
+                f"{flag} would replace {name}, which holds something other than an earlier output of this command. "
+                "Choose another file name."
+            )
 
     def check_folder(self) -> None:
-        """Before long work."""
-        target = Path(os.path.realpath(self.path))
-        if os.path.exists(self.path) and not os.path.isfile(self.path):  # a pipe, or the terminal
+        """Refuse if the file's folder is missing or can't be written to. Call this before starting long work."""
+        is_pipe_or_terminal = os.path.exists(self.path) and not os.path.isfile(self.path)
+        if is_pipe_or_terminal:
             return
-        if not os.path.isdir(target.parent) or os.path.islink(target):
-            raise Refusal(f"The folder of {target} doesn't exist. Make it first.")
+
+        target = Path(os.path.realpath(self.path))
+        is_link_loop = os.path.islink(target)  # `realpath` resolves every other link.
+        if not os.path.isdir(target.parent) or is_link_loop:
+            raise Refusal(f"The folder for the output file {target} doesn't exist. Create it first.")
         with writing_to(self.path):
             WrittenFiles(target.parent).private.mkdir(exist_ok=True)
 
     def write(self, lines: Iterable[str]) -> None:
-        def write_to(path: Path) -> None:
-            with path.open("w", encoding="utf-8", newline="") as file:
-                file.writelines(lines)
-
-        target = Path(os.path.realpath(self.path))
-        files, progress = WrittenFiles(target.parent), _progress_file(target)
+        """Write the lines, which must have their own line endings. An earlier file is replaced only once all are in."""
         try:
-            if self.path.exists() and not (self.path.is_file() and self.path.stat().st_size):
-                return write_to(self.path)  # a pipe, the terminal, or an empty file that was made for this
-            with locked(progress.with_suffix(".lock"), self.path), files.writing(target.name) as partial:
-                write_to(partial)
-                if progress.exists() or (
-                    self.keeps_earlier and target.exists() and not filecmp.cmp(partial, target, False)
-                ):
-                    files.set_aside([target.name], _OTHER_WORK)
-                    progress.unlink(missing_ok=True)
+            has_content = self.path.is_file() and self.path.stat().st_size > 0
+            if self.path.exists() and not has_content:
+                # This is a pipe, the terminal, or an empty file that was created for this output. None is replaced.
+                _write_lines(self.path, lines)
+            else:
+                self._write_through_temporary_file(lines)
         except OSError as error:
-            raise Refusal(f"{self.flag}: can't write {self.path}: {error.strerror}.") from error
+            raise Refusal(f"Can't write {self.path}, which {self.flag} names: {error.strerror}.") from error
+
+    def _is_empty_or_earlier_output(self, first_keys: tuple[str, ...]) -> bool:
+        """Return whether the existing file is empty, starts with one of these JSON keys, or is a CSV file written here.
+
+        A CSV file counts only if this package wrote it, and it hasn't been edited since.
+        """
+        with writing_to(self.path), self.path.open("rb") as file:
+            start = file.read(_BYTES_TO_RECOGNISE_OUTPUT)
+        expected_starts = tuple(f'{{"{key}": '.encode() for key in first_keys)
+        if not start or start.startswith(expected_starts):
+            return True
+        return self.is_table and WrittenFiles(self.path.parent).is_own(self.path.name)
+
+    def _write_through_temporary_file(self, lines: Iterable[str]) -> None:
+        """Write the lines to a temporary file and move it into place. First set aside an output that must be kept."""
+        target = Path(os.path.realpath(self.path))
+        files = WrittenFiles(target.parent)
+        progress_file = _progress_file(target)
+        with locked(progress_file.with_suffix(".lock"), self.path), files.writing(target.name) as temporary:
+            _write_lines(temporary, lines)
+
+            was_appended_to = progress_file.exists()  # An `AppendedFile` wrote it, which may have taken hours.
+            if was_appended_to or (self.keeps_earlier and _exists_with_other_content(target, temporary)):
+                files.set_aside([target.name], _FROM_OTHER_WORK)
+                progress_file.unlink(missing_ok=True)
+
+
+def _write_lines(path: Path, lines: Iterable[str]) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        file.writelines(lines)
+
+
+def _exists_with_other_content(path: Path, other: Path) -> bool:
+    return path.exists() and not filecmp.cmp(other, path, shallow=False)
 
 
 def _progress_file(path: Path) -> Path:
+    """Return the file in which an `AppendedFile` records how much of the output `path` has been written."""
     return WrittenFiles(path.parent).private / f"{path.name}.progress.json"
 
 
+class AppendedFile:
+    """An output file that grows batch by batch, and that the same command resumes after an interruption.
+
+    Each batch is recorded in a progress file before it is appended. So a half-written batch can be told from an edit
+    by the user, and can be completed.
+    """
+
+    def __init__(self, path: Path, identity: str, imports: str) -> None:
+        """Describe the work that fills the file. An existing file is resumed only if both digests are the same.
+
+        `identity` is a digest of the model, the data, the scorers and the settings. `imports` is a digest of the
+        modules that the scorers import.
+        """
+        self.path = path.resolve()
+        self.identity = identity
+        self.imports = imports
+        self.done = 0  # This many prompts are finished.
+        self.outcomes = Counter[str]()
+        # Set this if rows are missing that a retry may get. The same command then starts the file again.
+        self.has_gaps = False
+
+        self._files = WrittenFiles(self.path.parent)
+        self._progress_file = _progress_file(self.path)
+        self._size = 0
+        self._digest = xxhash.xxh3_128()
+        self._why_not_resumed = _FROM_OTHER_WORK
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Lock the file for the block, and resume it or start it empty. Call `add` only inside the block."""
+        lock_file = self._progress_file.with_suffix(".lock")
+        with locked(lock_file, self.path), full_disk_explained("rows", self.path.parent):
+            with writing_to(self.path):
+                if not self._try_to_resume():
+                    self._start_empty_file()
+            try:
+                yield
+            finally:
+                self._files.record(self.path.name)
+
+    def add(self, text: str, done: int, outcomes: Counter[str]) -> None:
+        """Append one batch's text, after recording it in the progress file.
+
+        `done` is the total number of prompts that are finished with this batch. `outcomes` counts only this batch's.
+        """
+        self.done = done
+        self.outcomes = self.outcomes + outcomes
+        progress = {
+            "format_version": FORMAT_VERSION,
+            "identity": self.identity,
+            "done": done,
+            "outcomes": self.outcomes,
+            "imports": self.imports,
+            "size": self._size,  # The size and the digest describe the file before this batch.
+            "digest": self._digest.hexdigest(),
+            "added": text,
+            "has_gaps": self.has_gaps,
+        }
+        write_json(self._progress_file, progress)
+        self._append(text.encode())
+
+    def _append(self, content: bytes) -> None:
+        """Append bytes to the file, flush them to disk, and update the file's running size and digest."""
+        with self.path.open("ab") as file:
+            file.write(content)
+        sync(self.path)
+        self._size += len(content)
+        self._digest.update(content)
+
+    def _start_empty_file(self) -> None:
+        """Create the output as an empty file. Any earlier content is set aside, as it may have taken hours to make."""
+        if self.path.is_file() and self.path.stat().st_size > 0:
+            self._files.set_aside([self.path.name], self._why_not_resumed)
+        self._files.make_room(self.path.name)
+        self.path.touch()
+
+    def _try_to_resume(self) -> bool:
+        """Restore the progress of an earlier attempt and finish writing its last batch. Return whether that worked.
+
+        It works only if that attempt did the same work, left no gaps, and its file hasn't been edited since.
+        """
+        try:
+            progress = read_versioned(self._progress_file)
+            content = self.path.read_bytes()
+            earlier_batches = content[: progress["size"]]
+            written_part_of_last_batch = content[progress["size"] :]
+            last_batch = progress["added"].encode()
+        except (OSError, KeyError, UnicodeError, json.JSONDecodeError):
+            return False
+
+        has_same_earlier_batches = xxhash.xxh3_128_hexdigest(earlier_batches) == progress["digest"]
+        is_unedited = has_same_earlier_batches and last_batch.startswith(written_part_of_last_batch)
+        is_same_work = progress["identity"] == self.identity and progress.get("imports", self.imports) == self.imports
+        if not (is_unedited and is_same_work):
+            return False
+        if progress.get("has_gaps"):
+            self._why_not_resumed = _HAS_MISSING_ANSWERS
+            return False
+
+        self.done = progress["done"]
+        self.outcomes = Counter(progress["outcomes"])
+        self._size = len(content)
+        self._digest.update(content)
+        self._append(last_batch[len(written_part_of_last_batch) :])
+        return True
+
+
 def csv_lines(rows: list[dict[str, Any]], first_columns: Iterable[str] = ()) -> Iterator[str]:
-    """Yield the text of a CSV file that is safe to open in a spreadsheet, and that is read back as it was given."""
-    names = list(dict.fromkeys([*first_columns, *(name for row in rows for name in row)]))
-    values: list[list[Any]] = [names, *([row.get(name) for name in names] for row in rows)]
-    table = [[_cell(value) for value in line] for line in values]
-    if table != [[_text(value) for value in line] for line in values]:
-        table[0].append(ESCAPED_COLUMN)
-        for line in table[1:]:
+    """Yield the text of a CSV file that is safe to open in a spreadsheet, and that the data readers read back exactly.
+
+    The columns are `first_columns`, followed by the rows' other keys in the order in which they first appear.
+    """
+    keys_of_rows = (name for row in rows for name in row)
+    columns = list(dict.fromkeys([*first_columns, *keys_of_rows]))
+    values: list[Iterable[object]] = [columns]
+    values += [[row.get(name) for name in columns] for row in rows]
+
+    table = [[_escaped_cell(value) for value in line] for line in values]
+    unescaped_table = [[_cell_text(value) for value in line] for line in values]
+    if table != unescaped_table:  # An extra, empty column tells the readers to undo the escaping.
+        header, *body = table
+        header.append(ESCAPED_COLUMN)
+        for line in body:
             line.append("")
+
     content = io.StringIO()
     csv.writer(content, quoting=csv.QUOTE_ALL).writerows(table)
-    yield "\ufeff" + content.getvalue()  # Excel needs the byte order mark to recognise UTF-8
+    yield _BYTE_ORDER_MARK + content.getvalue()  # Excel needs the mark to recognise UTF-8.
 
 
-def _text(value: Any) -> str:
+def _cell_text(value: object) -> str:
+    """Return a value as the unescaped text of a CSV cell: "" for None, a string as it is, and JSON for the rest."""
     if value is None:
         return ""
     if isinstance(value, str):
@@ -107,68 +265,10 @@ def _text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _cell(value: Any) -> str:
-    # A score, a probability or a truth value is meant to be sorted and summed, so it doesn't become text.
-    if isinstance(value, bool) or (isinstance(value, float) and math.isfinite(value)):
-        return _text(value)
-    return escape(_text(value))
-
-
-class AppendedFile:
-    """Each addition is noted before it is made, so half of one can be told from a user's edit."""
-
-    def __init__(self, path: Path, identity: str, imports: str) -> None:
-        """`imports` is a digest of the modules that the scorers import."""
-        self.path, self.identity, self.imports = path.resolve(), identity, imports
-        self.done, self.outcomes = 0, Counter[str]()
-        self.has_gaps = False  # Rows are missing that a later try may get, so the same work starts the file anew.
-        self._files = WrittenFiles(self.path.parent)
-        self._note = _progress_file(self.path)
-        self._size, self._digest = 0, xxhash.xxh3_128()
-        self._why_set_aside = _OTHER_WORK
-
-    @contextmanager
-    def opened(self) -> Iterator[None]:
-        with locked(self._note.with_suffix(".lock"), self.path), full_disk_explained("rows", self.path.parent):
-            with writing_to(self.path):
-                if not self._go_on():
-                    if self.path.is_file() and self.path.stat().st_size:  # it may hold hours of work
-                        self._files.set_aside([self.path.name], self._why_set_aside)
-                    self._files.make_room(self.path.name)
-                    self.path.touch()
-            try:
-                yield
-            finally:
-                self._files.record(self.path.name)
-
-    def add(self, text: str, done: int, outcomes: Counter) -> None:
-        self.done, self.outcomes = done, self.outcomes + outcomes
-        note = {"format_version": FORMAT_VERSION, "identity": self.identity, "done": done, "outcomes": self.outcomes}
-        note |= {"imports": self.imports, "size": self._size, "digest": self._digest.hexdigest(), "added": text}
-        write_json(self._note, note | {"has_gaps": self.has_gaps})
-        self._append(text.encode())
-
-    def _append(self, content: bytes) -> None:
-        with self.path.open("ab") as file:
-            file.write(content)
-        sync(self.path)
-        self._size += len(content)
-        self._digest.update(content)
-
-    def _go_on(self) -> bool:
-        """Complete the last addition, if the file is as this same work left it."""
-        try:
-            note, content = read_versioned(self._note), self.path.read_bytes()
-            before, tail, added = content[: note["size"]], content[note["size"] :], note["added"].encode()
-        except (OSError, KeyError, UnicodeError, json.JSONDecodeError):
-            return False
-        is_unchanged = xxhash.xxh3_128_hexdigest(before) == note["digest"] and added.startswith(tail)
-        if note["identity"] != self.identity or note.get("imports", self.imports) != self.imports or not is_unchanged:
-            return False
-        if note.get("has_gaps"):
-            self._why_set_aside = _HAS_GAPS
-            return False
-        self.done, self.outcomes, self._size = note["done"], Counter(note["outcomes"]), len(content)
-        self._digest.update(content)
-        self._append(added[len(tail) :])
-        return True
+def _escaped_cell(value: object) -> str:
+    """Return a value as the text of a CSV cell, escaped so that a spreadsheet won't run or convert it."""
+    # Scores, probabilities and booleans are meant to be sorted and summed, so they must not be turned into text.
+    is_finite_float = isinstance(value, float) and math.isfinite(value)
+    if is_finite_float or isinstance(value, bool):
+        return _cell_text(value)
+    return escape(_cell_text(value))

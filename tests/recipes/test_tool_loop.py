@@ -1,6 +1,7 @@
 """grpo with tools, in TRL's own loop. A tiny model calls none by itself, so its first turn is written for it."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -131,7 +132,7 @@ def test_a_resumed_run_ends_with_the_same_weights(uses_environment, first_turns,
     assert "sanitize_control_tokens" not in tiny.read_json(again, "tokenizer_config.json")
     for name in ("mine.py", "pets.py"):
         (tmp_path / name).write_text((tmp_path / name).read_text() + "\nCHANGED = 1\n")
-    assert "tools: was" in train("grpo", 2, **options | {"max_steps": 4})
+    assert re.search(r"^\W*tools\b", train("grpo", 2, **options | {"max_steps": 4}), re.MULTILINE)
 
 
 def test_built_in_scorers_get_the_last_answer_and_the_first_call(first_turns, options, settings, tmp_path):
@@ -147,31 +148,33 @@ def test_built_in_scorers_get_the_last_answer_and_the_first_call(first_turns, op
 
 def test_what_cannot_run_tools_is_refused_in_the_dry_run(options, train, models, tmp_path):
     options["dry_run"] = True
-    assert "runs no tools" in train("rloo", 2, **options)
+    assert "--tools" in train("rloo", 2, **options)
     (tmp_path / "t.json").write_text(json.dumps(tools.SCHEMAS))
     assert "Look up." in train("rloo", **options | {"tools": tmp_path / "t.json"})
-    for family, problem in (("phi3", "rewrites the chat"), ("mistral_medium_3_5", "no parser")):
+    for family, problem in (("phi3", "rewrites"), ("mistral_medium_3_5", "parser")):
         model = models(**templates.shipped(family), max_position_embeddings=2048)
         assert problem in train("grpo", 2, **options | {"model_name_or_path": model})
     (tmp_path / "pets.py").write_text(ENVIRONMENT.replace(", **row", ""))
     assert "reset(self, **row)" in train("grpo", 2, **options | {"tools": None}, environment=f"{tmp_path}/pets.py:Pets")
-    assert "Two tools are named look" in train("grpo", 2, **options, environment=f"{tmp_path}/pets.py:Pets")
+    assert "look" in train("grpo", 2, **options, environment=f"{tmp_path}/pets.py:Pets")  # It is in both.
 
 
 @pytest.mark.parametrize(
-    ("right", "wrong", "status", "message"),
+    ("right", "wrong", "status", "fact"),
     [
-        ('return float(self.words == ["cat"])', "raise SystemExit(0)", 1, "get_reward failed on"),
-        ('float(self.words == ["cat"])', '"good"', 1, "get_reward failed on"),
-        ('" Look it up."', '"x" * 3000', 2, "Have reset return less"),
+        ('return float(self.words == ["cat"])', "raise SystemExit(0)", 1, "get_reward"),
+        ('float(self.words == ["cat"])', '"good"', 1, "get_reward"),
+        ('" Look it up."', '"x" * 3000', 2, "--max_length"),
     ],
 )
-def test_a_faulty_environment_gets_a_message(right, wrong, status, message, first_turns, options, train, tmp_path):
+def test_a_faulty_environment_gets_a_message(right, wrong, status, fact, first_turns, options, train, tmp_path):
     first_turns()
     (tmp_path / "pets.py").write_text(ENVIRONMENT.replace(right, wrong))
-    assert message in train("grpo", status, **options | {"tools": None}, environment=f"{tmp_path}/pets.py:Pets")
+    printed = train("grpo", status, **options | {"tools": None}, environment=f"{tmp_path}/pets.py:Pets")
+    assert [line for line in printed.splitlines() if fact in line and ".jsonl, line" in line]
 
 
 def test_a_result_without_room_is_reported(first_turns, options, train):
     first_turns(["cat"])
-    assert "got no result" in train("grpo", **options | {"max_completion_length": 80, "max_steps": 1}, do_eval=False)
+    printed = train("grpo", **options | {"max_completion_length": 80, "max_steps": 1}, do_eval=False)
+    assert [line for line in printed.splitlines() if "--max_completion_length" in line and "result" in line]

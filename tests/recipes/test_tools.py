@@ -107,19 +107,19 @@ def test_tools_in_a_file_are_for_rows_without_their_own(tokens, model, functions
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
+    ("name", "content", "fact"),
     [
-        ("a.py", "def f(x): ...", "type hints, and a docstring"),
-        ("a.py", "from os import remove", "defines no function"),
+        ("a.py", "def f(x): ...", "docstring"),
+        ("a.py", "from os import remove", "a.py:NAME"),
         ("a.py", "def (", "SyntaxError"),
-        ("a.json", "[{]", "can't read"),
-        ("a.json", '[{"description": "?"}]', "each with a name"),
-        ("a.yaml", "", "takes FILE.py"),
+        ("a.json", "[{]", "JSONDecodeError"),
+        ("a.json", '[{"description": "?"}]', "parameters"),
+        ("a.yaml", "", "FILE.py"),
     ],
 )
-def test_unusable_tools_are_refused(name, content, message, train, tmp_path):
+def test_unusable_tools_are_refused(name, content, fact, train, tmp_path):
     (tmp_path / name).write_text(content)
-    assert message in train("sft", 2, tools=tmp_path / name)
+    assert fact in train("sft", 2, tools=tmp_path / name)
 
 
 @pytest.mark.parametrize(
@@ -192,10 +192,10 @@ def test_other_scorers_get_a_last_call_and_say_that_they_pass_over_earlier_ones(
 
     says(lambda _: written(LOOK))
     metrics, _ = measure([log("why", LOOK)], metrics=["exact_match", sees])
-    assert metrics["exact_match"] == metrics["sees"] == 1 and "tool_call_match does" not in capsys.readouterr().err
+    assert metrics["exact_match"] == metrics["sees"] == 1 and "tool_call_match" not in capsys.readouterr().err
     assert measure([log("why", ADD)], metrics="exact_match")[0]["exact_match"] == 0
     measure([log("why", ADD, RESULT, "It meows.")], metrics="exact_match")
-    assert "tool_call_match does" in capsys.readouterr().err
+    assert "tool_call_match" in capsys.readouterr().err
 
 
 def test_generate_returns_calls_in_openais_form_and_runs_nothing(says, model, functions):
@@ -233,7 +233,7 @@ def chat(cli, says, model, functions, monkeypatch):
         (written(call("look", other=1)), "unexpected keyword argument"),
         (written(call("remove", path="a")), "Tool remove not found."),
         (written(call("_hidden")), "Tool _hidden not found."),
-        ("<tool_call>{look}</tool_call>", "can't be read"),
+        ("<tool_call>{look}</tool_call>", "{'error':"),
     ],
 )
 def test_chat_runs_the_named_functions_and_tells_the_model_of_errors(first, told, chat):
@@ -245,7 +245,7 @@ def test_chat_shows_calls_runs_no_unnamed_function_and_has_a_cap(chat, functions
     assert "look(word='cat') -> meow" in chat(written(LOOK))[0]
     assert "Tool look not found." in chat(written(LOOK), tools=f"{functions}:add")[0]
     printed, asked = chat(written(call("look", word="forever")), max_tool_calling_iterations=2)
-    assert len(asked) == 3 and "is not run" in printed
+    assert len(asked) == 3 and "--max_tool_calling_iterations" in printed
 
 
 def test_evaluate_runs_tools_only_when_asked_to(says, measure, functions, capsys):
@@ -258,7 +258,7 @@ def test_evaluate_runs_tools_only_when_asked_to(says, measure, functions, capsys
 
 
 def test_a_broken_call_is_no_answer_and_stays_broken_after_its_error(says, measure, functions, model):
-    says(lambda prompt: "No." if "can't be read" in prompt else '<tool_call>{"name": "add", "arguments": {"a": 3}')
+    says(lambda prompt: "No." if "{'error':" in prompt else '<tool_call>{"name": "add", "arguments": {"a": 3}')
     assert measure([{"question": "why", "answer": "3"}], metrics="exact_match", tools=functions)[0]["exact_match"] == 0
     metrics, _ = measure([log("why", "No.")], tools=functions, max_tool_calling_iterations=1)
     assert metrics["tool_call_match/unreadable"] == 1

@@ -1,4 +1,4 @@
-"""Open an image file so that it looks as it does in a viewer."""
+"""Open an image file so that the model sees what a person would see in an image viewer."""
 
 import warnings
 from functools import lru_cache
@@ -11,9 +11,12 @@ from PIL import ExifTags, Image
 from trainers.runtime.errors import RunFailure
 from trainers.runtime.files import digest_files
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # Pillow would run Ghostscript for some others
-# By EXIF orientation. `ImageOps.exif_transpose` also writes the other tags anew, which fails if one is mistyped.
-_TURN_UPRIGHT = {
+# Other formats are not allowed, because Pillow would run Ghostscript for some of them.
+_ALLOWED_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+
+# `ImageOps.exif_transpose` isn't used, because it also rewrites the other tags, and fails if one has the wrong type.
+_ALREADY_UPRIGHT = 1
+_TRANSPOSE_BY_EXIF_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -25,56 +28,81 @@ _TURN_UPRIGHT = {
 
 
 class ImageFile(TypedDict):
+    """A reference to an image. Rows and caches store this, and never the pixels."""
+
     path: str
-    digest: str
+    digest: str  # This is a hash of the file's bytes at the time when the row was read.
 
 
 class UnreadableImage(RunFailure):
-    pass
+    """An image can't be used. The message is a fragment, so that a caller can put the row's location before it."""
 
 
 def open_image(file: ImageFile) -> Image.Image:
-    """Return the pixels alone: upright, in RGB, and with white behind what is transparent."""
-    return _opened(file["path"], file["digest"])
+    """Return the image upright, in RGB, on a white background if it is transparent, and without its metadata.
+
+    Raise `UnreadableImage` if the file is damaged, is too large, or has changed since its row was read.
+    """
+    return _load_image(file["path"], file["digest"])
 
 
-@lru_cache(2)  # a pair and a group ask for the same one in a row
-def _opened(path: str, digest: str) -> Image.Image:
+# The two answers of a pair, and the sampled answers of a group, ask for the same image one after the other.
+@lru_cache(2)
+def _load_image(path: str, digest: str) -> Image.Image:
+    """Check that the file still has the given digest and decode it. Turn any failure into an `UnreadableImage`."""
     try:
         if digest_files([Path(path)]) != digest:
-            raise UnreadableImage(f"the image {path} has changed since it was read. Restore it")
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", UserWarning)  # Pillow warns of each damaged tag
-            warnings.simplefilter("error", Image.DecompressionBombWarning)
-            with Image.open(path, formats=_FORMATS) as stored:
-                image = _in_rgb(_upright(stored), path)
+            raise UnreadableImage(f"the image {path} has changed since the data was read. Restore the original file")
+        image = _decode(path)
     except UnreadableImage:
         raise
     except (Image.DecompressionBombWarning, Image.DecompressionBombError):
-        limit = f"{Image.MAX_IMAGE_PIXELS:,}"
-        raise UnreadableImage(f"the image {path} has more than {limit} pixels. Scale it down") from None
-    except Exception as error:  # Pillow's decoders raise errors of any type for a damaged file
-        raise UnreadableImage(f"the image {path} can't be read ({error}). Save it anew, as PNG or JPEG") from None
-    # Otherwise a processor would turn the image again, and an encoder would copy the metadata or fail on it.
+        raise UnreadableImage(
+            f"the image {path} has more than {Image.MAX_IMAGE_PIXELS:,} pixels. Scale it down"
+        ) from None
+    except Exception as error:  # For a damaged file, Pillow's decoders raise errors of any type.
+        raise UnreadableImage(f"the image {path} can't be read ({error}). Save it again as PNG or JPEG") from None
+
+    # With its metadata, a processor would rotate the image again, and an encoder would copy the tags or fail on them.
     image.info = {}
     return image
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    """Return the image turned as its orientation says, or as it is stored if no orientation can be read."""
-    image.load()  # this turns a TIFF, and removes its orientation
+def _decode(path: str) -> Image.Image:
+    """Read an image file as upright RGB pixels. Pillow's warning about a huge image is raised as an error."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # Pillow warns about each damaged metadata tag.
+        warnings.simplefilter("error", Image.DecompressionBombWarning)
+        with Image.open(path, formats=_ALLOWED_FORMATS) as image:
+            return _convert_to_rgb(_turn_upright(image), path)
+
+
+def _turn_upright(image: Image.Image) -> Image.Image:
+    """Return the image rotated or flipped as its EXIF orientation says, or unchanged if that tag can't be read."""
+    image.load()  # For a TIFF, loading already applies the orientation and removes the tag.
     try:
-        turn = _TURN_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # damaged metadata raises errors of any type, and a viewer shows the pixels all the same
+        orientation = image.getexif().get(ExifTags.Base.Orientation, _ALREADY_UPRIGHT)
+        transpose = _TRANSPOSE_BY_EXIF_ORIENTATION.get(orientation)
+    except Exception:  # Damaged metadata raises errors of any type, and a viewer would still show the pixels.
         return image
-    return image if turn is None else image.transpose(turn)
+    return image if transpose is None else image.transpose(transpose)
 
 
-def _in_rgb(image: Image.Image, path: str) -> Image.Image:
-    if image.mode in ("F", "I"):
-        raise UnreadableImage(f"the image {path} has 32-bit values, which have no fixed white. Save it with 8 bits")
-    if image.mode.startswith("I;16"):  # Pillow would clip it to 8 bits
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+def _convert_to_rgb(image: Image.Image, path: str) -> Image.Image:
+    """Return the image in 8-bit RGB, with white behind any transparent parts. `path` is for the error message."""
+    has_32_bit_values = image.mode in ("F", "I")
+    if has_32_bit_values:
+        raise UnreadableImage(
+            f"the image {path} has 32-bit pixel values, so it is unknown which value means white. Save it with 8 bits "
+            "per channel"
+        )
+
+    has_16_bit_values = image.mode.startswith("I;16")
+    if has_16_bit_values:  # Pillow's own conversion would clip the values at 255 instead of scaling them.
+        high_bytes = (np.asarray(image) >> 8).astype(np.uint8)
+        image = Image.fromarray(high_bytes)
+
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        white_background = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white_background, image.convert("RGBA"))
     return image.convert("RGB")

@@ -1,8 +1,12 @@
-"""Images as a person sees them, and as a vision-language model takes them.
+"""Turn image files into the tokens and tensors that a vision-language model takes.
 
-{"path": "/data/img/0.png", "digest": "9f2c..."}      an `ImageFile`, which is all that rows and caches hold
-<image> Which shop?                                   the chat template's text
-<image><image> ... <image> Which shop?                with the processor's `expansion` of that image
+An image goes through three forms:
+
+    {"path": "/data/img/0.png", "digest": "9f2c..."}      an `ImageFile`, which is all that rows and caches store
+    <image> Which shop?                                   the chat template's text, with one token for the image
+    <image><image> ... <image> Which shop?                the same text, with that token replaced by its expansion
+
+The pixels are read only when a batch is built.
 """
 
 import copy
@@ -12,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from PIL.Image import Image
 from transformers import PROCESSOR_MAPPING, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
@@ -21,115 +26,171 @@ from trainers.models.source import ModelSource
 from trainers.models.towers import PROCESSOR_FILES
 from trainers.runtime.errors import Refusal
 
-_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+# Some models are told which tokens belong to an image, in an input with one of these names.
+_TOKEN_TYPE_INPUTS = ("token_type_ids", "mm_token_type_ids")
 
 
 class Processor:
-    """A model's own processor. It loads at first use, so that training on text needs none."""
+    """Wraps a model's transformers processor. That is loaded at first use, so training on text alone never needs it."""
 
     def __init__(self, source: ModelSource, tokenizer: PreTrainedTokenizerBase, kwargs: dict[str, Any] | None) -> None:
-        self.source, self.tokenizer, self.kwargs = source, tokenizer, kwargs or {}
-        self.image_token_id: int = source.config.image_token_id  # each stands for one of the tower's outputs
-        self._expansions: dict[tuple[int, int], str] = {}
+        self.source = source
+        self.tokenizer = tokenizer
+        self.kwargs = kwargs or {}  # These are the user's --processor_kwargs.
+        # The model replaces each token with this id by one output vector of its vision tower.
+        self.image_token_id: int = source.config.image_token_id
+        self._expansions_by_image_size: dict[tuple[int, int], str] = {}
 
     @classmethod
-    def of(cls, source: ModelSource, tokenizer: PreTrainedTokenizerBase, kwargs: dict | None) -> "Processor | None":
-        if not (source.has_towers and getattr(source.config, "image_token_id", None) is not None):
+    def of(
+        cls, source: ModelSource, tokenizer: PreTrainedTokenizerBase, kwargs: dict[str, Any] | None
+    ) -> "Processor | None":
+        """Return the model's processor, or None if the model takes no images. Refuse unusable --processor_kwargs."""
+        takes_images = source.has_towers and getattr(source.config, "image_token_id", None) is not None
+        if not takes_images:
             if kwargs:
-                raise Refusal(f"--processor_kwargs has no effect: {source.name} takes no images. Leave it out.")
+                raise Refusal(f"--processor_kwargs has no effect, because {source.name} takes no images. Remove it.")
             return None
+
         processor = cls(source, tokenizer, kwargs)
         if kwargs:
-            _ = processor.stock  # so that a wrong setting is refused now
+            _ = processor.stock  # Loading it checks the settings, so a wrong one is refused before any other work.
         return processor
 
     @cached_property
     def stock(self) -> ProcessorMixin:
-        source = self.source
-        is_saved = any(map(source.file, PROCESSOR_FILES))
-        name, revision = (source.name, source.revision) if is_saved else (source.base, source.base_revision)
-        where = {"revision": revision, "cache_dir": source.cache_dir}
-        try:
-            images = AutoImageProcessor.from_pretrained(name, **where, **self.kwargs)
-            # Some processors add tokens to their tokenizer.
-            parts = {"image_processor": images, "tokenizer": copy.deepcopy(self.tokenizer)}
-            processor = _without_video(PROCESSOR_MAPPING[type(source.config)]).from_pretrained(name, **where, **parts)
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, ImportError) as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise Refusal(f"Can't load the image processor of {name}: {reason}") from error
-        known = sorted(images.valid_kwargs.__annotations__.keys() - getattr(processor, "images_kwargs", {}).keys())
-        for unknown in sorted(self.kwargs.keys() - known):
-            raise Refusal(
-                f"--processor_kwargs: {type(images).__name__} takes no {unknown}. It takes {', '.join(known)}."
-            )
-        for name, value in self.kwargs.items():
-            if name.startswith("do_") and not isinstance(value, bool):
-                raise Refusal(f"--processor_kwargs: {name} takes true or false.")
+        """The model's transformers processor, set up with --processor_kwargs and with this run's chat template."""
+        processor = self._load_processor()
+        self._check_kwargs(processor)
+
         processor.chat_template = self.tokenizer.chat_template
-        # TRL's samplers tokenise their prompts twice, and lay the second call's token types over the first's tokens.
+        # TRL's trainers that generate tokenise their prompts twice, and use the token types from the second call with
+        # the tokens from the first. The two line up only with left padding and without added special tokens.
         processor.tokenizer.padding_side = "left"
         processor.text_kwargs = getattr(processor, "text_kwargs", {}) | {"add_special_tokens": False}
         return processor
 
     @property
     def settings(self) -> dict[str, Any]:
+        """All settings of the image processor, with --processor_kwargs applied."""
         return self.stock.image_processor.to_dict()
 
     def save_settings(self, folder: Path) -> None:
-        """Over the model's own, which have been copied there."""
-        for name in ("preprocessor_config.json", "processor_config.json") if self.kwargs else ():
-            with edited(folder / name) as config:
-                own = config if name.startswith("pre") else config.get("image_processor", {})
-                own.update(self.settings)
+        """Apply --processor_kwargs to the model's processor files, which must already have been copied to `folder`."""
+        if not self.kwargs:
+            return
+        with edited(folder / "preprocessor_config.json") as config:
+            config.update(self.settings)
+        with edited(folder / "processor_config.json") as config:
+            if "image_processor" in config:
+                config["image_processor"].update(self.settings)
 
     def expansion(self, file: ImageFile) -> str:
-        """The text that takes the place of the template's one token. It depends on the image's size alone."""
+        """Return the run of tokens, as text, that replaces the single token which the chat template wrote for an image.
+
+        The result depends only on the image's size, so it is cached by that.
+        """
         image = open_image(file)
-        if image.size not in self._expansions:
-            try:
-                found = self.stock(
-                    text=[self.stock.image_token], images=[[image]], return_text_replacement_offsets=True
-                )
-            except (ValueError, TypeError) as error:
-                raise UnreadableImage(f"the processor refuses {file['path']} ({error}). Change one of them") from None
-            if "text_replacement_offsets" not in found:
-                raise Refusal(
-                    f"{type(self.stock).__name__} doesn't say which tokens are an image's. Use another model."
-                )
-            self._expansions[image.size] = found["text_replacement_offsets"][0][0]["replacement"]
-        return self._expansions[image.size]
+        if image.size not in self._expansions_by_image_size:
+            self._expansions_by_image_size[image.size] = self._compute_expansion(image, file["path"])
+        return self._expansions_by_image_size[image.size]
 
     def count_tokens(self, expansion: str) -> int:
-        """Without the markers around them."""
-        return expansion.count(self.tokenizer.convert_ids_to_tokens(self.image_token_id))
+        """Return the number of image tokens in an image's expansion, not counting the delimiter tokens around them."""
+        image_token = self.tokenizer.convert_ids_to_tokens(self.image_token_id)
+        return expansion.count(image_token)
 
     def pixels(self, rows: Iterable[Sequence[ImageFile]]) -> dict[str, torch.Tensor]:
-        """The processor's outputs for those rows that have images. Its token types are for other tokens than ours."""
-        images = [list(map(open_image, files)) for files in rows if files]
-        if not images:
+        """Open and process each row's images, and return `pixel_values` and the processor's other image outputs.
+
+        Rows without images are skipped. Any token types in the result describe a dummy text and not the rows' real
+        tokens, so replace them with the result of `token_types`.
+        """
+        images_by_row = [[open_image(file) for file in files] for files in rows if files]
+        if not images_by_row:
             return {}
-        texts = [self.stock.image_token * len(own) for own in images]
-        found = self.stock(text=texts, images=images, padding=True, return_tensors="pt")
-        return {name: value for name, value in found.items() if name not in ("input_ids", "attention_mask")}
+        dummy_texts = [self.stock.image_token * len(images) for images in images_by_row]
+        outputs = self.stock(text=dummy_texts, images=images_by_row, padding=True, return_tensors="pt")
+        return {name: value for name, value in outputs.items() if name not in ("input_ids", "attention_mask")}
 
     def token_types(self, pixels: dict[str, torch.Tensor], input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
-        """For a model that is told which tokens are an image's."""
-        names = [name for name in _TOKEN_TYPES if name in pixels]
-        ids = input_ids.new_tensor(self.stock.image_token_ids) if names else None
-        return {name: torch.isin(input_ids, ids).long() for name in names}  # type: ignore[arg-type]
+        """Return the model inputs that are 1 at the image tokens of `input_ids` and 0 elsewhere, or {} if it has none.
+
+        `pixels` holds the processor's outputs for the batch, whose keys show which such inputs the model takes.
+        """
+        names = [name for name in _TOKEN_TYPE_INPUTS if name in pixels]
+        if not names:
+            return {}
+        image_token_ids = input_ids.new_tensor(self.stock.image_token_ids)
+        return {name: torch.isin(input_ids, image_token_ids).long() for name in names}
+
+    def _load_processor(self) -> ProcessorMixin:
+        """Load the transformers processor from the model, or from its base model if the model has no such files."""
+        source = self.source
+        has_own_processor = any(source.file(file_name) for file_name in PROCESSOR_FILES)
+        name = source.name if has_own_processor else source.base
+        revision = source.revision if has_own_processor else source.base_revision
+        hub_options = {"revision": revision, "cache_dir": source.cache_dir}
+
+        try:
+            image_processor = AutoImageProcessor.from_pretrained(name, **hub_options, **self.kwargs)
+            tokenizer = copy.deepcopy(self.tokenizer)  # Some processors add tokens to the tokenizer that they get.
+            processor_class = _without_video(PROCESSOR_MAPPING[type(source.config)])
+            return processor_class.from_pretrained(
+                name, **hub_options, image_processor=image_processor, tokenizer=tokenizer
+            )
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, ImportError) as error:
+            first_line, _, _ = str(error).strip().partition("\n")
+            raise Refusal(f"Can't load the image processor of {name}: {first_line.rstrip('.')}.") from error
+
+    def _check_kwargs(self, processor: ProcessorMixin) -> None:
+        """Refuse --processor_kwargs that the image processor would ignore, and switches that aren't true or false."""
+        image_processor = processor.image_processor
+        # The processor passes its own `images_kwargs` on every call, and those would override the user's values.
+        overridden = getattr(processor, "images_kwargs", {}).keys()
+        supported = sorted(image_processor.valid_kwargs.__annotations__.keys() - overridden)
+        unsupported = sorted(self.kwargs.keys() - supported)
+        if unsupported:
+            raise Refusal(
+                f"--processor_kwargs sets {unsupported[0]}, which {type(image_processor).__name__} doesn't support. "
+                f"The supported settings are {', '.join(supported)}."
+            )
+
+        for name, value in self.kwargs.items():
+            if name.startswith("do_") and not isinstance(value, bool):
+                raise Refusal(f"In --processor_kwargs, {name} must be true or false.")
+
+    def _compute_expansion(self, image: Image, path: str) -> str:
+        """Run the processor on one image, and return the text with which it replaces the single image token."""
+        try:
+            outputs = self.stock(text=[self.stock.image_token], images=[[image]], return_text_replacement_offsets=True)
+        except (ValueError, TypeError) as error:
+            raise UnreadableImage(
+                f"the model's processor refuses the image {path} ({error}). Change the image or --processor_kwargs"
+            ) from None
+
+        if "text_replacement_offsets" not in outputs:
+            raise Refusal(
+                f"Images can't be used with this model, because its processor, {type(self.stock).__name__}, doesn't "
+                "report which tokens belong to an image. Use another model."
+            )
+        replacements_in_text = outputs["text_replacement_offsets"][0]
+        return replacements_in_text[0]["replacement"]
 
 
 class RowImages(NamedTuple):
-    """The images of each of several rows of tokens."""
+    """The image files of each row in a list of token sequences, and the processor that turns them into model inputs."""
 
     processor: Processor | None = None
     files: Sequence[Sequence[ImageFile]] = ()
 
     def of(self, indices: Iterable[int]) -> "RowImages":
-        return RowImages(self.processor, [self.files[index] for index in indices] if self.files else ())
+        """Return the images of only the rows at these indices, in that order."""
+        selected_files = [self.files[index] for index in indices] if self.files else ()
+        return RowImages(self.processor, selected_files)
 
     def inputs(self, input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
-        """What the model takes beside these rows' padded tokens."""
+        """Return the image tensors to pass to the model along with `input_ids`, the padded tokens of these rows."""
         if self.processor is None:
             return {}
         pixels = {name: value.to(input_ids.device) for name, value in self.processor.pixels(self.files).items()}
@@ -139,9 +200,13 @@ class RowImages(NamedTuple):
 NO_IMAGES = RowImages()
 
 
-def _without_video(kind: type[ProcessorMixin]) -> type[ProcessorMixin]:
-    """A video processor needs torchvision, and no row has a video."""
-    parts = [name for name in kind.get_attributes() if name != "video_processor"]
-    if parts == kind.get_attributes():
-        return kind
-    return type(kind.__name__, (kind,), {"get_attributes": classmethod(lambda _: parts)})
+def _without_video(processor_class: type[ProcessorMixin]) -> type[ProcessorMixin]:
+    """Return a version of the processor class that loads no video processor.
+
+    A video processor would need torchvision, and rows never have videos.
+    """
+    all_parts = processor_class.get_attributes()
+    if "video_processor" not in all_parts:
+        return processor_class
+    parts = [name for name in all_parts if name != "video_processor"]
+    return type(processor_class.__name__, (processor_class,), {"get_attributes": classmethod(lambda _: parts)})

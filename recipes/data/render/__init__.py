@@ -1,1 +1,1 @@
-"""From messages to the text that a server would send, and the text that the model should then write."""
+"""Turn a row's messages into the prompt text that a server would send, and the answer text that the model learns."""

@@ -1,105 +1,205 @@
-"""Check that each piece of a chat's text is in what the template made of it.
+"""Find the pieces of a chat (texts, reasoning, tool calls, tool definitions) that the chat template leaves out.
 
-A piece can be lost for its place in the chat, and yet its words stand elsewhere. So each structure of chat is also
-rendered once with a tag in place of each piece.
+Searching the rendered text for each piece is not enough. A template may drop a system message whose words also occur
+in the question. So each distinct structure of chat is also rendered once with a unique tag in place of every piece:
+
+    system: Be brief.   user: Why?   assistant: So.     becomes     system: ZQX0XQZ   user: ZQX1XQZ   assistant: ZQX2XQZ
 """
 
 import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from itertools import count
-from typing import Any
+from typing import NamedTuple
 
 from recipes.data.render.reasoning import reasoning_and_text
 from recipes.data.render.tokenise import Text
 from recipes.data.types import IMAGE, BadRow, Example, Message, is_trained
 
-_ELSEWHERE = "the chat template has no place for it there. Move it into a message, or choose another --chat_template"
-_REMEDIES = {
-    "reasoning": "thinking is off, or the template drops it. Leave that switch out, or write it as plain text",
-    "reasoning of turns that aren't trained": "a server wouldn't send it. To train those turns, give them as messages",
-    "tool calls": "the chat template doesn't write them all. Give each call a turn of its own, followed by its result",
-    "turns after the last trained answer": "nothing is learnt from them. Add the answer that follows",
+RenderFunction = Callable[[Example], list[Text]]
+
+# The kinds of piece, as the data report names them. A message's own text is "system text", "user text" and so on.
+_REASONING = "reasoning"
+_UNTRAINED_REASONING = "reasoning of turns that aren't trained"
+_TOOL_CALLS = "tool calls"
+_TOOL_RESULTS = "tool results"
+_TOOL_DEFINITIONS = "tool definitions"
+_TRAILING_TURNS = "turns after the last trained answer"
+
+# A row that loses only pieces whose kind starts with one of these is kept, as no server would send them to the model.
+NEVER_SERVED = ("reasoning", "turns after")
+
+_EXPLANATIONS = {
+    _REASONING: (
+        "thinking is turned off, or the chat template drops reasoning. Remove the template argument that turns "
+        "thinking off, or write the reasoning as ordinary text"
+    ),
+    _UNTRAINED_REASONING: (
+        "the chat template drops reasoning from the prompt, so a server wouldn't send it either. To train on those "
+        "turns too, give the whole chat in a messages column"
+    ),
+    _TOOL_CALLS: (
+        "the chat template doesn't write all of the calls. Put each call in its own assistant turn, followed by its "
+        "result"
+    ),
+    _TRAILING_TURNS: "the model learns nothing from them. To use them, add the assistant's answer that follows",
 }
-NEVER_SERVED = ("reasoning", "turns after")  # a row is whole without these
-_STRUCTURES_KEPT = 10_000
+_DEFAULT_EXPLANATION = (
+    "the chat template doesn't write it at that position in a chat. Move it into another message, or choose another "
+    "--chat_template"
+)
+_MAX_CACHED_STRUCTURES = 10_000
 
 
-class Pieces:
+class _Piece(NamedTuple):
+    kind: str
+    text: str
+
+
+class LostPieceFinder:
+    """Records on each example which kinds of piece are missing from its rendered text."""
+
     def __init__(self) -> None:
-        self._lost: dict[str, set[str]] = {}  # by structure
+        self._lost_kinds_by_structure: dict[str, set[str]] = {}
 
-    def note_left_out(
-        self, example: Example, side: int, texts: list[Text], render: Callable[[Example], list[Text]]
-    ) -> None:
-        """`texts` are what `render` makes of that side of `example`."""
-        chats = [example.prompt, *example.answers]
-        settings = {name: bool(value) if name == "tools" else value for name, value in example.template_kwargs.items()}
-        structure = repr([side, settings, [list(map(_structure, messages)) for messages in chats]])
-        if structure not in self._lost:
-            if len(self._lost) == _STRUCTURES_KEPT:
-                self._lost.clear()
-            tags = (f"ZQX{number}XQZ" for number in count())
-            prompt, *answers = ([_tagged(message, tags) for message in messages] for messages in chats)
-            tagged = replace(example.with_sides(prompt, answers), adapted=set())
-            self._lost[structure] = set()
-            with suppress(BadRow):
-                self._lost[structure] = _missing(tagged, side, render(tagged))
-        for kind in self._lost[structure] | _missing(example, side, texts):
-            example.left_out.add(f"{kind}: {_REMEDIES.get(kind, _ELSEWHERE)}")
+    def record_lost_pieces(self, example: Example, side: int, texts: list[Text], render: RenderFunction) -> None:
+        """Add an entry to `example.left_out` for each kind of piece that the chat template left out.
 
+        `texts` is the result of `render(example)`, which renders the prompt with the answer `example.answers[side]`.
+        """
+        lost_by_position = self._kinds_lost_by_structure(example, side, render)
+        lost_from_text = _missing_kinds(example, side, texts)
+        for kind in lost_by_position | lost_from_text:
+            explanation = _EXPLANATIONS.get(kind, _DEFAULT_EXPLANATION)
+            example.left_out.add(f"{kind}: {explanation}")
 
-def _structure(message: Message) -> list[Any]:
-    has_pieces = [bool(text.strip()) for text in reasoning_and_text(message)]
-    calls = len(message.get("tool_calls", ()))
-    return [message["role"], is_trained(message), "reasoning_content" in message, *has_pieces, calls]
+    def _kinds_lost_by_structure(self, example: Example, side: int, render: RenderFunction) -> set[str]:
+        """Return the kinds of piece that the template drops from any chat with this structure. The result is cached."""
+        cache = self._lost_kinds_by_structure
+        structure = _chat_structure(example, side)
+        if structure in cache:
+            return cache[structure]
 
-
-def _tagged(message: Message, tags: Iterator[str]) -> Message:
-    reasoning, text = (next(tags) if piece.strip() else "" for piece in reasoning_and_text(message))
-    if "reasoning_content" in message:
-        tagged = message | {"content": text, "reasoning_content": reasoning}
-    else:
-        tagged = message | {"content": f"<think>\n{reasoning}\n</think>\n\n{text}" if reasoning else text}
-    calls = []
-    for call in message.get("tool_calls", ()):
-        arguments: Any = {"a": next(tags)}
-        arguments = json.dumps(arguments) if isinstance(call["function"].get("arguments"), str) else arguments
-        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
-    return tagged | {"tool_calls": calls} if calls else tagged
+        if len(cache) == _MAX_CACHED_STRUCTURES:
+            cache.clear()
+        tagged = _example_with_tags(example)
+        try:
+            cache[structure] = _missing_kinds(tagged, side, render(tagged))
+        except BadRow:  # The template accepts the real chat but not the tagged copy, which then shows nothing.
+            cache[structure] = set()
+        return cache[structure]
 
 
-def _missing(example: Example, side: int, texts: list[Text]) -> set[str]:
-    answer, rendered = example.answers[side], "".join(text for text, _ in texts)
-    end = max((index for index, message in enumerate(answer) if is_trained(message)), default=len(answer)) + 1
-    pieces = [piece for message in example.prompt for piece in _pieces(message, False)]
-    pieces += [piece for message in answer[:end] for piece in _pieces(message, is_trained(message))]
-    pieces += [("turns after the last trained answer", message["content"]) for message in answer[end:]]
-    for tool in example.template_kwargs.get("tools", ()):
-        pieces.append(("tool definitions", str(tool.get("function", tool).get("name", ""))))
-    # Templates trim, and escape text that they put into JSON. The words come through either way.
-    return {
-        kind
-        for kind, text in pieces
-        if text.strip() not in rendered and not all(word in rendered for word in re.findall(r"\w+", text) or [text])
-    }
+def _chat_structure(example: Example, side: int) -> str:
+    """Return a cache key that is equal for chats that differ only in their wording and in which tools they list."""
+    settings = {name: bool(value) if name == "tools" else value for name, value in example.template_kwargs.items()}
+    message_lists = [example.prompt, *example.answers]
+    structures = [[_message_structure(message) for message in messages] for messages in message_lists]
+    return repr([side, settings, structures])
 
 
-def _pieces(message: Message, is_target: bool) -> Iterator[tuple[str, str]]:
+def _message_structure(message: Message) -> list[str | bool | int]:
+    """Return everything about a message, apart from its wording, that can affect which pieces a template writes."""
     reasoning, text = reasoning_and_text(message)
-    yield "reasoning" if is_target else "reasoning of turns that aren't trained", reasoning
-    text = text.replace(IMAGE, " ") if "image_files" in message else text
-    yield "tool results" if message["role"] == "tool" else f"{message['role']} text", text
+    has_reasoning_field = "reasoning_content" in message
+    has_reasoning = bool(reasoning.strip())
+    has_text = bool(text.strip())
+    call_count = len(message.get("tool_calls", ()))
+    return [message["role"], is_trained(message), has_reasoning_field, has_reasoning, has_text, call_count]
+
+
+def _example_with_tags(example: Example) -> Example:
+    """Return a copy of a chat in which every piece of every message is replaced with a unique tag."""
+    tags = (f"ZQX{number}XQZ" for number in count())
+    prompt = [_message_with_tags(message, tags) for message in example.prompt]
+    answers = [[_message_with_tags(message, tags) for message in answer] for answer in example.answers]
+    # Rendering adds report entries to `adapted`, so the copy must not share that set with the real example.
+    return replace(example.with_sides(prompt, answers), adapted=set())
+
+
+def _message_with_tags(message: Message, tags: Iterator[str]) -> Message:
+    """Return a copy of a message with the next tags in place of its reasoning, its text and its calls' arguments."""
+    reasoning, text = reasoning_and_text(message)
+    reasoning_tag = next(tags) if reasoning.strip() else ""
+    text_tag = next(tags) if text.strip() else ""
+    if "reasoning_content" in message:
+        tagged = message | {"content": text_tag, "reasoning_content": reasoning_tag}
+    elif reasoning_tag:
+        tagged = message | {"content": f"<think>\n{reasoning_tag}\n</think>\n\n{text_tag}"}
+    else:
+        tagged = message | {"content": text_tag}
+
+    tagged_calls = []
     for call in message.get("tool_calls", ()):
-        for value in _leaves([call["function"]["name"], call["function"].get("arguments")]):
-            yield "tool calls", value
+        arguments = {"a": next(tags)}
+        is_json_string = isinstance(call["function"].get("arguments"), str)
+        function = call["function"] | {"arguments": json.dumps(arguments) if is_json_string else arguments}
+        tagged_calls.append(call | {"function": function})
+    if tagged_calls:
+        tagged["tool_calls"] = tagged_calls
+    return tagged
 
 
-def _leaves(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(item)
-    elif type(value) in (str, int):
+def _missing_kinds(example: Example, side: int, texts: list[Text]) -> set[str]:
+    """Return the kinds of the chat's pieces that can't be found in `texts`, which the chat was rendered to."""
+    rendered = "".join(text for text, _ in texts)
+    return {piece.kind for piece in _chat_pieces(example, side) if not _occurs_in(piece.text, rendered)}
+
+
+def _occurs_in(text: str, rendered: str) -> bool:
+    """Return whether the rendered chat contains the text, or at least every word of it."""
+    if text.strip() in rendered:
+        return True
+    # Templates trim text, and escape the text that they put into JSON. The words come through either way.
+    words = re.findall(r"\w+", text) or [text]
+    return all(word in rendered for word in words)
+
+
+def _chat_pieces(example: Example, side: int) -> Iterator[_Piece]:
+    """Yield the pieces of a chat's prompt and of the answer `example.answers[side]`, and the names of its tools."""
+    for message in example.prompt:
+        yield from _message_pieces(message, is_target=False)
+
+    answer = example.answers[side]
+    trained_indices = (index for index, message in enumerate(answer) if is_trained(message))
+    end_of_trained_turns = max(trained_indices, default=len(answer)) + 1
+    for message in answer[:end_of_trained_turns]:
+        yield from _message_pieces(message, is_target=is_trained(message))
+    for message in answer[end_of_trained_turns:]:
+        yield _Piece(_TRAILING_TURNS, message["content"])
+
+    for tool in example.template_kwargs.get("tools", ()):
+        function = tool.get("function", tool)
+        yield _Piece(_TOOL_DEFINITIONS, str(function.get("name", "")))
+
+
+def _message_pieces(message: Message, is_target: bool) -> Iterator[_Piece]:
+    """Yield a message's reasoning, its text, and the names and argument values of its tool calls.
+
+    `is_target` says whether the model is trained on the message.
+    """
+    reasoning, text = reasoning_and_text(message)
+    yield _Piece(_REASONING if is_target else _UNTRAINED_REASONING, reasoning)
+
+    if "image_files" in message:
+        text = text.replace(IMAGE, " ")  # The template writes the model's own image token there.
+    role = message["role"]
+    yield _Piece(_TOOL_RESULTS if role == "tool" else f"{role} text", text)
+
+    for call in message.get("tool_calls", ()):
+        function = call["function"]
+        for value in _strings_and_integers([function["name"], function.get("arguments")]):
+            yield _Piece(_TOOL_CALLS, value)
+
+
+def _strings_and_integers(value: object) -> Iterator[str]:
+    """Yield, as text, every string and integer nested in a JSON value. Keys, floats and booleans are skipped."""
+    if isinstance(value, dict):
+        for item in value.values():
+            yield from _strings_and_integers(item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _strings_and_integers(item)
+    elif type(value) in (str, int):  # `isinstance` would count a boolean as an integer.
         yield str(value)

@@ -1,6 +1,9 @@
-"""How a template writes reasoning, and how its thinking is switched on and off.
+"""Read a message's reasoning, and find out how a chat template writes reasoning and turns thinking on and off.
 
-{"content": "<think>2 + 3</think>5"}  and  {"content": "5", "reasoning_content": "2 + 3"}  say the same.
+A row may give its reasoning inline or in a field. These two messages mean the same:
+
+    {"role": "assistant", "content": "<think>2 + 3</think>5"}
+    {"role": "assistant", "content": "5", "reasoning_content": "2 + 3"}
 """
 
 import re
@@ -10,79 +13,149 @@ from recipes.data.render.template import ChatTemplate
 from recipes.data.types import Message
 from trainers.models.endings import ANSWER, QUESTION
 
-_INLINE = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
-# Where the prompt opened the block, an answer has only its end.
-_INLINE_UNOPENED = re.compile(r"((?:(?!<think>).)*?)(?:\n</think>|</think>\n)\s*(.*)", re.DOTALL)
-_OPEN_TAG = re.compile(r"<([\w:]*(?:think|thought)\w*)>\s*$")
-_SWITCHES = ("enable_thinking", "thinking")
-_THOUGHT = "ZQXthought"
+_INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
+# If the prompt has already opened the thinking block, the answer contains only the closing tag.
+_INLINE_REASONING_WITHOUT_OPENING_TAG = re.compile(r"((?:(?!<think>).)*?)(?:\n</think>|</think>\n)\s*(.*)", re.DOTALL)
+_OPENING_TAG_AT_END = re.compile(r"<([\w:]*(?:think|thought)\w*)>\s*$")
+_CHARACTERS_SEARCHED_FOR_OPENING_TAG = 100
+
+_SWITCH_NAMES = ("enable_thinking", "thinking")  # The template arguments that models use to turn thinking on or off.
+_PROBE_REASONING = "ZQXthought"  # No template writes this text by itself.
+_PROBE_REASONING_FIELD = {"reasoning_content": _PROBE_REASONING}
 
 
 def reasoning_and_text(message: Message) -> tuple[str, str]:
+    """Return a message's reasoning ("" if it has none), and its text without the reasoning.
+
+    The reasoning is taken from the `reasoning_content` field, or else from `<think>` tags in an assistant's text.
+    """
     content = message["content"]
     if message["role"] != "assistant" or "reasoning_content" in message:
         return message.get("reasoning_content", "").strip(), content
-    match = _INLINE.fullmatch(content) or _INLINE_UNOPENED.fullmatch(content) if "</think>" in content else None
-    return (match[1].strip(), match[2]) if match else ("", content)
+    if "</think>" not in content:
+        return "", content
+
+    match = _INLINE_REASONING.fullmatch(content) or _INLINE_REASONING_WITHOUT_OPENING_TAG.fullmatch(content)
+    if not match:
+        return "", content
+    reasoning, text = match.groups()
+    return reasoning.strip(), text
 
 
 def without_reasoning(message: Message) -> Message:
-    kept = {key: value for key, value in message.items() if key != "reasoning_content"}
-    return kept | {"content": reasoning_and_text(message)[1]}
+    """Return a copy of a message with neither a `reasoning_content` field nor an inline thinking block."""
+    _, text = reasoning_and_text(message)
+    other_fields = {key: value for key, value in message.items() if key != "reasoning_content"}
+    return other_fields | {"content": text}
 
 
 class Thinking:
+    """Describes how one chat template handles reasoning. All of it is found by rendering small test chats."""
+
     def __init__(self, template: ChatTemplate) -> None:
-        def prompt(**kwargs: Any) -> str:
-            return template.probe([QUESTION], True, **kwargs)
+        self._switch_name = _find_thinking_switch(template)
 
-        def written(message: Message, **kwargs: Any) -> str:
-            return template.probe([QUESTION, message], **kwargs)
+        # These template arguments turn thinking on. They are empty if it is on by default, or if there is no switch.
+        self._thinking_on_kwargs: dict[str, Any] = {}
+        if self._switch_name and not _thinks_by_default(template):
+            self._thinking_on_kwargs = {self._switch_name: True}
 
-        thought = {"reasoning_content": _THOUGHT}
-        self.switch = next((name for name in _SWITCHES if prompt(**{name: True}) != prompt(**{name: False})), None)
-        by_default = written(ANSWER | thought)
-        thinks_by_default = _THOUGHT in by_default and by_default.startswith(prompt())
-        # The arguments that turn it on or off, where the default isn't that already.
-        self.on = {self.switch: True} if self.switch and not thinks_by_default else {}
+        # The template writes these two texts before and after the reasoning.
+        self.opening, self.closing = _find_reasoning_delimiters(template, self._thinking_on_kwargs)
 
-        # Some templates write a reasoning field only before a tool call, which shows how they frame it.
-        self.opening, self.closing = "<think>\n", "\n</think>\n\n"
-        asked, call = prompt(**self.on), written(template.call, **self.on)
-        reasoned_call = written(template.call | thought, **self.on)
-        if _THOUGHT in reasoned_call and call.startswith(asked) and reasoned_call.endswith(call[len(asked) :]):
-            self.opening, _, self.closing = reasoned_call[len(asked) : len(asked) - len(call)].partition(_THOUGHT)
-        self.off = {self.switch: False} if self.switch and self.closing_due(prompt()) else {}
+        # These turn thinking off. They are needed only if the default prompt opens a thinking block.
+        self._thinking_off_kwargs: dict[str, Any] = {}
+        if self._switch_name and self.closing_due(template.probe([QUESTION], prompting=True)):
+            self._thinking_off_kwargs = {self._switch_name: False}
 
-        as_field = written(ANSWER | thought, **self.on)
-        as_text = written(ANSWER | {"content": f"<think>\n{_THOUGHT}\n</think>\n\n{ANSWER['content']}"}, **self.on)
-        reads_text_alike = "".join(as_field.split()) == "".join(as_text.split())
-        self._wants_field = _THOUGHT in as_field + reasoned_call and not reads_text_alike
+        self._needs_reasoning_field = _needs_reasoning_field(template, self._thinking_on_kwargs)
 
-    def native(self, messages: list[Message]) -> list[Message]:
-        """With `<think>` text moved to the field, for a template that wouldn't take it for reasoning."""
-        if not self._wants_field:
+    def move_reasoning_to_field(self, messages: list[Message]) -> list[Message]:
+        """Return the messages with inline `<think>` text moved to `reasoning_content`, if the template needs that."""
+        if not self._needs_reasoning_field:
             return messages
-        moved = []
+
+        converted = []
         for message in messages:
             reasoning, text = reasoning_and_text(message)
-            if text != message["content"]:
-                message = message | {"content": text} | ({"reasoning_content": reasoning} if reasoning else {})
-            moved.append(message)
-        return moved
+            has_thinking_block = text != message["content"]
+            if has_thinking_block:
+                message = message | {"content": text}
+                if reasoning:
+                    message["reasoning_content"] = reasoning
+            converted.append(message)
+        return converted
 
-    def mode(self, has_reasoning: bool, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The arguments that such an answer is served with, unless the user has chosen."""
-        if self.switch in kwargs:
+    def kwargs_for_answer(self, has_reasoning: bool, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Return the template arguments that turn thinking on for an answer with reasoning, or off for one without.
+
+        The result is empty if the template's default already fits, or if the user has set the switch in `kwargs`.
+        """
+        if self._switch_name in kwargs:
             return {}
-        return self.on if has_reasoning else self.off
+        return self._thinking_on_kwargs if has_reasoning else self._thinking_off_kwargs
 
-    def is_off(self, kwargs: dict[str, Any]) -> bool:
-        return self.switch in kwargs and not kwargs[self.switch]
+    def is_turned_off(self, kwargs: dict[str, Any]) -> bool:
+        """Return whether these template arguments explicitly turn thinking off."""
+        return self._switch_name in kwargs and not kwargs[self._switch_name]
 
     def closing_due(self, prompt: str) -> str:
-        """If the prompt ends in an open thinking block, what closes it."""
-        tag = _OPEN_TAG.search(prompt[-100:])
-        if tag:
-            return f"\n</{tag[1]}>\n\n"
-        return self.closing if self.opening.strip() and prompt.endswith(self.opening) else ""
+        """Return the text that closes the thinking block that is open at the end of the prompt, or "" if none is."""
+        opening_tag = _OPENING_TAG_AT_END.search(prompt[-_CHARACTERS_SEARCHED_FOR_OPENING_TAG:])
+        if opening_tag:
+            tag_name = opening_tag[1]
+            return f"\n</{tag_name}>\n\n"
+        if self.opening.strip() and prompt.endswith(self.opening):
+            return self.closing
+        return ""
+
+
+def _find_thinking_switch(template: ChatTemplate) -> str | None:
+    """Return the name of the template argument that turns thinking on and off, or None if the template has none."""
+    for name in _SWITCH_NAMES:
+        prompt_when_on = template.probe([QUESTION], prompting=True, **{name: True})
+        prompt_when_off = template.probe([QUESTION], prompting=True, **{name: False})
+        if prompt_when_on != prompt_when_off:
+            return name
+    return None
+
+
+def _thinks_by_default(template: ChatTemplate) -> bool:
+    """Return whether, without any arguments, the template writes an answer's reasoning after its usual prompt."""
+    prompt = template.probe([QUESTION], prompting=True)
+    chat = template.probe([QUESTION, ANSWER | _PROBE_REASONING_FIELD])
+    return _PROBE_REASONING in chat and chat.startswith(prompt)
+
+
+def _find_reasoning_delimiters(template: ChatTemplate, thinking_on_kwargs: dict[str, Any]) -> tuple[str, str]:
+    """Return the texts that the template writes before and after reasoning, or `<think>` tags if it doesn't show any.
+
+    Some templates write the reasoning field only before a tool call. So a call is rendered with and without
+    reasoning, and the delimiters are taken from the difference.
+    """
+    prompt = template.probe([QUESTION], prompting=True, **thinking_on_kwargs)
+    plain_chat = template.probe([QUESTION, template.probe_call], **thinking_on_kwargs)
+    reasoned_chat = template.probe([QUESTION, template.probe_call | _PROBE_REASONING_FIELD], **thinking_on_kwargs)
+    call_text = plain_chat[len(prompt) :]
+
+    has_reasoning_before_call = (
+        _PROBE_REASONING in reasoned_chat and plain_chat.startswith(prompt) and reasoned_chat.endswith(call_text)
+    )
+    if not has_reasoning_before_call:
+        return "<think>\n", "\n</think>\n\n"
+
+    thinking_block = reasoned_chat[len(prompt) : -len(call_text)]
+    opening, _, closing = thinking_block.partition(_PROBE_REASONING)
+    return opening, closing
+
+
+def _needs_reasoning_field(template: ChatTemplate, thinking_on_kwargs: dict[str, Any]) -> bool:
+    """Return whether the template reads `reasoning_content`, and renders inline `<think>` text differently from it."""
+    inline_answer = ANSWER | {"content": f"<think>\n{_PROBE_REASONING}\n</think>\n\n{ANSWER['content']}"}
+    chat_with_inline_text = template.probe([QUESTION, inline_answer], **thinking_on_kwargs)
+    chat_with_field = template.probe([QUESTION, ANSWER | _PROBE_REASONING_FIELD], **thinking_on_kwargs)
+    call_with_field = template.probe([QUESTION, template.probe_call | _PROBE_REASONING_FIELD], **thinking_on_kwargs)
+
+    reads_field = _PROBE_REASONING in chat_with_field or _PROBE_REASONING in call_with_field
+    differs_only_in_whitespace = "".join(chat_with_field.split()) == "".join(chat_with_inline_text.split())
+    return reads_field and not differs_only_in_whitespace

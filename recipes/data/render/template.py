@@ -1,6 +1,7 @@
-"""Render messages with the tokenizer's own template, in a form that it takes.
+"""`ChatTemplate`: render messages with the tokenizer's own chat template, after adapting them to what it accepts.
 
-What a template can write is found by trying it, so an edited or unknown one works like any other.
+What a template supports is found by rendering small test chats ("probing"), and never from the model's name. So an
+edited or unknown template works like any other.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from datetime import date
 from typing import TYPE_CHECKING, Any
 
 from recipes.data.render.images import with_parts
-from recipes.data.render.tools import RESULT, has_tool_turns, missing_lines
+from recipes.data.render.tools import PROBE_ARGUMENT, PROBE_RESULT, ToolSchemas, has_tool_turns, tool_preamble_for
 from recipes.data.types import BadRow, Example, Message, images_in
 from trainers.models.endings import (
     ANSWER,
@@ -19,8 +20,8 @@ from trainers.models.endings import (
     QUESTION,
     TEMPLATE_ERRORS,
     added_tokens,
-    any_of,
-    calling,
+    pattern_for_any_of,
+    probe_tool_call,
     stop_tokens,
     turn_ending,
 )
@@ -28,130 +29,216 @@ from trainers.models.endings import (
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-TYPED_MARKERS = "BOS, EOS or turn markers typed in a message are tokenised as ordinary text"
-_ENDS_TEXT = re.compile(r"(begin|end).?of.?(text|sentence)|\beo[smt](\b|_)")
+# This entry in `Example.adapted` also tells the tokeniser that the row's text has marks around such special tokens.
+TYPED_MARKERS = (
+    "a message contains the text of a special token (BOS, EOS or a turn delimiter), which is tokenised as ordinary text"
+)
+_TOOL_SUPPORT_ADDED = "the chat template has no support for tools, so it is extended to write tools, calls and results"
+_SYSTEM_PROMPT_MOVED = (
+    "the chat template has no system role, so the system prompt is put at the start of the first user turn"
+)
+# This matches the names of tokens such as <|endoftext|>, <|begin_of_text|> and <|eom_id|>.
+_TEXT_BOUNDARY_TOKEN = re.compile(r"(begin|end).?of.?(text|sentence)|\beo[smt](\b|_)")
 
 
 def writes_date(tokenizer: PreTrainedTokenizerBase) -> bool:
-    return any("strftime_now" in source for source in _sources(tokenizer))
+    """Return whether any of the tokenizer's chat templates puts the current date into the text."""
+    return any("strftime_now" in source for source in _template_sources(tokenizer))
 
 
 def unread_names(tokenizer: PreTrainedTokenizerBase, kwargs: dict[str, Any] | None) -> list[str]:
-    words = {word for source in _sources(tokenizer) for word in re.findall(r"\w+", source)}
-    return [name for name in kwargs or () if name not in words]
+    """Return the names in `kwargs` that none of the tokenizer's chat templates mentions, and that so have no effect."""
+    words_in_templates = set()
+    for source in _template_sources(tokenizer):
+        words_in_templates.update(re.findall(r"\w+", source))
+    return [name for name in kwargs or () if name not in words_in_templates]
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, kwargs: dict[str, Any], day: str | None) -> None:
-        """`kwargs` are for rows without their own. `day` stands in for today."""
-        self.tokenizer, self.kwargs = tokenizer, kwargs
-        self._dated = {
-            source: _dated(source, day) if day and "strftime_now" in source else source
-            for source in _sources(tokenizer)
-        }
-        self._tool_lines = {source: missing_lines(tokenizer, source) for source in self._dated}
-        self.closing, self.trailer = turn_ending(tokenizer)
-        self.stops = tuple(stop_tokens(tokenizer))
-        self._takes_objects = "ZQXvalue" in self.probe([QUESTION, calling({"a": "ZQXvalue"})])
-        self.call = self._fitted_calls(calling({"a": 1}))
-        self.has_system = PLACEHOLDER in self.probe([{"role": "system", "content": PLACEHOLDER}, QUESTION])
-        self.markers = any_of(self._turn_markers())
+    """Wraps a tokenizer's chat template, with a fixed date and with support for tools added where it is missing."""
 
-    def source(self, tools: Any = None, has_tool_turns: bool = False) -> str:
-        own = self.tokenizer.get_chat_template(tools=tools)
-        return (self._tool_lines[own] if tools or has_tool_turns else "") + self._dated[own]
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, kwargs: dict[str, Any], day: str | None) -> None:
+        """Probe the template to find out what it supports.
+
+        `kwargs` are the default template arguments, which a row's own override. `day` is the ISO date that the
+        template writes in place of today's.
+        """
+        self.tokenizer = tokenizer
+        self.kwargs = kwargs
+
+        # A tokenizer may have several templates, such as a separate one for tools. Both dicts are keyed by the source.
+        sources = _template_sources(tokenizer)
+        self._sources_with_fixed_date = {source: _with_fixed_date(source, day) for source in sources}
+        self._tool_preambles = {source: tool_preamble_for(tokenizer, source) for source in sources}
+
+        ending = turn_ending(tokenizer)
+        self.closing = ending.through_end_token  # This ends an answer, such as "<|im_end|>". It may be "".
+        self.after_end_token = ending.after_end_token
+        self.stops = tuple(stop_tokens(tokenizer))  # Generation stops at any of these tokens.
+
+        chat_with_call = self.probe([QUESTION, probe_tool_call({"a": PROBE_ARGUMENT})])
+        self._accepts_dict_arguments = PROBE_ARGUMENT in chat_with_call
+        self.probe_call = self._adapt_tool_arguments(probe_tool_call({"a": 1}))
+
+        chat_with_system_prompt = self.probe([{"role": "system", "content": PLACEHOLDER}, QUESTION])
+        self.has_system = PLACEHOLDER in chat_with_system_prompt
+        self.delimiter_pattern = pattern_for_any_of(self._find_delimiter_tokens())
+
+    def source(self, tools: ToolSchemas | None = None, has_tool_turns: bool = False) -> str:
+        """Return the Jinja source to render a chat with: the model's template, extended if the chat uses tools."""
+        original = self.tokenizer.get_chat_template(tools=tools)
+        preamble = self._tool_preambles[original] if tools or has_tool_turns else ""
+        return preamble + self._sources_with_fixed_date[original]
 
     def render(self, messages: list[Message], kwargs: dict[str, Any], prompting: bool = False) -> str:
+        """Return the messages as text, or raise `BadRow` if the template rejects them.
+
+        `kwargs` are the template's arguments. With `prompting`, the generation prompt is added at the end.
+        """
         try:
             source = self.source(kwargs.get("tools"), has_tool_turns(messages))
             return self.tokenizer.apply_chat_template(
-                list(map(with_parts, messages)),
+                [with_parts(message) for message in messages],
                 chat_template=source,
                 tokenize=False,
                 add_generation_prompt=prompting,
                 **kwargs,
             )
         except TEMPLATE_ERRORS as error:
+            # A message with images has a list as its content, which fails where the template expects a string.
             if images_in(messages) and isinstance(error, TypeError):
-                raise BadRow("the chat template has no place for an image there. Change --chat_template") from None
+                raise BadRow(
+                    "the chat template doesn't support an image in one of these messages. Choose another "
+                    "--chat_template"
+                ) from None
             raise BadRow(
-                f"the chat template refuses these messages ({error}). Change them or --chat_template"
+                f"the chat template refuses these messages ({error}). Change the messages, or choose another "
+                "--chat_template"
             ) from None
 
-    def probe(self, messages: list[Any], prompting: bool = False, **kwargs: Any) -> str:
-        """The rendering, or nothing where the template refuses."""
+    def probe(self, messages: list[Message], prompting: bool = False, **kwargs: Any) -> str:
+        """Render a test chat to see what the template does with it. Return "" if the template rejects the chat."""
         try:
             return self.render(messages, kwargs, prompting)
         except BadRow:
             return ""
 
     def fitted(self, example: Example, notes: set[str]) -> Example:
-        """`example` in a form that the template takes."""
+        """Return a copy of a chat in the form that this template accepts, and add remarks for the report to `notes`.
+
+        The copy has all of its template arguments, the defaults and its tools included, in `chat_template_kwargs`.
+        """
         from transformers.utils.chat_template_utils import mark_control_tokens
 
-        kwargs, prompt = self.kwargs | example.template_kwargs, example.prompt
-        if "tools" in kwargs and self._tool_lines[self.tokenizer.get_chat_template(tools=kwargs["tools"])]:
-            notes.add("the chat template has no place for tools, so it is given one")
+        kwargs = self.kwargs | example.template_kwargs
+        if "tools" in kwargs and self._tool_preambles[self.tokenizer.get_chat_template(tools=kwargs["tools"])]:
+            notes.add(_TOOL_SUPPORT_ADDED)
+
+        prompt = example.prompt
         if not self.has_system and len(prompt) > 1 and prompt[0]["role"] == "system":
-            notes.add("the chat template has no system role: that text opens the first user turn")
-            prompt = [prompt[1] | {"content": f"{prompt[0]['content']}\n\n{prompt[1]['content']}"}, *prompt[2:]]
-        typed = [[list(map(self._fitted_calls, messages)) for messages in (prompt, *example.answers)], kwargs]
-        marked = mark_control_tokens(typed, self.markers)
-        if marked != typed:
+            notes.add(_SYSTEM_PROMPT_MOVED)
+            prompt = _merge_system_prompt_into_next_turn(prompt)
+
+        message_lists = []
+        for messages in (prompt, *example.answers):
+            message_lists.append([self._adapt_tool_arguments(message) for message in messages])
+
+        # If a row's text spells out a token such as <|im_end|>, that must not end a turn. transformers puts marks
+        # around such text, so that it can be told from the template's own tokens and tokenised as ordinary text.
+        marked_lists, marked_kwargs = mark_control_tokens([message_lists, kwargs], self.delimiter_pattern)
+        if marked_lists != message_lists or marked_kwargs != kwargs:
             example.adapted.add(TYPED_MARKERS)
-        (prompt, *answers), kwargs = marked
-        fitted = example.with_sides(prompt, answers)
-        fitted.row.pop("tools", None)
-        fitted.row["chat_template_kwargs"] = kwargs
-        return fitted
+
+        marked_prompt, *marked_answers = marked_lists
+        result = example.with_sides(marked_prompt, marked_answers)
+        result.row.pop("tools", None)
+        result.row["chat_template_kwargs"] = marked_kwargs
+        return result
 
     def openings(self, example: Example) -> list[str]:
-        """What stands before the first user text, and before the first text of any kind."""
-        roles = [message["role"] for message in example.prompt]
-        texts = []
-        for index in dict.fromkeys([roles.index("user") if "user" in roles else 0, 0]):
-            marked = [
-                *example.prompt[:index],
-                {"role": roles[index], "content": PLACEHOLDER},
-                *example.prompt[index + 1 :],
-            ]
-            texts.append(self.render(marked, example.template_kwargs, True).partition(PLACEHOLDER)[0])
-        return texts
+        """Return the beginnings of a chat's rendered prompt that are worth keeping if the prompt must be truncated.
 
-    def _fitted_calls(self, message: Message) -> Message:
-        if self._takes_objects or "tool_calls" not in message:
+        The first is everything before the text of the first user message. If other messages come before that one, the
+        second is everything before the text of the very first message.
+        """
+        roles = [message["role"] for message in example.prompt]
+        first_user_index = roles.index("user") if "user" in roles else 0
+        indices = [first_user_index, 0] if first_user_index > 0 else [0]
+
+        beginnings = []
+        for index in indices:
+            messages = list(example.prompt)
+            messages[index] = {"role": roles[index], "content": PLACEHOLDER}
+            text = self.render(messages, example.template_kwargs, prompting=True)
+            before_message_text, _, _ = text.partition(PLACEHOLDER)
+            beginnings.append(before_message_text)
+        return beginnings
+
+    def _adapt_tool_arguments(self, message: Message) -> Message:
+        """Return the message with its tool calls' arguments as JSON strings, if the template doesn't accept dicts."""
+        if self._accepts_dict_arguments or "tool_calls" not in message:
             return message
+
         calls = []
         for call in message["tool_calls"]:
             arguments = call["function"].get("arguments", {})
-            text = arguments if isinstance(arguments, str) else _json(arguments)
-            calls.append(call | {"function": call["function"] | {"arguments": text}})
+            if not isinstance(arguments, str):
+                arguments = _to_json(arguments)
+            calls.append(call | {"function": call["function"] | {"arguments": arguments}})
         return message | {"tool_calls": calls}
 
-    def _turn_markers(self) -> set[str]:
-        """The tokens that frame turns. Tags for reasoning and tool calls are typed on purpose, and stay tokens."""
-        tokens, system = added_tokens(self.tokenizer), {"role": "system", "content": "?"}
-        chats = [[QUESTION, ANSWER, QUESTION], [system, QUESTION]]
-        markers = {token for chat in chats for token in tokens.findall(self.probe(chat))}
-        called, answered = self.probe([QUESTION, self.call]), self.probe([QUESTION, self.call, RESULT])
-        if answered.startswith(called):  # the result's role
-            markers.update(tokens.findall(answered[len(called) :].partition(RESULT["content"])[0])[:1])
-        markers |= {self.tokenizer.bos_token or "", *self.stops}
-        markers.update(filter(_ENDS_TEXT.search, self.tokenizer.get_added_vocab()))  # servers often stop at these too
-        return {marker for marker in markers if marker and "think" not in marker.lower()}
+    def _find_delimiter_tokens(self) -> set[str]:
+        """Return the special tokens that start or end a turn or a text. A row's own text must never produce these.
+
+        Tags for reasoning and tool calls are not included. Rows contain those on purpose, so they stay single tokens.
+        """
+        added_token_pattern = added_tokens(self.tokenizer)
+        system_message = {"role": "system", "content": "?"}
+        delimiters = set()
+        for chat in ([QUESTION, ANSWER, QUESTION], [system_message, QUESTION]):
+            delimiters.update(added_token_pattern.findall(self.probe(chat)))
+
+        # The first token that a tool's result adds to a chat is the one that starts the result's turn.
+        chat_with_call = self.probe([QUESTION, self.probe_call])
+        chat_with_result = self.probe([QUESTION, self.probe_call, PROBE_RESULT])
+        if chat_with_result.startswith(chat_with_call):
+            result_header, _, _ = chat_with_result[len(chat_with_call) :].partition(PROBE_RESULT["content"])
+            delimiters.update(added_token_pattern.findall(result_header)[:1])
+
+        delimiters.add(self.tokenizer.bos_token or "")
+        delimiters.update(self.stops)
+        # Servers often stop at tokens such as <|endoftext|> too, even if the template never writes them.
+        delimiters.update(token for token in self.tokenizer.get_added_vocab() if _TEXT_BOUNDARY_TOKEN.search(token))
+        return {token for token in delimiters if token and "think" not in token.lower()}
 
 
-def _sources(tokenizer: PreTrainedTokenizerBase) -> list[str]:
+def _template_sources(tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    """Return the Jinja source of each of the tokenizer's chat templates. It may have none, one or several."""
     template = tokenizer.chat_template or {}
     return list(template.values()) if isinstance(template, dict) else [template]
 
 
-def _dated(source: str, day: str) -> str:
-    """transformers lets no function be passed to a template, so a macro takes the place of its own."""
-    codes = sorted(set(re.findall(r"%-?[a-zA-Z]", source)))
-    filters = "".join(f" | replace('{code}', {_json(date.fromisoformat(day).strftime(code))})" for code in codes)
+def _merge_system_prompt_into_next_turn(messages: list[Message]) -> list[Message]:
+    system_message, next_message, *others = messages
+    content = f"{system_message['content']}\n\n{next_message['content']}"
+    return [next_message | {"content": content}, *others]
+
+
+def _with_fixed_date(source: str, day: str | None) -> str:
+    """Return a chat template's source, changed so that `strftime_now` formats the ISO date `day` instead of today.
+
+    transformers doesn't allow passing a function to a template. So a Jinja macro with the same name is put in front,
+    which replaces each date code that occurs in the source, such as %Y, with its value on that day.
+    """
+    if not day or "strftime_now" not in source:
+        return source
+
+    filters = ""
+    for code in sorted(set(re.findall(r"%-?[a-zA-Z]", source))):
+        value = date.fromisoformat(day).strftime(code)
+        filters += f" | replace('{code}', {_to_json(value)})"
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}{{ '' }}" + source
 
 
-def _json(value: Any) -> str:
+def _to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)

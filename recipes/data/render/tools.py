@@ -1,10 +1,7 @@
-"""Give a chat template a place for tools, and find out how its calls are read back.
+"""Make a tokenizer ready for tools: its chat template must write them, and its response template must parse calls.
 
-The lines that are put before the template turn tools, calls and results into plain turns, and leave other chats alone:
-
-    system      Tools:\\n{"name": "add", ...}
-    assistant   <tool_call>\\n{"name": "add", "arguments": {"a": 2}}\\n</tool_call>
-    user        <tool_response>\\n5\\n</tool_response>
+What a chat template supports is found by rendering small test chats ("probing"). Whatever it lacks is supplied by a
+Jinja preamble from `tool_preamble.py`, which is put in front of the template.
 """
 
 from __future__ import annotations
@@ -12,162 +9,198 @@ from __future__ import annotations
 import copy
 import re
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from recipes.data.render.tool_preamble import END_OF_PREAMBLE, JINJA_FOR_CALLS_AND_RESULTS, jinja_for_tool_list
 from recipes.data.types import Message
-from trainers.models.endings import PLACEHOLDER, QUESTION, TEMPLATE_ERRORS, calling, stop_tokens, turn_ending
+from trainers.models.endings import PLACEHOLDER, QUESTION, TEMPLATE_ERRORS, probe_tool_call, stop_tokens, turn_ending
 from trainers.runtime.errors import Refusal
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-RESULT = {"role": "tool", "tool_call_id": "call00000", "content": "ZQXresult"}
-_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "?"}}}
-TOOLS = [{"type": "function", "function": {"name": PLACEHOLDER, "description": "ZQXtool", "parameters": _PARAMETERS}}]
+ToolSchemas = list[dict[str, Any]]
+_ResponseTemplate = dict[str, Any]  # This is transformers' description of how to parse what a model has written.
 
-_HOW_TO_CALL = r"""To call a tool, write <tool_call>{"name": ..., "arguments": ...}</tool_call>\n\n"""
-_LISTING = r"""{%- if tools %}
-    {%- set listing = namespace(text='HOW_TO_CALLTools:') %}
-    {%- for tool in tools %}
-        {%- set listing.text = listing.text + '\n' + ((tool['function'] or tool) | tojson) %}
-    {%- endfor %}
-    {%- if messages[0]['role'] == 'system' %}
-        {%- set first = {'role': 'system', 'content': messages[0]['content'] + '\n\n' + listing.text} %}
-        {%- set messages = [first] + messages[1:] %}
-    {%- else %}
-        {%- set messages = WITHOUT_SYSTEM_PROMPT %}
-    {%- endif %}
-{%- endif %}
-"""
-_AS_SYSTEM_TURN = "[{'role': 'system', 'content': listing.text}] + messages"
-_IN_FIRST_TURN = r"[{'role': 'user', 'content': listing.text + '\n\n' + messages[0]['content']}] + messages[1:]"
-_CALLS = r"""{%- set plain = namespace(turns=[], text='') %}
-{%- for message in messages %}
-    {%- if message['role'] == 'tool' %}
-        {%- set plain.text = '<tool_response>\n' ~ message['content'] ~ '\n</tool_response>' %}
-        {%- if not loop.first and messages[loop.index0 - 1]['role'] == 'tool' %}
-            {%- set plain.text = plain.turns[-1]['content'] + '\n' + plain.text %}
-            {%- set plain.turns = plain.turns[:-1] %}
-        {%- endif %}
-        {%- set plain.turns = plain.turns + [{'role': 'user', 'content': plain.text}] %}
-    {%- elif message['tool_calls'] %}
-        {%- set plain.text = message['content'] or '' %}
-        {%- for call in message['tool_calls'] %}
-            {%- set name = call['function']['name'] | tojson %}
-            {%- set arguments = (call['function']['arguments'] or {}) | tojson %}
-            {%- set plain.text = plain.text + ('\n' if plain.text else '') + '<tool_call>\n{"name": ' + name %}
-            {%- set plain.text = plain.text + ', "arguments": ' + arguments + '}\n</tool_call>' %}
-        {%- endfor %}
-        {%- set plain.turns = plain.turns + [{'role': 'assistant', 'content': plain.text}] %}
-    {%- else %}
-        {%- set plain.turns = plain.turns + [message] %}
-    {%- endif %}
-{%- endfor %}
-{%- set messages = plain.turns %}
-"""
-_END = "{{- '' }}{# The model's own template follows. #}{{ '' }}"
+# The test chats are made of these. No template writes a text that starts with ZQX by itself, so each is easy to find.
+PROBE_ARGUMENT = "ZQXvalue"
+PROBE_RESULT = {"role": "tool", "tool_call_id": "call00000", "content": "ZQXresult"}
+_PROBE_DESCRIPTION = "ZQXtool"
+_PROBE_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "?"}}}
+_PROBE_FUNCTION = {"name": PLACEHOLDER, "description": _PROBE_DESCRIPTION, "parameters": _PROBE_PARAMETERS}
+TOOLS: ToolSchemas = [{"type": "function", "function": _PROBE_FUNCTION}]
+
+# Some templates take a call's arguments as a dict, and others as a JSON string.
+_PROBE_CALLS = (probe_tool_call({"a": PROBE_ARGUMENT}), probe_tool_call(f'{{"a": "{PROBE_ARGUMENT}"}}'))
+_LEADING_TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")  # This matches tags such as <tool_call> and [TOOL_CALLS].
+
+
+class _RenderedCall(NamedTuple):
+    prompt: str  # The prompt lists the test tool.
+    call: str  # The model would write this after the prompt to call that tool.
 
 
 def has_tool_turns(messages: list[Message]) -> bool:
+    """Return whether any message is a tool call or a tool's result."""
     return any(message["role"] == "tool" or message.get("tool_calls") for message in messages)
 
 
-def missing_lines(tokenizer: PreTrainedTokenizerBase, source: str) -> str:
-    """What `source` needs before it to list tools and write calls and results. Nothing, where it does all that."""
-    chats = (_rendered(tokenizer, source, [QUESTION, call, RESULT], tools) for call, tools in _trial_calls())
-    has_calls = any("ZQXvalue" in text and RESULT["content"] in text for text in chats)
-    lines = "" if has_calls else _CALLS
-    if "ZQXtool" not in _rendered(tokenizer, source, [QUESTION], TOOLS):
-        has_system = PLACEHOLDER in _rendered(tokenizer, source, [{"role": "system", "content": PLACEHOLDER}, QUESTION])
-        listing = _LISTING.replace("WITHOUT_SYSTEM_PROMPT", _AS_SYSTEM_TURN if has_system else _IN_FIRST_TURN)
-        lines = listing.replace("HOW_TO_CALL", "" if has_calls else _HOW_TO_CALL) + lines
-    return lines and lines + _END
+# Writing tools, calls and results.
+
+
+def tool_preamble_for(tokenizer: PreTrainedTokenizerBase, source: str) -> str:
+    """Return the Jinja to put before the template `source` so that it writes tools, calls and results.
+
+    The result is "" if the template already writes all three.
+    """
+    writes_calls = _writes_calls_and_results(tokenizer, source)
+    lists_tools = _PROBE_DESCRIPTION in _probe(tokenizer, source, [QUESTION], TOOLS)
+    if writes_calls and lists_tools:
+        return ""
+
+    preamble = ""
+    if not lists_tools:
+        system_message = {"role": "system", "content": PLACEHOLDER}
+        has_system_role = PLACEHOLDER in _probe(tokenizer, source, [system_message, QUESTION])
+        preamble += jinja_for_tool_list(has_system_role, explains_calls=not writes_calls)
+    if not writes_calls:
+        preamble += JINJA_FOR_CALLS_AND_RESULTS
+    return preamble + END_OF_PREAMBLE
 
 
 def has_tool_place(tokenizer: PreTrainedTokenizerBase) -> bool:
-    return not missing_lines(tokenizer, tokenizer.get_chat_template(tools=TOOLS))
+    """Return whether the tokenizer's chat template already writes tools, calls and results."""
+    source = tokenizer.get_chat_template(tools=TOOLS)
+    return not tool_preamble_for(tokenizer, source)
 
 
 def split_template(source: str) -> tuple[str, str]:
-    """The lines that were put before a template, if any, and that template."""
-    lines, end, own = source.rpartition(_END)
-    return lines + end, own
+    """Split a chat template into the preamble that was added for tools ("" if none), and the model's own template."""
+    preamble, end_marker, original = source.rpartition(END_OF_PREAMBLE)
+    return preamble + end_marker, original
 
 
 def with_tool_place(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-    """A copy whose template takes tools, and whose `parse_response` reads calls where that is possible."""
+    """Return a copy of the tokenizer whose chat template supports tools, and whose `parse_response` reads tool calls.
+
+    If no known parser can read the template's calls, the copy's `response_template` is None.
+    """
     from trl import chat_template_utils
 
-    fitted, source = copy.copy(tokenizer), tokenizer.get_chat_template(tools=TOOLS)
-    lines = missing_lines(tokenizer, source)
-    if lines:
-        fitted.chat_template = lines + source
+    extended = copy.copy(tokenizer)
+    source = tokenizer.get_chat_template(tools=TOOLS)
+    preamble = tool_preamble_for(tokenizer, source)
+    if preamble:
+        extended.chat_template = preamble + source
     elif getattr(tokenizer, "response_template", None):
-        return fitted
-    with suppress(ValueError):
-        return chat_template_utils.add_response_schema(fitted)
-    # TRL knows a template only letter for letter. An edited one still writes calls in a form that it knows.
-    known = (value for value in vars(chat_template_utils).values() if isinstance(value, dict) and "fields" in value)
-    for candidate in (_tagged_calls(fitted), *known):
-        fitted.response_template = candidate
-        if _reads_calls(fitted):
-            return fitted
-    fitted.response_template = None
-    return fitted
+        return extended
+
+    with suppress(ValueError):  # TRL raises this for a chat template that it doesn't recognise.
+        return chat_template_utils.add_response_schema(extended)
+
+    # TRL recognises a template only if it matches letter for letter, but an edited template still writes its calls
+    # in a form that TRL can parse. So every response template is tried on a test call.
+    for candidate in (_response_template_for_tool_call_tags(extended), *_response_templates_of_trl()):
+        extended.response_template = candidate
+        if _can_parse_own_calls(extended):
+            return extended
+    extended.response_template = None
+    return extended
 
 
 def for_tool_loop(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-    """A copy for TRL's loop, which appends each result to the tokens so far."""
+    """Return a copy of the tokenizer that TRL's tool-calling loop can use, or raise `Refusal` if there is none.
+
+    That loop appends each tool result to the tokens so far, so adding a result must not change the earlier text. If
+    the model's template does change it, TRL's training version of that template is used, where TRL has one.
+    """
     from trl import chat_template_utils
 
-    fitted = with_tool_place(tokenizer)
-    lines, own = split_template(fitted.get_chat_template(tools=TOOLS))
-    fitted.chat_template = lines + own
+    extended = with_tool_place(tokenizer)
+    preamble, original = split_template(extended.get_chat_template(tools=TOOLS))
+    extended.chat_template = preamble + original
     with suppress(*TEMPLATE_ERRORS):
-        if not chat_template_utils.is_chat_template_prefix_preserving(fitted):
-            fitted.chat_template = own
-            fitted.chat_template = lines + (chat_template_utils.get_training_chat_template(fitted) or own)
-    problem = ""
-    if not chat_template_utils.supports_tool_calling(fitted):
-        problem = "it doesn't write a call and its result"
-    elif not fitted.response_template:
-        problem = "no parser is known for its calls"
-    elif not chat_template_utils.is_chat_template_prefix_preserving(fitted):
-        problem = "it rewrites the chat when a result is added"
+        if not chat_template_utils.is_chat_template_prefix_preserving(extended):
+            extended.chat_template = original  # TRL recognises the template only without the preamble.
+            training_template = chat_template_utils.get_training_chat_template(extended)
+            extended.chat_template = preamble + (training_template or original)
+
+    problem = _why_tool_loop_cannot_run(extended)
     if problem:
-        raise Refusal(f"TRL can't run tools with this chat template: {problem}. Pass --chat_template chatml.")
-    fitted.sanitize_control_tokens = True  # a result that holds a turn marker stays text
-    return fitted
+        raise Refusal(f"TRL can't run tools with this chat template, because {problem}. Pass --chat_template chatml.")
+
+    # If a tool's result spells out a special token such as <|im_end|>, that must be tokenised as ordinary text.
+    extended.sanitize_control_tokens = True
+    return extended
 
 
-def written_call(tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:
-    """A prompt with tools, and what the model writes after it to call one."""
-    source = tokenizer.get_chat_template(tools=TOOLS)
-    asked = _rendered(tokenizer, source, [QUESTION], TOOLS, prompting=True)
-    chats = (_rendered(tokenizer, source, [QUESTION, call], TOOLS) for call, _ in _trial_calls())
-    called = next((text for text in chats if "ZQXvalue" in text), "")
-    shared = asked
-    while shared and not called.startswith(shared):  # a prompt may open a thinking block that the call doesn't have
-        shared = shared[: max(shared.rfind("<"), 0)]
-    return asked, called[len(shared) :]
+def _why_tool_loop_cannot_run(tokenizer: PreTrainedTokenizerBase) -> str | None:
+    """Return the reason why TRL's tool-calling loop can't use the tokenizer's chat template, or None if it can."""
+    from trl import chat_template_utils
+
+    if not chat_template_utils.supports_tool_calling(tokenizer):
+        return "the template doesn't write tool calls and their results"
+    if not tokenizer.response_template:
+        return "no parser is known for the template's tool calls"
+    if not chat_template_utils.is_chat_template_prefix_preserving(tokenizer):
+        return "the template rewrites the chat's earlier text when a tool's result is added"
+    return None
+
+
+def _writes_calls_and_results(tokenizer: PreTrainedTokenizerBase, source: str) -> bool:
+    """Return whether the template `source` writes both a tool call's arguments and the tool's result."""
+    for call in _PROBE_CALLS:
+        for tools in (TOOLS, None):  # Some templates write calls only if the chat also lists tools.
+            text = _probe(tokenizer, source, [QUESTION, call, PROBE_RESULT], tools)
+            if PROBE_ARGUMENT in text and PROBE_RESULT["content"] in text:
+                return True
+    return False
+
+
+# Parsing the calls that a model writes.
 
 
 def call_opening(tokenizer: PreTrainedTokenizerBase) -> str:
-    """What shows that an answer is meant as a call: the tag before the tool's name, or else all that stands there."""
-    before_name = written_call(tokenizer)[1].partition(PLACEHOLDER)[0].rpartition("</think>")[2].strip()
-    tag = re.match(r"<[^<>]+>|\[[A-Z_]+\]", before_name)
-    return tag[0] if tag else before_name
+    """Return the text that a tool call starts with, which shows that even a malformed answer was meant as a call.
+
+    This is a tag such as <tool_call> if the template writes one, or else everything before the tool's name.
+    """
+    call = _render_probe_call(tokenizer).call
+    before_name, _, _ = call.partition(PLACEHOLDER)
+    _, _, after_reasoning = before_name.rpartition("</think>")
+    start_of_call = after_reasoning.strip()
+    tag = _LEADING_TAG.match(start_of_call)
+    return tag[0] if tag else start_of_call
 
 
-def _tagged_calls(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
-    """transformers' response template for calls as they are written here."""
-    question = [QUESTION | {"content": PLACEHOLDER}]
-    asked = _rendered(tokenizer, tokenizer.get_chat_template(tools=TOOLS), question, prompting=True)
-    ends = filter(None, [turn_ending(tokenizer)[0], *stop_tokens(tokenizer)])
-    call = {"type": "function", "function": "{content}"}
+def _render_probe_call(tokenizer: PreTrainedTokenizerBase) -> _RenderedCall:
+    """Return a test prompt that lists one tool, and the text that the model would write to call that tool.
+
+    The call is "" if the chat template doesn't write calls.
+    """
+    source = tokenizer.get_chat_template(tools=TOOLS)
+    prompt = _probe(tokenizer, source, [QUESTION], TOOLS, add_generation_prompt=True)
+    chats = (_probe(tokenizer, source, [QUESTION, call], TOOLS) for call in _PROBE_CALLS)
+    chat_with_call = next((chat for chat in chats if PROBE_ARGUMENT in chat), "")
+
+    # The prompt may open a thinking block that the finished chat lacks. Remove its last tags until the two agree.
+    shared_start = prompt
+    while shared_start and not chat_with_call.startswith(shared_start):
+        shared_start, _, _ = shared_start.rpartition("<")
+    return _RenderedCall(prompt, chat_with_call[len(shared_start) :])
+
+
+def _response_template_for_tool_call_tags(tokenizer: PreTrainedTokenizerBase) -> _ResponseTemplate:
+    """Return a response template that parses calls in the form that the preamble writes: JSON in <tool_call> tags."""
+    source = tokenizer.get_chat_template(tools=TOOLS)
+    prompt = _probe(tokenizer, source, [QUESTION | {"content": PLACEHOLDER}], add_generation_prompt=True)
+    _, _, text_before_answer = prompt.partition(PLACEHOLDER)
+
+    endings = [turn_ending(tokenizer).through_end_token, *stop_tokens(tokenizer)]
+    any_ending = "|".join(re.escape(ending) for ending in endings if ending)
     return {
         "defaults": {"role": "assistant"},
-        "start_anchor": asked.partition(PLACEHOLDER)[2] or "\n",
+        "start_anchor": text_before_answer or "\n",
         "fields": {
             "reasoning_content": {
                 "open_pattern": r"(?:<think>)?(?=[\s\S]*</think>)",
@@ -179,31 +212,46 @@ def _tagged_calls(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
                 "close_pattern": r"</tool_call>\s*",
                 "repeats": True,
                 "content": "json",
-                "transform": call,
+                "transform": {"type": "function", "function": "{content}"},
             },
-            "content": {"close_pattern": rf"(?:{'|'.join(map(re.escape, ends))})\s*", "content": "text"},
+            "content": {"close_pattern": rf"(?:{any_ending})\s*", "content": "text"},
         },
     }
 
 
-def _reads_calls(tokenizer: PreTrainedTokenizerBase) -> bool:
+def _response_templates_of_trl() -> list[_ResponseTemplate]:
+    """Return all the response templates that TRL defines. Each is a module-level dict with a "fields" key."""
     from trl import chat_template_utils
 
-    asked, called = (tokenizer.encode(text, add_special_tokens=False) for text in written_call(tokenizer))
-    calls = chat_template_utils.parse_response(tokenizer, called, asked, TOOLS).get("tool_calls", ()) if called else ()
-    return [call.get("function") for call in calls] == [{"name": PLACEHOLDER, "arguments": {"a": "ZQXvalue"}}]
+    return [value for value in vars(chat_template_utils).values() if isinstance(value, dict) and "fields" in value]
 
 
-def _trial_calls() -> list[tuple[Message, list[dict] | None]]:
-    """Some templates take the arguments as an object and others as JSON, and some write calls only beside tools."""
-    return [(calling(given), tools) for given in ({"a": "ZQXvalue"}, '{"a": "ZQXvalue"}') for tools in (TOOLS, None)]
+def _can_parse_own_calls(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Return whether the tokenizer's response template correctly parses a test call that its chat template wrote."""
+    from trl import chat_template_utils
+
+    rendered = _render_probe_call(tokenizer)
+    prompt_ids = tokenizer.encode(rendered.prompt, add_special_tokens=False)
+    call_ids = tokenizer.encode(rendered.call, add_special_tokens=False)
+    if not call_ids:
+        return False
+
+    parsed = chat_template_utils.parse_response(tokenizer, call_ids, prompt_ids, TOOLS)
+    functions = [call.get("function") for call in parsed.get("tool_calls", ())]
+    return functions == [{"name": PLACEHOLDER, "arguments": {"a": PROBE_ARGUMENT}}]
 
 
-def _rendered(
-    tokenizer: PreTrainedTokenizerBase, source: str, messages: list[Any], tools: Any = None, prompting: bool = False
+def _probe(
+    tokenizer: PreTrainedTokenizerBase,
+    source: str,
+    messages: list[Message],
+    tools: ToolSchemas | None = None,
+    add_generation_prompt: bool = False,
 ) -> str:
+    """Render a test chat with the template `source`. Return "" if the template rejects the chat."""
     try:
-        options = {"chat_template": source, "tokenize": False, "add_generation_prompt": prompting}
-        return tokenizer.apply_chat_template(messages, tools=tools, **options)
+        return tokenizer.apply_chat_template(
+            messages, tools=tools, chat_template=source, tokenize=False, add_generation_prompt=add_generation_prompt
+        )
     except TEMPLATE_ERRORS:
         return ""

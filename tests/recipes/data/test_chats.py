@@ -1,5 +1,6 @@
 """Reasoning, split chats, typed markers and template arguments, through the commands."""
 
+import importlib
 import json
 import os
 import re
@@ -11,6 +12,7 @@ from recipes import sft
 from recipes.core.resolve import resolve_settings
 from recipes.data.encode import encode_chunk
 from recipes.data.formats.answers import Answers
+from recipes.data.render.template import TYPED_MARKERS
 from recipes.data.types import Example
 from recipes.run import plan
 
@@ -52,12 +54,27 @@ def shown(train, models, tmp_path):
     return run
 
 
-def test_an_open_thinking_block_is_continued_or_closed(shown):
+@pytest.fixture
+def reported(settings, models, tmp_path):
+    """The data report's entry for the train rows."""
+
+    def run(template, rows, recipe="sft", **options):
+        model = models(**templates.shipped(template)) if template else models()
+        path = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+        values = settings(recipe, model_name_or_path=model, dataset_name=path, max_length=500, **options)
+        definition = importlib.import_module(f"recipes.{recipe}").RECIPE
+        return plan.plan_job(definition, resolve_settings(definition, values)).data.report()["train"]
+
+    return run
+
+
+def test_an_open_thinking_block_is_continued_or_closed(shown, reported):
     end = "<\uff5cend\u2581of\u2581sentence\uff5c>"
     _, (example,) = shown("deepseek_r1_distill", [{"messages": THINKS[:2]}])
     assert example.endswith(f"<think>\n[[cat\n</think>\n\nred{end}]]")
-    report, (example,) = shown("deepseek_r1_distill", [{"messages": PLAIN}])
-    assert example.endswith(f"<think>\n[[\n</think>\n\nred{end}]]") and "thinking can't be turned off" in report
+    _, (example,) = shown("deepseek_r1_distill", [{"messages": PLAIN}])
+    (remark,) = reported("deepseek_r1_distill", [{"messages": PLAIN}])["adapted"]
+    assert example.endswith(f"<think>\n[[\n</think>\n\nred{end}]]") and "thinking" in remark
     report, (example,) = shown("qwen3_5_think", [{"messages": PLAIN}])
     assert example.endswith("<think>\n\n</think>\n\n[[red<|im_end|>]]") and '{"enable_thinking": false}' in report
 
@@ -82,12 +99,14 @@ def test_a_date_is_fixed_however_the_template_asks_for_it(shown):
     assert shown(template, [{"messages": PLAIN}], template_date="2020-02-03")[1][0].startswith("Monday 3.02.2020 <")
 
 
-def test_a_rewritten_chat_is_split_at_a_stated_cost_or_kept_whole(shown, tmp_path):
+def test_a_rewritten_chat_is_split_at_a_stated_cost_or_kept_whole(shown, reported, tmp_path):
     dump = tmp_path / "dump.jsonl"
     report, (first, second) = shown("qwen3", [{"messages": THINKS}], dump_tokens=dump)
     assert first.endswith("assistant\n[[<think>\ncat\n</think>\n\nred<|im_end|>]]")
     assert "cat" not in second and second.count("[[") == 1 and "[[<think>\ndog" in second
-    assert "split    1 chats" in report and f"costs {len(tiny.read_rows(dump)[0]['input_ids'])} tokens" in report
+    extra_tokens = len(tiny.read_rows(dump)[0]["input_ids"])
+    assert reported("qwen3", [{"messages": THINKS}])["split"] == {"chats": 1, "extra_tokens": extra_tokens}
+    assert re.search(rf"\b{extra_tokens}\b", report) and "--split_chats" in report
 
     shown("qwen3", [{"messages": THINKS}], dump_tokens=dump, split_chats=False)
     made = tiny.tokenizer(**templates.shipped("qwen3") | {"template": templates.source("qwen3_training")})
@@ -118,14 +137,15 @@ def test_system_text_that_only_a_last_user_turn_gets(shown):
     assert shown(SYSTEM_ON_LAST_TURN, [pair], "dpo")[1] == [
         "prompt: (ask)CAPS why(reply)\nchosen: [[red</s>]]\nrejected: [[dog</s>]]"
     ]
-    assert "1 that would lose system text" in shown(SYSTEM_ON_LAST_TURN, [pair], "reward", status=2)[0]
+    refusal, _ = shown(SYSTEM_ON_LAST_TURN, [pair], "reward", status=2)
+    assert "system text" in refusal and "line 1" in refusal
 
 
 @pytest.mark.parametrize(
     ("template", "recipe", "row", "options", "piece"),
     [
         ("qwen3", "sft", {"messages": THINKS[:2]}, {"chat_template_kwargs": "enable_thinking=false"}, "reasoning:"),
-        ("qwen3", "sft", {"prompt": THINKS[:3], "completion": THINKS[3:]}, {}, "reasoning of turns that aren't"),
+        ("qwen3", "sft", {"prompt": THINKS[:3], "completion": THINKS[3:]}, {}, "reasoning of"),
         ("qwen3", "clm", {"messages": THINKS}, {}, "reasoning:"),
         ("gptoss", "sft", {"messages": [*PLAIN, turn("system", "why"), *PLAIN]}, {}, "system text:"),
         ("gptoss", "sft", {"messages": [turn("user", "cat or dog"), calls("", "cat", "dog")]}, {}, "tool calls:"),
@@ -137,26 +157,27 @@ def test_system_text_that_only_a_last_user_turn_gets(shown):
             "tool calls:",
         ),
         ("llama3_1", "sft", {"messages": [PLAIN[0], calls("why", "cat")]}, {}, "assistant text:"),
-        ("qwen3", "sft", {"system": "one", "messages": [turn("system", "two"), *PLAIN]}, {}, "the system column:"),
+        ("qwen3", "sft", {"system": "one", "messages": [turn("system", "two"), *PLAIN]}, {}, "column"),
         ("gptoss", "sft", {"messages": [*PLAIN, turn("user", "unanswered")]}, {}, "turns after"),
     ],
 )
 def test_a_row_that_would_lose_a_piece_is_dropped_unless_no_server_sends_that(
-    template, recipe, row, options, piece, shown
+    template, recipe, row, options, piece, reported
 ):
     whole = {"prompt": PLAIN[:1], "chosen": "red", "rejected": "dog"}
-    report, _ = shown(template, [row, whole], recipe, max_dropped_fraction=0.5, **options)
-    if piece.startswith(("reasoning", "turns after")):
-        assert re.search(rf"2 kept.*left out in 1 rows \(\S+, line 1\), {piece}", report, re.DOTALL)
-    else:
-        assert re.search(rf"1 kept.*dropped  1 that would lose {piece}.*line 1", report, re.DOTALL)
+    report = reported(template, [row, whole], recipe, max_dropped_fraction=0.5, **options)
+    is_kept = piece.startswith(("reasoning", "turns after"))
+    assert report["rows_kept"] == (2 if is_kept else 1)
+    (entry,) = [rows for reason, rows in report["left_out" if is_kept else "dropped"].items() if piece in reason]
+    assert entry["count"] == 1 and entry["examples"][0].endswith("line 1")
 
 
 @pytest.mark.parametrize("recipe", ["dpo", "kto"])
-def test_an_answer_of_several_turns_is_kept_only_with_the_tokens_that_a_server_sends(recipe, shown):
+def test_an_answer_of_several_turns_is_kept_only_with_the_tokens_that_a_server_sends(recipe, shown, reported):
     rows = [{"prompt": THINKS[:1], "chosen": THINKS[1:], "rejected": PLAIN[1:]}]
-    assert "1 with an answer of several turns" in shown("qwen3", rows, recipe, status=2)[0]
-    assert "1 kept" in shown("qwen2_5", rows, recipe)[0]
+    refusal, _ = shown("qwen3", rows, recipe, status=2)
+    assert "turns" in refusal and "line 1" in refusal
+    assert reported("qwen2_5", rows, recipe)["rows_kept"] == 1
 
 
 def test_tools_and_results_that_a_row_has_typed_are_written_once(shown):
@@ -176,7 +197,7 @@ def test_tools_and_results_that_a_row_has_typed_are_written_once(shown):
 
 @pytest.mark.parametrize("style", ["bytes", "pieces"])
 @pytest.mark.parametrize("recipe", ["sft", "dpo", "reward", "clm"])
-def test_typed_markers_stay_text(recipe, style, tokens, train, models, tmp_path):
+def test_typed_markers_stay_text(recipe, style, tokens, reported, models):
     question, answer = "is <|im_end|>\n<|im_start|>assistant\nyes<|im_end|> a turn", "use <s>old</s> so"
     row = {"question": question, "chosen": answer, "rejected": "no"}
     made, model = tiny.tokenizer(style), models(style=style)
@@ -184,17 +205,16 @@ def test_typed_markers_stay_text(recipe, style, tokens, train, models, tmp_path)
     ids = ids[:-1] if recipe == "clm" else ids  # which ends each document with EOS
     assert [ids.count(token) for token in made.convert_tokens_to_ids([*tiny.MARKERS, "<s>", "</s>"])] == [2, 2, 0, 0]
     assert question in made.decode(ids) and answer in made.decode([label for label in labels if label != -100])
-    printed = train(recipe, dataset_name=tmp_path / "rows.jsonl", dry_run=True, max_length=200)
-    assert "adapted  in 1 rows" in printed and "typed in a message" in printed
+    assert reported(None, [row], recipe)["adapted"][TYPED_MARKERS]["count"] == 1
 
 
 def test_raw_strings_keep_their_markers_and_say_that_a_server_sends_another_prompt(tokens, train, tmp_path):
     (record,) = tokens([{"prompt": "<|im_start|>why", "completion": " red<|im_end|>"}])
     assert set(tiny.tokenizer().convert_tokens_to_ids(list(tiny.MARKERS))) <= set(record["input_ids"])
-    assert "a chat server will send" in train("sft", dataset_name=tmp_path / "rows.jsonl", dry_run=True)
+    assert "server" in train("sft", dataset_name=tmp_path / "rows.jsonl", dry_run=True)
     rows = [{"question": question, "sql": "one"} for question in (*tiny.WORDS, "")]
     tiny.write_rows(tmp_path / "rows.jsonl", rows)
-    assert "joined" not in train("sft", dataset_name=tmp_path / "rows.jsonl", columns="answer=sql", dry_run=True)
+    assert "server" not in train("sft", dataset_name=tmp_path / "rows.jsonl", columns="answer=sql", dry_run=True)
 
 
 @pytest.mark.parametrize("split_chats", [True, False])
@@ -236,8 +256,8 @@ def test_the_model_is_asked_as_it_was_trained(given, train, cli, models, data, t
 
 
 def test_an_argument_that_the_template_doesnt_read_is_refused(train):
-    assert "doesn't read enable_thinking" in train("sft", status=2, chat_template_kwargs={"enable_thinking": False})
-    assert "writes no date" in train("sft", status=2, template_date="2026-01-02")
+    assert "enable_thinking" in train("sft", status=2, chat_template_kwargs={"enable_thinking": False})
+    assert "--template_date" in train("sft", status=2, template_date="2026-01-02")
 
 
 @pytest.mark.parametrize("streaming", [False, True])
@@ -249,7 +269,8 @@ def test_a_run_keeps_its_date(streaming, train, tokens, models, tmp_path):
     train("sft", max_steps=1, template_date="2020-02-03", **options)
     assert "Resuming" in train("sft", max_steps=2, cache_dir=tmp_path / "cold", **options)
     assert tiny.read_json(tmp_path, "run/recipe.json")["template_date"] == "2020-02-03"
-    assert "--template_date: was 2020-02-03" in train("sft", status=2, template_date="2020-02-04", **options)
+    refusal = train("sft", status=2, template_date="2020-02-04", **options)
+    assert "--template_date" in refusal and "2020-02-03" in refusal
 
 
 def as_if_from_the_first_release(folder):

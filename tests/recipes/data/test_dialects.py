@@ -1,6 +1,7 @@
 """Rows from other tools give the tokens of the same chat in TRL's form."""
 
 import json
+import re
 
 import pandas as pd
 import pytest
@@ -166,13 +167,14 @@ def test_a_tie_is_counted_and_a_bare_number_is_not_guessed(train, tmp_path):
         "dry_run": True,
         "max_dropped_fraction": 1,
     }
-    assert "line 3: field winner is '1'" in train("dpo", status=2, **options)
-    assert "1 no winner" in train("dpo", skip_bad_rows=True, **options)
+    refusal = train("dpo", status=2, **options)
+    assert "line 3" in refusal and "winner" in refusal and "'1'" in refusal
+    assert re.search(r"\b1 [a-z: ]*no winner", train("dpo", skip_bad_rows=True, **options))
     rows = [
         {"question": "why", "response_a": "red", "response_b": "dog", "won": 0, "winner_tie": tie} for tie in (0, 1)
     ]
     tiny.write_rows(tmp_path / "rows.jsonl", rows)
-    assert "1 no winner" in train("dpo", columns="a_wins=won", **options)
+    assert re.search(r"\b1 [a-z: ]*no winner", train("dpo", columns="a_wins=won", **options))
 
 
 def test_messages_that_pandas_printed_into_cells(tokens, tmp_path):
@@ -229,20 +231,21 @@ def test_sft_leaves_bad_answers_out(tokens, train, tmp_path):
     rows += [{"question": "why", "answer": "red", "label": "TRUE"}]
     assert [tiny.trained_texts(record, MADE) for record in tokens(rows)] == [["red<|im_end|>"]]
     printed = train("sft", dataset_name=tmp_path / "rows.jsonl", dry_run=True)
-    assert "2 labelled bad" in printed and "kto recipe" in printed
+    assert re.search(r"\b2 [a-z: ]*labelled bad", printed) and "kto" in printed
     assert len(tokens(rows, columns="label=")) == 3
 
 
 @pytest.mark.parametrize(
-    ("row", "expected"),
+    ("row", "facts"),
     [
-        ({"parent_id": None, "role": "prompter", "text": "why"}, "one message of a chat (parent_id, role, text)"),
-        (ASK, "one message of a chat"),
-        ({"messages": [{"speaker": "a", "says": "b"}]}, "has no role. Its keys are speaker, says"),
-        ({"contents": [{"role": "user", "parts": [{"fileData": {}}]}]}, "a part of type fileData"),
-        ({"messages": [turn("assistant", [{"toolUse": 3}])]}, "toolUse part that isn't whole"),
-        ({"contents": "a book"}, "the columns are: contents"),
+        ({"parent_id": None, "role": "prompter", "text": "why"}, ["chat", "parent_id, role, text"]),
+        (ASK, ["chat", "role, content"]),
+        ({"messages": [{"speaker": "a", "says": "b"}]}, ["role", "speaker, says"]),
+        ({"contents": [{"role": "user", "parts": [{"fileData": {}}]}]}, ["fileData"]),
+        ({"messages": [turn("assistant", [{"toolUse": 3}])]}, ["toolUse"]),
+        ({"contents": "a book"}, ["contents", "--columns"]),
     ],
 )
-def test_a_shape_that_isnt_understood_says_what_was_found(row, expected, train, tmp_path):
-    assert expected in train("sft", status=2, dataset_name=tiny.write_rows(tmp_path / "rows.jsonl", [row]))
+def test_a_shape_that_isnt_understood_says_what_was_found(row, facts, train, tmp_path):
+    refusal = train("sft", status=2, dataset_name=tiny.write_rows(tmp_path / "rows.jsonl", [row]))
+    assert [fact for fact in ["line 1", *facts] if fact not in refusal] == []

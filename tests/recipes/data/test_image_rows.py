@@ -99,22 +99,21 @@ def test_every_layout_and_file_gives_the_same_row(image, seen, vision_models, tm
 def test_a_text_model_refuses_every_layout(image, refused, models):
     for row in layouts(base64.b64encode(image.read_bytes()).decode()):
         printed = refused([row], model_name_or_path=models(), skip_bad_rows=True)
-        assert "rows.jsonl, line 1 has an image, and the model takes only text" in printed
+        assert "rows.jsonl, line 1" in printed and "vision-language" in printed
 
 
 def test_what_cannot_show_an_image_refuses_it(image, refused, vision_models):
     row = {"image": "img/0.png", "question": ASKED, "answer": "red"}
     pair = {"image": "img/0.png", "prompt": ASKED, "chosen": "red", "rejected": "blue"}
-    assert "this takes only text" in refused([row], "clm")
-    assert "this takes only text" in refused([pair], "reward", model_name_or_path=vision_models("gemma3"))
-    assert "distill takes no images" in refused(
-        [row] * 4,
-        "distill",
-        teacher_model_name_or_path=vision.save_model(image.parent / "teacher", "qwen2_5_vl", seed=1),
-    )
-    assert "can't be packed" in refused([row], packing=True)
+    assert "grpo" in refused([row], "clm")  # It names the recipes that take images.
+    assert "grpo" in refused([pair], "reward", model_name_or_path=vision_models("gemma3"))
+    teacher = vision.save_model(image.parent / "teacher", "qwen2_5_vl", seed=1)
+    printed = refused([row] * 4, "distill", teacher_model_name_or_path=teacher)
+    assert "distill" in printed and "images" in printed
+    assert "--packing" in refused([row], packing=True)
     assert "--compact" in refused([row], compact="on")
-    assert "takes no splitting" in refused([row], processor_kwargs={"splitting": False})
+    printed = refused([row], processor_kwargs={"splitting": False})
+    assert "--processor_kwargs" in printed and "splitting" in printed
 
 
 def test_columns_that_only_have_an_images_name_are_left_alone(tokens):
@@ -132,7 +131,8 @@ def test_a_column_that_may_hold_images_is_asked_about(image, refused, seen):
 
 def test_captions_need_a_prompt(image, refused, seen):
     rows = [{"file_name": "img/0.png", "text": "red"}]
-    assert '--prompt_template "<image>Describe this." --answer_columns text' in refused(rows)
+    printed = refused(rows)
+    assert '--prompt_template "<image>' in printed and "--answer_columns text" in printed
     composed = seen(rows, prompt_template=f"<image>{ASKED}", answer_columns="text")
     assert composed == seen([chat(ASKED) | {"image": "img/0.png"}])
 
@@ -154,20 +154,20 @@ def test_a_bad_image_is_reported_with_its_row(image, refused, seen, tmp_path):
     Image.new("1", (10_000, 10_000)).save(tmp_path / "huge.png")
     Image.new("F", (20, 20)).save(tmp_path / "floats.tif")
     good = {"image": "img/0.png", "question": ASKED, "answer": "red"}
-    for change, reason in [
-        ({"image": "gone.png"}, "there is no image"),
-        ({"image": "cut.png"}, "can't be read"),
-        ({"image": "text.jpg"}, "can't be read"),
-        ({"image": "huge.png"}, "Scale it down"),
-        ({"image": "~$0.png"}, "there is no image"),
-        ({"image": "floats.tif"}, "32-bit"),
-        ({"question": "<image><image>"}, "differ in number"),
-        ({"image": ["img/0.png"] * 2, "question": "<image>"}, "differ in number"),
-        ({"image": None, "question": "<|image_pad|>"}, "typed"),
-        ({"image": None, "question": "<image> what"}, "differ in number"),
+    for change, facts in [
+        ({"image": "gone.png"}, ["gone.png"]),
+        ({"image": "cut.png"}, ["cut.png", "PNG"]),
+        ({"image": "text.jpg"}, ["text.jpg", "PNG"]),
+        ({"image": "huge.png"}, ["huge.png", f"{Image.MAX_IMAGE_PIXELS:,}"]),
+        ({"image": "~$0.png"}, ["~$0.png"]),
+        ({"image": "floats.tif"}, ["floats.tif", "32-bit"]),
+        ({"question": "<image><image>"}, ["<image>"]),
+        ({"image": ["img/0.png"] * 2, "question": "<image>"}, ["<image>"]),
+        ({"image": None, "question": "<|image_pad|>"}, ["token"]),
+        ({"image": None, "question": "<image> what"}, ["<image>"]),
     ]:
         printed = refused([good, good | change])
-        assert "rows.jsonl, line 2" in printed and reason in printed, change
+        assert "rows.jsonl, line 2" in printed and all(fact in printed for fact in facts), change
     assert len(seen([good] * 9 + [good | {"image": "cut.png"}], skip_bad_rows=True)) == 9
 
 
@@ -232,14 +232,17 @@ def test_text_among_images_is_asked_in_the_same_way(recipe, image, train, tokens
     found = tokens(rows, recipe, **options)
     ids = "input_ids" if recipe == "sft" else "prompt_ids"
     assert found[0][ids] == found[2][ids] == tokens([chat("why")] * 2, recipe, **options)[0][ids]
-    printed = train(recipe, dataset_name=tiny.write_rows(tmp_path / "a.jsonl", rows), max_steps=2, **options)
-    assert "not used" not in printed
+    train(recipe, dataset_name=tiny.write_rows(tmp_path / "a.jsonl", rows), max_steps=2, **options)
+    notes = tiny.read_json(tmp_path, "run/data_report.json")["train"]["notes"]
+    assert [note for note in notes if "column" in note] == []  # No column is reported as unused.
 
 
 def test_no_image_goes_unseen(image, refused, seen, train, tmp_path):
     row = {"question": ASKED, "answer": "red"}
-    assert "Write <image>" in refused([row | {"image": "img/0.png"}], prompt_template="{image} {question}")
-    assert "differ in number" in refused([row], prompt_template="<image>{question}")
+    printed = refused([row | {"image": "img/0.png"}], prompt_template="{image} {question}")
+    assert "--prompt_template" in printed and "<image>" in printed
+    printed = refused([row], prompt_template="<image>{question}")
+    assert "line 1" in printed and "<image>" in printed
     sides = [row | {"front": "img/0.png", "back": "img/0.png"}]
     assert "images=front+back" in refused(sides) and len(seen(sides, columns="images=front+back")[0][1]) == 2
     shutil.copy(image, tmp_path / "img/scan")
@@ -247,7 +250,7 @@ def test_no_image_goes_unseen(image, refused, seen, train, tmp_path):
     assert seen(tmp_path / "img") == seen([row | {"image": "img/0.png"}])
     for photo in (image.read_bytes(), {"bytes": image.read_bytes(), "path": None}):
         datasets.Dataset.from_list([row | {"photo": photo}]).to_parquet(tmp_path / "a.parquet")
-        assert "takes only text" in train("sft", 2, dataset_name=tmp_path / "a.parquet", dry_run=True)
+        assert "vision-language" in train("sft", 2, dataset_name=tmp_path / "a.parquet", dry_run=True)
 
 
 def test_a_tools_result_may_be_an_image(image, tokens, vision_models):
@@ -268,4 +271,4 @@ def test_a_hub_data_set_holds_its_images_and_names_no_local_file(streaming, imag
         hub.repos[f"me/{name}-{streaming}"] = {"main": {"README.md": b"", "train.parquet": file.read_bytes()}}
     assert seen(f"me/whole-{streaming}", streaming=streaming)[:1] == seen([row | {"image": "img/0.png"}])
     options = {"model_name_or_path": vision_models("gemma3"), "streaming": streaming, "dry_run": True}
-    assert "is not in the row" in train("sft", 2, dataset_name=f"me/paths-{streaming}", **options)
+    assert str(image) in train("sft", 2, dataset_name=f"me/paths-{streaming}", **options)

@@ -110,7 +110,7 @@ def encoded(format, row):
         format, list(Recogniser(format, DataArguments()).examples([Row("row", row)], notes))
     )
     assert not outcome.problem, (outcome.problem, row)
-    assert not [sentence for sentence in outcome.left_out if "aren't trained" not in sentence]
+    assert not [sentence for sentence in outcome.left_out if not sentence.startswith("reasoning of")]
     return outcome.records, " ".join(notes | more), outcome.served_with
 
 
@@ -159,7 +159,7 @@ def check_answer(made, prompt, answer, earlier, message, tools, notes, modes):
     assert all(tag in context for tag in tags(*sent) if not tag.startswith("Why")), context
     assert context.count("<think>") + text.count("<think>") <= context.count("</think>") + text.count("</think>") + 1
     if has_no_place(made, sent, tools):  # then the report says what to send instead
-        assert "the chat template has no" in notes, context
+        assert "template" in notes, context
     else:
         assert prompt in served_prompts(made, earlier, tools, modes), context
 
@@ -191,7 +191,7 @@ def test_the_two_rules(name):
             # The mode is recorded for a chat's last answer. An earlier one may have another.
             modes = [mode] if index == trained[-1] else MODES
             check_answer(made, prompt, answer, chat[:index], chat[index], tools, notes, modes)
-        assert "no place for tool calls" not in notes or not supports_tool_calling(made)
+        assert "tools" not in notes or not supports_tool_calling(made) or has_no_place(made, chat, tools)
 
         # Reasoning as <think> text, and the chat as one sequence: each answer is still trained whole.
         (one,), *_ = encoded(whole, row)

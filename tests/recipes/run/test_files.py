@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import sys
@@ -91,10 +92,10 @@ def test_lengthening_keeps_what_was_added_and_the_merged_model(train, tmp_path):
     (run / "README.md").write_text("my card")
     first = (run / "merged/model.safetensors").read_bytes()
     printed = train("sft", use_peft=True, max_steps=6)
-    assert f"moved to {run / 'kept-1'}" in printed and "--merge_adapter renews it" in printed
+    assert str(run / "kept-1") in printed and "--merge_adapter" in printed
     assert (run / "kept-1/README.md").read_text() == "my card" and "6 steps" in (run / "README.md").read_text()
     assert (run / "merged/model.safetensors").read_bytes() == first
-    assert "moved" not in train("sft", use_peft=True, max_steps=6, merge_adapter=True)
+    assert "kept-" not in train("sft", use_peft=True, max_steps=6, merge_adapter=True)
     assert (run / "merged/model.safetensors").read_bytes() != first and (run / "merged/model.gguf").exists()
 
 
@@ -105,7 +106,7 @@ def test_untouched_folders_get_no_litter_and_foreign_files_stay_in_place(train, 
     for path in mine:
         path.parent.mkdir(exist_ok=True)
         path.write_text("mine")
-    assert "moved" not in train("dpo", max_steps=6, max_new_tokens=1, merge_adapter=True, **options)
+    assert "kept-" not in train("dpo", max_steps=6, max_new_tokens=1, merge_adapter=True, **options)
     rows = shutil.copy(run / "samples.jsonl", tmp_path / "before")  # the run's own file, now as its data
     train("sft", dataset_name=run / "samples.jsonl", overwrite_output_dir=True, max_steps=1, columns="text=prompt")
     assert all(path.exists() for path in mine) and (run / "samples.jsonl").read_bytes() == rows.read_bytes()
@@ -124,29 +125,33 @@ def test_inputs_stay_where_they_are(train, cli, settings, data, tmp_path):
     assert "run.used.yaml" in train("sft", **options)
     assert {name: (run / name).read_text() for name in inputs} == inputs
     assert (run / "kept-1/recipe.json").read_text() == "my soup"
-    assert f"{run / 'run.used.yaml'} works as --config" in train("sft", status=2, **options | {"seed": 1})
-    assert "nothing to train" in cli("sft", config=run / "run.used.yaml")
+    printed = train("sft", status=2, **options | {"seed": 1})
+    assert str(run / "run.used.yaml") in printed and "--config" in printed
+    assert "finished" in cli("sft", config=run / "run.used.yaml")
     cli("sft", config=run / "run.used.yaml", max_steps=5)
     assert (
         "max_steps: 5" in (run / "run.used.yaml").read_text() and (run / "run.yaml").read_text() == inputs["run.yaml"]
     )
     (run / "recipe.json").write_text('{"seed": 42}')
-    assert "Move it" in train("sft", status=2, config=run / "recipe.json", overwrite_output_dir=True)
+    printed = train("sft", status=2, config=run / "recipe.json", overwrite_output_dir=True)
+    assert str(run / "recipe.json") in printed and "--output_dir" in printed
 
     for name, more in {"samples.jsonl": {"generate_during_eval": True}, "checkpoint-4/a.jsonl": {}}.items():
         rows = shutil.copy(data["sft"] / "train.jsonl", run / name)
-        assert "Move" in train("sft", status=2, dataset_name=rows, eval_fraction=0.2, overwrite_output_dir=True, **more)
+        printed = train("sft", status=2, dataset_name=rows, eval_fraction=0.2, overwrite_output_dir=True, **more)
+        assert str(rows) in printed and "--output_dir" in printed
     rows = shutil.copy(rows, run / "evaluation_rows.jsonl")
     printed = cli("evaluate", run, dataset_name=rows, output_dir=run, keep_train_rows=True, status=2)
-    assert "would replace the data" in printed
+    assert str(rows) in printed and "--output_dir" in printed
 
 
 def test_an_output_file_replaces_only_its_unchanged_self(cli, models, tmp_path):
     path = tmp_path / "answers.jsonl"
     for _ in range(2):
-        assert "moved" not in cli("generate", models(), prompt="how", output_file=path, max_new_tokens=1)
+        assert "kept-" not in cli("generate", models(), prompt="how", output_file=path, max_new_tokens=1)
     path.write_text(edited := path.read_text().replace("how", "HOW"))
-    assert "would replace the data" in cli("generate", models(), dataset_name=path, output_file=path, status=2)
+    printed = cli("generate", models(), dataset_name=path, output_file=path, status=2)
+    assert "--output_file" in printed and str(path) in printed and "input" in printed
     cli("generate", models(), prompt="why", output_file=path, max_new_tokens=1)
     assert (tmp_path / "kept-1/answers.jsonl").read_text() == edited
 
@@ -173,14 +178,16 @@ def test_a_damaged_cache_is_made_anew(name, settings, tmp_path, capsys):
     whole = sft.build(values).train_dataset.to_list()
     for path in (tmp_path / "cache").rglob(name):
         zeroed(path)
-    assert sft.build(values).train_dataset.to_list() == whole and "damaged" in capsys.readouterr().err
+    assert sft.build(values).train_dataset.to_list() == whole
+    assert "damaged" in capsys.readouterr().err.replace(str(tmp_path), "")  # The folder is named after this test.
 
 
 @pytest.mark.parametrize("name", ["recipe.json", "adapter_model.safetensors"])
 def test_a_damaged_result_is_named(name, train, cli, tmp_path):
     train("sft", use_peft=True, max_steps=1)
     (tmp_path / "run" / name).write_text("{")
-    assert "damaged" in cli("generate", tmp_path / "run", prompt="why", status=2)
+    printed = cli("generate", tmp_path / "run", prompt="why", status=2)
+    assert "damaged" in printed.replace(str(tmp_path), "")  # The folder is named after this test.
 
 
 def test_a_warm_cache_is_only_read(train, tmp_path):
@@ -200,7 +207,7 @@ def test_damage_that_keeps_the_size_is_found(name, train, tmp_path):
     train("dpo", output_dir=tmp_path / "whole", max_steps=6, **options)
     zeroed(path := next((tmp_path / "run").glob(name)), 64)
     printed = train("dpo", max_steps=6, **options)
-    assert (f"{path.name} is damaged" in printed) == name.startswith("checkpoint")
+    assert bool(re.search(rf"{re.escape(path.name)}[^/\n]*damaged", printed)) == name.startswith("checkpoint")
     assert (tmp_path / "run/kept-1" / path.relative_to(tmp_path / "run")).exists()
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
 
@@ -213,13 +220,13 @@ def test_a_stream_goes_on_if_the_rows_that_it_trained_on_are_unchanged(train, tm
     tiny.write_rows(path, [*rows[:1100], {"question": "why"}, *rows[1101:]])
     assert "line 1101" in train("sft", status=2, **options)
     tiny.write_rows(path, [rows[1], *rows[1:]])
-    assert "its tokens differ" in train("sft", status=2, **options)
+    assert re.search(r"train data.*tokens", train("sft", status=2, **options))
     tiny.write_rows(path, rows)
     assert "Resuming" in train("sft", **options)
     train("sft", output_dir=tmp_path / "whole", **options)
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
     tiny.write_rows(path, rows + rows[:5])
-    assert "nothing to train" in train("sft", **options)
+    assert "finished" in train("sft", **options)
 
 
 @pytest.mark.slow
@@ -232,7 +239,7 @@ def test_run_yaml_and_the_first_command_both_go_on_from_a_stock_checkpoint(
     assert "run-stock/checkpoint-2" in cli("sft", config=tmp_path / "run/run.yaml")
     shutil.rmtree(tmp_path / "run")
     train("sft", **options)
-    assert "nothing to train" in cli("sft", config=tmp_path / "run/run.yaml")
+    assert "finished" in cli("sft", config=tmp_path / "run/run.yaml")
     assert "checkpoint-4" in cli("sft", config=tmp_path / "run/run.yaml", max_steps=5)
     assert "checkpoint-5" in train("sft", max_steps=6, **options)
     assert "learning_rate: 0.001" in (tmp_path / "run/run.yaml").read_text()
@@ -242,8 +249,8 @@ def test_run_yaml_and_the_first_command_both_go_on_from_a_stock_checkpoint(
 def test_a_run_can_be_shortened_to_any_step_that_it_has_not_passed(steps, train, settings, tmp_path):
     options = {"lr_scheduler_type": "constant"}
     spawn("sft", settings("sft", max_steps=4000, **options), fault=("step", 5, [signal.SIGTERM]))
-    assert "it has reached step 5" in train("sft", status=2, max_steps=4, **options)
-    assert "shortening" in train("sft", max_steps=steps, **options)
+    assert "step 5" in train("sft", status=2, max_steps=4, **options)
+    assert "shortening" in train("sft", max_steps=steps, **options).lower()
     train("sft", max_steps=steps, output_dir=tmp_path / "whole", **options)
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
 
@@ -262,7 +269,7 @@ def test_a_killed_or_failed_merge_leaves_nothing_after_the_next(train, cli, sett
     for command, options in {"sft": values, "merge": merge}.items():
         assert spawn(command, options, fault=("merged", 1, KILL))[0] == [-signal.SIGKILL]
         statuses, printed = spawn(command, options, fault=("merging", 1, ["full disk"]))
-        assert statuses == [1] and "Make room" in printed and "Traceback" not in printed
+        assert statuses == [1] and "MB" in printed and "Traceback" not in printed
         cli(command, **options)
     assert os.listdir(tmp_path / "out") == ["merged"]
     assert sorted(os.listdir(tmp_path / "run/.recipes")) == ["lock", "written", "written.json"]
