@@ -1,4 +1,4 @@
-"""List the launcher configs and example settings, or copy one to edit it."""
+"""List the bundled launcher configs and example settings files, or copy one of them so that you can edit it."""
 
 import shutil
 from dataclasses import dataclass
@@ -8,38 +8,64 @@ from recipes.config.command import Command
 from recipes.config.values import setting
 from trainers.runtime.errors import Refusal
 
+_NAME_COLUMN_WIDTH = 26
+
 
 @dataclass
 class LaunchArguments:
-    name: str | None = setting(None, "The file to copy. Without one, they are listed.")
-    destination: str = setting(".", "A folder or a new file (the working directory).")
+    name: str | None = setting(None, "The name of the bundled file to copy. Without a name, all files are listed.")
+    destination: str = setting(
+        ".", "The folder to copy the file into, or a new name for the copy (default: the working directory)."
+    )
 
 
 def launch_files() -> dict[str, Path]:
+    """Return the path of each bundled launcher config and example settings file, by its file name."""
     package = Path(__file__).parent
-    folder = package / "launch_files" if (package / "launch_files").is_dir() else package.parent / "launch"
+    folder = package / "launch_files"  # A wheel has the files here.
+    if not folder.is_dir():
+        folder = package.parent / "launch"  # A checkout of the repository has them here.
     return {path.name: path for path in sorted(folder.rglob("*")) if path.is_file()}
 
 
-def _launch(args: LaunchArguments) -> None:
+def work(options: LaunchArguments) -> None:
+    """Copy the bundled file that `options` names, or list all bundled files if it names none."""
     files = launch_files()
-    if args.name is None:
-        for name, path in files.items():
-            summary = next(line for line in path.read_text().splitlines() if line.startswith("# "))
-            print(f"{name:26}{summary[2:]}")
+    if options.name is None:
+        _print_list(files)
         return
-    if args.name not in files:
-        raise Refusal(f"There is no file {args.name}. Choose from {', '.join(files)}.")
-    destination = Path(args.destination)
-    destination = destination / args.name if destination.is_dir() else destination
-    if destination.exists() or not destination.parent.is_dir():
-        raise Refusal(f"{destination} exists already, or its folder doesn't. Choose another destination.")
-    shutil.copy(files[args.name], destination)
+    if options.name not in files:
+        raise Refusal(f"There is no bundled file named {options.name}. Choose one of these: {', '.join(files)}.")
+    _copy(files[options.name], Path(options.destination))
+
+
+def _print_list(files: dict[str, Path]) -> None:
+    """Print each file's name, and as its description, the first comment line in it."""
+    for name, path in files.items():
+        first_comment = next(line for line in path.read_text().splitlines() if line.startswith("# "))
+        print(name.ljust(_NAME_COLUMN_WIDTH) + first_comment.removeprefix("# "))
+
+
+def _copy(file: Path, destination: Path) -> None:
+    """Copy `file` into the folder `destination`, or to the new file `destination`. Never overwrite a file."""
+    if destination.is_dir():
+        destination = destination / file.name
+    if destination.exists():
+        raise Refusal(f"{destination} exists already, and is not overwritten. Choose another destination.")
+    if not destination.parent.is_dir():
+        raise Refusal(f"The folder of {destination} doesn't exist. Create it, or choose another destination.")
+    shutil.copy(file, destination)
     print(f"Copied to {destination}")
 
 
-_USAGE = "launch [NAME [DESTINATION]]"
-COMMAND = Command(_USAGE, __doc__, "launch fsdp2.yaml", (LaunchArguments,), _launch, positional=("name", "destination"))
+COMMAND = Command(
+    usage="launch [NAME [DESTINATION]]",
+    summary=__doc__,
+    example="launch fsdp2.yaml",
+    classes=(LaunchArguments,),
+    work=work,
+    positional=("name", "destination"),
+)
 main = COMMAND.main
 
 if __name__ == "__main__":

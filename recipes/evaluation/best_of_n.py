@@ -3,44 +3,19 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from recipes.config.values import setting
 from recipes.data.questions import Question, prompt_question
 from recipes.data.tools import load_tools
 from recipes.data.types import Example
+from recipes.evaluation.settings import BestOfArguments
 from recipes.inference.answers import Answer
 from recipes.inference.model import Model
 from recipes.scoring import scorers
 from recipes.scoring.rewards import comparable_scores
-from recipes.scoring.settings import SCORER_CHOICES, JudgeArguments
-from trainers.runtime.errors import Refusal
+from recipes.scoring.settings import JudgeArguments
 
 _PROMPTS_AT_A_TIME = 8  # are scored and written together
-
-
-@dataclass
-class BestOfArguments:
-    num_samples: int = setting(1, "Sample this many answers to each prompt, by default at temperature 1.", "positive")
-    reward_funcs: list[str] | None = setting(None, f"What scores them: {SCORER_CHOICES}")
-    reward_weights: list[float] | None = setting(None, "One for each of those. By default all are 1.")
-    keep: Literal["all", "best", "pairs"] = setting("all", "best writes rows for sft, and pairs rows for dpo.")
-    min_score: float | None = setting(None, "Leave out a prompt whose best answer scores less.")
-
-    def __post_init__(self) -> None:
-        if self.keep == "pairs" and self.num_samples < 2:
-            raise Refusal("--keep pairs needs --reward_funcs, and --num_samples 2 or more.")
-        if self.keep != "all" and (self.num_samples > 1 or self.min_score is not None) and not self.reward_funcs:
-            raise Refusal(f"--keep {self.keep} needs --reward_funcs to choose by.")
-        if self.min_score is not None and self.keep == "all":
-            raise Refusal("--min_score has no effect without --keep best or --keep pairs.")
-        if self.reward_weights and len(self.reward_weights) != len(self.reward_funcs or ()):
-            raise Refusal("--reward_weights takes one number for each of --reward_funcs.")
-
-    @property
-    def is_used(self) -> bool:
-        return self.num_samples > 1 or bool(self.reward_funcs) or self.keep != "all"
 
 
 class Sample(NamedTuple):

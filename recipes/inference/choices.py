@@ -20,8 +20,6 @@ from trainers.models.endings import QUESTION
 from trainers.models.source import find_model
 from trainers.runtime.errors import Refusal
 
-HELP = "Give every row these choices: a file with one a line, a classifier's run folder, or several words."
-
 
 def read_labels(given: list[str], encoding: str | None) -> list[str]:
     if len(given) > 1:

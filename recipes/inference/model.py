@@ -1,13 +1,13 @@
 """What `evaluate` and `generate` ask of a model, whether it is local or served."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from recipes.config.arguments import AskArguments, DataArguments
-from recipes.config.values import instantiate, setting
+from recipes.config.values import instantiate
 from recipes.data.formats.base import Format
 from recipes.data.formats.prompts import Prompts
 from recipes.data.questions import Question
@@ -16,29 +16,10 @@ from recipes.data.rows.shapes import FIELDS, Recogniser
 from recipes.data.selection import PromptSplit, SplitRule, select
 from recipes.data.types import BadRow, Example
 from recipes.inference.answers import Answer
+from recipes.inference.settings import InferenceArguments
 from recipes.storage.journal import Journal
 from recipes.task.record import TrainingRecord
 from trainers.runtime.console import notice
-
-
-@dataclass
-class InferenceArguments:
-    model_revision: str | None = setting(None, "A branch, tag or commit on the hub.")
-    dtype: Literal["bfloat16", "float16", "float32"] | None = setting(None, "By default picked to fit the device.")
-    attn_implementation: str | None = setting(None, "As in transformers.")
-    trust_remote_code: bool = setting(False, "Run the code that comes with the model.")
-    use_cpu: bool = setting(False, "Stay on the CPU.")
-    max_length: int | None = setting(
-        None, "Cut longer rows. By default they are whole, and a document's blocks have 1024.", "positive"
-    )
-    max_new_tokens: int = setting(256, "The longest answer.", "positive")
-    per_device_eval_batch_size: int | None = setting(None, "Rows in a forward pass. By default picked from memory.")
-    seed: int = setting(42, "For sampling, intervals and --eval_fraction.")
-
-    @property
-    def fixed_batch_size(self) -> int:
-        """Where it can't follow the memory, as in half precision a sampled answer depends on its batch."""
-        return self.per_device_eval_batch_size or 8
 
 
 class Choice(NamedTuple):

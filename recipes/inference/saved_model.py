@@ -26,7 +26,8 @@ from recipes.data.report import RowCounts
 from recipes.data.types import Example, Message, Record, Row, images_in
 from recipes.inference.answers import Answer, AnswerReader
 from recipes.inference.choices import ChoiceTokens
-from recipes.inference.model import Choice, InferenceArguments, Model
+from recipes.inference.model import Choice, Model
+from recipes.inference.settings import InferenceArguments
 from recipes.storage.files import read_fingerprints
 from recipes.task.record import TrainingRecord, as_trained
 from trainers.generation import Drawn, SharedStarts, generate_ids

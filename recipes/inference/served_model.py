@@ -6,13 +6,11 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 from recipes.config.arguments import AskArguments
-from recipes.config.extra_body import EXTRA_BODY_HELP, check_extra_body
-from recipes.config.values import instantiate, setting
+from recipes.config.values import instantiate
 from recipes.data.formats.base import Format
 from recipes.data.questions import Question, prompt_question
 from recipes.data.render.images import with_parts
@@ -21,10 +19,11 @@ from recipes.data.rows.shapes import Recogniser
 from recipes.data.types import BadRow, Example, Message
 from recipes.inference.answers import Answer, openai_calls, with_calls
 from recipes.inference.endpoint import Endpoint, trial_rows
-from recipes.inference.model import Choice, InferenceArguments, Model
+from recipes.inference.model import Choice, Model
 from recipes.inference.replies import CUT, Missing, Reply
 from recipes.inference.requests import Request
 from recipes.inference.saved_model import SavedModel
+from recipes.inference.settings import InferenceArguments, ServerArguments
 from recipes.inference.tool_requests import sent_names, sent_tools, with_linked_calls
 from trainers.models.image_files import ImageFile, UnreadableImage, open_image
 from trainers.runtime.errors import Refusal
@@ -33,21 +32,9 @@ _MESSAGE_KEYS = ("role", "content", "name", "tool_call_id")
 _LARGEST_PNG = 2_000_000  # pixels: servers take only a few megabytes
 
 
-@dataclass
-class ServerArguments:
-    base_url: str | None = setting(None, "An OpenAI-compatible server, such as http://127.0.0.1:8080/v1.")
-    api_key_env: str | None = setting(None, "The environment variable that holds its key.")
-    extra_body: dict | None = setting(None, EXTRA_BODY_HELP)
-    max_concurrency: int = setting(8, "The most requests that are under way at once, to a judge too.", "positive")
-
-    def __post_init__(self) -> None:
-        if self.api_key_env and not self.base_url:
-            raise Refusal("--api_key_env has no effect without --base_url. Add that, or leave --api_key_env out.")
-        check_extra_body(self.extra_body)
-
-    def endpoint(self) -> Endpoint:
-        """Return a new one. Each model needs its own, which learns the fields that this model refuses."""
-        return Endpoint(str(self.base_url), self.api_key_env, self.max_concurrency)
+def _new_endpoint(server: ServerArguments) -> Endpoint:
+    """Return a new client for the server. Each model needs its own, which learns the fields that this model refuses."""
+    return Endpoint(str(server.base_url), server.api_key_env, server.max_concurrency)
 
 
 def open_models(
@@ -57,7 +44,7 @@ def open_models(
     names = list(dict.fromkeys(names))
     if not server.base_url:
         return [SavedModel(name, args, asking) for name in names]
-    endpoint = server.endpoint()
+    endpoint = _new_endpoint(server)
 
     def is_local(name: str) -> bool:
         return os.path.isdir(os.path.expanduser(name)) or (len(names) > 1 and "/" in name and endpoint.lacks(name))
@@ -71,7 +58,7 @@ def open_models(
     return [
         SavedModel(name, args, asking)
         if name in local
-        else ServedModel(name, args, asking, server.endpoint(), server.extra_body)
+        else ServedModel(name, args, asking, _new_endpoint(server), server.extra_body)
         for name in names
     ]
 

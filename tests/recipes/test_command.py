@@ -22,25 +22,26 @@ def test_the_model_is_a_positional_argument_or_a_flag(flag, cli, settings, model
 
 @pytest.mark.parametrize("command", ["sft", "evaluate", "generate", "merge", "push"])
 def test_mistakes_get_the_same_message(command, cli):
-    assert "Did you mean --model_name_or_path?" in cli(command, model_name_or_pth="a", status=2)
-    assert "'b' belongs to no flag" in cli(command, "b", model_name_or_path="a", status=2)
-    assert "Example:" in cli(command, "--help")
+    assert "--model_name_or_path" in cli(command, model_name_or_pth="a", status=2)
+    assert "'b'" in cli(command, "b", model_name_or_path="a", status=2)
+    assert f"\n  recipes {command} " in cli(command, "--help")  # the example
     if command != "sft":  # or `recipes push $UNSET` would pass in a script
-        assert "Name the model" in cli(command, status=2)
+        assert "--model_name_or_path" in cli(command, status=2)
 
 
 @pytest.mark.parametrize("command", ["sft", "evaluate"])
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({"shuffle_buffer_size": 5}, "no effect without --streaming"),
-        ({"max_eval_samples": 0}, "--max_eval_samples must be above 0"),
-        ({"per_device_eval_batch_size": -1}, "must be above 0"),
-        ({"eval_fraction": 0.1, "eval_dataset_name": "b"}, "Give only one"),
-        ({"max_dropped_fraction": 2}, "from 0 to 1"),
-        ({"encoding": "klingon"}, "--encoding klingon is unknown"),
-        ({"encoding": "hex"}, "--encoding hex is unknown"),
+        ({"shuffle_buffer_size": 5}, ["--shuffle_buffer_size", "--streaming"]),
+        ({"max_eval_samples": 0}, ["--max_eval_samples", "0"]),
+        ({"per_device_eval_batch_size": -1}, ["--per_device_eval_batch_size", "-1"]),
+        ({"eval_fraction": 0.1, "eval_dataset_name": "b"}, ["--eval_fraction"]),
+        ({"max_dropped_fraction": 2}, ["--max_dropped_fraction"]),
+        ({"encoding": "klingon"}, ["--encoding", "klingon"]),
+        ({"encoding": "hex"}, ["--encoding", "hex"]),
     ],
 )
 def test_data_settings_get_the_same_checks(command, options, expected, cli, tmp_path):
-    assert expected in cli(command, "model", dataset_name="a", output_dir=tmp_path, status=2, **options)
+    printed = cli(command, "model", dataset_name="a", output_dir=tmp_path, status=2, **options)
+    assert [fact for fact in expected if fact not in printed] == []

@@ -11,12 +11,13 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from recipes import export, sft
+from recipes import sft
 from recipes.config.arguments import DataArguments
-from recipes.inference.model import InferenceArguments
 from recipes.inference.saved_model import SavedModel
 from recipes.inference.serving import programs, servers
 from recipes.inference.serving.templates import jinja_template
+from recipes.inference.settings import InferenceArguments
+from recipes.tools.export import conversion, model_folder
 
 from support import tiny, tools
 from support.serving import TRANSFORMERS_4, needs, save_servable
@@ -25,6 +26,16 @@ SYSTEM = 'Say "{{ 7*7 }}" or {% raw %} é,\nthen """stop""" \\n'
 SERVERS = {"gguf": "llama-server", "ollama": "ollama"}
 FORMATS = [pytest.param(name, marks=needs(server)) for name, server in SERVERS.items()]
 TAUGHT = {"why": "cat", "how": "dog"}
+
+
+def counts_in_check(printed, topic):
+    """Return the first number of each line of the check's table that is about `topic`, such as "prompt"."""
+    return [int(count) for count in re.findall(rf"(?im)^  {topic}\D*(\d+)", printed)]
+
+
+def saw_the_stop(printed):
+    """Return whether the check's table says that the server stopped at the token that the model was trained to."""
+    return bool(re.search(r"(?im)^  stop.*trained", printed))
 
 
 @pytest.fixture
@@ -56,8 +67,8 @@ def taught(train, tmp_path):
 def test_a_server_gives_the_trained_prompt_and_answer_and_stops(format, family, options, taught, cli, tmp_path):
     run = taught(family, **options)
     printed = cli("export", run, format=format, prompt=list(TAUGHT), quantization="q8_0", output_dir=tmp_path / "out")
-    assert printed.count("prompt tokens   the same on 6") == 2 and "at the trained end token" in printed, printed
-    assert "to 'why'" not in printed and "to 'how'" not in printed
+    assert counts_in_check(printed, "prompt") == [6, 6] and saw_the_stop(printed), printed
+    assert "'why'" not in printed and "'how'" not in printed  # The check quotes each prompt whose answer differs.
     files = {"run-q8_0.gguf", ".recipes", *(["Modelfile"] if format == "ollama" else [])}
     assert set(os.listdir(tmp_path / "out")) == files
     assert not [child for child in psutil.Process().children() if child.name() in SERVERS.values()]
@@ -67,19 +78,22 @@ def test_a_server_gives_the_trained_prompt_and_answer_and_stops(format, family, 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("fault", ["prompt", "stop"])
 def test_a_wrong_prompt_or_stop_fails_the_export(format, fault, taught, cli, tmp_path, monkeypatch):
-    run, modelfile = taught("odd end", system_prompt="Be brief."), export.modelfile
+    run, modelfile = taught("odd end", system_prompt="Be brief."), conversion.modelfile
     if fault == "prompt":
-        monkeypatch.setattr(export, "jinja_template", lambda model, _: model.tokenizer.chat_template)
-        monkeypatch.setattr(export, "modelfile", lambda *args: modelfile(*args).replace("brief", "grief"))
+        monkeypatch.setattr(conversion, "jinja_template", lambda model, _: model.tokenizer.chat_template)
+        monkeypatch.setattr(conversion, "modelfile", lambda *args: modelfile(*args).replace("brief", "grief"))
     else:
-        monkeypatch.setattr(export, "stop_tokens", lambda _: ["</s>"])
-        monkeypatch.setattr(export, "modelfile", lambda *args: modelfile(*args).replace('stop "<fin>"', 'stop "</s>"'))
+        monkeypatch.setattr(model_folder, "stop_tokens", lambda _: ["</s>"])
+        monkeypatch.setattr(
+            conversion, "modelfile", lambda *args: modelfile(*args).replace('stop "<fin>"', 'stop "</s>"')
+        )
     printed = cli("export", run, format=format, prompt="why", output_dir=tmp_path / "out", status=1)
-    assert ("another prompt" if fault == "prompt" else "doesn't stop") in printed
+    error = printed.partition("error:")[2].lower()
+    assert fault in error and "--check" in error
     assert os.listdir(tmp_path / "out") == [".recipes"]
     monkeypatch.undo()
     (tmp_path / "out/Modelfile").write_text("mine")
-    assert "at the trained end token" in cli("export", run, format=format, prompt="why", output_dir=tmp_path / "out")
+    assert saw_the_stop(cli("export", run, format=format, prompt="why", output_dir=tmp_path / "out"))
     assert (tmp_path / ("out/kept-1" if format == "ollama" else "out") / "Modelfile").read_text() == "mine"
 
 
@@ -88,7 +102,7 @@ def test_a_wrong_prompt_or_stop_fails_the_export(format, fault, taught, cli, tmp
 def test_a_long_system_prompt_gets_a_context_that_holds_it(format, taught, cli, tmp_path):
     run = taught("qwen2_5", system_prompt="red cat " * 625, max_length=None, max_steps=12)
     printed = cli("export", run, format=format, max_new_tokens=2, output_dir=tmp_path / "out")
-    assert "prompt tokens   the same on 4" in printed
+    assert counts_in_check(printed, "prompt") == [4]
     if format == "ollama":
         assert int(re.search(r"num_ctx (\d+)", (tmp_path / "out/Modelfile").read_text())[1]) > 6000
 
@@ -101,7 +115,7 @@ def test_an_added_special_token_is_in_the_servers_answer(format, train, cli, tmp
     train("sft", model_name_or_path=base, dataset_name=rows, max_steps=30, learning_rate=1e-2, max_length=400)
     assert cli("generate", tmp_path / "run", prompt="why") == "a<cite>b\n"
     printed = cli("export", tmp_path / "run", format=format, prompt="why", output_dir=tmp_path / "out")
-    assert "to 'why'" not in printed and "at the trained end token" in printed
+    assert "'why'" not in printed and saw_the_stop(printed)
 
 
 @pytest.mark.slow
@@ -115,7 +129,7 @@ def test_a_server_takes_tools_and_returns_the_trained_call(format, family, train
     (tmp_path / "tools.json").write_text(json.dumps(tools.SCHEMAS))
     options = {"format": format, "prompt": "why", "tools": tmp_path / "tools.json", "max_new_tokens": 2}
     printed = cli("export", tmp_path / "run", output_dir=tmp_path / "out", **options)
-    assert "the same prompt tokens on 3 of 3" in printed and re.search(r"tool calls +the same on [123]", printed)
+    assert "3 of 3" in printed and counts_in_check(printed, "tool call") in ([1], [2], [3])
 
 
 @pytest.mark.slow
@@ -138,9 +152,9 @@ def test_what_is_missing_is_named_with_the_way_to_get_it(cli, models, tmp_path, 
     (tmp_path / programs.CONVERTER).write_text("raise SystemExit('Model Tiny is not supported')")
     monkeypatch.setenv("PATH", "")
     options = {"llama_cpp": tmp_path, "output_dir": tmp_path / "out"}
-    assert "needs llama.cpp's llama-quantize" in cli("export", models(), quantization="q4_k_m", status=2, **options)
+    assert "llama-quantize" in cli("export", models(), quantization="q4_k_m", status=2, **options)
     printed = cli("export", models(), status=1, **options)
-    assert "NOT checked" in printed and "Model Tiny is not supported" in printed
+    assert "llama-server" in printed and "Model Tiny is not supported" in printed
 
 
 def test_the_next_export_ends_what_a_killed_one_started(tmp_path):

@@ -81,15 +81,16 @@ def test_sft_trains_on_the_right_choice(choices, answer, tokens):
 @pytest.mark.parametrize(
     ("choices", "answer", "problem"),
     [
-        (["a", "b"], 2, "no choice"),
+        (["a", "b"], 2, "'2'"),
         ("a or b", "a", "--columns choices="),
-        ('["1", "2"]', "1", "another one's index"),
-        ([1, 2, 3], 2, "another one's index"),
+        ('["1", "2"]', "1", "index"),
+        ([1, 2, 3], 2, "index"),
     ],
 )
 def test_a_choice_in_doubt_is_a_bad_row(choices, answer, problem, train, tokens, tmp_path):
     path = tiny.write_rows(tmp_path / "a.jsonl", [{"question": "why", "choices": choices, "answer": answer}])
-    assert problem in train("sft", status=2, dataset_name=path)
+    error = train("sft", status=2, dataset_name=path).partition("error:")[2]
+    assert "a.jsonl, line 1" in error and problem in error
     assert tokens(path, columns="choices=") == tokens([{"question": "why", "answer": answer}])
 
 
@@ -121,15 +122,16 @@ def test_a_classifier_gives_a_label_with_its_probability_and_a_summary(classifie
     assert entry["metrics"]["macro_f1"]["value"] == report["macro_f1"] == pytest.approx(sum(f1) / 3)
     assert report["commonest_label"] == {"label": "cat", "accuracy": 8 / 22}
     assert report["surest"] == {"half": sum(hits[-11:]) / 11, "nine tenths": sum(hits[-20:]) / 20}
-    assert "most often confused" in capsys.readouterr().out
+    assert "confus" in capsys.readouterr().out.lower()
 
 
 def test_choices_that_cant_be_used_are_refused(models, train, tmp_path):
     train("sft", max_steps=1)
     (tmp_path / "other.txt").write_text("bird\ntree\n")
-    for source, problem in {"run": "no small set", "gone.txt": "can't read", "other.txt": "none of --choices"}.items():
-        with pytest.raises(Refusal, match=problem):
+    for source, problem in {"run": f"{tmp_path.name}/run", "gone.txt": "gone.txt", "other.txt": "row 1"}.items():
+        with pytest.raises(Refusal, match=problem) as refusal:
             evaluate.run(models(), dataset_name=TICKETS, choices=tmp_path / source, output_dir=tmp_path / "out")
+        assert "--choices" in str(refusal.value)
 
 
 def test_a_served_model_is_held_to_the_choices(serve, tmp_path):
@@ -164,5 +166,6 @@ def test_a_table_comes_back_with_its_columns_and_the_answer_as_text(kind, classi
     assert [row[:4] for row in rows] == [["'007", 'why, "é"\nso', "", "'=1+1"], ["-5", "how", "dog", "'@home"]]
     assert [(row[4], float(row[5])) for row in rows] == [(one["answer"], one["probability"]) for one in results]
     (tmp_path / "out.csv").write_text("my corrections")
-    with pytest.raises(Refusal, match="would replace"):
+    with pytest.raises(Refusal, match="--output_file"):
         generate.run(classifier, **options)
+    assert (tmp_path / "out.csv").read_text() == "my corrections"

@@ -1,6 +1,7 @@
 """A reward function gets from every command what it gets from TRL's unmodified trainers."""
 
 import copy
+import re
 import shutil
 from datetime import date
 
@@ -340,4 +341,4 @@ def test_accuracy_reward_reads_a_reference_however_it_is_written(reference, righ
     options = {"dataset_name": tiny.write_rows(tmp_path / "a.jsonl", rows), "output_dir": tmp_path / "out"}
     printed = cli("evaluate", "big", base_url=server.url, metrics="accuracy_reward", **options)
     assert [row["accuracy_reward"] for row in tiny.read_rows(tmp_path / "out/evaluation_rows.jsonl")] == [1, 0]
-    assert "column answer" in printed
+    assert re.search(r"column \W?answer", printed)

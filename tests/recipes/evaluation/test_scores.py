@@ -110,7 +110,8 @@ def test_rows_that_any_model_was_trained_on_are_left_out(options, train, models,
     found = evaluate.run(*names, dataset_name=path, output_dir=tmp_path / "out")
     assert sorted(row["row"] for row in found["rows"]) == sorted([*held[1] & held[2]] * 3)
     assert found["rows_trained_on"] == {str(tmp_path / str(seed)): 40 - len(held[seed]) for seed in (1, 2)}
-    assert f"{found['rows_left_out']} rows are left out" in capsys.readouterr().out
+    *_, last_notice = (line for line in capsys.readouterr().out.splitlines() if "--keep_train_rows" in line)
+    assert str(found["rows_left_out"]) in last_notice
     if "streaming" not in options:
         assert {row["row"] for row in evaluate.run(*names[1:], output_dir=tmp_path / "out", **values)["rows"]} == held[
             1
@@ -224,9 +225,9 @@ def scorer(tmp_path):
     ("name", "message"),
     [
         ("exits", "train.jsonl, line"),
-        ("exits_in_a_coroutine", "it called sys.exit"),
-        ("huge", "a number beyond"),
-        ("large", "too large for 32 bits"),
+        ("exits_in_a_coroutine", "sys.exit"),
+        ("huge", "finite"),
+        ("large", "--reward_weights"),
     ],
 )
 def test_a_reward_that_exits_or_overflows_fails_the_run(name, message, scorer, train):
@@ -250,7 +251,7 @@ def test_a_sigterm_that_a_launcher_repeats_still_saves(settings, tmp_path):
 @pytest.mark.parametrize("schedule", [{}, {"eval_steps": 2}])
 def test_a_metric_that_fails_at_the_end_costs_neither_the_model_nor_the_answers(schedule, scorer, train, tmp_path):
     options = {"metrics": scorer("fails_once"), "max_new_tokens": 2, "max_steps": 2, **schedule}
-    assert "Run the same command again" in train("sft", 1, **options)
+    assert "unscored_answers.jsonl" in train("sft", 1, **options)
     saved = tiny.weights(tmp_path / "run")
     assert len(tiny.read_rows(tmp_path / "run/unscored_answers.jsonl")) == 7
     train("sft", **options)
@@ -267,7 +268,7 @@ def test_evaluate_keeps_its_answers_when_a_metric_fails(models, data, tmp_path, 
         return [len(one[0]["content"]) for one in completions]
 
     failed, options = [], {"dataset_name": data["sft"], "metrics": length, "max_new_tokens": 4}
-    with pytest.raises(RunFailure, match="run the command again"):
+    with pytest.raises(RunFailure, match="ConnectionError"):
         evaluate.run(models(), output_dir=tmp_path / "out", **options)
     expected = evaluate.run(models(), output_dir=tmp_path / "other", **options)
     monkeypatch.delattr(generation, "_generated")

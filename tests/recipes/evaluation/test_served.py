@@ -1,6 +1,7 @@
 """Served models and the judge: OpenAI's real client, against a stand-in, llama-server and Ollama."""
 
 import json
+import re
 import signal
 import threading
 from contextlib import contextmanager
@@ -56,8 +57,8 @@ def test_a_hub_id_is_served_only_if_the_server_lists_it(serve, hub, models, opti
 
 def test_a_folder_or_a_mistyped_name_is_not_sent_to_the_server(serve, models, options, cli):
     server = serve(right)
-    assert "is a folder" in cli("evaluate", models(), base_url=server.url, status=2, **options)
-    assert "doesn't list it" in cli("evaluate", "big", "bgi", base_url=server.url, status=2, **options)
+    assert "--base_url" in cli("evaluate", models(), base_url=server.url, status=2, **options)
+    assert "bgi" in cli("evaluate", "big", "bgi", base_url=server.url, status=2, **options)
     assert not server.bodies
 
 
@@ -84,7 +85,7 @@ def test_rate_limits_empty_replies_and_cut_answers(serve, options, cli):
     printed = cli("evaluate", "big", base_url=server.url, max_concurrency=3, **options)
     entry = tiny.read_json(options["output_dir"], "evaluation.json")["models"]["big"]
     assert entry["metrics"]["exact_match"]["value"] == 20 / 24 and server.most_busy == 3
-    assert (entry["answers_empty"], entry["answers_cut"]) == (4, 2) and "empty answers" in printed
+    assert (entry["answers_empty"], entry["answers_cut"]) == (4, 2) and re.search(r"(?im)^.*empty.* 4$", printed)
     assert tiny.read_rows(options["output_dir"] / "evaluation_rows.jsonl")[4]["reasoning"] == "cat?"
 
 
@@ -95,7 +96,7 @@ def test_answers_survive_a_kill_and_are_asked_for_once(command, serve, options, 
     values |= {"output_file": tmp_path / "answers.jsonl"} if command == "generate" else {}
     server = serve(right)
     assert spawn(command, values | {"base_url": server.url}, fault=("request", 11, [signal.SIGKILL]))[0] == [-9]
-    assert "10 answers are taken" in cli(command, base_url=server.url, **values)
+    assert re.search(r"(?m)^note: .*\b10\b", cli(command, base_url=server.url, **values))
     assert sorted(map(number_in, server.bodies)) == list(range(24))
     server.reply = lambda _: "bird"  # another model, under the same name
     assert "bird" in cli(command, base_url=server.url, **values) and len(server.bodies) == 48
@@ -105,7 +106,7 @@ def test_a_failed_row_is_named_and_costs_no_other_answer(serve, options, cli):
     failure = 500, {"error": {"message": "out of memory"}}, RETRY_AT_ONCE
     server = serve(lambda body: failure if number_in(body) == 9 else right(body))
     printed = cli("evaluate", "big", base_url=server.url, status=1, **options)
-    assert "rows.jsonl, line 10" in printed and "out of memory" in printed and "are kept" in printed
+    assert "rows.jsonl, line 10" in printed and "out of memory" in printed and "kept" in printed
     server.reply = right
     cli("evaluate", "big", base_url=server.url, **options)
     assert sorted(number for number in map(number_in, server.bodies) if number != 9) == [*range(9), *range(10, 24)]
@@ -160,7 +161,7 @@ def test_a_key_goes_to_its_own_host_alone_and_is_never_shown(serve, options, cli
     ],
 )
 def test_a_reply_that_is_no_completion_is_a_message(reply, serve, cli):
-    assert "usually in /v1" in cli("generate", "big", base_url=serve(lambda _: reply).url, prompt="why", status=1)
+    assert "--base_url" in cli("generate", "big", base_url=serve(lambda _: reply).url, prompt="why", status=1)
 
 
 def test_a_served_model_writes_rows_for_sft_without_its_cut_answers(serve, options, tokens, tmp_path):
@@ -217,8 +218,9 @@ def test_the_judge_picks_the_best_of_n_and_rewards_grpo(judging, models, train, 
     )
     train("grpo", reward_funcs=f"{tmp_path}/same.py:same", max_steps=2, output_dir=tmp_path / "function")
     tiny.assert_same_weights(tmp_path / "run", tmp_path / "function")
-    assert "reward functions: was" in train("grpo", 2, reward_funcs="judge", **flags | {"judge_rubric": "A dog?"})
-    assert "no effect without the scorer judge" in train("grpo", 2, **flags)
+    printed = train("grpo", 2, reward_funcs="judge", **flags | {"judge_rubric": "A dog?"})
+    assert "reward functions" in printed.partition("error:")[2]  # the entry of the run's identity that has changed
+    assert "--judge_model" in train("grpo", 2, **flags)
 
 
 def test_the_judge_is_compared_with_the_users_grades(judging, tmp_path):

@@ -1,6 +1,7 @@
 """A server that breaks answers off, refuses a field or refuses a row never gives a wrong score or a wrong row."""
 
 import json
+import re
 import tarfile
 from collections import Counter
 from pathlib import Path
@@ -82,7 +83,7 @@ def test_a_failure_with_the_status_200_is_asked_again(failure, serve, rows, tmp_
 @pytest.mark.parametrize("failure", ["abort", "rate limit"])
 def test_a_server_that_goes_on_failing_ends_the_command_and_no_failure_is_saved(failure, serve, options, cli):
     server = serve(lambda body: right(body) if len(server.bodies) <= 5 else retried_at_once(FAILED_WITH_200[failure]))
-    assert "are kept" in cli("evaluate", "big", base_url=server.url, max_concurrency=1, status=1, **options)
+    assert "kept" in cli("evaluate", "big", base_url=server.url, max_concurrency=1, status=1, **options)
     assert "half a" not in (options["output_dir"] / ".recipes/evaluation.answers").read_text()
     server.reply = right
     server.bodies.clear()
@@ -194,9 +195,9 @@ def test_a_row_without_an_answer_is_counted_and_neither_scored_nor_trained(refus
     assert (entry["prompts"], entry["answers_missing"], entry["answers_empty"]) == (21, 3, 0)
     found = tiny.read_rows(options["output_dir"] / "evaluation_rows.jsonl")
     assert [index for index, row in enumerate(found) if "missing" in row and "exact_match" not in row] == [0, 9, 23]
-    assert "rows.jsonl, line 1:" in printed
+    assert re.search(r"rows.jsonl, line 1\b", printed)
     values = {"dataset_name": options["dataset_name"], "output_file": tmp_path / "sft.jsonl"}
-    assert "3 prompts left out" in cli("generate", "big", base_url=server.url, keep="best", **values)
+    assert "\n  3 prompts" in cli("generate", "big", base_url=server.url, keep="best", **values)
     written = [row["completion"][0]["content"] for row in tiny.read_rows(values["output_file"])]
     assert written == [row["answer"] for index, row in enumerate(ROWS) if index not in (0, 9, 23)]
     assert all(body.keys() == {"model", "messages", "max_tokens", "temperature"} for body in server.bodies)

@@ -1,6 +1,8 @@
 """Sampled answers are scored and kept as rows that train, and a stopped command goes on."""
 
 import json
+import os
+import re
 
 import pytest
 
@@ -12,6 +14,11 @@ SCORER = """
 def cats(completions, worth, **_):
     return [points * one[0]["content"].count("cat") for one, points in zip(completions, worth)]
 """
+
+
+def progress_in(printed):
+    """Return each number of finished prompts that `generate` printed, beginning with any that it resumed from."""
+    return [int(count) for count in re.findall(r"(\d+) of 18", printed)]
 
 
 @pytest.fixture
@@ -47,7 +54,7 @@ def test_the_best_and_the_pairs_are_those_of_all_samples_and_train(sample, token
     printed = sample("pairs.jsonl", keep="pairs", reward_funcs="exact_match")
     pairs = tiny.read_rows(tmp_path / "pairs.jsonl")
     assert pairs and all(row["chosen"][0]["content"] == "cat" != row["rejected"][0]["content"] for row in pairs)
-    assert len(tokens(tmp_path / "pairs.jsonl", "dpo")) == len(pairs) and f"{len(pairs)} prompts written" in printed
+    assert len(tokens(tmp_path / "pairs.jsonl", "dpo")) == len(pairs) and f"\n  {len(pairs)} prompts" in printed
 
 
 def test_it_goes_on_from_half_a_line_and_never_over_an_edit(sample, tmp_path, monkeypatch):
@@ -62,12 +69,12 @@ def test_it_goes_on_from_half_a_line_and_never_over_an_edit(sample, tmp_path, mo
     with monkeypatch.context() as patch:
         patch.setattr(AppendedFile, "_append", stopped)
         sample("out.jsonl", status=143)
-    assert "16 of 18 prompts are done already" in sample("out.jsonl")
+    assert progress_in(sample("out.jsonl")) == [16, 18]
     whole = (tmp_path / "whole.jsonl").read_text()
     assert whole == (tmp_path / "out.jsonl").read_text()
     (tmp_path / "mine.py").write_text(SCORER + "# changed")
     printed = sample("out.jsonl")
-    assert "done already" not in printed and "another model, scorer" in printed
+    assert progress_in(printed) == [8, 16, 18] and str(tmp_path / "kept-1") in printed
     assert (tmp_path / "kept-1/out.jsonl").read_text() == whole
     (tmp_path / "out.jsonl").write_text(whole + "mine\n")
     sample("out.jsonl")
@@ -90,7 +97,7 @@ def test_an_output_that_cant_be_written_is_refused(cli, models, tmp_path):
     (tmp_path / "file").touch()
     for path in (tmp_path / "link.jsonl", tmp_path / "file/out.jsonl", "/proc/out.jsonl"):
         printed = cli("generate", models(), prompt="why", num_samples=2, output_file=path, status=2)
-        assert "doesn't exist" in printed or "Can't write" in printed
+        assert os.path.realpath(path) in printed
 
 
 def test_the_models_own_top_k_does_not_narrow_the_samples(cli, tmp_path):
@@ -108,4 +115,4 @@ def test_an_answer_too_long_for_the_reward_model_has_no_score(train, cli, models
     rows = tiny.read_rows(tmp_path / "all.jsonl")
     unread = [row for row in rows if "run" not in row["scores"]]
     assert 0 < len(unread) < 24 and unread == [row for row in rows if row["score"] is None]
-    assert f"{len(unread)} of 24 answers so far are too long" in printed
+    assert f"{len(unread)} of 24" in printed

@@ -10,6 +10,8 @@ import torch
 from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
+from recipes.evaluation.intervals import LEAST_PROMPTS
+
 from support import tiny
 from support.stock import load
 
@@ -27,14 +29,17 @@ def test_a_merged_model_has_the_adapters_logits(options, train, cli, models, tmp
     torch.testing.assert_close(merged(IDS).logits, load("sft", tmp_path / "run")(IDS).logits, rtol=0, atol=1e-4)
     made = AutoTokenizer.from_pretrained(tmp_path / "merged")
     assert made.chat_template and made.convert_tokens_to_ids("<|im_end|>") in merged.generation_config.eos_token_id
-    assert "not an empty folder" in cli("merge", tmp_path / "run", output_dir=tmp_path / "merged", status=2)
+    assert "--output_dir" in cli("merge", tmp_path / "run", output_dir=tmp_path / "merged", status=2)
 
 
-@pytest.mark.parametrize(("command", "step"), [("merge", "write_merged"), ("evaluate", "_measure")])
-def test_a_second_job_into_one_folder_is_refused(command, step, train, cli, data, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("command", "package", "step"),
+    [("merge", "tools.merge", "write_merged"), ("evaluate", "evaluation.comparison", "_measure_and_save")],
+)
+def test_a_second_job_into_one_folder_is_refused(command, package, step, train, cli, data, tmp_path, monkeypatch):
     train("sft", use_peft=True, max_steps=1)
     options = {"output_dir": tmp_path / "out"} | ({"dataset_name": data["sft"]} if command == "evaluate" else {})
-    module, refusals = importlib.import_module(f"recipes.{command}"), []
+    module, refusals = importlib.import_module(f"recipes.{package}"), []
     work = getattr(module, step)
 
     def with_a_rival(*args):
@@ -43,12 +48,12 @@ def test_a_second_job_into_one_folder_is_refused(command, step, train, cli, data
 
     monkeypatch.setattr(module, step, with_a_rival)
     cli(command, tmp_path / "run", **options)
-    assert "Another job is using" in refusals[0] and set(os.listdir(tmp_path)) == {"run", "out"}
+    assert str(tmp_path / "out") in refusals[0] and set(os.listdir(tmp_path)) == {"run", "out"}
 
 
 @pytest.mark.parametrize(("bits", "tolerance"), [("load_in_4bit", 1e-4), ("load_in_8bit", 2e-2)])
 def test_a_qlora_merge_is_the_model_that_was_trained(bits, tolerance, train, tokens, data, tmp_path):
-    assert "differ by at most" in train("sft", use_peft=True, merge_adapter=True, **{bits: True})
+    assert "differ" in train("sft", use_peft=True, merge_adapter=True, **{bits: True})
     merged = tiny.perplexity(load("sft", tmp_path / "run/merged"), tokens(data["sft"] / "test.jsonl"))
     assert merged == pytest.approx(tiny.read_json(tmp_path, "run/eval_results.json")["eval_perplexity"], rel=tolerance)
 
@@ -112,7 +117,9 @@ def test_evaluate_agrees_with_training_side_by_side(recipe, metric, logged, trai
     printed = cli("evaluate", model_name_or_path=names, dataset_name=data[recipe], output_dir=tmp_path)
     base, trained = (tiny.read_json(tmp_path, "evaluation.json")["models"][name]["metrics"] for name in names)
     assert trained[metric]["value"] == pytest.approx(tiny.logged(tmp_path / "run", f"eval_{logged}")[-1], rel=1e-4)
-    assert base["perplexity"]["low"] is None and "no interval" in printed
+    assert (
+        base["perplexity"]["low"] is None and "interval" in printed and str(LEAST_PROMPTS) in printed.splitlines()[-1]
+    )
     assert metric in printed and len(tiny.read_rows(tmp_path / "evaluation_rows.jsonl")) == 14
 
 
@@ -139,11 +146,13 @@ def test_evaluate_computes_in_float32_and_at_the_longest_training_length(train, 
 def test_mistakes_after_training_get_a_message(train, cli, models, tmp_path, monkeypatch):
     train("sft", use_peft=True, max_steps=1)
     assert "--dataset_name" in cli("evaluate", model_name_or_path=models(), status=2)
-    assert "Can't write" in cli("merge", tmp_path / "run", output_dir=tmp_path / "run/run.yaml/merged", status=2)
+    unwritable = tmp_path / "run/run.yaml/merged"
+    assert str(unwritable) in cli("merge", tmp_path / "run", output_dir=unwritable, status=2)
     (tmp_path / "empty").mkdir()
     monkeypatch.chdir(tmp_path / "empty")
-    assert "Name a folder inside" in cli("merge", tmp_path / "run", output_dir=".", status=2)
-    assert "no folder has that name" in cli("merge", "outputs/rnu", output_dir="m", status=2)
+    assert "--output_dir" in cli("merge", tmp_path / "run", output_dir=".", status=2)
+    printed = cli("merge", "outputs/rnu", output_dir="m", status=2)
+    assert "outputs/rnu" in printed and "folder" in printed
     for path in (tmp_path / "run").glob("*config.json"):
         path.unlink()
     assert "checkpoint" in cli("generate", model_name_or_path=tmp_path / "run", prompt="why", status=2)

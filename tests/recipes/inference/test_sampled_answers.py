@@ -78,8 +78,10 @@ def test_tokens_are_drawn_by_the_models_probabilities(num_samples, models):
 
 
 def test_chat_samples_anew_when_a_question_is_asked_again(models, cli, monkeypatch):
-    monkeypatch.setattr("sys.stdin", io.StringIO("why\n/reset\nwhy\n/reset\n"))
-    first, second, _ = (
-        cli("chat", models(), temperature=1, max_new_tokens=8).partition("\n")[2].split("Starting over.\n")
-    )
+    def printed_after_greeting(typed):
+        monkeypatch.setattr("sys.stdin", io.StringIO(typed))
+        return cli("chat", models(), temperature=1, max_new_tokens=8).partition("\n")[2]
+
+    reset_message = printed_after_greeting("/reset\n/exit\n")
+    first, second, _ = printed_after_greeting("why\n/reset\nwhy\n/reset\n").split(reset_message)
     assert first != second

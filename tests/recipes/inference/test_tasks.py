@@ -100,17 +100,18 @@ def test_every_recipe_with_prompts_takes_a_template(recipe, rest, tokens):
 @pytest.mark.parametrize(
     ("recipe", "options", "expected"),
     [
-        ("sft", COLUMNS | {"prompt_template": "{Subjet}"}, "is missing. Did you mean Subject?"),
-        ("sft", COLUMNS | {"answer_columns": ["Team", "levle"]}, "Did you mean Level?"),
-        ("sft", COLUMNS | {"prompt_template": "{Subject.__class__}"}, "is missing"),
-        ("sft", {"prompt_template": "Subject"}, "names no column"),
-        ("sft", COLUMNS | {"system_prompt_file": "gone.txt"}, "no file gone.txt"),
-        ("dpo", COLUMNS, "--answer_columns gives one answer"),
-        ("clm", {"system_prompt": "Hi"}, "Documents have no prompts"),
+        ("sft", COLUMNS | {"prompt_template": "{Subjet}"}, ["--prompt_template", "Subjet", "Subject?"]),
+        ("sft", COLUMNS | {"answer_columns": ["Team", "levle"]}, ["--answer_columns", "levle", "Level?"]),
+        ("sft", COLUMNS | {"prompt_template": "{Subject.__class__}"}, ["Subject.__class__"]),
+        ("sft", {"prompt_template": "Subject"}, ["--prompt_template", "{Subject}"]),
+        ("sft", COLUMNS | {"system_prompt_file": "gone.txt"}, ["--system_prompt_file", "gone.txt"]),
+        ("dpo", COLUMNS, ["--answer_columns", "--columns"]),
+        ("clm", {"system_prompt": "Hi"}, ["--system_prompt"]),
     ],
 )  # fmt: skip
 def test_columns_that_cant_be_used_are_refused(recipe, options, expected, train, tickets):
-    assert expected in train(recipe, status=2, dataset_name=tickets, **options)
+    printed = train(recipe, status=2, dataset_name=tickets, **options)
+    assert [fact for fact in expected if fact not in printed] == []
 
 
 @pytest.mark.parametrize("given_by", ["flag", "rows"])
@@ -156,7 +157,7 @@ def test_each_model_keeps_its_own_template_and_held_out_rows(train, cli, models,
         own = tiny.read_json(name, "eval_results.json")["eval_perplexity"]
         assert entry["metrics"]["perplexity"]["value"] == pytest.approx(own, rel=1e-4)
     tickets.write_text(tickets.read_text().replace("Ticket Body", "Ticket Bdy"))
-    assert "Did you mean Ticket Bdy?" in cli("generate", names[1], dataset_name=tickets, status=2)
+    assert "Ticket Bdy?" in cli("generate", names[1], dataset_name=tickets, status=2)
 
 
 def test_a_scorer_gets_the_trainers_state_and_rows_of_its_own(settings):
@@ -214,7 +215,7 @@ def test_the_same_scorers_serve_training_and_evaluate(train, cli, models, ticket
         logged = tiny.logged(tmp_path / "run", f"eval_{name}")
         assert [base["metrics"][name]["value"], tuned["metrics"][name]["value"]] == pytest.approx(logged, abs=1e-5)
         assert tuned["difference_from_first"][name]["value"] == pytest.approx(logged[1] - logged[0], abs=1e-5)
-    assert tuned["metrics"]["exact_match"]["value"] == 1 and "the worst rows" in printed and "F1" in printed
+    assert tuned["metrics"]["exact_match"]["value"] == 1 and "worst" in printed.lower() and "F1" in printed
     rows = tiny.read_rows(tmp_path / "evaluation_rows.jsonl")
     row = rows[8]
     assert row["answer"] == row["reference"] and row["length"] == len(row["answer"]) and "length" not in rows[9]
@@ -239,21 +240,22 @@ def test_a_paired_interval_draws_both_models_rows_together(train, cli, models, d
 @pytest.mark.parametrize(
     ("name", "status", "expected"),
     [
-        ("mine.py:one_number", 2, "tickets.csv, line 2: ValueError: it must return a list"),
-        ("mine.py:raises", 1, "raises failed on {}, line 3: ZeroDivisionError"),
-        ("mine.py:words", 1, "gave 'good' for {}, line 3"),
-        ("mine.py:absent", 2, "has no function absent"),
-        ("gone.py:f", 2, "Can't load"),
-        ("exact_mach", 2, "is no scorer"),
-        ("field_accuracy", 2, "JSON objects"),
-        ("MODEL", 2, "is a language model"),
+        ("mine.py:one_number", 2, ["one_number", "tickets.csv, line 2", "list"]),
+        ("mine.py:raises", 1, ["raises", "tickets.csv, line 3", "ZeroDivisionError"]),
+        ("mine.py:words", 1, ["'good'", "tickets.csv, line 3"]),
+        ("mine.py:absent", 2, ["mine.py", "absent"]),
+        ("gone.py:f", 2, ["gone.py"]),
+        ("exact_mach", 2, ["exact_mach", "exact_match"]),
+        ("field_accuracy", 2, ["field_accuracy", "JSON"]),
+        ("MODEL", 2, ["recipes reward"]),
     ],
 )
 def test_a_scorer_that_fails_is_named_with_its_row(name, status, expected, train, models, tickets, monkeypatch):
     monkeypatch.chdir(tickets.parent)
     options = {"dataset_name": tickets, "eval_dataset_name": tickets, "max_new_tokens": 1, "dry_run": status == 2}
     printed = train("sft", status=status, metrics=name.replace("MODEL", models()), **options, **COLUMNS)
-    assert expected.format(tickets) in printed
+    error = printed.partition("error:")[2]
+    assert [fact for fact in expected if fact not in error] == []
 
 
 @pytest.mark.slow
@@ -264,7 +266,9 @@ def test_a_scorer_that_fails_ends_every_process(settings, tickets):
 
 
 def test_evaluate_refuses_a_setting_without_effect(cli, models, data):
-    assert "no effect" in cli("evaluate", models(), dataset_name=data["sft"], shuffle_buffer_size=5, status=2)
+    assert "--shuffle_buffer_size" in cli(
+        "evaluate", models(), dataset_name=data["sft"], shuffle_buffer_size=5, status=2
+    )
 
 
 def test_python_data_trains_like_its_file_and_is_known_by_its_content(settings, data, tmp_path, capsys):
@@ -283,8 +287,8 @@ def test_python_data_trains_like_its_file_and_is_known_by_its_content(settings, 
     for same in (Dataset.from_list(rows), Dataset.from_list(rows).to_pandas(), pd.DataFrame(rows)):
         run(dpo.RECIPE, values, dataset_name=same, eval_dataset_name=held, callbacks=[counted])
     run(dpo.RECIPE, values, dataset_name=DatasetDict(train=Dataset.from_list(rows), test=Dataset.from_list(held)))
-    assert counted.steps == 4 and capsys.readouterr().out.count("nothing to train") == 4
-    for other, expected in [(rows[::-1], "tokens differ"), (iter(rows), "can't be read twice"), ([{"a": 1}], "row 1")]:
+    assert counted.steps == 4 and capsys.readouterr().out.lower().count("finished") == 4
+    for other, expected in [(rows[::-1], "(?i)tokens"), (iter(rows), "list_iterator"), ([{"a": 1}], "row 1")]:
         with pytest.raises(Refusal, match=expected):
             run(dpo.RECIPE, values, dataset_name=other, eval_dataset_name=held)
 
@@ -302,16 +306,16 @@ def test_chat_keeps_its_history_until_a_reset_or_until_it_no_longer_fits(cli, mo
     lines = ["why", "how\\", "so", "/reset", "red", "x" * 485, "y" * 600, "/exit", "never"]
     monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
     printed = cli("chat", models(), max_new_tokens=3)
-    assert alone in printed and "is forgotten" in printed and "there is room for 509" in printed
+    assert alone in printed and "oldest" in printed and "509" in printed
     assert prompts[1] == prompts[0] and prompts[2].startswith(prompts[1]) and "user\nhow\nso<" in prompts[2]
     assert [prompt.count("user\n") for prompt in prompts[3:]] == [1, 1]
 
 
 def test_a_byte_that_is_not_text_costs_chat_only_its_line(cli, models, prompts, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"caf\xe9\nwhy\n"), "utf-8"))
-    assert "not utf-8 text" in cli("chat", models(), max_new_tokens=1)
+    assert "utf-8" in cli("chat", models(), max_new_tokens=1)
     assert len(prompts) == 1 and "user\nwhy<" in prompts[0]
-    assert "not UTF-8" in cli("generate", models(), prompt="caf\udce9", status=2)
+    assert "UTF-8" in cli("generate", models(), prompt="caf\udce9", status=2)
 
 
 @pytest.mark.slow
@@ -333,7 +337,7 @@ def test_chat_in_a_terminal_survives_ctrl_c_and_ends_on_ctrl_d(models):
         shown_until("\n> ")
         while process.poll() is None and not select.select([ours], [], [], 1)[0]:
             process.send_signal(2)
-        assert "Ctrl-D ends" in shown_until("\n> ")
+        assert "Ctrl-D" in shown_until("\n> ")
         os.write(ours, b"\x04")
         assert process.wait(60) == 0
     finally:

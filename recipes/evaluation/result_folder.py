@@ -1,0 +1,42 @@
+"""The output folder of `recipes evaluate`."""
+
+import json
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from recipes.evaluation.evaluators import Result
+from recipes.storage.files import full_disk_explained
+from recipes.storage.journal import Journal, journal_of
+from recipes.storage.written import WrittenFiles
+from trainers.runtime.errors import Refusal
+
+_SUMMARY_FILE = "evaluation.json"
+_ROWS_FILE = "evaluation_rows.jsonl"
+_JOURNAL_FILE = "evaluation.answers"
+
+
+class ResultFolder:
+    """Writes an evaluation's two result files, and holds the journal of its answers while it runs."""
+
+    def __init__(self, output_dir: str, data_files: list[str]) -> None:
+        """Raise `Refusal` if a result file would replace one of `data_files`, which are being evaluated on."""
+        self._files = WrittenFiles(Path(output_dir).expanduser(), data_files)
+        self.path = self._files.folder
+        for name in (_SUMMARY_FILE, _ROWS_FILE):
+            if self._files.is_input(name):
+                raise Refusal(
+                    f"The results would replace the data in {self.path / name}, which is an input of this evaluation. "
+                    "Choose another --output_dir."
+                )
+
+    def answers_journal(self) -> AbstractContextManager[Journal]:
+        """Lock the folder, and open the journal that lets an interrupted evaluation reuse the answers it has."""
+        return journal_of(self._files.private / _JOURNAL_FILE, self.path)
+
+    def save(self, summary: dict[str, Any], rows: list[Result]) -> dict[str, Any]:
+        """Write evaluation.json and evaluation_rows.jsonl, and return `summary` with `rows` added under "rows"."""
+        with full_disk_explained("the results", self.path):
+            self._files.write_json(_SUMMARY_FILE, summary)
+            self._files.write(_ROWS_FILE, "".join(json.dumps(row) + "\n" for row in rows))
+        return summary | {"rows": rows}

@@ -1,0 +1,1 @@
+"""The work of `recipes export`. It starts at `export` in conversion.py."""

@@ -1,0 +1,58 @@
+"""Save the Hugging Face model folder that llama.cpp's converter turns into a GGUF file."""
+
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerBase
+
+from recipes.inference.saved_model import SavedModel
+from recipes.storage.files import RECORD_FILES
+from recipes.task.record import as_trained
+from trainers.models.endings import stop_tokens
+from trainers.models.merging import save_standalone, write_merged
+from trainers.models.portable import edited
+from trainers.runtime.console import say
+
+
+def save_for_converter(model: SavedModel, folder: Path, chat_template: str, adds_bos: bool) -> None:
+    """Save the model with any adapter merged in, and with a tokenizer that makes a server prompt it as in training.
+
+    `chat_template` is the Jinja template for the server, and `adds_bos` says whether the server should add a BOS token.
+    """
+    source = model.source
+    tokenizer = model.tokenizer
+    if source.adapter:
+        accuracy_sentence = write_merged(source, folder, as_trained(source), RECORD_FILES)
+        say(f"Merged the adapter into its base model. {accuracy_sentence}")
+    else:
+        save_standalone(model.model, tokenizer, source, folder, RECORD_FILES)
+    # transformers doesn't save SentencePiece's own file, and without it, such a tokenizer is converted inexactly.
+    source.copy_file("tokenizer.model", folder)
+
+    (folder / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
+    # A server stops at the EOS token, so for a chat model, that must be the token that ends a turn.
+    eos_token = stop_tokens(tokenizer)[0] if model.trained_as == "chat" else tokenizer.eos_token
+    with edited(folder / "tokenizer_config.json") as config:
+        config["chat_template"] = chat_template
+        config["eos_token"] = eos_token
+        config["add_bos_token"] = adds_bos
+    _keep_added_tokens_in_answers(folder, tokenizer, chat_template)
+
+
+def _keep_added_tokens_in_answers(folder: Path, tokenizer: PreTrainedTokenizerBase, chat_template: str) -> None:
+    """Edit the tokenizer files in `folder`, so that added tokens such as <cite> are not marked as special.
+
+    llama-server removes special tokens from its answers. Only the tokens that structure a chat should be removed:
+    BOS, padding, the unknown token, the stop tokens, and any that the chat template writes.
+    """
+    structural_tokens = {tokenizer.bos_token, tokenizer.pad_token, tokenizer.unk_token, *stop_tokens(tokenizer)}
+    with edited(folder / "tokenizer.json") as backend, edited(folder / "tokenizer_config.json") as config:
+        added_tokens = [*backend.get("added_tokens", ()), *config["added_tokens_decoder"].values()]
+        visible_tokens = set()
+        for token in added_tokens:
+            text = token["content"]
+            if text not in structural_tokens and text not in chat_template:
+                token["special"] = False
+                visible_tokens.add(text)
+
+        special_tokens = config.get("additional_special_tokens", ())
+        config["additional_special_tokens"] = [text for text in special_tokens if text not in visible_tokens]

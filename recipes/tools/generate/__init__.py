@@ -1,0 +1,1 @@
+"""The work of `recipes generate`. It starts at `generate` in answering.py."""
