@@ -13,7 +13,7 @@ from recipes.config.commands import COMMANDS, RECIPES
 from recipes.config.defaults import shared_defaults
 from recipes.config.model_arguments import ModelArguments
 from recipes.config.values import defaults_of, fields_of
-from recipes.inference.saved_model import InferenceArguments
+from recipes.inference.settings import InferenceArguments
 
 PAGE = Path(__file__).parent / "reference" / "settings.md"
 INTRODUCTION = """\

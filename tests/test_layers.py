@@ -47,6 +47,7 @@ PARTS = {
         "recipes.audits",
         "recipes.evaluation",
         "recipes.sweeps",
+        "recipes.tools",
         "recipes.toolkit",
         *(f"recipes.{name}" for name in TOOL_COMMANDS),
     ],

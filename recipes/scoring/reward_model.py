@@ -14,8 +14,8 @@ from recipes.data.formats.pairs import ScoredAnswers
 from recipes.data.questions import Question
 from recipes.data.types import Example, Record, Row, images_in, new_turn
 from recipes.inference.answers import Answer
-from recipes.inference.model import InferenceArguments
 from recipes.inference.saved_model import SavedModel
+from recipes.inference.settings import InferenceArguments
 from recipes.scoring.base import Context, Scorer, Scores
 from trainers.models.heads import SCORE_HEAD
 from trainers.runtime.console import notice

@@ -15,7 +15,7 @@ from recipes.data.questions import Question
 from recipes.data.render.tools import has_tool_turns
 from recipes.data.types import images_in
 from recipes.inference.answers import Answer, AnswerReader
-from recipes.inference.model import InferenceArguments
+from recipes.inference.settings import InferenceArguments
 from recipes.scoring.base import Context, Scorer, Scores
 from recipes.scoring.built_in import ExactMatch, FieldAccuracy, JsonValid, ToolCallMatch
 from recipes.scoring.functions import Function, TrlReward
