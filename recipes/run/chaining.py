@@ -1,4 +1,8 @@
-"""Start from an earlier stage. Its adapter is trained further, so that the result loads on the same base."""
+"""Start a run from the result of an earlier stage, as when dpo follows sft.
+
+If that result is an adapter, the same adapter is trained further, so that the new result loads on the same base model.
+The adapter may grow, by a higher rank, more layers or new tokens, but it can't lose what it has learnt.
+"""
 
 import copy
 import json
@@ -19,97 +23,179 @@ from trainers.models.source import ModelSource
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 
-_MAY_CHANGE = ("lora_dropout", "lora_r", "lora_alpha", "use_rslora", "lora_target_modules")
-_FIXED = ("use_dora", "lora_modules_to_save", "lora_target_parameters")
+# Each LoRA setting, with its name in PEFT's config.
+_PEFT_NAMES = {
+    "lora_dropout": "lora_dropout",
+    "lora_r": "r",
+    "lora_alpha": "lora_alpha",
+    "use_rslora": "use_rslora",
+    "lora_target_modules": "target_modules",
+    "use_dora": "use_dora",
+    "lora_modules_to_save": "modules_to_save",
+    "lora_target_parameters": "target_parameters",
+}
+_FIXED_FOR_AN_ADAPTER = ("use_dora", "lora_modules_to_save", "lora_target_parameters")
 
 
 def continue_adapter(
     settings: Settings, source: ModelSource, skeleton: PreTrainedModel, new_token_ids: list[int]
 ) -> tuple[Settings, LoraConfig | None]:
-    """The settings with the adapter's own where the user left them open, and its config if they ask for a change."""
-    trained_with = as_trained(source)
-    other = [name for name in QUANTIZATION if getattr(trained_with, name) != getattr(settings.model, name)]
-    if trained_with.is_quantized and other:
-        flags = " ".join(f"--{name} {_shown(getattr(trained_with, name))}" for name in other)
-        notice(f"{source.name} was trained with {flags}; to start from exactly that model, give that too or merge it")
+    """Plan to train the saved adapter `source` further, and refuse any change that the adapter can't make.
+
+    Returns the settings, which take the adapter's own values where the user gave none, and the adapter's new config.
+    That config is None if the adapter stays as it is, or if the run trains all weights.
+    """
+    _notice_other_quantization(settings, source)
     if not settings.model.use_peft:
         return settings, None
-    saved: PeftConfig = source.adapter
-    grown = copy.deepcopy(saved)
-    for name in (*_MAY_CHANGE, *_FIXED):
-        field = name if name in ("lora_dropout", "lora_alpha") else name.removeprefix("lora_")  # PEFT's name for it
-        has, wants = getattr(saved, field, None), getattr(settings.model, name)
+
+    saved_config: PeftConfig = source.adapter
+    new_config = copy.deepcopy(saved_config)
+    for name, peft_name in _PEFT_NAMES.items():
+        saved_value = getattr(saved_config, peft_name, None)  # An adapter that isn't LoRA lacks most of these.
+        wanted_value = getattr(settings.model, name)
         if settings.given.get(name) is None:
-            if isinstance(has, int | float):
-                settings = settings.with_chosen(**{name: has})
-        elif _as_set(wants) != _as_set(has):
-            if name != "lora_dropout" and not _can_grow(saved):
-                raise _merge_first(source, f"is not plain LoRA, so its --{name} can't change. Leave that out")
-            if name in _FIXED or _would_shrink(name, has, wants, skeleton):
-                change = f"has --{name} {_shown(has)}, and can't change to {_shown(wants)}"
-                raise _merge_first(source, f"{change} and keep what it learnt. Leave that out")
-            setattr(grown, field, set(wants) if isinstance(wants, list) else wants)
-    if new_token_ids and not _can_grow(saved):
-        raise _merge_first(source, "is not plain LoRA, so it can't take a template's new tokens. Keep its template")
-    train_tokens(grown, skeleton, new_token_ids)
-    return settings, None if grown == saved else grown
+            if isinstance(saved_value, int | float):  # This includes the switches, but not the lists of layers.
+                settings = settings.with_chosen(**{name: saved_value})
+        elif _as_set(wanted_value) != _as_set(saved_value):
+            _refuse_impossible_change(source, name, saved_value, wanted_value, skeleton)
+            setattr(new_config, peft_name, set(wanted_value) if isinstance(wanted_value, list) else wanted_value)
+
+    if new_token_ids and not _is_plain_lora(saved_config):
+        raise Refusal(
+            f"The adapter {source.name} is not plain LoRA, so it can't be trained on the new tokens of another chat "
+            f"template. Keep its own template, or merge it first: {_merge_command(source)}"
+        )
+    train_tokens(new_config, skeleton, new_token_ids)
+    if new_config == saved_config:
+        return settings, None
+    return settings, new_config
 
 
 def notice_other_system_prompts(settings: Settings, frozen: Iterable[ModelSource | None], split: Split) -> None:
-    """A frozen language model gets this run's prompts, and not those that it was trained on."""
-    for source in filter(None, frozen):
-        own = TrainingRecord.read(source).system_prompt if source.head is LM_HEAD else None
-        if own and own != remembered_system_prompt(settings, split):
-            notice(f"{source.name} remembers a system prompt that these rows lack; --system_prompt gives it to them")
+    """Warn of each frozen language model, such as a teacher, that was trained with another system prompt.
+
+    A frozen model gets this run's prompts as they are, without the system prompt that it was trained with.
+    """
+    for source in frozen:
+        if source is None or source.head is not LM_HEAD:
+            continue
+        its_system_prompt = TrainingRecord.read(source).system_prompt
+        if its_system_prompt and its_system_prompt != remembered_system_prompt(settings, split):
+            notice(
+                f"{source.name} was trained with a system prompt that this run's rows don't have. To add it to them, "
+                "pass it with --system_prompt."
+            )
 
 
 def notice_other_format(settings: Settings, source: ModelSource, split: Split) -> None:
+    """Warn if this run's prompts have another form than those that the model was trained on in its earlier stage."""
     record = TrainingRecord.read(source)
     if record.chat_template_kwargs and settings.data.chat_template_kwargs is None:
         kwargs = shlex.quote(json.dumps(record.chat_template_kwargs))
-        notice(f"{source.name} was trained with --chat_template_kwargs {kwargs}; give it again")
-    if record.system_prompt and split.format.has_prompts and not remembered_system_prompt(settings, split):
-        notice(f"{source.name} remembers a system prompt, and this run won't; --system_prompt gives it to these rows")
-    if settings.data.chat_template != "auto" or not split.format.has_prompts:
+        notice(
+            f"{source.name} was trained with --chat_template_kwargs {kwargs}. Pass that flag again to keep its prompts "
+            "the same."
+        )
+    if not split.format.has_prompts:
         return
-    earlier, now, name = record.prompt_format, split.counts.prompt_format, source.name
-    if earlier == "chat" and now != "chat":
-        notice(f"{name} was trained on chats, and these rows stay raw; --chat_template tokenizer makes them chats")
-    elif earlier == "question" and now == "chat":
-        notice(f"{name} was trained without a template, and these rows get one; --chat_template none keeps it off")
+
+    if record.system_prompt and not remembered_system_prompt(settings, split):
+        notice(
+            f"{source.name} remembers the system prompt that it was trained with, but the model from this run won't. "
+            "To keep it, add it to this run's rows with --system_prompt."
+        )
+    if settings.data.chat_template != "auto":  # The user has chosen the form.
+        return
+
+    uses_chat_template = split.counts.prompt_format == "chat"
+    if record.prompt_format == "chat" and not uses_chat_template:
+        notice(
+            f"{source.name} was trained on chats, but this run's rows stay raw text. To format them as chats, pass "
+            "--chat_template tokenizer."
+        )
+    elif record.prompt_format == "question" and uses_chat_template:
+        notice(
+            f"{source.name} was trained without a chat template, but this run's rows are formatted with one. To train "
+            "without it, pass --chat_template none."
+        )
 
 
-def _can_grow(config: PeftConfig) -> bool:
-    """Other kinds of adapter differ from layer to layer, or change their base when they are made."""
-    is_plain = isinstance(config, LoraConfig) and config.init_lora_weights in (True, "gaussian")
-    return is_plain and not (config.rank_pattern or config.alpha_pattern or config.target_parameters)
+def _notice_other_quantization(settings: Settings, source: ModelSource) -> None:
+    """Warn if the adapter was trained on a quantized base model, and this run loads that base differently."""
+    trained_with = as_trained(source)
+    flags = []
+    for name in QUANTIZATION:
+        earlier_value = getattr(trained_with, name)
+        if earlier_value != getattr(settings.model, name):
+            flags.append(f"--{name} {_as_flag_value(earlier_value)}")
+    if trained_with.is_quantized and flags:
+        notice(
+            f"The adapter {source.name} was trained with {' '.join(flags)}. To start from exactly that model, give "
+            "this run the same quantization, or merge the adapter first."
+        )
 
 
-def _would_shrink(name: str, has: Any, wants: Any, skeleton: PreTrainedModel) -> bool:
+def _refuse_impossible_change(
+    source: ModelSource, name: str, saved_value: Any, wanted_value: Any, skeleton: PreTrainedModel
+) -> None:
+    """Refuse a new value for the LoRA setting `name` if the saved adapter can't take it and keep its behaviour."""
+    if name == "lora_dropout":  # It has no effect on the saved weights.
+        return
+    remedy = f"Remove that flag, or merge it first: {_merge_command(source)}"
+    if not _is_plain_lora(source.adapter):
+        raise Refusal(f"The adapter {source.name} is not plain LoRA, so its --{name} can't change. {remedy}")
+
     if name == "lora_target_modules":
-        return not _adapted_layers(skeleton, has) <= _adapted_layers(skeleton, wants)
-    return name == "lora_r" and wants < has
+        loses_weights = not _adapted_layers(skeleton, saved_value) <= _adapted_layers(skeleton, wanted_value)
+    elif name == "lora_r":
+        loses_weights = wanted_value < saved_value
+    else:
+        loses_weights = name in _FIXED_FOR_AN_ADAPTER
+    if loses_weights:
+        raise Refusal(
+            f"The adapter {source.name} has --{name} {_as_flag_value(saved_value)}, and can't change to "
+            f"{_as_flag_value(wanted_value)} without losing what it has learnt. {remedy}"
+        )
 
 
-def _adapted_layers(skeleton: PreTrainedModel, targets: str | Iterable[str]) -> set[str]:
-    config = LoraConfig(target_modules=targets, task_type="CAUSAL_LM" if skeleton.can_generate() else "SEQ_CLS")
+def _is_plain_lora(config: PeftConfig) -> bool:
+    """Return whether the adapter is an ordinary LoRA adapter, the only kind that can grow.
+
+    Other kinds have settings that differ from layer to layer, or they change the base model when they are initialised.
+    """
+    if not isinstance(config, LoraConfig):
+        return False
+    leaves_base_unchanged = config.init_lora_weights in (True, "gaussian")
+    differs_by_layer = config.rank_pattern or config.alpha_pattern or config.target_parameters
+    return leaves_base_unchanged and not differs_by_layer
+
+
+def _adapted_layers(skeleton: PreTrainedModel, target_modules: str | Iterable[str]) -> set[str]:
+    """Return the full names of the layers to which PEFT would add LoRA for these --lora_target_modules."""
+    task_type = "CAUSAL_LM" if skeleton.can_generate() else "SEQ_CLS"
+    config = LoraConfig(target_modules=target_modules, task_type=task_type)
     try:
         with torch.device("meta"):
             return set(get_peft_model(copy.deepcopy(skeleton), config).targeted_module_names)
     except ValueError as error:
-        raise Refusal(f"--lora_target_modules: {error}") from error
+        raise Refusal(f"PEFT can't apply --lora_target_modules to this model: {error}") from error
 
 
 def _as_set(value: object) -> set[object]:
-    """Less the score heads, which PEFT adds to a reward model's modules by itself."""
-    return (set(value) if isinstance(value, list | set) else {value}) - SCORE_HEADS - {None}
+    """Return a LoRA setting's value or values as a set, so that settings can be compared whatever their order.
+
+    Score heads are left out, because PEFT adds them to a reward model's `modules_to_save` by itself.
+    """
+    values = set(value) if isinstance(value, list | set) else {value}
+    return values - SCORE_HEADS - {None}
 
 
-def _shown(value: object) -> str:
-    words = (str(item).lower() if isinstance(item, bool) else str(item) for item in _as_set(value))
+def _as_flag_value(value: object) -> str:
+    """Return a setting's value as it is typed on the command line, or "unset" if it has none."""
+    words = [str(item).lower() if isinstance(item, bool) else str(item) for item in _as_set(value)]
     return " ".join(sorted(words)) or "unset"
 
 
-def _merge_first(source: ModelSource, problem: str) -> Refusal:
-    command = f"recipes merge {shlex.quote(source.name)} --output_dir DIR"
-    return Refusal(f"The adapter {source.name} {problem}, or merge it first: {command}")
+def _merge_command(source: ModelSource) -> str:
+    return f"recipes merge {shlex.quote(source.name)} --output_dir DIR"

@@ -1,4 +1,8 @@
-"""A run's checkpoints: sealed with its identity, and removed only where they are on record as its own."""
+"""Save, verify and rotate a run's checkpoints.
+
+A checkpoint is complete once it has a manifest, checkpoint.json, which holds its files' checksums and the run's
+identity. A checkpoint is removed only if the folder's record of written files shows that the run wrote it.
+"""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -14,102 +18,170 @@ from recipes.storage.files import unreadable
 from recipes.storage.written import Fingerprint
 from trainers.runtime.processes import on_main_process
 
+# A README.md that is more than this much newer than its checkpoint's manifest counts as edited by the user.
+_EDITED_AFTER_SECONDS = 1
+
 
 class RunCheckpoints(VerifiedCheckpoints):
-    def __init__(self, folder: RunFolder, describe: Callable[[], dict], is_resized: bool) -> None:
-        """`is_resized` says that the run has another number of steps than the checkpoint that it resumes from."""
+    """Adds a description of the run to each checkpoint's manifest, and removes only checkpoints that the run wrote.
+
+    `describe_run` returns that description. `has_new_length` says that the run's total number of steps has changed
+    since the checkpoint that it resumes from.
+    """
+
+    def __init__(self, folder: RunFolder, describe_run: Callable[[], dict[str, Any]], has_new_length: bool) -> None:
         super().__init__()
-        self.folder, self.describe, self.is_resized = folder, describe, is_resized
-        self.sealed_step = 0
+        self.folder = folder
+        self.describe_run = describe_run
+        self.has_new_length = has_new_length
+        self.last_saved_step = 0  # the step of the latest complete checkpoint in the run's own folder
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
+        """Adapt the state and the scheduler that were restored from a checkpoint to this attempt's settings."""
         super().on_train_begin(args, state, control)
-        is_here = (self.folder.path / f"checkpoint-{state.global_step}" / MANIFEST).is_file()
-        self.sealed_step = state.global_step if is_here else 0
-        state.compute_steps(args, state.max_steps)  # a resumed state has the earlier attempt's intervals
-        scheduler = getattr(kwargs["lr_scheduler"], "scheduler", kwargs["lr_scheduler"])
-        if self.is_resized and isinstance(scheduler, LambdaLR):
-            # The checkpoint holds the next step's rate under its own schedule, which is zero where that ended.
+        resumes_from_own_folder = (self.folder.path / f"checkpoint-{state.global_step}" / MANIFEST).is_file()
+        self.last_saved_step = state.global_step if resumes_from_own_folder else 0
+
+        # A restored state has the earlier attempt's intervals for logging, evaluating and saving.
+        state.compute_steps(args, state.max_steps)
+
+        scheduler = kwargs["lr_scheduler"]
+        scheduler = getattr(scheduler, "scheduler", scheduler)  # accelerate may have wrapped it.
+        if self.has_new_length and isinstance(scheduler, LambdaLR):
+            # The checkpoint holds the next step's learning rate under the old schedule, which is zero if that schedule
+            # had ended. Repeating the scheduler's last step computes the rate under the new schedule.
             scheduler.last_epoch -= 1
             scheduler.step()
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        # Never write over a sealed checkpoint, and always end on one, so that the run can be lengthened.
-        is_last = (state.global_step >= state.max_steps or control.should_training_stop) and args.save_strategy != "no"
-        control.should_save = (control.should_save or is_last) and self.sealed_step != state.global_step
+        """End training with a checkpoint, so that the run can be lengthened. Never overwrite a complete checkpoint."""
+        is_last_step = state.global_step >= state.max_steps or control.should_training_stop
+        needs_final_checkpoint = is_last_step and args.save_strategy != "no"
+        is_saved_already = self.last_saved_step == state.global_step
+        control.should_save = (control.should_save or needs_final_checkpoint) and not is_saved_already
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         super().on_save(args, state, control)
-        self.sealed_step = state.global_step
+        self.last_saved_step = state.global_step
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        # An attempt may have been killed just after its last seal. All processes call, whatever their disks show.
-        is_sealed = self.sealed_step == state.global_step
-        on_main_process(lambda: self.remove_older(self.folder.path, state) if is_sealed else None)
+        """Remove the older checkpoints that are left if an attempt was killed just after saving the final one."""
+        has_final_checkpoint = self.last_saved_step == state.global_step
+
+        def remove_leftovers() -> None:
+            if has_final_checkpoint:
+                self.remove_older(self.folder.path, state)
+
+        # All processes must make this call, even those whose disk doesn't show the final checkpoint.
+        on_main_process(remove_leftovers)
 
     def problem(self, checkpoint: Path) -> str | None:
-        return checkpoint_problem(checkpoint, may_be_stock=True)
+        return checkpoint_problem(checkpoint, may_lack_manifest=True)
 
     def details(self, state: TrainerState) -> dict[str, Any]:
-        return self.describe()
+        """Return the description of the run that is added to a checkpoint's manifest."""
+        return self.describe_run()
 
     def checksums(self, checkpoint: Path) -> dict[str, str]:
+        """Record the checkpoint's files as written by the run, and return their checksums by relative path."""
         recorded = self.folder.files.record(checkpoint.name)
-        return {name.partition("/")[2]: fingerprint.checksum for name, fingerprint in recorded.items()}
+        prefix = f"{checkpoint.name}/"
+        return {name.removeprefix(prefix): fingerprint.checksum for name, fingerprint in recorded.items()}
 
     def write_manifest(self, checkpoint: Path, listing: dict[str, Any]) -> None:
         self.folder.files.write_json(f"{checkpoint.name}/{MANIFEST}", listing)
 
     def removable(self, folder: Path) -> list[Path]:
+        """Return the checkpoints that the run wrote, except one that the user named to resume from."""
         state = self.folder.state()
-        chosen = state and state.resumed_from  # an input
-        return [path for path in self.folder.own_checkpoints() if str(path.resolve()) != chosen]
+        input_checkpoint = state.resumed_from if state else None
+        return [path for path in self.folder.own_checkpoints() if str(path.resolve()) != input_checkpoint]
 
     def remove(self, checkpoint: Path) -> None:
         self.folder.files.discard(checkpoint.name)
 
 
 def recall_unrecorded(folder: RunFolder, identities: Iterable[dict[str, Any]] = ()) -> None:
-    """Put on record what a run wrote where there is none, as in a copy of its folder.
+    """Add a run's results and checkpoints to the folder's record of written files, where the record lacks them.
 
-    A checkpoint's manifest shows which of its files are unchanged. Nothing shows that for the results.
+    That happens when a folder is copied without its record. A checkpoint counts as the run's if its identity is that in
+    run_state.json, or is one of `identities`.
     """
     state = folder.state()
-    identities = [*identities, *([state.identity] if state else [])]
-    known: dict[str, Fingerprint | None] = {}
-    for name in state.results if state else ():
-        if not folder.files.names(name):
-            known |= dict.fromkeys(folder.files.present(name))
+    own_identities = list(identities)
+    fingerprints: dict[str, Fingerprint | None] = {}
+
+    if state:
+        own_identities.append(state.identity)
+        for name in state.results:
+            is_recorded = bool(folder.files.names(name))
+            if not is_recorded:
+                # Nothing shows whether a result was edited. Without a fingerprint, it is moved aside and not deleted.
+                fingerprints |= dict.fromkeys(folder.files.present(name))
+
     for checkpoint in set(folder.checkpoints()) - set(folder.own_checkpoints()):
-        listing = manifest(checkpoint)
-        if listing and listing["identity"] in identities:
-            for name, size in listing["files"].items():
-                known[f"{checkpoint.name}/{name}"] = Fingerprint(size, listing["checksums"].get(name, ""))
-            sealed = (checkpoint / MANIFEST).stat().st_mtime
-            for path in filter(Path.is_file, (checkpoint / name for name in NOT_NEEDED)):
-                is_edited = path.name == "README.md" and path.stat().st_mtime > sealed + 1
-                known[f"{checkpoint.name}/{path.name}"] = None if is_edited else Fingerprint.of(path)
-    folder.files.recall(known)
+        stored = manifest(checkpoint)
+        if stored and stored["identity"] in own_identities:
+            fingerprints |= _fingerprints_as_saved(checkpoint, stored)
+    folder.files.recall(fingerprints)
+
+
+def _fingerprints_as_saved(checkpoint: Path, stored: dict[str, Any]) -> dict[str, Fingerprint | None]:
+    """Return the fingerprint that each of a checkpoint's files had when it was saved, or None for an edited file.
+
+    `stored` is the checkpoint's manifest. The keys are paths relative to the run's folder.
+    """
+    fingerprints: dict[str, Fingerprint | None] = {}
+    for name, size in stored["files"].items():
+        fingerprints[f"{checkpoint.name}/{name}"] = Fingerprint(size, stored["checksums"].get(name, ""))
+
+    # The manifest doesn't list the files that resuming can do without.
+    saved_at = (checkpoint / MANIFEST).stat().st_mtime
+    for name in NOT_NEEDED:
+        path = checkpoint / name
+        if path.is_file():
+            is_edited = name == "README.md" and path.stat().st_mtime > saved_at + _EDITED_AFTER_SECONDS
+            fingerprints[f"{checkpoint.name}/{name}"] = None if is_edited else Fingerprint.of(path)
+    return fingerprints
 
 
 def manifest(checkpoint: Path) -> dict[str, Any]:
-    """Empty unless a run of ours sealed the checkpoint."""
-    listing = current_manifest(checkpoint)
-    return listing if listing.keys() >= {"steps", "identity", "checksums"} else {}
+    """Return a checkpoint's checkpoint.json, or {} if it has none that a run of this package wrote."""
+    stored = current_manifest(checkpoint)
+    describes_a_run = stored.keys() >= {"steps", "identity", "checksums"}
+    return stored if describes_a_run else {}
 
 
-def checkpoint_problem(checkpoint: Path, may_be_stock: bool) -> str | None:
+def checkpoint_problem(checkpoint: Path, may_lack_manifest: bool) -> str | None:
+    """Return why a run can't resume from the checkpoint, or None if the checkpoint is valid.
+
+    `may_lack_manifest` also accepts the checkpoint of an unmodified Trainer, which has no checkpoint.json.
+    """
     if not checkpoint.is_dir():
         return "there is no such folder"
-    if not may_be_stock or (checkpoint / MANIFEST).exists():
-        return manifest_problem(checkpoint, current_manifest(checkpoint))
-    # Trainer writes no manifest, so each file that resuming needs must be there and must open.
-    needed = {"trainer_state.json": "trainer_state.json", "the weights file": "*model*", "rng_state.pth": "rng_state*"}
-    if not any(checkpoint.glob("global_step*")):  # where DeepSpeed keeps both
-        needed |= {"optimizer.pt": "optimizer*", "scheduler.pt": "scheduler.pt"}
-    for name, pattern in needed.items():
+    if may_lack_manifest and not (checkpoint / MANIFEST).exists():
+        return _problem_without_manifest(checkpoint)
+    return manifest_problem(checkpoint, current_manifest(checkpoint))
+
+
+def _problem_without_manifest(checkpoint: Path) -> str | None:
+    """Return which file of an unmodified Trainer's checkpoint is missing or can't be opened, or None if all is well."""
+    needed_patterns = {
+        "trainer_state.json": "trainer_state.json",
+        "the weights file": "*model*",
+        "rng_state.pth": "rng_state*",
+    }
+    is_from_deepspeed = any(checkpoint.glob("global_step*"))  # That subfolder holds its optimizer and scheduler.
+    if not is_from_deepspeed:
+        needed_patterns |= {"optimizer.pt": "optimizer*", "scheduler.pt": "scheduler.pt"}
+    for description, pattern in needed_patterns.items():
         if not any(checkpoint.glob(pattern)):
-            return f"{name} is missing"
-    return next(filter(None, map(unreadable, sorted(checkpoint.iterdir()))), None)
+            return f"{description} is missing"
+
+    for file in sorted(checkpoint.iterdir()):
+        problem = unreadable(file)
+        if problem:
+            return problem
+    return None

@@ -1,8 +1,8 @@
-"""`--dump_evaluations`: each eval prompt's part of the metrics, by which two runs are compared on the same prompts.
+"""`--dump_evaluations`: write each eval prompt's share of each metric, so that runs can be compared prompt by prompt.
 
 step-40.json   {"metrics": {"perplexity": {"prompts": [KEY, ...], "sums": [...], "counts": [...]}, ...}}
 
-A metric is its sums over its counts, and perplexity the exponential of that.
+A metric's value is the total of its sums divided by the total of its counts. Perplexity is the exponential of that.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from datasets import Dataset
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from callbacks.samples import AnswersCallback
@@ -20,34 +21,63 @@ from trainers.runtime.wrapping import wrap_method
 
 
 class EvaluationDump(TrainerCallback):
-    """The trainer and its callbacks leave `example_values`: by metric, each example's value, or its sum and count."""
+    """Writes step-N.json into `folder` after each evaluation.
+
+    The values come from the attribute `example_values` of the trainer and of its callbacks. For each metric, it holds
+    either one value for each example, or a sum and a count for each example.
+
+    `prompt_keys` identifies the prompt of each eval row. Without it, a row's index is its key.
+    """
 
     def __init__(self, trainer: Trainer, folder: str, prompt_keys: np.ndarray | None) -> None:
-        self.trainer, self.files = trainer, WrittenFiles(Path(folder).expanduser())
-        self._prompts: list[int] = []  # in the order in which they are evaluated
+        self.trainer = trainer
+        self.files = WrittenFiles(Path(folder).expanduser())
         self._prompt_keys = prompt_keys
+        self._keys_in_eval_order: list[int] = []
 
     def watch_eval_order(self) -> None:
-        """Patch the trainer to note which prompt each evaluated row has."""
+        """Patch the trainer's eval sampler, to note the order in which the prompts are evaluated."""
 
         @wrap_method(self.trainer)
-        def _get_eval_sampler(original: Callable, rows: Any) -> list[int]:
-            order = list(original(rows))
-            self._prompts = order if self._prompt_keys is None else self._prompt_keys[order].tolist()
-            return order
+        def _get_eval_sampler(original: Callable, eval_dataset: Dataset) -> list[int]:
+            row_order = list(original(eval_dataset))
+            if self._prompt_keys is None:
+                self._keys_in_eval_order = row_order
+            else:
+                self._keys_in_eval_order = self._prompt_keys[row_order].tolist()
+            return row_order
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        metrics: dict[str, Any] = {}
+        metrics = {}
         for source in (self.trainer, *self.trainer.callback_handler.callbacks):
-            prompts, found = self._prompts, getattr(source, "example_values", {})
-            if isinstance(source, AnswersCallback):
-                prompts, found = list(source.prompt_keys), source.scores
-            metrics |= {name: _parts(prompts, values) for name, values in found.items() if len(values) <= len(prompts)}
+            if isinstance(source, AnswersCallback):  # It generates answers to its own list of prompts.
+                prompt_keys = list(source.prompt_keys)
+                values_by_metric = source.scores
+            else:
+                prompt_keys = self._keys_in_eval_order
+                values_by_metric = getattr(source, "example_values", {})
+            for name, values in values_by_metric.items():
+                has_prompt_for_each_value = len(values) <= len(prompt_keys)
+                if has_prompt_for_each_value:
+                    metrics[name] = _sums_and_counts(prompt_keys, values)
         self.files.write_json(f"step-{state.global_step}.json", {"format_version": FORMAT_VERSION, "metrics": metrics})
 
 
-def _parts(prompts: Sequence[int], values: Any) -> dict[str, list]:
-    values = torch.as_tensor(values, dtype=torch.float64)
-    sums, counts = values.T if values.dim() == 2 else (values, torch.ones_like(values))
-    kept = ((counts > 0) & ~sums.isnan()).nonzero()[:, 0].tolist()
-    return {"prompts": [prompts[row] for row in kept], "sums": sums[kept].tolist(), "counts": counts[kept].tolist()}
+def _sums_and_counts(prompt_keys: Sequence[int], values: torch.Tensor | Sequence[float]) -> dict[str, list]:
+    """Return one metric's entry in the dump: the prompt, sum and count of each example that the metric has scored.
+
+    `values` holds one number for each example, or two: its sum and its count.
+    """
+    table = torch.as_tensor(values, dtype=torch.float64)
+    if table.dim() == 2:
+        sums, counts = table.T
+    else:
+        sums = table
+        counts = torch.ones_like(table)
+    is_scored = (counts > 0) & ~sums.isnan()
+    scored_rows = is_scored.nonzero()[:, 0].tolist()
+    return {
+        "prompts": [prompt_keys[row] for row in scored_rows],
+        "sums": sums[scored_rows].tolist(),
+        "counts": counts[scored_rows].tolist(),
+    }

@@ -1,4 +1,4 @@
-"""Turn a full disk and a lack of memory into what the user can do about them."""
+"""Handle a run's failures: say what to do about a full disk or a lack of memory, and remove half-written files."""
 
 import shutil
 from collections.abc import Iterator
@@ -11,30 +11,31 @@ from recipes.storage.files import full_disk_explained
 from trainers.runtime.console import is_main_process
 from trainers.runtime.errors import RunFailure
 
-_MEMORY_ERRORS = ("allocate memory", "out of memory")
+# An OSError or a RuntimeError means that memory ran out if its message contains one of these.
+_OUT_OF_MEMORY_PHRASES = ("allocate memory", "out of memory")
 
 
 @contextmanager
 def failures_explained(folder: RunFolder) -> Iterator[None]:
+    """Turn the errors of a full disk and of a lack of memory into a `RunFailure` that says what to do."""
     try:
         with full_disk_explained("a checkpoint or the result", folder.path):
             yield
     except RunFailure:
         raise
     except (OSError, RuntimeError, MemoryError) as error:
-        text = str(error).lower()
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in text for sign in _MEMORY_ERRORS):
-            raise RunFailure(
-                "Out of memory. These help, in this order: --activation_checkpointing (the run resumes with it); a "
-                "lower --per_device_train_batch_size with a higher --gradient_accumulation_steps; a lower "
-                "--max_length; --use_peft; --load_in_4bit."
-            ) from error
-        raise
+        if not _is_out_of_memory(error):
+            raise
+        raise RunFailure(
+            "Out of memory. Try these, in this order: --activation_checkpointing (the run can resume with it); a lower "
+            "--per_device_train_batch_size with a higher --gradient_accumulation_steps; a lower --max_length; "
+            "--use_peft; --load_in_4bit."
+        ) from error
 
 
 @contextmanager
 def remove_partial_files_on_error(folder: RunFolder) -> Iterator[None]:
-    """After a failure, give back the room that half a checkpoint or result takes."""
+    """If the block raises an error, remove any half-written checkpoint or result, to free the disk space."""
     try:
         yield
     except Exception:
@@ -43,3 +44,10 @@ def remove_partial_files_on_error(folder: RunFolder) -> Iterator[None]:
             with suppress(OSError):
                 folder.files.discard_unfinished()
         raise
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    message = str(error).lower()
+    return any(phrase in message for phrase in _OUT_OF_MEMORY_PHRASES)

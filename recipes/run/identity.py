@@ -1,4 +1,10 @@
-"""What makes two runs the same run."""
+"""A run's identity: everything that decides its weights, apart from its number of steps.
+
+    {"recipe": "dpo", "model": DIGEST, "reference model": None, "train data": DIGEST, "processes": 1, "device": "cpu",
+     "sharding": ..., "--learning_rate": 1e-06, "--beta": 0.1, ...}
+
+It is stored in run_state.json and in each checkpoint. A command resumes a run only if their identities agree.
+"""
 
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -14,7 +20,8 @@ from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 from trainers.runtime.sharding import checkpoint_kind
 
-# The libraries' settings that leave the weights alone. Any other, and any that a release adds, binds a run.
+# The settings of transformers and TRL that may change when a run resumes. Any other setting of theirs is fixed for the
+# run, and that includes those that their later releases add.
 MAY_CHANGE = (
     "model_name_or_path", "model_revision", "trust_remote_code", "output_dir", "resume_from_checkpoint", "max_steps",
     "num_train_epochs", "do_eval", "do_predict", "do_train", "eval_accumulation_steps", "eval_delay",
@@ -32,84 +39,127 @@ MAY_CHANGE = (
     "activation_checkpointing", "activation_checkpointing_kwargs", "activation_offloading", "torch_empty_cache_steps",
     "precompute_ref_log_probs",
 )  # fmt: skip
-RATE_IN_FORCE = "learning rate in force"  # where a stock checkpoint's scheduler overrules the setting
-_FIXED_OF_OURS = {"shuffle_buffer_size", "compact", "template_date", "early_stopping_patience", "processor_kwargs"}
+# An identity has this key if the scheduler in an unmodified Trainer's checkpoint overrides --learning_rate.
+RATE_IN_FORCE = "learning rate in force"
+# This package's run and data settings may change when a run resumes, except for these.
+_OWN_FIXED_SETTINGS = {"shuffle_buffer_size", "compact", "template_date", "early_stopping_patience", "processor_kwargs"}
+# A change in these entries of an identity affects only rounding, so the run resumes with a notice.
 _ROUNDING_ONLY = ("compact", "attn_implementation", "device")
+_SCHEDULERS_THAT_FOLLOW_EVALUATIONS = ("reduce_lr_on_plateau", "greedy")
 
 
-def identity(job: Job) -> dict[str, Any]:
-    """Return all that decides the weights, but for the run's length."""
-    settings, args = job.settings, job.settings.training
-    # The data's settings may change too, since its tokens are compared instead.
-    free = _free_settings(settings) | (fields_of([DataArguments]).keys() - _FIXED_OF_OURS)
-    return {
-        "recipe": settings.recipe,
-        "model": job.models.source.identity(),
-        **{f"{role} model": source and source.identity() for role, source, _ in job.frozen_models.values()},
-        **{name: value for hooks in job.hooks for name, value in hooks.identity(job).items()},
-        "train data": job.data.main.digest,
-        "processes": args.world_size,
-        "device": args.device.type,
-        "sharding": checkpoint_kind(args),
-        **{f"--{name}": value for name, value in settings.all_values().items() if name not in free},
-    }
-
-
-def origin(job: Job) -> dict[str, Any]:
-    """Return the fields of the run's `Origin`, with what this job has chosen where the run hadn't yet."""
+def identity_of(job: Job) -> dict[str, Any]:
+    """Return everything that decides the weights that the job trains, apart from its number of steps."""
     settings = job.settings
-    free = _free_settings(settings)
-    defaults = {name: value for name, value in settings.defaults().items() if name not in free}
-    complete = replace(
+    args = settings.training
+
+    identity: dict[str, Any] = {"recipe": settings.recipe, "model": job.models.source.identity()}
+    for frozen in job.frozen_models.values():
+        identity[f"{frozen.role} model"] = frozen.source.identity() if frozen.source else None
+    for hooks in job.hooks:
+        identity.update(hooks.identity(job))
+    identity["train data"] = job.data.main.digest
+    identity["processes"] = args.world_size
+    identity["device"] = args.device.type
+    identity["sharding"] = checkpoint_kind(args)
+
+    # The data settings may change too, since the tokens that they lead to are compared instead.
+    data_settings = fields_of([DataArguments]).keys() - _OWN_FIXED_SETTINGS
+    changeable = _changeable_settings(settings) | data_settings
+    for name, value in settings.all_values().items():
+        if name not in changeable:
+            identity[f"--{name}"] = value
+    return identity
+
+
+def origin_of(job: Job) -> dict[str, Any]:
+    """Return the fields of the run's `Origin`, completed with the defaults and choices that it hasn't stored yet."""
+    settings = job.settings
+    changeable = _changeable_settings(settings)
+    current_defaults = {name: value for name, value in settings.defaults().items() if name not in changeable}
+    completed = replace(
         settings.origin,
-        defaults=defaults | settings.origin.defaults,
+        defaults=current_defaults | settings.origin.defaults,
         trained_tokens=job.models.new_token_ids,
         has_towers=job.models.source.has_towers,
     )
-    return asdict(complete)
+    return asdict(completed)
 
 
 def starting_weights(run_identity: dict[str, Any]) -> dict[str, str]:
-    """Return the entries of an identity that stand for the weights of the model, and of a reference or a teacher."""
-    return {role: weights for role, weights in run_identity.items() if weights and role.split()[-1] == "model"}
-
-
-def _free_settings(settings: Settings) -> set[str]:
-    """Return the settings that leave the weights alone."""
-    free = {*MAY_CHANGE, *fields_of([RunArguments])} - _FIXED_OF_OURS
-    free.update(with_rule(settings.classes, "may_change"))
-    if settings.training.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):  # they follow the evaluations
-        free -= {"eval_strategy", "eval_steps", "eval_delay"}
-    return free
+    """Return the entries of a run's identity that identify weights, such as "model" and "teacher model"."""
+    return {name: value for name, value in run_identity.items() if value and name.split()[-1] == "model"}
 
 
 def refuse_if_different(
-    earlier: dict[str, Any], reached: int, current: dict[str, Any], steps: int, where: Path
+    saved: dict[str, Any], current: dict[str, Any], location: Path, *, reached_step: int, total_steps: int
 ) -> None:
-    """`where` is a run folder or a checkpoint, and `reached` its step."""
-    # A setting that only one side knows came with another release, and is not a difference.
-    as_pushed = {name: (value, without_folders(value), hidden(value)) for name, value in current.items()}
-    changed = [name for name in current if name in earlier and earlier[name] not in as_pushed[name]]
-    if earlier.get(RATE_IN_FORCE) == current["--learning_rate"]:
-        changed = [name for name in changed if name != "--learning_rate"]
-    rounding = [name for name in changed if name.removeprefix("--") in _ROUNDING_ONLY]
-    differences = [
-        f"  {name}: "
-        + ("its tokens differ" if name == "train data" else f"was {earlier[name]}, is now {current[name]}")
-        for name in changed
-        if name not in rounding
-    ]
-    if steps < reached:
-        differences.append(f"  steps: it has reached step {reached}, and would now end at {steps}")
+    """Refuse to resume a run if its identity has changed, or if it is already beyond the step where it would now end.
+
+    `saved` is the identity stored in `location`, which is a run folder or a checkpoint at `reached_step`. `current`
+    and `total_steps` are those of the command.
+    """
+    changed = _changed_entries(saved, current)
+    rounding_only = [name for name in changed if name.removeprefix("--") in _ROUNDING_ONLY]
+
+    differences = []
+    for name in changed:
+        if name == "train data":  # Its digests would mean nothing to the user.
+            differences.append("train data: its tokens differ")
+        elif name not in rounding_only:
+            differences.append(f"{name}: was {saved[name]}, is now {current[name]}")
+    if total_steps < reached_step:
+        differences.append(f"steps: it has reached step {reached_step}, and would now end at step {total_steps}")
+
     if differences:
-        settings = RunFolder(where.parent if where.name.startswith("checkpoint-") else where).settings_file()
-        how = f" ({settings} works as --config)" if settings.is_file() else ""
-        if "train data" in changed and len(differences) == 1:
-            how += ", or to continue with the tokens as they are now, pass --resume_with_changed_data"
-        raise Refusal(
-            "\n".join([f"{where} belongs to a different run:", *differences])
-            + f"\nTo resume it, restore these{how}. To keep it and start another, choose a "
-            "new --output_dir. To replace it, pass --overwrite_output_dir."
+        only_data_differs = "train data" in changed and len(differences) == 1
+        raise Refusal(_different_run_message(location, differences, only_data_differs))
+    if rounding_only:
+        notice(
+            f"The following changed since the run was saved: {', '.join(rounding_only)}. The run is still the same, "
+            "but its results will round differently from here on."
         )
-    if rounding:
-        notice(f"{', '.join(rounding)} changed, so results will round differently from here on")
+
+
+def _changeable_settings(settings: Settings) -> set[str]:
+    """Return the names of the settings that may change when the run resumes, other than the data settings."""
+    changeable = {*MAY_CHANGE, *fields_of([RunArguments])} - _OWN_FIXED_SETTINGS
+    changeable.update(with_rule(settings.classes, "may_change"))
+    if settings.training.lr_scheduler_type in _SCHEDULERS_THAT_FOLLOW_EVALUATIONS:
+        changeable -= {"eval_strategy", "eval_steps", "eval_delay"}
+    return changeable
+
+
+def _changed_entries(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    """Return the names of the entries in which the command's identity differs from a run's saved identity."""
+    changed = []
+    for name, value in current.items():
+        # A setting that only one identity has was added or removed by another release, and is not a difference.
+        if name not in saved:
+            continue
+        # A checkpoint that was pushed to the hub has its paths shortened, and its private texts hashed.
+        equivalent_values = (value, without_folders(value), hidden(value))
+        if saved[name] not in equivalent_values:
+            changed.append(name)
+
+    asks_for_rate_in_force = saved.get(RATE_IN_FORCE) == current["--learning_rate"]
+    if asks_for_rate_in_force and "--learning_rate" in changed:
+        changed.remove("--learning_rate")
+    return changed
+
+
+def _different_run_message(location: Path, differences: list[str], only_data_differs: bool) -> str:
+    """Return the error for a run folder or checkpoint that the command can't resume, with what the user can do."""
+    run_folder = location.parent if location.name.startswith("checkpoint-") else location
+    settings_file = RunFolder(run_folder).settings_file()
+
+    remedies = ["To resume that run, undo these changes."]
+    if settings_file.is_file():
+        remedies.append(f"You can pass its stored settings with --config {settings_file}.")
+    if only_data_differs:
+        remedies.append("To resume it with the train data as it is now, pass --resume_with_changed_data.")
+    remedies.append("To keep that run and start another, choose a new --output_dir.")
+    remedies.append("To replace it, pass --overwrite_output_dir.")
+
+    listed_differences = "\n".join(f"  {difference}" for difference in differences)
+    return f"{location} belongs to a different run:\n{listed_differences}\n{' '.join(remedies)}"

@@ -1,4 +1,12 @@
-"""What a run prints: its header, a line per log, and the closing table."""
+"""What a run prints: a header with its plan, one line each time that the trainer logs, and a table of its results.
+
+recipes sft
+  model      my/model: LoRA of rank 16
+  device     cpu x 1, float32 weights, computing in float32
+  fast path  on
+  ...
+step 10: loss 1.52, grad_norm 0.81, learning_rate 0.0001, 5,120 tokens/s, 0:03:20 left
+"""
 
 import time
 from collections.abc import Callable, Mapping
@@ -9,80 +17,160 @@ import torch
 from accelerate import PartialState
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerControl, TrainerState, TrainingArguments
 
+from recipes.config.settings import Settings
 from recipes.core.job import Job
 from trainers.runtime.console import say, shows_bars, table
 from trainers.runtime.processes import summed
 from trainers.runtime.sharding import sharding_of
 from trainers.runtime.wrapping import Batch, wrap_method
 
+_NEW_TOKENS_SHOWN = 8
+_SHORTEST_INTERVAL_SECONDS = 1e-3  # This keeps the token rate from being divided by zero.
+
 
 def header(job: Job) -> str:
-    settings, model, args = job.settings, job.settings.model, job.settings.training
-
-    def marked(name: str, text: str) -> str:
-        return text if name in settings.given else f"{text} (picked)"
-
-    method = "all weights, from scratch" if settings.loading.from_scratch else "all weights"
-    if model.use_peft:
-        method = f"{'DoRA' if model.use_dora else 'rsLoRA' if model.use_rslora else 'LoRA'} of rank {model.lora_r}"
-        if job.models.source.adapter:
-            method += ", continuing its adapter"
-    weights = "4-bit" if model.load_in_4bit else "8-bit" if model.load_in_8bit else model.dtype
-    compute = "bfloat16" if args.bf16 else "float16" if args.fp16 else model.dtype
-    device = torch.cuda.get_device_name(args.device) if args.device.type == "cuda" else args.device.type
+    """Return the lines that a run prints first, which describe its model, hardware, schedule and output."""
+    settings = job.settings
     lines = {
-        "model": f"{model.model_name_or_path}: {method if args.do_train else 'evaluation only'}",
-        "device": f"{device} x {args.world_size}, {weights} weights, computing in {compute}",
-        "path": f"stock, because {job.why_no_fast_path}" if job.why_no_fast_path else "compact",
+        "model": f"{settings.model.model_name_or_path}: {_describe_method(job)}",
+        "device": _describe_hardware(settings),
+        "fast path": f"off, because {job.why_no_fast_path}" if job.why_no_fast_path else "on",
     }
-    if sharding_of(args).name:
-        lines["device"] += f", sharded by {sharding_of(args).name}"
     if job.models.new_token_ids:
-        lines["new tokens"] = " ".join(job.models.tokenizer.convert_ids_to_tokens(job.models.new_token_ids[:8]))
-    if args.do_train:
-        rate, length = marked("learning_rate", f"learning rate {args.learning_rate:g}"), job.data.main.format.max_length
-        batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
-        lines["schedule"] = f"{job.steps:,} steps of {batch} examples, {rate}, max_length {length}"
-        checkpointing = marked("activation_checkpointing", "on" if job.activation_checkpointing else "off")
-        lines["memory"] = f"about {job.peak_bytes / 1e9:.1f} GB a process, activation checkpointing {checkpointing}"
-        when = {"steps": f"every {args.save_steps:g} steps", "no": "only when stopped"}
-        saving = when.get(args.save_strategy.value, f"by {args.save_strategy.value}")
-        lines["output"] = f"{settings.given.get('output_dir') or 'none given'}, checkpoints {saving}"
-    return "\n".join([f"recipes {settings.recipe}", *(f"  {name:10} {text}" for name, text in lines.items())])
+        shown_ids = job.models.new_token_ids[:_NEW_TOKENS_SHOWN]
+        lines["new tokens"] = " ".join(job.models.tokenizer.convert_ids_to_tokens(shown_ids))
+    if settings.training.do_train:
+        lines["schedule"] = _describe_schedule(job)
+        lines["memory"] = _describe_memory(job)
+        lines["output"] = _describe_output(settings)
+    indented_lines = [f"  {label:10} {text}" for label, text in lines.items()]
+    return "\n".join([f"recipes {settings.recipe}", *indented_lines])
+
+
+def _describe_method(job: Job) -> str:
+    """Return which weights the job trains, such as "all weights" or "LoRA of rank 16"."""
+    settings = job.settings
+    options = settings.model
+    if not settings.training.do_train:
+        return "evaluation only"
+    if not options.use_peft:
+        return "all weights, from scratch" if settings.loading.from_scratch else "all weights"
+
+    if options.use_dora:
+        kind = "DoRA"
+    elif options.use_rslora:
+        kind = "rsLoRA"
+    else:
+        kind = "LoRA"
+    description = f"{kind} of rank {options.lora_r}"
+    if job.models.source.adapter:
+        description += ", continuing its adapter"
+    return description
+
+
+def _describe_hardware(settings: Settings) -> str:
+    """Return the header's line about the devices, the precision and any sharding."""
+    args = settings.training
+    options = settings.model
+    device = torch.cuda.get_device_name(args.device) if args.device.type == "cuda" else args.device.type
+
+    weight_precision: str | None
+    if options.load_in_4bit:
+        weight_precision = "4-bit"
+    elif options.load_in_8bit:
+        weight_precision = "8-bit"
+    else:
+        weight_precision = options.dtype
+
+    compute_precision: str | None
+    if args.bf16:
+        compute_precision = "bfloat16"
+    elif args.fp16:
+        compute_precision = "float16"
+    else:
+        compute_precision = options.dtype
+
+    description = f"{device} x {args.world_size}, {weight_precision} weights, computing in {compute_precision}"
+    sharding = sharding_of(args)
+    if sharding.name:
+        description += f", sharded by {sharding.name}"
+    return description
+
+
+def _describe_schedule(job: Job) -> str:
+    args = job.settings.training
+    examples_per_step = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+    learning_rate = _mark_if_automatic(f"{args.learning_rate:g}", "learning_rate", job.settings)
+    max_length = job.data.main.format.max_length
+    return (
+        f"{job.steps:,} steps of {examples_per_step} examples, learning rate {learning_rate}, max_length {max_length}"
+    )
+
+
+def _describe_memory(job: Job) -> str:
+    on_or_off = "on" if job.activation_checkpointing else "off"
+    checkpointing = _mark_if_automatic(on_or_off, "activation_checkpointing", job.settings)
+    return f"about {job.peak_bytes / 1e9:.1f} GB per process, activation checkpointing {checkpointing}"
+
+
+def _describe_output(settings: Settings) -> str:
+    args = settings.training
+    save_strategy = args.save_strategy.value
+    if save_strategy == "steps":
+        when = f"every {args.save_steps:g} steps"
+    elif save_strategy == "no":
+        when = "only when stopped"
+    else:
+        when = f"by {save_strategy}"
+    output_dir = settings.given.get("output_dir") or "none given"
+    return f"{output_dir}, checkpoints {when}"
+
+
+def _mark_if_automatic(shown_value: str, setting_name: str, settings: Settings) -> str:
+    if setting_name in settings.given:
+        return shown_value
+    return f"{shown_value} (chosen automatically)"
 
 
 def comparison(job: Job, before: dict[str, Any], after: dict[str, Any]) -> list[list[str]]:
-    """The rows of the before/after table, with its head."""
+    """Return the rows of the table of eval metrics before and after training. The first row holds the headings.
+
+    If `before` is empty, the table has a single column of values.
+    """
     columns = {"before": before, "after": after} if before else {"value": after}
     rows = [["metric", *columns]]
     for metric in job.metrics:
         name = f"eval_{metric.name}"
         if metric.shown in ("table", "curve") and name in after:
-            rows.append([name, *(f"{values[name]:.4f}" if name in values else "-" for values in columns.values())])
+            cells = [f"{values[name]:.4f}" if name in values else "-" for values in columns.values()]
+            rows.append([name, *cells])
     return rows
 
 
 def say_comparison(job: Job, before: dict[str, Any], after: dict[str, Any]) -> None:
+    """Print the table of eval metrics before and after training, if the run was evaluated."""
     if after:
         say("\n" + table(comparison(job, before, after)) + "\n")
 
 
 class Progress(ProgressCallback):
-    """Counts what the trainer has done, and prints one short line a log in place of its own."""
+    """Sums the loss and the tokens of training, and prints one short line each time that the trainer logs.
+
+    It takes the place of the trainer's own callback for printing. Progress bars are shown only in a terminal or a
+    notebook.
+    """
 
     def __init__(self, job: Job, trainer: Trainer) -> None:
         super().__init__()
-        self.own_loss: Any = 0.0  # of all steps so far on this process, as a tensor once there is one
-        self.evaluated_step: int | None = None
-        self._own_tokens: Any = 0
-        self._start = (time.monotonic(), 0)  # and its step
-        self._last_log = (time.monotonic(), 0)  # and the tokens until then
-        metrics = [metric.name for metric in job.metrics if metric.shown != "never"]
-        self._logged = dict.fromkeys(["loss", "grad_norm", "learning_rate", *metrics])
+        # These two sums cover this process only. They become tensors, so that adding to them never waits for the GPU.
+        self.own_loss: float | torch.Tensor = 0.0  # of all steps of the run so far
+        self._own_tokens: int | torch.Tensor = 0  # of this attempt's steps
+        self.evaluated_step: int | None = None  # the step of this attempt's latest evaluation
+        self._start_clock(step=0, tokens_seen=0)
+
+        metric_names = [metric.name for metric in job.metrics if metric.shown != "never"]
+        self._printed_names = list(dict.fromkeys(["loss", "grad_norm", "learning_rate", *metric_names]))
         self._has_bars = shows_bars() and not job.settings.training.disable_tqdm
-        if not self._has_bars:
-            for event in ("on_step_end", "on_prediction_step", "on_train_end"):
-                setattr(self, event, lambda *_, **__: None)
         trainer.remove_callback(PrinterCallback if trainer.args.disable_tqdm else ProgressCallback)
         trainer.add_callback(self)
 
@@ -99,37 +187,76 @@ class Progress(ProgressCallback):
             return loss
 
     def loss_sum(self) -> float:
-        """Its mean over the processes, which all call this together."""
-        return float(summed(torch.as_tensor(self.own_loss))) / PartialState().num_processes
+        """Return the sum of all steps' losses, averaged over the processes. All processes must call this together."""
+        sum_over_processes = float(summed(torch.as_tensor(self.own_loss)))
+        return sum_over_processes / PartialState().num_processes
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._start_clock(state.global_step, state.num_input_tokens_seen)
+        if self._has_bars:
+            super().on_train_begin(args, state, control)
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        if self._has_bars:
+            super().on_step_end(*args, **kwargs)
+
+    def on_prediction_step(self, *args: Any, **kwargs: Any) -> None:
+        if self._has_bars:
+            super().on_prediction_step(*args, **kwargs)
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        if self._has_bars:
+            super().on_train_end(*args, **kwargs)
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         super().on_evaluate(args, state, control)
         self.evaluated_step = state.global_step
 
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._start, self._last_log = (time.monotonic(), state.global_step), (time.monotonic(), 0)
-        self._earlier_tokens = state.num_input_tokens_seen
-        if self._has_bars:
-            super().on_train_begin(args, state, control)
-
     def on_log(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict, **_: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, float], **_: Any
     ) -> None:
-        names = [name for short in self._logged for name in (short, f"eval_{short}") if name in logs]
-        if not names or "train_runtime" in logs:
+        """Print one line with the step and its metrics. A training step's line also has the speed and the time left."""
+        is_final_summary = "train_runtime" in logs
+        if is_final_summary:
             return
-        parts = [f"{name} {logs[name]:.4g}" for name in names]
+        parts = []
+        for name in self._printed_names:
+            for key in (name, f"eval_{name}"):
+                if key in logs:
+                    parts.append(f"{key} {logs[key]:.4g}")
+        if not parts:
+            return
         if "loss" in logs:
-            parts += self._pace(state)
+            parts += self._speed_and_time_left(state)
         say(f"step {state.global_step}: {', '.join(parts)}")
 
-    def _pace(self, state: TrainerState) -> list[str]:
-        """Evaluating and saving count as time spent. All processes call this together."""
-        # A trainer that samples gets no tokens in its batches, and counts its own.
-        tokens = int(summed(torch.as_tensor(self._own_tokens))) or state.num_input_tokens_seen - self._earlier_tokens
+    def _start_clock(self, step: int, tokens_seen: int) -> None:
+        """Start to measure speed from now. The arguments are the trainer's counts, which resuming has restored."""
+        self._start_time = time.monotonic()
+        self._start_step = step
+        self._tokens_seen_at_start = tokens_seen
+        self._last_log_time = self._start_time
+        self._tokens_at_last_log = 0
+
+    def _speed_and_time_left(self, state: TrainerState) -> list[str]:
+        """Return the tokens per second since the last log, if they are known, and the estimated time left, as texts.
+
+        Both include the time spent on evaluating and saving. All processes must call this together.
+        """
+        tokens = int(summed(torch.as_tensor(self._own_tokens)))
+        if not tokens:  # A trainer that samples its answers gets no tokens in its batches, and counts them itself.
+            tokens = state.num_input_tokens_seen - self._tokens_seen_at_start
         now = time.monotonic()
-        (earlier, earlier_tokens), self._last_log = self._last_log, (now, tokens)
-        started, first_step = self._start
-        left = (now - started) / max(state.global_step - first_step, 1) * (state.max_steps - state.global_step)
-        rate = [f"{(tokens - earlier_tokens) / max(now - earlier, 1e-3):,.0f} tokens/s"] if tokens else []
-        return [*rate, f"{timedelta(seconds=round(left))} left"]
+
+        parts = []
+        if tokens:
+            seconds_since_log = max(now - self._last_log_time, _SHORTEST_INTERVAL_SECONDS)
+            parts.append(f"{(tokens - self._tokens_at_last_log) / seconds_since_log:,.0f} tokens/s")
+        self._last_log_time = now
+        self._tokens_at_last_log = tokens
+
+        steps_done = max(state.global_step - self._start_step, 1)
+        seconds_per_step = (now - self._start_time) / steps_done
+        seconds_left = seconds_per_step * (state.max_steps - state.global_step)
+        parts.append(f"{timedelta(seconds=round(seconds_left))} left")
+        return parts

@@ -1,4 +1,8 @@
-"""Decide by which rule a run holds out rows. One that follows another run holds out the same rows as that one."""
+"""Decide which rows a run holds out for evaluation, with --eval_fraction or --eval_rows.
+
+A resumed run keeps the rows that it has held out so far. A new run holds out the same rows as the run that
+--hold_out_like names, or else as the run that trained its model. Any other run splits the data by its own seed.
+"""
 
 from collections import Counter
 from pathlib import Path
@@ -16,34 +20,20 @@ from trainers.runtime.errors import Refusal
 
 
 def split_of_run(settings: Settings, rows: Selection, share: HeldOutShare) -> PromptSplit:
-    """Return the rows that the run held out so far, or those of the run that it follows, or else a new split."""
-    if not settings.saved_settings:
-        return _split_of_new_run(settings, rows, share)
-    folder = Path(settings.training.output_dir).expanduser()
-    split: PromptSplit | None = stored_split(folder, rows, share)
-    earlier_rule = None
-    if splits_by_first_turn(settings.origin.release):
-        earlier_rule = FirstTurnSplit(rows, share, folder, vars(settings.data))
-    if split is None:
-        split = ListedSplit.of(earlier_rule) if earlier_rule else _split_of_new_run(settings, rows, share)
-    if not (settings.run.resume_with_changed_data or earlier_rule):
-        return split
-    state = RunFolder(folder).state()
-    if state and state.split_key == split_key(rows, share):  # the data and the share are still the same
-        return split
-    if earlier_rule and not (settings.run.resume_with_changed_data or earlier_rule.has_moved()):
-        return split
-
-    # A share of other rows can take in some that the run has trained on. They stay train rows.
-    untrained = without_trained_rows(split, read_run_fingerprints(folder))
-    if untrained is not split:
-        notice(f"fewer rows are held out than {share.flag} asks for, as the run has trained on the others")
-    return untrained
+    """Return the split that says which of `rows` the run holds out for evaluation."""
+    if settings.saved_settings:
+        return _split_of_resumed_run(settings, rows, share)
+    return _split_of_new_run(settings, rows, share)
 
 
 def without_needless_hold_out_like(settings: Settings, split: PromptSplit | None) -> Settings:
-    """Drop the flag where the run would get the same rows without it, so that its run.yaml needs no other run."""
-    if not settings.run.hold_out_like or type(split) is not PromptSplit:
+    """Return the settings without --hold_out_like, if the run would hold out the same rows without that flag.
+
+    The run's run.yaml then doesn't depend on the other run's folder.
+    """
+    if not settings.run.hold_out_like:
+        return settings
+    if type(split) is not PromptSplit:  # A subclass has a list of rows or an older rule, which a seed can't replace.
         return settings
     has_own_seed = split.share.seed == data_seed(settings.training)
     if has_own_seed and _split_of_earlier_stage(settings, split.rows, split.share) is None:
@@ -51,32 +41,92 @@ def without_needless_hold_out_like(settings: Settings, split: PromptSplit | None
     return settings
 
 
+def _split_of_resumed_run(settings: Settings, rows: Selection, share: HeldOutShare) -> PromptSplit:
+    """Return the split that a resumed run has used so far, and never hold out a row that it has trained on."""
+    folder = Path(settings.training.output_dir).expanduser()
+    split: PromptSplit | None = stored_split(folder, rows, share)
+    older_rule = None  # how the rows were split, if an older release started the run
+    if splits_by_first_turn(settings.origin.release):
+        older_rule = FirstTurnSplit(rows, share, folder, vars(settings.data))
+    if split is None:
+        split = ListedSplit.of(older_rule) if older_rule else _split_of_new_run(settings, rows, share)
+
+    if not _may_hold_out_other_rows(settings, rows, share, older_rule):
+        return split
+    # A share of changed data can include rows that the run has trained on. They stay train rows.
+    untrained_split = without_trained_rows(split, read_run_fingerprints(folder))
+    if untrained_split is not split:
+        notice(
+            f"Fewer rows are held out than {share.flag} asks for, because the run has already trained on some of the "
+            "rows that it selects."
+        )
+    return untrained_split
+
+
+def _may_hold_out_other_rows(
+    settings: Settings, rows: Selection, share: HeldOutShare, older_rule: FirstTurnSplit | None
+) -> bool:
+    """Return whether a resumed run's split may select other rows than it did in the run's last attempt.
+
+    That can happen with --resume_with_changed_data, or if an older release's rule is applied to rows that this release
+    reads differently.
+    """
+    accepts_changed_data = settings.run.resume_with_changed_data
+    if not (accepts_changed_data or older_rule):
+        return False
+    state = RunFolder(settings.training.output_dir).state()
+    has_same_data_and_share = state is not None and state.split_key == split_key(rows, share)
+    if has_same_data_and_share:
+        return False
+    if older_rule and not accepts_changed_data:
+        return older_rule.has_moved()
+    return True
+
+
 def _split_of_new_run(settings: Settings, rows: Selection, share: HeldOutShare) -> PromptSplit:
-    followed = _split_of_named_run(settings, rows, share) or _split_of_earlier_stage(settings, rows, share)
-    return followed or PromptSplit(rows, share)
+    """Return the split of the run that --hold_out_like names, or of the model's own run, or else a new split."""
+    return (
+        _split_of_named_run(settings, rows, share)
+        or _split_of_earlier_stage(settings, rows, share)
+        or PromptSplit(rows, share)
+    )
 
 
 def _split_of_named_run(settings: Settings, rows: Selection, share: HeldOutShare) -> PromptSplit | None:
+    """Return the split of the run that --hold_out_like names, or None if the flag is unset or doesn't apply."""
     name = settings.run.hold_out_like
     if not name:
         return None
-    run = TrainedRun.find(name)
-    if run is None and not settings.saved_settings:
+    named_run = TrainedRun.find(name)
+    if named_run is None:
+        if settings.saved_settings:  # A run must be able to resume after the named run has been removed.
+            return None
         raise Refusal(
-            f"--hold_out_like {name} is not the folder of a run. Name one that has its run.yaml, or hold out rows by "
-            "this run's own seed with --hold_out_like ''."
+            f"--hold_out_like {name} is not the folder of a run. Name a run folder that has its run.yaml. Or, to hold "
+            "out rows by this run's own seed, pass --hold_out_like ''."
         )
-    split = run.split(rows, share) if run else None
-    if run and split is None:
-        notice(f"--hold_out_like has no effect: {name} had other data or held out another share")
+
+    split = named_run.split(rows, share)
+    if split is None:
+        notice(
+            f"--hold_out_like has no effect, because the run in {name} had other data or held out another share of it."
+        )
     return split
 
 
 def _split_of_earlier_stage(settings: Settings, rows: Selection, share: HeldOutShare) -> PromptSplit | None:
-    """With any other split of the same data, the model would be evaluated on rows that it was trained on."""
-    run = TrainedRun.find(settings.model.model_name_or_path)
-    split = run.split(rows, share) if run else None
-    if not isinstance(split, ListedSplit):  # a new split is the same, or there is no list to keep
+    """Return the rows that were held out when the run's model was trained, or None if a new split should be made.
+
+    With any other split of the same data, the model would be evaluated on rows that it was trained on.
+    """
+    earlier_run = TrainedRun.find(settings.model.model_name_or_path)
+    if earlier_run is None:
         return None
-    sides = Counter(split.is_held_out(example) for example in rows.all_examples(set()) if not example.problem)
-    return split if share.is_met_by(sides[True], sides.total()) else None
+    split = earlier_run.split(rows, share)
+    if not isinstance(split, ListedSplit):  # A new split gives the same rows, or there is no list of rows to reuse.
+        return None
+
+    usable_examples = (example for example in rows.all_examples(set()) if not example.problem)
+    count_by_held_out = Counter(split.is_held_out(example) for example in usable_examples)
+    holds_out_wanted_share = share.is_met_by(count_by_held_out[True], count_by_held_out.total())
+    return split if holds_out_wanted_share else None

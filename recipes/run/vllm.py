@@ -1,4 +1,4 @@
-"""What TRL's use of vLLM leaves out: which models it can take, where it finds them, and how much room it needs."""
+"""Prepare for --use_vllm: check that vLLM can take the model, point it to the right files, and plan its memory."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,64 +17,92 @@ from trainers.runtime.errors import Refusal
 from trainers.runtime.memory import available_bytes
 
 
-def is_colocated(args: TrainingArguments) -> bool:
-    return getattr(args, "use_vllm", False) and args.vllm_mode == "colocate"
-
-
 def refuse_unfit_for_vllm(settings: Settings, models: Models) -> None:
-    """vLLM loads the base model, and then takes the trained weights under the names and in the shapes that it has."""
-    if not getattr(settings.training, "use_vllm", False):
+    """Refuse a model whose trained weights can't be copied into vLLM.
+
+    vLLM loads the base model itself, and then accepts only weights that have the base model's names and shapes.
+    """
+    if not _uses_vllm(settings.training):
         return
-    source, options = models.source, settings.model
-    trains_tokens = models.new_token_ids or getattr(source.adapter, "trainable_token_indices", None)
-    if len(models.tokenizer) > source.vocab_size or (options.use_peft and trains_tokens):
-        remedy = f"Merge it first, with `recipes merge {source.name}`, and train the result"
-        if not source.adapter:
-            remedy = "Teach it those with `recipes sft --merge_adapter` first, and train the merged model"
-        raise Refusal(f"vLLM can't take the tokens that are added to {source.name} or trained beside it. {remedy}.")
-    if options.load_in_8bit and is_colocated(settings.training):
-        raise Refusal("vLLM can't take a model in 8 bits. Use --load_in_4bit, or leave --use_vllm out.")
+    source = models.source
+    has_larger_vocabulary = len(models.tokenizer) > source.vocab_size
+    has_trained_tokens = models.new_token_ids or getattr(source.adapter, "trainable_token_indices", None)
+    if has_larger_vocabulary or (settings.model.use_peft and has_trained_tokens):
+        if source.adapter:
+            remedy = f"Merge the adapter first, with `recipes merge {source.name}`, and train the merged model."
+        else:
+            remedy = "Train those tokens first, with `recipes sft --merge_adapter`, and then use the merged model."
+        raise Refusal(
+            f"vLLM can't load the tokens that are added to {source.name}, or that are trained along with an adapter. "
+            f"{remedy}"
+        )
+    if settings.model.load_in_8bit and _is_colocated(settings.training):
+        raise Refusal("vLLM can't use a model that is loaded in 8 bits. Use --load_in_4bit, or remove --use_vllm.")
 
 
 def with_vllm_length(settings: Settings, data: Data) -> Settings:
-    """By default it must have room for the model's whole context, which may take more than the GPU has."""
-    args, format = settings.training, data.main.format
-    if not is_colocated(args) or "vllm_max_model_length" in settings.given:
+    """Return the settings with --vllm_max_model_length set to the longest sequence of the run, unless it is given.
+
+    By default, vLLM needs room for the model's whole context length, which may take more memory than the GPU has.
+    """
+    args = settings.training
+    if not _is_colocated(args) or "vllm_max_model_length" in settings.given:
         return settings
-    length = format.max_length
-    if data.main.size is not None and not getattr(settings.own, "environment", None):  # then all prompts are known
-        longest = max(max(split.counts.lengths) for split in (data.train, data.eval) if split)
-        length = longest + args.max_completion_length + 1
+
+    format = data.main.format
+    is_streamed = data.main.size is None
+    has_environment = getattr(settings.own, "environment", None)
+    if is_streamed or has_environment:  # The prompts are not all known in advance.
+        length = format.max_length
+    else:
+        longest_prompt = max(max(split.counts.lengths) for split in (data.train, data.eval) if split)
+        length = longest_prompt + args.max_completion_length + 1
     return settings.with_chosen(vllm_max_model_length=min(length, format.token_limit) if length else None)
 
 
-def reserved_bytes(args: TrainingArguments) -> float:
-    """vLLM takes a share of the whole GPU."""
-    if not is_colocated(args):
+def vllm_reserved_bytes(args: TrainingArguments) -> float:
+    """Return the memory that vLLM takes on the training device, which is a fixed share of the device's total."""
+    if not _is_colocated(args):
         return 0
-    is_gpu = args.device.type == "cuda"
-    return args.vllm_gpu_memory_utilization * (
-        torch.cuda.mem_get_info(args.device)[1] if is_gpu else available_bytes(args.device)
-    )
+    if args.device.type == "cuda":
+        _, total_bytes = torch.cuda.mem_get_info(args.device)
+        return args.vllm_gpu_memory_utilization * total_bytes
+    return args.vllm_gpu_memory_utilization * available_bytes(args.device)
 
 
 @contextmanager
 def loading_into_vllm(job: Job) -> Iterator[None]:
-    """TRL gives it the model's name alone, without the revision and the cache. The downloaded folder stands for all."""
-    if not is_colocated(job.settings.training):
+    """Within this block, make TRL start vLLM from the folder that holds the job's base model.
+
+    TRL passes only the model's name, so vLLM would ignore --model_revision and --cache_dir.
+    """
+    if not _is_colocated(job.settings.training):
         yield
         return
     from trl.generation import vllm_generation
 
-    def engine(**arguments: Any) -> Any:
-        return stock(**arguments | {"model": str(Path(str(job.models.source.base_file("config.json"))).parent)})
+    source = job.models.source
+    original_llm = vllm_generation.LLM
+    original_auto_config = vllm_generation.AutoConfig
 
-    stock, vllm_generation.LLM = vllm_generation.LLM, engine
-    # TRL also reads the config by that name, to see whether the checkpoint is quantized.
-    auto_config = vllm_generation.AutoConfig
-    vllm_generation.AutoConfig = SimpleNamespace(from_pretrained=lambda *_, **__: job.models.source.config)
+    def llm_from_folder(**arguments: Any) -> object:
+        model_folder = Path(str(source.base_file("config.json"))).parent
+        return original_llm(**arguments | {"model": str(model_folder)})
+
+    vllm_generation.LLM = llm_from_folder
+    # TRL also looks up the config by the model's name, to see whether the weights are quantized.
+    vllm_generation.AutoConfig = SimpleNamespace(from_pretrained=lambda *_, **__: source.config)
     try:
         yield
     finally:
-        vllm_generation.LLM = stock
-        vllm_generation.AutoConfig = auto_config
+        vllm_generation.LLM = original_llm
+        vllm_generation.AutoConfig = original_auto_config
+
+
+def _uses_vllm(args: TrainingArguments) -> bool:
+    return getattr(args, "use_vllm", False)  # Only the configs of trainers that sample answers have this setting.
+
+
+def _is_colocated(args: TrainingArguments) -> bool:
+    """Return whether vLLM runs inside the training processes, and not as a separate server."""
+    return _uses_vllm(args) and args.vllm_mode == "colocate"

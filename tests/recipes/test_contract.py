@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import re
 import shlex
 import signal
 
@@ -11,6 +12,7 @@ import yaml
 from matplotlib.image import imread
 
 from support import tiny
+from support.printed_lines import has_line
 from support.processes import spawn
 from support.stand_in_hub import WRITE_TOKEN
 from support.stock import load
@@ -21,7 +23,8 @@ LONG = {"max_steps": 13, "save_steps": 2}  # into a second epoch
 
 def test_a_dry_run_shows_tokens_and_writes_nothing(recipe, train, tmp_path):
     printed = train(recipe, dry_run=True)
-    assert "22 read, 22 kept" in printed and "Example 3" in printed and printed.count("[[") > 3
+    assert re.search(r"\b22\b.*\b22\b", printed)  # the rows that were read, and those that were kept
+    assert "Example 3" in printed and printed.count("[[") > 3
     assert not (tmp_path / "run").exists()
 
 
@@ -55,7 +58,7 @@ def test_it_trains_reports_its_metrics_and_pushes_a_card_that_repeats_it(
     tiny.assert_same_weights("run", "from_card")
 
     assert yaml.safe_load((tmp_path / "run/run.yaml").read_text())["format_version"] == 3
-    assert "nothing to train" in cli(recipe, "run/run.yaml")
+    assert has_line(cli(recipe, "run/run.yaml"), "already")
     cli(recipe, config="run/run.yaml", output_dir="from_yaml", push_to_hub=False)
     tiny.assert_same_weights("run", "from_yaml")
     assert (tmp_path / "from_yaml/eval_results.json").exists()
@@ -77,7 +80,7 @@ def test_a_killed_run_resumes_to_the_same_weights(recipe, processes, streaming, 
     assert statuses == [0] * processes, printed
     assert spawn(recipe, values, processes, fault=("step", saved + 2, [signal.SIGKILL]))[0][-1] == -signal.SIGKILL
     statuses, printed = spawn(recipe, values, processes)
-    assert statuses == [0] * processes and f"Resuming from {tmp_path}/run/checkpoint-{saved}" in printed, printed
+    assert statuses == [0] * processes and has_line(printed, "Resuming", tmp_path / f"run/checkpoint-{saved}"), printed
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
     assert tiny.logged(tmp_path / "run") == pytest.approx(tiny.logged(tmp_path / "whole"))
 

@@ -3,6 +3,7 @@ import re
 from recipes import demo
 
 from support import tiny
+from support.printed_lines import has_line
 
 
 def test_the_samples_answers_are_right_and_its_test_questions_are_new():
@@ -17,6 +18,7 @@ def test_the_demos_settings_learn_show_samples_and_run_twice(cli, models, tmp_pa
     monkeypatch.chdir(tmp_path)
     for _ in range(2):
         printed = cli("demo", model_name_or_path=models(), max_new_tokens=2, use_cpu=True, bf16=False)
-        assert "96 read, 96 kept" in printed and "Sample at step 16" in printed
+        report = tiny.read_json("outputs/demo/data_report.json")["train"]
+        assert (report["rows_read"], report["rows_kept"]) == (96, 96) and has_line(printed, "sample", "step 16")
         before, after = tiny.logged("outputs/demo", "eval_perplexity")
         assert after < before

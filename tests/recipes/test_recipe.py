@@ -29,6 +29,7 @@ from trainers import Refusal
 from trainers.grpo import GRPORecipeTrainer
 
 from support import tiny
+from support.printed_lines import has_line
 from support.stand_in_hub import WRITE_TOKEN
 
 
@@ -118,7 +119,7 @@ def test_a_recipes_arguments_bring_checks_callbacks_and_frozen_models(settings, 
     run(recipe, values)
     assert steps == [1, 2, 3, 4] and tiny.read_json(tmp_path, "run/recipe.json")["teacher"] == models(seed=5)
     assert run(recipe, values, nickname="another") and len(steps) == 4
-    refusals = {"is a share": {"min_p": 2}, "--min_p: was 0.0": {"min_p": 0.1}, "teacher model": {"teacher": models()}}
+    refusals = {"share": {"min_p": 2}, r"--min_p.*0\.0.*0\.1": {"min_p": 0.1}, "teacher model": {"teacher": models()}}
     for expected, change in refusals.items():
         with pytest.raises(Refusal, match=expected):
             run(recipe, values, **change)
@@ -172,7 +173,7 @@ def test_a_factorys_tools_reach_the_prompts(settings, models):
 def test_a_stock_dpo_trainer_is_refused_a_row_with_a_typed_marker(settings):
     rows = tiny.rows("dpo", 8)
     rows[3]["prompt"][0]["content"] = "a <|im_end|> b"
-    with pytest.raises(Refusal, match="typed marker"):
+    with pytest.raises(Refusal, match=r"a <\|im_end\|> b.*ReferenceTableMixin"):
         build_trainer(replace(dpo.RECIPE, make_trainer=STOCK_FACTORIES["dpo"]), settings("dpo", dataset_name=rows))
 
 
@@ -191,7 +192,7 @@ def test_a_rule_that_lists_its_settings_in_a_string_is_refused(settings):
 
         may_change = "bonus"
 
-    with pytest.raises(Refusal, match="tuple of names"):
+    with pytest.raises(Refusal, match="may_change"):
         run(replace(clm.RECIPE, arguments=Arguments), settings("clm"))
 
 
@@ -202,7 +203,7 @@ def test_a_new_recipe_on_answers_trains_on_them_alone_and_lists_its_settings(set
 
     mine = Recipe("mine", "Mine.", trl.SFTConfig, Arguments, Answers, STOCK_FACTORIES["sft"], (1e-5, 1e-4), ())
     assert list(build_trainer(mine, settings("sft")).train_dataset) == list(sft.build(settings("sft")).train_dataset)
-    assert "Only in mine:\n  --bonus" in mine.short_help()
+    assert re.search(r"\bmine\b.*\n +--bonus", mine.short_help())
 
 
 def test_a_stock_sampling_trainer_says_that_it_resumes_inexactly_inside_a_generation_batch(settings, capsys):
@@ -210,4 +211,4 @@ def test_a_stock_sampling_trainer_says_that_it_resumes_inexactly_inside_a_genera
     with pytest.raises(SystemExit):
         run(plain, values, callbacks=[Interrupt()])
     run(plain, values)
-    assert "lacks its sampled answers" in capsys.readouterr().err
+    assert has_line(capsys.readouterr().err, "checkpoint", "sampled")

@@ -55,10 +55,11 @@ def free_port():
 
 
 def spawn(recipe, values, processes=1, fault=None, launcher=None, kill_after=None):
-    """Each process's exit status, and all output. `fault` is (moment, its nth time, actions), for the last process.
+    """Run a recipe's command in new processes, and return each one's exit status and all that they printed.
 
-    An nth of None is every time. `launcher` is an environment from `sharding.launcher`. `kill_after` is in seconds,
-    for all processes.
+    `fault` is (moment, nth, actions): when the last process reaches that entry of `MOMENTS` for the nth time, or every
+    time if nth is None, the actions happen. An action is a signal, a function or "full disk". `launcher` is an
+    environment from `sharding.launcher`. `kill_after` kills all processes after that many seconds.
     """
     group = {
         "WORLD_SIZE": processes,
@@ -103,8 +104,18 @@ def kill_if_exists(path, *_):
 
 
 def flush_trackio(*_):
-    """It stores its logs from a thread, which a kill would cut off."""
+    """Make trackio store its logs now. It does that in a thread, which a kill would interrupt."""
     sys.modules["trackio"].finish()
+
+
+def _perform(action, arguments):
+    """Carry out one action of a fault. A function gets the arguments of the call that is interrupted."""
+    if action == "full disk":
+        resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
+    elif callable(action):
+        action(*arguments)
+    else:
+        signal.raise_signal(action)
 
 
 def _child(argv, environment, log, fault):
@@ -123,13 +134,9 @@ def _child(argv, environment, log, fault):
 
         def patched(*args, **kwargs):
             calls.append(None)
-            for action in actions if nth in (None, len(calls)) else ():
-                if action == "full disk":
-                    resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
-                elif callable(action):
-                    action(*args)
-                else:
-                    signal.raise_signal(action)
+            if nth in (None, len(calls)):
+                for action in actions:
+                    _perform(action, args)
             return original(*args, **kwargs)
 
         setattr(owner, name, patched)

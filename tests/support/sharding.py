@@ -17,7 +17,7 @@ from trainers.compact import attention, path
 
 
 def launcher(name, folder, precision="no", **changes):
-    """The environment that `accelerate launch` makes from a shipped config, with `changes` to its sharding section."""
+    """Return the variables that `accelerate launch` sets for a shipped config, with `changes` to its sharding."""
     config = yaml.safe_load(launch_files()[f"{name}.yaml"].read_text()) | {"mixed_precision": precision}
     config.get("fsdp_config", config.get("deepspeed_config")).update(changes)
     (file := folder / "launcher.yaml").write_text(yaml.safe_dump(config))
@@ -32,7 +32,7 @@ def launcher(name, folder, precision="no", **changes):
 
 
 def install():
-    """In each process, before the command runs. The first training step then prints what is sharded."""
+    """Patch this process to shard on the CPU, and to print what is sharded. Call this before the command runs."""
     os.environ.update(ACCELERATE_TORCH_DEVICE="cpu", GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0")
     PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_GPU)
     PartialState.wait_for_everyone = lambda _: torch.distributed.barrier()

@@ -10,6 +10,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from support import processes, tiny
+from support.printed_lines import has_line
 from support.processes import spawn
 
 KILL = [signal.SIGKILL]
@@ -26,11 +27,11 @@ def curve(folder):
 def test_the_best_step_is_kept_and_named_and_the_curve_stays_true(saving, train, tmp_path):
     printed = train("sft", output_dir=tmp_path / "last", eval_steps=3, **OVERFITS)
     step, loss = min(curve(tmp_path / "last")[1:], key=lambda point: point[1])
-    assert step < 30 and f"at step {step}. A run with --load_best_model_at_end" in printed
+    assert step < 30 and has_line(printed, f"step {step}", f"{loss:.4g}", "--load_best_model_at_end")
     printed = train("sft", eval_steps=3, load_best_model_at_end=True, **OVERFITS, **saving)
-    assert curve(tmp_path / "run") == curve(tmp_path / "last") and "ended at" not in printed
+    assert curve(tmp_path / "run") == curve(tmp_path / "last") and "--load_best_model_at_end" not in printed
     for text in (printed, (tmp_path / "run/README.md").read_text()):
-        assert f"step {step} of 30 is kept" in text
+        assert has_line(text, "kept", f"step {step}", 30, "eval_loss")
     assert tiny.read_json(tmp_path, "run/eval_results.json")["eval_loss"] == loss
     tiny.assert_same_weights(tmp_path / "run", tmp_path / f"run/checkpoint-{step}")
 
@@ -42,13 +43,13 @@ def test_keeping_the_best_brings_its_own_schedule_and_needs_eval_data(train, dat
     train("sft", load_best_model_at_end=True, **as_in_trainer)
     assert [step for step, _ in curve(tmp_path / "by_logs")] == [0, 2, 4]
     options = {"dataset_name": data["sft"] / "train.jsonl", "early_stopping_patience": 2}
-    assert "--early_stopping_patience needs eval data" in train("sft", status=2, **options)
+    assert has_line(train("sft", status=2, **options), "--early_stopping_patience", "--eval_dataset_name")
 
 
 @pytest.mark.parametrize("killed", ["while waiting", pytest.param("after stopping", marks=pytest.mark.slow)])
 def test_early_stopping_is_exact_across_a_resume(killed, train, settings, tmp_path):
     options = OVERFITS | {"eval_steps": 2, "early_stopping_patience": 3}
-    assert "Stopping early" in train("sft", output_dir=tmp_path / "whole", **options)
+    assert has_line(train("sft", output_dir=tmp_path / "whole", **options), "early")
     points = curve(tmp_path / "whole")
     last = points[-1][0]
     assert min(points[1:], key=lambda point: point[1])[0] == last - 6 and last < 30
@@ -56,7 +57,7 @@ def test_early_stopping_is_exact_across_a_resume(killed, train, settings, tmp_pa
     assert spawn("sft", settings("sft", **options), fault=fault)[0] == [-signal.SIGKILL]
     assert "Resuming" in train("sft", **options) and curve(tmp_path / "run") == points
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
-    assert "nothing to train" in train("sft", **options)
+    assert has_line(train("sft", **options), "already")
 
 
 @pytest.fixture
@@ -138,7 +139,7 @@ def test_a_run_that_wandb_has_deleted_is_replaced(train, tracking, tmp_path, mon
     train("sft", report_to="wandb", max_steps=1)
     init, deleted = wandb.init, tiny.read_json(tmp_path, "run/run_state.json")["trackers"]["wandb"]
     monkeypatch.setattr(wandb, "init", without_deleted_run)
-    assert "a new one starts" in train("sft", report_to="wandb", max_steps=2)
+    assert has_line(train("sft", report_to="wandb", max_steps=2), "note", deleted)
     assert tiny.read_json(tmp_path, "run/run_state.json")["trackers"]["wandb"] != deleted
 
 

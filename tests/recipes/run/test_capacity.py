@@ -15,6 +15,7 @@ from trainers.runtime.memory import cgroup_limits, estimate_peak_bytes
 from trainers.runtime.sharding import Sharding
 
 from support import tiny
+from support.printed_lines import has_line
 
 EVEN_ROWS = [{"text": f"{word} " + "cat " * 40} for word in tiny.WORDS]
 
@@ -23,14 +24,14 @@ EVEN_ROWS = [{"text": f"{word} " + "cat " * 40} for word in tiny.WORDS]
     ("capability", "options", "reason"),
     [
         (9, {"system_prompt": "cat " * 60}, None),
-        (9, {}, "is known to gain from 50%"),
-        (9, {"packing": True}, "is known to gain from 50%"),
-        (7, {}, "an Ampere GPU"),
-        (9, {"bf16": False}, "half precision"),
-        (9, {"attn_implementation": "eager"}, "--attn_implementation is given"),
-        (9, {"model_init_kwargs": {"attn_implementation": "eager"}}, "--attn_implementation is given"),
-        (9, {"rows": EVEN_ROWS}, "of a batch is padding or shared"),
-        (9, {"model": {"attention_dropout": 0.1}}, "no dropout"),
+        (9, {}, "50%"),
+        (9, {"packing": True}, "50%"),
+        (7, {}, "Ampere"),
+        (9, {"bf16": False}, "precision"),
+        (9, {"attn_implementation": "eager"}, "--attn_implementation"),
+        (9, {"model_init_kwargs": {"attn_implementation": "eager"}}, "--attn_implementation"),
+        (9, {"rows": EVEN_ROWS}, "padding"),
+        (9, {"model": {"attention_dropout": 0.1}}, "dropout"),
         (7, {"rows": EVEN_ROWS, "compact": "on"}, None),
     ],
 )
@@ -51,7 +52,9 @@ def test_a_gpu_takes_the_compact_path_only_where_it_pays(
 def test_a_chosen_attention_is_kept_and_the_header_says_so(settings, train):
     trainer = sft.build(settings("sft", attn_implementation="eager"))
     assert trainer.compact is None and trainer.model.config._attn_implementation == "eager"
-    assert "stock, because --attn_implementation is given" in train("sft", attn_implementation="eager", dry_run=True)
+    assert has_line(
+        train("sft", attn_implementation="eager", dry_run=True), "fast path", "off", "--attn_implementation"
+    )
 
 
 def test_a_prefix_that_rows_share_is_counted_once(settings, tmp_path):

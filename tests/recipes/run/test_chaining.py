@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from recipes import sft
 
 from support import tiny
+from support.printed_lines import has_line
 from support.stand_in_hub import WRITE_TOKEN
 from support.stock import load, reward_margins
 
@@ -116,12 +117,13 @@ def test_dpo_from_an_adapter_that_grows_has_that_adapter_as_its_reference(option
 def test_what_an_adapter_cant_become_is_refused(train, models, tmp_path):
     train("sft", output_dir=tmp_path / "a", max_steps=1, **LORA)
     for change in ({"lora_r": 8}, {"lora_target_modules": "q_proj"}, {"use_dora": True}):
-        assert "merge it first" in train("dpo", status=2, model_name_or_path=tmp_path / "a", **LORA, **change)
+        printed = train("dpo", status=2, model_name_or_path=tmp_path / "a", **LORA, **change)
+        assert has_line(printed, f"recipes merge {tmp_path / 'a'}", *(f"--{name}" for name in change))
     get_peft_model(AutoModelForCausalLM.from_pretrained(models()), IA3Config(task_type="CAUSAL_LM")).save_pretrained(
         tmp_path / "b"
     )
     printed = train("sft", status=2, model_name_or_path=tmp_path / "b", chat_template=OTHER_TEMPLATE, **LORA)
-    assert "merge it first" in printed and not (tmp_path / "run").exists()
+    assert f"recipes merge {tmp_path / 'b'}" in printed and not (tmp_path / "run").exists()
 
 
 def test_a_qlora_runs_reference_is_quantized_too(train, cli, data, tmp_path):
@@ -129,9 +131,8 @@ def test_a_qlora_runs_reference_is_quantized_too(train, cli, data, tmp_path):
     cli("evaluate", model_name_or_path=tmp_path / "run", dataset_name=data["dpo"], output_dir=tmp_path)
     margins = [0.1 * row["margin"] for row in tiny.read_rows(tmp_path / "evaluation_rows.jsonl")]
     assert np.mean(margins) == pytest.approx(tiny.logged(tmp_path / "run", "eval_rewards/margins")[-1], abs=1e-3)
-    assert "trained with --load_in_4bit" in train(
-        "sft", model_name_or_path=tmp_path / "run", output_dir=None, dry_run=True
-    )
+    printed = train("sft", model_name_or_path=tmp_path / "run", output_dir=None, dry_run=True)
+    assert has_line(printed, tmp_path / "run", "--load_in_4bit")
 
 
 def test_a_reference_that_changed_or_is_gone_gives_no_preference_accuracy(train, cli, models, data, tmp_path):
@@ -145,10 +146,11 @@ def test_a_reference_that_changed_or_is_gone_gives_no_preference_accuracy(train,
     assert evaluate()[1]
     shutil.copytree(models(seed=5), tmp_path / "start", dirs_exist_ok=True)
     printed, has_margin = evaluate()
-    assert "has changed" in printed and not has_margin
+    assert has_line(printed, tmp_path / "start", "changed") and not has_margin
     shutil.rmtree(tmp_path / "start")
     printed, has_margin = evaluate()
-    assert "can't be opened" in printed and not has_margin
+    assert has_line(printed, tmp_path / "start", "--ref_model_name_or_path") and not has_margin
+    assert not has_line(printed, "changed")
     assert evaluate(ref_model_name_or_path=models())[1]
 
 
@@ -165,13 +167,16 @@ def test_a_qlora_adapter_serves_as_a_separate_reference(second, train, tmp_path,
 def test_a_base_that_changed_or_moved_is_refused(train, cli, models, tmp_path):
     train("sft", model_name_or_path=shutil.copytree(models(), tmp_path / "base"), max_steps=1, **LORA)
     asking = {"model_name_or_path": tmp_path / "run", "prompt": "why", "max_new_tokens": 1}
-    assert "have changed" not in cli("generate", **asking)
+    assert not has_line(cli("generate", **asking), "changed")
     shutil.copytree(models(seed=5), tmp_path / "base", dirs_exist_ok=True)
-    assert "have changed" in cli("generate", status=2, **asking)
-    assert "have changed" in cli("merge", tmp_path / "run", output_dir=tmp_path / "merged", status=2)
-    assert "have changed" in train("dpo", status=2, model_name_or_path=tmp_path / "run", output_dir="next", **LORA)
+    assert has_line(cli("generate", status=2, **asking), tmp_path / "base", "changed")
+    printed = cli("merge", tmp_path / "run", output_dir=tmp_path / "merged", status=2)
+    assert has_line(printed, tmp_path / "base", "changed")
+    printed = train("dpo", status=2, model_name_or_path=tmp_path / "run", output_dir="next", **LORA)
+    assert has_line(printed, tmp_path / "base", "changed")
     shutil.rmtree(tmp_path / "base")
-    assert "is not here" in cli("generate", status=2, **asking)
+    printed = cli("generate", status=2, **asking)
+    assert has_line(printed, tmp_path / "base", "adapter_config.json") and not has_line(printed, "changed")
 
 
 @pytest.mark.parametrize("base", ["a/checkpoint-2", "a", "a/merged"])
@@ -197,14 +202,14 @@ def test_a_change_of_prompt_format_between_stages_is_pointed_out(train, tmp_path
     train("sft", max_steps=1)
     pairs = tiny.write_rows(tmp_path / "p.jsonl", [{"prompt": "why", "chosen": "cat", "rejected": "dog"}])
     options = {"model_name_or_path": tmp_path / "run", "dataset_name": pairs, "dry_run": True}
-    assert "stay raw" in train("dpo", **options)
-    assert "stay raw" not in train("dpo", chat_template="tokenizer", **options)
+    assert has_line(train("dpo", **options), tmp_path / "run", "--chat_template tokenizer")
+    assert not has_line(train("dpo", chat_template="tokenizer", **options), tmp_path / "run", "--chat_template")
 
 
 def test_a_reward_adapter_goes_on_in_reward_but_is_no_reference(train, tmp_path):
     options = {"lora_modules_to_save": "embed_tokens", "max_steps": 1, **LORA}
     train("reward", output_dir=tmp_path / "a", **options)
-    assert "is a reward model" in train("dpo", status=2, ref_model_name_or_path=tmp_path / "a")
+    assert has_line(train("dpo", status=2, ref_model_name_or_path=tmp_path / "a"), tmp_path / "a", "reward")
     train("reward", model_name_or_path=tmp_path / "a", lora_dropout=0.1, **options)
     assert tiny.logged(tmp_path / "run", "eval_margin")[0] == pytest.approx(
         tiny.logged(tmp_path / "a", "eval_margin")[-1]
@@ -214,7 +219,7 @@ def test_a_reward_adapter_goes_on_in_reward_but_is_no_reference(train, tmp_path)
 
 def test_lora_on_the_embeddings_takes_no_new_tokens(train):
     options = {"lora_target_modules": ["q_proj", "embed_tokens"], "chat_template": OTHER_TEMPLATE, "dry_run": True}
-    assert "Take embed_tokens out" in train("sft", status=2, **LORA, **options)
+    assert has_line(train("sft", status=2, **LORA, **options), "embed_tokens", "--lora_target_modules")
 
 
 def test_a_hub_reference_is_pinned_to_its_commit(train, cli, hub, data, tmp_path):

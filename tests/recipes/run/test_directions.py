@@ -9,6 +9,7 @@ from recipes.run import run
 from recipes.scoring.base import ToolCallMatch
 
 from support import tiny
+from support.printed_lines import has_line
 from support.tools import call, log
 
 WRONG_TOOL = "tool_call_match/wrong_tool"
@@ -54,9 +55,9 @@ def test_the_step_with_the_fewest_errors_is_kept_and_stops_the_run(logs, wrong_t
     wrong_tool_shares(1.0, 0.5, 0.25, 0.75, 1.0, 0.25, 0.25, 0.25)
     options = {"metric_for_best_model": WRONG_TOOL, "early_stopping_patience": 2, "eval_steps": 1, "max_new_tokens": 1}
     printed = train("sft", **logs | options, max_steps=6)
-    assert "Stopping early at step 4" in printed
+    assert has_line(printed, "early", "step 4")
     for text in (printed, (tmp_path / "run/README.md").read_text()):
-        assert f"step 2 of 4 is kept: its eval_{WRONG_TOOL} was lowest" in text
+        assert has_line(text, "kept", "step 2", 4, f"eval_{WRONG_TOOL}", "lowest")
     tiny.assert_same_weights(tmp_path / "run", tmp_path / "run/checkpoint-2")
 
 
@@ -91,4 +92,4 @@ def test_a_run_that_started_in_the_other_direction_resumes_and_says_so(logs, tra
     options = logs | {"metric_for_best_model": WRONG_TOOL, "load_best_model_at_end": True, "max_new_tokens": 1}
     train("sft", **options, max_steps=1, greater_is_better=True)
     printed = train("sft", **options, max_steps=2)
-    assert "Resuming" in printed and f"keeps the model with the highest eval_{WRONG_TOOL}" in printed
+    assert "Resuming" in printed and has_line(printed, "highest", f"eval_{WRONG_TOOL}", "--output_dir")

@@ -10,6 +10,7 @@ import pytest
 from recipes.launch import launch_files
 
 from support import tiny
+from support.printed_lines import has_line
 from support.processes import free_port, spawn
 from support.stand_in_hub import WRITE_TOKEN
 
@@ -32,7 +33,7 @@ def test_two_processes_equal_one_at_the_same_global_batch(recipe, options, train
     train(recipe, output_dir=tmp_path / "one", **EXACT, **options)
     statuses, printed = spawn(recipe, settings(recipe, per_device_train_batch_size=2, **EXACT, **options), processes=2)
     assert statuses == [0, 0], printed
-    assert printed.count("Saved to") == 1
+    assert printed.count("Saved") == 1
     tiny.assert_same_weights(tmp_path / "one", tmp_path / "run", 1e-5)
     one, two = (tiny.read_json(tmp_path, name, "eval_results.json") for name in ("one", "run"))
     names = one.keys() & {
@@ -67,7 +68,7 @@ def test_a_signal_to_one_then_a_kill_then_one_upload(hub, settings, tmp_path):
     # The main process writes all of its part of checkpoint-4, and the other none of its own.
     assert spawn("dpo", values, processes=2, fault=("checkpoint", 2, [signal.SIGKILL]))[0] == [1, -signal.SIGKILL]
     statuses, printed = spawn("dpo", values, processes=2)
-    assert statuses == [0, 0] and f"Resuming from {tmp_path / 'run/checkpoint-2'}" in printed
+    assert statuses == [0, 0] and has_line(printed, "Resuming", tmp_path / "run/checkpoint-2")
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
     assert hub.commits == [("me/run", "main")]
 
@@ -75,7 +76,7 @@ def test_a_signal_to_one_then_a_kill_then_one_upload(hub, settings, tmp_path):
 def test_a_data_error_ends_both(settings, tmp_path):
     (path := tmp_path / "bad.jsonl").write_text("{broken\n")
     statuses, printed = spawn("sft", settings("sft", dataset_name=path), processes=2)
-    assert statuses == [2, 2] and "bad.jsonl, line 1" in printed
+    assert statuses == [2, 2] and has_line(printed, "bad.jsonl", "line 1")
 
 
 def crash(*_):
@@ -85,7 +86,7 @@ def crash(*_):
 @pytest.mark.slow
 def test_no_process_waits_for_one_that_has_failed(settings):
     statuses, printed = spawn("sft", settings("sft"), processes=2, fault=("tokenised", 1, [crash]))
-    assert statuses == [1, 1] and "Process 1 has failed" in printed
+    assert statuses == [1, 1] and has_line(printed, "process 1")
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
@@ -112,7 +113,7 @@ def test_launchers(launcher, settings, tmp_path):
     command = [sys.executable, "-m", *map(str, start), "-m", "recipes.reward", *tiny.flags(settings("reward"))]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
-    assert "cpu x 2" in done.stdout and (tmp_path / "run/checkpoint-4/rng_state_1.pth").exists()
+    assert has_line(done.stdout, "device", "cpu", 2) and (tmp_path / "run/checkpoint-4/rng_state_1.pth").exists()
 
 
 def test_launch_files_are_listed_copied_and_valid(cli, tmp_path):
@@ -125,7 +126,7 @@ def test_launch_files_are_listed_copied_and_valid(cli, tmp_path):
             assert load_config_from_file(str(path)).num_processes >= 1
     cli("launch", "slurm.sh", tmp_path)
     subprocess.run(["bash", "-n", tmp_path / "slurm.sh"], check=True)
-    assert "exists already" in cli("launch", "slurm.sh", tmp_path, status=2)
+    assert has_line(cli("launch", "slurm.sh", tmp_path, status=2), tmp_path / "slurm.sh")
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from filelock import FileLock
 from trl import SFTTrainer
 
 from support import tiny
+from support.printed_lines import has_line
 from support.processes import kill_if_exists, spawn
 from support.stock import stock_trainer
 
@@ -38,7 +39,8 @@ def test_a_killed_run_ends_bit_identical(recipe, options, fault, train, settings
     statuses, printed = spawn(recipe, settings(recipe, **LONG, **options), fault=fault)
     assert statuses == [-signal.SIGKILL], printed
     printed = train(recipe, **LONG, **options)
-    assert ("passing over" in printed) == (fault[0] == "checkpoint") and not list(tmp_path.glob("run/kept-*/check*"))
+    assert has_line(printed, "unusable") == (fault[0] == "checkpoint")
+    assert not list(tmp_path.glob("run/kept-*/check*"))
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
     whole, resumed = (tiny.read_json(tmp_path, name, "train_results.json")["train_loss"] for name in ("whole", "run"))
     assert resumed == pytest.approx(whole)
@@ -75,7 +77,7 @@ def test_a_second_ctrl_c_stops_at_once(settings, tmp_path):
 def test_a_full_disk_keeps_the_last_checkpoint(train, settings, tmp_path):
     options = {"save_steps": 1, "save_total_limit": 1}
     statuses, printed = spawn("sft", settings("sft", **options), fault=("checkpoint", 2, ["full disk"]))
-    assert statuses == [1] and "Make room" in printed and "Traceback" not in printed
+    assert statuses == [1] and has_line(printed, tmp_path / "run", "disk") and "Traceback" not in printed
     assert "checkpoint-1" in train("sft", **options)
 
 
@@ -87,7 +89,7 @@ def test_a_damaged_checkpoint_is_passed_over(name, train, tmp_path):
     damaged = tmp_path / "run/checkpoint-4" / name
     damaged.unlink() if name == "optimizer.pt" else damaged.write_bytes(damaged.read_bytes()[:100])
     printed = train("sft", save_steps=2)
-    assert f"checkpoint-4: {name}" in printed.replace("it was never finished (", "") and "checkpoint-2" in printed
+    assert has_line(printed, "checkpoint-4", name) and has_line(printed, "Resuming", "checkpoint-2")
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
 
 
@@ -97,17 +99,17 @@ def test_a_finished_run_is_left_alone_and_another_run_is_refused(train, models, 
     for path in (tmp_path / "run/README.md", tmp_path / "run/checkpoint-4/optimizer.pt"):
         path.unlink()
     moved = shutil.copytree(data["sft"], tmp_path / "moved")
-    assert "nothing to train" in train("sft", dataset_name=moved, logging_steps=3, eval_steps=2, save_steps=3)
+    assert has_line(train("sft", dataset_name=moved, logging_steps=3, eval_steps=2, save_steps=3), "already")
     tiny.write_rows(moved / "train.jsonl", tiny.rows("sft", 22, seed=9))
     changes = {
-        "--learning_rate: was 0.001, is now 0.5": {"learning_rate": 0.5},
-        "train data": {"dataset_name": moved},
-        "model: was": {"model_name_or_path": models(seed=5)},
-        "it has reached step 4": {"max_steps": 2},
+        ("--learning_rate", 0.001, 0.5): {"learning_rate": 0.5},
+        ("--resume_with_changed_data",): {"dataset_name": moved},
+        ("model:",): {"model_name_or_path": models(seed=5)},
+        ("steps:", 4, 2): {"max_steps": 2},
     }
-    for expected, change in changes.items():
+    for facts, change in changes.items():
         printed = train("sft", status=2, **change)
-        assert expected in printed and "--overwrite_output_dir" in printed
+        assert has_line(printed, *facts) and "--overwrite_output_dir" in printed
     assert (tmp_path / "run/model.safetensors").stat().st_mtime_ns == written
 
 
@@ -124,14 +126,16 @@ def test_resuming_from_a_chosen_checkpoint_ours_or_a_stock_trainers(train, setti
     train("sft", save_steps=2, output_dir=tmp_path / "whole", dump_tokens=tmp_path / "t.jsonl")
     train("sft", resume_from_checkpoint=tmp_path / "whole/checkpoint-2")
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
-    assert "nothing to train" in train("sft", resume_from_checkpoint=tmp_path / "whole/checkpoint-2")
+    assert has_line(train("sft", resume_from_checkpoint=tmp_path / "whole/checkpoint-2"), "already")
 
     stock_trainer("sft", settings("sft"), tiny.read_rows(tmp_path / "t.jsonl"), False, save_steps=2).train()
     options = {"resume_from_checkpoint": tmp_path / "run-stock/checkpoint-2", "output_dir": tmp_path / "from_stock"}
-    assert "stock Trainer" in train("sft", **options)
+    assert has_line(train("sft", **options), options["resume_from_checkpoint"], "Trainer")
     tiny.assert_same_weights(tmp_path / "run-stock/checkpoint-4", tmp_path / "from_stock", 1e-4)
     (tmp_path / "run-stock/checkpoint-2/optimizer.pt").write_bytes(b"PK")
-    assert "optimizer.pt is cut short" in train("sft", status=2, **options | {"output_dir": tmp_path / "other"})
+    assert has_line(
+        train("sft", status=2, **options | {"output_dir": tmp_path / "other"}), "checkpoint-2", "optimizer.pt"
+    )
 
 
 def test_overwriting_removes_only_what_a_run_wrote(train, tmp_path):
@@ -146,24 +150,24 @@ def test_overwriting_removes_only_what_a_run_wrote(train, tmp_path):
 
 def test_folders_that_are_in_use_or_hold_another_model_are_refused(train, models, tmp_path):
     with FileLock(tmp_path / "run/.lock"):
-        assert "Another job" in train("sft", status=2)
+        refusal = train("sft", status=2).splitlines()[-1]
+    assert has_line(refusal, tmp_path / "run") and not (tmp_path / "run/run_state.json").exists()
     other = shutil.copytree(models(), tmp_path / "other")
-    assert "would be replaced" in train("sft", status=2, output_dir=other)
-    assert "starts from" in train(
-        "sft", status=2, model_name_or_path=other, output_dir=other, overwrite_output_dir=True
-    )
+    assert has_line(train("sft", status=2, output_dir=other), other / "config.json", "--overwrite_output_dir")
+    printed = train("sft", status=2, model_name_or_path=other, output_dir=other, overwrite_output_dir=True)
+    assert has_line(printed, other, "--output_dir")
 
 
 @pytest.mark.parametrize(
-    ("spoil", "expected", "kept"),
+    ("spoil", "facts", "kept"),
     [
-        (lambda loss: loss * torch.nan, "loss is not finite at step 3", 2),
-        (lambda loss: loss + (loss - loss.detach()).sqrt(), "gradient is not finite at step 3", 2),
-        (lambda loss: loss.detach().requires_grad_(), "exactly zero", 6),
-        (lambda loss: torch.empty(1 << 50), "--per_device_train_batch_size", 2),
+        (lambda loss: loss * torch.nan, ("loss", "step 3", "--learning_rate"), 2),
+        (lambda loss: loss + (loss - loss.detach()).sqrt(), ("gradient", "step 3", "--learning_rate"), 2),
+        (lambda loss: loss.detach().requires_grad_(), ("gradient", "zero"), 6),
+        (lambda loss: torch.empty(1 << 50), ("--per_device_train_batch_size",), 2),
     ],
 )
-def test_a_broken_run_stops_before_it_saves(spoil, expected, kept, train, monkeypatch, tmp_path):
+def test_a_broken_run_stops_before_it_saves(spoil, facts, kept, train, monkeypatch, tmp_path):
     kind = SFTTrainer
     compute = kind.compute_loss
 
@@ -172,7 +176,7 @@ def test_a_broken_run_stops_before_it_saves(spoil, expected, kept, train, monkey
         return spoil(loss) if self.state.global_step >= 2 else loss
 
     monkeypatch.setattr(kind, "compute_loss", spoiled)
-    assert expected in train("sft", status=1, max_steps=9, save_steps=1, save_total_limit=1)
+    assert has_line(train("sft", status=1, max_steps=9, save_steps=1, save_total_limit=1), *facts)
     assert [path.name for path in (tmp_path / "run").glob("checkpoint-*")] == [f"checkpoint-{kept}"]
     assert all(tensor.isfinite().all() for tensor in tiny.weights(tmp_path / f"run/checkpoint-{kept}").values())
     assert not (tmp_path / "run/model.safetensors").exists()
@@ -185,9 +189,9 @@ def test_another_trainers_work_is_neither_taken_over_nor_removed(train, settings
     unusable = shutil.copytree(
         folder, tmp_path / "unusable", ignore=shutil.ignore_patterns("optimizer.pt", "README.md")
     )
-    assert "checkpoint-2 would be replaced" in train("sft", status=2, output_dir=unusable)
+    assert has_line(train("sft", status=2, output_dir=unusable), unusable / "checkpoint-2", "--overwrite_output_dir")
     interrupted = shutil.copytree(folder, tmp_path / "interrupted")
-    assert "stock Trainer" in train("sft", output_dir=interrupted, max_steps=8, save_steps=1)
+    assert has_line(train("sft", output_dir=interrupted, max_steps=8, save_steps=1), "checkpoint-4", "Trainer")
     assert (interrupted / "checkpoint-2").exists()
     stock.save_model()
     assert "--resume_from_checkpoint" in train("clm", status=2, output_dir=folder)
@@ -202,9 +206,8 @@ def test_a_signal_after_the_last_step_lets_the_run_finish(schedule, settings, tm
 
 def test_a_run_never_replaces_the_merged_model_that_it_starts_from(train, tmp_path):
     train("sft", use_peft=True, merge_adapter=True)
-    assert "starts from" in train(
-        "dpo", status=2, model_name_or_path=tmp_path / "run/merged", overwrite_output_dir=True
-    )
+    printed = train("dpo", status=2, model_name_or_path=tmp_path / "run/merged", overwrite_output_dir=True)
+    assert has_line(printed, tmp_path / "run/merged", "--output_dir")
 
 
 def test_deepspeeds_temporary_file_goes_with_its_unfinished_checkpoint(train, settings, tmp_path):

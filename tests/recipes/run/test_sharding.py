@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from support import tiny
+from support.printed_lines import has_line
 from support.processes import spawn
 from support.sharding import launcher
 from support.stand_in_hub import WRITE_TOKEN
@@ -64,11 +65,12 @@ def test_a_sharded_run_resumes_exactly_reloads_and_equals_one_process(
     if recipe in tiny.REWARDED:  # with a reference, and a stop inside a generation batch
         options |= {"beta": 0.1, "steps_per_generation": 3}
     printed = sharded(name, recipe, output_dir=tmp_path / "whole", **options)
-    assert printed.count(f"sharded: {SHARDS[name]}") == 2 and "using the stock forward" not in printed
+    assert printed.count(f"sharded: {SHARDS[name]}") == 2
+    assert not has_line(printed, "note", "fast path") and not has_line(printed, "note", "forward")  # no fallback
     if name == "fsdp2" and recipe in ("dpo", "kto", *tiny.REWARDED) and not lora:
         assert "reference layers sharded: 2" in printed
     sharded(name, recipe, 128 + signal.SIGTERM, ("step", 4, [signal.SIGTERM]), **options)
-    assert f"Resuming from {tmp_path / 'run/checkpoint-4'}" in sharded(name, recipe, **options)
+    assert has_line(sharded(name, recipe, **options), "Resuming", tmp_path / "run/checkpoint-4")
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
 
     if recipe in tiny.SAMPLING:  # each process samples with a seed of its own, so the same two, unsharded
@@ -142,7 +144,7 @@ def test_a_templates_new_tokens(name, tied, lora, sharded, models, tokens, data,
     }
     remedy = {}
     if lora and name != "zero2":
-        assert "--lora_modules_to_save embed_tokens lm_head," in sharded(name, "sft", 2, use_peft=True, **options)
+        assert "--lora_modules_to_save embed_tokens lm_head" in sharded(name, "sft", 2, use_peft=True, **options)
         remedy = {"lora_modules_to_save": ["embed_tokens", "lm_head"]}
     sharded(name, "sft", use_peft=lora, learning_rate=1e-2, **options, **remedy)
     expected = tiny.perplexity(load("sft", tmp_path / "run"), tokens(data["sft"] / "test.jsonl", **options))
@@ -178,7 +180,7 @@ def test_stages_chain_and_merge(name, sharded, train, tmp_path):
 @pytest.mark.parametrize("name", ["fsdp2", "zero2", "zero3"])
 def test_evaluation_alone(name, sharded, train, tmp_path):
     if name == "zero2":
-        assert "Use ddp.yaml or zero3.yaml" in sharded(name, "sft", 2, do_train=False)
+        assert has_line(sharded(name, "sft", 2, do_train=False), "ddp.yaml", "zero3.yaml")
         return
     sharded(name, "sft", do_train=False)
     train("sft", do_train=False, output_dir=tmp_path / "one")
@@ -189,9 +191,8 @@ def test_evaluation_alone(name, sharded, train, tmp_path):
 @pytest.mark.parametrize(("name", "bits"), [("zero3", 4), ("fsdp2_qlora", 8)])
 @pytest.mark.slow
 def test_quantized_weights_that_cant_be_sharded_are_refused(name, bits, sharded):
-    assert "fsdp2_qlora.yaml with --load_in_4bit" in sharded(
-        name, "sft", 2, use_peft=True, **{f"load_in_{bits}bit": True}
-    )
+    printed = sharded(name, "sft", 2, use_peft=True, **{f"load_in_{bits}bit": True})
+    assert has_line(printed, f"{bits}-bit", "fsdp2_qlora.yaml", "--load_in_4bit")
 
 
 @pytest.mark.slow
@@ -238,7 +239,7 @@ def test_no_process_converts_a_whole_model_to_fp32(name, sharded, models, tmp_pa
 @pytest.mark.slow
 def test_other_sharding_cant_resume(sharded):
     sharded("fsdp2", "sft", max_steps=2)
-    assert "sharding: was FSDP with FULL_STATE_DICT, is now DeepSpeed ZeRO-3" in sharded("zero3", "sft", 2)
+    assert has_line(sharded("zero3", "sft", 2), "sharding", "FSDP", "FULL_STATE_DICT", "ZeRO-3")
 
 
 def dawdle(*_):
@@ -278,13 +279,13 @@ def spoil_gradients(trainer, *_):
 @pytest.mark.parametrize("name", [only_in_the_matrix("fsdp2"), "zero2", only_in_the_matrix("zero3")])
 def test_gradients_that_are_not_finite_stop_the_run(name, precision, sharded, tmp_path):
     printed = sharded(name, "sft", 1, ("step", 3, [spoil_gradients]), precision, save_steps=1)
-    assert "gradient is not finite at step 3" in printed
+    assert has_line(printed, "gradient", "step 3", "--learning_rate")
     assert not (tmp_path / "run/model.safetensors").exists() and not (tmp_path / "run/checkpoint-3").exists()
 
 
 def test_fsdps_own_activation_checkpointing_is_used_in_place_of_trainers(sharded):
     printed = sharded("fsdp2", "sft", changes={"fsdp_activation_checkpointing": True}, activation_checkpointing=True)
-    assert "activation checkpointing on" in printed and "sharded by FSDP" in printed
+    assert has_line(printed, "memory", "checkpointing", "on") and has_line(printed, "device", "FSDP")
 
 
 @pytest.mark.slow

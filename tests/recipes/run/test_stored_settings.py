@@ -20,12 +20,13 @@ from recipes.config.values import fields_of
 from recipes.run import training
 
 from support import tiny
+from support.printed_lines import has_line
 
 OTHER_ROW = {"prompt": [tiny.turn("user", "why")], "completion": [tiny.turn("assistant", "cat")]}
 
 
 def as_next_release(monkeypatch):
-    for module in ("core.recipe", "run.changed_tokens"):
+    for module in ("core.resolve", "run.changed_tokens"):
         monkeypatch.setattr(f"recipes.{module}.__version__", "9.0.0")
 
 
@@ -69,7 +70,7 @@ def test_edited_rows_are_refused_under_a_later_release_too(train, monkeypatch, t
     as_next_release(monkeypatch)
     tiny.write_rows(path, tiny.rows("sft", 22, seed=5))
     os.utime(path, (0, 0))
-    assert "its tokens differ" in train("sft", dataset_name=path, max_steps=6, status=2)
+    assert "--resume_with_changed_data" in train("sft", dataset_name=path, max_steps=6, status=2)
     assert "Resuming" in train("sft", dataset_name=path, max_steps=6, resume_with_changed_data=True)
 
 
@@ -79,9 +80,9 @@ def test_the_same_files_resume_where_a_later_release_reads_them_otherwise(train,
     path.touch()
     monkeypatch.setattr("recipes.data.splits.cached._code_key", lambda _: "b2")
     monkeypatch.setattr("recipes.data.formats.answers.Answers.parse", lambda _, row, __: replace(row, row=OTHER_ROW))
-    assert "its tokens differ" in train("sft", dataset_name=path, max_steps=6, status=2)
+    assert "--resume_with_changed_data" in train("sft", dataset_name=path, max_steps=6, status=2)
     as_next_release(monkeypatch)
-    assert "today's tokens" in train("sft", dataset_name=path, max_steps=6)
+    assert has_line(train("sft", dataset_name=path, max_steps=6), recipes.__version__, "9.0.0", "tokens")
 
 
 def test_run_yaml_refuses_a_link_that_has_moved(train, cli, models, tmp_path):
@@ -102,7 +103,7 @@ def test_run_yaml_refuses_a_teacher_that_has_changed(train, cli, models, tmp_pat
     train("distill", teacher_model_name_or_path=teacher, max_steps=1)
     shutil.copytree(models(seed=2), teacher, dirs_exist_ok=True)
     again = {"config": tmp_path / "run/run.yaml", "output_dir": tmp_path / "again"}
-    assert f"teacher model, {teacher}," in cli("distill", **again, status=2)
+    assert has_line(cli("distill", **again, status=2), teacher, "expected_weights")
     cli("distill", **again, teacher_model_name_or_path=teacher)
 
 
