@@ -14,7 +14,7 @@ On import. These only register new names, and change no model:
     `_recording_attention` (prefixes.py).
 
 When the fast path starts. Patches 4 to 7 are made on the trained model, and then 5 to 7 on each reference or teacher
-model. A model that fails its trial gets its forwards back. If that is the trained model, no later patch is made.
+model. A model that fails its trial gets its forwards back. If that is the trained model, 3 is undone and no more follow.
 
 3.  `args.liger_kernel_config`, by `_disable_liger_fused_loss`. Liger's fused loss would replace the model's forward.
 4.  The model's `forward` and its head's `bias`, by `_add_to_model`, which calls TRL's `add_fused_lm_head` and then
@@ -157,6 +157,7 @@ class Compaction:
         # forward nor its head, so both must be unmodified. This is checked before FSDP or DeepSpeed adds its own hooks.
         is_unmodified = has_transformers_forward(model) and has_plain_head(model)
         self._adds_fused_head = uses_models_loss and is_unmodified and model.can_generate()
+        given_liger_config = trainer.args.liger_kernel_config
         if trainer.args.use_liger_kernel:
             _disable_liger_fused_loss(trainer.args)
 
@@ -165,6 +166,8 @@ class Compaction:
             self._wrap_steps()
         elif self._add_to_all_models(trainer.model):
             self._wrap_steps()
+        else:  # The trainer must stay as it was.
+            trainer.args.liger_kernel_config = given_liger_config
 
     @contextmanager
     def active(self, is_active: bool = True, log_probs_only: bool = False) -> Iterator[None]:
