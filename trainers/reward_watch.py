@@ -1,7 +1,12 @@
-"""Notice when rewards teach nothing, and say why."""
+"""Tell the user when the rewards give the model nothing to learn from, and why.
+
+GRPO and RLOO sample a *group* of answers to each prompt, and learn from the differences between their rewards. Here a
+tensor of rewards has the shape (groups, answers), with NaN for an answer that has no reward.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -9,89 +14,143 @@ from transformers import PreTrainedTokenizerBase
 from trainers.runtime.console import gist, notice
 from trainers.runtime.errors import RunFailure
 
-_PATIENCE = 10  # generation batches
-_REPEAT_EVERY = 100
+_BATCHES_BEFORE_WARNING = 10  # Both count generation batches.
+_BATCHES_BETWEEN_WARNINGS = 100
+_LOGGED_ANSWER_WIDTH = 160  # characters
+
+Prompt = str | list[dict[str, Any]]  # a text, or a chat's messages
 
 
-def teaches(rewards: torch.Tensor) -> torch.Tensor:
-    """For groups x answers, with NaN where an answer has no reward: whether each group has a better and a worse one."""
-    return rewards.nan_to_num(-torch.inf).amax(1) > rewards.nan_to_num(torch.inf).amin(1)
+class SampledAnswer(NamedTuple):
+    prompt: Prompt
+    token_ids: list[int]
 
 
-def best_and_worst(rewards: torch.Tensor, answers: list[tuple], tokenizer: PreTrainedTokenizerBase) -> list[str]:
-    """For the log: of the first group that has both. Each of `answers` is a prompt and the sampled tokens."""
-    group = int(teaches(rewards).int().argmax())
-    order = rewards[group].nan_to_num(-torch.inf).argsort(descending=True, stable=True).tolist()
-    first = group * rewards.shape[1]
-    lines = [f"  prompt: {gist(answers[first][0])}"]
-    for index in (order[0], order[-1]):
-        reward = "none" if rewards[group, index].isnan() else f"{rewards[group, index]:.4g}"
-        lines.append(f"  reward {reward}: {gist(tokenizer.decode(answers[first + index][1]), 160)}")
+def has_unequal_rewards(rewards: torch.Tensor) -> torch.Tensor:
+    """Return, for each group, whether one of its answers has a higher reward than another. NaN is ignored."""
+    highest = rewards.nan_to_num(-torch.inf).amax(1)
+    lowest = rewards.nan_to_num(torch.inf).amin(1)
+    return highest > lowest
+
+
+def describe_best_and_worst(
+    rewards: torch.Tensor, answers: list[SampledAnswer], tokenizer: PreTrainedTokenizerBase
+) -> list[str]:
+    """Return lines for the log that show one prompt with its best and its worst answer.
+
+    The prompt is the first whose answers have unequal rewards, or else the first of all. `answers` has the answers of
+    all groups, one group after another.
+    """
+    group = int(has_unequal_rewards(rewards).int().argmax())
+    group_size = rewards.shape[1]
+    group_rewards = rewards[group]
+    group_answers = answers[group * group_size : (group + 1) * group_size]
+    best_first = group_rewards.nan_to_num(-torch.inf).argsort(descending=True, stable=True).tolist()
+
+    lines = [f"  prompt: {gist(group_answers[0].prompt)}"]
+    for index in (best_first[0], best_first[-1]):
+        reward = "none" if group_rewards[index].isnan() else f"{group_rewards[index]:.4g}"
+        text = tokenizer.decode(group_answers[index].token_ids)
+        lines.append(f"  reward {reward}: {gist(text, _LOGGED_ANSWER_WIDTH)}")
     return lines
 
 
 @dataclass
 class RewardWatch:
-    """All processes see the same rewards, so they decide alike. Its fields go into checkpoints."""
+    """Warns when the rewards teach nothing for many generation batches, and stops a run that gets no rewards at all.
 
-    batches: int = 0
-    unscored: int = 0  # of the latest batches in a row, those without any reward
-    idle: int = 0  # and those without a group that taught anything
-    cause: str = ""  # of the last of them
-    applied: list[str] = field(default_factory=list)  # the scorers that have given a reward
+    All processes see the same rewards, so they all decide alike. The fields are stored in checkpoints by their names.
+    """
 
-    def see(
-        self, by_scorer: dict[str, torch.Tensor], rewards: torch.Tensor, is_cut: torch.Tensor, are_alike: bool
+    batches: int = 0  # the generation batches so far
+    unscored: int = 0  # how many of the latest batches in a row had no reward at all
+    idle: int = 0  # how many of the latest batches in a row had no group with unequal rewards
+    cause: str = ""  # why the latest batch had no such group
+    applied: list[str] = field(default_factory=list)  # the reward functions that have scored any answer
+
+    def record_batch(
+        self,
+        scores_by_function: dict[str, torch.Tensor],
+        rewards: torch.Tensor,
+        is_truncated: torch.Tensor,
+        answers_are_identical: bool,
     ) -> None:
-        """`rewards` and `is_cut` are groups x answers. An answer that the loss leaves out has no reward here."""
+        """Count one generation batch, and warn or raise `RunFailure` if the rewards have been useless for too long.
+
+        `rewards` and `is_truncated` have the shape (groups, answers). An answer that the loss ignores must have NaN as
+        its reward. `answers_are_identical` says that every group consists of copies of one answer.
+        """
         self.batches += 1
-        given = [name for name, values in by_scorer.items() if not values.isnan().all()]
-        self.applied = sorted({*self.applied, *given})
-        self.unscored = 0 if given else self.unscored + 1
-        self.idle = 0 if teaches(rewards).any() else self.idle + 1
-        self.cause = _cause(bool(given), rewards, is_cut, are_alike) if self.idle else ""
-        if self.unscored >= _PATIENCE:
-            raise _no_rewards(list(by_scorer), self.unscored)
-        if self.idle % _REPEAT_EVERY == _PATIENCE:
-            notice(f"the rewards of the last {self.idle} generation batches taught nothing: {self.cause}")
-        if self.batches == _PATIENCE:
-            self._name_idle_scorers(list(by_scorer))
+        scoring_functions = [name for name, scores in scores_by_function.items() if not scores.isnan().all()]
+        self.applied = sorted({*self.applied, *scoring_functions})
+        self.unscored = 0 if scoring_functions else self.unscored + 1
+        if has_unequal_rewards(rewards).any():
+            self.idle = 0
+            self.cause = ""
+        else:
+            self.idle += 1
+            self.cause = _why_nothing_is_learnt(bool(scoring_functions), rewards, is_truncated, answers_are_identical)
 
-    def conclude(self, names: Sequence[str]) -> None:
-        """For a run that was too short to show it before, or that never learnt."""
-        if self.batches and not self.applied:
-            raise _no_rewards(names, self.batches)
-        if self.batches and self.idle == self.batches:
-            notice(f"the rewards taught nothing in the whole run: {self.cause}")
-        if 0 < self.batches < _PATIENCE:
-            self._name_idle_scorers(names)
+        function_names = list(scores_by_function)
+        if self.unscored >= _BATCHES_BEFORE_WARNING:
+            raise _no_rewards_failure(function_names, self.unscored)
+        if self.idle % _BATCHES_BETWEEN_WARNINGS == _BATCHES_BEFORE_WARNING:
+            notice(f"The rewards of the last {self.idle} generation batches taught the model nothing: {self.cause}.")
+        if self.batches == _BATCHES_BEFORE_WARNING:
+            self._warn_of_unused_functions(function_names)
 
-    def _name_idle_scorers(self, names: Sequence[str]) -> None:
-        for name in names:
+    def report_at_end(self, function_names: Sequence[str]) -> None:
+        """After the last step, warn if no batch taught anything, and make the checks that a short run never reached."""
+        if not self.batches:
+            return
+        if not self.applied:
+            raise _no_rewards_failure(function_names, self.batches)
+        if self.idle == self.batches:
+            notice(f"The rewards taught the model nothing in the whole run: {self.cause}.")
+        if self.batches < _BATCHES_BEFORE_WARNING:
+            self._warn_of_unused_functions(function_names)
+
+    def _warn_of_unused_functions(self, function_names: Sequence[str]) -> None:
+        for name in function_names:
             if name not in self.applied:
-                notice(f"the reward {name} has applied to no answer so far")
+                notice(f"The reward function {name} has applied to no answer so far, so it hasn't affected training.")
 
 
-def _cause(has_rewards: bool, rewards: torch.Tensor, is_cut: torch.Tensor, are_alike: bool) -> str:
-    values = rewards[~rewards.isnan()].unique()
+def _why_nothing_is_learnt(
+    has_rewards: bool, rewards: torch.Tensor, is_truncated: torch.Tensor, answers_are_identical: bool
+) -> str:
+    """Explain why no group of a generation batch has unequal rewards, and say what to change.
+
+    The text is the end of a sentence, without the final full stop.
+    """
     if not has_rewards:
         return "no answer got a reward"
-    if are_alike:
-        return "each prompt's answers were all the same. Raise --temperature, or loosen --top_p and --top_k"
-    if not len(values):
-        return "every answer was cut, and --mask_truncated_completions leaves those out. Raise --max_completion_length"
-    found = "each prompt's answers got the same reward"
+    if answers_are_identical:
+        return "the answers to each prompt were identical. Raise --temperature, or loosen --top_p and --top_k"
+    distinct_rewards = rewards[~rewards.isnan()].unique()
+    if len(distinct_rewards) == 0:
+        return (
+            "every answer was truncated, and --mask_truncated_completions excludes truncated answers from the loss. "
+            "Raise --max_completion_length"
+        )
+
     if rewards.isnan().any():
-        found += ", or were left out"
-    elif len(values) == 1:
-        found = f"every answer got {values.item():g}"
-    if is_cut.float().mean() > 0.5:
-        return f"{found}, and most were cut. Raise --max_completion_length, or check --reward_funcs"
-    return f"{found}. Check --reward_funcs against the samples in the log, or use prompts that it gets right at times"
+        finding = "the answers to each prompt all got the same reward, or were excluded from the loss"
+    elif len(distinct_rewards) == 1:
+        finding = f"every answer got the reward {distinct_rewards.item():g}"
+    else:
+        finding = "the answers to each prompt all got the same reward"
+    if is_truncated.float().mean() > 0.5:
+        return f"{finding}, and most answers were truncated. Raise --max_completion_length, or check --reward_funcs"
+    return (
+        f"{finding}. Check --reward_funcs against the sample answers in the log, or use prompts that the model "
+        "sometimes answers correctly"
+    )
 
 
-def _no_rewards(names: Sequence[str], batches: int) -> RunFailure:
+def _no_rewards_failure(function_names: Sequence[str], batches: int) -> RunFailure:
     return RunFailure(
-        f"No answer got a reward in {batches} generation batches: {', '.join(names)} applied to none. Have a reward "
-        "function return numbers for these rows, or give a reward model room for the prompt and the answer."
+        f"No answer got a reward in {batches} generation batches, because the reward functions "
+        f"({', '.join(function_names)}) applied to none of them. Make a reward function return numbers, and not None, "
+        "for these rows. A reward model's context must be long enough for the prompt and the answer."
     )

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -53,10 +55,12 @@ def test_a_teacher_must_have_the_students_tokens(train, models, tmp_path):
         return train("distill", 2, teacher_model_name_or_path=teacher, dry_run=True)
 
     swapped = models(markers=tiny.MARKERS[::-1])  # as many tokens, under other ids
-    assert "2 ids differ" in refusal(swapped) and "'<|im_end|>' for it" in refusal(swapped)
-    assert "student itself" in refusal(models()) and "Name the teacher" in refusal(None)
+    first = min(tiny.tokenizer().convert_tokens_to_ids(list(tiny.MARKERS)))
+    assert re.search(rf" 2 .* {first}\b.*'<\|im_end\|>'.*'<\|im_start\|>'", refusal(swapped))
+    assert "itself" in refusal(models()) and "--teacher_model_name_or_path" in refusal(None)
     train("reward", max_steps=1)
-    assert "is a reward model" in refusal(tmp_path / "run")
+    printed = refusal(tmp_path / "run")
+    assert str(tmp_path / "run") in printed and "recipes grpo" in printed
 
 
 def test_a_teacher_may_be_an_adapter_or_have_more_padding_and_binds_the_run(train, models, tmp_path):
@@ -67,15 +71,15 @@ def test_a_teacher_may_be_an_adapter_or_have_more_padding_and_binds_the_run(trai
     first, second = (tiny.logged(tmp_path / name, "eval_divergence") for name in teachers)
     assert first == pytest.approx(second, rel=1e-3) and first[0] > 0.01
     train("distill", teacher_model_name_or_path=models(seed=1, vocab_size=384), max_steps=1)
-    assert "teacher model: was" in train("distill", 2)
+    assert "teacher model:" in train("distill", 2)
 
 
 def test_a_teachers_system_prompt_and_template_are_named_and_can_be_given(train, models, tmp_path, monkeypatch):
     train("sft", system_prompt="be a cat", max_steps=1, output_dir=tmp_path / "teacher")
     monkeypatch.chdir(tmp_path)
     values = {"teacher_model_name_or_path": "teacher", "dry_run": True}
-    assert "teacher remembers a system prompt" in train("distill", **values)
-    assert "remembers" not in train("distill", system_prompt="be a cat", chat_template="teacher", **values)
+    assert re.search(r"/teacher\b.*--system_prompt", train("distill", **values))
+    assert "--system_prompt" not in train("distill", system_prompt="be a cat", chat_template="teacher", **values)
 
 
 def test_a_base_student_is_asked_as_its_teacher_is_and_learns_to_stop(train, models, tmp_path):

@@ -85,9 +85,8 @@ def test_answers_without_advantage_are_not_run_and_the_run_says_why(settings, ca
         lambda _, ids, __: trained.append(ids[0].numel()) if torch.is_grad_enabled() else None
     )
     trainer.train()
-    printed = capsys.readouterr().err
-    assert trained == [2] * 11 and "last 10 generation batches taught nothing: every answer got 0.5" in printed
-    assert "in the whole run" in printed
+    after_ten_batches, at_the_end = (line for line in capsys.readouterr().err.splitlines() if "--reward_funcs" in line)
+    assert trained == [2] * 11 and re.search(r" 10 .* 0\.5\b", after_ten_batches) and " 0.5" in at_the_end
     logs = [entry for entry in trainer.state.log_history if "loss" in entry]
     assert all(entry["groups_without_advantage"] == 1 and "entropy" not in entry for entry in logs)
 
@@ -95,19 +94,24 @@ def test_answers_without_advantage_are_not_run_and_the_run_says_why(settings, ca
 @pytest.mark.parametrize(
     ("body", "options", "status", "message"),
     [
-        ("[None] * len(completions)", {"do_eval": False}, 1, "reward applied to none"),
-        ("[None] * len(completions)", {"do_eval": False, "max_steps": 30}, 1, "in 10 generation batches"),
-        ("[None] * len(completions)", {}, 1, "No eval answer got a reward"),
+        ("[None] * len(completions)", {"do_eval": False}, 1, r" 4 .*\(reward\)"),
+        ("[None] * len(completions)", {"do_eval": False, "max_steps": 30}, 1, r" 10 .*\(reward\)"),
+        ("[None] * len(completions)", {}, 1, r"\beval\b.*\(reward\)"),
         (
             "[1.0 if len(completions) == 1 else float('inf')] * len(completions)",
             {},
             1,
-            "gave inf for .*test.jsonl, line",
+            r"(?m)^(?=.*\binf\b).*test\.jsonl, line",
         ),
-        ("[1e39] * len(completions)", {}, 1, "too large"),
-        ("[float('nan')] * len(completions)", {"dry_run": True}, 2, "gave nan for .*train.jsonl, line 1"),
-        ("[len(str(one)) for one in completions]", {"top_k": 1}, 0, "answers were all the same"),
-        ("[len(str(one)) for one in completions]", {"mask_truncated_completions": True, "max_steps": 1}, 0, "was cut"),
+        ("[1e39] * len(completions)", {}, 1, r"1e\+16.*--reward_weights"),
+        ("[float('nan')] * len(completions)", {"dry_run": True}, 2, r"(?mi)^(?=.*\bnan\b).*train\.jsonl, line 1\b"),
+        ("[len(str(one)) for one in completions]", {"top_k": 1}, 0, "--temperature"),
+        (
+            "[len(str(one)) for one in completions]",
+            {"mask_truncated_completions": True, "max_steps": 1},
+            0,
+            "--mask_truncated_completions",
+        ),
     ],
 )
 def test_rewards_that_teach_nothing_are_never_silent(body, options, status, message, train, tmp_path):
@@ -166,15 +170,17 @@ def test_a_reward_model_scores_as_it_does_alone_and_needs_a_trained_head(train, 
     assert tiny.logged(tmp_path / "run", "reward") == pytest.approx([sum(scores) / 4], abs=1e-4)
 
     options["output_dir"] = tmp_path / "other"
-    assert "is a language model" in train("grpo", 2, reward_funcs=models(), **options)
-    assert "would replace" in train("grpo", 2, reward_funcs=judge, output_dir=judge, overwrite_output_dir=True)
+    printed = train("grpo", 2, reward_funcs=models(), **options)
+    assert str(models()) in printed and "recipes reward" in printed
+    printed = train("grpo", 2, reward_funcs=judge, output_dir=judge, overwrite_output_dir=True)
+    assert str(judge) in printed and "--output_dir" in printed
     train("grpo", reward_funcs=judge, **options)
     weights = load_file(judge / "model.safetensors")
     save_file(weights | {"score.weight": -weights["score.weight"]}, judge / "model.safetensors", {"format": "pt"})
-    assert "different run" in train("grpo", 2, reward_funcs=judge, **options | {"max_steps": 2})
+    assert "reward functions:" in train("grpo", 2, reward_funcs=judge, **options | {"max_steps": 2})
     del weights["score.weight"]
     save_file(weights, judge / "model.safetensors", {"format": "pt"})
-    assert "scores are random" in train("grpo", 2, reward_funcs=judge, output_dir=tmp_path / "refused")
+    assert "score.weight" in train("grpo", 2, reward_funcs=judge, output_dir=tmp_path / "refused")
     assert not (tmp_path / "refused").exists()
 
 
@@ -193,9 +199,9 @@ def test_a_changed_reward_or_row_is_a_changed_run_and_a_moved_one_is_not(train, 
     shutil.copy(tmp_path / "rewards.py", moved)
     same = {"reward_funcs": f"{moved}/rewards.py:reward", "dataset_name": moved}
     assert "Resuming" in train("grpo", max_steps=2, **same)
-    assert "--min_p: was None" in train("grpo", 2, max_steps=3, min_p=0.1, **same)
+    assert re.search(r"--min_p\b.*0\.1", train("grpo", 2, max_steps=3, min_p=0.1, **same))
     scorer_file(tmp_path, "[-len(str(one)) for one in completions]")
-    assert "reward functions: was reward (" in train("grpo", 2, reward_funcs=reward, max_steps=3)
+    assert re.search(r"reward functions:.* reward \(", train("grpo", 2, reward_funcs=reward, max_steps=3))
     tiny.write_rows(moved / "train.jsonl", [row | {"answer": "other"} for row in tiny.rows("grpo", 22)])
     assert "train data" in train("grpo", 2, max_steps=3, **same)
 
@@ -229,7 +235,7 @@ def test_it_resumes_exactly_inside_a_generation_batch_of_a_later_epoch(processes
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
 
 
-def test_an_epoch_has_the_steps_that_were_planned_and_a_new_order(settings, capsys):
+def test_an_epoch_has_the_steps_that_were_planned_and_a_new_order(settings, tmp_path, capsys):
     asked = []
 
     def spy(question):
@@ -239,7 +245,8 @@ def test_an_epoch_has_the_steps_that_were_planned_and_a_new_order(settings, caps
     options = {"steps_per_generation": 3, "gradient_accumulation_steps": 2, "num_train_epochs": 2, "max_steps": None}
     run(grpo.RECIPE, settings("grpo", reward_funcs=spy, do_eval=False, **options))
     printed = "".join(capsys.readouterr())
-    assert "10 steps of 8" in printed and "step 10: " in printed and "leaves out 4 prompts" in printed
+    assert re.search(r"\b10 steps\b.*\b8\b", printed) and re.search(r"\b4 prompts", printed)
+    assert tiny.read_json(tmp_path, "run/trainer_state.json")["global_step"] == 10
     first, second = ([one for batch in epoch for one in batch] for epoch in (asked[1:4], asked[4:]))
     assert len(set(first)) == len(set(second)) == 18 and first != second
 
@@ -259,9 +266,10 @@ def test_prompts_are_those_of_other_recipes_and_the_long_ones_are_counted(tokens
     ]
     prompts = [record["prompt_ids"] for record in tokens(rows, "grpo")]
     assert prompts == [record["prompt_ids"] for record in tokens([row | {"label": True} for row in rows], "kto")]
-    assert "too long to leave room for --max_completion_length" in train("grpo", 2, max_completion_length=120)
-    assert "room for --max_completion_length" in train("grpo", 2, max_completion_length=None, max_length=None)
-    assert "leaves no room" in train("grpo", 2, max_completion_length=128)
+    for lengths in ({"max_completion_length": 120}, {"max_completion_length": None, "max_length": None}):
+        printed = train("grpo", 2, **lengths)
+        assert "--max_completion_length" in printed and "test.jsonl, line 1" in printed  # All rows are dropped.
+    assert "--max_completion_length 128" in train("grpo", 2, max_completion_length=128)
 
 
 def test_it_learns_and_keeps_the_best_reward(train, tmp_path):
@@ -270,7 +278,7 @@ def test_it_learns_and_keeps_the_best_reward(train, tmp_path):
         "grpo", **options, load_best_model_at_end=True, eval_steps=4, metrics="json_valid", max_new_tokens=2
     )
     before, *later = tiny.logged(tmp_path / "run", "eval_reward")
-    assert "its eval_reward was highest" in printed and max(later) > 1.5 * before
+    assert "highest" in printed and max(later) > 1.5 * before
     assert f"| eval_reward | {before:.4f} | {max(later):.4f} |" in (tmp_path / "run/README.md").read_text()
 
 
@@ -288,18 +296,18 @@ def test_logged_completions_replace_no_file_of_the_users(train, tmp_path):
     ("options", "message"),
     [
         ({"reward_funcs": None}, "--reward_funcs"),
-        ({"reward_weights": [1, 2]}, "one number for each"),
+        ({"reward_weights": [1, 2]}, "--reward_weights"),
         ({"num_generations": 3}, "num_generations"),
-        ({"per_device_train_batch_size": 64}, "takes 32 prompts, and the train data has 22"),
-        ({"vllm_mode": "server"}, "no effect without --use_vllm"),
-        ({"vllm_importance_sampling_mode": "token_mask"}, "no effect without --use_vllm"),
-        ({"metric_for_best_model": "loss"}, "not measured"),
-        ({"train_sampling_strategy": "group_by_prompt"}, "kept together anyway"),
-        ({"use_transformers_continuous_batching": True, "bf16": True}, "half precision"),
+        ({"per_device_train_batch_size": 64}, r"\b32\b.*\b22\b"),
+        ({"vllm_mode": "server"}, "--vllm_mode.*--use_vllm"),
+        ({"vllm_importance_sampling_mode": "token_mask"}, "--vllm_importance_sampling_mode.*--use_vllm"),
+        ({"metric_for_best_model": "loss"}, "--metric_for_best_model loss"),
+        ({"train_sampling_strategy": "group_by_prompt"}, "--train_sampling_strategy"),
+        ({"use_transformers_continuous_batching": True, "bf16": True}, "precision"),
     ],
 )
 def test_refusals(options, message, train):
-    assert message in train("grpo", 2, **options)
+    assert re.search(message, train("grpo", 2, **options))
 
 
 @SLOW
@@ -317,7 +325,8 @@ def test_prompts_without_answers_train_and_are_evaluated_by_a_scorer(train, cli,
     rows = tiny.read_rows(tmp_path / "measured/evaluation_rows.jsonl")
     assert "perplexity" not in printed and len(rows) == 12
     assert sum(row["letters"] for row in rows[:6]) / 6 == pytest.approx(tiny.logged(tmp_path / "run", "eval_reward")[0])
-    assert "needs rows with a right answer" in train("grpo", 2, dataset_name=path, reward_funcs="exact_match")
+    printed = train("grpo", 2, dataset_name=path, reward_funcs="exact_match")
+    assert "exact_match" in printed and "--answer_columns" in printed
 
 
 def test_exact_match_does_not_apply_to_a_row_without_an_answer(settings, tmp_path):
@@ -341,14 +350,15 @@ def test_an_answer_too_long_for_the_reward_model_gets_no_reward_at_all(train, se
     metrics = run(grpo.RECIPE, values, reward_funcs=[str(judge), is_long], max_length=256, num_generations_eval=2)
     assert metrics["eval_completions/clipped_ratio"] > 0
     assert metrics["eval_reward"] == pytest.approx(metrics["eval_rewards/judge/mean"])
-    assert "too long for the 64 positions of judge" in "".join(capsys.readouterr())
+    assert re.search(r"(?m)^note:(?=.* 64\b).*\bjudge\b", "".join(capsys.readouterr()))
 
 
 def test_an_answer_that_is_labelled_bad_is_no_reference(tokens, train, tmp_path):
     rows = [{"prompt": "why", "completion": text, "label": label} for text, label in (("cat", True), ("dog", False))]
     path = tiny.write_rows(tmp_path / "judged.jsonl", rows * 2)
     printed = train("grpo", dataset_name=path, dry_run=True, do_eval=False)
-    assert "reference: cat" in printed and "reference: dog" not in printed and "are no references" in printed
+    assert "reference: cat" in printed and "reference: dog" not in printed
+    assert "--columns" in printed  # The report's note about the bad answers says how to read the label as a class.
 
 
 @pytest.mark.parametrize(
@@ -362,7 +372,8 @@ def test_the_advice_for_rows_that_are_refused_works(row, advice, remedy, train, 
     per_token = scorer_file(tmp_path, "[1 / len(ids) for ids in columns['completion_ids']]")
     values = {"dataset_name": tiny.write_rows(tmp_path / "a.jsonl", [row] * 4), "reward_funcs": per_token}
     assert advice in train("grpo", 2, dry_run=True, **values)
-    assert "4 read, 4 kept" in train("grpo", dry_run=True, **values | remedy)
+    train("grpo", dry_run=True, dump_tokens=tmp_path / "dump.jsonl", **values | remedy)
+    assert len(tiny.read_rows(tmp_path / "dump.jsonl")) == 4
 
 
 def test_logged_completions_are_the_steps_own_after_an_evaluation_too(train, tmp_path):
@@ -382,7 +393,7 @@ def test_a_changed_module_that_the_reward_imports_is_a_changed_run(train, tmp_pa
     train("grpo", max_steps=1, **options)
     assert "Resuming" in train("grpo", max_steps=2, **options)
     helper.write_text(helper.read_text() + "BONUS = 1\n")
-    assert "modules that they import: was" in train("grpo", 2, max_steps=3, **options)
+    assert "modules that they import:" in train("grpo", 2, max_steps=3, **options)
 
 
 def test_other_tools_settings_work_or_are_refused_by_name(settings, train, tmp_path):

@@ -1,5 +1,7 @@
 """KTO, against TRL's own trainer from the same text, and against sums made by hand."""
 
+import re
+
 import pytest
 import torch
 import trl
@@ -112,7 +114,7 @@ def test_labels_as_people_write_them(tokens, tmp_path):
 @pytest.mark.parametrize("label", [2, 0.5, "good", "", None, [1]])
 def test_any_other_label_is_a_bad_row(label, train, tmp_path):
     path = tiny.write_rows(tmp_path / "a.jsonl", rows_with([True, label]))
-    assert "a.jsonl, line 2: field label is" in train("kto", status=2, dataset_name=path)
+    assert re.search(r"a\.jsonl, line 2\b.*\blabel\b", train("kto", status=2, dataset_name=path))
 
 
 def test_a_label_judges_the_last_reply_and_a_pair_is_split(tokens):
@@ -135,8 +137,9 @@ def test_a_label_judges_the_last_reply_and_a_pair_is_split(tokens):
 def test_the_report_gives_the_balance_and_a_weight_that_evens_it(good, bad, flag, train, tmp_path):
     path = tiny.write_rows(tmp_path / "a.jsonl", rows_with([1] * good + [0] * bad))
     printed = train("kto", dataset_name=path, dry_run=True)
-    assert f"{good} desirable, {bad} undesirable" in printed and f"--{flag} 4 evens" in printed
-    assert "evens" not in train("kto", dataset_name=path, dry_run=True, **{flag: 4})
+    assert f"{good} desirable" in printed and f"{bad} undesirable" in printed
+    assert re.search(rf"--{flag} 4\b", printed)
+    assert "desirable_weight" not in train("kto", dataset_name=path, dry_run=True, **{flag: 4})
 
 
 @pytest.mark.parametrize("options", [{}, {"streaming": True, "train_sampling_strategy": "sequential"}])
@@ -148,16 +151,16 @@ def test_sorted_labels_are_mixed(options, settings, tmp_path):
 
 def test_a_stream_that_stays_sorted_is_pointed_out(train, tmp_path):
     path = tiny.write_rows(tmp_path / "a.jsonl", rows_with([1] * 1500 + [0] * 1500))
-    assert "raise --shuffle_buffer_size" in train("kto", dataset_name=path, streaming=True, shuffle_buffer_size=50)
+    assert "--shuffle_buffer_size" in train("kto", dataset_name=path, streaming=True, shuffle_buffer_size=50)
 
 
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}, "--per_device_train_batch_size 2"),
-        ({"train_sampling_strategy": "random"}, "shuffled once"),
-        ({"undesirable_weight": 0}, "must be above 0"),
-        ({"loss_type": "sigmoid"}, "Choose from kto"),
+        ({"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}, "--per_device_train_batch_size"),
+        ({"train_sampling_strategy": "random"}, "--train_sampling_strategy"),
+        ({"undesirable_weight": 0}, "--undesirable_weight"),
+        ({"loss_type": "sigmoid"}, "apo_zero_unpaired"),
     ],
 )
 def test_what_trl_cannot_take_is_refused_before_any_model_is_opened(options, expected, train):
@@ -171,9 +174,8 @@ def test_its_dumped_tokens_are_rows_too(tokens, data):
 
 def test_eval_rows_of_one_label_give_the_metrics_that_they_can(train, tmp_path):
     options = {"eval_dataset_name": tiny.write_rows(tmp_path / "bad.jsonl", rows_with([0] * 3)), "eval_steps": 2}
-    assert "needs desirable eval rows" in train(
-        "kto", status=2, dry_run=True, metric_for_best_model="perplexity", **options
-    )
+    printed = train("kto", status=2, dry_run=True, metric_for_best_model="perplexity", **options)
+    assert re.search(r"--metric_for_best_model.*\bdesirable", printed)
     train("kto", metric_for_best_model="rewards/rejected", **options)
     assert not {"eval_perplexity", "eval_rewards/margins"} & tiny.read_json(tmp_path, "run/eval_results.json").keys()
 
@@ -186,8 +188,10 @@ def test_evaluate_reads_rows_as_training_does_and_pairs_alone_as_pairs(train, cl
 
     assert "preference_accuracy" in evaluate(data["dpo"])
     mixed = tiny.write_rows(tmp_path / "mixed.jsonl", tiny.rows("dpo", 2) + rows_with([1]))
-    assert "3 desirable, 2 undesirable" in evaluate(mixed)
-    assert "line 1: field label is" in evaluate(tiny.write_rows(tmp_path / "a.jsonl", rows_with(["up"])), status=2)
+    printed = evaluate(mixed)
+    assert "3 desirable" in printed and "2 undesirable" in printed
+    printed = evaluate(tiny.write_rows(tmp_path / "a.jsonl", rows_with(["up"])), status=2)
+    assert re.search(r"a\.jsonl, line 1\b.*\blabel\b", printed)
 
 
 def test_it_goes_on_from_an_adapter_whose_log_probs_it_computes_once(train, tmp_path, monkeypatch):

@@ -31,7 +31,7 @@ def test_losses_equal_the_stock_trainers_and_the_saved_model_gives_the_reported_
         assert results["eval_margin"] == pytest.approx(margins.mean().item(), abs=1e-4)
     else:
         assert results["eval_perplexity"] == pytest.approx(tiny.perplexity(model, held_out), rel=1e-4)
-    assert "before" in printed and "after" in printed
+    assert "before" in printed.lower() and "after" in printed.lower()
 
 
 @pytest.mark.parametrize("module", [sft, dpo, reward, clm])

@@ -55,6 +55,11 @@ def with_tower(kind, folder):
     return folder
 
 
+def markers_in_notices(printed):
+    notices = "".join(line for line in printed.splitlines() if line.startswith("note:"))
+    return {marker for marker in tiny.MARKERS if marker in notices}
+
+
 def assert_same_logits(first, second):
     torch.testing.assert_close(first.eval()(IDS).logits, second.eval()(IDS).logits, rtol=0, atol=1e-4)
 
@@ -68,7 +73,8 @@ def test_lora_on_tied_embeddings_merges_to_the_same_model(layers, train, tmp_pat
 def test_a_merge_that_changes_the_outputs_fails_and_writes_nothing(train, cli, tmp_path, monkeypatch):
     train("sft", use_peft=True, learning_rate=1e-2)
     monkeypatch.setattr(merging, "merge_adapter", lambda model: model.unload())
-    assert "more than rounding" in cli("merge", tmp_path / "run", output_dir=tmp_path / "merged", status=1)
+    printed = cli("merge", tmp_path / "run", output_dir=tmp_path / "merged", status=1)
+    assert "rounding" in printed.lower() and str(tmp_path / "run") in printed
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
 
 
@@ -77,7 +83,8 @@ def test_a_generation_config_that_contradicts_itself_is_saved(lora, train, model
     base = shutil.copytree(models(), tmp_path / "base")
     sloppy = {"temperature": 0.6, "top_p": 0.9, "length_penalty": 2, "repetition_penalty": 1.1, "pad_token_id": -1}
     (base / "generation_config.json").write_text(json.dumps(sloppy))
-    assert "temperature, top_p" in train("sft", model_name_or_path=base, use_peft=lora, merge_adapter=lora or None)
+    printed = train("sft", model_name_or_path=base, use_peft=lora, merge_adapter=lora or None)
+    assert all(fact in printed for fact in ("generation_config.json", "temperature", "top_p"))
     saved = GenerationConfig.from_pretrained(tmp_path / ("run/merged" if lora else "run"))
     assert saved.repetition_penalty == 1.1 and not saved.do_sample
 
@@ -87,19 +94,20 @@ def test_what_would_be_refused_after_loading_is_refused_in_the_dry_run(train, mo
     (base / "generation_config.json").write_text('{"do_sample": false, "num_return_sequences": 3}')
     assert "num_return_sequences" in train("sft", status=2, model_name_or_path=base, dry_run=True)
     for recipe in ("sft", "dpo", "kto"):
-        assert "no LoRA on lm_head" in train(recipe, 2, use_peft=True, lora_target_modules="lm_head", dry_run=True)
+        printed = train(recipe, 2, use_peft=True, lora_target_modules="lm_head", dry_run=True)
+        assert "lm_head" in printed and "--lora_target_modules" in printed
 
 
 @pytest.mark.parametrize("tied", [True, False])
 def test_markers_that_a_base_never_saw_are_trained_beside_lora(tied, train, tokens, models, data, tmp_path):
-    assert "never trained" not in train("sft", use_peft=True, dry_run=True)
+    assert not markers_in_notices(train("sft", use_peft=True, dry_run=True))
     base = shutil.copytree(models(tie_word_embeddings=tied), tmp_path / "base")
     weights, markers = load_file(base / "model.safetensors"), tiny.tokenizer().convert_tokens_to_ids(list(tiny.MARKERS))
     for name in weights.keys() & {"model.embed_tokens.weight", "lm_head.weight"}:
         weights[name][markers] = weights[name].mean(0) + 1e-5 * torch.randn(2, 32)
     save_file(weights, base / "model.safetensors", {"format": "pt"})
     options = {"model_name_or_path": base, "use_peft": True, "learning_rate": 2e-2, "max_steps": 30}
-    assert "never trained on <|im_start|> <|im_end|>" in train("sft", **options)
+    assert markers_in_notices(train("sft", **options)) == {"<|im_start|>", "<|im_end|>"}
     model, chances = load("sft", tmp_path / "run"), []
     for record in tokens(data["sft"] / "test.jsonl"):
         end = len(record["labels"]) - record["labels"][::-1].index(markers[1]) - 1
@@ -113,7 +121,7 @@ def test_markers_that_the_head_can_write_are_left_alone(train, models, tmp_path)
     weights, markers = load_file(base / "model.safetensors"), tiny.tokenizer().convert_tokens_to_ids(list(tiny.MARKERS))
     weights["model.embed_tokens.weight"][markers] = weights["model.embed_tokens.weight"].mean(0)
     save_file(weights, base / "model.safetensors", {"format": "pt"})
-    assert "never trained" not in train("sft", model_name_or_path=base, use_peft=True, max_steps=1)
+    assert not markers_in_notices(train("sft", model_name_or_path=base, use_peft=True, max_steps=1))
     assert not tiny.read_json(tmp_path, "run/adapter_config.json")["trainable_token_indices"]
 
 
@@ -158,8 +166,8 @@ def test_an_adapter_of_the_language_model_alone_still_loads_and_resumes(train, c
 def test_experts_take_the_names_that_peft_takes(train, models, tmp_path):
     options = {"model_name_or_path": models("qwen3_moe"), "use_peft": True, "learning_rate": 1e-2}
     options["lora_target_modules"] = ["gate_proj", "up_proj", "down_proj"]
-    assert "Leave --lora_dropout out" in train("sft", status=2, dry_run=True, lora_dropout=0.05, **options)
-    assert "no layer gate_prj" in train(
+    assert "--lora_dropout" in train("sft", status=2, dry_run=True, lora_dropout=0.05, **options)
+    assert "gate_prj" in train(
         "sft", status=2, dry_run=True, **options | {"lora_target_modules": ["q_proj", "gate_prj"]}
     )
     train("sft", merge_adapter=True, **options)
@@ -170,7 +178,8 @@ def test_experts_take_the_names_that_peft_takes(train, models, tmp_path):
 @pytest.mark.parametrize("kind", ["lfm2", "qwen3_5_text"])
 def test_hybrid_layers_train_and_are_not_packed_without_their_kernels(kind, train, models, tmp_path):
     for switch in ("packing", "padding_free"):
-        assert "CUDA kernels" in train("sft", status=2, model_name_or_path=models(kind), dry_run=True, **{switch: True})
+        printed = train("sft", status=2, model_name_or_path=models(kind), dry_run=True, **{switch: True})
+        assert "CUDA" in printed and f"--{switch}" in printed
     train("sft", model_name_or_path=models(kind), use_peft=True, merge_adapter=True, learning_rate=1e-2)
     assert_same_logits(load("sft", tmp_path / "run"), load("sft", tmp_path / "run/merged"))
 

@@ -74,7 +74,7 @@ def test_a_grouped_run_resumes_exactly_in_its_second_epoch(recipe, processes, se
 def test_the_dry_run_suggests_grouping_where_it_saves_much(train, ranked):
     assert "group_by_prompt" in train("reward", dataset_name=ranked, dry_run=True, per_device_train_batch_size=4)
     assert "group_by_prompt" not in train("reward", dry_run=True)
-    assert "needs rows with prompts" in train("clm", status=2, **GROUPED)
+    assert "group_by_prompt" in train("clm", status=2, **GROUPED)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma3_text", "lfm2"])

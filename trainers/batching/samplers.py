@@ -1,11 +1,17 @@
-"""The order of the rows. The examples of a prompt share a batch, where the compact path runs that prompt once.
+"""Samplers, which decide the order of the rows.
 
-prompts     a a a a a b b b c d d        batches of 4     a a a a | b b b c | a d d
+The fast path runs a prompt only once for all examples of a batch that share it. So `PromptGroupSampler` puts the
+examples of a prompt into the same batch:
+
+    the examples' prompts     a a a a a b b b c d d
+    batches of 4              a a a a | b b b c | a d d
+
+`prompt_keys` always means an array with a hash of each example's prompt.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import Sampler
@@ -19,74 +25,134 @@ def data_seed(args: TrainingArguments) -> int:
 
 
 def side_by_side(prompt_keys: np.ndarray) -> list[int]:
-    """The order in which each prompt's examples follow its first one. Where they do already, nothing moves."""
-    _, first, prompt = np.unique(prompt_keys, return_index=True, return_inverse=True)
-    return np.argsort(first[prompt], kind="stable").tolist()
+    """Return the examples' indices in an order that puts all examples of a prompt directly after its first one.
+
+    For the prompts `a b a c b` that is [0, 2, 1, 4, 3]. Examples that are grouped already keep their order.
+    """
+    _, first_index_of_prompt, prompt_of_example = np.unique(prompt_keys, return_index=True, return_inverse=True)
+    return np.argsort(first_index_of_prompt[prompt_of_example], kind="stable").tolist()
 
 
 def has_repeats(prompt_keys: np.ndarray | None) -> bool:
+    """Return whether any two examples have the same prompt. If the prompts aren't known, return False."""
     return prompt_keys is not None and len(np.unique(prompt_keys)) < len(prompt_keys)
 
 
 class PromptGroupSampler(Sampler[int]):
-    """Each example once an epoch, in an order that follows from the seed and the epoch alone."""
+    """Yields each example once per epoch, so that examples with the same prompt share a batch where possible.
+
+    The order depends only on the seed and the epoch, so a resumed run sees the same order.
+    """
 
     def __init__(self, prompt_keys: np.ndarray, batch_size: int, seed: int) -> None:
-        order = np.argsort(prompt_keys, kind="stable")
-        self.groups = np.split(order, np.flatnonzero(np.diff(prompt_keys[order])) + 1)
-        self.prompt_keys, self.batch_size, self.seed, self.epoch = prompt_keys, batch_size, seed, 0
-        self.largest_part = batch_size  # of one prompt's examples in a batch
-        self.follows_epoch = True
+        self.prompt_keys = prompt_keys
+        self.batch_size = batch_size
+        self.seed = seed
+        self.epoch = 0
+        self.largest_part = batch_size  # A prompt's examples are put into batches in parts of at most this many.
+        self.follows_epoch = True  # If False, every epoch has the same batches.
+
+        sorted_by_prompt = np.argsort(prompt_keys, kind="stable")
+        group_starts = np.flatnonzero(np.diff(prompt_keys[sorted_by_prompt])) + 1
+        self.groups = np.split(sorted_by_prompt, group_starts)  # for each prompt, the indices of its examples
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch if self.follows_epoch else 0
 
     def __len__(self) -> int:
-        return sum(map(len, self.groups))
+        return len(self.prompt_keys)
 
     def __iter__(self) -> Iterator[int]:
         return (index for batch in self.batches() for index in batch)
 
     def batches(self) -> list[list[int]]:
-        """All are full but the last, so that every process gets as many examples."""
-        draw, size, step = np.random.default_rng([self.seed, self.epoch]), self.batch_size, self.largest_part
-        parts = [group[start : start + step].tolist() for group in self.groups for start in range(0, len(group), step)]
-        by_room: dict[int, list[list[int]]] = defaultdict(list)
-        holding: dict[int, Counter] = defaultdict(Counter)  # by room, the number of batches that have each prompt
-        for index in draw.permutation(len(parts)):
-            part = parts[index]
-            prompt = self.prompt_keys[part[0]]
-            # The tightest fit, in a batch that has no other part of this prompt.
-            fitting = (
-                (room, place)
-                for room in range(len(part), size)
-                if holding[room][prompt] < len(by_room[room])
-                for place in reversed(range(len(by_room[room])))
-                if prompt not in self.prompt_keys[by_room[room][place]]
-            )
-            room, place = next(fitting, (0, 0))
-            batch = by_room[room].pop(place) if room else []
-            holding[room].subtract(set(self.prompt_keys[batch]))
-            batch = batch + part
-            holding[size - len(batch)].update(set(self.prompt_keys[batch]))
-            by_room[size - len(batch)].append(batch)
-        rest = [index for room in range(1, size) for batch in by_room[room] for index in batch]
-        whole = len(rest) // size * size
-        full = by_room[0] + [rest[start : start + size] for start in range(0, whole, size)]
-        return [full[index] for index in draw.permutation(len(full))] + ([rest[whole:]] if rest[whole:] else [])
+        """Return the example indices of each batch of this epoch.
+
+        All batches but the last are full, so that every process gets the same number of examples.
+        """
+        rng = np.random.default_rng([self.seed, self.epoch])
+        parts = [
+            group[start : start + self.largest_part].tolist()
+            for group in self.groups
+            for start in range(0, len(group), self.largest_part)
+        ]
+        packer = _BatchPacker(self.prompt_keys, self.batch_size)
+        for index in rng.permutation(len(parts)):
+            packer.add(parts[index])
+
+        full_batches, left_over = packer.finish()
+        batches = [full_batches[index] for index in rng.permutation(len(full_batches))]
+        if left_over:
+            batches.append(left_over)
+        return batches
 
 
-def generation_batch(args: TrainingArguments) -> tuple[int, int]:
-    """Where a trainer samples: the prompts that all processes answer at once, and the micro-batches that these give."""
-    micro_batches = getattr(args, "steps_per_generation", args.gradient_accumulation_steps)
-    answers = args.per_device_train_batch_size * args.world_size * micro_batches
-    return answers // getattr(args, "num_generations", 1), micro_batches * getattr(args, "num_iterations", 1)
+class _BatchPacker:
+    """Packs parts, which are lists of examples that have the same prompt, into batches by best-fit bin packing."""
+
+    def __init__(self, prompt_keys: np.ndarray, batch_size: int) -> None:
+        self.prompt_keys = prompt_keys
+        self.batch_size = batch_size
+        # A batch's room is the number of examples that it can still take.
+        self.batches_by_room: dict[int, list[list[int]]] = defaultdict(list)
+        # For each room, how many of its batches have each prompt. This avoids searching where all have the prompt.
+        self.prompt_counts_by_room: dict[int, Counter] = defaultdict(Counter)
+
+    def add(self, part: list[int]) -> None:
+        """Put a part into the fullest batch that can take it, or into a new batch."""
+        batch = self._pop_best_fit(part) + part
+        room = self.batch_size - len(batch)
+        self.batches_by_room[room].append(batch)
+        self.prompt_counts_by_room[room].update(set(self.prompt_keys[batch]))
+
+    def _pop_best_fit(self, part: list[int]) -> list[int]:
+        """Remove and return the fullest batch that has room for the part and lacks its prompt, or [] if none does."""
+        prompt = self.prompt_keys[part[0]]
+        for room in range(len(part), self.batch_size):
+            batches = self.batches_by_room[room]
+            prompt_counts = self.prompt_counts_by_room[room]
+            all_have_prompt = prompt_counts[prompt] >= len(batches)
+            if all_have_prompt:
+                continue
+            for position in reversed(range(len(batches))):
+                prompts_in_batch = self.prompt_keys[batches[position]]
+                if prompt not in prompts_in_batch:
+                    prompt_counts.subtract(set(prompts_in_batch))
+                    return batches.pop(position)
+        return []
+
+    def finish(self) -> tuple[list[list[int]], list[int]]:
+        """Return the full batches, and the examples that are left over.
+
+        The batches that still have room are joined end to end, and divided into further full batches.
+        """
+        size = self.batch_size
+        remaining = [index for room in range(1, size) for batch in self.batches_by_room[room] for index in batch]
+        end_of_full_batches = len(remaining) // size * size
+        further_batches = [remaining[start : start + size] for start in range(0, end_of_full_batches, size)]
+        return self.batches_by_room[0] + further_batches, remaining[end_of_full_batches:]
+
+
+class GenerationBatchSize(NamedTuple):
+    prompts: int  # the prompts that all processes together answer at once
+    micro_batches: int  # the micro-batches in which each process trains on those answers, over all iterations
+
+
+def generation_batch(args: TrainingArguments) -> GenerationBatchSize:
+    """Return the size of a generation batch, for a trainer that samples answers as it trains."""
+    # The config of distillation lacks these three settings. It samples one answer per prompt, once per optimizer step.
+    steps_per_generation = getattr(args, "steps_per_generation", args.gradient_accumulation_steps)
+    answers_per_prompt = getattr(args, "num_generations", 1)
+    iterations = getattr(args, "num_iterations", 1)
+
+    answers = args.per_device_train_batch_size * args.world_size * steps_per_generation
+    return GenerationBatchSize(prompts=answers // answers_per_prompt, micro_batches=steps_per_generation * iterations)
 
 
 class EpochSampler(RepeatSampler):
-    """Shuffle each epoch with the seed plus the epoch's number.
+    """TRL's `RepeatSampler`, but it shuffles each epoch with the seed plus the epoch's number.
 
-    TRL's sampler also resumes exactly, but in another order. A stored run must go on in the order that it began with,
+    TRL's sampler also resumes exactly, but in another order. A saved run must resume in the order that it began with,
     or it would see some prompts of an epoch twice and others never.
     """
 

@@ -31,7 +31,7 @@ _reported_fields: WeakKeyDictionary[PreTrainedModel, set[str]] = WeakKeyDictiona
 
 
 def read_generation_config(source: ModelSource) -> GenerationConfig:
-    """Return the config that the model loads with, without its weights. An adapter's own comes before its base's."""
+    """Return the model's generation_config without loading its weights. An adapter's own overrides its base's."""
     path = source.file(_FILE) or source.base_file(_FILE)
     if path is None:
         return GenerationConfig.from_model_config(source.config)
@@ -39,27 +39,30 @@ def read_generation_config(source: ModelSource) -> GenerationConfig:
         return GenerationConfig.from_dict(json.loads(Path(path).read_bytes()))
     except (ValueError, TypeError) as error:
         reason = str(error).partition("\n")[0].rstrip(".")
-        raise Refusal(f"{path} can't be used: {reason}. Correct it in a copy of the model's folder.") from error
+        raise Refusal(
+            f"The generation config {path} can't be used: {reason}. Copy the model's folder, correct the file there, "
+            "and use that copy as the model."
+        ) from error
 
 
 def all_end_token_ids(config: GenerationConfig, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """Return every token that ends an answer: those of the chat template, and then those that `config` names."""
-    named = config.eos_token_id
-    if named is None:
-        named = []
-    elif isinstance(named, int):
-        named = [named]
-    return list(dict.fromkeys([*end_token_ids(tokenizer), *named]))
+    config_ids = config.eos_token_id
+    if config_ids is None:
+        config_ids = []
+    elif isinstance(config_ids, int):
+        config_ids = [config_ids]
+    return list(dict.fromkeys([*end_token_ids(tokenizer), *config_ids]))
 
 
 @contextmanager
 def only_generation_fields(model: PreTrainedModel, used: Collection[str] = ()) -> Iterator[None]:
-    """Switch off all fields of the model's config but `used` and its special tokens, for the time of the block.
+    """Inside the block, unset all fields of the model's generation_config except `used` and its special tokens.
 
-    Passing `generate` a config of our own would not do: it fills each field that is None from the model's.
+    Passing another config to `generate` wouldn't be enough, since it fills each field that is None from the model's.
     """
     config = model.generation_config
-    switched_off = {name: getattr(config, name) for name in _other_fields(config, used)}
+    switched_off = {name: getattr(config, name) for name in _unused_fields(config, used)}
     for name in switched_off:
         setattr(config, name, None)
     try:
@@ -70,20 +73,24 @@ def only_generation_fields(model: PreTrainedModel, used: Collection[str] = ()) -
 
 
 def report_unused_fields(model: PreTrainedModel, used: Collection[str], purpose: str) -> None:
-    """Name the fields that `only_generation_fields` switches off, each once for a model."""
+    """Print a notice that names the model's generation settings that aren't in `used`, each only once for a model.
+
+    `purpose` completes the sentence "... are not used when".
+    """
     config = model.generation_config
     reported = _reported_fields.setdefault(model, set())
-    names = [name for name in _other_fields(config, used) if getattr(config, name) and name not in reported]
+    names = [name for name in _unused_fields(config, used) if getattr(config, name) and name not in reported]
     if names:
         reported.update(names)
         settings = ", ".join(f"{name}={getattr(config, name)!r}" for name in names)
-        notice(f"these settings of the model's generation_config are not used when {purpose}: {settings}")
+        notice(f"These settings of the model's generation_config are not used when {purpose}: {settings}.")
 
 
-def _other_fields(config: GenerationConfig, used: Collection[str]) -> list[str]:
+def _unused_fields(config: GenerationConfig, used: Collection[str]) -> list[str]:
     """Return the generation_config fields that the model sets and that this package doesn't apply.
 
     Fields that transformers doesn't know aren't listed, as only the model's own code reads them.
     """
     known = [name for name in vars(GenerationConfig()) if not name.startswith("_")]
-    return [name for name in known if name not in (*used, *_ALWAYS_KEPT) and getattr(config, name, None) is not None]
+    kept = (*used, *_ALWAYS_KEPT)
+    return [name for name in known if name not in kept and getattr(config, name, None) is not None]

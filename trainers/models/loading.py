@@ -1,4 +1,9 @@
-"""Load a model's weights, with quantization and a saved adapter."""
+"""Load a model's weights, with any quantization and saved adapter, and fit the model to its tokenizer.
+
+source = find_model("outputs/sft")
+tokenizer, _ = load_tokenizer(source)
+model = load_model(source, ModelConfig(), tokenizer)
+"""
 
 import copy
 import re
@@ -36,61 +41,67 @@ def load_model(
     needs_head: bool = False,
     **init_kwargs: Any,
 ) -> PreTrainedModel | PeftModel:
-    """An adapter comes back trainable on its base under `options.use_peft`, and merged into it otherwise."""
+    """Load the model that `source` names, with an embedding for each of the tokenizer's tokens.
+
+    If `source` is an adapter, the result is a trainable `PeftModel` under `options.use_peft`, and otherwise the base
+    model with the adapter merged into it.
+
+    Args:
+        device: Where a quantized model is loaded. Any other model is left for the caller to move.
+        fresh_weights: Initialise the weights at random instead of loading them.
+        grown_adapter: A config with a higher rank, more layers or more tokens, to load the saved adapter into.
+        unties_head: Give an LM head that is tied to the embeddings its own copy of their weights.
+        needs_head: Refuse a checkpoint that has no score head, instead of adding a random one.
+        init_kwargs: Passed on to `from_pretrained`, or with `fresh_weights` to `from_config`.
+    """
     init_kwargs |= {"dtype": options.dtype, "trust_remote_code": source.trust_remote_code}
     if options.attn_implementation:
         init_kwargs["attn_implementation"] = options.attn_implementation
     if fresh_weights:
         model = source.auto_class(head).from_config(copy.deepcopy(source.config), **init_kwargs)
+        known_tokens = len(tokenizer)
     else:
         model = _load_pretrained(source, options, head, device, needs_head, init_kwargs)
-    known_tokens = len(tokenizer) if fresh_weights else count_saved_tokens(source) or len(tokenizer)
-    tokens_with_rows = min(len(tokenizer), model.config.get_text_config().vocab_size)  # resizing starts the others
+        known_tokens = count_saved_tokens(source) or len(tokenizer)
+
+    # A new token either takes a spare row of the embeddings, or gets a new row that resizing initialises.
+    embedding_rows = model.config.get_text_config().vocab_size
+    tokens_with_rows = min(len(tokenizer), embedding_rows)
     reset_spare_rows(model, known_tokens, tokens_with_rows)
-    if len(tokenizer) > model.config.get_text_config().vocab_size:
+    if len(tokenizer) > embedding_rows:
         model.resize_token_embeddings(len(tokenizer))
-    output = model.get_output_embeddings()
-    if unties_head and output is not None and output.weight is model.get_input_embeddings().weight:
-        output.weight = torch.nn.Parameter(output.weight.detach().clone())
-        mark_untied(model)
+
+    if unties_head:
+        _untie_head(model)
     model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
     if head is LM_HEAD:
-        if source.adapter is not None:  # PEFT would keep the base's
-            model.generation_config = read_generation_config(source)
-        model.generation_config.eos_token_id = all_end_token_ids(model.generation_config, tokenizer)
-        model.generation_config.pad_token_id = tokenizer.pad_token_id
-        _make_savable(model.generation_config)
+        _prepare_generation_config(model, source, tokenizer)
+
     if source.adapter is not None:
-        try:
-            adapted = with_saved_adapter(model, source, head, grown_adapter)
-        except SafetensorError as error:
-            raise Refusal(f"The weights of {source.name} are damaged ({error}). Use one of its checkpoints.") from error
-        reset_spare_rows(adapted, known_tokens, tokens_with_rows)  # The adapter may bring whole matrices of its own.
+        adapted = _load_adapter(model, source, head, grown_adapter)
+        # The adapter may bring complete embedding matrices of its own, which have the same spare rows.
+        reset_spare_rows(adapted, known_tokens, tokens_with_rows)
         if options.use_peft:
             return adapted
         model = merge_adapter(adapted).requires_grad_(True)
-    if source.has_towers and getattr(options, "freeze_vision_tower", True):
-        for name in tower_names(model):
-            model.get_submodule(name).requires_grad_(False)
+
+    if source.has_towers and getattr(options, "freeze_vision_tower", True):  # TRL's own config lacks this field.
+        _freeze_towers(model)
     return model
 
 
-def _make_savable(config: GenerationConfig) -> None:
-    """transformers loads settings that contradict each other, ignores them, and then refuses to save them."""
-    try:
-        config.validate(strict=True)
-    except ValueError as error:
-        names = re.findall(r"^- `(\w+)`", str(error), re.MULTILINE)
-        notice(f"{', '.join(names)}: no effect in the model's generation_config.json, and left out of the saved one")
-        for name in names:
-            setattr(config, name, None)
-
-
 def expose_head_bias(model: PreTrainedModel | PeftModel) -> None:
-    """TRL's fused head reads the bias, and PEFT's wrapper for new tokens passes on only the weight."""
+    """Give the LM head a `bias` attribute if PEFT has wrapped it to train new tokens.
+
+    That wrapper exposes only the head's `weight`, but TRL's fused head reads `bias` too.
+    """
     head = model.get_output_embeddings()
     if head is not None and not hasattr(head, "bias"):
+        # A normal assignment would register the bias as a second parameter.
         vars(head)["bias"] = head.original_module.bias
+
+
+# Loading the weights.
 
 
 def _load_pretrained(
@@ -99,40 +110,120 @@ def _load_pretrained(
     head: Head,
     device: torch.device | None,
     needs_head: bool,
-    kwargs: dict[str, Any],
+    init_kwargs: dict[str, Any],
 ) -> PreTrainedModel:
+    """Load the weights of the model, or of an adapter's base model. Refuse a checkpoint that lacks any of them."""
+    kwargs = init_kwargs | {"revision": source.base_revision, "cache_dir": source.cache_dir}
     quantization = get_quantization_config(options)
     if quantization is not None:
-        kwargs |= {"quantization_config": quantization, "device_map": device and {"": device}}
-    kwargs["cache_dir"] = source.cache_dir
-    # On a GPU transformers would fetch kernels from the hub at the first step, and fail on a node without internet.
+        kwargs["quantization_config"] = quantization
+        kwargs["device_map"] = None if device is None else {"": device}
+    # On a GPU, transformers would fetch kernels from the hub at the first step, which fails on a node without internet.
     kwargs.setdefault("use_kernels", False)
-    gives_score = head is SCORE_HEAD
-    if gives_score:
+    if head is SCORE_HEAD:
         kwargs["num_labels"] = 1
-    # A classifier's head for several labels is replaced. Any other mismatch is refused below.
-    kwargs |= {"revision": source.base_revision, "output_loading_info": True, "ignore_mismatched_sizes": gives_score}
+    # This replaces the head of a classifier that has several labels. Any other mismatch is refused below.
+    kwargs["ignore_mismatched_sizes"] = head is SCORE_HEAD
+    kwargs["output_loading_info"] = True
+
     try:
-        model, info = source.auto_class(head).from_pretrained(source.base, **kwargs)
+        model, loading_info = source.auto_class(head).from_pretrained(source.base, **kwargs)
     except (OSError, ValueError, ImportError, SafetensorError) as error:
-        reason = str(error).splitlines()[0]
-        if isinstance(error, OSError) and is_offline_mode() and not Path(source.base).is_dir():
-            revision = f" --revision {source.base_revision}" if source.base_revision else ""
-            reason = (
-                f"its weights are not in the cache. Where the hub can be reached: hf download {source.base}{revision}"
-            )
-        raise Refusal(f"Can't load {source.base}: {reason}") from error
-    missing = [*info["missing_keys"], *(key[0] for key in info["mismatched_keys"])]
-    if gives_score and needs_head and missing and source.adapter is None:
-        raise Refusal(
-            f"{source.name} has no weights for {min(missing)}, so its scores are random. Train it: `recipes reward`."
+        raise _loading_refusal(source, error) from error
+
+    mismatched = [name for name, *_ in loading_info["mismatched_keys"]]
+    _refuse_missing_weights([*loading_info["missing_keys"], *mismatched], model, source, head, needs_head)
+    _disable_4bit_repacking(model)
+    return model
+
+
+def _loading_refusal(source: ModelSource, error: Exception) -> Refusal:
+    """Turn an error of `from_pretrained` into a message for the user."""
+    is_hub_model = not Path(source.base).is_dir()
+    if isinstance(error, OSError) and is_offline_mode() and is_hub_model:
+        revision = f" --revision {source.base_revision}" if source.base_revision else ""
+        return Refusal(
+            f"Can't load {source.base}: offline mode is on, and its weights are not in the cache. On a machine that "
+            f"can reach the hub, run `hf download {source.base}{revision}`."
         )
-    if gives_score:  # whose head may be new
-        missing = [key for key in missing if key.startswith(model.base_model_prefix + ".")]
+    return Refusal(f"Can't load {source.base}: {str(error).splitlines()[0]}")
+
+
+def _refuse_missing_weights(
+    missing: list[str], model: PreTrainedModel, source: ModelSource, head: Head, needs_head: bool
+) -> None:
+    """Refuse a model whose checkpoint lacked the `missing` weights. Only a score head may be new, to be trained."""
+    if head is SCORE_HEAD:
+        if needs_head and missing and source.adapter is None:  # An adapter brings its own score head.
+            raise Refusal(
+                f"{source.name} has no weights for {min(missing)}, so its scores would be random. Train it as a reward "
+                "model first, with `recipes reward`."
+            )
+        missing = [name for name in missing if name.startswith(model.base_model_prefix + ".")]
     if missing:
-        raise Refusal(f"{source.base} has no weights for {min(missing)}. Start from a model that has them all.")
+        raise Refusal(
+            f"The checkpoint {source.base} has no weights for {min(missing)}. Use a model whose checkpoint is complete."
+        )
+
+
+def _disable_4bit_repacking(model: PreTrainedModel) -> None:
+    """Keep bitsandbytes from repacking 4-bit weights in eval mode, on a CPU that has AVX512-BF16.
+
+    The kernel for repacked weights has no backward pass, so the model would stop learning after its first evaluation.
+    """
     for module in model.modules():
-        # In eval mode bitsandbytes repacks 4-bit weights for a kernel with no backward, and training stops for good.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
-    return model
+
+
+def _load_adapter(model: PreTrainedModel, source: ModelSource, head: Head, grown: PeftConfig | None) -> PeftModel:
+    """Load the saved adapter onto its base model, and refuse it if its weight file can't be read."""
+    try:
+        return with_saved_adapter(model, source, head, grown)
+    except SafetensorError as error:
+        raise Refusal(
+            f"The weights of the adapter {source.name} are damaged ({error}). Use one of its run's checkpoints instead."
+        ) from error
+
+
+# Adjusting the loaded model.
+
+
+def _untie_head(model: PreTrainedModel) -> None:
+    """Give an LM head that shares the embeddings' weights its own copy of them."""
+    head = model.get_output_embeddings()
+    if head is not None and head.weight is model.get_input_embeddings().weight:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        mark_untied(model)
+
+
+def _prepare_generation_config(model: PreTrainedModel, source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Give the model's generation_config the tokenizer's end and pad tokens, and make sure that it can be saved."""
+    if source.adapter is not None:  # PEFT would keep the base model's config, even if the adapter has its own.
+        model.generation_config = read_generation_config(source)
+    config = model.generation_config
+    config.eos_token_id = all_end_token_ids(config, tokenizer)
+    config.pad_token_id = tokenizer.pad_token_id
+    _remove_contradictory_settings(config)
+
+
+def _remove_contradictory_settings(config: GenerationConfig) -> None:
+    """Unset the settings that others make ineffective, such as a temperature without sampling.
+
+    transformers loads such settings and ignores them, but then refuses to save them.
+    """
+    try:
+        config.validate(strict=True)
+    except ValueError as error:
+        names = re.findall(r"^- `(\w+)`", str(error), re.MULTILINE)  # The error lists each setting as "- `name`: ...".
+        notice(
+            "These settings in the model's generation_config.json contradict its other settings and have no effect, "
+            f"so they won't be saved with the model: {', '.join(names)}."
+        )
+        for name in names:
+            setattr(config, name, None)
+
+
+def _freeze_towers(model: PreTrainedModel) -> None:
+    for name in tower_names(model):
+        model.get_submodule(name).requires_grad_(False)

@@ -1,4 +1,4 @@
-"""Give tokens that are added to a model's vocabulary a usable start.
+"""Initialise the embeddings of tokens that are added to a model's vocabulary.
 
 Many models have more embedding rows than tokens. Pythia has 50,304 rows for 50,277 tokens, so a chat template's markers
 get rows that exist already, and nothing is resized. But pretraining has only ever pushed those rows away: their logits
@@ -13,8 +13,9 @@ from transformers import PreTrainedModel
 
 
 def reset_spare_rows(model: PreTrainedModel | PeftModel, known_tokens: int, all_tokens: int) -> None:
-    """Set the rows of the added tokens to the mean of the known ones, as transformers does for rows that it adds.
+    """Set rows `known_tokens` up to `all_tokens` of the embeddings and the LM head to the mean of the rows before them.
 
+    These are existing, unused rows that new tokens take. transformers does the same for the rows that it adds itself.
     A head's bias stays as it is, because an adapter stores the rows of its new tokens and not their bias.
     """
     if known_tokens >= all_tokens:
@@ -26,7 +27,10 @@ def reset_spare_rows(model: PreTrainedModel | PeftModel, known_tokens: int, all_
 
 
 def _vocabulary_matrices(layer: torch.nn.Module | None) -> list[torch.Tensor]:
-    """Return the layer's matrix, and any copy of it that an adapter trains in full."""
+    """Return the weight of an embedding layer or LM head, and any copy of it that an adapter trains in full.
+
+    LoRA's own matrices and quantized weights are not included.
+    """
     if layer is None:
         return []
     return [
@@ -39,8 +43,9 @@ def _vocabulary_matrices(layer: torch.nn.Module | None) -> list[torch.Tensor]:
 
 
 def _gathered(matrix: torch.Tensor) -> AbstractContextManager:
-    """Return a block in which the matrix is whole, although DeepSpeed ZeRO-3 may have sharded it while loading."""
-    if not hasattr(matrix, "ds_id"):
+    """Return a context in which all of the matrix can be read and changed, even if DeepSpeed ZeRO-3 has sharded it."""
+    is_sharded = hasattr(matrix, "ds_id")
+    if not is_sharded:
         return nullcontext()
     import deepspeed
 

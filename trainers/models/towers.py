@@ -1,4 +1,7 @@
-"""A checkpoint with a vision or audio tower, trained on text: the tower stays as it is, and stays in the result."""
+"""Support for multimodal models, whose encoders for images or sound are called towers.
+
+When such a model is trained on text, its towers stay unchanged, and are saved with the result.
+"""
 
 from pathlib import Path
 
@@ -10,14 +13,21 @@ PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json",
 
 
 def tower_names(model: PreTrainedModel) -> list[str]:
-    """The modules beside the language model, projectors included."""
+    """Return the module names of a multimodal model's encoders and their projectors, or [] for a text-only model.
+
+    These are the modules that have the same parent as the text decoder.
+    """
     names = {module: name for name, module in model.named_modules()}
     decoder = model.get_decoder()
-    parent = model.get_submodule(names[decoder].rpartition(".")[0])
-    return [] if parent is model else [names[child] for child in parent.children() if child is not decoder]
+    parent_name = names[decoder].rpartition(".")[0]
+    parent = model.get_submodule(parent_name)
+    if parent is model:
+        return []
+    return [names[child] for child in parent.children() if child is not decoder]
 
 
 def copy_processor(source: ModelSource, folder: Path) -> None:
+    """Copy the config files of a multimodal model's processor into a folder. Do nothing for a text-only model."""
     if source.has_towers:
-        for name in PROCESSOR_FILES:
-            source.copy_file(name, folder)
+        for filename in PROCESSOR_FILES:
+            source.copy_file(filename, folder)

@@ -1,1 +1,1 @@
-"""Errors, the console, processes and memory. Nothing here knows a model or a trainer."""
+"""Helpers that any part of the package may use: errors, console output, files, processes, sharding and memory."""

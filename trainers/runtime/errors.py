@@ -1,4 +1,6 @@
-"""What is reported as a message, without a traceback."""
+"""The errors that a command reports as a plain message, without a traceback."""
+
+_LONGEST_SERVER_MESSAGE = 300  # characters
 
 
 class Refusal(ValueError):
@@ -6,25 +8,33 @@ class Refusal(ValueError):
 
 
 class RunFailure(RuntimeError):
-    """A run that had started can't go on. The message says what was kept."""
+    """A run has started and can't continue. The message gives the cause, and says which results were kept."""
 
 
 class Diverged(RunFailure):
-    """The same settings would fail again."""
+    """Training has diverged, as when the loss is not finite. Resuming with the same settings would fail again."""
 
 
 class Stopped(SystemExit):
-    """By a signal, and not by a `sys.exit()` in code of the user's."""
+    """A signal has stopped the command. Its own class tells it apart from a `sys.exit()` in the user's code."""
 
 
 def http_status(error: Exception) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
+    """Return the status code of the HTTP response that caused an error, or None if there was no response."""
+    response = getattr(error, "response", None)
+    return getattr(response, "status_code", None)
 
 
 def hub_reason(error: Exception) -> str:
-    """Why a request to the hub failed, on one line, in the server's words where it gave any."""
+    """Return why a request to the hub failed, on one line and without a final full stop.
+
+    If the server responded, that is the status and any message of the server's, as in "HTTP 403 (No write access)".
+    """
     status = http_status(error)
     if not status:
         return str(error).partition("\n")[0].rstrip(".")
-    reason = " ".join((getattr(error, "server_message", None) or "").split())[:300].rstrip(".")
+
+    server_message = getattr(error, "server_message", None) or ""
+    one_line = " ".join(server_message.split())
+    reason = one_line[:_LONGEST_SERVER_MESSAGE].rstrip(".")
     return f"HTTP {status} ({reason})" if reason else f"HTTP {status}"

@@ -1,4 +1,8 @@
-"""How FSDP or DeepSpeed spreads a run over its processes. This is the one place that finds that out."""
+"""Find out how FSDP or DeepSpeed spreads a run over its processes, and work around two effects of sharding.
+
+A sharding setting may come from `TrainingArguments`, or from the environment variables of `accelerate launch`. Other
+modules ask the functions here, which look in both places.
+"""
 
 import os
 from collections.abc import Iterator
@@ -6,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
+from accelerate import DeepSpeedPlugin
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel, TrainingArguments
 from transformers.integrations import deepspeed
@@ -18,59 +23,87 @@ def uses_fsdp(args: TrainingArguments) -> bool:
 
 
 def is_sharded(args: TrainingArguments) -> bool:
-    """Whether either of them runs the model, which can then be called only by all processes together."""
+    """Return whether FSDP or DeepSpeed runs the model, which all processes must then call together."""
     return uses_fsdp(args) or args.deepspeed_plugin is not None
 
 
 @dataclass(frozen=True)
 class Sharding:
+    """What a run shards and offloads. The defaults describe a run without FSDP or DeepSpeed."""
+
     backend: Literal["FSDP", "DeepSpeed"] | None = None
-    stage: int = 0  # as ZeRO counts: the optimizer is sharded from 1, gradients from 2, and weights at 3, as in FSDP
+    # ZeRO's stage: 1 shards the optimizer state, 2 also the gradients, and 3 also the weights. FSDP counts as 3.
+    stage: int = 0
     processes: int = 1
-    offloads_optimizer: bool = False  # to the host
+    offloads_optimizer: bool = False  # from the GPU to the host
     offloads_weights: bool = False
-    keeps_gathered: bool = False  # the weights stay whole from the forward pass to the backward pass
+    keeps_gathered: bool = False  # The weights are not sharded again between the forward and the backward pass.
 
     @property
     def name(self) -> str | None:
+        """A name such as "FSDP" or "DeepSpeed ZeRO-2", or None for a run that isn't sharded."""
         return f"DeepSpeed ZeRO-{self.stage}" if self.backend == "DeepSpeed" else self.backend
 
 
 def sharding_of(args: TrainingArguments) -> Sharding:
+    """Return what a run with these arguments shards and offloads."""
     plugin = args.deepspeed_plugin
     if plugin is not None:
-        optimizer, weights = (
-            plugin.hf_ds_config.get_value(f"zero_optimization.offload_{part}.device") in ("cpu", "nvme")
-            for part in ("optimizer", "param")
+        return Sharding(
+            backend="DeepSpeed",
+            stage=plugin.zero_stage,
+            processes=args.world_size,
+            offloads_optimizer=_deepspeed_offloads(plugin, "optimizer"),
+            offloads_weights=_deepspeed_offloads(plugin, "param"),
         )
-        return Sharding("DeepSpeed", plugin.zero_stage, args.world_size, optimizer, weights)
     if not uses_fsdp(args):
         return Sharding()
+
     config = args.fsdp_config or {}
     offloads = bool(config.get("cpu_offload") or launcher_flag("FSDP_OFFLOAD_PARAMS"))
-    reshards = config.get("reshard_after_forward", os.environ.get("FSDP_RESHARD_AFTER_FORWARD"))
-    keeps_gathered = str(reshards).lower() in ("false", "shard_grad_op")
-    return Sharding("FSDP", 3, args.world_size, offloads, offloads, keeps_gathered)
+    reshard_after_forward = config.get("reshard_after_forward", os.environ.get("FSDP_RESHARD_AFTER_FORWARD"))
+    return Sharding(
+        backend="FSDP",
+        stage=3,
+        processes=args.world_size,
+        offloads_optimizer=offloads,
+        offloads_weights=offloads,
+        keeps_gathered=str(reshard_after_forward).lower() in ("false", "shard_grad_op"),
+    )
+
+
+def _deepspeed_offloads(plugin: DeepSpeedPlugin, part: Literal["optimizer", "param"]) -> bool:
+    device = plugin.hf_ds_config.get_value(f"zero_optimization.offload_{part}.device")
+    return device in ("cpu", "nvme")
 
 
 def checkpoint_kind(args: TrainingArguments) -> str:
-    """Only a run of the same kind can read a checkpoint's optimizer."""
+    """Return a name for the format in which a run saves its optimizer state.
+
+    A run can resume only from a checkpoint of the same kind. The name is stored in checkpoints, and must not change.
+    """
     if not uses_fsdp(args):
         return sharding_of(args).name or "none"
-    state_dict = (args.fsdp_config or {}).get("state_dict_type") or os.environ.get("FSDP_STATE_DICT_TYPE")
-    return f"FSDP with {state_dict or 'its default state dict'}"
+    config = args.fsdp_config or {}
+    state_dict_type = config.get("state_dict_type") or os.environ.get("FSDP_STATE_DICT_TYPE")
+    return f"FSDP with {state_dict_type or 'its default state dict'}"
 
 
 def fsdp_checkpoints_activations(args: TrainingArguments) -> bool:
-    """FSDP has a switch of its own, and Trainer refuses to have both on."""
-    in_config = (args.fsdp_config or {}).get("activation_checkpointing")
-    return uses_fsdp(args) and bool(in_config or launcher_flag("FSDP_ACTIVATION_CHECKPOINTING"))
+    """Return whether FSDP's own activation checkpointing is on. Trainer refuses to have its own on as well."""
+    is_in_config = (args.fsdp_config or {}).get("activation_checkpointing")
+    return uses_fsdp(args) and bool(is_in_config or launcher_flag("FSDP_ACTIVATION_CHECKPOINTING"))
 
 
 @contextmanager
 def zero3_init_disabled() -> Iterator[None]:
-    """Under ZeRO-3 transformers shards every model as it is made, with all processes. Inside this block it doesn't."""
-    config = deepspeed._hf_deepspeed_config_weak_ref and deepspeed._hf_deepspeed_config_weak_ref()
+    """Make transformers create unsharded models inside this block.
+
+    Under DeepSpeed ZeRO-3, transformers otherwise shards every model as it is created, which takes all processes. It
+    decides that by a global DeepSpeed config, which is unset here and restored afterwards.
+    """
+    weak_reference = deepspeed._hf_deepspeed_config_weak_ref
+    config = None if weak_reference is None else weak_reference()
     deepspeed.unset_hf_deepspeed_config()
     try:
         yield
@@ -80,13 +113,18 @@ def zero3_init_disabled() -> Iterator[None]:
 
 
 def gather_head_after_backbone(model: PreTrainedModel) -> None:
-    """TRL reads the head's weight and never calls the head, so FSDP2 wouldn't gather it, or sum its gradient."""
+    """Add a hook that makes FSDP2 gather a trained LM head's weights after each forward pass of the model's backbone.
 
-    def gather(*_: object) -> None:
+    FSDP2 gathers a module's weights when the module is called. TRL reads the head's weight and never calls the head,
+    so without this hook FSDP2 would neither gather that weight nor sum its gradient over the processes.
+    """
+    head = model.get_output_embeddings()
+    if head is None or not any(parameter.requires_grad for parameter in head.parameters()):
+        return
+
+    def gather_head(*_: object) -> None:
         for module in head.modules():
             if isinstance(module, FSDPModule):
                 module.unshard()
 
-    head = model.get_output_embeddings()
-    if head is not None and any(parameter.requires_grad for parameter in head.parameters()):
-        model.base_model.register_forward_hook(gather)
+    model.base_model.register_forward_hook(gather_head)
