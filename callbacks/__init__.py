@@ -1,4 +1,4 @@
-"""Callbacks that work alone on any `transformers.Trainer`. Only the names below are public."""
+"""Callbacks that each work alone on any `transformers.Trainer`. Only the names in `__all__` are public."""
 
 from callbacks.checkpoints import VerifiedCheckpoints, last_verified_checkpoint
 from callbacks.guards import DivergenceGuard, StopOnSignal

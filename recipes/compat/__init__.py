@@ -1,11 +1,11 @@
-"""Migrations, which bring what earlier releases stored into today's form. No other module knows those releases.
+"""Migrations, which convert what earlier releases stored to the current format. No other module knows those releases.
 
-| module            | migrates                                                                |
-| ----------------- | ----------------------------------------------------------------------- |
-| `folders`         | run_state.json and each checkpoint.json                                 |
-| `data_files`      | whether a run's files have changed, of which it stored no digest        |
-| `settings`        | run.yaml                                                                |
-| `prompts`         | which rows a run held out and trained on, once its data is given again  |
+| module       | what it does for a run of an earlier release                                         |
+| ------------ | ------------------------------------------------------------------------------------ |
+| `folders`    | migrates run_state.json and each checkpoint.json                                     |
+| `settings`   | migrates run.yaml                                                                    |
+| `data_files` | judges whether the data files have changed, although the run has no digest of them   |
+| `prompts`    | finds which rows the run held out and trained on, once its data is given again       |
 """
 
 from typing import TYPE_CHECKING

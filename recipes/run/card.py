@@ -1,4 +1,8 @@
-"""The model card: a run's report, with no training rows, secrets or local paths."""
+"""Write a run's model card, README.md, and the plot of its training curves.
+
+The card has the results, the data, a Python snippet that uses the model and a command that reproduces the run. It has
+no training rows, secrets or local paths. `public_card.py` removes more from the copy that goes to a public repository.
+"""
 
 import json
 import re
@@ -9,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from transformers import TrainerState
 
@@ -20,7 +25,9 @@ from recipes.task.record import remembered_system_prompt
 from trainers.models.heads import SCORE_HEAD
 from trainers.runtime.console import printable
 
+_TEMPLATE = Path(__file__).with_name("card_template.md")
 _LIBRARIES = ("finetune-recipes", "transformers", "trl", "peft", "datasets", "accelerate", "torch")
+# These settings don't affect the trained model. Neither do those that start with "hub_".
 _NOT_IN_COMMAND = (
     "push_to_hub",
     "push_each_evaluation",
@@ -29,104 +36,185 @@ _NOT_IN_COMMAND = (
     "cache_dir",
     "report_to",
 )
+_FEWEST_POINTS_WITHOUT_MARKERS = 15
 
 
-def write_card(folder: Path, job: Job, report: dict[str, Any], state: TrainerState, before: dict, after: dict) -> None:
-    settings, source, args = job.settings, job.models.source, job.settings.training
-    name, dataset = args.hub_model_id or Path(args.output_dir).resolve().name, settings.data.dataset_name
-    asked_with = job.data.main.counts.thinking_kwargs | (settings.data.chat_template_kwargs or {})
+def write_card(
+    folder: Path,
+    job: Job,
+    report: dict[str, Any],
+    state: TrainerState,
+    before: dict[str, Any],
+    after: dict[str, Any],
+) -> None:
+    """Write the model card, README.md, and the plot that it shows, curves.png, into `folder`.
+
+    `report` is the run's data report. `before` and `after` are the eval metrics before and after training, or {}.
+    """
+    settings = job.settings
+    args = settings.training
+    source = job.models.source
+
+    model_name = args.hub_model_id or Path(args.output_dir).resolve().name
+    template_kwargs = job.data.main.counts.thinking_kwargs | (settings.data.chat_template_kwargs or {})
     system_prompt = remembered_system_prompt(settings, job.data.main)
-    system = json.dumps(system_prompt, ensure_ascii=False) if system_prompt else None
-    command = _command(job)
-    metadata = ModelCardData(
-        base_model=source.base if _is_hub_id(source.base) and not settings.loading.from_scratch else None,
-        datasets=[dataset] if dataset and _is_hub_id(dataset) else None,
-        library_name="peft" if settings.model.use_peft else "transformers",
-        pipeline_tag="image-text-to-text" if job.data.has_images else job.models.head.pipeline_tag,
-        tags=["finetune-recipes", "trl", settings.recipe],
-    )
+    system_prompt_literal = json.dumps(system_prompt, ensure_ascii=False) if system_prompt else None
+    command = _reproduce_command(job)
+    text_in_code_blocks = f"{model_name} {command} {template_kwargs} {system_prompt_literal}"
+    has_curves = _draw_curves(job, state.log_history, kept_step(args, state), folder / "curves.png")
+
     card = ModelCard.from_template(
-        metadata,
-        template_str=Path(__file__).with_name("card_template.md").read_text(encoding="utf-8"),
-        title=_code(name.rpartition("/")[2]),
-        name_literal=json.dumps(name),
+        _hub_metadata(job),
+        template_str=_TEMPLATE.read_text(encoding="utf-8"),
         settings=settings,
+        model=settings.model,
         source=source,
         report=report,
+        title=_inline_code(model_name.rpartition("/")[2]),
         steps=f"{state.global_step:,}",
-        kept=kept_sentence(args, state),
-        system=system,
-        start=_code(without_folders(settings.model.model_name_or_path)),
-        model=settings.model,
-        gives_score=job.models.head is SCORE_HEAD,
-        auto=source.auto_class(job.models.head).__name__,
-        results=comparison(job, before, after) if after else [],
-        has_curves=_draw_curves(job, state.log_history, kept_step(args, state), folder / "curves.png"),
-        splits=[_data_row(split, report[split]) for split in ("train", "eval") if split in report],
-        template_kwargs=asked_with,
+        starting_model=_inline_code(without_folders(settings.model.model_name_or_path)),
+        which_model_is_kept=kept_sentence(args, state),
+        result_rows=comparison(job, before, after) if after else [],
+        has_curves=has_curves,
+        data_rows=[_data_table_row(split, report[split]) for split in ("train", "eval") if split in report],
+        fence=_backtick_fence(text_in_code_blocks, shortest=3),
+        name_literal=json.dumps(model_name),
+        system_prompt_literal=system_prompt_literal,
+        is_reward_model=job.models.head is SCORE_HEAD,
+        auto_class=source.auto_class(job.models.head).__name__,
+        template_kwargs=template_kwargs,
         command=command,
-        fence=_fence(f"{name} {command} {asked_with} {system}", 3),
         versions=", ".join(f"{library} {version(library)}" for library in _LIBRARIES),
     )
     (folder / "README.md").write_text(printable(str(card)), encoding="utf-8")
 
 
+def _hub_metadata(job: Job) -> ModelCardData:
+    """Return the card's YAML header. It names the base model and the dataset only if they are on the hub."""
+    settings = job.settings
+    base_model = job.models.source.base
+    dataset = settings.data.dataset_name
+    starts_from_hub_weights = _is_hub_id(base_model) and not settings.loading.from_scratch
+    return ModelCardData(
+        base_model=base_model if starts_from_hub_weights else None,
+        datasets=[dataset] if dataset and _is_hub_id(dataset) else None,
+        library_name="peft" if settings.model.use_peft else "transformers",
+        pipeline_tag="image-text-to-text" if job.data.has_images else job.models.head.pipeline_tag,
+        tags=["finetune-recipes", "trl", settings.recipe],
+    )
+
+
 def _is_hub_id(name: str) -> bool:
+    """Return whether the name has the form NAME or OWNER/NAME, and is not a local file or folder."""
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not Path(name).exists()
 
 
-def _data_row(split: str, entry: dict[str, Any]) -> list[str]:
-    def listed(reasons: dict[str, Any]) -> str:
-        return ", ".join(f"{rows['count']:,} {reason}" for reason, rows in reasons.items()) or "0"
+def _data_table_row(split: str, split_report: dict[str, Any]) -> list[str]:
+    """Return the cells for one split in the card's data table: its source, and its counts of rows."""
+    source_names = [without_folders(name) for name in split_report["source"].split(" + ")]
+    source_cell = _inline_code(" + ".join(source_names)).replace("|", "\\|")  # A bare | would end the cell.
+    return [
+        split,
+        source_cell,
+        f"{split_report['rows_read']:,}",
+        f"{split_report['rows_kept']:,}",
+        _counts_by_reason(split_report["cut"]),
+        _counts_by_reason(split_report["dropped"]),
+    ]
 
-    source = _code(" + ".join(map(without_folders, entry["source"].split(" + ")))).replace("|", "\\|")
-    counts = [f"{entry['rows_read']:,}", f"{entry['rows_kept']:,}", listed(entry["cut"]), listed(entry["dropped"])]
-    return [split, source, *counts]
+
+def _counts_by_reason(rows_by_reason: dict[str, Any]) -> str:
+    """Return a section of the data report as text, such as "3 too long, 1 equal sides", or "0" if it is empty."""
+    counts = [f"{rows['count']:,} {reason}" for reason, rows in rows_by_reason.items()]
+    return ", ".join(counts) or "0"
 
 
-def _command(job: Job) -> str:
-    processes, name = job.settings.training.world_size, job.settings.recipe
-    is_shipped = name.isidentifier() and find_spec(f"recipes.{name}")
-    alone, launched = (f"recipes {name}", f"-m recipes.{name}") if is_shipped else (f"python {name}.py", f"{name}.py")
-    lines = [f"torchrun --nproc_per_node {processes} {launched}" if processes > 1 else alone]
-    # The snippet has the system prompt, so that there is one place to leave it out of.
+def _reproduce_command(job: Job) -> str:
+    """Return the shell command that trains the same model again, with one flag on each line."""
     values = without_folders(job.settings.main_values())
     if job.settings.data.system_text:
+        # The card has the system prompt only in its Python snippet, so that there is one place to redact it.
         values |= {"system_prompt": None, "system_prompt_file": "system_prompt.txt"}
-    for flag, value in values.items():
-        if flag in _NOT_IN_COMMAND or flag.startswith("hub_") or value in (None, []):
-            continue
-        words = value if isinstance(value, list) and all(isinstance(item, str | float) for item in value) else [value]
-        lines.append(f"--{flag} {shlex.join(word if isinstance(word, str) else json.dumps(word) for word in words)}")
+
+    lines = [_launch_command(job.settings.recipe, job.settings.training.world_size)]
+    for name, value in values.items():
+        is_irrelevant = name in _NOT_IN_COMMAND or name.startswith("hub_")
+        is_unset = value in (None, [])
+        if not (is_irrelevant or is_unset):
+            lines.append(f"--{name} {_shell_words(value)}")
     return " \\\n  ".join(lines)
 
 
-def _draw_curves(job: Job, history: list[dict], kept: int, path: Path) -> bool:
-    names = [job.objective.name, *(f"eval_{metric.name}" for metric in job.metrics if metric.shown == "curve")]
-    logged = {name: {entry["step"]: entry[name] for entry in history if name in entry} for name in names}
-    series = {name: points for name, points in logged.items() if points}
-    if not series:
+def _launch_command(recipe_name: str, process_count: int) -> str:
+    """Return the start of the command, before the flags, that runs a built-in recipe or the user's own script."""
+    is_built_in = recipe_name.isidentifier() and find_spec(f"recipes.{recipe_name}")
+    if process_count > 1:
+        target = f"-m recipes.{recipe_name}" if is_built_in else f"{recipe_name}.py"
+        return f"torchrun --nproc_per_node {process_count} {target}"
+    return f"recipes {recipe_name}" if is_built_in else f"python {recipe_name}.py"
+
+
+def _shell_words(value: object) -> str:
+    """Return a setting's value as it is typed after its flag, quoted for the shell.
+
+    A list of strings or floats becomes one word for each item. Any other value that isn't a string is written as JSON.
+    """
+    items = [value]
+    if isinstance(value, list) and all(isinstance(item, str | float) for item in value):
+        items = value
+    return shlex.join(item if isinstance(item, str) else json.dumps(item) for item in items)
+
+
+def _draw_curves(job: Job, log_history: list[dict[str, Any]], saved_step: int, path: Path) -> bool:
+    """Plot the training objective and the main eval metrics by step into `path`. Return False if none was logged.
+
+    `saved_step` is the step whose weights the run saves. It is marked if it isn't the last step.
+    """
+    objective = job.objective.name
+    eval_metrics = [f"eval_{metric.name}" for metric in job.metrics if metric.shown == "curve"]
+    curves = {}
+    for name in (objective, *eval_metrics):
+        value_by_step = {entry["step"]: entry[name] for entry in log_history if name in entry}
+        if value_by_step:
+            curves[name] = value_by_step
+    if not curves:
         return False
-    figure = Figure(figsize=(4 * len(series), 3), layout="constrained")
-    for axes, (name, points) in zip(figure.subplots(1, len(series), squeeze=False)[0], series.items(), strict=True):
-        title, colour = (f"training {name}", "C0") if name == names[0] else (name.replace("_", " "), "C1")
-        axes.plot(list(points), list(points.values()), marker="o" if len(points) < 15 else None, color=colour)
-        if kept < history[-1]["step"]:
-            axes.axvline(kept, color="grey", linestyle="--", label=f"step {kept}, kept")
-            axes.legend(frameon=False)
-        axes.set(title=title, xlabel="step")
-        axes.locator_params(axis="x", integer=True)
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(alpha=0.3)
+
+    marked_step = saved_step if saved_step < log_history[-1]["step"] else None
+    figure = Figure(figsize=(4 * len(curves), 3), layout="constrained")
+    panels = figure.subplots(1, len(curves), squeeze=False)[0]
+    for axes, (name, value_by_step) in zip(panels, curves.items(), strict=True):
+        if name == objective:
+            _draw_curve(axes, value_by_step, f"training {name}", "C0", marked_step)
+        else:
+            _draw_curve(axes, value_by_step, name.replace("_", " "), "C1", marked_step)
     figure.savefig(path, dpi=110)
     return True
 
 
-def _fence(text: str, at_least: int) -> str:
-    return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", text))])
+def _draw_curve(axes: Axes, value_by_step: dict[int, float], title: str, colour: str, saved_step: int | None) -> None:
+    """Plot one metric by step, with a dashed vertical line at `saved_step` if that is given."""
+    marker = "o" if len(value_by_step) < _FEWEST_POINTS_WITHOUT_MARKERS else None
+    axes.plot(list(value_by_step), list(value_by_step.values()), marker=marker, color=colour)
+    if saved_step is not None:
+        axes.axvline(saved_step, color="grey", linestyle="--", label=f"saved model (step {saved_step})")
+        axes.legend(frameon=False)
+
+    axes.set(title=title, xlabel="step")
+    axes.locator_params(axis="x", integer=True)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.3)
 
 
-def _code(text: str) -> str:
+def _backtick_fence(text: str, shortest: int) -> str:
+    """Return at least `shortest` backticks, and more than `text` has in a row, so `text` can't end a Markdown fence."""
+    longest_in_text = max((len(backticks) for backticks in re.findall("`+", text)), default=0)
+    return "`" * max(shortest, longest_in_text + 1)
+
+
+def _inline_code(text: str) -> str:
+    """Return the text as a Markdown code span on one line, so that nothing in it is read as markup."""
     text = " ".join(text.split())
-    padding = " " if "`" in text else ""
-    return f"{_fence(text, 1)}{padding}{text}{padding}{_fence(text, 1)}"
+    fence = _backtick_fence(text, shortest=1)
+    padding = " " if "`" in text else ""  # A backtick at either end of the text would otherwise join the fence.
+    return f"{fence}{padding}{text}{padding}{fence}"

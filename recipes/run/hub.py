@@ -1,19 +1,24 @@
-"""Publish a fixed list of files, in one commit, from one process.
+"""Push a run's model and checkpoints to the Hugging Face Hub: a fixed list of files, in one commit, from one process.
 
-`upload_folder` would split a large push into several commits, and can't put a checkpoint beside the model in one.
+    publisher = Publisher(training_args, run_args, folder, earlier_state={})
+    publisher.check(names_of_model_files)   # before training
+    push_result(publisher, folder, state)   # after training
 
-A push is an ordinary commit, so all that it replaces stays in the repository's history. It removes a file only if this
-run pushed that very file earlier. Where someone else's file would be loaded with the new model, the push is refused.
+`upload_folder` isn't used, because it would split a large push into several commits, and can't put a checkpoint and the
+model into the same commit.
+
+A push is an ordinary commit, so everything that it replaces stays in the repository's history. It deletes a file only
+if this run pushed that very file earlier. If someone else's file would be loaded with the new model, it is refused.
 """
 
 import json
 import os
 import re
 import shlex
-from collections.abc import Collection, Iterable
-from fnmatch import fnmatch
+from collections.abc import Collection
+from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, get_token
 from huggingface_hub.errors import RepositoryNotFoundError
@@ -21,263 +26,399 @@ from transformers import TrainingArguments
 
 from callbacks.checkpoints import MANIFEST, checkpoint_step
 from recipes.run.folder import RunFolder, RunState
-from recipes.run.public import Shared, copies_to_push
-from recipes.run.retries import is_transient, retried
+from recipes.run.hub_files import FILES_THAT_STEER_LOADING, includes_weights, publishable_files, superseded_files
+from recipes.run.public import SharingPolicy, redact_files
+from recipes.run.retries import is_transient, with_retries
 from recipes.run.weights import weights_problem
 from recipes.storage.files import RECORD_FILE, read_record, scratch
-from trainers.models.towers import PROCESSOR_FILES
 from trainers.runtime.console import notice, say
 from trainers.runtime.errors import Refusal, RunFailure, http_status, hub_reason
 
-LAST_CHECKPOINT = "last-checkpoint"
-_MODEL_FILES = (
-    "model*.safetensors", "model.safetensors.index.json", "config.json", "adapter_model.safetensors",
-    "adapter_config.json", "generation_config.json", "merges.txt", "special_tokens_map.json", "added_tokens.json",
-    "chat_template.jinja", RECORD_FILE, "train_results.json", "eval_results.json", "all_results.json",
-)  # fmt: skip
-_PUBLISHED = (
-    *_MODEL_FILES, *PROCESSOR_FILES, "tokenizer*", "*.model", "vocab.*", "modeling_*.py", "configuration_*.py",
-    "tokenization_*.py", "README.md", "curves.png",
-)  # fmt: skip
-# A loader goes by these. One that is left from another model would have it load other weights, or another template.
-_DECISIVE_FILES = (
-    "adapter_config.json", "config.json", "model.safetensors", "model.safetensors.index.json", "chat_template.jinja",
-)  # fmt: skip
-# What a reader would take for part of the new model, or for its results.
-_EARLIER_MODEL_FILES = (*_MODEL_FILES, "tokenizer.model", "vocab.json", "pytorch_model*.bin", "adapter_model.bin")
-_KEPT_BACK = {"private_text": "text_is_private", "system_prompt": "system_prompt_is_private"}  # as in recipe.json
+LAST_CHECKPOINT = "last-checkpoint"  # The folder in the repository that `--hub_strategy checkpoint` pushes to.
+# The kinds of text that the user can withhold from the hub, each with the key by which recipe.json records that.
+_WITHHOLDABLE_TEXT = {"private_text": "text_is_private", "system_prompt": "system_prompt_is_private"}
+
+
+class HubSettings(Protocol):
+    """The flags that say where to push. Both `TrainingArguments` and the `push` command's arguments have them."""
+
+    hub_model_id: str | None
+    hub_revision: str | None
+    hub_private_repo: bool | None
+    hub_token: str | None
+
+
+class PrivacySettings(Protocol):
+    """The flags that say which of the user's text may be pushed. None means that the flag wasn't given."""
+
+    push_private_text: bool | None
+    push_system_prompt: bool | None
+
+
+class _Commit(NamedTuple):
+    id: str
+    leftover_files: list[str]  # An earlier model's files that weren't deleted, because this run didn't push them.
 
 
 class Publisher:
-    def __init__(self, args: Any, own: Any, folder: RunFolder, earlier: dict[str, Any]) -> None:
-        """`args` has the `hub_` settings, and `own` the `push_` ones. What they leave open is as it was `earlier`."""
-        self.repo_id: str = args.hub_model_id or earlier.get("repo_id") or folder.path.resolve().name
-        self.revision: str | None = args.hub_revision or earlier.get("revision")
-        self.private: bool = earlier.get("private", True) if args.hub_private_repo is None else args.hub_private_repo
-        self.must_be_private = self.private and bool(args.hub_private_repo or earlier.get("must_be_private"))
-        record = read_record(folder.path / RECORD_FILE)
-        refused = kept_back(earlier) | {name: False for name, key in _KEPT_BACK.items() if record.get(key)}
-        asked = {"private_text": own.push_private_text, "system_prompt": own.push_system_prompt}
-        self._asked = refused | {name: value for name, value in asked.items() if value is not None}
+    """Pushes one run's files to one repository, and records which files there are the run's own."""
+
+    def __init__(
+        self, args: HubSettings, privacy: PrivacySettings, folder: RunFolder, earlier_state: dict[str, Any]
+    ) -> None:
+        """Decide where to push and what may be shared, without contacting the hub.
+
+        `earlier_state` is the `hub` entry that an earlier command stored in run_state.json, or {}. It supplies the
+        settings that the flags leave open.
+        """
+        self.repo_id: str = args.hub_model_id or earlier_state.get("repo_id") or folder.path.resolve().name
+        self.revision: str | None = args.hub_revision or earlier_state.get("revision")
         self.token: str | None = args.hub_token
-        self._api, self._folder = HfApi(token=self.token), folder
-        self._pushed_files: dict[str, str] = earlier.get("pushed_files", {})  # Each name has its git blob id.
+
+        # A new repository is private by default. An existing public one is refused only if the user asked for privacy.
+        self.private: bool = earlier_state.get("private", True)
+        if args.hub_private_repo is not None:
+            self.private = args.hub_private_repo
+        self.must_be_private = self.private and bool(args.hub_private_repo or earlier_state.get("must_be_private"))
+
+        self._text_permissions = _text_permissions(privacy, folder, earlier_state)
+        self._api = HfApi(token=self.token)
+        self._folder = folder
+        self._pushed_files: dict[str, str] = earlier_state.get("pushed_files", {})  # Each name has its git blob id.
 
     @property
     def target(self) -> dict[str, Any]:
-        where = {"repo_id": self.repo_id, "revision": self.revision, "pushed_files": self._pushed_files}
-        return where | {"private": self.private, "must_be_private": self.must_be_private} | kept_back(self._asked)
+        """The `hub` entry of run_state.json: where the run pushes, what it has pushed, and which text it withholds."""
+        return {
+            "repo_id": self.repo_id,
+            "revision": self.revision,
+            "pushed_files": self._pushed_files,
+            "private": self.private,
+            "must_be_private": self.must_be_private,
+            **_withheld_text(self._text_permissions),
+        }
 
     def check(self, model_files: Collection[str]) -> None:
-        """Make sure of the login, write access and the branch, and that a model with these files can be put there."""
+        """Raise an error unless a model with these file names can be pushed. Warn if the repository is public.
+
+        This checks the login and write access, and creates the repository and the branch if they don't exist.
+        """
         if not (self.token or get_token()):
-            raise Refusal("Pushing needs a login. Run `hf auth login`, or set HF_TOKEN to a token with write access.")
+            raise Refusal(
+                "Pushing to the hub needs a login. Run `hf auth login`, or set HF_TOKEN to a token with write access."
+            )
         try:
-            self.repo_id = retried(self._api.create_repo, self.repo_id, private=self.private, exist_ok=True).repo_id
-            retried(self._api.auth_check, self.repo_id, write=True)
-            shared = self._shared()
-            self._ensure_branch(self.revision)
-            self._refuse_other_model(retried(self._files_at, self.revision), model_files)
+            repository = with_retries(self._api.create_repo, self.repo_id, private=self.private, exist_ok=True)
+            self.repo_id = repository.repo_id  # This includes the owner, which the user may have omitted.
+            with_retries(self._api.auth_check, self.repo_id, write=True)
+            policy = self._sharing_policy()
+            self._create_branch_if_missing(self.revision)
+            existing_files = with_retries(self._blob_ids_at, self.revision)
+            self._refuse_files_of_another_model(existing_files, model_files)
         except Refusal:
             raise
         except Exception as error:
-            remedy = {
-                401: "The token was not accepted: run `hf auth login`, or set HF_TOKEN.",
-                403: "Use a token with write access to it, or another --hub_model_id.",
-            }.get(http_status(error) or 0, "Check --hub_model_id and --hub_revision, or try again later.")
-            kind = RunFailure if is_transient(error) else Refusal
-            raise kind(f"Can't push to {self.repo_id}: {self._describe(error)}. {remedy}") from None
-        if shared.is_public:
-            left_out = "Your prompts, rows and local names stay off it; --push_private_text true includes them"
-            notice(f"{self.repo_id} is public" + ("" if shared.private_text else f". {left_out}"))
+            raise self._access_error(error) from None
+
+        if policy.is_public:
+            warning = f"The hub repository {self.repo_id} is public."
+            if not policy.shares_private_text:
+                warning += (
+                    " Your prompts, data rows and local file names are removed from what is pushed. To include them, "
+                    "pass --push_private_text true."
+                )
+            notice(warning)
 
     def push(self, files: dict[str, Path], message: str, branch: str | None = None) -> list[str]:
-        """Make one commit, and return the names of an earlier model's files that stay beside the new ones.
+        """Upload `files` in one commit, and return the names of an earlier model's files that remain beside them.
 
-        It removes the rest of a model or of a checkpoint's folder that `files` replaces, if this run pushed that.
+        `files` maps each path in the repository to a local file. Text that may not be shared is removed from the
+        uploaded copies. `branch` is for a push to another branch than the run's own.
         """
-        revision = branch or self.revision
-        has_weights = any(_matches(name, ["*model*.safetensors"]) for name in files)
-        if not has_weights:  # as in a checkpoint of shards: its config would be read with the earlier weights
+        if not includes_weights(files):
+            # A checkpoint may have its weights only as shards. Its config must not go to the top of the repository,
+            # where it would be loaded with the earlier weights.
             files = {name: path for name, path in files.items() if "/" in name}
         if not files:
             return []
-        folders = {name.partition("/")[0] for name in files if "/" in name}
-
-        def is_superseded(name: str) -> bool:
-            return name.partition("/")[0] in folders or (has_weights and _matches(name, _EARLIER_MODEL_FILES))
-
-        def commit(copies: dict[str, Path]) -> tuple[str, list[str]]:
-            self._ensure_branch(branch)
-            present = self._files_at(revision)
-            if has_weights:
-                self._refuse_other_model(present, copies)
-            superseded = [name for name in present if name not in copies and is_superseded(name)]
-            own = [name for name in superseded if self._pushed_files.get(name) == present[name]]
-            additions = [CommitOperationAdd(name, path) for name, path in copies.items()]
-            operations: list[CommitOperation] = [*additions, *map(CommitOperationDelete, own)]
-            made = self._api.create_commit(self.repo_id, operations, commit_message=message, revision=revision)
-            return made.oid, [name for name in superseded if name not in own and "/" not in name]
 
         try:
             with scratch(self._folder.upload) as scratch_folder:
-                copies = copies_to_push(files, scratch_folder, self._shared(), self.repo_id)
-                commit_id, left_over = retried(commit, copies)
+                uploads = redact_files(files, scratch_folder, self._sharing_policy(), self.repo_id)
+                commit = with_retries(self._commit, uploads, message, branch)
         except Exception as error:
-            raise RunFailure(f"The push to {self.repo_id} failed: {self._describe(error)}.") from None
-        if not branch:
-            self._record_pushed(copies, commit_id)
-        return left_over
+            raise RunFailure(f"The push to {self.repo_id} on the hub failed: {self._error_reason(error)}.") from None
 
-    def _files_at(self, revision: str | None) -> dict[str, str]:
-        """Return the git blob id of each file, by its name."""
+        if not branch:
+            self._record_pushed_files(uploads, commit.id)
+        return commit.leftover_files
+
+    def fetch_checkpoint(self, destination: Path) -> Path | None:
+        """Download the repository's newest checkpoint into `destination`. Return its folder, or None if it has none."""
+        try:
+            names = with_retries(self._api.list_repo_files, self.repo_id, revision=self.revision)
+            checkpoint = _newest_checkpoint_folder(names)
+            if checkpoint is None:
+                return None
+
+            # The folder may also hold leftovers of an earlier checkpoint, so only the manifest's files are fetched.
+            self._download([f"{checkpoint}/{MANIFEST}"], destination)
+            listed_names = _files_listed_in(destination / checkpoint / MANIFEST)
+            if listed_names:
+                self._download([f"{checkpoint}/{name}" for name in listed_names], destination)
+        except Exception as error:
+            raise RunFailure(
+                f"Can't look for a checkpoint to resume from in the hub repository {self.repo_id}: "
+                f"{self._error_reason(error)}. Run the same command again."
+            ) from None
+        return destination / checkpoint
+
+    def _commit(self, uploads: dict[str, Path], message: str, branch: str | None) -> _Commit:
+        """Make one commit that adds `uploads`, and deletes the files that they supersede if this run pushed those."""
+        revision = branch or self.revision
+        self._create_branch_if_missing(branch)
+        existing_files = self._blob_ids_at(revision)
+        if includes_weights(uploads):
+            self._refuse_files_of_another_model(existing_files, uploads)
+
+        operations: list[CommitOperation] = [CommitOperationAdd(name, path) for name, path in uploads.items()]
+        leftover_files = []
+        for name in superseded_files(existing_files, uploads):
+            if self._was_pushed_by_this_run(name, existing_files[name]):
+                operations.append(CommitOperationDelete(name))
+            elif "/" not in name:
+                leftover_files.append(name)
+
+        commit = self._api.create_commit(self.repo_id, operations, commit_message=message, revision=revision)
+        return _Commit(commit.oid, leftover_files)
+
+    def _blob_ids_at(self, revision: str | None) -> dict[str, str]:
+        """Return the git blob id of each file in a revision of the repository, by the file's path."""
         entries = self._api.list_repo_tree(self.repo_id, revision=revision, recursive=True)
         return {entry.path: entry.blob_id for entry in entries if isinstance(entry, RepoFile)}
 
-    def _record_pushed(self, names: Collection[str], commit_id: str) -> None:
-        """Note these files of a commit as this run's. Without the hub's listing they aren't, and are never removed."""
+    def _was_pushed_by_this_run(self, name: str, blob_id: str) -> bool:
+        """Return whether this run pushed the file, and nobody has changed its content in the repository since."""
+        return self._pushed_files.get(name) == blob_id
+
+    def _record_pushed_files(self, names: Collection[str], commit_id: str) -> None:
+        """Record in run_state.json that this run pushed these files of a commit, so a later push may delete them."""
         try:
-            present = self._files_at(commit_id)
+            blob_ids = self._blob_ids_at(commit_id)
         except Exception:
-            return
+            return  # The push itself has succeeded. Without the record, these files are just never deleted.
+
         self._pushed_files = {
             name: blob_id
-            for name, blob_id in present.items()
-            if name in names or self._pushed_files.get(name) == blob_id
+            for name, blob_id in blob_ids.items()
+            if name in names or self._was_pushed_by_this_run(name, blob_id)
         }
         self._folder.update_state(hub=self.target)
 
-    def _refuse_other_model(self, present: dict[str, str], model_files: Collection[str]) -> None:
-        in_the_way = [
-            name
-            for name in _DECISIVE_FILES
-            if name in present and name not in model_files and self._pushed_files.get(name) != present[name]
-        ]
-        if in_the_way:
-            raise Refusal(
-                f"{self.repo_id} holds another model's {', '.join(in_the_way)}, which would be loaded with this one. "
-                "Choose another --hub_model_id, or remove what is in the way with "
-                f"`hf repos delete-files {self.repo_id} {' '.join(in_the_way)}"
-                + (f" --revision {self.revision}`." if self.revision else "`.")
-            )
+    def _refuse_files_of_another_model(self, existing_files: dict[str, str], model_files: Collection[str]) -> None:
+        """Raise `Refusal` if the repository has someone else's files that would be loaded with the new model.
 
-    def _shared(self) -> Shared:
-        """Asked before each push, as a repository can be made public at any time."""
-        is_public = not retried(self._api.repo_info, self.repo_id).private
+        `existing_files` has the blob id of each file in the repository, and `model_files` the names to be pushed.
+        """
+        conflicts = []
+        for name in FILES_THAT_STEER_LOADING:
+            is_not_overwritten = name in existing_files and name not in model_files
+            if is_not_overwritten and not self._was_pushed_by_this_run(name, existing_files[name]):
+                conflicts.append(name)
+        if not conflicts:
+            return
+
+        delete_command = f"hf repos delete-files {self.repo_id} {' '.join(conflicts)}"
+        if self.revision:
+            delete_command += f" --revision {self.revision}"
+        raise Refusal(
+            f"The hub repository {self.repo_id} has files of another model that would be loaded together with this "
+            f"one: {', '.join(conflicts)}. Choose another --hub_model_id, or delete them with `{delete_command}`."
+        )
+
+    def _sharing_policy(self) -> SharingPolicy:
+        """Ask the hub whether the repository is public, and return which of the user's text may be pushed to it.
+
+        This is called before each push, because a repository can be made public at any time.
+        """
+        is_public = not with_retries(self._api.repo_info, self.repo_id).private
         if is_public and self.must_be_private:
-            raise Refusal(_is_public(self.repo_id, "--hub_model_id"))
-        text = self._asked.get("private_text", not is_public)
-        return Shared(is_public, text, self._asked.get("system_prompt", text))
+            raise _public_repository_refusal(self.repo_id, "--hub_model_id")
 
-    def fetch_checkpoint(self, destination: Path) -> Path | None:
-        """Download the repository's newest checkpoint, if it has one."""
-        try:
-            names = retried(self._api.list_repo_files, self.repo_id, revision=self.revision)
-            folders = [name.partition("/")[0] for name in names if name.endswith("/" + MANIFEST)]
-            numbered = [name for name in folders if re.fullmatch(r"checkpoint-\d+", name)]
-            newest = max(numbered, key=lambda name: checkpoint_step(Path(name)), default=None)
-            if LAST_CHECKPOINT in folders:
-                newest = LAST_CHECKPOINT
-            if newest is None:
-                return None
-            # The folder may also hold what is left of an earlier checkpoint, so the manifest says what to fetch.
-            self._download([f"{newest}/{MANIFEST}"], destination)
-            listed = _listed_files(destination / newest / MANIFEST)
-            if listed:
-                self._download([f"{newest}/{name}" for name in listed], destination)
-        except Exception as error:
-            reason = self._describe(error)
-            raise RunFailure(f"Can't look for a checkpoint in {self.repo_id}: {reason}. Try again.") from None
-        return destination / newest
+        shares_private_text = self._text_permissions.get("private_text", not is_public)
+        shares_system_prompt = self._text_permissions.get("system_prompt", shares_private_text)
+        return SharingPolicy(is_public, shares_private_text, shares_system_prompt)
 
     def _download(self, names: list[str], destination: Path) -> None:
-        options = {"revision": self.revision, "allow_patterns": names}
-        retried(self._api.snapshot_download, self.repo_id, local_dir=destination, **options)
+        with_retries(
+            self._api.snapshot_download,
+            self.repo_id,
+            local_dir=destination,
+            revision=self.revision,
+            allow_patterns=names,
+        )
 
-    def _ensure_branch(self, branch: str | None) -> None:
+    def _create_branch_if_missing(self, branch: str | None) -> None:
         if branch and branch != "main":
-            retried(self._api.create_branch, self.repo_id, branch=branch, exist_ok=True)
+            with_retries(self._api.create_branch, self.repo_id, branch=branch, exist_ok=True)
 
-    def _describe(self, error: Exception) -> str:
+    def _access_error(self, error: Exception) -> Refusal | RunFailure:
+        """Return the error for a failed check of the repository: `RunFailure` if it is transient, else `Refusal`."""
+        status = http_status(error)
+        if status == HTTPStatus.UNAUTHORIZED:
+            remedy = "The hub did not accept the token. Run `hf auth login`, or set HF_TOKEN to a valid token."
+        elif status == HTTPStatus.FORBIDDEN:
+            remedy = "Use a token with write access to that repository, or choose another --hub_model_id."
+        else:
+            remedy = "Check --hub_model_id and --hub_revision, or try again later."
+
+        message = f"Can't push to the hub repository {self.repo_id}: {self._error_reason(error)}. {remedy}"
+        return RunFailure(message) if is_transient(error) else Refusal(message)
+
+    def _error_reason(self, error: Exception) -> str:
+        """Return why a request to the hub failed, as part of a message, with the access token masked."""
         if isinstance(error, json.JSONDecodeError):
             return "the hub sent an error page"
+        reason = hub_reason(error)
         token = self.token or get_token()
-        return hub_reason(error).replace(token, "***") if token else hub_reason(error)
+        return reason.replace(token, "***") if token else reason
 
 
-def kept_back(target: dict[str, Any]) -> dict[str, bool]:
-    """A refusal to push something is remembered. A permission is for one command."""
-    return {name: False for name in _KEPT_BACK if target.get(name) is False}
+def push_result(publisher: Publisher, folder: RunFolder, state: RunState, message: str = "") -> None:
+    """Push a finished run's model, record the push in its state, and warn of what may confuse those who download it."""
+    problem = weights_problem(folder.path)
+    if problem:
+        raise Refusal(
+            f"Can't push the model in {folder.path}, because {problem}. Run its training command again, which will "
+            "save the weights again."
+        )
 
-
-def carried_over(target: dict[str, Any]) -> dict[str, Any]:
-    """Return what holds for a run's later pushes, wherever they go: what it kept back, and the files that it pushed."""
-    return kept_back(target) | {"pushed_files": target.get("pushed_files", {})}
-
-
-def _listed_files(manifest: Path) -> list[str]:
-    """Return the files that a checkpoint's manifest names, or none if it is damaged."""
+    files = publishable_files(folder.path, state.results)
     try:
-        return list(json.loads(manifest.read_bytes())["files"])
+        leftover_files = publisher.push(files, message or f"Train for {state.steps} steps")
+    except RunFailure as error:
+        raise RunFailure(pending_upload_message(error, folder)) from None
+    folder.update_state(hub=publisher.target, pushed_to=[publisher.repo_id, publisher.revision])
+
+    branch = f", branch {publisher.revision}" if publisher.revision else ""
+    say(f"Pushed to {publisher.repo_id}{branch}")
+    if leftover_files:
+        notice(
+            f"The hub repository {publisher.repo_id} still has files of an earlier model: {', '.join(leftover_files)}. "
+            "They weren't deleted, because this run didn't push them."
+        )
+    if "adapter_config.json" in state.results:
+        _warn_if_base_model_is_local(folder.path / "adapter_config.json")
+
+
+def pending_upload_message(error: Exception, folder: RunFolder) -> str:
+    """Return the message of a failed push, followed by the command that pushes the saved model later."""
+    command = f"python -m recipes.push {shlex.quote(str(folder.path))}"
+    return f"{error}\nThe trained model is saved in {folder.path}. To try the push again, run:\n  {command}"
+
+
+def carried_over(hub_state: dict[str, Any]) -> dict[str, Any]:
+    """Return the part of a run's stored `hub` state that applies to its later pushes, to whichever repository.
+
+    That is which text the user has withheld, and which files the run has pushed.
+    """
+    return _withheld_text(hub_state) | {"pushed_files": hub_state.get("pushed_files", {})}
+
+
+def refuse_public_logs(args: TrainingArguments) -> None:
+    """Raise `Refusal` if trackio's logs or TRL's logged completions would go to an existing public repository.
+
+    These libraries create a new Space or dataset as private when told to, but write to an existing one even if it is
+    public. `--hub_private_repo false` allows that.
+    """
+    if args.hub_private_repo is False:
+        return
+
+    space_id = args.trackio_space_id
+    if not space_id and "trackio" in args.report_to:
+        space_id = os.environ.get("TRACKIO_SPACE_ID")
+    if space_id:
+        _refuse_if_public(space_id, "space", "--trackio_space_id")
+
+    completions_repo_id = getattr(args, "log_completions_hub_repo", None)  # Only some recipes have this setting.
+    if completions_repo_id:
+        _refuse_if_public(completions_repo_id, "dataset", "--log_completions_hub_repo")
+
+
+def _refuse_if_public(repo_id: str, repo_type: str, flag: str) -> None:
+    """Raise `Refusal` if the repository that `flag` names exists and is public."""
+    try:
+        if "/" not in repo_id:
+            user_name = with_retries(HfApi().whoami)["name"]
+            repo_id = f"{user_name}/{repo_id}"
+        is_private = with_retries(HfApi().repo_info, repo_id, repo_type=repo_type).private
+    except RepositoryNotFoundError:
+        return
+    except Exception as error:
+        raise RunFailure(
+            f"Can't check whether the hub repository {repo_id}, which would get this run's logs, is public: "
+            f"{hub_reason(error)}."
+        ) from None
+    if not is_private:
+        raise _public_repository_refusal(repo_id, flag)
+
+
+def _public_repository_refusal(repo_id: str, flag: str) -> Refusal:
+    return Refusal(
+        f"The hub repository {repo_id} already exists and is public, but this run may write only to a private one. "
+        f"Make it private, choose another {flag}, or pass --hub_private_repo false to allow a public one."
+    )
+
+
+def _text_permissions(privacy: PrivacySettings, folder: RunFolder, earlier_state: dict[str, Any]) -> dict[str, bool]:
+    """Return whether the user allows "private_text" and "system_prompt" to be pushed. A kind is absent if undecided.
+
+    This command's flags decide first. Without a flag, text stays withheld if the run's state or the model's recipe.json
+    says that it was withheld before.
+    """
+    permissions = _withheld_text(earlier_state)
+
+    record = read_record(folder.path / RECORD_FILE)
+    for kind, record_key in _WITHHOLDABLE_TEXT.items():
+        if record.get(record_key):
+            permissions[kind] = False
+
+    if privacy.push_private_text is not None:
+        permissions["private_text"] = privacy.push_private_text
+    if privacy.push_system_prompt is not None:
+        permissions["system_prompt"] = privacy.push_system_prompt
+    return permissions
+
+
+def _withheld_text(permissions: dict[str, Any]) -> dict[str, bool]:
+    """Return the entries of `permissions` that forbid pushing a kind of text, such as {"system_prompt": False}.
+
+    Only these are remembered for later pushes. A permission to push text applies to one command.
+    """
+    return {kind: False for kind in _WITHHOLDABLE_TEXT if permissions.get(kind) is False}
+
+
+def _newest_checkpoint_folder(repository_files: list[str]) -> str | None:
+    """Return last-checkpoint if it has a manifest, or else the highest checkpoint-N that has one, or else None."""
+    folders = [name.partition("/")[0] for name in repository_files if name.endswith(f"/{MANIFEST}")]
+    if LAST_CHECKPOINT in folders:
+        return LAST_CHECKPOINT
+    numbered_folders = [name for name in folders if re.fullmatch(r"checkpoint-\d+", name)]
+    return max(numbered_folders, key=lambda name: checkpoint_step(Path(name)), default=None)
+
+
+def _files_listed_in(manifest_path: Path) -> list[str]:
+    """Return the names of the files that a checkpoint's manifest lists, or [] if the manifest is damaged."""
+    try:
+        return list(json.loads(manifest_path.read_bytes())["files"])
     except (ValueError, KeyError, TypeError):
         return []
 
 
-def refuse_public_logs(args: TrainingArguments) -> None:
-    """The libraries make a new Space or data set private when told to, and write to a public one that exists."""
-    space = args.trackio_space_id or ("trackio" in args.report_to and os.environ.get("TRACKIO_SPACE_ID"))
-    completions = getattr(args, "log_completions_hub_repo", None)
-    for name, kind, flag in (
-        (space, "space", "--trackio_space_id"),
-        (completions, "dataset", "--log_completions_hub_repo"),
-    ):
-        if not name or args.hub_private_repo is False:
-            continue
-        try:
-            name = name if "/" in name else f"{retried(HfApi().whoami)['name']}/{name}"
-            is_private = retried(HfApi().repo_info, name, repo_type=kind).private
-        except RepositoryNotFoundError:
-            continue
-        except Exception as error:
-            raise RunFailure(f"Can't ask the hub whether {name} is public: {hub_reason(error)}.") from None
-        if not is_private:
-            raise Refusal(_is_public(name, flag))
-
-
-def _is_public(name: str, flag: str) -> str:
-    return f"{name} exists, and is public. Make it private, choose another {flag}, or pass --hub_private_repo false."
-
-
-def published(folder: Path, names: Iterable[str]) -> dict[str, Path]:
-    """Those of `names`, which a run itself wrote, that belong on the hub."""
-    return {name: folder / name for name in names if _matches(name, _PUBLISHED) and (folder / name).is_file()}
-
-
-def push_result(publisher: Publisher, folder: RunFolder, state: RunState, message: str = "") -> None:
-    problem = weights_problem(folder.path)
-    if problem:
-        raise Refusal(f"In {folder.path} {problem}. Run its training command again, which saves them anew.")
-    try:
-        left_over = publisher.push(published(folder.path, state.results), message or f"Train for {state.steps} steps")
-    except RunFailure as error:
-        raise RunFailure(pending_upload_message(error, folder)) from None
-    folder.update_state(hub=publisher.target, pushed_to=[publisher.repo_id, publisher.revision])
-    say(f"Pushed to {publisher.repo_id}" + (f", branch {publisher.revision}" if publisher.revision else ""))
-    if left_over:
-        notice(f"{publisher.repo_id} still holds files that this run didn't push: {', '.join(left_over)}")
-    if "adapter_config.json" in state.results:
-        base = json.loads((folder.path / "adapter_config.json").read_bytes()).get("base_model_name_or_path")
-        if base and Path(base).is_absolute():
-            notice(
-                f"the adapter's base is the local folder {base}, which others don't have. To share a model that stands "
-                "alone, make one with `recipes merge`, and `recipes push` its folder"
-            )
-
-
-def pending_upload_message(error: Exception, folder: RunFolder) -> str:
-    command = f"python -m recipes.push {shlex.quote(str(folder.path))}"
-    return f"{error}\nThe model is safe in {folder.path}. To finish the push:\n  {command}"
-
-
-def _matches(name: str, patterns: Iterable[str]) -> bool:
-    return "/" not in name and any(fnmatch(name, pattern) for pattern in patterns)
+def _warn_if_base_model_is_local(adapter_config_path: Path) -> None:
+    base_model = json.loads(adapter_config_path.read_bytes()).get("base_model_name_or_path")
+    if base_model and Path(base_model).is_absolute():
+        notice(
+            f"Other people can't load the pushed adapter, because its base model is the local folder {base_model}. To "
+            "share a complete model, make one with `recipes merge`, and upload its folder with `recipes push`."
+        )

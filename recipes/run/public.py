@@ -1,193 +1,238 @@
-"""The copies of our files that go to the hub.
+"""Remove the user's private text from the copies of a run's files that are pushed to the hub.
 
-                               private repository       public repository
-local paths                    their last part          left out
-system prompt, template        as they are              left out
-sampled prompts and answers    as they are              left out
-train rows' fingerprints       left out                 left out
+By default, a repository gets:
+
+                                      if it is private     if it is public
+    local paths                       their last part      nothing
+    system prompt, prompt template    all                  nothing
+    sampled prompts and answers       all                  nothing
+    fingerprints of the train rows    nothing              nothing
+
+--push_private_text and --push_system_prompt override that. The local files are never changed.
 """
 
 import hashlib
 import json
 import pickle
 import re
-import shlex
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import ModelCard
-
 from callbacks.checkpoints import MANIFEST
+from recipes.run.public_card import redact_card
 from recipes.storage.files import FINGERPRINTS_FILE, RECORD_FILE
 from trainers.models.source import LOCAL_BASE
 from trainers.runtime.files import checksum
 
-_CONFIGS = ("config.json", "tokenizer_config.json", "generation_config.json")
-_FSDP_INDEX = ".metadata"
-# All else in a public copy is left out or hidden, so that a setting that is added later is too.
-_PUBLIC_RECORD = (
+_MODEL_CONFIGS = ("config.json", "tokenizer_config.json", "generation_config.json")
+_REDACTED_JSON_FILES = (RECORD_FILE, MANIFEST, "trainer_state.json", "adapter_config.json", *_MODEL_CONFIGS)
+_FSDP_INDEX_FILE = ".metadata"
+_SAMPLED_ANSWERS_PREFIX = "rollouts_"  # A checkpoint's files with this prefix hold prompts and answers, as tokens.
+
+# These two list what is public. Everything else is removed or hashed, so a setting that is added later is private too.
+_PUBLIC_RECORD_KEYS = (
     "format_version", "release", "recipe", "prompt_format", "max_length", "thinking_kwargs", "template_date",
     "held_out_seed", "uses_tools", "base", "base_weights",
 )  # fmt: skip
-_PUBLIC_IDENTITY = ("train data", "--dtype", "--template_date")  # a run is planned by these
-_PUBLIC_FLAG = re.compile(r"--(dtype|optim|attn_implementation|lora_\w+|bnb_\w+|\w+_(type|strategy|mode))")
-_NUMBER_OR_SWITCH = re.compile(r"-?[\d.]+(e-?\d+)?|true|false")
+_PUBLIC_IDENTITY_KEYS = ("train data", "--dtype", "--template_date")  # Planning a resumed run needs their real values.
 
 
-class Shared(NamedTuple):
-    """What may go to a repository."""
+class SharingPolicy(NamedTuple):
+    """Which of the user's text may be pushed to a repository."""
 
     is_public: bool
-    private_text: bool
-    system_prompt: bool
+    shares_private_text: bool  # The prompt template, column names, labels, sampled answers and names of local files.
+    shares_system_prompt: bool
 
 
-def hidden(value: Any) -> Any:
-    """A text's hash, which still shows whether it has changed."""
-    if not isinstance(value, str | list | dict):
+def redact_files(files: dict[str, Path], scratch: Path, policy: SharingPolicy, repo_id: str) -> dict[str, Path]:
+    """Return the files to upload in place of `files`. Both map a path in the repository to a local file.
+
+    A file that may not be shared at all is omitted. A file that has some text that may not be shared is replaced by a
+    copy without that text, which is written to the folder `scratch`.
+    """
+    withheld_prefixes: tuple[str, ...] = (FINGERPRINTS_FILE,)
+    if not (policy.shares_private_text and policy.shares_system_prompt):
+        withheld_prefixes += (_SAMPLED_ANSWERS_PREFIX,)
+    uploads = {name: path for name, path in files.items() if not path.name.startswith(withheld_prefixes)}
+
+    # Manifests come last, because they must list the sizes and checksums of the other files' redacted copies.
+    for name in sorted(uploads, key=lambda name: files[name].name == MANIFEST):
+        content = _redacted_content(name, uploads, policy, repo_id)
+        if content is not None:
+            redacted_copy = scratch / name
+            redacted_copy.parent.mkdir(parents=True, exist_ok=True)
+            redacted_copy.write_bytes(content)
+            uploads[name] = redacted_copy
+    return uploads
+
+
+def hidden(value: object) -> object:
+    """Return a hash in place of a string, list or dict, and any other JSON value unchanged.
+
+    The hash keeps the text private, and still shows whether it has changed when a run is resumed.
+    """
+    if not _may_hold_text(value):
         return value
-    return "hidden:" + hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+    serialized = json.dumps(value, sort_keys=True).encode()
+    return "hidden:" + hashlib.sha256(serialized).hexdigest()[:16]
 
 
 def without_folders(value: Any) -> Any:
+    """Return a copy of a JSON value in which each path outside the working directory is reduced to its last part."""
     if isinstance(value, dict):
         return {key: without_folders(item) for key, item in value.items()}
     if isinstance(value, list):
         return [without_folders(item) for item in value]
-    return Path(value).name if isinstance(value, str) and _leads_outside(value) else value
+    if isinstance(value, str) and _is_path_outside_working_directory(value):
+        return Path(value).name
+    return value
 
 
-def _leads_outside(text: str) -> bool:
-    """Of the working directory. "/no_think" is no path."""
+def _may_hold_text(value: object) -> bool:
+    return isinstance(value, str | list | dict)
+
+
+def _is_path_outside_working_directory(text: str) -> bool:
+    """Return whether the text is an absolute path, or a path from the home folder or the parent folder."""
+    # These are ~/, ../, a Windows drive and a Windows network share.
     if re.match(r"~/|\.\./|[A-Za-z]:\\|\\\\", text):
         return True
-    top = re.match(r"/[\w.@ -]{1,100}/", text)
-    return top is not None and Path(top[0]).is_dir()
+    # Text such as "/no_think" also starts with a slash, so a path must start with a folder that exists.
+    top_folder = re.match(r"/[\w.@ -]{1,100}/", text)
+    return top_folder is not None and Path(top_folder[0]).is_dir()
 
 
-def copies_to_push(files: dict[str, Path], scratch: Path, shared: Shared, repo_id: str) -> dict[str, Path]:
-    """`files` by their names on the hub, with copies in `scratch` for those that hold more than may be shared."""
-    has_prompts = shared.private_text and shared.system_prompt
-    kept_back = (FINGERPRINTS_FILE,) if has_prompts else (FINGERPRINTS_FILE, "rollouts_")
-    copies = {name: path for name, path in files.items() if not path.name.startswith(kept_back)}
-    # A manifest comes last, because it gives the sizes and checksums of the copies.
-    for name, path in sorted(copies.items(), key=lambda item: item[1].name == MANIFEST):
-        if path.name == "README.md":
-            content = _card(path.read_text(encoding="utf-8", errors="replace"), shared, repo_id).encode()
-        elif path.name == _FSDP_INDEX:  # this process has just written it
-            index = pickle.loads(path.read_bytes())
-            index.storage_meta.checkpoint_id = None
-            content = pickle.dumps(index)
-        elif path.name in (RECORD_FILE, MANIFEST, "trainer_state.json", "adapter_config.json", *_CONFIGS):
-            stored = json.loads(path.read_bytes())
-            changed = (
-                _manifest(stored, name, path, copies, shared)
-                if path.name == MANIFEST
-                else _json(stored, path.name, shared)
-            )
-            if changed == stored:
-                continue
-            content = json.dumps(changed, indent=2).encode()
-        else:
-            continue
-        copies[name] = scratch / name
-        copies[name].parent.mkdir(parents=True, exist_ok=True)
-        copies[name].write_bytes(content)
-    return copies
+def _redacted_content(name: str, uploads: dict[str, Path], policy: SharingPolicy, repo_id: str) -> bytes | None:
+    """Return the bytes to upload for the file `uploads[name]`, or None if that file can be uploaded unchanged."""
+    path = uploads[name]
+    if path.name == "README.md":
+        card = path.read_text(encoding="utf-8", errors="replace")
+        return redact_card(card, repo_id, policy.shares_private_text, policy.shares_system_prompt).encode()
+    if path.name == _FSDP_INDEX_FILE:
+        return _fsdp_index_without_local_path(path)
+    if path.name not in _REDACTED_JSON_FILES:
+        return None
+
+    original = json.loads(path.read_bytes())
+    if path.name == MANIFEST:
+        redacted = _redact_manifest(original, name, uploads, policy)
+    elif path.name == RECORD_FILE:
+        redacted = _redact_training_record(original, policy)
+    elif path.name == "adapter_config.json":
+        redacted = _redact_adapter_config(original, policy)
+    else:
+        redacted = _redact_path_entries(original, path.name, policy)
+
+    if redacted == original:
+        return None
+    return json.dumps(redacted, indent=2).encode()
 
 
-def _json(stored: dict[str, Any], name: str, shared: Shared) -> dict[str, Any]:
-    if name == RECORD_FILE:
-        return _record(stored, shared)
-    if name == "adapter_config.json":
-        is_local = Path(stored.get("base_model_name_or_path") or "").is_absolute()
-        return stored | {"base_model_name_or_path": LOCAL_BASE} if is_local and not shared.private_text else stored
-    # A config's other text may be tokens.
+def _fsdp_index_without_local_path(path: Path) -> bytes:
+    """Return the pickled index of a sharded FSDP checkpoint, without the local folder that it was saved to."""
+    index = pickle.loads(path.read_bytes())  # Unpickling is safe here, because this process has just written the file.
+    index.storage_meta.checkpoint_id = None
+    return pickle.dumps(index)
+
+
+def _redact_adapter_config(config: dict[str, Any], policy: SharingPolicy) -> dict[str, Any]:
+    """Return adapter_config.json with a placeholder for a local base model's path, unless private text is shared."""
+    has_local_base = Path(config.get("base_model_name_or_path") or "").is_absolute()
+    if has_local_base and not policy.shares_private_text:
+        return config | {"base_model_name_or_path": LOCAL_BASE}
+    return config
+
+
+def _redact_path_entries(content: dict[str, Any], file_name: str, policy: SharingPolicy) -> dict[str, Any]:
+    """Return a model's config or trainer_state.json with the entries that hold local paths shortened or removed.
+
+    They are removed from a config if private text isn't shared, and otherwise shortened to their last part.
+    """
+    # Paths are recognised by their keys, because other text in a config may be a token that only looks like a path.
     paths = {
         key: value
-        for key, value in stored.items()
+        for key, value in content.items()
         if key.endswith(("_path", "_file", "_checkpoint")) and isinstance(value, str)
     }
-    if shared.private_text or name not in _CONFIGS:
-        return stored | without_folders(paths) | {key: Path(paths[key]).name for key in paths if "checkpoint" in key}
-    return {key: value for key, value in stored.items() if key not in paths}
+    if file_name in _MODEL_CONFIGS and not policy.shares_private_text:
+        return {key: value for key, value in content.items() if key not in paths}
+
+    redacted = dict(content)
+    for key, path in paths.items():
+        # A checkpoint's path names the output folder, so it is shortened even if it is inside the working directory.
+        redacted[key] = Path(path).name if "checkpoint" in key else without_folders(path)
+    return redacted
 
 
-def _record(stored: dict[str, Any], shared: Shared) -> dict[str, Any]:
-    if shared.private_text:
-        record = without_folders(stored) | {key: stored[key] for key in stored.keys() & {"prompt_template", "labels"}}
+def _redact_training_record(record: dict[str, Any], policy: SharingPolicy) -> dict[str, Any]:
+    """Return recipe.json with only the entries that the policy allows to be shared."""
+    if policy.shares_private_text:
+        redacted = without_folders(record)
+        for key in ("prompt_template", "labels"):  # These are never paths, even if they look like one.
+            if key in record:
+                redacted[key] = record[key]
     else:
-        # A further model, such as the reference, has a revision only if it is on the hub.
-        on_hub = tuple(
-            key.removesuffix("_revision") for key, value in stored.items() if key.endswith("_revision") and value
-        )
-        record = {key: value for key, value in stored.items() if key in _PUBLIC_RECORD or key.startswith(on_hub)}
-        switches = {
-            name: value for name, value in stored.get("chat_template_kwargs", {}).items() if hidden(value) == value
-        }
-        record |= {"chat_template_kwargs": switches} if switches else {}
-    record.pop("system_prompt", None)
-    return record | {key: stored[key] for key in stored.keys() & {"system_prompt"} if shared.system_prompt}
+        redacted = _public_record_entries(record)
+
+    redacted.pop("system_prompt", None)
+    if policy.shares_system_prompt and "system_prompt" in record:
+        redacted["system_prompt"] = record["system_prompt"]
+    return redacted
 
 
-def _manifest(stored: dict[str, Any], name: str, path: Path, copies: dict[str, Path], shared: Shared) -> dict[str, Any]:
-    listing = without_folders(stored)
-    for file in stored["files"]:
-        copy = copies.get(f"{Path(name).parent.as_posix()}/{file}")
-        if copy is None:
-            del listing["files"][file], listing["checksums"][file]
-        elif copy != path.parent / file:
-            listing["files"][file], listing["checksums"][file] = copy.stat().st_size, checksum(copy)
-    if shared.private_text:
-        return listing
-    listing["identity"] = {
-        key: value if key in _PUBLIC_IDENTITY else hidden(value) for key, value in stored["identity"].items()
+def _public_record_entries(record: dict[str, Any]) -> dict[str, Any]:
+    """Return the entries of recipe.json that have none of the user's text and no names of local files."""
+    # A further model, such as the reference, has the entries ROLE, ROLE_revision and ROLE_weights. They are public if
+    # the model is on the hub, and only such a model has a revision.
+    roles_on_hub = tuple(
+        key.removesuffix("_revision") for key, value in record.items() if key.endswith("_revision") and value
+    )
+    public = {key: value for key, value in record.items() if key in _PUBLIC_RECORD_KEYS or key.startswith(roles_on_hub)}
+
+    template_kwargs = record.get("chat_template_kwargs", {})
+    kwargs_without_text = {name: value for name, value in template_kwargs.items() if not _may_hold_text(value)}
+    if kwargs_without_text:
+        public["chat_template_kwargs"] = kwargs_without_text
+    return public
+
+
+def _redact_manifest(
+    manifest: dict[str, Any], name: str, uploads: dict[str, Path], policy: SharingPolicy
+) -> dict[str, Any]:
+    """Return a checkpoint's manifest as it is pushed: without private text, and describing the uploaded files.
+
+    `name` is the manifest's own path in the repository. `uploads` has the local file to upload for each such path.
+    """
+    redacted = without_folders(manifest)
+
+    local_folder = uploads[name].parent
+    folder_on_hub = Path(name).parent.as_posix()
+    for file_name in manifest["files"]:
+        upload = uploads.get(f"{folder_on_hub}/{file_name}")
+        if upload is None:  # The file is withheld.
+            del redacted["files"][file_name]
+            del redacted["checksums"][file_name]
+        elif upload != local_folder / file_name:  # The file is replaced by a redacted copy.
+            redacted["files"][file_name] = upload.stat().st_size
+            redacted["checksums"][file_name] = checksum(upload)
+    if policy.shares_private_text:
+        return redacted
+
+    redacted["identity"] = {
+        key: value if key in _PUBLIC_IDENTITY_KEYS else hidden(value) for key, value in manifest["identity"].items()
     }
-    listing["trackers"] = {key: value for key, value in stored.get("trackers", {}).items() if key != "trackio"}
-    if "stream" in listing:  # its report names files and columns, and quotes rows
-        tally = listing["stream"]["tally"]
-        tally |= {"notes": [], "first_bad_row": "", "shapes": {}, "answers": None}
-        for part in ("dropped", "cut", "left_out", "adapted"):
-            tally[part] = {
-                reason: rows | {"examples": ["an earlier row"]} for reason, rows in tally.get(part, {}).items()
-            }
-    return listing
+    # A run's id in trackio is its name, which comes from --run_name or from the output folder.
+    tracker_ids = manifest.get("trackers", {})
+    redacted["trackers"] = {tracker: run_id for tracker, run_id in tracker_ids.items() if tracker != "trackio"}
+    if "stream" in redacted:
+        _clear_text_from_stream_report(redacted["stream"]["tally"])
+    return redacted
 
 
-def _card(text: str, shared: Shared, repo_id: str) -> str:
-    """By the lines that card_template.md writes, so that what the user has added stays."""
-    text = text.replace("\r\n", "\n")
-    if not shared.system_prompt:
-        text = re.sub(r"(?m)^system_prompt = .*$", 'system_prompt = "..."  # not published', text)
-    if shared.private_text:
-        return text
-    metadata = ModelCard(text, ignore_metadata_errors=True).data
-    on_hub = [metadata.get("base_model"), *(metadata.get("datasets") or ())]
-
-    def source(match: re.Match) -> str:
-        return match[0] if match[2].strip("` ").partition(" (")[0] in on_hub else f"{match[1]}(not published)"
-
-    def command(match: re.Match) -> str:
-        lines = []
-        for word in shlex.split(match[3].replace(" \\\n", " ")):
-            if re.fullmatch(r"--\w+", word):
-                lines.append([word])
-            elif lines:
-                is_plain = word in on_hub or _PUBLIC_FLAG.fullmatch(lines[-1][0]) or _NUMBER_OR_SWITCH.fullmatch(word)
-                lines[-1].append(shlex.quote(word) if is_plain else "...")
-        return match[1] + " \\\n  ".join([match[2], *map(" ".join, lines)]) + "\n"
-
-    text = re.sub(
-        r"(?ms)^(`{3,}bash\n)((?:recipes|torchrun|python) [^\n]*?) \\\n  (--.*?)\n(?=`{3,}\n\nLocal files)",
-        command,
-        text,
-    )
-    text = re.sub(r"(?m)^# (`.*`|Its prompts were written as: .*)\n", "", text)
-    text = re.sub(r"(?m)^name = .*(?=  # the hub id)", f'name = "{repo_id}"', text)
-    text = re.sub(r"(starting from [a-z ]+ )(`.*`)", source, text)
-    text = re.sub(r"(?m)^(\| (?:train|eval) \| )(`.*`)", source, text)
-    return re.sub(
-        r", \*\*\{.*\}(?=\)\.to)",
-        lambda match: match[0] if ": '" not in match[0] and ': "' not in match[0] else "",
-        text,
-    )
+def _clear_text_from_stream_report(tally: dict[str, Any]) -> None:
+    """Remove file names, column names and quoted rows from a stream's stored data report, in place. Counts are kept."""
+    tally.update(notes=[], first_bad_row="", shapes={}, answers=None)
+    for section in ("dropped", "cut", "left_out", "adapted"):
+        entries = tally.get(section, {})
+        tally[section] = {reason: entry | {"examples": ["an earlier row"]} for reason, entry in entries.items()}

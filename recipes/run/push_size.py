@@ -1,4 +1,4 @@
-"""Work out how much a run's pushes will store on the hub, before any weights load.
+"""Estimate how much a run's pushes will store on the hub, before any weights are loaded.
 
 The hub keeps each version of a file in its history, and stores equal files once. The weights of one step therefore
 count once, whether they are pushed as the model, inside a checkpoint or to a branch.
@@ -6,113 +6,169 @@ count once, whether they are pushed as the model, inside a checkpoint or to a br
 
 import copy
 import math
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from peft import get_peft_model
+from peft import PeftConfig, get_peft_model
 from tqdm import tqdm
-from transformers import TrainingArguments
+from transformers import PreTrainedModel, TrainingArguments
 
 from recipes.core.job import Job
 from recipes.run.weights import trained_size
 from trainers.models.adapters import lora_config
 from trainers.runtime.sharding import checkpoint_kind, uses_fsdp, zero3_init_disabled
 
-_LARGEST_WEIGHTS_FILE = 50e9  # Above this, transformers saves a model in shards.
-# How many values an optimizer keeps for each trained one, by a part of its name. Adam and the others keep two.
-_MOMENTS = {"sgd": 0, "adafactor": 0, "lomo": 0, "lion": 1, "rmsprop": 1, "adagrad": 1, "ademamix": 3}
+_LARGEST_WEIGHTS_FILE_BYTES = 50e9  # Above this, transformers saves a model in shards.
+_FLOAT32_BYTES = 4
+_HALF_PRECISION_BYTES = 2
+# How many values (moments) an optimizer keeps for each trained parameter, by a part of the optimizer's name.
+_MOMENT_COUNTS = {"sgd": 0, "adafactor": 0, "lomo": 0, "lion": 1, "rmsprop": 1, "adagrad": 1, "ademamix": 3}
+_DEFAULT_MOMENT_COUNT = 2  # This is right for Adam and its variants.
+
+
+class _SavedBytes(NamedTuple):
+    """The size of what is saved at one step."""
+
+    weights: float
+    optimizer: float  # This is all that a checkpoint holds beside the weights, including any second copy of them.
+
+
+class _ParameterCounts(NamedTuple):
+    """How many parameters the saved model or adapter holds."""
+
+    trained: int
+    frozen: int
 
 
 def storage_sentence(job: Job) -> str:
-    """Return what the user is told before training: the total, and what it consists of."""
+    """Return the message, shown before training, that says how much the run's pushes will store on the hub."""
     args = job.settings.training
-    weights_bytes, optimizer_bytes = _bytes_per_step(job)
-    saves = _save_steps(job) if args.hub_strategy != "end" else set()
-    evaluations = _evaluation_steps(job) if job.settings.run.push_each_evaluation else set()
-    versions = len(saves | evaluations | {job.steps})
-    pushes_optimizer = args.hub_strategy in ("checkpoint", "all_checkpoints") and not args.save_only_model
-    optimizers = len(saves) if pushes_optimizer else 0
+    run_settings = job.settings.run
+    size = _saved_bytes_per_step(job)
 
-    total = versions * weights_bytes + optimizers * optimizer_bytes + _tokenizer_bytes(job)
-    may_push_less = job.settings.run.early_stopping_patience or args.save_strategy == "best"
-    sentence = f"This run's pushes will store {'up to' if may_push_less else 'about'} {_shown(total)} on the hub"
-    if versions == 1 and not optimizers:
+    pushed_saves = _save_steps(job) if args.hub_strategy != "end" else set()
+    pushed_evaluations = _evaluation_steps(job) if run_settings.push_each_evaluation else set()
+    weights_count = len(pushed_saves | pushed_evaluations | {job.steps})
+    pushes_optimizer = args.hub_strategy in ("checkpoint", "all_checkpoints") and not args.save_only_model
+    optimizer_count = len(pushed_saves) if pushes_optimizer else 0
+    total_bytes = weights_count * size.weights + optimizer_count * size.optimizer + _tokenizer_bytes(job)
+
+    may_push_less = run_settings.early_stopping_patience or args.save_strategy == "best"
+    qualifier = "up to" if may_push_less else "about"
+    sentence = f"This run's pushes will store {qualifier} {_format_bytes(total_bytes)} on the hub"
+    if weights_count == 1 and not optimizer_count:
         return f"{sentence}."
-    sentence += f": {versions:,} x {_shown(weights_bytes)} of weights"
-    if optimizers:
-        sentence += f" and {optimizers:,} x {_shown(optimizer_bytes)} of optimizer state"
+
+    sentence += f": {weights_count:,} x {_format_bytes(size.weights)} of weights"
+    if optimizer_count:
+        sentence += f" and {optimizer_count:,} x {_format_bytes(size.optimizer)} of optimizer state"
     return f"{sentence}. Replaced files stay in the repository's history, and count against your quota."
 
 
 def expected_model_files(job: Job) -> set[str]:
-    """Return the names of the files that will tell a loader what kind of model the result is."""
-    names = {"chat_template.jinja"} if job.models.tokenizer.chat_template else set()
+    """Predict which of the files that decide what `from_pretrained` loads the trained model will have, by name."""
+    names = set()
+    if job.models.tokenizer.chat_template:
+        names.add("chat_template.jinja")
     if job.settings.model.use_peft:
         return names | {"adapter_config.json"}
-    weights_bytes, _ = _bytes_per_step(job)
-    is_sharded = weights_bytes > _LARGEST_WEIGHTS_FILE
-    return names | {"config.json", "model.safetensors.index.json" if is_sharded else "model.safetensors"}
+
+    is_saved_in_shards = _saved_bytes_per_step(job).weights > _LARGEST_WEIGHTS_FILE_BYTES
+    weights_file = "model.safetensors.index.json" if is_saved_in_shards else "model.safetensors"
+    return names | {"config.json", weights_file}
 
 
-def _bytes_per_step(job: Job) -> tuple[float, float]:
-    """Return the size of the saved weights, and of what a checkpoint holds beside them."""
-    args, options = job.settings.training, job.settings.model
-    trained, frozen = _count_saved_values(job)
+def _saved_bytes_per_step(job: Job) -> _SavedBytes:
+    """Estimate the size of the saved weights, and of what a checkpoint holds beside them."""
+    args = job.settings.training
+    model_settings = job.settings.model
+    counts = _count_saved_parameters(job)
     if args.deepspeed_plugin is not None:
-        # DeepSpeed saves weights in the precision that it computes in. Its checkpoint has the trained ones in float32
-        # too, and before ZeRO-3 a further copy of the model.
-        weights = (trained + frozen) * (2 if args.bf16 or args.fp16 else 4)
-        further_copy = weights if args.deepspeed_plugin.zero_stage < 3 else 0
-        return weights, further_copy + trained * (4 + _optimizer_bytes(args, 4))
-    frozen_bytes = getattr(torch, options.dtype or "float32").itemsize
-    trained_bytes = 4 if options.use_peft else frozen_bytes
-    weights = trained * trained_bytes + frozen * frozen_bytes
-    # FSDP writes its own copy of the weights. A checkpoint of shards has no other one.
-    has_further_copy = uses_fsdp(args) and (options.use_peft or "SHARDED" not in checkpoint_kind(args))
-    further_copy = weights if has_further_copy else 0
-    return weights, further_copy + trained * _optimizer_bytes(args, trained_bytes)
+        return _saved_bytes_with_deepspeed(args, counts)
+
+    bytes_per_frozen = getattr(torch, model_settings.dtype or "float32").itemsize
+    bytes_per_trained = _FLOAT32_BYTES if model_settings.use_peft else bytes_per_frozen
+    weights = counts.trained * bytes_per_trained + counts.frozen * bytes_per_frozen
+    optimizer_state = counts.trained * _optimizer_bytes_per_parameter(args, bytes_per_trained)
+
+    # FSDP writes its own copy of the weights. In a sharded checkpoint of a full model, that is the only copy.
+    has_second_copy = uses_fsdp(args) and (model_settings.use_peft or "SHARDED" not in checkpoint_kind(args))
+    second_copy = weights if has_second_copy else 0
+    return _SavedBytes(weights, second_copy + optimizer_state)
 
 
-def _count_saved_values(job: Job) -> tuple[int, int]:
-    """Return how many trained values and how many frozen ones the saved model holds."""
-    models, options = job.models, job.settings.model
+def _saved_bytes_with_deepspeed(args: TrainingArguments, counts: _ParameterCounts) -> _SavedBytes:
+    """Estimate the size of the weights that DeepSpeed saves, and of what its checkpoint holds beside them."""
+    # DeepSpeed saves the weights in the precision that it computes in.
+    bytes_per_parameter = _HALF_PRECISION_BYTES if args.bf16 or args.fp16 else _FLOAT32_BYTES
+    weights = (counts.trained + counts.frozen) * bytes_per_parameter
+
+    # Its checkpoint also has the trained weights in float32, and, below ZeRO stage 3, a second copy of the model.
+    optimizer_state = counts.trained * (_FLOAT32_BYTES + _optimizer_bytes_per_parameter(args, _FLOAT32_BYTES))
+    second_copy = weights if args.deepspeed_plugin.zero_stage < 3 else 0
+    return _SavedBytes(weights, second_copy + optimizer_state)
+
+
+def _count_saved_parameters(job: Job) -> _ParameterCounts:
+    """Count the trained and the frozen parameters that the run saves, on a copy of the model without weights."""
+    models = job.models
     skeleton = models.source.skeleton(models.head)
-    if not options.use_peft:
-        frozen = sum(weight.numel() for name in models.towers for weight in skeleton.get_submodule(name).parameters())
-        return skeleton.num_parameters() - frozen, frozen
-    chosen = models.grown_adapter or models.source.adapter or lora_config(options, skeleton, (), models.towers)
-    config: Any = copy.deepcopy(chosen)
+    if job.settings.model.use_peft:
+        return _count_adapter_parameters(job, skeleton)
+
+    frozen = 0
+    for tower_name in models.towers:  # These are the image and audio encoders that aren't trained.
+        frozen += sum(weight.numel() for weight in skeleton.get_submodule(tower_name).parameters())
+    return _ParameterCounts(trained=skeleton.num_parameters() - frozen, frozen=frozen)
+
+
+def _count_adapter_parameters(job: Job, skeleton: PreTrainedModel) -> _ParameterCounts:
+    """Count the parameters that PEFT saves for the run's adapter. `skeleton` is the base model on the meta device."""
+    models = job.models
+    config: PeftConfig = copy.deepcopy(
+        models.grown_adapter or models.source.adapter or lora_config(job.settings.model, skeleton, (), models.towers)
+    )
     config.inference_mode = False
     config.task_type = models.head.task_type
-    config.trainable_token_indices = None  # These few rows can't be set up on the meta device.
-    # PEFT saves the embeddings and the head with an adapter that resized them, or that adapts them.
-    frozen = 0
+    config.trainable_token_indices = None  # These few rows of the embeddings can't be set up on the meta device.
+
+    # PEFT saves the embeddings with an adapter that adapts them. If they were resized, it saves the output layer too.
     is_resized = len(models.tokenizer) > models.source.vocab_size
-    if is_resized or "embed_tokens" in (getattr(config, "target_modules", None) or ()):
-        layers = [skeleton.get_input_embeddings(), skeleton.get_output_embeddings() if is_resized else None]
-        frozen = sum(layer.weight.numel() for layer in layers if layer is not None)
+    adapts_embeddings = "embed_tokens" in (getattr(config, "target_modules", None) or ())
+    saved_layers = []
+    if is_resized or adapts_embeddings:
+        saved_layers.append(skeleton.get_input_embeddings())
+    if is_resized:
+        saved_layers.append(skeleton.get_output_embeddings())
+    frozen = sum(layer.weight.numel() for layer in saved_layers if layer is not None)
+
     with torch.device("meta"), zero3_init_disabled():
-        return trained_size(get_peft_model(skeleton, config)), frozen
+        trained = trained_size(get_peft_model(skeleton, config))
+    return _ParameterCounts(trained, frozen)
 
 
-def _optimizer_bytes(args: TrainingArguments, value_bytes: int) -> float:
-    """Return the optimizer's bytes for each trained value."""
-    name = args.optim.value
-    moments = next((count for part, count in _MOMENTS.items() if part in name), 2)
-    if "8bit" in name:
-        return moments
-    if "4bit" in name:
-        return moments / 2
-    return moments * value_bytes
+def _optimizer_bytes_per_parameter(args: TrainingArguments, parameter_bytes: int) -> float:
+    """Return the size of the optimizer's state for one trained parameter, which itself takes `parameter_bytes`."""
+    optimizer_name = args.optim.value
+    matching_counts = (count for name_part, count in _MOMENT_COUNTS.items() if name_part in optimizer_name)
+    moment_count = next(matching_counts, _DEFAULT_MOMENT_COUNT)
+    if "8bit" in optimizer_name:
+        return moment_count
+    if "4bit" in optimizer_name:
+        return moment_count / 2
+    return moment_count * parameter_bytes
 
 
 def _tokenizer_bytes(job: Job) -> int:
-    """Return the size of tokenizer.json, which may be larger than a small adapter."""
+    """Return the size of tokenizer.json, which may be larger than a small adapter, or 0 if there is no such file."""
     backend = getattr(job.models.tokenizer, "backend_tokenizer", None)
-    return len(backend.to_str(pretty=True).encode()) if backend else 0
+    if not backend:
+        return 0
+    return len(backend.to_str(pretty=True).encode())
 
 
 def _save_steps(job: Job) -> set[int]:
+    """Return the steps at which the run may save a checkpoint."""
     args = job.settings.training
     if args.save_strategy == "no":
         return set()
@@ -122,28 +178,39 @@ def _save_steps(job: Job) -> set[int]:
 
 
 def _evaluation_steps(job: Job) -> set[int]:
+    """Return the steps at which the run is scheduled to evaluate during training."""
     args = job.settings.training
     if args.eval_strategy == "no" or not job.data.eval:
         return set()
-    delay = args.eval_delay * (_steps_per_epoch(job) if args.eval_strategy == "epoch" else 1)
-    return {step for step in _scheduled_steps(job, args.eval_strategy, args.eval_steps) if step >= delay}
+
+    earliest_step = args.eval_delay
+    if args.eval_strategy == "epoch":  # --eval_delay then counts epochs.
+        earliest_step *= _steps_per_epoch(job)
+    return {step for step in _scheduled_steps(job, args.eval_strategy, args.eval_steps) if step >= earliest_step}
 
 
 def _scheduled_steps(job: Job, strategy: str, interval: float) -> set[int]:
-    """Return the steps of a schedule by "steps" or by "epoch". An interval below 1 is a share of all steps."""
+    """Return the steps at which Trainer saves or evaluates with the strategy "steps" or "epoch".
+
+    `interval` is the value of --save_steps or --eval_steps. Below 1, it is a fraction of the run's steps.
+    """
     if strategy == "epoch":
         interval = _steps_per_epoch(job)
     elif interval < 1:
         interval = math.ceil(interval * job.steps)
-    return set(range(int(interval), job.steps + 1, int(interval))) if interval else set()
+    if not interval:
+        return set()
+    return set(range(int(interval), job.steps + 1, int(interval)))
 
 
 def _steps_per_epoch(job: Job) -> int:
-    examples = job.data.main.size
-    if examples is None:  # A stream has no epochs.
+    """Return how many steps one pass over the train data takes. A stream has no epochs, so it counts as one pass."""
+    examples_per_epoch = job.data.main.size
+    if examples_per_epoch is None:
         return job.steps
-    return math.ceil(examples * job.steps / max(job.examples_consumed(job.steps), 1))
+    examples_in_run = max(job.examples_consumed(job.steps), 1)
+    return math.ceil(examples_per_epoch * job.steps / examples_in_run)
 
 
-def _shown(size: float) -> str:
+def _format_bytes(size: float) -> str:
     return tqdm.format_sizeof(size, "B")

@@ -1,4 +1,4 @@
-"""What is pushed while a run trains."""
+"""Push the model and its checkpoints to the hub while a run is still training."""
 
 import shutil
 from pathlib import Path
@@ -9,7 +9,8 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from callbacks.checkpoints import MANIFEST
 from recipes.run.checkpoints import manifest
 from recipes.run.folder import RunFolder
-from recipes.run.hub import LAST_CHECKPOINT, Publisher, published
+from recipes.run.hub import LAST_CHECKPOINT, Publisher
+from recipes.run.hub_files import publishable_files
 from recipes.run.weights import weights_problem
 from trainers.runtime.console import notice
 from trainers.runtime.errors import RunFailure
@@ -17,39 +18,56 @@ from trainers.runtime.processes import on_main_process
 
 
 class PushDuringTraining(TrainerCallback):
-    """Honours `--hub_strategy` and `--push_each_evaluation`. A failure is reported, and training goes on."""
+    """Applies `--hub_strategy` and `--push_each_evaluation`. A failed push is reported, and training continues."""
 
-    def __init__(self, trainer: Trainer, publisher: Publisher, folder: RunFolder, each_evaluation: bool) -> None:
-        self.trainer, self.publisher, self.folder, self.each_evaluation = trainer, publisher, folder, each_evaluation
+    def __init__(self, trainer: Trainer, publisher: Publisher, folder: RunFolder, pushes_each_evaluation: bool) -> None:
+        self.trainer = trainer
+        self.publisher = publisher
+        self.folder = folder
+        self.pushes_each_evaluation = pushes_each_evaluation
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        def push() -> None:
-            checkpoint = self.folder.path / f"checkpoint-{state.global_step}"
-            names = list((manifest(checkpoint) or {})["files"])
-            files = published(checkpoint, names)
-            if args.hub_strategy != "every_save":
-                prefix = LAST_CHECKPOINT if args.hub_strategy == "checkpoint" else checkpoint.name
-                files |= {f"{prefix}/{name}": checkpoint / name for name in (*names, MANIFEST)}
-            elif weights_problem(checkpoint):
-                notice(f"{checkpoint.name} is not pushed: this launcher config saves it only as shards")
-            self._push(files, state.global_step)
-
-        # At the last step the final push follows, unless the checkpoint itself is wanted.
-        if args.hub_strategy != "end" and (args.hub_strategy != "every_save" or state.global_step < state.max_steps):
-            on_main_process(push)
+        """Push what --hub_strategy asks for from the checkpoint that was just saved."""
+        if args.hub_strategy == "end":
+            return
+        is_last_step = state.global_step >= state.max_steps
+        if args.hub_strategy == "every_save" and is_last_step:
+            return  # The run's final push follows, with the same model.
+        on_main_process(lambda: self._push_saved_step(args.hub_strategy, state.global_step))
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        def push() -> None:
-            self._push(published(staging, [path.name for path in staging.iterdir()]), step, f"step{step}")
-            shutil.rmtree(staging)
+        """With --push_each_evaluation, push the evaluated model to a branch of its own, unless it is untrained."""
+        step = state.global_step
+        if self.pushes_each_evaluation and step:
+            self.trainer.save_model(str(self.folder.staging))  # All processes call this, to gather a sharded model.
+            on_main_process(lambda: self._push_staged_model(step))
 
-        staging, step = self.folder.staging, state.global_step
-        if self.each_evaluation and step:
-            self.trainer.save_model(str(staging))
-            on_main_process(push)
+    def _push_saved_step(self, hub_strategy: str, step: int) -> None:
+        """Push the model in a step's checkpoint. Unless the strategy is every_save, push the checkpoint itself too."""
+        checkpoint = self.folder.path / f"checkpoint-{step}"
+        names = list(manifest(checkpoint)["files"])
+        files = publishable_files(checkpoint, names)
 
-    def _push(self, files: dict[str, Path], step: int, branch: str | None = None) -> None:
+        if hub_strategy != "every_save":
+            folder_on_hub = LAST_CHECKPOINT if hub_strategy == "checkpoint" else checkpoint.name
+            for name in (*names, MANIFEST):
+                files[f"{folder_on_hub}/{name}"] = checkpoint / name
+        elif weights_problem(checkpoint):
+            notice(
+                f"The model in {checkpoint.name} is not pushed to the hub, because this launcher config saves "
+                "checkpoints only as shards, which `from_pretrained` can't load."
+            )
+        self._push_or_warn(files, step)
+
+    def _push_staged_model(self, step: int) -> None:
+        """Push the model in the staging folder to the branch step<N>, and then remove that folder."""
+        staging = self.folder.staging
+        names = [path.name for path in staging.iterdir()]
+        self._push_or_warn(publishable_files(staging, names), step, branch=f"step{step}")
+        shutil.rmtree(staging)
+
+    def _push_or_warn(self, files: dict[str, Path], step: int, branch: str | None = None) -> None:
         try:
             self.publisher.push(files, f"Training in progress, step {step}", branch)
         except RunFailure as error:
-            notice(f"{error} Training goes on.")
+            notice(f"{error} Training continues.")

@@ -1,6 +1,7 @@
 """Each public callback alone, on a stock trainer."""
 
 import math
+import re
 import shutil
 import signal
 
@@ -16,7 +17,7 @@ from callbacks import (
     VerifiedCheckpoints,
     last_verified_checkpoint,
 )
-from trainers import RunFailure
+from trainers import Diverged, RunFailure
 
 from support import tiny
 from support.stock import stock_trainer
@@ -67,13 +68,14 @@ def test_a_signal_saves_stops_and_leaves_the_handlers_as_they_were(trainer, tmp_
     assert (tmp_path / "run-stock/checkpoint-2/optimizer.pt").exists() and signal.getsignal(signal.SIGUSR1) == handler
 
 
-@pytest.mark.parametrize(("factor", "expected"), [(math.nan, "gradient is not finite at step 1"), (0, "exactly zero")])
-def test_the_guard_stops_a_run_that_cannot_learn(factor, expected, trainer):
+@pytest.mark.parametrize(("factor", "kind", "step"), [(math.nan, Diverged, 1), (0, RunFailure, 4)])
+def test_the_guard_stops_a_run_that_cannot_learn(factor, kind, step, trainer):
     for parameter in trainer.model.parameters():
         parameter.register_hook(lambda grad: grad * factor)
     trainer.add_callback(DivergenceGuard())
-    with pytest.raises(RunFailure, match=expected):
+    with pytest.raises(RunFailure, match=rf"gradient.*step {step}\b") as raised:
         trainer.train()
+    assert raised.type is kind
     assert all(parameter.isfinite().all() for parameter in trainer.model.parameters())
 
 
@@ -99,7 +101,8 @@ def test_verified_checkpoints_rotate_and_the_last_whole_one_resumes(settings, to
     content = (damaged := folder / "checkpoint-3/optimizer.pt").read_bytes()
     damaged.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
     checkpoint = last_verified_checkpoint(folder)
-    assert checkpoint == str(folder / "checkpoint-2") and "optimizer.pt is damaged" in capsys.readouterr().err
+    assert checkpoint == str(folder / "checkpoint-2")
+    assert re.search("checkpoint-3.*optimizer.pt", capsys.readouterr().err)
     build().train(resume_from_checkpoint=checkpoint)
     tiny.assert_same_weights(whole, last_verified_checkpoint(folder))
 
@@ -119,5 +122,5 @@ def test_a_damaged_best_checkpoint_is_not_loaded_at_the_end(settings, tokens, da
     weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
     trainer = build()
     trainer.train(resume_from_checkpoint=last_verified_checkpoint(folder))
-    assert "model.safetensors is damaged" in capsys.readouterr().err
+    assert re.search("checkpoint-1.*model.safetensors", capsys.readouterr().err)
     assert trainer.state.best_model_checkpoint == str(folder / "checkpoint-4") and trainer.args.save_total_limit == 4

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from recipes import __version__
 from recipes.scoring.functions import Function
 
 from support import tiny
@@ -39,6 +40,35 @@ def rewards_as_then(monkeypatch):
         return found | {"completions": found["parsed_completions"]}
 
     monkeypatch.setattr(Function, "_arguments", arguments)
+
+
+@pytest.fixture
+def has_line():
+    """Tell whether one line of what a command printed names all of these facts, in any order."""
+
+    def check(printed, *facts):
+        return any(all(str(fact) in line for fact in facts) for line in printed.splitlines())
+
+    return check
+
+
+@pytest.fixture
+def warns_of_other_tokens(has_line):
+    """Tell whether a command said that release 0.1.0 made other tokens of the data than the current release does."""
+    return lambda printed: has_line(printed, "0.1.0", __version__, "token")
+
+
+@pytest.fixture
+def trains_nothing(cli):
+    """Run a command, and tell whether it found the run in `folder` finished and left its result as it was."""
+
+    def check(folder, *words, **values):
+        result = Path(folder, "trainer_state.json")
+        written_at = result.stat().st_mtime_ns
+        printed = cli(*words, **values)
+        return result.stat().st_mtime_ns == written_at and "already" in printed.lower()
+
+    return check
 
 
 @pytest.fixture

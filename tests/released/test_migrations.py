@@ -68,8 +68,8 @@ def test_a_resumed_run_keeps_its_held_out_rows_and_a_new_one_gets_todays(stored,
 def test_a_new_run_can_follow_an_older_ones_split_with_other_settings(how, stored, cli):
     model = "me/teacher" if how else "finished/sft-classifier"
     task = {"prompt_template": "Review: {Body}", "answer_columns": "Category", "seed": 3} | HELD_OUT["sft-classifier"]
-    printed = cli("sft", model, **task, **how, use_peft=True, max_steps=1, output_dir="new")
-    assert "learning rate 0.0003" in printed
+    cli("sft", model, **task, **how, use_peft=True, max_steps=1, output_dir="new")
+    assert tiny.read_json("new/run_state.json")["identity"]["--learning_rate"] == 3e-4
     found = evaluate.run("new", **HELD_OUT["sft-classifier"], output_dir="now")
     assert rows_of("new", found) == rows_then("sft-classifier")
 
@@ -88,7 +88,8 @@ def test_other_data_is_not_taken_for_a_corrected_reading(change, stored, cli):
         Path("stopped/sft-defaults/run.yaml").touch()
     else:
         os.utime(path, (0, 0))
-    assert "its tokens differ" in cli("sft", *stored["sft-defaults"], output_dir="stopped/sft-defaults", status=2)
+    printed = cli("sft", *stored["sft-defaults"], output_dir="stopped/sft-defaults", status=2)
+    assert "--resume_with_changed_data" in printed
 
 
 @FEATURES
@@ -194,12 +195,14 @@ def test_a_run_yaml_whose_system_prompt_is_a_file_resumes(stored, cli):
         ("8998574-defaults", "clm-corpus", ""),
     ],
 )
-def test_a_run_that_was_read_otherwise_keeps_its_state_and_continues_with_todays_tokens(name, flags, stored, cli):
+def test_a_run_that_was_read_otherwise_keeps_its_state_and_continues_with_todays_tokens(
+    name, flags, stored, cli, has_line, warns_of_other_tokens, trains_nothing
+):
     recipe, run = name.partition("-")[0], Path("stopped", name)
     command = [recipe, *stored[name], *shlex.split(flags)]
     first_losses = tiny.logged(run / "checkpoint-3")
     printed = cli(*command, output_dir=run)
-    assert f"Resuming from {run}/checkpoint-3" in printed
+    assert has_line(printed, "Resuming", run / "checkpoint-3")
     assert tiny.logged(run)[:3] == first_losses and len(tiny.logged(run)) == 8
     optimizer = torch.load(run / "checkpoint-8/optimizer.pt")
     assert {int(state["step"]) for state in optimizer["state"].values()} == {8}
@@ -210,9 +213,9 @@ def test_a_run_that_was_read_otherwise_keeps_its_state_and_continues_with_todays
         for folder in (f"finished/{name}", run, "new")
     )
     assert resumed == new
-    assert ("today's tokens" in printed) == (then != new)
-    assert "nothing to train" in cli(*command, output_dir=f"finished/{name}")
-    assert "nothing to train" in cli(recipe, config=run / "run.yaml")
+    assert warns_of_other_tokens(printed) == (then != new)
+    assert trains_nothing(f"finished/{name}", *command, output_dir=f"finished/{name}")
+    assert trains_nothing(run, recipe, config=run / "run.yaml")
 
 
 @FEATURES
@@ -225,10 +228,12 @@ def test_a_checkpoint_from_the_hub_keeps_its_held_out_rows(stored, hub, cli):
 
 
 @FEATURES
-def test_a_half_done_sweep_ends_as_the_releases_did(stored, capsys):
+def test_a_half_done_sweep_ends_as_the_releases_did(stored):
     recorded = tiny.read_json("index.json")["sweep"]
+    (finished_trial,) = Path("stopped/sweep").glob("*/trainer_state.json")
+    written_at = finished_trial.stat().st_mtime_ns
     found = sweep.run("sft", recorded["grid"], **recorded["settings"], output_dir="stopped/sweep")
-    assert "3 trials, 2 of them to train" in capsys.readouterr().out
+    assert len(found["trials"]) == 3 and finished_trial.stat().st_mtime_ns == written_at
     then = tiny.read_json("finished/sweep/sweep.json")
     assert found["best"] == then["best"]
     for trial, trial_then in zip(found["trials"], then["trials"], strict=True):

@@ -65,14 +65,14 @@ def contents(folder):
 
 @pytest.mark.sampled
 @pytest.mark.parametrize(("release", "name"), [*RUNS, *TABLE_RUNS, *FEATURE_RUNS])
-def test_a_stopped_run_resumes_to_the_releases_weights(name, stored, rewards_as_then, cli):
+def test_a_stopped_run_resumes_to_the_releases_weights(name, stored, rewards_as_then, cli, has_line):
     printed = cli(name.partition("-")[0], *stored[name], output_dir=f"stopped/{name}")
-    assert f"Resuming from stopped/{name}/checkpoint-3" in printed
+    assert has_line(printed, "Resuming", f"stopped/{name}/checkpoint-3")
     assert tiny.logged(f"stopped/{name}", "earlier_eval_loss") == []  # its evaluations still count
     tiny.assert_same_weights(f"stopped/{name}", f"finished/{name}", ROUNDING)
     resumed, whole = (tiny.read_json(state, name, "all_results.json") for state in ("stopped", "finished"))
     names = [key for key in whole if not key.endswith(("runtime", "second", "flos", "num_tokens", "preparation_time"))]
-    assert ("rewards may differ" in printed) == ("--reward_funcs" in stored[name])
+    assert has_line(printed, "0.1.0", "`completions`") == ("--reward_funcs" in stored[name])
     assert {key: resumed[key] for key in names} == pytest.approx({key: whole[key] for key in names}, rel=1e-3, abs=1e-5)
     for file in ("recipe.json", "data_report.json"):
         now, then = (tiny.read_json(state, name, file) for state in ("stopped", "finished"))
@@ -83,12 +83,12 @@ def test_a_stopped_run_resumes_to_the_releases_weights(name, stored, rewards_as_
 @pytest.mark.sampled
 @pytest.mark.parametrize("release", ["8998574-defaults"])
 @pytest.mark.parametrize("name", EARLIER_DEFAULTS)
-def test_a_run_keeps_the_defaults_that_it_started_with_and_a_new_one_gets_todays(name, stored, cli):
+def test_a_run_keeps_the_defaults_that_it_started_with_and_a_new_one_gets_todays(name, stored, cli, trains_nothing):
     recipe = name.partition("-")[0]
     assert "Resuming" in cli(recipe, *stored[name], output_dir=f"stopped/{name}")
     assert tiny.logged(f"stopped/{name}", "earlier_eval_loss") == []
     tiny.assert_same_weights(f"stopped/{name}", f"finished/{name}", ROUNDING)
-    assert "nothing to train" in cli(recipe, config=f"stopped/{name}/run.yaml")
+    assert trains_nothing(f"stopped/{name}", recipe, config=f"stopped/{name}/run.yaml")
     status = EARLIER_DEFAULTS[name]
     cli(recipe, *stored[name], output_dir="new", status=status)
     if not status:
@@ -100,10 +100,12 @@ def test_a_run_keeps_the_defaults_that_it_started_with_and_a_new_one_gets_todays
 
 @pytest.mark.sampled
 @pytest.mark.parametrize(("release", "name"), RUNS)
-def test_run_yaml_finds_the_run_finished_repeats_it_and_lengthens_it(name, stored, rewards_as_then, cli):
+def test_run_yaml_finds_the_run_finished_repeats_it_and_lengthens_it(
+    name, stored, rewards_as_then, cli, trains_nothing
+):
     recipe, config = name.partition("-")[0], f"finished/{name}/run.yaml"
     then = tiny.read_json("finished", name, "run_state.json")["identity"]
-    assert "nothing to train" in cli(recipe, config=config)
+    assert trains_nothing(f"finished/{name}", recipe, config=config)
     cli(recipe, config=config, output_dir="again")
     tiny.assert_same_weights("again", f"finished/{name}", ROUNDING)
     # Whatever told two runs apart then still does.
@@ -149,8 +151,10 @@ def test_a_run_keeps_the_learning_rate_that_was_the_default(recipe, then, now, t
         del stored["origin"], stored["release"]
         stored["identity"]["rules"] = "second release"
         path.write_text(json.dumps(stored | {"format_version": 2}))
-    assert f"learning rate {then:g} (picked)" in train(recipe, **options, dry_run=True)
-    assert f"learning rate {now:g} (picked)" in train(recipe, **options, dry_run=True, output_dir=tmp_path / "new")
+    resumed = train(recipe, **options, dry_run=True)
+    assert f"{then:g}" in resumed and f"{now:g}" not in resumed
+    new = train(recipe, **options, dry_run=True, output_dir=tmp_path / "new")
+    assert f"{now:g}" in new and f"{then:g}" not in new
 
 
 def test_a_folder_without_a_record_rotates_and_loses_nothing(stored, cli):
@@ -163,21 +167,24 @@ def test_a_folder_without_a_record_rotates_and_loses_nothing(stored, cli):
     assert [path.name for path in (run / "checkpoint-8").iterdir()] == ["notes.txt"]
 
 
-def test_a_damaged_checkpoint_without_checksums_is_passed_over(stored, cli):
+def test_a_damaged_checkpoint_without_checksums_is_passed_over(stored, cli, has_line):
     optimizer = Path("stopped/sft-full/checkpoint-3/optimizer.pt")
     content = optimizer.read_bytes()
     optimizer.write_bytes(content[:9000] + bytes(512) + content[9512:])
-    assert "passing over" in cli("sft", *stored["sft-full"], output_dir="stopped/sft-full")
+    printed = cli("sft", *stored["sft-full"], output_dir="stopped/sft-full")
+    assert has_line(printed, "checkpoint-3", "optimizer.pt")
 
 
 @pytest.mark.parametrize("release", ["318cec4-tables"])
-def test_a_run_whose_tokens_were_corrected_since_goes_on_unless_its_rows_have_changed(stored, cli):
+def test_a_run_whose_tokens_were_corrected_since_goes_on_unless_its_rows_have_changed(
+    stored, cli, warns_of_other_tokens
+):
     for state in ("stopped", "finished"):
         for name in ("sft-markers", "sft-workbook"):
-            assert "today's tokens" in cli("sft", *stored[name], output_dir=f"{state}/{name}")
+            assert warns_of_other_tokens(cli("sft", *stored[name], output_dir=f"{state}/{name}"))
             assert tiny.read_json(state, name, "run_state.json")["finished"]
-    assert "today's tokens" not in cli("sft", *stored["sft-markers"], output_dir="stopped/sft-markers")
-    assert "its tokens differ" in cli(
+    assert not warns_of_other_tokens(cli("sft", *stored["sft-markers"], output_dir="stopped/sft-markers"))
+    assert "--resume_with_changed_data" in cli(
         "sft", *stored["sft-csv"], output_dir="stopped/sft-csv", system_prompt="cat", status=2
     )
     assert tiny.read_json("stopped/sft-csv/run_state.json")["format_version"] == 1  # a refusal changes nothing
@@ -188,9 +195,9 @@ def test_a_run_whose_tokens_were_corrected_since_goes_on_unless_its_rows_have_ch
 
 
 @pytest.mark.parametrize("release", ["8998574", "f59108e"])
-def test_a_half_done_best_of_n_goes_on(stored, rewards_as_then, cli):
+def test_a_half_done_best_of_n_goes_on(stored, rewards_as_then, cli, has_line):
     command = tiny.read_json("index.json")["best of n"]
-    assert "8 of 22 prompts are done already" in cli(*command, output_file="sampled/half.jsonl")
+    assert has_line(cli(*command, output_file="sampled/half.jsonl"), 8, 22, "already")
     assert Path("sampled/half.jsonl").read_text() == Path("sampled/whole.jsonl").read_text()
 
 
@@ -250,10 +257,10 @@ def test_an_upgrade_that_is_killed_at_any_write_is_completed_by_the_next(stored,
 
 
 @pytest.mark.parametrize("release", ["8998574"])
-def test_a_stock_checkpoint_is_not_taken_for_the_first_releases(stored, cli):
+def test_a_stock_checkpoint_is_not_taken_for_the_first_releases(stored, cli, has_line):
     checkpoint = shutil.copytree("stopped/sft-workbook/checkpoint-3", Path("stock/checkpoint-3"))
     (checkpoint / "checkpoint.json").unlink()
-    assert "stock Trainer" in cli("sft", *stored["sft-workbook"], output_dir="stock")
+    assert has_line(cli("sft", *stored["sft-workbook"], output_dir="stock"), checkpoint, "Trainer")
     tiny.assert_same_weights("stock", "finished/sft-workbook", ROUNDING)
 
 
@@ -289,4 +296,4 @@ def test_the_example_recipe_runs_as_a_script(settings, tmp_path, monkeypatch, ca
     assert "python curious.py" in (tmp_path / "curious/README.md").read_text()
     with pytest.raises(SystemExit):  # it has sft's checks too
         run_script(packing=True, packing_strategy="wrapped", output_dir=tmp_path / "refused")
-    assert "attend to each other" in capsys.readouterr().err
+    assert "--packing_strategy" in capsys.readouterr().err

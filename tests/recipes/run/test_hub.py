@@ -1,5 +1,6 @@
 """The real huggingface_hub client against the stand-in hub."""
 
+import re
 import shutil
 import signal
 from email.utils import formatdate
@@ -54,11 +55,13 @@ def test_one_private_commit_of_a_fixed_list_that_loads(hub, train, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("token", "expected"), [(None, "needs a login"), ("hf_wrong", "HTTP 401"), (READ_TOKEN, "HTTP 403")]
+    ("token", "http_statuses", "remedy"),
+    [(None, [], "HF_TOKEN"), ("hf_wrong", ["401"], "HF_TOKEN"), (READ_TOKEN, ["403"], "--hub_model_id")],
 )
-def test_access_is_checked_before_training(token, expected, hub, train, tmp_path):
+def test_access_is_checked_before_training(token, http_statuses, remedy, hub, train, tmp_path):
     hub.repos["me/model"] = {"main": {}}
-    assert expected in train("sft", status=2, **PUSH | {"hub_token": token})
+    printed = train("sft", status=2, **PUSH | {"hub_token": token})
+    assert re.findall(r"HTTP (\d+)", printed) == http_statuses and remedy in printed
     assert not (tmp_path / "run").exists()
 
 
@@ -73,7 +76,8 @@ def test_a_failed_push_keeps_the_model_and_can_be_finished(finish_with, hub, tra
     hub.failing_commits = 1000
     options = PUSH | {"hub_strategy": "every_save", "save_steps": 2}
     printed = train("sft", status=1, **options)
-    assert "Training goes on" in printed and f"python -m recipes.push {tmp_path / 'run'}" in printed
+    assert len(re.findall(r"me/model.*HTTP 5\d\d", printed)) == 2  # the push at step 2, and the final one
+    assert f"python -m recipes.push {tmp_path / 'run'}" in printed
     hub.failing_commits = 0
     cli("push", tmp_path / "run", hub_token=WRITE_TOKEN) if finish_with == "push" else train("sft", **options)
     assert hub.repos["me/model"]["main"]["model.safetensors"] == (tmp_path / "run/model.safetensors").read_bytes()
@@ -85,7 +89,7 @@ def test_a_new_machine_resumes_from_the_hub(strategy, hub, train, settings, tmp_
     options = PUSH | {"hub_strategy": strategy, "save_steps": 1}
     spawn("dpo", settings("dpo", **options), fault=("step", 3, [signal.SIGKILL]))
     shutil.rmtree(tmp_path / "run")
-    assert "belongs to a different run" in train("dpo", status=2, seed=1, **options)
+    assert "--seed" in train("dpo", status=2, seed=1, **options)
     assert "checkpoint-2" in train("dpo", **options)
     train("dpo", output_dir=tmp_path / "whole")
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
@@ -134,7 +138,8 @@ def test_an_error_page_in_place_of_the_cards_check_is_retried(hub, train):
 
 def test_a_refused_push_gives_the_servers_reason(hub, train):
     hub.failing_commits, hub.failure = 1, (403, {"error": "Private storage limit reached"}, {})
-    assert "HTTP 403 (Private storage limit reached)" in train("sft", status=1, **PUSH)
+    printed = train("sft", status=1, **PUSH)
+    assert "HTTP 403" in printed and "Private storage limit reached" in printed
 
 
 def test_a_run_without_weights_is_not_pushed_and_not_finished(hub, train, cli, tmp_path):
@@ -142,6 +147,6 @@ def test_a_run_without_weights_is_not_pushed_and_not_finished(hub, train, cli, t
     train("sft")
     whole = (weights := tmp_path / "run/model.safetensors").read_bytes()
     weights.write_bytes(whole[:-9])
-    assert "cut short" in cli("push", tmp_path / "run", hub_model_id="me/model", hub_token=WRITE_TOKEN, status=2)
+    assert weights.name in cli("push", tmp_path / "run", hub_model_id="me/model", hub_token=WRITE_TOKEN, status=2)
     assert not hub.commits
-    assert "saved again" in train("sft") and weights.read_bytes() == whole
+    assert weights.name in train("sft") and weights.read_bytes() == whole

@@ -31,7 +31,9 @@ class AtEachStep(TrainerCallback):
 
 
 def announced_bytes(printed):
-    number, unit = re.search(r"will store (?:about|up to) ([\d.]+)([kMG])B", printed).groups()
+    """Return the first size in the line that speaks of the hub, which is the total."""
+    line = next(line for line in printed.splitlines() if re.search(r"\bhub\b", line) and re.search(r"\d[kMG]B", line))
+    number, unit = re.search(r"([\d.]+)([kMG])B", line).groups()
     return float(number) * {"k": 1e3, "M": 1e6, "G": 1e9}[unit]
 
 

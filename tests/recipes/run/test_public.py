@@ -91,7 +91,8 @@ def test_a_later_push_asks_too_and_only_a_flag_includes_the_text(planted, hub, t
     train("sft", use_peft=True, merge_adapter=True, **planted("sft"))
     hub.repos["me/model"] = {"main": {}}
     for folder in ("ZQ_output", "ZQ_output/merged"):
-        assert "me/model is public" in cli("push", folder, hub_model_id="me/model", hub_token=WRITE_TOKEN)
+        printed = cli("push", folder, hub_model_id="me/model", hub_token=WRITE_TOKEN)
+        assert re.search("me/model.*--push_private_text", printed)
     assert leaks(hub, tmp_path) == set()
     local = AutoModelForCausalLM.from_pretrained("ZQ_output/merged").state_dict()
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained("me/model").state_dict(), local)
@@ -112,11 +113,11 @@ def test_a_private_repository_gets_the_prompts_until_it_is_made_public(planted, 
 
 def test_a_public_repository_is_refused_where_a_private_one_was_asked_for(hub, train, cli, tmp_path):
     hub.repos["me/model"] = {"main": {}}
-    assert "exists, and is public" in train("sft", status=2, hub_private_repo=True, **PUSH)
+    assert re.search("me/model.*--hub_private_repo", train("sft", status=2, hub_private_repo=True, **PUSH))
     assert not (tmp_path / "run").exists()
     train("sft")
     options = {"hub_model_id": "me/model", "hub_token": WRITE_TOKEN, "hub_private_repo": True}
-    assert "exists, and is public" in cli("push", tmp_path / "run", status=2, **options)
+    assert re.search("me/model.*--hub_private_repo", cli("push", tmp_path / "run", status=2, **options))
     assert not hub.commits
 
 
@@ -125,7 +126,7 @@ def test_a_new_machine_resumes_from_a_public_checkpoint(planted, hub, train, set
     pushing = options | PUBLIC | {"hub_strategy": "checkpoint", "save_steps": 1}
     spawn("sft", settings("sft", **pushing), fault=("step", 3, [signal.SIGKILL]))
     shutil.rmtree(tmp_path / "run")
-    assert "belongs to a different run" in train("sft", status=2, **pushing | {"lr_scheduler_type": "cosine"})
+    assert "--lr_scheduler_type" in train("sft", status=2, **pushing | {"lr_scheduler_type": "cosine"})
     assert "checkpoint-2" in train("sft", **pushing)
     train("sft", **options | {"output_dir": tmp_path / "whole"})
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
@@ -137,4 +138,4 @@ def test_trackio_gets_one_private_space(hub, settings, train):
     assert args.hub_private_repo is True and args.trackio_static_space_id is False
     assert sft.build(settings("sft", hub_private_repo=False, **options)).args.hub_private_repo is False
     hub.repos["me/space"] = {"main": {}}
-    assert "me/space exists, and is public" in train("sft", status=2, **options)
+    assert re.search("me/space.*--trackio_space_id", train("sft", status=2, **options))

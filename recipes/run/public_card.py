@@ -1,0 +1,88 @@
+"""Remove the user's private text from a model card before it is pushed to the hub.
+
+The card is edited line by line, and isn't rendered again, so that whatever the user has added to it is kept. The
+patterns here therefore depend on the wording of card_template.md. They must also keep matching the cards that earlier
+releases wrote, since `recipes push` uploads those too.
+"""
+
+import re
+import shlex
+
+from huggingface_hub import ModelCard
+
+# Parts of the Python snippet.
+_SYSTEM_PROMPT_LINE = re.compile(r"(?m)^system_prompt = .*$")
+_MODEL_NAME_ASSIGNMENT = re.compile(r"(?m)^name = .*(?=  # the hub id)")
+_CHAT_TEMPLATE_KWARGS = re.compile(r", \*\*\{.*\}(?=\)\.to)")
+# The title may be the output folder's name. Like the snippet's comment with the prompt template, it starts with "# ".
+_TITLE_OR_PROMPT_TEMPLATE_LINE = re.compile(r"(?m)^# (`.*`|Its prompts were written as: .*)\n")
+
+# The base model in the opening sentence, and the data in a row of the data table.
+_BASE_MODEL_NAME = re.compile(r"(?P<before>starting from [a-z ]+ )(?P<name>`.*`)")
+_DATA_SOURCE_NAME = re.compile(r"(?m)^(?P<before>\| (?:train|eval) \| )(?P<name>`.*`)")
+
+# The command that reproduces the run. It has one flag a line, and the paragraph after it starts with "Local files".
+_COMMAND_BLOCK = re.compile(
+    r"(?ms)^(?P<fence>`{3,}bash\n)"
+    r"(?P<program>(?:recipes|torchrun|python) [^\n]*?) \\\n"
+    r"  (?P<flags>--.*?)\n"
+    r"(?=`{3,}\n\nLocal files)"
+)
+_FLAG_WITH_PUBLIC_VALUE = re.compile(r"--(dtype|optim|attn_implementation|lora_\w+|bnb_\w+|\w+_(type|strategy|mode))")
+_NUMBER_OR_BOOLEAN = re.compile(r"-?[\d.]+(e-?\d+)?|true|false")
+
+
+def redact_card(card: str, repo_id: str, shares_private_text: bool, shares_system_prompt: bool) -> str:
+    """Return the text of a model card without the system prompt and the other private text, unless they are shared."""
+    card = card.replace("\r\n", "\n")
+    if not shares_system_prompt:
+        card = _SYSTEM_PROMPT_LINE.sub('system_prompt = "..."  # not published', card)
+    if shares_private_text:
+        return card
+
+    hub_ids = _hub_ids_in_metadata(card)
+    card = _COMMAND_BLOCK.sub(lambda match: _redact_command(match, hub_ids), card)
+    card = _TITLE_OR_PROMPT_TEMPLATE_LINE.sub("", card)
+    card = _MODEL_NAME_ASSIGNMENT.sub(f'name = "{repo_id}"', card)
+    card = _BASE_MODEL_NAME.sub(lambda match: _redact_local_name(match, hub_ids), card)
+    card = _DATA_SOURCE_NAME.sub(lambda match: _redact_local_name(match, hub_ids), card)
+    return _CHAT_TEMPLATE_KWARGS.sub(_redact_chat_template_kwargs, card)
+
+
+def _hub_ids_in_metadata(card: str) -> list[str | None]:
+    """Return the base model and the datasets in a card's metadata, which names them only if they are on the hub."""
+    metadata = ModelCard(card, ignore_metadata_errors=True).data
+    datasets = metadata.get("datasets") or ()
+    return [metadata.get("base_model"), *datasets]
+
+
+def _redact_command(match: re.Match[str], hub_ids: list[str | None]) -> str:
+    """Return the card's matched shell command, with "..." in place of each flag's value that may be private."""
+    words = shlex.split(match["flags"].replace(" \\\n", " "))
+    lines = [match["program"]]
+    flag = None
+    for word in words:
+        if re.fullmatch(r"--\w+", word):
+            flag = word
+            lines.append(flag)
+        elif flag:
+            is_public = word in hub_ids or _FLAG_WITH_PUBLIC_VALUE.fullmatch(flag) or _NUMBER_OR_BOOLEAN.fullmatch(word)
+            shown_value = shlex.quote(word) if is_public else "..."
+            lines[-1] += f" {shown_value}"
+    return match["fence"] + " \\\n  ".join(lines) + "\n"
+
+
+def _redact_local_name(match: re.Match[str], hub_ids: list[str | None]) -> str:
+    """Return the matched mention of a model or dataset, with "(not published)" for a name that isn't on the hub."""
+    name = match["name"].strip("` ")
+    name = name.partition(" (")[0]  # A dataset's name may be followed by its split, in brackets.
+    if name in hub_ids:
+        return match[0]
+    return f"{match['before']}(not published)"
+
+
+def _redact_chat_template_kwargs(match: re.Match[str]) -> str:
+    """Return the snippet's matched `, **{...}` argument, or "" if any key in that dict has a string as its value."""
+    argument = match[0]
+    has_string_value = ": '" in argument or ': "' in argument
+    return "" if has_string_value else argument
