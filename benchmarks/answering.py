@@ -62,7 +62,9 @@ def main():
 
         flags = ["--dataset_name", f"{folder}/rows.jsonl", "--output_file", f"{folder}/ours.jsonl"]
         ours = seconds("-m", "recipes.generate", model, *flags, "--max_new_tokens", args.new_tokens, "--use_cpu")
-        print(f"ours: {ours:.1f} s, of which {seconds('-c', 'import recipes.generate'):.1f} are imports")
+        print(
+            f"ours: {ours:.1f} s, of which {seconds('-c', 'import recipes.tools.generate.answering'):.1f} are imports"
+        )
         for size in args.batch_sizes:
             stock = seconds("-c", STOCK, model, folder, size, args.new_tokens)
             same = sum(map(str.__eq__, answers("ours.jsonl"), answers("stock.jsonl")))

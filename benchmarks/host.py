@@ -66,7 +66,7 @@ def main():
     for name, kernel in zip(KERNELS, (forward_kernel, backward_kernel), strict=True):
         library.impl(name, kernel, "CPU")
     # The GPU's branches: the kernel, TRL's own head, and TRL's padding. The stand-in can't pass the start-up check.
-    layout.kernel_dtypes = path.kernel_dtypes = lambda _: (torch.float32, torch.bfloat16)
+    layout.flash_kernel_dtypes = path.flash_kernel_dtypes = lambda _: (torch.float32, torch.bfloat16)
     path._LOGIT_TRANSFORMS = ("vocab_size",)
     sys.modules["trainers.speed"].mismatch_reason = lambda *_, **__: None
     rows = [["", "operations", "Python calls"]]

@@ -16,11 +16,22 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from trainers.runtime.console import notice
-from trainers.runtime.files import FORMAT_VERSION, checksum, damage, read_versioned, sync, write_json
+from trainers.runtime.files import (
+    FORMAT_VERSION,
+    checksum,
+    find_damaged_file,
+    flush_to_disk,
+    read_versioned,
+    write_json,
+)
 from trainers.runtime.processes import on_main_process, wait_for_all
 
 MANIFEST = "checkpoint.json"
-NOT_NEEDED = ("training_args.bin", "README.md", MANIFEST)  # Resuming doesn't need these, so the manifest omits them.
+NOT_NEEDED_TO_RESUME = (
+    "training_args.bin",
+    "README.md",
+    MANIFEST,
+)  # Resuming doesn't need these, so the manifest omits them.
 
 
 class VerifiedCheckpoints(TrainerCallback):
@@ -47,16 +58,16 @@ class VerifiedCheckpoints(TrainerCallback):
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         """Write the manifest of the checkpoint that was just saved, and then remove older checkpoints."""
         wait_for_all()  # Every process must have written its part of the checkpoint.
-        extra_entries = self.details(state)
+        extra_entries = self.extra_manifest_entries(state)
         on_main_process(lambda: self._complete_checkpoint(Path(args.output_dir), state, extra_entries))
 
-    def remove_older(self, folder: Path, state: TrainerState) -> None:
+    def remove_old_checkpoints(self, folder: Path, state: TrainerState) -> None:
         """Remove the oldest checkpoints in `folder` beyond `save_total_limit`, but never the current or the best."""
         limit = self._save_total_limit
         if not limit or limit < 0:
             return
 
-        older = [path for path in self.removable(folder) if checkpoint_step(path) < state.global_step]
+        older = [path for path in self.removable_checkpoints(folder) if checkpoint_step(path) < state.global_step]
         total_count = len(older) + 1  # The current step's checkpoint counts too.
         excess_count = max(0, total_count - limit)
 
@@ -67,7 +78,7 @@ class VerifiedCheckpoints(TrainerCallback):
 
     def _verify_best_checkpoint(self, best: Path, state: TrainerState) -> None:
         """Point the trainer's state at the best checkpoint so far, or make it forget that one if it isn't valid."""
-        problem = on_main_process(lambda: self.problem(best))
+        problem = on_main_process(lambda: self.why_unusable(best))
         if problem is None:
             state.best_model_checkpoint = str(best)  # The stored path is wrong if the run's folder has been moved.
             return
@@ -83,9 +94,11 @@ class VerifiedCheckpoints(TrainerCallback):
     def _complete_checkpoint(self, output_dir: Path, state: TrainerState, extra_entries: dict[str, Any]) -> None:
         """Flush the current step's checkpoint to disk, write its manifest, and then remove older checkpoints."""
         checkpoint = output_dir / f"checkpoint-{state.global_step}"
-        sync(checkpoint)
+        flush_to_disk(checkpoint)
 
-        checksums = {name: value for name, value in self.checksums(checkpoint).items() if name not in NOT_NEEDED}
+        checksums = {
+            name: value for name, value in self.checksums(checkpoint).items() if name not in NOT_NEEDED_TO_RESUME
+        }
         manifest = {
             "format_version": FORMAT_VERSION,
             "step": state.global_step,
@@ -94,11 +107,11 @@ class VerifiedCheckpoints(TrainerCallback):
             **extra_entries,
         }
         self.write_manifest(checkpoint, manifest)
-        self.remove_older(output_dir, state)
+        self.remove_old_checkpoints(output_dir, state)
 
     # The recipes override the methods below, because a run keeps a record of which files it wrote.
 
-    def problem(self, checkpoint: Path) -> str | None:
+    def why_unusable(self, checkpoint: Path) -> str | None:
         """Return why the checkpoint can't be used, or None if it can.
 
         A checkpoint without a manifest is accepted, since it may have been saved without this callback.
@@ -110,7 +123,7 @@ class VerifiedCheckpoints(TrainerCallback):
             return None
         return manifest_problem(checkpoint, manifest)
 
-    def details(self, state: TrainerState) -> dict[str, Any]:
+    def extra_manifest_entries(self, state: TrainerState) -> dict[str, Any]:
         """Return further entries for the manifest of the checkpoint being saved. All processes call this together."""
         return {}
 
@@ -122,7 +135,7 @@ class VerifiedCheckpoints(TrainerCallback):
     def write_manifest(self, checkpoint: Path, manifest: dict[str, Any]) -> None:
         write_json(checkpoint / MANIFEST, manifest)
 
-    def removable(self, folder: Path) -> list[Path]:
+    def removable_checkpoints(self, folder: Path) -> list[Path]:
         """Return the checkpoints in `folder` that `save_total_limit` may remove, oldest first."""
         return checkpoints_in(folder)
 
@@ -177,4 +190,4 @@ def manifest_problem(checkpoint: Path, manifest: dict[str, Any]) -> str | None:
     has_all_checksums = bool(manifest) and manifest.get("checksums", {}).keys() == manifest["files"].keys()
     if not has_all_checksums:
         return f"{MANIFEST} is missing or incomplete, so the checkpoint was not saved completely"
-    return damage(checkpoint, manifest["checksums"])
+    return find_damaged_file(checkpoint, manifest["checksums"])

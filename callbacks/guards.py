@@ -13,7 +13,7 @@ import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from trainers.runtime.errors import Diverged, RunFailure
-from trainers.runtime.processes import on_any_process, summed
+from trainers.runtime.processes import on_any_process, sum_across_processes
 from trainers.runtime.signals import STOP_SIGNALS
 
 _SignalHandler: TypeAlias = Callable[[int, FrameType | None], object] | int | None
@@ -37,7 +37,7 @@ class StopOnSignal(TrainerCallback):
 
     def __init__(self) -> None:
         self.received: int | None = None  # The signal that stopped training. It is the same on all processes.
-        self.pending: int | None = None  # The last signal that this process got, even if training was over by then.
+        self.last_signal: int | None = None  # The last signal that this process got, even if training was over by then.
         self._first_sigterm_time = math.inf
         self._training_has_ended = False  # The result is then being saved.
         self._last_saved_step: int | None = None
@@ -46,7 +46,7 @@ class StopOnSignal(TrainerCallback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         """Forget the signals of any earlier call of `train()`, and start catching signals."""
         self.received = None
-        self.pending = None
+        self.last_signal = None
         self._first_sigterm_time = math.inf
         self._training_has_ended = False
         self._last_saved_step = None
@@ -54,7 +54,9 @@ class StopOnSignal(TrainerCallback):
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         """Stop training on all processes, with a checkpoint, if any one of them has got a signal."""
-        processes_per_signal = summed(torch.tensor([int(self.pending == number) for number in STOP_SIGNALS]))
+        processes_per_signal = sum_across_processes(
+            torch.tensor([int(self.last_signal == number) for number in STOP_SIGNALS])
+        )
         if processes_per_signal.any():
             self.received = int(STOP_SIGNALS[int(processes_per_signal.argmax())])
             control.should_training_stop = True
@@ -87,7 +89,7 @@ class StopOnSignal(TrainerCallback):
 
     def _handle_signal(self, number: int, _: FrameType | None) -> None:
         """Note a signal, for `on_step_end` to act on. Exit at once on a second Ctrl-C or a second SIGTERM."""
-        is_second_ctrl_c = number == signal.SIGINT and self.pending == signal.SIGINT
+        is_second_ctrl_c = number == signal.SIGINT and self.last_signal == signal.SIGINT
         if is_second_ctrl_c:
             os._exit(_SIGNAL_EXIT_STATUS_BASE + number)
 
@@ -99,7 +101,7 @@ class StopOnSignal(TrainerCallback):
                 os._exit(_SIGNAL_EXIT_STATUS_BASE + number)
             self._first_sigterm_time = min(self._first_sigterm_time, now)
 
-        self.pending = number
+        self.last_signal = number
         message = f"Received {signal.Signals(number).name}. Finishing the current step and saving before stopping."
         if number == signal.SIGINT:
             message += " Press Ctrl-C again to stop at once, without saving."
@@ -151,7 +153,9 @@ class DivergenceGuard(TrainerCallback):
             gradient_norm != 0,
             abs(loss) > _NEGLIGIBLE_LOSS,
         ]
-        has_bad_loss, has_bad_gradient, has_gradient, has_loss = summed(torch.tensor(findings).int()).tolist()
+        has_bad_loss, has_bad_gradient, has_gradient, has_loss = sum_across_processes(
+            torch.tensor(findings).int()
+        ).tolist()
 
         self._non_finite_gradient_steps = self._non_finite_gradient_steps + 1 if has_bad_gradient else 0
         # A loss of zero, which a hinge loss can reach, rightly has no gradient.

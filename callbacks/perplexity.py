@@ -12,7 +12,7 @@ from trl import DPOConfig, KTOConfig
 
 from callbacks.metric import MetricCallback
 from trainers.images import image_inputs
-from trainers.runtime.processes import random_state_kept, summed, without_repeats
+from trainers.runtime.processes import mask_repeated_labels, preserve_random_state, sum_across_processes
 from trainers.runtime.wrapping import Batch, wrap_method
 from trainers.tokens import label_log_probs
 
@@ -115,7 +115,7 @@ class PerplexityCallback(MetricCallback):
         totals = example_sums.sum(0)
         if args.device.type == "mps":  # Apple's GPUs have no float64.
             totals = totals.float()
-        loss, correct_tokens, scored_tokens = summed(totals)
+        loss, correct_tokens, scored_tokens = sum_across_processes(totals)
         self._forget_batches()
 
         if not scored_tokens:
@@ -155,7 +155,7 @@ class PerplexityCallback(MetricCallback):
 def _score_in_extra_pass(args: TrainingArguments, model: torch.nn.Module, batches: DataLoader) -> list[torch.Tensor]:
     """Run the model over the eval batches, and return for each batch the tensor that `_sums_per_example` gives."""
     sums_per_batch = []
-    with torch.no_grad(), random_state_kept():
+    with torch.no_grad(), preserve_random_state():
         for batch in batches:
             inputs = {key: batch[key] for key in ("input_ids", "attention_mask", "position_ids") if key in batch}
             inputs |= image_inputs(batch)
@@ -185,7 +185,7 @@ def _labels_to_score(args: TrainingArguments, labels: torch.Tensor, batch: Mappi
         labels = labels.masked_fill(~is_desirable[:, None], _IGNORED_LABEL)
     elif isinstance(args, DPOConfig):  # Its batches hold the chosen rows, and then the rejected ones.
         labels = labels[: len(labels) // 2]
-    labels = without_repeats(labels, batch.get("position_ids"), args.per_device_eval_batch_size)
+    labels = mask_repeated_labels(labels, batch.get("position_ids"), args.per_device_eval_batch_size)
     return labels[:, 1:]
 
 

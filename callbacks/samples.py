@@ -20,7 +20,7 @@ from transformers import (
 )
 
 from callbacks.metric import MetricCallback, tensorboard_writer
-from trainers.generation import Drawn, generate_ids
+from trainers.generation import GeneratedAnswer, generate_ids
 from trainers.models.images import NO_IMAGES, RowImages
 from trainers.runtime.console import say
 from trainers.runtime.errors import RunFailure
@@ -115,14 +115,14 @@ class AnswersCallback(MetricCallback):
 
         # The caller may change these three settings.
         # If True, batches are as large as memory allows, and the trainer's eval batch size is ignored.
-        self.picks_batch_size = False
+        self.chooses_own_batch_size = False
         # Prompts with equal keys count as one prompt in a confidence interval.
         self.prompt_keys: Sequence[int] = range(len(prompts))
         # If True, an error of `judge` at the last step is stored in `failure`, so the caller can save the model first.
         self.defers_last_failure = False
 
         # These are the results of the latest evaluation.
-        self.answers: list[Drawn] = []
+        self.answers: list[GeneratedAnswer] = []
         self.scores: dict[str, list[float]] = {}
         self.failure: RunFailure | None = None
 
@@ -142,7 +142,7 @@ class AnswersCallback(MetricCallback):
 
     def _answer_all_prompts(
         self, args: TrainingArguments, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
-    ) -> list[Drawn]:
+    ) -> list[GeneratedAnswer]:
         """Divide the prompts among the processes, and return all answers on each process, in the prompts' order."""
         # A sharded model runs only when all processes call it, so then each process answers every prompt.
         model_is_sharded = is_sharded(args)
@@ -150,10 +150,10 @@ class AnswersCallback(MetricCallback):
         own_indices = range(args.process_index % share_count, len(self.prompts), share_count)
         own_prompts = [self.prompts[index] for index in own_indices]
 
-        sizes_batches_by_memory = self.picks_batch_size and not model_is_sharded and not any(self.images.files)
+        sizes_batches_by_memory = self.chooses_own_batch_size and not model_is_sharded and not any(self.images.files)
         batch_size = None if sizes_batches_by_memory else args.eval_batch_size
         own_answers = generate_ids(
-            model, tokenizer, own_prompts, self.max_new_tokens, batch_size, images=self.images.of(own_indices)
+            model, tokenizer, own_prompts, self.max_new_tokens, batch_size, images=self.images.select_rows(own_indices)
         )
 
         wait_for_all()  # Gathering would time out while a slower process is still generating.

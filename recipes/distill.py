@@ -67,10 +67,10 @@ class Teacher(Hooks):
         return None if was_trained_without_template else teacher.name
 
     def frozen_models(self, settings: Settings, models: Models) -> list[FrozenModel]:
-        from trainers.models.tokenizer import refuse_unfit_teacher
+        from trainers.models.tokenizer import refuse_incompatible_teacher
 
         teacher = _find_teacher(settings, models)
-        refuse_unfit_teacher(teacher, models.source, models.tokenizer)
+        refuse_incompatible_teacher(teacher, models.source, models.tokenizer)
         return [FrozenModel("teacher", teacher)]
 
     def metrics_for(self, settings: Settings, data: Data, own: tuple[Metric, ...]) -> tuple[Metric, ...]:

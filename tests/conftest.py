@@ -1,7 +1,7 @@
 import gc
 import os
+import shutil
 import tempfile
-from collections import Counter
 from functools import cache
 
 from support.stand_in_hub import Hub
@@ -38,25 +38,8 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
-def pytest_addoption(parser):
-    parser.addoption(
-        "--all-sharded", action="store_true", help="run the slow tests too, such as the whole matrix of sharded runs"
-    )
-
-
-def pytest_collection_modifyitems(config, items):
-    gc.freeze()  # Trainer collects garbage in each run, which with the imported libraries takes most of a tiny one
-    if config.getoption("--all-sharded"):
-        return
-    quick, slow, cases = [], [], Counter()
-    for item in items:
-        is_slow = item.get_closest_marker("slow")
-        if not is_slow and item.get_closest_marker("sampled"):
-            is_slow = cases[item.function] % 3
-            cases[item.function] += 1
-        (slow if is_slow else quick).append(item)
-    config.hook.pytest_deselected(items=slow)
-    items[:] = quick
+def pytest_collection_finish(session):
+    gc.freeze()  # Trainer collects garbage in each run, which with the imported libraries takes most of a tiny one.
 
 
 @pytest.fixture(autouse=True)
@@ -169,6 +152,29 @@ def cli(capsys):
 @pytest.fixture
 def train(cli, settings):
     return lambda recipe, status=0, **overrides: cli(recipe, status=status, **settings(recipe, **overrides))
+
+
+@pytest.fixture(scope="session")
+def _finished_runs():
+    return {}
+
+
+@pytest.fixture
+def trained(train, _finished_runs, tmp_path, tmp_path_factory):
+    """trained("sft", use_peft=True) is the folder of such a finished run, for a test that only needs one.
+
+    Each combination of settings is trained once for all tests. Every test gets its own copy, in tmp_path / name.
+    """
+
+    def copy_of_run(recipe, name="run", **overrides):
+        key = repr((recipe, sorted(overrides.items())))
+        if key not in _finished_runs:
+            folder = tmp_path_factory.mktemp(f"trained-{recipe}") / "run"
+            train(recipe, output_dir=folder, **overrides)
+            _finished_runs[key] = folder
+        return shutil.copytree(_finished_runs[key], tmp_path / name, symlinks=True)
+
+    return copy_of_run
 
 
 @pytest.fixture

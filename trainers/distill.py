@@ -10,7 +10,7 @@ from transformers.trainer_utils import EvalLoopOutput
 from trl import DistillationTrainer
 
 from trainers.on_policy import OnPolicyMixin
-from trainers.runtime.processes import real_rows, summed
+from trainers.runtime.processes import count_unrepeated_rows, sum_across_processes
 from trainers.runtime.wrapping import Batch
 
 _LOSS_INPUTS = ("prompt_ids", "prompt_mask", "completion_ids", "completion_mask")
@@ -30,7 +30,7 @@ class DistillRecipeTrainer(OnPolicyMixin, DistillationTrainer):
         with torch.no_grad():
             batch = self._prepare_inputs(inputs)
             # accelerate fills the last batch with repeated rows, which must not count.
-            batch["completion_mask"][real_rows(self.args.per_device_eval_batch_size) :] = 0
+            batch["completion_mask"][count_unrepeated_rows(self.args.per_device_eval_batch_size) :] = 0
             losses = self._loss_of_each_answer(model, batch)
 
         lengths = batch["completion_mask"].sum(dim=1)
@@ -47,8 +47,8 @@ class DistillRecipeTrainer(OnPolicyMixin, DistillationTrainer):
 
         answers = torch.tensor(self._eval_answers, dtype=torch.float64).view(-1, len(_EvalAnswer._fields))
         self.example_values = {"divergence": answers[:, :2]}  # each answer's sum and count, for --dump_evaluations
-        divergence, tokens, truncated = summed(answers.sum(dim=0)).tolist()
-        answer_count = summed(torch.tensor(len(answers))).item()
+        divergence, tokens, truncated = sum_across_processes(answers.sum(dim=0)).tolist()
+        answer_count = sum_across_processes(torch.tensor(len(answers))).item()
         # TRL logs the mean of each of these private lists.
         self._metrics["eval"]["completions/clipped_ratio"] = [truncated / answer_count]
         self._metrics["eval"]["divergence"] = [divergence / tokens]

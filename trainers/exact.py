@@ -15,7 +15,7 @@ from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput
 from transformers.utils import ModelOutput
 
-from trainers.runtime.processes import real_rows, summed
+from trainers.runtime.processes import count_unrepeated_rows, sum_across_processes
 from trainers.runtime.wrapping import Batch
 
 # The types of `Trainer.compute_loss`: its `num_items_in_batch`, and its result without and with `return_outputs`.
@@ -34,7 +34,7 @@ class StepRowsMixin(Trainer):
     def count_examples(self, batch: Batch) -> int:
         """Return the number of examples in the batch that has just been loaded, not counting repeats."""
         examples = len(batch["input_ids"]) // self.rows_per_example
-        return min(examples, real_rows(self.args.per_device_train_batch_size))
+        return min(examples, count_unrepeated_rows(self.args.per_device_train_batch_size))
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
@@ -49,7 +49,7 @@ class StepRowsMixin(Trainer):
 
         self.examples_per_micro_batch = ()
         batches_and_item_count = super().get_batch_samples(counted_batches(), num_batches, device)
-        self.examples_in_step = int(summed(torch.tensor(sum(self.examples_per_micro_batch))))
+        self.examples_in_step = int(sum_across_processes(torch.tensor(sum(self.examples_per_micro_batch))))
         return batches_and_item_count
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -89,7 +89,7 @@ class ExactMeansMixin(StepRowsMixin):
         scores = output.log_probs if "log_probs" in output else output.logits
 
         if self._eval_metric_batches is not None:
-            real_examples = real_rows(self.args.per_device_eval_batch_size)
+            real_examples = count_unrepeated_rows(self.args.per_device_eval_batch_size)
             for name, values in self.example_metrics(scores.detach(), inputs).items():
                 self._eval_metric_batches.setdefault(name, []).append(values[:real_examples].float().cpu())
 
@@ -137,7 +137,7 @@ def _means_over_processes(values_by_name: dict[str, torch.Tensor]) -> dict[str, 
     means = {}
     for name, values in values_by_name.items():
         own_total_and_count = torch.tensor([values.nansum(), (~values.isnan()).sum()])
-        total, count = summed(own_total_and_count).tolist()
+        total, count = sum_across_processes(own_total_and_count).tolist()
         if count:
             means[name] = total / count
     return means

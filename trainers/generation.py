@@ -19,7 +19,7 @@ from trl.trainer.utils import pad
 
 from trainers.compact.decoding import shared_prompts
 from trainers.compact.ended_rows import ended_rows_dropped
-from trainers.compact.path import language_model
+from trainers.compact.path import unwrap_peft_model
 from trainers.compact.prefix_groups import TokenIds, prefix_lengths
 from trainers.compact.prefixes import Prefix, can_share_prefix
 from trainers.models.generation_config import (
@@ -30,12 +30,12 @@ from trainers.models.generation_config import (
 )
 from trainers.models.images import NO_IMAGES, RowImages
 from trainers.runtime.console import progress
-from trainers.runtime.memory import available_bytes, generation_bytes
-from trainers.runtime.processes import random_state_kept
+from trainers.runtime.memory import available_bytes, generation_bytes_per_row
+from trainers.runtime.processes import preserve_random_state
 from trainers.token_sampler import Sampling, TokenSampler
 
 # An answer's token ids without the end token, and whether the length limit truncated the answer.
-Drawn = tuple[list[int], bool]
+GeneratedAnswer = tuple[list[int], bool]
 
 _UNLIMITED_POSITIONS = 1 << 30
 # These are fractions of the free memory.
@@ -55,7 +55,7 @@ def _device_profile(model: PreTrainedModel) -> _DeviceProfile:
     return _DeviceProfile(max_batch_size=256, decoding_step_cost=512)
 
 
-class SharedStarts:
+class SharedPrefixes:
     """The prefixes that a job's prompts share. Each runs when it is first needed, and is cached while memory allows."""
 
     def __init__(
@@ -78,7 +78,7 @@ class SharedStarts:
         cache_size = 1
         if lengths and not is_sorted:
             budget_bytes = available_bytes(model.device) * _MEMORY_FOR_CACHED_PREFIXES
-            longest_prefix_bytes = generation_bytes(model, 0, max(lengths.values()), 0)
+            longest_prefix_bytes = generation_bytes_per_row(model, 0, max(lengths.values()), 0)
             cache_size += int(budget_bytes / longest_prefix_bytes)
         self._cached_prefix = lru_cache(cache_size)(partial(Prefix, model))
 
@@ -87,7 +87,7 @@ class SharedStarts:
         ids = self.prefix_ids[index]
         return self._cached_prefix(ids) if ids else None
 
-    def of(self, indices: Iterable[int]) -> "SharedStarts":
+    def for_prompts(self, indices: Iterable[int]) -> "SharedPrefixes":
         """Return the prefixes of only the prompts at `indices`. The result shares this object's cache."""
         selection = copy.copy(self)
         selection.prefix_ids = [self.prefix_ids[index] for index in indices]
@@ -103,7 +103,9 @@ def _shared_prefix_lengths(
     """
     max_length = _max_length_in_shared_batch(model, max_new_tokens)
     indices = [
-        index for index, prompt in enumerate(prompts) if len(prompt) <= max_length and not any(images.of([index]).files)
+        index
+        for index, prompt in enumerate(prompts)
+        if len(prompt) <= max_length and not any(images.select_rows([index]).files)
     ]
     decoding_cost = _device_profile(model).decoding_step_cost * max_new_tokens
     lengths = prefix_lengths([prompts[index] for index in indices], decoding_cost)
@@ -121,11 +123,11 @@ def generate_ids(
     *,
     images: RowImages = NO_IMAGES,
     sampling: Sampling | None = None,
-    shared: SharedStarts | None = None,
-    finished: Mapping[int, Drawn] | None = None,
-    on_batch: Callable[[dict[int, Drawn]], None] = lambda _: None,
+    shared: SharedPrefixes | None = None,
+    finished: Mapping[int, GeneratedAnswer] | None = None,
+    on_batch: Callable[[dict[int, GeneratedAnswer]], None] = lambda _: None,
     streamer: BaseStreamer | None = None,
-) -> list[Drawn]:
+) -> list[GeneratedAnswer]:
     """Return, for each prompt, its answer's token ids and whether the length limit truncated that answer.
 
     The answers are greedy unless `sampling` is given. The global random state stays as it is. Without a `batch_size`,
@@ -136,21 +138,21 @@ def generate_ids(
     answers = dict(finished or {})
     was_training = model.training
     model.eval()
-    report_unused_fields(language_model(model), USED_FIELDS, "it answers")
+    report_unused_fields(unwrap_peft_model(model), USED_FIELDS, "it answers")
 
-    with only_generation_fields(model, USED_FIELDS), random_state_kept(), torch.no_grad():
-        shared = shared or SharedStarts(model, prompts, max_new_tokens, images, is_sorted=True)
+    with only_generation_fields(model, USED_FIELDS), preserve_random_state(), torch.no_grad():
+        shared = shared or SharedPrefixes(model, prompts, max_new_tokens, images, is_sorted=True)
         # Finished prompts keep their places in the plan. In half precision a row's logits depend on its batch, so a
         # resumed job has to form the same batches as a job that never stopped.
         planned_batches = _plan_batches(model, prompts, shared.prefix_ids, max_new_tokens, batch_size)
         unfinished_batches = [[index for index in batch if index not in answers] for batch in planned_batches]
 
         for batch in progress([batch for batch in unfinished_batches if batch], "generating"):
-            batch_answers = _generated(
+            batch_answers = _generate_batch(
                 model,
                 tokenizer,
                 [prompts[index] for index in batch],
-                images.of(batch),
+                images.select_rows(batch),
                 max_new_tokens,
                 sampling.for_prompts(batch) if sampling else None,
                 shared.prefix(batch[0]),
@@ -190,7 +192,9 @@ def _plan_batches(
         if batch_size:
             return True
         padding = sum(length - len(prompts[other]) for other in batch)
-        needed_bytes = (len(batch) + 1) * generation_bytes(model, len(prefix_ids[index]), length, max_new_tokens)
+        needed_bytes = (len(batch) + 1) * generation_bytes_per_row(
+            model, len(prefix_ids[index]), length, max_new_tokens
+        )
         return needed_bytes < budget_bytes and padding <= max_padding
 
     batches: list[list[int]] = []
@@ -221,7 +225,7 @@ def _max_positions(model: PreTrainedModel) -> int:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED_POSITIONS
 
 
-def _generated(
+def _generate_batch(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     prompts: Sequence[TokenIds],
@@ -230,7 +234,7 @@ def _generated(
     sampling: Sampling | None,
     prefix: Prefix | None,
     streamer: BaseStreamer | None,
-) -> list[Drawn]:
+) -> list[GeneratedAnswer]:
     """Return the answers to one batch of prompts, from one call of transformers' `generate`.
 
     If `prefix` is given, all the prompts start with it, and only their remaining tokens are run.
@@ -248,12 +252,12 @@ def _generated(
 
     with ExitStack() as stack:
         if sampling and not any(images.files):
-            stack.enter_context(shared_prompts(language_model(model)))
+            stack.enter_context(shared_prompts(unwrap_peft_model(model)))
         if prefix:
             stack.enter_context(prefix.prepended_to_each_row())
         # A vision-language model may keep a state of its own for each row, so its rows must all stay.
         if len(rows) > 1 and not hasattr(model.config, "vision_config"):
-            stack.enter_context(ended_rows_dropped(language_model(model), end_token_ids))
+            stack.enter_context(ended_rows_dropped(unwrap_peft_model(model), end_token_ids))
 
         output = model.generate(
             input_ids=input_ids,
@@ -267,14 +271,14 @@ def _generated(
             stop_strings=None,  # They are in `stopping_criteria`, which is needed again below.
             stopping_criteria=[stop_strings] if stop_strings else [],
             streamer=streamer,
-            **images.inputs(input_ids),
+            **images.model_inputs(input_ids),
         )
     return [_extract_answer(row, input_length, end_token_ids, stop_strings) for row in output]
 
 
 def _extract_answer(
     row: torch.Tensor, answer_start: int, end_token_ids: list[int], stop_strings: StopStringCriteria | None
-) -> Drawn:
+) -> GeneratedAnswer:
     """Return the answer's tokens in a row of `generate`'s output, and whether the length limit truncated the answer.
 
     An end token is not part of the answer. As in transformers, a stop string that ended the answer is part of it.

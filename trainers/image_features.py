@@ -15,7 +15,7 @@ from peft import PeftModel
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from trainers.compact.path import language_model
+from trainers.compact.path import unwrap_peft_model
 from trainers.models.towers import tower_names
 
 _MAX_CACHE_BYTES = 128 << 20
@@ -30,7 +30,7 @@ def encode_images_once(model: PreTrainedModel | PeftModel) -> None:
 
     Each image is encoded by itself, so that its features are the same whether or not they come from the cache.
     """
-    model = language_model(model)
+    model = unwrap_peft_model(model)
     backbone = model.base_model
     towers = [model.get_submodule(name) for name in tower_names(model)]
     original = getattr(backbone, "get_image_features", None)

@@ -41,7 +41,7 @@ class ImageCollator:
         # A batch of preference pairs has two rows for each example: all chosen rows, and then all rejected rows.
         rows_per_example = len(batch["input_ids"]) // len(examples)
         files_by_row = [example.get("image_files") or [] for example in examples] * rows_per_example
-        pixels = self.processor.pixels(files_by_row)
+        pixels = self.processor.process_images(files_by_row)
         if not pixels:
             return batch
 

@@ -8,7 +8,7 @@ from transformers.utils import ModelOutput
 from trl import KTOTrainer
 from trl.trainer.utils import add_fused_lm_head
 
-from trainers.compact.path import language_model
+from trainers.compact.path import unwrap_peft_model
 from trainers.exact import ExactMeansMixin
 from trainers.images import image_inputs
 from trainers.metric_names import PREFERENCE_LOSS
@@ -21,7 +21,7 @@ class KTORecipeTrainer(ReferenceTableMixin, ExactMeansMixin, KTOTrainer):
         super().__init__(**kwargs)
         self.reference_columns = ("ref_logps", "ref_KL_logps") if self.calculate_KL else ("ref_logps",)
         # With `is_top1` among the outputs, the token accuracy needs no forward pass of its own.
-        add_fused_lm_head(language_model(self.model), outputs=("log_probs", "entropy", "mean_logits", "is_top1"))
+        add_fused_lm_head(unwrap_peft_model(self.model), outputs=("log_probs", "entropy", "mean_logits", "is_top1"))
 
     def compute_ref_log_probs(self, model: torch.nn.Module, inputs: Batch) -> tuple[torch.Tensor, ...]:
         """Score a batch with the reference model, including its images. TRL would pass only the tokens."""

@@ -24,7 +24,7 @@ from trl import SyncRefModelCallback
 from trl.models import prepare_deepspeed, prepare_fsdp
 from trl.trainer.utils import add_fused_lm_head, disable_dropout_in_model
 
-from trainers.compact.path import language_model
+from trainers.compact.path import unwrap_peft_model
 from trainers.images import from_stored_batches, to_stored_batches
 from trainers.metric_names import IDLE_GROUPS
 from trainers.models.generation_config import BANNED_TOKEN_FIELDS, only_generation_fields, report_unused_fields
@@ -32,7 +32,7 @@ from trainers.reward_watch import Prompt, RewardWatch, SampledAnswer, describe_b
 from trainers.runtime.console import notice, say
 from trainers.runtime.errors import RunFailure
 from trainers.runtime.files import FORMAT_VERSION
-from trainers.runtime.processes import random_state_kept
+from trainers.runtime.processes import preserve_random_state
 from trainers.runtime.wrapping import Batch
 
 Row = dict[str, Any]  # one row of the data set
@@ -54,7 +54,7 @@ class OnPolicyMixin(Trainer):
 
     def _generate_single_turn(self, *args: Any, **kwargs: Any) -> object:
         """Sample with the run's settings only. TRL would fill any that are unset from the model's generation_config."""
-        model = language_model(self.model)
+        model = unwrap_peft_model(self.model)
         # Stop strings are not used. TRL finds an answer's end by its end token, so it would train on the padding that
         # follows a stop string.
         used_fields = () if self.args.use_vllm else BANNED_TOKEN_FIELDS
@@ -93,7 +93,7 @@ class OnPolicyMixin(Trainer):
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         """Evaluate from the same seed each time, so that two evaluations differ only because the model has changed."""
-        with random_state_kept():
+        with preserve_random_state():
             set_seed(self.args.seed, device_specific=True)
             return super().evaluate(*args, **kwargs)
 

@@ -24,16 +24,16 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
-from trainers.batching.samplers import data_seed, has_repeats, side_by_side
+from trainers.batching.samplers import data_seed, has_repeated_prompts, order_grouped_by_prompt
 from trainers.exact import ItemCount, LossResult
 from trainers.images import IMAGE_KEYS
 from trainers.runtime.console import progress
 from trainers.runtime.errors import RunFailure
-from trainers.runtime.files import write_whole
-from trainers.runtime.processes import on_any_process, random_state_kept
+from trainers.runtime.files import write_atomically
+from trainers.runtime.processes import on_any_process, preserve_random_state
 from trainers.runtime.sharding import is_sharded
 from trainers.runtime.wrapping import Batch
-from trainers.speed import Compaction
+from trainers.speed import TrainerFastPath
 
 _TABLE_FORMAT_VERSION = 1
 _BATCHES_BETWEEN_SAVES = 200
@@ -83,7 +83,7 @@ class ReferenceTable:
             "values": torch.tensor(list(self.values.values())),
         }
         metadata = {"format_version": str(_TABLE_FORMAT_VERSION), "checksum": _checksum(tensors)}
-        write_whole(self.path, save(tensors, metadata))
+        write_atomically(self.path, save(tensors, metadata))
 
 
 def _checksum(tensors: dict[str, torch.Tensor]) -> str:
@@ -106,7 +106,7 @@ class ReferenceTableMixin(Trainer):
 
     # The keys of a batch under which TRL's loss expects the values that `compute_ref_log_probs` returns, in that order.
     reference_columns: tuple[str, ...]
-    compact: Compaction | None = None  # the fast path, if it is on
+    compact: TrainerFastPath | None = None  # the fast path, if it is on
     # A hash of each train row's prompt. It is None if the rows must be scored in the same batches as in training.
     train_prompts: np.ndarray | None = None
 
@@ -169,7 +169,7 @@ class ReferenceTableMixin(Trainer):
         # Several runs may share the folder through a link. The first one fills the tables, while the others wait.
         needs_lock = folder.is_symlink() and self.args.should_save
         lock = FileLock(folder / "lock") if needs_lock else nullcontext()
-        with lock, random_state_kept():
+        with lock, preserve_random_state():
             tables = _Tables(
                 train=ReferenceTable(folder / f"train-{table_id}.safetensors"),
                 eval=ReferenceTable(folder / f"eval-{table_id}.safetensors"),
@@ -231,7 +231,7 @@ class ReferenceTableMixin(Trainer):
         epochs_to_score = epochs if args.dataloader_drop_last else 1
         for epoch in range(epochs_to_score):
             loader.set_epoch(epoch)
-            if self.compact and self.train_prompts is not None and has_repeats(self.train_prompts):
+            if self.compact and self.train_prompts is not None and has_repeated_prompts(self.train_prompts):
                 # The fast path runs a prompt only once for all the rows of a batch that share it.
                 index_batches = islice(loader.batch_sampler, batch_count)
                 grouped_loader = self._loader_grouped_by_prompt(index_batches, self.train_prompts)
@@ -244,7 +244,7 @@ class ReferenceTableMixin(Trainer):
         """Return a loader of the train rows in all processes' `index_batches`, with each prompt's rows together."""
         own_rows = [row for batch in index_batches for row in batch]
         rows = np.unique(gather_object(own_rows))
-        order = rows[side_by_side(prompt_keys[rows])].tolist()
+        order = rows[order_grouped_by_prompt(prompt_keys[rows])].tolist()
         if self.args.dataloader_drop_last:
             # This loader would drop an incomplete last batch too, so that batch is filled with copies of one row.
             global_batch_size = self._train_batch_size * self.args.world_size

@@ -18,8 +18,8 @@ from trl.data_utils import common_prefix_length
 from trl.trainer.utils import FusedCausalLMOutput, add_fused_lm_head, pad
 
 from trainers.compact.inputs import IGNORED_LABEL
-from trainers.compact.path import ModelFastPath, language_model
-from trainers.compact.support import slower_reason, unsupported_reason
+from trainers.compact.path import ModelFastPath, unwrap_peft_model
+from trainers.compact.support import slowdown_reason, unsupported_reason
 from trainers.compact.trial import mismatch_reason
 from trainers.compact.unmodified import has_plain_head, has_transformers_forward
 from trainers.models.heads import LM_HEAD, Head
@@ -52,7 +52,7 @@ class SequenceScorer:
         self.batch_size = batch_size
 
         # The fused head reads the LM head's weight directly. It would skip an adapter there, or a custom forward.
-        unwrapped = language_model(model)
+        unwrapped = unwrap_peft_model(model)
         self._uses_fused_head = head is LM_HEAD and has_plain_head(unwrapped) and has_transformers_forward(unwrapped)
         if self._uses_fused_head:
             add_fused_lm_head(unwrapped, outputs=("log_probs", "entropy", "is_top1"))
@@ -98,7 +98,7 @@ class SequenceScorer:
         """Yield the model's output for each batch. With `labels`, the output has the form of TRL's fused head's."""
         for batch in progress(batches, "scoring"):
             row_indices = range(len(rows))[batch]
-            inputs = self._model_inputs(rows[batch], images.of(row_indices))
+            inputs = self._model_inputs(rows[batch], images.select_rows(row_indices))
             if labels is not None and self._uses_fused_head:
                 inputs |= {"labels": self._padded(labels[batch], IGNORED_LABEL), "fused_lm_head": True}
 
@@ -113,7 +113,9 @@ class SequenceScorer:
         """Return the model's inputs for one batch: the right-padded rows, their attention mask, and any images."""
         attention_mask = self._padded([[1] * len(row) for row in rows], 0)
         input_ids = self._padded(rows, self.pad_id)
-        return {"input_ids": input_ids, "attention_mask": attention_mask, "use_cache": False} | images.inputs(input_ids)
+        return {"input_ids": input_ids, "attention_mask": attention_mask, "use_cache": False} | images.model_inputs(
+            input_ids
+        )
 
     def _padded(self, rows: Rows, padding_value: int) -> torch.Tensor:
         """Return the rows as one right-padded tensor on the model's device."""
@@ -122,7 +124,7 @@ class SequenceScorer:
 
 def _add_fast_path_if_suitable(model: PreTrainedModel | PeftModel) -> ModelFastPath | None:
     """Add the fast path to the model and return it, or return None if it would be inexact or slower for this model."""
-    if unsupported_reason(model) or slower_reason(model, model.device, model.dtype):
+    if unsupported_reason(model) or slowdown_reason(model, model.device, model.dtype):
         return None
     path = ModelFastPath(model)
     return None if mismatch_reason(path, model) else path

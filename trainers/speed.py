@@ -14,7 +14,7 @@ On import. These only register new names, and change no model:
     `_recording_attention` (prefixes.py).
 
 When the fast path starts. Patches 4 to 7 are made on the trained model, and then 5 to 7 on each reference or teacher
-model. A model that fails its trial gets its forwards back. If that is the trained model, 3 is undone and no more follow.
+model. A model that fails its trial gets its forwards back. If that is the trained model, 3 is undone and none follow.
 
 3.  `args.liger_kernel_config`, by `_disable_liger_fused_loss`. Liger's fused loss would replace the model's forward.
 4.  The model's `forward` and its head's `bias`, by `_add_to_model`, which calls TRL's `add_fused_lm_head` and then
@@ -30,7 +30,7 @@ model. A model that fails its trial gets its forwards back. If that is the train
     shuffles a prompt's answers into different micro-batches, each of which would run the prompt again.
 10. `trainer.compute_loss`, by `_skip_answers_without_advantage` (groups.py). Such answers have no gradient.
 11. On a CPU, glibc's allocator, by `keep_freed_memory`. Freed activations would be zeroed by the kernel in each step.
-12. `trainer.compact`, by `_add_to_all_models`. It holds the `Compaction`, and so shows that the fast path is on.
+12. `trainer.compact`, by `_add_to_all_models`. It holds the `TrainerFastPath`, and so shows that the fast path is on.
 13. `trainer.training_step` and `prediction_step`, by `_wrap_steps`, to switch the fast path on for each step. A sharded
     model can't run before its first step, so there this patch comes before 4, and the first step makes 4 to 12.
 
@@ -71,8 +71,13 @@ from trl.trainer.utils import add_fused_lm_head
 from trainers.compact.decoding import can_share_keys, shared_prompts
 from trainers.compact.groups import speed_up_answer_groups
 from trainers.compact.inputs import IGNORED_LABEL, is_plain_text_batch
-from trainers.compact.path import ModelFastPath, language_model
-from trainers.compact.support import report_unsupported, slower_reason, unsupported_in_training, unsupported_reason
+from trainers.compact.path import ModelFastPath, unwrap_peft_model
+from trainers.compact.support import (
+    report_unsupported,
+    slowdown_reason,
+    unsupported_reason,
+    unsupported_training_reason,
+)
 from trainers.compact.trial import mismatch_reason
 from trainers.compact.unmodified import has_plain_head, has_transformers_forward, has_transformers_loss
 from trainers.models.loading import expose_head_bias
@@ -94,13 +99,13 @@ def speed_up(trainer: AnyTrainer) -> AnyTrainer:
     if reason:
         report_unsupported(reason, is_required=False)
     elif not getattr(trainer, "compact", None):  # Otherwise the fast path is on already.
-        Compaction(trainer).start()
+        TrainerFastPath(trainer).start()
     return trainer
 
 
 def _unsuitable_setup_reason(trainer: Trainer) -> str | None:
     """Return why the fast path doesn't suit the trainer's kind of model, devices or precision, or None if it does."""
-    model = language_model(trainer.model)
+    model = unwrap_peft_model(trainer.model)
     args = trainer.args
     if not isinstance(model, PreTrainedModel) or trainer.model_init:
         return "speed_up needs a trainer that was given a transformers model as `model`, and no `model_init`"
@@ -113,10 +118,10 @@ def _unsuitable_setup_reason(trainer: Trainer) -> str | None:
         dtype = torch.float16
     else:
         dtype = model.dtype
-    return slower_reason(model, args.device, dtype)
+    return slowdown_reason(model, args.device, dtype)
 
 
-class Compaction:
+class TrainerFastPath:
     """The fast path of a trainer: of its trained model, and of any reference and teacher models.
 
     Call `start`. Once the trained model has passed its trial, this object is stored as `trainer.compact`.
@@ -143,11 +148,11 @@ class Compaction:
     def start(self) -> None:
         """Patch the trainer to use the fast path, or report why it can't."""
         trainer = self.trainer
-        reason = unsupported_in_training(trainer.model, trainer.args, trainer.accelerator.parallelism_config)
+        reason = unsupported_training_reason(trainer.model, trainer.args, trainer.accelerator.parallelism_config)
         if reason:
             report_unsupported(reason, self.is_required)
             return
-        model = language_model(trainer.model)
+        model = unwrap_peft_model(trainer.model)
         uses_models_loss = _uses_models_loss(trainer)
         if uses_models_loss and not has_transformers_loss(model):
             report_unsupported("the model has a custom loss_function", self.is_required)
@@ -223,7 +228,7 @@ class Compaction:
         Return None on success. If the trial fails, restore the model's forwards and return the reason.
         """
         trainer = self.trainer
-        model = language_model(model)
+        model = unwrap_peft_model(model)
         instance_forwards = {module: vars(module).get("forward") for module in (model, model.base_model)}
         if adds_fused_head:
             add_fused_lm_head(model, outputs=("log_probs", "is_top1"))
@@ -251,7 +256,7 @@ class Compaction:
     def _share_prompts_in_generation(self) -> None:
         """Patch a trainer that samples answers to run each prompt once for all of its answers."""
         trainer = self.trainer
-        model = language_model(trainer.model)
+        model = unwrap_peft_model(trainer.model)
         with trainer.accelerator.autocast():
             self.shares_keys = not is_sharded(trainer.args) and can_share_keys(model)
 
@@ -317,7 +322,7 @@ class Compaction:
             return False
         if is_sharded(self.trainer.args):  # FSDP's or DeepSpeed's own hooks would fail the check.
             return True
-        model = language_model(self.trainer.model)
+        model = unwrap_peft_model(self.trainer.model)
         return has_plain_head(model) and has_transformers_loss(model) and _uses_models_loss(self.trainer)
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from recipes.compat.prompts import earlier_fingerprints
+from recipes.compat.prompts import legacy_fingerprints
 from recipes.data.load import Data
 from recipes.data.splits.cached import CachedSplit
 from recipes.storage.files import read_record, read_run_fingerprints
@@ -21,7 +21,7 @@ _TIMESTAMP_FORMAT = "%Y%m%d-%H%M%S"
 _TIMESTAMP_LENGTH = len("20250131-142501")
 
 
-def look_unchanged(stored: dict[str, Any], run: Path, data: Data, other_files: list[Path]) -> bool:
+def data_files_look_unchanged(stored: dict[str, Any], run: Path, data: Data, other_files: list[Path]) -> bool:
     """Return whether the data seems to be the same that the run in the folder `run` started with.
 
     All files must be older than the run, have about as many rows as it read, and have a prompt that it trained on.
@@ -88,7 +88,7 @@ def _has_any_trained_prompt(run: Path, data: Data) -> bool:
     for example in data.main.selection.examples(set()):
         if example.problem:
             continue
-        fingerprints = earlier_fingerprints(example, [example.prompt_identity.system, ""])
+        fingerprints = legacy_fingerprints(example, [example.prompt_identity.system, ""])
         if not trained_fingerprints.isdisjoint(fingerprints):
             return True
     return False

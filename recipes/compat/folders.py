@@ -20,7 +20,7 @@ import yaml
 
 from callbacks.checkpoints import MANIFEST, checkpoints_in, read_manifest
 from recipes.compat.settings import UNNUMBERED_RELEASE, VERSION_1_DEFAULTS, VERSION_1_DISTILL_DEFAULTS
-from recipes.storage.files import LOCK_FILE, STATE_FILE, locked, unreadable
+from recipes.storage.files import LOCK_FILE, STATE_FILE, find_file_damage, locked
 from recipes.storage.written import WrittenFiles, settings_file
 from trainers.runtime.files import FORMAT_VERSION, checksum, read_versioned, write_json
 
@@ -144,7 +144,7 @@ def _tracker_ids_from_tensorboard_logs(run: Path) -> dict[str, str]:
 
 def _checksum_if_intact(path: Path, expected_size: int) -> str:
     """Return the file's checksum. If it is missing or visibly damaged, return a text that matches no checksum."""
-    is_intact = path.is_file() and path.stat().st_size == expected_size and not unreadable(path)
+    is_intact = path.is_file() and path.stat().st_size == expected_size and not find_file_damage(path)
     return checksum(path) if is_intact else "damaged"
 
 

@@ -18,7 +18,7 @@ from recipes.compat.settings import UNNUMBERED_RELEASE
 from recipes.data.holding_out import HeldOutShare
 from recipes.data.rows.messages import as_truth
 from recipes.data.selection import PromptSplit, Selection
-from recipes.data.types import Example, normalised, text_with_image_digests
+from recipes.data.types import Example, normalised_column_name, text_with_image_digests
 from trainers.runtime.errors import Refusal
 
 _LABELLED_BAD = "labelled bad"  # The reason under which a data report counts rows that are dropped for their label.
@@ -80,7 +80,7 @@ class FirstTurnSplit(PromptSplit):
         """Return no name for this rule, so that a stream's identity matches the checkpoints of release 0.1.0."""
         return []
 
-    def has_moved(self) -> bool:
+    def differs_from_reported_count(self) -> bool:
         """Return whether this rule holds out another number of rows than the run's data report says that it did.
 
         That happens when the same files give other rows than they did then, for example because a reader was corrected.
@@ -103,7 +103,7 @@ class FirstTurnSplit(PromptSplit):
             return self._run_kept_rows_labelled_bad and str(example.problem) == _LABELLED_BAD
         if not self._run_dropped_rows_that_are_usable:
             return True
-        labels = (value for column, value in example.columns.items() if normalised(column) == "label")
+        labels = (value for column, value in example.columns.items() if normalised_column_name(column) == "label")
         is_labelled_bad = any(as_truth(str(label), "label") is False for label in labels)
         return not is_labelled_bad
 
@@ -163,7 +163,7 @@ def _last_position_of_first_rows(sorted_positions: np.ndarray, row_count: int) -
     return min(int(sorted_positions[row_count - 1]), before_last_prompt)
 
 
-def earlier_fingerprints(example: Example, system_prompts: list[str]) -> list[int]:
+def legacy_fingerprints(example: Example, system_prompts: list[str]) -> list[int]:
     """Return the hashes by which release 0.1.0 recorded this row as trained on, one for each of `system_prompts`.
 
     A row whose hash didn't include a system prompt has just one. That release's hashes omit a chat's earlier answers

@@ -141,7 +141,7 @@ class Job:
         """The tokenizer, or the image processor for a trainer that samples answers to prompts with images."""
         format = self.data.main.format
         if self.data.has_images and format.model_writes_answers and format.processor:
-            return format.processor.stock
+            return format.processor.hf_processor
         return self.models.tokenizer
 
     def peft_config(self, model: PreTrainedModel | PeftModel) -> PeftConfig | None:

@@ -1,7 +1,7 @@
 """Tokenise examples, a chunk of them at a time. Every command gets its tokens through this module.
 
     counts = RowCounts()
-    for example in kept_examples(examples, format, counts, skip_bad_rows=False):
+    for example in tokenise_usable_examples(examples, format, counts, skip_bad_rows=False):
         print(example.records)    # [{"input_ids": [...], "labels": [...]}]
 
 Afterwards, `counts` says how many rows were kept, truncated and dropped.
@@ -23,9 +23,9 @@ import xxhash
 
 from recipes.data.formats.base import IGNORED, Format
 from recipes.data.reasons import TOO_LONG, TOO_LONG_WITH_IMAGES
-from recipes.data.render.images import expanded, images_shown
-from recipes.data.render.pieces import NEVER_SERVED
-from recipes.data.render.template import TYPED_MARKERS
+from recipes.data.render.images import count_images_in_record, expand_image_tokens
+from recipes.data.render.pieces import HARMLESS_LOSS_PREFIXES
+from recipes.data.render.template import SPECIAL_TOKEN_TEXT_REMARK
 from recipes.data.render.tokenise import Text, Tokeniser, Tokens
 from recipes.data.report import RowCounts
 from recipes.data.types import BadRow, Dropped, Example, without_traceback
@@ -47,7 +47,7 @@ class EncodedChunk(NamedTuple):
     notes: set[str]  # for the data report
 
 
-def kept_examples(
+def tokenise_usable_examples(
     examples: Iterable[Example], format: Format, counts: RowCounts, skip_bad_rows: bool, workers: int | None = None
 ) -> Iterator[Example]:
     """Tokenise the examples, and yield the usable ones with their `records` filled in.
@@ -109,7 +109,7 @@ def encode_chunk(format: Format, chunk: list[Example]) -> EncodedChunk:
     return EncodedChunk(encoded, notes)
 
 
-def digest(value: object) -> str:
+def json_digest(value: object) -> str:
     """Return a 128-bit hex hash of a value's JSON. Anything that JSON can't represent is hashed as its `str`."""
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
 
@@ -134,13 +134,13 @@ def _render(format: Format, example: Example, notes: set[str]) -> tuple[Example,
         if example.is_tokenised:
             _check_ids_are_in_vocabulary(example, format.vocab_size)
             return example, []
-        example = format.renderer.fitted(example, notes)
+        example = format.renderer.adapt_to_template(example, notes)
         texts = format.texts(example)
         if format.processor and example.images:
-            texts, example.image_tokens = expanded(texts, example.images, format.processor)
+            texts, example.image_tokens = expand_image_tokens(texts, example.images, format.processor)
 
         # A row can do without the parts that a server wouldn't send to the model either, but not without any other.
-        lost_parts = sorted(part for part in example.left_out if not part.startswith(NEVER_SERVED))
+        lost_parts = sorted(part for part in example.left_out if not part.startswith(HARMLESS_LOSS_PREFIXES))
         if lost_parts:
             raise Dropped(f"the row would lose {lost_parts[0]}")
         return example, texts
@@ -150,7 +150,7 @@ def _render(format: Format, example: Example, notes: set[str]) -> tuple[Example,
 
 def _tokens_of_texts(example: Example, format: Format, tokeniser: Tokeniser, text_indices: range) -> list[Tokens]:
     """Return the token sequences of an example's texts, which are at `text_indices` among the tokeniser's texts."""
-    spells_special_tokens = TYPED_MARKERS in example.adapted
+    spells_special_tokens = SPECIAL_TOKEN_TEXT_REMARK in example.adapted
     sequences: list[Tokens] = []
     for index in text_indices:
         sequences += tokeniser.tokens(index, spells_special_tokens, format.may_split_chats)
@@ -174,12 +174,12 @@ def _add_records(example: Example, format: Format, tokens: list[Tokens]) -> None
 
 def _attach_image_files(example: Example, format: Format, processor: Processor) -> None:
     """Give each record, as `image_files`, the example's images whose tokens are in that record."""
-    if example.images and example.cut:  # Truncation could remove some of an image's tokens.
+    if example.images and example.truncation:  # Truncation could remove some of an image's tokens.
         raise Dropped(TOO_LONG_WITH_IMAGES)
 
     for record in example.records:
         sequences = [sequence.ids for sequence in format.sequences(record)]
-        image_count = images_shown(sequences, example.image_tokens, processor)
+        image_count = count_images_in_record(sequences, example.image_tokens, processor)
         if image_count:
             record["image_files"] = example.images[:image_count]
 

@@ -20,7 +20,7 @@ from recipes.data.formats.pairs import Pairs
 from recipes.data.formats.prompts import Prompts
 from recipes.data.read.sources import unused_files
 from recipes.data.rows.shapes import Recogniser
-from recipes.data.selection import Selection, select
+from recipes.data.selection import Selection, select_train_and_eval_rows
 from recipes.data.types import BadRow, Example
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
@@ -94,7 +94,7 @@ def _select_splits(
     recogniser = Recogniser(format, args, "tokenizer")
     seed = settings.get("data_seed", settings.get("seed", DEFAULT_SEED))
 
-    train_rows, eval_rows = select(args, recogniser, seed, finds_eval_split=True)
+    train_rows, eval_rows = select_train_and_eval_rows(args, recogniser, seed, finds_eval_split=True)
     if not train_rows:
         raise Refusal("No data set was given. Name one with --dataset_name.")
     selections = {"train": train_rows}

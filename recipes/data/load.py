@@ -14,7 +14,7 @@ from recipes.config.arguments import DataArguments
 from recipes.data.formats.base import Format
 from recipes.data.read.sources import Source, unused_files
 from recipes.data.rows.shapes import Recogniser
-from recipes.data.selection import PromptSplit, SplitRule, select
+from recipes.data.selection import PromptSplit, SplitRule, select_train_and_eval_rows
 from recipes.data.splits.base import Split
 from recipes.data.splits.cached import CachedSplit
 from recipes.data.splits.streamed import StreamedSplit
@@ -97,7 +97,9 @@ def load_data(
             eval_split = WindowedSplit(corpus_listings["eval"], eval_format, args, seed)
         return Data(train_split, eval_split, files=[str(path) for path in corpus_listings.values()])
 
-    train_rows, eval_rows = select(args, Recogniser(format, args), seed, finds_eval_split, split_rule)
+    train_rows, eval_rows = select_train_and_eval_rows(
+        args, Recogniser(format, args), seed, finds_eval_split, split_rule
+    )
 
     # The eval split is loaded first, so that a train stream can look out for the eval prompts as it is read.
     if eval_rows and evaluates:

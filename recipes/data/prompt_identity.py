@@ -34,7 +34,7 @@ class Turn(NamedTuple):
     attachments: str = ""  # the message's tool calls and the digests of its images, as JSON
 
     @classmethod
-    def of_message(cls, message: dict[str, Any]) -> "Turn":
+    def from_message(cls, message: dict[str, Any]) -> "Turn":
         """Return a message as a turn, without what may vary between copies of it: call ids and image paths."""
         calls = [call["function"] for call in message.get("tool_calls", ())]
         image_digests = [file["digest"] for file in message.get("image_files", ())]
@@ -71,12 +71,12 @@ class PromptIdentity:
         """One 64-bit hash for each user turn. It covers the context, and the chat up to and including that turn."""
         running_hash = xxhash.xxh3_64(seed=_SEED)
         if self._has_context:
-            choices = sorted(map(comparable, self.choices))
-            running_hash.update(_as_json([comparable(self.system), self.tools, choices]).encode())
+            choices = sorted(map(comparable_text, self.choices))
+            running_hash.update(_as_json([comparable_text(self.system), self.tools, choices]).encode())
 
         ids = []
         for turn in self.turns:
-            running_hash.update(f"\0{turn.role}\0{comparable(turn.text)}\0{turn.attachments}".encode())
+            running_hash.update(f"\0{turn.role}\0{comparable_text(turn.text)}\0{turn.attachments}".encode())
             if turn.role == "user":
                 ids.append(running_hash.intdigest())
         # A chat without a user turn gets one hash, which covers all of its turns.
@@ -109,7 +109,7 @@ class PromptIdentity:
         return [prompt_id for wording in self.wordings() for prompt_id in wording.ids_by_turn]
 
 
-def comparable(text: str) -> str:
+def comparable_text(text: str) -> str:
     """Return text in the form in which prompts are compared: "Hi,  THERE?" becomes "hi there".
 
     Case, the amount of whitespace, and a full stop, comma or question mark at the end of a word make no difference.

@@ -26,7 +26,9 @@ class Question(NamedTuple):
     tools: list[dict] | None = None  # the JSON schemas of the tools that the model may call
     # The tool calls that the right answer makes. [] means "must not call a tool", and None means "not scored".
     calls: list[dict] | None = None
-    is_earlier: bool = False  # The question prompts for an earlier assistant turn of its chat, and not for the last.
+    is_earlier_turn: bool = (
+        False  # The question prompts for an earlier assistant turn of its chat, and not for the last.
+    )
     prompt_key: int = 0  # the row's `PromptIdentity.id`, which is equal for rows with the same prompt
 
     @property
@@ -38,7 +40,7 @@ class Question(NamedTuple):
         return json.dumps(functions, ensure_ascii=False, default=str)
 
 
-def prompt_question(example: Example) -> Question:
+def question_from_prompt(example: Example) -> Question:
     """Return the question for an example that was tokenised in the `Prompts` format, and so holds only a prompt."""
     return Question(
         location=example.location,
@@ -47,13 +49,13 @@ def prompt_question(example: Example) -> Question:
         reference=example.reference,
         columns=example.columns,
         tools=example.row.get("tools"),
-        calls=example.calls,
-        is_earlier=example.is_earlier,
+        calls=example.expected_tool_calls,
+        is_earlier_turn=example.is_earlier_turn,
         prompt_key=example.prompt_identity.id,
     )
 
 
-def asked_record(example: Example, format: Format) -> Record | None:
+def last_target_record(example: Example, format: Format) -> Record | None:
     """Return the record whose answer a model should reproduce: the example's last one that isn't labelled bad.
 
     Return None if all of its answers are labelled bad.
@@ -64,12 +66,12 @@ def asked_record(example: Example, format: Format) -> Record | None:
     return None
 
 
-def question_of(example: Example, record: Record, format: Format) -> Question:
+def question_from_record(example: Example, record: Record, format: Format) -> Question:
     """Return the question that prompts for the last answer in `record`, which is one of the example's records."""
-    prompt_ids, answer_ids = prompt_and_answer(format.sequences(record)[0])
+    prompt_ids, answer_ids = split_at_last_answer(format.sequences(record)[0])
     prompt = example.prompt
     reference = example.reference
-    calls = example.calls
+    calls = example.expected_tool_calls
 
     has_prompt_text = prompt and not example.is_tokenised
     if not has_prompt_text:
@@ -77,11 +79,11 @@ def question_of(example: Example, record: Record, format: Format) -> Question:
         reference = format.tokenizer.decode(answer_ids, skip_special_tokens=True)
     elif example.answers:
         # The reference comes from the row's text, since the record's tokens may be truncated.
-        reference = reference or example.replies()[example.reply]
+        reference = reference or example.replies()[example.last_reply_index]
         if example.is_chat:
             answer_turns = example.answers[0]
             trained_indices = [index for index, turn in enumerate(answer_turns) if is_trained(turn)]
-            reply_index = trained_indices[example.reply]
+            reply_index = trained_indices[example.last_reply_index]
             prompt = prompt + answer_turns[:reply_index]
             calls = expected_calls(prompt, answer_turns[reply_index])
 
@@ -97,7 +99,7 @@ def question_of(example: Example, record: Record, format: Format) -> Question:
     )
 
 
-def prompt_and_answer(sequence: TokenSequence) -> tuple[list[int], list[int]]:
+def split_at_last_answer(sequence: TokenSequence) -> tuple[list[int], list[int]]:
     """Split a sequence at its last answer. Return the ids that come before that answer, and the answer's own ids.
 
     The last answer is the last run of trained tokens. If no untrained token precedes that run, as in a document, the

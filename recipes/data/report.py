@@ -26,7 +26,7 @@ _MAX_NUMERIC_LABELS = 30
 _MAX_LABEL_CHARACTERS = 100
 
 
-def describe(report: dict[str, Any]) -> str:
+def format_data_report(report: dict[str, Any]) -> str:
     """Return the content of data_report.json as text for the console."""
     lines = []
     for split_name in ("train", "eval"):
@@ -39,7 +39,7 @@ def describe(report: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def is_label_set(answers: Counter[str]) -> bool:
+def looks_like_class_labels(answers: Counter[str]) -> bool:
     """Return whether these answers, each with its number of rows, look like the labels of a classification task.
 
     Labels are few and short, and each occurs in at least two rows on average.
@@ -93,7 +93,7 @@ class RowCounts:
     @property
     def answer_labels(self) -> list[str] | None:
         """The distinct answers in sorted order if they look like class labels, and otherwise None."""
-        if self.answers and is_label_set(self.answers):
+        if self.answers and looks_like_class_labels(self.answers):
             return sorted(self.answers)
         return None
 
@@ -131,7 +131,7 @@ class RowCounts:
         self.shapes[example.shape] += 1
         self.prompt_formats[example.prompt_format] += 1
         self.lengths[example.length] += 1
-        self.served_with[json.dumps(example.served_with)] += 1
+        self.served_with[json.dumps(example.auto_template_kwargs)] += 1
         self.with_tools += example.has_tools
 
         images = example.images
@@ -166,8 +166,8 @@ class RowCounts:
 
     def _count_changes(self, example: Example) -> None:
         """Count the row under each way in which it was truncated, lost a part, or was adapted to the chat template."""
-        if example.cut:
-            _count_row(self.cut, example.cut, example.location)
+        if example.truncation:
+            _count_row(self.cut, example.truncation, example.location)
         for remark in sorted(example.left_out):
             _count_row(self.left_out, remark, example.location)
         for remark in sorted(example.adapted):

@@ -45,14 +45,14 @@ class Selection:
     sample_seed: int | None = None  # With a seed, `limit` takes a random sample. Without one, it takes the first rows.
 
     @cached_property
-    def is_at_hand(self) -> bool:
+    def can_read_in_advance(self) -> bool:
         """Whether all rows can be read in advance, to count or sample them. A large or remote stream's rows can't."""
-        return all(source.is_at_hand for source in self.sources)
+        return all(source.can_read_in_advance for source in self.sources)
 
     @property
     def samples_whole_dataset(self) -> bool:
         """Whether rows are drawn at random from all of the data, and not just taken from its start."""
-        return self.sample_seed is not None and self.is_at_hand
+        return self.sample_seed is not None and self.can_read_in_advance
 
     @property
     def label(self) -> str:
@@ -229,7 +229,7 @@ class PromptSplit:
 
     def is_held_out(self, example: Example) -> bool:
         """Return whether the row belongs to the eval data."""
-        if self.rows.is_at_hand:
+        if self.rows.can_read_in_advance:
             return example.prompt_identity.id in self._held_out_prompt_ids
         return self._groups.is_held_out_by_hash(example.prompt_identity)
 
@@ -249,7 +249,7 @@ class PromptSplit:
     @cached_property
     def _groups(self) -> PromptGroups:
         """The groups of rows that must stay together. Of a stream that can't be counted, only the start is grouped."""
-        row_limit = None if self.rows.is_at_hand else _ROWS_TO_FIND_GREETINGS
+        row_limit = None if self.rows.can_read_in_advance else _ROWS_TO_FIND_GREETINGS
         examples = islice(self.rows.all_examples(set()), row_limit)
         # Rows that this recipe drops count too. Another recipe may keep them, and must get the same split.
         prompts = (example.prompt_identity for example in examples if example.prompt_identity.turns)
@@ -266,7 +266,7 @@ class PromptSplit:
 SplitRule = Callable[[Selection, HeldOutShare], PromptSplit]
 
 
-def select(
+def select_train_and_eval_rows(
     args: DataArguments,
     recogniser: Recogniser,
     seed: int,

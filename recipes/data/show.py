@@ -21,7 +21,7 @@ _RESET_COLOUR = "\x1b[0m"
 _UNSET_COLUMNS = (("margin", 0), ("image_files", None))
 
 
-def show_record(record: Record, format: Format) -> str:
+def record_as_marked_text(record: Record, format: Format) -> str:
     """Return a record's tokens as text for the console, with the trained tokens between [[ and ]].
 
     If the record has named answers, as a preference pair does, their prompt is shown once above them:
@@ -43,7 +43,7 @@ def show_record(record: Record, format: Format) -> str:
     return "\n".join(lines) + printable(format.describe_sampled_answers(record))
 
 
-def dumped_lines(records: Iterable[Record]) -> Iterator[str]:
+def records_as_json_lines(records: Iterable[Record]) -> Iterator[str]:
     """Yield each record as a line of JSON for --dump_tokens, without a margin or images that it doesn't have."""
     for record in records:
         columns = {name: value for name, value in record.items() if (name, value) not in _UNSET_COLUMNS}

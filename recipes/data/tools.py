@@ -76,7 +76,7 @@ def schemas_of(functions: Sequence[Callable]) -> list[dict[str, Any]]:
     schemas = []
     for function in functions:
         try:
-            schemas.append(get_json_schema(giving_text(function)))
+            schemas.append(get_json_schema(wrap_tool_function(function)))
         except (DocstringParsingException, TypeHintParsingException, AttributeError, NameError) as error:
             name = getattr(function, "__name__", function)  # A callable object may have no name.
             reason = str(error).rstrip(".!")
@@ -92,7 +92,7 @@ def schemas_of(functions: Sequence[Callable]) -> list[dict[str, Any]]:
     return schemas
 
 
-def giving_text(function: Callable) -> Callable:
+def wrap_tool_function(function: Callable) -> Callable:
     """Wrap a tool's function, whether async or not, so that it is safe to call for a model.
 
     - The result is converted to a string, since TRL would take a list to be image and text parts.
@@ -195,7 +195,7 @@ def load_environment(name: str) -> type:
     for method in environment_tools(user_class):
         is_static = isinstance(inspect.getattr_static(user_class, method.__name__), staticmethod)
         if not is_static:  # Its wrapper would be an ordinary method, and would be passed `self`.
-            namespace[method.__name__] = giving_text(method)
+            namespace[method.__name__] = wrap_tool_function(method)
     namespace["reset"] = _with_reset_checks(user_class.reset)  # type: ignore[attr-defined]
     if hasattr(user_class, "get_reward"):
         namespace["get_reward"] = _with_reward_checks(user_class.get_reward)

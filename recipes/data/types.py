@@ -17,13 +17,13 @@ from recipes.data.prompt_identity import PromptIdentity
 from trainers.models.image_files import ImageFile
 
 # Marks the place of an image in a message's text. The message has one such mark for each of its `image_files`.
-IMAGE = "<image>"
+IMAGE_PLACEHOLDER = "<image>"
 Message = dict[str, Any]  # one turn of a chat, such as {"role": "user", "content": "Hi"}
 Record = dict[str, Any]  # the token columns of one training example, such as {"input_ids": [...], "labels": [...]}
 
 # The columns of `Example.row` that hold an answer's token ids.
-ANSWER_IDS = ("completion_ids", "chosen_ids", "rejected_ids")
-_ANSWER_COLUMNS = ("completion", "text", "chosen", "rejected", "input_ids", *ANSWER_IDS)
+ANSWER_ID_COLUMNS = ("completion_ids", "chosen_ids", "rejected_ids")
+_ANSWER_COLUMNS = ("completion", "text", "chosen", "rejected", "input_ids", *ANSWER_ID_COLUMNS)
 _PROMPT_AND_ANSWER_COLUMNS = ("prompt", "prompt_ids", *_ANSWER_COLUMNS)
 _BYTE_ORDER_MARK_AND_ZERO_WIDTH_SPACE = "\ufeff\u200b"
 
@@ -59,7 +59,7 @@ class Shape(NamedTuple):
     optional: tuple[str, ...] = ()
 
 
-def normalised(column: str) -> str:
+def normalised_column_name(column: str) -> str:
     """Return a column's name in the form in which names are compared: " Final-Answer" becomes "final_answer"."""
     name = column.strip(_BYTE_ORDER_MARK_AND_ZERO_WIDTH_SPACE).strip().lower()
     return re.sub(r"[\s-]+", "_", name)
@@ -104,11 +104,13 @@ class Example:
     is_question: bool = False  # The prompt is a question in plain text, so a newline was added before the answer.
     system: str = ""  # the system prompt, from the row or from --system_prompt. It is part of `prompt` too.
     # The row as a chat, and its tool schemas, without what --system_prompt and --tools add to every row.
-    own_turns: list[Message] = field(default_factory=list)
-    own_tools: list[dict] = field(default_factory=list)
+    source_turns: list[Message] = field(default_factory=list)
+    source_tools: list[dict] = field(default_factory=list)
     # Tells which rows have the same prompt. It has no turns if the row couldn't be recognised.
     prompt_identity: PromptIdentity = PromptIdentity(())
-    verdict: bool | None = None  # True if the answer is labelled good, False if bad, and None if it isn't rated.
+    is_labelled_good: bool | None = (
+        None  # True if the answer is labelled good, False if bad, and None if it isn't rated.
+    )
     choices: list[str] = field(default_factory=list)  # the options of a multiple-choice question
     # What scorers compare a model's answer with. If the row has a worked answer and its bare result, this is the
     # result. Otherwise it is the answer that was removed from the row.
@@ -116,22 +118,24 @@ class Example:
 
     # These fields are set if the model is to write the row's last answer itself, as in GRPO or `evaluate`.
 
-    own_answer: str = ""  # the text of the row's last answer, which was removed from `row`
+    removed_answer: str = ""  # the text of the row's last answer, which was removed from `row`
     # The tool calls that the removed answer makes. [] means "must not call a tool", and None means "not scored".
-    calls: list[dict[str, Any]] | None = None
+    expected_tool_calls: list[dict[str, Any]] | None = None
     # The turns of a chat's answer that come before the removed one are moved to the prompt. This is their number.
-    answered_turns: int = 0
-    is_earlier: bool = False  # The example was made to prompt for one of those earlier turns, and not for the last.
+    answer_turns_in_prompt: int = 0
+    is_earlier_turn: bool = (
+        False  # The example was made to prompt for one of those earlier turns, and not for the last.
+    )
 
     # These fields are set when the row is tokenised.
 
     records: list[Record] = field(default_factory=list)  # Usually one, but a chat may be split into several.
     length: int = 0  # the number of tokens in its longest sequence, before any truncation
-    cut: str | None = None  # how it was truncated, such as "end cut", or None if it wasn't
+    truncation: str | None = None  # how it was truncated, such as "end cut", or None if it wasn't
     image_tokens: list[int] = field(default_factory=list)  # the number of tokens of each of its images
-    reply: int = -1  # the index in `replies()` of the turn that the last record ends with
+    last_reply_index: int = -1  # the index in `replies()` of the turn that the last record ends with
     # Chat template arguments that were chosen automatically for its last answer, such as {"enable_thinking": False}.
-    served_with: dict[str, Any] = field(default_factory=dict)
+    auto_template_kwargs: dict[str, Any] = field(default_factory=dict)
     # Remarks for the data report, which counts the rows that have each.
     left_out: set[str] = field(default_factory=set)  # the parts of the row that are missing from its tokens
     adapted: set[str] = field(default_factory=set)  # the ways in which the row was changed to fit the chat template
@@ -188,7 +192,7 @@ class Example:
             return "question"
         return "plain"
 
-    def with_sides(self, prompt: Any, answers: list[Any]) -> "Example":
+    def with_prompt_and_answers(self, prompt: Any, answers: list[Any]) -> "Example":
         """Return a copy of the example whose `row` has this prompt and these answers, and its other columns unchanged.
 
         Two answers become `chosen` and `rejected`, and one becomes `completion`. With no answers the row is only a

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from recipes.data.questions import prompt_question
+from recipes.data.questions import question_from_prompt
 from recipes.data.rows.messages import as_number, as_text, as_truth
-from recipes.data.types import BadRow, Example, normalised
+from recipes.data.types import BadRow, Example, normalised_column_name
 from recipes.inference.answers import Answer
 from recipes.scoring.judge import Judge
 from trainers.runtime.console import table
@@ -22,8 +22,8 @@ def graded_rows(judge: Judge, examples: Sequence[Example], column: str) -> list[
     if len(set(grades.values())) < 2:
         raise Refusal(f"--judge_grades: no column {column} has two different grades. Name one that has.")
     chosen = [examples[index] for index in grades]
-    answers = [Answer.from_text(example.own_answer) for example in chosen]
-    asked = [prompt_question(example)._replace(reference=_right_answer(example)) for example in chosen]
+    answers = [Answer.from_text(example.removed_answer) for example in chosen]
+    asked = [question_from_prompt(example)._replace(reference=_right_answer(example)) for example in chosen]
     judged = zip(asked, answers, grades.values(), judge(asked, answers, {}), strict=True)
     judge.finish()
     return [
@@ -66,12 +66,19 @@ def describe_agreement(found: dict[str, Any]) -> str:
 
 def _right_answer(example: Example) -> str:
     """The row's own answer is what is graded, so the right one can only stand in another column."""
-    beside = example.reference if example.reference != example.own_answer else ""
+    beside = example.reference if example.reference != example.removed_answer else ""
     return str(_cell(example, "reference") or beside)
 
 
 def _cell(example: Example, column: str) -> Any:
-    return next((value for name, value in example.columns.items() if normalised(name) == normalised(column)), None)
+    return next(
+        (
+            value
+            for name, value in example.columns.items()
+            if normalised_column_name(name) == normalised_column_name(column)
+        ),
+        None,
+    )
 
 
 def _own_grade(example: Example, column: str) -> float | None:

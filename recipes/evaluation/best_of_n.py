@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from recipes.data.questions import Question, prompt_question
+from recipes.data.questions import Question, question_from_prompt
 from recipes.data.tools import load_tools
 from recipes.data.types import Example
 from recipes.evaluation.settings import BestOfArguments
@@ -35,7 +35,7 @@ class BestOf:
         self, model: Model, rows: list[Example], options: BestOfArguments, temperature: float, judge: JudgeArguments
     ) -> None:
         self.model, self.rows, self.options, self.temperature = model, rows, options, temperature
-        self.questions = list(map(prompt_question, rows))
+        self.questions = list(map(question_from_prompt, rows))
         self.scorers = []
         if options.reward_funcs and rows:
             scoring = scorers.Scoring(

@@ -59,7 +59,7 @@ class PromptEvaluator(Evaluator):
     format = Prompts
 
     def matches_rows(self, start: list[Example]) -> bool:
-        has_more = any(one.reference or one.calls or isinstance(one.problem, BadRow) for one in start)
+        has_more = any(one.reference or one.expected_tool_calls or isinstance(one.problem, BadRow) for one in start)
         return super().matches_rows(start) and not has_more
 
     def measure(self, record: Record, scores: list[Result], reference: list[Result] | None) -> Result:

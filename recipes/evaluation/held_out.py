@@ -28,7 +28,9 @@ def hold_out_as_in_training(models: list[Model]) -> None:
 
 def _run_of(model: Model) -> TrainedRun:
     given = vars(model.data) | {"seed": model.args.seed}
-    return TrainedRun.find(model.name) or TrainedRun.of_record(model.record, model.train_fingerprints(), given)
+    return TrainedRun.find(model.name) or TrainedRun.from_training_record(
+        model.record, model.train_fingerprints(), given
+    )
 
 
 def _split(run: TrainedRun, rows: Selection, share: HeldOutShare) -> PromptSplit:

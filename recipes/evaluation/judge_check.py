@@ -36,7 +36,7 @@ def compare_judge_with_user(
         )
 
     measurement = _read_rows(judge, inference, data)
-    answered_examples = [example for example, _ in measurement.rows if example.own_answer]
+    answered_examples = [example for example, _ in measurement.rows if example.removed_answer]
     if not answered_examples:
         raise Refusal(
             "--judge_grades needs the answers that you graded, but no row has an answer. Name the column that holds "

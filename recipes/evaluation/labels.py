@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from recipes.data.report import is_label_set
+from recipes.data.report import looks_like_class_labels
 from recipes.evaluation.intervals import Estimate, share
 from recipes.inference.answers import Answer
 from recipes.scoring.matching import json_fields
@@ -25,7 +25,7 @@ def labelled(answers: Sequence[str], references: Sequence[str], known: Sequence[
     references = [Answer.from_text(reference).content.strip() for reference in references]
     labels = {label.strip().casefold(): label.strip() for label in (*reversed(references), *known)}
     rights = [labels[reference.casefold()] for reference in references]
-    if not known and not is_label_set(Counter(rights)):
+    if not known and not looks_like_class_labels(Counter(rights)):
         return []
     given = (labels.get(answer.strip().casefold(), _NO_LABEL) for answer in answers)
     return list(zip(rights, given, strict=True))
@@ -59,7 +59,7 @@ def label_reports(
     reports = {}
     for field, pairs in columns.items():
         labels = Counter(right for right, _ in pairs)
-        if is_label_set(labels):
+        if looks_like_class_labels(labels):
             reports[field] = _report([(right, given if given in labels else _NO_LABEL) for right, given in pairs], ())
     return reports
 

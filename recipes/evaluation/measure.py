@@ -12,11 +12,11 @@ import numpy as np
 
 from recipes.data.formats.base import Format
 from recipes.data.formats.prompts import Prompts
-from recipes.data.questions import Question, asked_record, prompt_question, question_of
+from recipes.data.questions import Question, last_target_record, question_from_prompt, question_from_record
 from recipes.data.read.sources import unused_files
 from recipes.data.report import RowCounts
 from recipes.data.rows import calls
-from recipes.data.selection import EVAL_SAMPLE_SEED, Selection, select
+from recipes.data.selection import EVAL_SAMPLE_SEED, Selection, select_train_and_eval_rows
 from recipes.data.tools import load_tools
 from recipes.evaluation.evaluators import ChoiceEvaluator, Evaluator, Result, column, mean
 from recipes.evaluation.intervals import Estimate
@@ -78,7 +78,7 @@ class Measurement:
             as_trained.data = replace(model.data, prompt_template=model.record.prompt_template)
             selections.append(replace(self.selection, recogniser=as_trained.recogniser_as_trained(self.format)))
         for selection in selections:
-            whole = replace(selection, split=None, limit=None) if selection.is_at_hand else selection
+            whole = replace(selection, split=None, limit=None) if selection.can_read_in_advance else selection
             examples += [example for example in whole.examples(set()) if not example.problem]
         return trained_locations(examples, fingerprints, model.record.system_prompt or "")
 
@@ -88,9 +88,9 @@ class Measurement:
     def questions(self) -> dict[int, Question]:
         """By the row's index."""
         return {
-            index: question_of(example, record, self.format)
+            index: question_from_record(example, record, self.format)
             for index, (example, record) in enumerate(self.rows)
-            if record is asked_record(example, self.format)
+            if record is last_target_record(example, self.format)
         }
 
     def plan_scoring(self, names: Sequence[str], judge: JudgeArguments) -> None:
@@ -98,7 +98,7 @@ class Measurement:
         for index, question in self.questions().items() if calls.SCORER in names else ():
             example = self.rows[index][0]
             turns = model.kept(calls.earlier_turns(example, question.prompt), self._prompts, RowCounts(), skips=True)
-            self._earlier += [(example.prompt_identity.id, prompt_question(turn)) for turn in turns]
+            self._earlier += [(example.prompt_identity.id, question_from_prompt(turn)) for turn in turns]
         questions += [question for _, question in self._earlier]
         args = replace(model.args, model_revision=None, max_length=None)
         has_functions = bool(load_tools(model.data.tools).functions)
@@ -201,7 +201,7 @@ class Measurement:
         """The eval rows if there are any, and otherwise the data set itself."""
         args = self.model.data
         recogniser = self.model.recogniser_as_trained(format)
-        train, held = select(args, recogniser, self.model.split_seed, True, self.model.split_rule)
+        train, held = select_train_and_eval_rows(args, recogniser, self.model.split_seed, True, self.model.split_rule)
         chosen = held or train
         if not chosen:
             raise Refusal("Name the data with --dataset_name.")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from recipes.config.commands import RECIPES
-from recipes.data.report import describe
+from recipes.data.report import format_data_report
 from recipes.evaluation.evaluators import (
     ChoiceEvaluator,
     DocumentEvaluator,
@@ -78,7 +78,7 @@ def read_and_describe_rows(model: Model, candidates: list[Evaluator]) -> Measure
     """Read the model's rows for the first of the candidate evaluators that fits them, and print the data report."""
     measurement = Measurement(model, candidates)
     report = {"eval": measurement.summary, "unused_files": measurement.unused_files}
-    say(f"{model.name}\n{describe(report)}")
+    say(f"{model.name}\n{format_data_report(report)}")
     return measurement
 
 

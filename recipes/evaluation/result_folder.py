@@ -7,7 +7,7 @@ from typing import Any
 
 from recipes.evaluation.evaluators import Result
 from recipes.storage.files import full_disk_explained
-from recipes.storage.journal import Journal, journal_of
+from recipes.storage.journal import Journal, open_journal
 from recipes.storage.written import WrittenFiles
 from trainers.runtime.errors import Refusal
 
@@ -32,7 +32,7 @@ class ResultFolder:
 
     def answers_journal(self) -> AbstractContextManager[Journal]:
         """Lock the folder, and open the journal that lets an interrupted evaluation reuse the answers it has."""
-        return journal_of(self._files.private / _JOURNAL_FILE, self.path)
+        return open_journal(self._files.private / _JOURNAL_FILE, self.path)
 
     def save(self, summary: dict[str, Any], rows: list[Result]) -> dict[str, Any]:
         """Write evaluation.json and evaluation_rows.jsonl, and return `summary` with `rows` added under "rows"."""

@@ -91,7 +91,7 @@ class ScoreAnswers(Hooks):
 
         callback = AnswersCallback(prompts, scoring.by_metric, _max_new_tokens(settings), images)
         callback.prompt_keys = [question.prompt_key for question in scoring.questions]
-        callback.picks_batch_size = "per_device_eval_batch_size" not in settings.given
+        callback.chooses_own_batch_size = "per_device_eval_batch_size" not in settings.given
         return [callback]
 
 

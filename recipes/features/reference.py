@@ -48,12 +48,12 @@ class ReferenceModel(Hooks):
     settings_group = ReferenceArguments
 
     def frozen_models(self, settings: Settings, models: Models) -> list[FrozenModel]:
-        from trainers.models.tokenizer import refuse_unfit_reference
+        from trainers.models.tokenizer import refuse_incompatible_reference
 
         name = settings.own.ref_model_name_or_path
         source = models.find(name) if name else None
         if source:
-            refuse_unfit_reference(source, models.tokenizer)
+            refuse_incompatible_reference(source, models.tokenizer)
 
         # With LoRA, the model with its adapter disabled is the reference, so no second copy is needed. But PEFT can't
         # disable the embeddings of new tokens inside TRL's fused output layer.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from recipes.config.settings import Settings
 from recipes.config.values import setting
 from recipes.core.hooks import Hooks, RecipeArguments
-from recipes.data.questions import prompt_and_answer
+from recipes.data.questions import split_at_last_answer
 from trainers.runtime.errors import Refusal
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class ShowSamples(Hooks):
         records = list(islice(usable, _SAMPLE_COUNT))
         prompts = []
         for record in records:
-            prompt_ids, _ = prompt_and_answer(format.sequences(record)[0])
+            prompt_ids, _ = split_at_last_answer(format.sequences(record)[0])
             prompts.append(prompt_ids)
         images = format.images(record.get("image_files") for record in records)
         return [SamplesCallback(prompts, own.max_new_tokens or _DEFAULT_MAX_NEW_TOKENS, images)]

@@ -15,8 +15,8 @@ from recipes.config.values import PythonValue, setting
 from recipes.core.hooks import Hooks, RecipeArguments
 from recipes.core.metrics import Metric
 from recipes.data.formats.rollouts import trl_rows
-from recipes.data.render.tools import for_tool_loop
-from recipes.data.tools import giving_text, load_environment, load_tools
+from recipes.data.render.tools import tokenizer_for_tool_loop
+from recipes.data.tools import load_environment, load_tools, wrap_tool_function
 from trainers.runtime.console import gist, notice
 from trainers.runtime.errors import Refusal, RunFailure
 
@@ -108,13 +108,13 @@ def tool_functions(settings: Settings) -> list[Callable] | None:
     """Return TRL's `tools` argument."""
     if not runs_tools(settings):
         return None
-    return [giving_text(function) for function in load_tools(settings.data.tools).functions]
+    return [wrap_tool_function(function) for function in load_tools(settings.data.tools).functions]
 
 
 def tool_processing_class(job: Job) -> PreTrainedTokenizerBase | ProcessorMixin:
     """Return TRL's `processing_class`. If tools are run, that is a tokenizer that can parse the model's calls."""
     if runs_tools(job.settings):
-        return for_tool_loop(job.models.tokenizer)
+        return tokenizer_for_tool_loop(job.models.tokenizer)
     return job.processing_class
 
 

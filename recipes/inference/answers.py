@@ -15,9 +15,9 @@ from trl.chat_template_utils import parse_response
 from recipes.data.questions import Question
 from recipes.data.render.reasoning import Thinking, reasoning_and_text
 from recipes.data.render.template import ChatTemplate
-from recipes.data.render.tools import call_opening, with_tool_place
+from recipes.data.render.tools import call_opening, with_tool_support
 from recipes.data.types import Message, new_turn
-from trainers.models.endings import ANSWER, PLACEHOLDER, QUESTION, end_token_ids
+from trainers.models.endings import PLACEHOLDER, PROBE_ANSWER, PROBE_QUESTION, end_token_ids
 
 _PROMPT_END = 40  # tokens, which hold all that a template writes before an answer
 
@@ -90,11 +90,11 @@ class AnswerReader:
         if tokenizer.chat_template:
             template = ChatTemplate(tokenizer, {}, None)
             self._thinking = Thinking(template)
-            asked, answered = template.probe([QUESTION], True), template.probe([QUESTION, ANSWER])
+            asked, answered = template.probe([PROBE_QUESTION], True), template.probe([PROBE_QUESTION, PROBE_ANSWER])
             if answered.startswith(asked):  # some announce the final answer, as a channel
                 self._header = answered[len(asked) :].partition(PLACEHOLDER)[0]
-            self._footer = template.closing.removesuffix(template.stops[0])
-            parser = with_tool_place(tokenizer)
+            self._footer = template.end_of_turn_text.removesuffix(template.stops[0])
+            parser = with_tool_support(tokenizer)
             self._parser, self.call_opening = parser if parser.response_template else None, call_opening(parser)
 
     def read(self, question: Question, ids: list[int], is_cut: bool) -> Answer:
@@ -115,7 +115,7 @@ class AnswerReader:
     def _apart(self, prompt: str, text: str) -> Answer:
         if not self._thinking:
             return Answer.from_text(text)
-        opening, closing = self._thinking.opening.strip(), self._thinking.closing_due(prompt).strip()
+        opening, closing = self._thinking.opening.strip(), self._thinking.text_to_close_thinking(prompt).strip()
         if closing or (opening and text.lstrip().startswith(opening)):
             inside = text.lstrip().removeprefix(opening)
             reasoning, _, content = inside.partition(closing or self._thinking.closing.strip())

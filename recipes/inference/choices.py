@@ -11,12 +11,12 @@ from dataclasses import replace
 from recipes.data.encode import encode_chunk
 from recipes.data.formats.base import Format, TokenSequence
 from recipes.data.formats.completions import answer_sequence
-from recipes.data.questions import prompt_and_answer
+from recipes.data.questions import split_at_last_answer
 from recipes.data.read.options import ReadOptions
 from recipes.data.read.text import TextFile
 from recipes.data.types import Example, new_turn
 from recipes.task.record import TrainingRecord
-from trainers.models.endings import QUESTION
+from trainers.models.endings import PROBE_QUESTION
 from trainers.models.source import find_model
 from trainers.runtime.errors import Refusal
 
@@ -54,7 +54,9 @@ class ChoiceTokens:
         if example.is_chat and labels:  # after a template's header, they have the same tokens whatever was asked
             [(prompt, _)], key = self._encoded(example, labels[:1]), json.dumps(example.template_kwargs, default=str)
             if key not in self._known:
-                self._known[key] = [ids for _, ids in self._encoded(example.with_sides([QUESTION], []), labels)]
+                self._known[key] = [
+                    ids for _, ids in self._encoded(example.with_prompt_and_answers([PROBE_QUESTION], []), labels)
+                ]
             sides = [(prompt, ids) for ids in self._known[key]]
         else:
             sides = self._encoded(example, labels or example.choices)
@@ -69,8 +71,8 @@ class ChoiceTokens:
 
     def _encoded(self, example: Example, choices: list[str]) -> list[tuple[list[int], list[int]]]:
         answers = [[new_turn("assistant", choice)] if example.is_chat else choice for choice in choices]
-        rows = [replace(example, records=[]).with_sides(example.prompt, [answer]) for answer in answers]
+        rows = [replace(example, records=[]).with_prompt_and_answers(example.prompt, [answer]) for answer in answers]
         encoded, _ = encode_chunk(self.format, rows)
         for problem in filter(None, (row.problem for row in encoded)):
             raise Refusal(f"{example.location}: a choice can't be scored: {problem}. Correct it.")
-        return [prompt_and_answer(self.format.sequences(row.records[-1])[0]) for row in encoded]
+        return [split_at_last_answer(self.format.sequences(row.records[-1])[0]) for row in encoded]

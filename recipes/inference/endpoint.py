@@ -16,7 +16,7 @@ from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from recipes.data.encode import digest
+from recipes.data.encode import json_digest
 from recipes.inference.replies import (
     Missing,
     Reply,
@@ -96,7 +96,7 @@ class Endpoint:
         keys = list(map(self._key_of, requests))
         by_key = dict(zip(keys, requests, strict=True))
         saved = [key for key in keys if is_finished(journal.entries.get(key, {}))]
-        replies: dict[str, Reply | Missing] = journal.found(saved)
+        replies: dict[str, Reply | Missing] = journal.saved_answers(saved)
         if saved and not self._last_answered:
             self._last_answered = by_key[saved[0]]
         while len(replies) < len(by_key):
@@ -152,7 +152,7 @@ class Endpoint:
         )
 
     def _key_of(self, request: Request) -> str:
-        return digest([self.base_url, request.body(), request.draw])
+        return json_digest([self.base_url, request.body(), request.draw])
 
     def _ask(self, requests: dict[str, Request], journal: Journal) -> dict[str, Reply | Missing]:
         """Send the requests in order, until all are sent or the server seems to answer none, and return the replies.

@@ -13,7 +13,7 @@ from recipes.data.formats.prompts import Prompts
 from recipes.data.questions import Question
 from recipes.data.report import RowCounts
 from recipes.data.rows.shapes import FIELDS, Recogniser
-from recipes.data.selection import PromptSplit, SplitRule, select
+from recipes.data.selection import PromptSplit, SplitRule, select_train_and_eval_rows
 from recipes.data.types import BadRow, Example
 from recipes.inference.answers import Answer
 from recipes.inference.settings import InferenceArguments
@@ -86,7 +86,7 @@ class Model:
                 continue
             changed = replace(self.data, **{name: getattr(record, name)})
             recogniser = Recogniser(self.format(Prompts), replace(changed, columns=None))
-            train, held = select(changed, recogniser, self.args.seed, finds_eval_split)
+            train, held = select_train_and_eval_rows(changed, recogniser, self.args.seed, finds_eval_split)
             rows = (held or train).sources[0].rows(set(), recogniser.is_known)  # type: ignore[union-attr]
             try:
                 recogniser.composer.composed(next((row.fields for row in rows if isinstance(row.fields, dict)), {}))

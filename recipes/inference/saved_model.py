@@ -16,12 +16,12 @@ from transformers.generation import BaseStreamer
 from recipes.config.arguments import AskArguments
 from recipes.config.hardware import device_type, half_precision
 from recipes.config.values import instantiate
-from recipes.data.encode import digest, encode_chunk, kept_examples
+from recipes.data.encode import encode_chunk, json_digest, tokenise_usable_examples
 from recipes.data.formats.answers import Answers
 from recipes.data.formats.base import Format, TokenSequence
 from recipes.data.formats.prompts import Prompts
 from recipes.data.questions import Question
-from recipes.data.render.template import unread_names
+from recipes.data.render.template import unused_template_arguments
 from recipes.data.report import RowCounts
 from recipes.data.types import Example, Message, Record, Row, images_in
 from recipes.inference.answers import Answer, AnswerReader
@@ -29,15 +29,15 @@ from recipes.inference.choices import ChoiceTokens
 from recipes.inference.model import Choice, Model
 from recipes.inference.settings import InferenceArguments
 from recipes.storage.files import read_fingerprints
-from recipes.task.record import TrainingRecord, as_trained
-from trainers.generation import Drawn, SharedStarts, generate_ids
+from recipes.task.record import TrainingRecord, base_model_arguments
+from trainers.generation import GeneratedAnswer, SharedPrefixes, generate_ids
 from trainers.image_features import encode_images_once
 from trainers.models.generation_config import read_generation_config
 from trainers.models.heads import LM_HEAD
 from trainers.models.images import Processor, RowImages
 from trainers.models.loading import load_model
 from trainers.models.source import find_model
-from trainers.models.tokenizer import load_tokenizer, refuse_unfit_reference
+from trainers.models.tokenizer import load_tokenizer, refuse_incompatible_reference
 from trainers.runtime.console import notice, progress
 from trainers.runtime.errors import Refusal
 from trainers.runtime.memory import available_bytes
@@ -57,10 +57,10 @@ class SavedModel(Model):
         if self.writes_text:
             read_generation_config(self.source)  # One that transformers can't load is refused before any work.
         self.tokenizer, _ = load_tokenizer(self.source, data.chat_template)
-        for unread in unread_names(self.tokenizer, data.chat_template_kwargs):
+        for unread in unused_template_arguments(self.tokenizer, data.chat_template_kwargs):
             notice(f"--chat_template_kwargs: the chat template of {name} doesn't read {unread}")
-        self.processor = Processor.of(self.source, self.tokenizer, data.processor_kwargs)
-        self.options = as_trained(self.source, args.dtype)
+        self.processor = Processor.for_model(self.source, self.tokenizer, data.processor_kwargs)
+        self.options = base_model_arguments(self.source, args.dtype)
         self.options.attn_implementation = args.attn_implementation
         self.positions = self.source.positions or sys.maxsize
         if (args.max_length or 0) > self.positions:
@@ -83,7 +83,7 @@ class SavedModel(Model):
         return found if len(found) else None
 
     def kept(self, examples: Iterable[Example], format: Format, counts: RowCounts, skips: bool) -> Iterator[Example]:
-        return kept_examples(examples, format, counts, skips)
+        return tokenise_usable_examples(examples, format, counts, skips)
 
     def with_tokens(self, question: Question) -> Question:
         ids = question.prompt_ids or self.prompt_ids(question.prompt, question.tools)  # type: ignore[arg-type]
@@ -96,7 +96,7 @@ class SavedModel(Model):
     def prompt_text(self, turns: list[Message], tools: list[dict] | None = None) -> str:
         """Those tokens as text."""
         renderer = self._prompts.renderer
-        return renderer.prompt(renderer.fitted(self._asked(turns, tools), set())).text
+        return renderer.prompt(renderer.adapt_to_template(self._asked(turns, tools), set())).text
 
     @cached_property
     def _prompts(self) -> Format:
@@ -134,7 +134,7 @@ class SavedModel(Model):
         if (other.source.name, other.source.commit()) == (self.source.name, self.source.commit()):
             notice(f"{self.name} is the reference itself, so it has no preference accuracy")
             return None
-        refuse_unfit_reference(other.source, self.tokenizer)
+        refuse_incompatible_reference(other.source, self.tokenizer)
         # As in training: the same tokens, precision and quantization, so that the margin holds no other difference.
         other.tokenizer, other.processor = self.tokenizer, self.processor
         other.options = replace(self.options, **self.record.base_options(self.options.dtype))
@@ -187,12 +187,14 @@ class SavedModel(Model):
         """
         keys = list(map(str, range(len(questions))))
         if self.journal.path:
-            how = digest([self.identity(), self.options.dtype, self.args.max_new_tokens, temperature, self.args.seed])
-            keys = [digest([how, key, *self._asked_with(one)]) for key, one in zip(keys, questions, strict=True)]
-        saved = self.journal.found(keys)
+            how = json_digest(
+                [self.identity(), self.options.dtype, self.args.max_new_tokens, temperature, self.args.seed]
+            )
+            keys = [json_digest([how, key, *self._asked_with(one)]) for key, one in zip(keys, questions, strict=True)]
+        saved = self.journal.saved_answers(keys)
         finished = {index: saved[key] for index, key in enumerate(keys) if key in saved}
 
-        def keep(batch: dict[int, Drawn]) -> None:
+        def keep(batch: dict[int, GeneratedAnswer]) -> None:
             self.journal.add({keys[index]: answer for index, answer in batch.items()})
 
         if len(finished) == len(questions):
@@ -237,9 +239,9 @@ class SavedModel(Model):
         vars(self).pop("_shared", None)
 
     @cached_property
-    def _shared(self) -> SharedStarts:
+    def _shared(self) -> SharedPrefixes:
         prompts = [question.prompt_ids for question in self._expected]
-        return SharedStarts(self.model, prompts, self.args.max_new_tokens, self._images(self._expected))
+        return SharedPrefixes(self.model, prompts, self.args.max_new_tokens, self._images(self._expected))
 
     def samples(self, questions: Sequence[Question], count: int, temperature: float, first: int) -> list[Answer]:
         numbers = range(first, first + len(questions))
@@ -252,7 +254,7 @@ class SavedModel(Model):
             self.args.fixed_batch_size,
             images=self._images(repeated),
             sampling=self._sampling(temperature, numbers, count),
-            shared=self._shared.of(number for number in numbers for _ in range(count)),
+            shared=self._shared.for_prompts(number for number in numbers for _ in range(count)),
         )
         return [self._reader.read(question, *one) for question, one in zip(repeated, drawn, strict=True)]
 

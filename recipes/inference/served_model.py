@@ -12,8 +12,8 @@ from typing import Any
 from recipes.config.arguments import AskArguments
 from recipes.config.values import instantiate
 from recipes.data.formats.base import Format
-from recipes.data.questions import Question, prompt_question
-from recipes.data.render.images import with_parts
+from recipes.data.questions import Question, question_from_prompt
+from recipes.data.render.images import with_content_parts
 from recipes.data.report import RowCounts
 from recipes.data.rows.shapes import Recogniser
 from recipes.data.types import BadRow, Example, Message
@@ -130,7 +130,7 @@ class ServedModel(Model):
             choices, (*earlier, last) = labels or example.choices, example.prompt
             listed = json.dumps(choices, ensure_ascii=False)
             text = f'{last["content"]}\n\nReply with {{"answer": ...}}, and in it one of these: {listed}'
-            question = prompt_question(example)._replace(prompt=[*earlier, last | {"content": text}])
+            question = question_from_prompt(example)._replace(prompt=[*earlier, last | {"content": text}])
             schema = json_schema({"answer": {"type": "string", "enum": choices}})
             requests.append(self._request(question, 0, response_format=schema))
         chosen = []
@@ -211,5 +211,7 @@ def as_sent(message: Message) -> Message:
     sent = {key: message[key] for key in _MESSAGE_KEYS if key in message}
     if "image_files" in message:
         images = map(image_part, message["image_files"])
-        sent["content"] = [next(images) if part["type"] == "image" else part for part in with_parts(message)["content"]]
+        sent["content"] = [
+            next(images) if part["type"] == "image" else part for part in with_content_parts(message)["content"]
+        ]
     return sent | {"tool_calls": openai_calls(message["tool_calls"])} if message.get("tool_calls") else sent

@@ -5,7 +5,7 @@ from typing import Any
 
 from recipes.config.code import awaited
 from recipes.data.questions import Question
-from recipes.data.tools import giving_text
+from recipes.data.tools import wrap_tool_function
 from recipes.data.types import Message, new_turn
 from recipes.inference.answers import Answer
 
@@ -20,7 +20,7 @@ def answers_with_tools(
     show: Callable[[dict[str, Any] | None, str], None] = lambda *_: None,
 ) -> list[Answer]:
     """Each last answer, with the `turns` before it. `ask` gets later rounds without tokens, and `show` each result."""
-    tools = {function.__name__: giving_text(function) for function in functions}
+    tools = {function.__name__: wrap_tool_function(function) for function in functions}
     answers = ask(list(questions))
     for _ in range(most_rounds if tools else 0):
         calling = [index for index, answer in enumerate(answers) if answer.tool_calls or answer.has_unreadable_call]

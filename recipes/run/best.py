@@ -19,7 +19,7 @@ _CLEARLY_WORSE_SHARE = 0.05
 _SMALLEST_SCALE = 0.2
 
 
-def with_direction_of_best(settings: Settings, metrics: Sequence[Metric]) -> Settings:
+def with_greater_is_better(settings: Settings, metrics: Sequence[Metric]) -> Settings:
     """Return the settings with --greater_is_better set to suit --metric_for_best_model, unless the user gave it.
 
     Trainer would assume that higher is better for every metric whose name doesn't end in "loss".
@@ -45,7 +45,7 @@ def with_direction_of_best(settings: Settings, metrics: Sequence[Metric]) -> Set
     return settings.with_chosen(greater_is_better=saved_direction)
 
 
-class KeepBest(TrainerCallback):
+class SaveBestAndStopEarly(TrainerCallback):
     """Saves a checkpoint at each new best evaluation, and stops after `patience` evaluations without a new best.
 
     Trainer itself keeps a best model only if its step is one that is saved anyway.
@@ -91,26 +91,26 @@ class SetEarlierEvaluationsAside(TrainerCallback):
         state.best_model_checkpoint = None
 
 
-def kept_step(args: TrainingArguments, state: TrainerState) -> int:
+def step_of_kept_model(args: TrainingArguments, state: TrainerState) -> int:
     """Return the step whose weights the trainer holds after training: the best if it reloads that, or else the last."""
     if _reloads_best_model(args, state):
         return int(state.best_model_checkpoint.rpartition("-")[2])  # The path ends in checkpoint-STEP.
     return state.global_step
 
 
-def kept_sentence(args: TrainingArguments, state: TrainerState) -> str | None:
+def describe_kept_model(args: TrainingArguments, state: TrainerState) -> str | None:
     """Return a sentence that says which step's model was kept as the best, or None if the run keeps its last model."""
     if not _reloads_best_model(args, state):
         return None
     metric_name = _without_eval_prefix(args.metric_for_best_model)
     extreme = "highest" if args.greater_is_better else "lowest"
     return (
-        f"The model from step {kept_step(args, state):,} of {state.global_step:,} is kept, because it had the "
+        f"The model from step {step_of_kept_model(args, state):,} of {state.global_step:,} is kept, because it had the "
         f"{extreme} eval_{metric_name}."
     )
 
 
-def worse_than_best(job: Job, state: TrainerState) -> str | None:
+def warning_if_worse_than_best(job: Job, state: TrainerState) -> str | None:
     """Return a warning if the run keeps its last model although an earlier one scored clearly better, or else None."""
     if job.settings.training.load_best_model_at_end:
         return None

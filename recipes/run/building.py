@@ -7,7 +7,7 @@ from callbacks.perplexity import PerplexityCallback
 from recipes.core.job import Job
 from recipes.core.recipe import Recipe
 from recipes.data.splits.windowed import WindowedSplit
-from recipes.run.best import KeepBest
+from recipes.run.best import SaveBestAndStopEarly
 from recipes.run.evaluations import EvaluationDump
 from recipes.run.patches import create_trainer, patch_trainer
 from trainers.batching.epochs import AnnounceEpoch
@@ -41,11 +41,11 @@ def _callbacks_for_settings(trainer: Trainer, job: Job) -> list[TrainerCallback]
     settings = job.settings
     callbacks: list[TrainerCallback] = []
     if settings.training.load_best_model_at_end:
-        callbacks.append(KeepBest(settings.run.early_stopping_patience))
+        callbacks.append(SaveBestAndStopEarly(settings.run.early_stopping_patience))
     if isinstance(job.data.train, WindowedSplit):  # It draws other windows of its documents in each epoch.
         callbacks.append(AnnounceEpoch(job.data.train.start_epoch))
     if settings.run.dump_evaluations and job.data.eval:
-        callbacks.append(EvaluationDump(trainer, settings.run.dump_evaluations, job.data.eval.row_prompt_ids()))
+        callbacks.append(EvaluationDump(trainer, settings.run.dump_evaluations, job.data.eval.row_prompt_hashes()))
     return callbacks
 
 

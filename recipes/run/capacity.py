@@ -21,7 +21,7 @@ from recipes.data.types import Record
 from recipes.run.vllm import vllm_reserved_bytes
 from trainers.batching.samplers import PromptGroupSampler
 from trainers.compact.layout import find_layout
-from trainers.compact.support import report_unsupported, slower_reason, unsupported_in_training
+from trainers.compact.support import report_unsupported, slowdown_reason, unsupported_training_reason
 from trainers.runtime.memory import available_bytes, estimate_peak_bytes
 from trainers.runtime.processes import on_any_process
 from trainers.runtime.sharding import fsdp_checkpoints_activations, sharding_of
@@ -44,7 +44,7 @@ class BatchTokenCounts(NamedTuple):
     padded: np.ndarray  # without the fast path: all sequences, padded to the longest
 
 
-def batch_tokens(split: Split, args: TrainingArguments) -> BatchTokenCounts:
+def sample_batch_token_counts(split: Split, args: TrainingArguments) -> BatchTokenCounts:
     """Return the token counts of a sample of batches, which are put together like those of training."""
     format = split.format
     batch_size = args.per_device_train_batch_size
@@ -63,7 +63,7 @@ def batch_tokens(split: Split, args: TrainingArguments) -> BatchTokenCounts:
     return _count_tokens(format, batches)
 
 
-def longest_batch(split: Split, args: TrainingArguments, is_padded: bool) -> int:
+def tokens_in_longest_batch(split: Split, args: TrainingArguments, is_padded: bool) -> int:
     """Estimate the tokens in the batch that holds the data's longest row, which a sample of batches is likely to miss.
 
     Without padding, only that row is counted. The result is 0 for documents, and where the model writes the answers.
@@ -98,7 +98,7 @@ def why_no_fast_path(settings: Settings, skeleton: PreTrainedModel, split: Split
     if mode == "off":
         return "--compact is off"
 
-    why_unsupported = unsupported_in_training(skeleton, args, args.parallelism_config)
+    why_unsupported = unsupported_training_reason(skeleton, args, args.parallelism_config)
     if why_unsupported:
         if mode == "on":
             report_unsupported(why_unsupported, is_required=True)
@@ -113,7 +113,7 @@ def why_no_fast_path(settings: Settings, skeleton: PreTrainedModel, split: Split
     return _why_fast_path_would_not_pay(settings, skeleton, split, device)
 
 
-def fit_to_memory(
+def choose_activation_checkpointing(
     settings: Settings, skeleton: PreTrainedModel, tokens: int, model_copies: float
 ) -> tuple[bool, float]:
     """Return whether to use activation checkpointing, and the estimated peak bytes of one process with that choice.
@@ -145,13 +145,13 @@ def _why_fast_path_would_not_pay(
     settings: Settings, skeleton: PreTrainedModel, split: Split, device: torch.device
 ) -> str | None:
     """Return why the fast path isn't expected to be faster for this model, device and data, or None if it is."""
-    why_slower = slower_reason(skeleton, device, _compute_dtype(settings))
+    why_slower = slowdown_reason(skeleton, device, _compute_dtype(settings))
     if why_slower:
         return f"the fast path would be slower: {why_slower}"
     if device.type == "cpu":
         return None
 
-    counts = batch_tokens(split, settings.training)
+    counts = sample_batch_token_counts(split, settings.training)
     skipped_share = 1 - counts.distinct.sum() / counts.padded.sum()
     if skipped_share >= _LEAST_SKIPPED_SHARE:
         return None

@@ -18,9 +18,9 @@ from matplotlib.figure import Figure
 from transformers import TrainerState
 
 from recipes.core.job import Job
-from recipes.run.best import kept_sentence, kept_step
-from recipes.run.progress import comparison
-from recipes.run.public import without_folders
+from recipes.run.best import describe_kept_model, step_of_kept_model
+from recipes.run.progress import comparison_rows
+from recipes.run.public import with_paths_shortened
 from recipes.task.record import remembered_system_prompt
 from trainers.models.heads import SCORE_HEAD
 from trainers.runtime.console import printable
@@ -61,7 +61,7 @@ def write_card(
     system_prompt_literal = json.dumps(system_prompt, ensure_ascii=False) if system_prompt else None
     command = _reproduce_command(job)
     text_in_code_blocks = f"{model_name} {command} {template_kwargs} {system_prompt_literal}"
-    has_curves = _draw_curves(job, state.log_history, kept_step(args, state), folder / "curves.png")
+    has_curves = _draw_curves(job, state.log_history, step_of_kept_model(args, state), folder / "curves.png")
 
     card = ModelCard.from_template(
         _hub_metadata(job),
@@ -72,9 +72,9 @@ def write_card(
         report=report,
         title=_inline_code(model_name.rpartition("/")[2]),
         steps=f"{state.global_step:,}",
-        starting_model=_inline_code(without_folders(settings.model.model_name_or_path)),
-        which_model_is_kept=kept_sentence(args, state),
-        result_rows=comparison(job, before, after) if after else [],
+        starting_model=_inline_code(with_paths_shortened(settings.model.model_name_or_path)),
+        which_model_is_kept=describe_kept_model(args, state),
+        result_rows=comparison_rows(job, before, after) if after else [],
         has_curves=has_curves,
         data_rows=[_data_table_row(split, report[split]) for split in ("train", "eval") if split in report],
         fence=_backtick_fence(text_in_code_blocks, shortest=3),
@@ -111,7 +111,7 @@ def _is_hub_id(name: str) -> bool:
 
 def _data_table_row(split: str, split_report: dict[str, Any]) -> list[str]:
     """Return the cells for one split in the card's data table: its source, and its counts of rows."""
-    source_names = [without_folders(name) for name in split_report["source"].split(" + ")]
+    source_names = [with_paths_shortened(name) for name in split_report["source"].split(" + ")]
     source_cell = _inline_code(" + ".join(source_names)).replace("|", "\\|")  # A bare | would end the cell.
     return [
         split,
@@ -131,7 +131,7 @@ def _counts_by_reason(rows_by_reason: dict[str, Any]) -> str:
 
 def _reproduce_command(job: Job) -> str:
     """Return the shell command that trains the same model again, with one flag on each line."""
-    values = without_folders(job.settings.main_values())
+    values = with_paths_shortened(job.settings.main_values())
     if job.settings.data.system_text:
         # The card has the system prompt only in its Python snippet, so that there is one place to redact it.
         values |= {"system_prompt": None, "system_prompt_file": "system_prompt.txt"}

@@ -16,8 +16,8 @@ from transformers import PreTrainedModel
 
 from recipes.config.settings import Settings
 from recipes.data.splits.base import Split
-from recipes.task.record import QUANTIZATION, TrainingRecord, as_trained, remembered_system_prompt
-from trainers.models.adapters import SCORE_HEADS, train_tokens
+from recipes.task.record import QUANTIZATION_SETTINGS, TrainingRecord, base_model_arguments, remembered_system_prompt
+from trainers.models.adapters import SCORE_HEADS, add_trainable_tokens
 from trainers.models.heads import LM_HEAD
 from trainers.models.source import ModelSource
 from trainers.runtime.console import notice
@@ -66,7 +66,7 @@ def continue_adapter(
             f"The adapter {source.name} is not plain LoRA, so it can't be trained on the new tokens of another chat "
             f"template. Keep its own template, or merge it first: {_merge_command(source)}"
         )
-    train_tokens(new_config, skeleton, new_token_ids)
+    add_trainable_tokens(new_config, skeleton, new_token_ids)
     if new_config == saved_config:
         return settings, None
     return settings, new_config
@@ -123,9 +123,9 @@ def notice_other_format(settings: Settings, source: ModelSource, split: Split) -
 
 def _notice_other_quantization(settings: Settings, source: ModelSource) -> None:
     """Warn if the adapter was trained on a quantized base model, and this run loads that base differently."""
-    trained_with = as_trained(source)
+    trained_with = base_model_arguments(source)
     flags = []
-    for name in QUANTIZATION:
+    for name in QUANTIZATION_SETTINGS:
         earlier_value = getattr(trained_with, name)
         if earlier_value != getattr(settings.model, name):
             flags.append(f"--{name} {_as_flag_value(earlier_value)}")

@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from recipes import __version__
-from recipes.compat.data_files import look_unchanged
+from recipes.compat.data_files import data_files_look_unchanged
 from recipes.compat.folders import eval_size
 from recipes.config.arguments import DataArguments
 from recipes.config.given import given_settings
 from recipes.config.values import defaults_of
 from recipes.core.job import Job
-from recipes.data.encode import digest
+from recipes.data.encode import json_digest
 from recipes.data.read.sources import find_collection
 from recipes.storage.written import settings_file
 from trainers.runtime.console import notice
@@ -46,7 +46,7 @@ class AcceptedIdentity(NamedTuple):
 
 def data_digest(job: Job) -> str:
     """Return a digest of all files that the train rows are made from."""
-    return digest([job.data.main.content_digest(), digest_files(_template_and_tool_files(job))])
+    return json_digest([job.data.main.content_digest(), digest_files(_template_and_tool_files(job))])
 
 
 def accept_changed_tokens(stored: dict[str, Any], run_folder: Path, job: Job) -> AcceptedIdentity:
@@ -144,7 +144,7 @@ def _has_same_train_data(stored: dict[str, Any], run_folder: Path, job: Job) -> 
     if stored.get("data_digest"):
         return stored["data_digest"] == data_digest(job)
     # An older release stored no digest of the files.
-    return look_unchanged(stored, run_folder, job.data, _template_and_tool_files(job))
+    return data_files_look_unchanged(stored, run_folder, job.data, _template_and_tool_files(job))
 
 
 def _has_same_data_settings(run_folder: Path, job: Job) -> bool:

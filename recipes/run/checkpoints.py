@@ -11,10 +11,10 @@ from typing import Any
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
-from callbacks.checkpoints import MANIFEST, NOT_NEEDED, VerifiedCheckpoints, manifest_problem
+from callbacks.checkpoints import MANIFEST, NOT_NEEDED_TO_RESUME, VerifiedCheckpoints, manifest_problem
 from recipes.compat.folders import current_manifest
 from recipes.run.folder import RunFolder
-from recipes.storage.files import unreadable
+from recipes.storage.files import find_file_damage
 from recipes.storage.written import Fingerprint
 from trainers.runtime.processes import on_main_process
 
@@ -72,15 +72,15 @@ class RunCheckpoints(VerifiedCheckpoints):
 
         def remove_leftovers() -> None:
             if has_final_checkpoint:
-                self.remove_older(self.folder.path, state)
+                self.remove_old_checkpoints(self.folder.path, state)
 
         # All processes must make this call, even those whose disk doesn't show the final checkpoint.
         on_main_process(remove_leftovers)
 
-    def problem(self, checkpoint: Path) -> str | None:
+    def why_unusable(self, checkpoint: Path) -> str | None:
         return checkpoint_problem(checkpoint, may_lack_manifest=True)
 
-    def details(self, state: TrainerState) -> dict[str, Any]:
+    def extra_manifest_entries(self, state: TrainerState) -> dict[str, Any]:
         """Return the description of the run that is added to a checkpoint's manifest."""
         return self.describe_run()
 
@@ -93,7 +93,7 @@ class RunCheckpoints(VerifiedCheckpoints):
     def write_manifest(self, checkpoint: Path, listing: dict[str, Any]) -> None:
         self.folder.files.write_json(f"{checkpoint.name}/{MANIFEST}", listing)
 
-    def removable(self, folder: Path) -> list[Path]:
+    def removable_checkpoints(self, folder: Path) -> list[Path]:
         """Return the checkpoints that the run wrote, except one that the user named to resume from."""
         state = self.folder.state()
         input_checkpoint = state.resumed_from if state else None
@@ -103,7 +103,7 @@ class RunCheckpoints(VerifiedCheckpoints):
         self.folder.files.discard(checkpoint.name)
 
 
-def recall_unrecorded(folder: RunFolder, identities: Iterable[dict[str, Any]] = ()) -> None:
+def restore_file_record(folder: RunFolder, identities: Iterable[dict[str, Any]] = ()) -> None:
     """Add a run's results and checkpoints to the folder's record of written files, where the record lacks them.
 
     That happens when a folder is copied without its record. A checkpoint counts as the run's if its identity is that in
@@ -119,13 +119,13 @@ def recall_unrecorded(folder: RunFolder, identities: Iterable[dict[str, Any]] = 
             is_recorded = bool(folder.files.names(name))
             if not is_recorded:
                 # Nothing shows whether a result was edited. Without a fingerprint, it is moved aside and not deleted.
-                fingerprints |= dict.fromkeys(folder.files.present(name))
+                fingerprints |= dict.fromkeys(folder.files.existing_names(name))
 
     for checkpoint in set(folder.checkpoints()) - set(folder.own_checkpoints()):
-        stored = manifest(checkpoint)
+        stored = read_run_manifest(checkpoint)
         if stored and stored["identity"] in own_identities:
             fingerprints |= _fingerprints_as_saved(checkpoint, stored)
-    folder.files.recall(fingerprints)
+    folder.files.add_missing_records(fingerprints)
 
 
 def _fingerprints_as_saved(checkpoint: Path, stored: dict[str, Any]) -> dict[str, Fingerprint | None]:
@@ -139,7 +139,7 @@ def _fingerprints_as_saved(checkpoint: Path, stored: dict[str, Any]) -> dict[str
 
     # The manifest doesn't list the files that resuming can do without.
     saved_at = (checkpoint / MANIFEST).stat().st_mtime
-    for name in NOT_NEEDED:
+    for name in NOT_NEEDED_TO_RESUME:
         path = checkpoint / name
         if path.is_file():
             is_edited = name == "README.md" and path.stat().st_mtime > saved_at + _EDITED_AFTER_SECONDS
@@ -147,7 +147,7 @@ def _fingerprints_as_saved(checkpoint: Path, stored: dict[str, Any]) -> dict[str
     return fingerprints
 
 
-def manifest(checkpoint: Path) -> dict[str, Any]:
+def read_run_manifest(checkpoint: Path) -> dict[str, Any]:
     """Return a checkpoint's checkpoint.json, or {} if it has none that a run of this package wrote."""
     stored = current_manifest(checkpoint)
     describes_a_run = stored.keys() >= {"steps", "identity", "checksums"}
@@ -181,7 +181,7 @@ def _problem_without_manifest(checkpoint: Path) -> str | None:
             return f"{description} is missing"
 
     for file in sorted(checkpoint.iterdir()):
-        problem = unreadable(file)
+        problem = find_file_damage(file)
         if problem:
             return problem
     return None

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from recipes.core.job import Job
-from recipes.run.folder import MERGED, RunFolder, RunState
+from recipes.run.folder import MERGED_FOLDER, RunFolder, RunState
 from recipes.run.hub import Publisher, push_result
 from recipes.run.weights import weights_problem
 from recipes.storage.files import RECORD_FILES, full_disk_explained, scratch
@@ -39,14 +39,14 @@ def read_metrics(folder: RunFolder) -> dict[str, Any]:
 
 def _merge(job: Job, folder: RunFolder) -> None:
     state = _finished_state(folder)
-    merged_folder = folder.path / MERGED
-    if MERGED in state.results and not weights_problem(merged_folder):
+    merged_folder = folder.path / MERGED_FOLDER
+    if MERGED_FOLDER in state.results and not weights_problem(merged_folder):
         return
     adapter = job.models.find(str(folder.path))
     with full_disk_explained("the merged model", folder.path), scratch(folder.staging), zero3_init_disabled():
         comparison = write_merged(adapter, folder.staging, job.settings.model, RECORD_FILES)
-        folder.adopt_model(MERGED)
-    folder.update_state(results=sorted({*state.results, MERGED}))
+        folder.move_model_into_place(MERGED_FOLDER)
+    folder.update_state(results=sorted({*state.results, MERGED_FOLDER}))
     say(f"Merged into {merged_folder}. {comparison}")
 
 

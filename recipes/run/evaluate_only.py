@@ -48,7 +48,7 @@ def evaluate_only(recipe: Recipe, job: Job, folder: RunFolder) -> dict[str, Any]
             growing_files.record()
             for name in file_names:
                 folder.files.write_json(name, metrics)
-            if not is_folder_of_a_run and not folder.foreign_files():
+            if not is_folder_of_a_run and not folder.files_a_run_would_replace():
                 with folder.files.writing("trainer_state.json") as path:
                     trainer.state.save_to_json(path)
 

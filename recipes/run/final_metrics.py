@@ -5,7 +5,7 @@ from typing import Any
 from transformers import Trainer, TrainerState
 
 from recipes.core.job import Job
-from recipes.run.best import kept_step
+from recipes.run.best import step_of_kept_model
 
 
 def logged_evaluation(state: TrainerState, step: int) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def final_evaluation(trainer: Trainer, job: Job, last_evaluated_step: int | None
     holds_best_checkpoint = args.do_train and args.load_best_model_at_end and state.best_model_checkpoint
     metrics = {}
     if holds_best_checkpoint or last_evaluated_step == state.global_step:
-        metrics = logged_evaluation(state, kept_step(args, state))
+        metrics = logged_evaluation(state, step_of_kept_model(args, state))
     if not metrics:
         metrics = trainer.evaluate()
 

@@ -22,14 +22,14 @@ from callbacks.checkpoints import MANIFEST, checkpoint_step, checkpoints_in
 from recipes import __version__
 from recipes.compat.folders import current_state, upgrade
 from recipes.storage.files import FINGERPRINTS_FILE, LOCK_FILE, RECORD_FILE, STATE_FILE, locked, scratch
-from recipes.storage.written import WrittenFiles, beside_input, settings_file
-from trainers.models.source import KEPT_BASE, quick_digest
+from recipes.storage.written import WrittenFiles, name_beside_input, settings_file
+from trainers.models.source import KEPT_BASE_FOLDER, quick_digest
 from trainers.models.towers import PROCESSOR_FILES
 from trainers.runtime.errors import Refusal
 from trainers.runtime.files import FORMAT_VERSION, write_json
 from trainers.runtime.processes import on_main_process
 
-MERGED = "merged"  # the subfolder that --merge_adapter writes
+MERGED_FOLDER = "merged"  # the subfolder that --merge_adapter writes
 COMPLETION_TABLES = "completions/completions_*.parquet"  # what TRL writes for --log_completions
 # The logs, samples and caches that the trainer and its callbacks add to during training.
 GROWING_FILES = (
@@ -41,7 +41,7 @@ GROWING_FILES = (
 # The files and subfolders that a run writes besides its checkpoints and its result.
 _SIDE_OUTPUTS = (
     "run.yaml",
-    beside_input("run.yaml"),
+    name_beside_input("run.yaml"),
     "data_report.json",
     *(pattern.partition("/")[0] for pattern in GROWING_FILES),
 )
@@ -157,7 +157,7 @@ class RunFolder:
         """Return the path of the run's stored settings: run.yaml, or run.used.yaml if run.yaml is the user's own."""
         return settings_file(self.path)
 
-    def foreign_files(self) -> list[Path]:
+    def files_a_run_would_replace(self) -> list[Path]:
         """Return the model files and README.md that a run would replace. Call this for a folder that no run wrote."""
         return [path for pattern in _WOULD_BE_REPLACED for path in self.path.glob(pattern)]
 
@@ -167,17 +167,17 @@ class RunFolder:
         state = self.state()
         results = state.results if state else []
         own_checkpoint_names = [path.name for path in self.own_checkpoints()]
-        self.files.discard(*own_checkpoint_names, *results, MERGED, *_SIDE_OUTPUTS)
+        self.files.discard(*own_checkpoint_names, *results, MERGED_FOLDER, *_SIDE_OUTPUTS)
         # Any checkpoint that is left was written by someone else. The new run would take it for its own.
         self.files.set_aside(path.name for path in self.checkpoints())
 
-    def keep_base(self, base: Path | None) -> None:
+    def keep_copy_of_base(self, base: Path | None) -> None:
         """Keep a copy of an adapter's base model in this folder, if the base lies in another run's folder.
 
         The other run may delete that checkpoint, or train its model further. For any other base, or None, an earlier
         copy is removed.
         """
-        copy_of_base = self.path / KEPT_BASE
+        copy_of_base = self.path / KEPT_BASE_FOLDER
         if base and copy_of_base.is_dir() and quick_digest(copy_of_base) == quick_digest(base):
             return
         shutil.rmtree(copy_of_base, ignore_errors=True)
@@ -191,20 +191,20 @@ class RunFolder:
             (self.staging / "origin").write_text(str(base))
             self.staging.rename(copy_of_base)
 
-    def adopt_staged(self, state: RunState) -> None:
+    def move_result_into_place(self, state: RunState) -> None:
         """Move the final result from the staging folder into place, and only then mark the run as finished.
 
         `state.results` lists the files of the run's previous result. Those that the new result lacks are removed.
         """
         staged_names = sorted(os.listdir(self.staging))
         # The merged model stays, since another adapter may have been trained on it.
-        obsolete_names = set(state.results) - {*staged_names, MERGED}
+        obsolete_names = set(state.results) - {*staged_names, MERGED_FOLDER}
         self.update_state(finished=False, pushed_to=None, results=[*staged_names, *obsolete_names])
         self.files.discard(*obsolete_names)
-        self.adopt_model()
+        self.move_model_into_place()
         self.update_state(finished=True, results=staged_names)
 
-    def adopt_model(self, subfolder: str = "") -> None:
+    def move_model_into_place(self, subfolder: str = "") -> None:
         """Move the staged model into the run's folder or a subfolder, and clear away any other model's files there."""
         staged_files = {}  # by their future names, relative to the run's folder
         for path in sorted(self.staging.rglob("*")):

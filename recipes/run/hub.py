@@ -32,7 +32,7 @@ from recipes.run.retries import is_transient, with_retries
 from recipes.run.weights import weights_problem
 from recipes.storage.files import RECORD_FILE, read_record, scratch
 from trainers.runtime.console import notice, say
-from trainers.runtime.errors import Refusal, RunFailure, http_status, hub_reason
+from trainers.runtime.errors import Refusal, RunFailure, describe_hub_error, http_status
 
 LAST_CHECKPOINT = "last-checkpoint"  # The folder in the repository that `--hub_strategy checkpoint` pushes to.
 # The kinds of text that the user can withhold from the hub, each with the key by which recipe.json records that.
@@ -87,7 +87,7 @@ class Publisher:
         self._pushed_files: dict[str, str] = earlier_state.get("pushed_files", {})  # Each name has its git blob id.
 
     @property
-    def target(self) -> dict[str, Any]:
+    def hub_state(self) -> dict[str, Any]:
         """The `hub` entry of run_state.json: where the run pushes, what it has pushed, and which text it withholds."""
         return {
             "repo_id": self.repo_id,
@@ -98,7 +98,7 @@ class Publisher:
             **_withheld_text(self._text_permissions),
         }
 
-    def check(self, model_files: Collection[str]) -> None:
+    def check_can_push(self, model_files: Collection[str]) -> None:
         """Raise an error unless a model with these file names can be pushed. Warn if the repository is public.
 
         This checks the login and write access, and creates the repository and the branch if they don't exist.
@@ -213,7 +213,7 @@ class Publisher:
             for name, blob_id in blob_ids.items()
             if name in names or self._was_pushed_by_this_run(name, blob_id)
         }
-        self._folder.update_state(hub=self.target)
+        self._folder.update_state(hub=self.hub_state)
 
     def _refuse_files_of_another_model(self, existing_files: dict[str, str], model_files: Collection[str]) -> None:
         """Raise `Refusal` if the repository has someone else's files that would be loaded with the new model.
@@ -279,7 +279,7 @@ class Publisher:
         """Return why a request to the hub failed, as part of a message, with the access token masked."""
         if isinstance(error, json.JSONDecodeError):
             return "the hub sent an error page"
-        reason = hub_reason(error)
+        reason = describe_hub_error(error)
         token = self.token or get_token()
         return reason.replace(token, "***") if token else reason
 
@@ -298,7 +298,7 @@ def push_result(publisher: Publisher, folder: RunFolder, state: RunState, messag
         leftover_files = publisher.push(files, message or f"Train for {state.steps} steps")
     except RunFailure as error:
         raise RunFailure(pending_upload_message(error, folder)) from None
-    folder.update_state(hub=publisher.target, pushed_to=[publisher.repo_id, publisher.revision])
+    folder.update_state(hub=publisher.hub_state, pushed_to=[publisher.repo_id, publisher.revision])
 
     branch = f", branch {publisher.revision}" if publisher.revision else ""
     say(f"Pushed to {publisher.repo_id}{branch}")
@@ -317,7 +317,7 @@ def pending_upload_message(error: Exception, folder: RunFolder) -> str:
     return f"{error}\nThe trained model is saved in {folder.path}. To try the push again, run:\n  {command}"
 
 
-def carried_over(hub_state: dict[str, Any]) -> dict[str, Any]:
+def hub_state_for_any_repository(hub_state: dict[str, Any]) -> dict[str, Any]:
     """Return the part of a run's stored `hub` state that applies to its later pushes, to whichever repository.
 
     That is which text the user has withheld, and which files the run has pushed.
@@ -357,7 +357,7 @@ def _refuse_if_public(repo_id: str, repo_type: str, flag: str) -> None:
     except Exception as error:
         raise RunFailure(
             f"Can't check whether the hub repository {repo_id}, which would get this run's logs, is public: "
-            f"{hub_reason(error)}."
+            f"{describe_hub_error(error)}."
         ) from None
     if not is_private:
         raise _public_repository_refusal(repo_id, flag)

@@ -15,7 +15,7 @@ from recipes.config.settings import Settings
 from recipes.config.values import fields_of, with_rule
 from recipes.core.job import Job
 from recipes.run.folder import RunFolder
-from recipes.run.public import hidden, without_folders
+from recipes.run.public import hashed_if_text, with_paths_shortened
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 from trainers.runtime.sharding import checkpoint_kind
@@ -138,7 +138,7 @@ def _changed_entries(saved: dict[str, Any], current: dict[str, Any]) -> list[str
         if name not in saved:
             continue
         # A checkpoint that was pushed to the hub has its paths shortened, and its private texts hashed.
-        equivalent_values = (value, without_folders(value), hidden(value))
+        equivalent_values = (value, with_paths_shortened(value), hashed_if_text(value))
         if saved[name] not in equivalent_values:
             changed.append(name)
 

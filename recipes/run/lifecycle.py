@@ -43,7 +43,7 @@ def run(recipe: Recipe, settings: Mapping[str, Any] | None = None, /, **override
     from recipes.run.delivery import merge_if_asked, push_if_asked, read_metrics
     from recipes.run.evaluate_only import evaluate_only
     from recipes.run.failures import failures_explained, remove_partial_files_on_error
-    from recipes.run.outputs import folder_of
+    from recipes.run.outputs import run_folder_of
     from recipes.run.plan import plan_job
     from recipes.run.preview import dry_run_result, show_plan
     from recipes.run.resume import find_saved_run
@@ -61,7 +61,7 @@ def run(recipe: Recipe, settings: Mapping[str, Any] | None = None, /, **override
     if resolved.run.dry_run:
         return dry_run_result(job)
 
-    folder = folder_of(job)
+    folder = run_folder_of(job)
     if not resolved.training.do_train:
         return evaluate_only(recipe, job, folder)
 

@@ -19,7 +19,7 @@ from recipes.config.settings import Settings
 from recipes.core.models import FrozenModel, Models
 from recipes.data.formats.base import Format
 from recipes.data.load import Data
-from trainers.compact.support import stateful_layers
+from trainers.compact.support import stateful_layer_types
 from trainers.models.adapters import lora_config
 from trainers.models.generation_config import read_generation_config
 from trainers.models.heads import LM_HEAD
@@ -42,7 +42,7 @@ def refuse_unpackable(settings: Settings, format: Format, skeleton: PreTrainedMo
     if uses_alibi or not takes_position_ids:
         raise Refusal(f"A {model_type} model can't keep packed examples apart, so they would see each other. {remedy}")
 
-    layer_types = stateful_layers(skeleton)
+    layer_types = stateful_layer_types(skeleton)
     if layer_types and settings.training.device.type != "cuda":
         raise Refusal(
             f"The {', '.join(layer_types)} layers of a {model_type} model keep packed examples apart only with their "
@@ -73,7 +73,7 @@ def refuse_unfit_for_images(settings: Settings, models: Models, data: Data) -> N
     processor = data.main.format.processor
     uses_flash_attention = "flash" in (settings.model.attn_implementation or "")
     # Such a model uses `token_type_ids` to let an image's tokens attend to each other in both directions.
-    if processor and uses_flash_attention and "token_type_ids" in processor.stock.model_input_names:
+    if processor and uses_flash_attention and "token_type_ids" in processor.hf_processor.model_input_names:
         raise Refusal(
             "This model's image tokens must attend to each other, which flash attention doesn't allow. Use "
             "--attn_implementation sdpa."
@@ -126,7 +126,7 @@ def _how_to_get_weights(role: str, weights_identity: str) -> str:
     return "Name a folder that has those weights."
 
 
-def try_generation_config(models: Models) -> None:
+def refuse_unusable_generation_config(models: Models) -> None:
     """Refuse a language model whose generation_config.json would make transformers fail to load it.
 
     Most contradictory settings in that file do no harm, since they are just left out.
@@ -135,7 +135,7 @@ def try_generation_config(models: Models) -> None:
         read_generation_config(models.source)
 
 
-def try_new_adapter(config: PeftConfig, skeleton: PreTrainedModel) -> None:
+def refuse_unusable_lora_settings(config: PeftConfig, skeleton: PreTrainedModel) -> None:
     """Refuse LoRA settings that PEFT can't apply to the model. PEFT would say so only after the weights have loaded."""
     _refuse_unknown_target_modules(config, skeleton)
     config_without_tokens = replace(copy.deepcopy(config), trainable_token_indices=None)
@@ -174,7 +174,7 @@ def _is_expert_layer(target: str, skeleton: PreTrainedModel) -> bool:
     return any(f".{target}." in pattern for conversion in conversions for pattern in conversion.source_patterns)
 
 
-def with_untrained_markers(settings: Settings, models: Models, skeleton: PreTrainedModel) -> Models:
+def with_untrained_chat_tokens(settings: Settings, models: Models, skeleton: PreTrainedModel) -> Models:
     """Return `models` with the chat template's untrained special tokens added to those that a new adapter trains.
 
     A base model may have tokens such as <|im_end|> without having been trained on them. LoRA leaves the embeddings

@@ -12,7 +12,7 @@ from recipes.run.folder import (
     CHECKPOINT_FILES,
     COMPLETION_TABLES,
     GROWING_FILES,
-    MERGED,
+    MERGED_FOLDER,
     RunFolder,
     is_checkpoint_name,
     matches_any,
@@ -25,7 +25,7 @@ _SAVED_FILES = (*CHECKPOINT_FILES, "data_report.json", "train_results.json", "ev
 _CHAT_TEMPLATE_FILE = "chat_template.jinja"
 
 
-def folder_of(job: Job) -> RunFolder:
+def run_folder_of(job: Job) -> RunFolder:
     """Return the job's output folder, set up to protect the data files and any other file that a setting names."""
     settings = job.settings
     inputs = list(job.data.files)
@@ -145,7 +145,7 @@ def _is_in_model_subfolder(path: Path, run_folder: Path) -> bool:
     if path == run_folder or not path.is_relative_to(run_folder):
         return False
     subfolder = path.relative_to(run_folder).parts[0]
-    return subfolder == MERGED or is_checkpoint_name(subfolder)
+    return subfolder == MERGED_FOLDER or is_checkpoint_name(subfolder)
 
 
 def _is_existing_file(text: str) -> bool:

@@ -21,14 +21,14 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin, Trainer, Train
 from callbacks.metric import MetricCallback
 from recipes.core.job import Job
 from recipes.core.recipe import Recipe
-from recipes.data.render.tools import with_tool_place
+from recipes.data.render.tools import with_tool_support
 from recipes.run.evaluations import EvaluationDump
 from recipes.run.folder import CHECKPOINT_FILES, RunFolder
 from recipes.run.progress import Progress
 from recipes.run.trackers import Trackers
 from recipes.run.vllm import loading_into_vllm
 from recipes.task.record import uses_tools, write_record
-from trainers.compact.path import language_model
+from trainers.compact.path import unwrap_peft_model
 from trainers.image_features import encode_images_once
 from trainers.images import collate_images
 from trainers.models.loading import expose_head_bias
@@ -38,7 +38,7 @@ from trainers.patches import saving, training_loop
 from trainers.patches.precision import keep_adapter_in_float32
 from trainers.runtime.processes import on_main_process
 from trainers.runtime.sharding import gather_head_after_backbone
-from trainers.speed import Compaction
+from trainers.speed import TrainerFastPath
 
 
 def create_trainer(recipe: Recipe, job: Job) -> Trainer:
@@ -70,7 +70,7 @@ def patch_for_run(trainer: Trainer, folder: RunFolder, progress: Progress, track
 
     # If the run is killed during a save, the next attempt must know that the partial checkpoint is the run's own.
     def announce(checkpoint: Path) -> None:
-        on_main_process(lambda: folder.files.announce(checkpoint.name, CHECKPOINT_FILES))
+        on_main_process(lambda: folder.files.begin_unfinished_folder(checkpoint.name, CHECKPOINT_FILES))
 
     saving.before_each_checkpoint(trainer, announce)
 
@@ -81,7 +81,7 @@ def _patch_model(trainer: Trainer, job: Job) -> None:
 
     # That layer also reads the head's weights without calling the head, so FSDP wouldn't gather them.
     if trainer.is_fsdp_enabled:
-        gather_head_after_backbone(language_model(trainer.model))
+        gather_head_after_backbone(unwrap_peft_model(trainer.model))
 
     # Small updates to an adapter would be rounded away in half precision.
     keep_adapter_in_float32(trainer, job.loaded_adapter)
@@ -125,7 +125,7 @@ def _start_fast_path(trainer: Trainer, job: Job) -> None:
     """Skip the computation that padding and repeated prompts would take."""
     trainer.compact = getattr(trainer, "compact", None)  # It is set already if the factory called `speed_up`.
     if not job.why_no_fast_path and not trainer.compact:
-        Compaction(trainer, is_required=job.settings.run.compact == "on", corrects_positions=True).start()
+        TrainerFastPath(trainer, is_required=job.settings.run.compact == "on", corrects_positions=True).start()
 
 
 def _patch_training_loop(trainer: Trainer) -> None:
@@ -190,7 +190,7 @@ def _tokenizer_to_save(trainer: Trainer, job: Job) -> PreTrainedTokenizerBase | 
     tokenizer = job.models.tokenizer
     # This is decided at each save, because a stream may show only later that its rows have tools.
     if tokenizer.chat_template and uses_tools(job.models.source, job.data.main):
-        return with_tool_place(tokenizer)
+        return with_tool_support(tokenizer)
     if isinstance(trainer.processing_class, ProcessorMixin):  # `copy_processor` copies the processor's own files.
         return tokenizer
     return None

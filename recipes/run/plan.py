@@ -20,15 +20,20 @@ from recipes.core.recipe import Recipe
 from recipes.data.formats.base import Format
 from recipes.data.load import Data, load_data
 from recipes.data.splits.base import Split
-from recipes.run.best import with_direction_of_best
-from recipes.run.capacity import batch_tokens, fit_to_memory, longest_batch, why_no_fast_path
+from recipes.run.best import with_greater_is_better
+from recipes.run.capacity import (
+    choose_activation_checkpointing,
+    sample_batch_token_counts,
+    tokens_in_longest_batch,
+    why_no_fast_path,
+)
 from recipes.run.chaining import notice_other_format, notice_other_system_prompts
 from recipes.run.model_checks import (
     refuse_unexpected_weights,
     refuse_unfit_for_images,
     refuse_unpackable,
-    try_generation_config,
-    with_untrained_markers,
+    refuse_unusable_generation_config,
+    with_untrained_chat_tokens,
 )
 from recipes.run.plan_models import find_frozen_models, find_trained_model, plan_adapter, with_template_date
 from recipes.run.split import split_of_run, without_needless_hold_out_like
@@ -65,7 +70,7 @@ def plan_job(recipe: Recipe, settings: Settings, callbacks: Sequence[TrainerCall
     # How rows become tokens.
     format = _make_format(recipe, settings, models)
     refuse_unpackable(settings, format, skeleton)
-    try_generation_config(models)
+    refuse_unusable_generation_config(models)
     max_length = _choose_max_length(settings, format, models.source.positions)
     if max_length != format.max_length:
         settings = settings.with_chosen(max_length=max_length)
@@ -80,14 +85,14 @@ def plan_job(recipe: Recipe, settings: Settings, callbacks: Sequence[TrainerCall
     _check_that_data_is_complete(settings, data)
     metrics = _list_metrics(recipe, settings, data, hooks)
     settings = without_needless_hold_out_like(settings, data.prompt_split)
-    settings = with_direction_of_best(settings, metrics)
+    settings = with_greater_is_better(settings, metrics)
 
     # Whether the data and the models suit each other.
     refuse_unfit_for_images(settings, models, data)
     notice_other_format(settings, models.source, data.main)
     notice_other_system_prompts(settings, frozen_sources, data.main)
     if data.main.counts.prompt_format == "chat":
-        with_new_tokens = with_untrained_markers(settings, models, skeleton)
+        with_new_tokens = with_untrained_chat_tokens(settings, models, skeleton)
         if with_new_tokens is not models:
             # An adapter that trains new tokens can't be disabled to give the reference, so that is decided again.
             models = with_new_tokens
@@ -118,7 +123,7 @@ def _make_format(recipe: Recipe, settings: Settings, models: Models) -> Format:
         tokenizer=models.tokenizer,
         vocab_size=max(models.source.vocab_size, len(models.tokenizer)),
         text_field_is_given="dataset_text_field" in settings.given,
-        processor=Processor.of(models.source, models.tokenizer, settings.data.processor_kwargs),
+        processor=Processor.for_model(models.source, models.tokenizer, settings.data.processor_kwargs),
     )
     format.check()
     return format
@@ -233,13 +238,13 @@ def _with_memory_plan(job: Job, train: Split, skeleton: PreTrainedModel) -> Job:
     """Return the job with its estimated memory, and with activation checkpointing if it wouldn't fit otherwise."""
     args = job.settings.training
     runs_padding = bool(job.why_no_fast_path)
-    distinct_tokens, padded_tokens = batch_tokens(train, args)
+    distinct_tokens, padded_tokens = sample_batch_token_counts(train, args)
     sampled_batches = padded_tokens if runs_padding else distinct_tokens
-    largest_batch = max(int(sampled_batches.max()), longest_batch(train, args, is_padded=runs_padding))
+    largest_batch = max(int(sampled_batches.max()), tokens_in_longest_batch(train, args, is_padded=runs_padding))
 
     kept_sources = [job.frozen_sources[role] for role, frozen in job.frozen_models.items() if frozen.is_kept]
     frozen_parameters = sum(source.skeleton(source.head).num_parameters() for source in kept_sources)
     model_copies = 1 + frozen_parameters / skeleton.num_parameters()
 
-    checkpointing, peak_bytes = fit_to_memory(job.settings, skeleton, largest_batch, model_copies)
+    checkpointing, peak_bytes = choose_activation_checkpointing(job.settings, skeleton, largest_batch, model_copies)
     return replace(job, activation_checkpointing=checkpointing, peak_bytes=peak_bytes)

@@ -10,12 +10,12 @@ from transformers import PreTrainedModel
 from recipes.config.settings import Settings
 from recipes.core.hooks import Hooks
 from recipes.core.models import FrozenModel, Models
-from recipes.data.render.template import unread_names, writes_date
+from recipes.data.render.template import unused_template_arguments, writes_date
 from recipes.run.chaining import continue_adapter
-from recipes.run.model_checks import try_new_adapter
+from recipes.run.model_checks import refuse_unusable_lora_settings
 from trainers.models.adapters import lora_config
 from trainers.models.heads import Head
-from trainers.models.source import KEPT_BASE, find_model, quick_digest
+from trainers.models.source import KEPT_BASE_FOLDER, find_model, quick_digest
 from trainers.models.tokenizer import load_tokenizer
 from trainers.runtime.errors import Refusal
 
@@ -40,7 +40,7 @@ def find_frozen_models(settings: Settings, models: Models, hooks: Sequence[Hooks
 
 def with_template_date(settings: Settings, models: Models) -> Settings:
     """Return the settings with a fixed date, if the chat template writes today's. Refuse arguments that it ignores."""
-    ignored = list(unread_names(models.tokenizer, settings.data.chat_template_kwargs))
+    ignored = list(unused_template_arguments(models.tokenizer, settings.data.chat_template_kwargs))
     if ignored:
         raise Refusal(f"--chat_template_kwargs has {ignored[0]}, which the chat template doesn't use. Remove it.")
 
@@ -64,7 +64,7 @@ def plan_adapter(
     if not source.adapter:
         adapter = lora_config(settings.model, skeleton, models.new_token_ids, models.towers)
         if adapter:
-            try_new_adapter(adapter, skeleton)
+            refuse_unusable_lora_settings(adapter, skeleton)
         return settings, models, adapter
 
     settings, grown_adapter = continue_adapter(settings, source, skeleton, models.new_token_ids)
@@ -94,7 +94,7 @@ def _find_model(settings: Settings, head: Head) -> Models:
 def _model_location(settings: Settings) -> str:
     """Return --model_name_or_path, or a resumed run's own copy of that folder if its weights have changed since."""
     name = settings.model.model_name_or_path
-    kept_copy = Path(settings.training.output_dir, KEPT_BASE).expanduser()
+    kept_copy = Path(settings.training.output_dir, KEPT_BASE_FOLDER).expanduser()
     if not (settings.saved_settings and kept_copy.is_dir()):
         return name
     folder = Path(name).expanduser().resolve()

@@ -4,11 +4,11 @@ from itertools import islice
 from typing import Any
 
 from recipes.core.job import Job
-from recipes.data.report import describe
-from recipes.data.show import LEGEND, dumped_lines, show_record
+from recipes.data.report import format_data_report
+from recipes.data.show import LEGEND, record_as_marked_text, records_as_json_lines
 from recipes.run.capacity import saving_by_grouping
 from recipes.run.progress import header
-from recipes.run.push_size import storage_sentence
+from recipes.run.push_size import describe_hub_storage
 from recipes.storage.outputs import OutputFile
 from trainers.runtime.console import notice, say
 from trainers.runtime.processes import on_main_process
@@ -20,9 +20,9 @@ _SAVING_WORTH_MENTIONING = 1.5
 def show_plan(job: Job) -> None:
     """Print the run's header and its data report. Also write --dump_tokens, and print a dry run's examples."""
     say(header(job))
-    say(describe(job.data.report()))
+    say(format_data_report(job.data.report()))
     if job.settings.training.push_to_hub and job.steps:
-        say(storage_sentence(job))
+        say(describe_hub_storage(job))
     if job.settings.run.dump_tokens:
         _dump_tokens(job, job.settings.run.dump_tokens)
     if job.settings.run.dry_run:
@@ -47,7 +47,7 @@ def _dump_tokens(job: Job, path: str) -> None:
 
     def write() -> None:
         records = job.data.main.records_of_run(job.examples_consumed(job.steps))
-        output.write(dumped_lines(records))
+        output.write(records_as_json_lines(records))
 
     on_main_process(write)
 
@@ -69,4 +69,4 @@ def _show_examples(job: Job) -> None:
     say(f"\n{LEGEND}")
     for number, record in enumerate(islice(split.records(), _EXAMPLES_SHOWN), 1):
         say(f"\nExample {number}")
-        say(show_record(record, split.format), is_safe=True)
+        say(record_as_marked_text(record, split.format), is_safe=True)

@@ -20,7 +20,7 @@ from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCont
 from recipes.config.settings import Settings
 from recipes.core.job import Job
 from trainers.runtime.console import say, shows_bars, table
-from trainers.runtime.processes import summed
+from trainers.runtime.processes import sum_across_processes
 from trainers.runtime.sharding import sharding_of
 from trainers.runtime.wrapping import Batch, wrap_method
 
@@ -132,7 +132,7 @@ def _mark_if_automatic(shown_value: str, setting_name: str, settings: Settings) 
     return f"{shown_value} (chosen automatically)"
 
 
-def comparison(job: Job, before: dict[str, Any], after: dict[str, Any]) -> list[list[str]]:
+def comparison_rows(job: Job, before: dict[str, Any], after: dict[str, Any]) -> list[list[str]]:
     """Return the rows of the table of eval metrics before and after training. The first row holds the headings.
 
     If `before` is empty, the table has a single column of values.
@@ -150,7 +150,7 @@ def comparison(job: Job, before: dict[str, Any], after: dict[str, Any]) -> list[
 def say_comparison(job: Job, before: dict[str, Any], after: dict[str, Any]) -> None:
     """Print the table of eval metrics before and after training, if the run was evaluated."""
     if after:
-        say("\n" + table(comparison(job, before, after)) + "\n")
+        say("\n" + table(comparison_rows(job, before, after)) + "\n")
 
 
 class Progress(ProgressCallback):
@@ -163,7 +163,7 @@ class Progress(ProgressCallback):
     def __init__(self, job: Job, trainer: Trainer) -> None:
         super().__init__()
         # These two sums cover this process only. They become tensors, so that adding to them never waits for the GPU.
-        self.own_loss: float | torch.Tensor = 0.0  # of all steps of the run so far
+        self.process_loss_sum: float | torch.Tensor = 0.0  # of all steps of the run so far
         self._own_tokens: int | torch.Tensor = 0  # of this attempt's steps
         self.evaluated_step: int | None = None  # the step of this attempt's latest evaluation
         self._start_clock(step=0, tokens_seen=0)
@@ -183,12 +183,12 @@ class Progress(ProgressCallback):
             if isinstance(inputs, Mapping) and "input_ids" in inputs:
                 mask = inputs.get("attention_mask")
                 self._own_tokens += inputs["input_ids"].numel() if mask is None else mask.sum()
-            self.own_loss += loss.to(torch.float64 if trainer.args.use_cpu else torch.float32)
+            self.process_loss_sum += loss.to(torch.float64 if trainer.args.use_cpu else torch.float32)
             return loss
 
     def loss_sum(self) -> float:
         """Return the sum of all steps' losses, averaged over the processes. All processes must call this together."""
-        sum_over_processes = float(summed(torch.as_tensor(self.own_loss)))
+        sum_over_processes = float(sum_across_processes(torch.as_tensor(self.process_loss_sum)))
         return sum_over_processes / PartialState().num_processes
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
@@ -243,7 +243,7 @@ class Progress(ProgressCallback):
 
         Both include the time spent on evaluating and saving. All processes must call this together.
         """
-        tokens = int(summed(torch.as_tensor(self._own_tokens)))
+        tokens = int(sum_across_processes(torch.as_tensor(self._own_tokens)))
         if not tokens:  # A trainer that samples its answers gets no tokens in its batches, and counts them itself.
             tokens = state.num_input_tokens_seen - self._tokens_seen_at_start
         now = time.monotonic()

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from callbacks.checkpoints import MANIFEST
 from recipes.run.public_card import redact_card
 from recipes.storage.files import FINGERPRINTS_FILE, RECORD_FILE
-from trainers.models.source import LOCAL_BASE
+from trainers.models.source import LOCAL_BASE_PLACEHOLDER
 from trainers.runtime.files import checksum
 
 _MODEL_CONFIGS = ("config.json", "tokenizer_config.json", "generation_config.json")
@@ -67,7 +67,7 @@ def redact_files(files: dict[str, Path], scratch: Path, policy: SharingPolicy, r
     return uploads
 
 
-def hidden(value: object) -> object:
+def hashed_if_text(value: object) -> object:
     """Return a hash in place of a string, list or dict, and any other JSON value unchanged.
 
     The hash keeps the text private, and still shows whether it has changed when a run is resumed.
@@ -78,12 +78,12 @@ def hidden(value: object) -> object:
     return "hidden:" + hashlib.sha256(serialized).hexdigest()[:16]
 
 
-def without_folders(value: Any) -> Any:
+def with_paths_shortened(value: Any) -> Any:
     """Return a copy of a JSON value in which each path outside the working directory is reduced to its last part."""
     if isinstance(value, dict):
-        return {key: without_folders(item) for key, item in value.items()}
+        return {key: with_paths_shortened(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [without_folders(item) for item in value]
+        return [with_paths_shortened(item) for item in value]
     if isinstance(value, str) and _is_path_outside_working_directory(value):
         return Path(value).name
     return value
@@ -140,7 +140,7 @@ def _redact_adapter_config(config: dict[str, Any], policy: SharingPolicy) -> dic
     """Return adapter_config.json with a placeholder for a local base model's path, unless private text is shared."""
     has_local_base = Path(config.get("base_model_name_or_path") or "").is_absolute()
     if has_local_base and not policy.shares_private_text:
-        return config | {"base_model_name_or_path": LOCAL_BASE}
+        return config | {"base_model_name_or_path": LOCAL_BASE_PLACEHOLDER}
     return config
 
 
@@ -161,14 +161,14 @@ def _redact_path_entries(content: dict[str, Any], file_name: str, policy: Sharin
     redacted = dict(content)
     for key, path in paths.items():
         # A checkpoint's path names the output folder, so it is shortened even if it is inside the working directory.
-        redacted[key] = Path(path).name if "checkpoint" in key else without_folders(path)
+        redacted[key] = Path(path).name if "checkpoint" in key else with_paths_shortened(path)
     return redacted
 
 
 def _redact_training_record(record: dict[str, Any], policy: SharingPolicy) -> dict[str, Any]:
     """Return recipe.json with only the entries that the policy allows to be shared."""
     if policy.shares_private_text:
-        redacted = without_folders(record)
+        redacted = with_paths_shortened(record)
         for key in ("prompt_template", "labels"):  # These are never paths, even if they look like one.
             if key in record:
                 redacted[key] = record[key]
@@ -204,7 +204,7 @@ def _redact_manifest(
 
     `name` is the manifest's own path in the repository. `uploads` has the local file to upload for each such path.
     """
-    redacted = without_folders(manifest)
+    redacted = with_paths_shortened(manifest)
 
     local_folder = uploads[name].parent
     folder_on_hub = Path(name).parent.as_posix()
@@ -220,7 +220,8 @@ def _redact_manifest(
         return redacted
 
     redacted["identity"] = {
-        key: value if key in _PUBLIC_IDENTITY_KEYS else hidden(value) for key, value in manifest["identity"].items()
+        key: value if key in _PUBLIC_IDENTITY_KEYS else hashed_if_text(value)
+        for key, value in manifest["identity"].items()
     }
     # A run's id in trackio is its name, which comes from --run_name or from the output folder.
     tracker_ids = manifest.get("trackers", {})

@@ -5,6 +5,7 @@ patterns here therefore depend on the wording of card_template.md. They must als
 releases wrote, since `recipes push` uploads those too.
 """
 
+import ast
 import re
 import shlex
 
@@ -82,7 +83,11 @@ def _redact_local_name(match: re.Match[str], hub_ids: list[str | None]) -> str:
 
 
 def _redact_chat_template_kwargs(match: re.Match[str]) -> str:
-    """Return the snippet's matched `, **{...}` argument, or "" if any key in that dict has a string as its value."""
+    """Return the snippet's matched `, **{...}` argument if it has only numbers and switches, and otherwise ""."""
     argument = match[0]
-    has_string_value = ": '" in argument or ': "' in argument
-    return "" if has_string_value else argument
+    try:
+        kwargs = ast.literal_eval(argument.removeprefix(", **"))
+    except (ValueError, SyntaxError):
+        return ""
+    has_no_text = isinstance(kwargs, dict) and all(isinstance(value, int | float | None) for value in kwargs.values())
+    return argument if has_no_text else ""

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from transformers import PreTrainedModel, TrainingArguments
 
 from recipes.core.job import Job
-from recipes.run.weights import trained_size
+from recipes.run.weights import count_trained_values
 from trainers.models.adapters import lora_config
 from trainers.runtime.sharding import checkpoint_kind, uses_fsdp, zero3_init_disabled
 
@@ -40,7 +40,7 @@ class _ParameterCounts(NamedTuple):
     frozen: int
 
 
-def storage_sentence(job: Job) -> str:
+def describe_hub_storage(job: Job) -> str:
     """Return the message, shown before training, that says how much the run's pushes will store on the hub."""
     args = job.settings.training
     run_settings = job.settings.run
@@ -143,7 +143,7 @@ def _count_adapter_parameters(job: Job, skeleton: PreTrainedModel) -> _Parameter
     frozen = sum(layer.weight.numel() for layer in saved_layers if layer is not None)
 
     with torch.device("meta"), zero3_init_disabled():
-        trained = trained_size(get_peft_model(skeleton, config))
+        trained = count_trained_values(get_peft_model(skeleton, config))
     return _ParameterCounts(trained, frozen)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from callbacks.checkpoints import MANIFEST
-from recipes.run.checkpoints import manifest
+from recipes.run.checkpoints import read_run_manifest
 from recipes.run.folder import RunFolder
 from recipes.run.hub import LAST_CHECKPOINT, Publisher
 from recipes.run.hub_files import publishable_files
@@ -45,7 +45,7 @@ class PushDuringTraining(TrainerCallback):
     def _push_saved_step(self, hub_strategy: str, step: int) -> None:
         """Push the model in a step's checkpoint. Unless the strategy is every_save, push the checkpoint itself too."""
         checkpoint = self.folder.path / f"checkpoint-{step}"
-        names = list(manifest(checkpoint)["files"])
+        names = list(read_run_manifest(checkpoint)["files"])
         files = publishable_files(checkpoint, names)
 
         if hub_strategy != "every_save":

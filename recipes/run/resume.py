@@ -25,7 +25,7 @@ import torch
 from recipes.config.origin import Origin, SavedRun
 from recipes.core.job import Job
 from recipes.run.changed_tokens import accept_changed_tokens, data_digest, has_other_eval_data, with_current_stream
-from recipes.run.checkpoints import checkpoint_problem, manifest
+from recipes.run.checkpoints import checkpoint_problem, read_run_manifest
 from recipes.run.folder import RunFolder, RunState
 from recipes.run.hub import Publisher
 from recipes.run.identity import RATE_IN_FORCE, identity_of, origin_of, refuse_if_different
@@ -48,15 +48,17 @@ class ResumePoint:
     state: RunState  # what the attempt writes to run_state.json
     checkpoint: Path | None = None  # None if training starts from the beginning, or has finished
     # The content of the checkpoint's checkpoint.json. It is {} without a checkpoint, or for an unmodified Trainer's.
-    details: dict[str, Any] = field(default_factory=dict)
-    damaged: list[Path] = field(default_factory=list)  # the folder's newer checkpoints, which can't be resumed from
-    clears: bool = False  # The folder's earlier run is to be removed, as --overwrite_output_dir asks.
+    checkpoint_manifest: dict[str, Any] = field(default_factory=dict)
+    damaged_checkpoints: list[Path] = field(
+        default_factory=list
+    )  # the folder's newer checkpoints, which can't be resumed from
+    overwrites_folder: bool = False  # The folder's earlier run is to be removed, as --overwrite_output_dir asks.
     # The rate in the scheduler of an unmodified Trainer's checkpoint, if that overrides --learning_rate.
-    learning_rate: float | None = None
+    checkpoint_learning_rate: float | None = None
     has_other_eval_data: bool = False  # The evaluations before the checkpoint used other eval data.
     # The checkpoint came from the hub, and another release started its run. The job must be planned again, with the
     # defaults of that run.
-    plans_again: bool = False
+    needs_new_plan: bool = False
 
 
 def find_saved_run(given: Mapping[str, Any]) -> SavedRun | None:
@@ -78,7 +80,7 @@ def find_resume_point(folder: RunFolder, job: Job) -> ResumePoint:
     state = _state_for_attempt(job, folder, saved_state, named_checkpoint)
     if not (saved_state or named_checkpoint or overwrites):
         _refuse_replacing_other_work(folder)
-    start = ResumePoint(state, clears=overwrites)
+    start = ResumePoint(state, overwrites_folder=overwrites)
 
     # A named checkpoint is used only once. When the same command is repeated, the folder holds the later progress.
     was_used_before = saved_state is not None and named_checkpoint == saved_state.resumed_from
@@ -87,7 +89,7 @@ def find_resume_point(folder: RunFolder, job: Job) -> ResumePoint:
         if saved_state and needs_no_more_training(saved_state, state, folder, job):
             return ResumePoint(saved_state)
         newest_valid, newer_damaged = _newest_valid_checkpoint(folder, saved_state)
-        start = replace(start, damaged=newer_damaged)
+        start = replace(start, damaged_checkpoints=newer_damaged)
         if newest_valid:
             return _from_checkpoint(start, newest_valid, job)
 
@@ -112,10 +114,10 @@ def resume_from_hub(start: ResumePoint, publisher: Publisher, folder: RunFolder,
             notice(f"This run is passing over the unusable checkpoint in {publisher.repo_id}: {problem}.")
             return start
 
-        stored = manifest(downloaded)
+        stored = read_run_manifest(downloaded)
         is_from_other_release = stored["origin"]["release"] != start.state.origin["release"]
         if is_from_other_release:  # The checkpoint is compared with the job once that is planned again.
-            start = replace(start, plans_again=True)
+            start = replace(start, needs_new_plan=True)
         else:
             start = _from_downloaded_checkpoint(start, downloaded, publisher.repo_id, job)
 
@@ -127,7 +129,7 @@ def resume_from_hub(start: ResumePoint, publisher: Publisher, folder: RunFolder,
             start,
             state=replace(start.state, trackers=stored.get("trackers", {})),
             checkpoint=checkpoint,
-            damaged=[path for path in start.damaged if path != checkpoint],
+            damaged_checkpoints=[path for path in start.damaged_checkpoints if path != checkpoint],
         )
 
 
@@ -178,9 +180,9 @@ def _stored_description(given: Mapping[str, Any]) -> dict[str, Any]:
     if state and (state.finished or checkpoints):
         return asdict(state)
     if named_checkpoint:
-        return manifest(Path(named_checkpoint))
+        return read_run_manifest(Path(named_checkpoint))
     if checkpoints:
-        return manifest(checkpoints[-1])
+        return read_run_manifest(checkpoints[-1])
     return {}
 
 
@@ -220,12 +222,12 @@ def _refuse_replacing_other_work(folder: RunFolder) -> None:
     A folder that holds only the checkpoints of an interrupted Trainer is accepted, and the run resumes from them.
     """
     checkpoints = folder.checkpoints()
-    is_from_this_package = any(manifest(checkpoint) for checkpoint in checkpoints)
+    is_from_this_package = any(read_run_manifest(checkpoint) for checkpoint in checkpoints)
     if is_from_this_package:
         return
 
     valid_checkpoints = [path for path in checkpoints if not checkpoint_problem(path, may_lack_manifest=True)]
-    in_the_way = folder.foreign_files()
+    in_the_way = folder.files_a_run_would_replace()
     if valid_checkpoints:  # TRL writes a README.md whenever it saves a checkpoint, so that is no sign of a result.
         in_the_way = [file for file in in_the_way if file.name != "README.md"]
     else:
@@ -272,7 +274,7 @@ def _check_named_checkpoint(checkpoint: Path, saved_state: RunState | None, stat
 
 def _from_beginning(start: ResumePoint, saved_state: RunState | None, folder: RunFolder) -> ResumePoint:
     """Return `start`, which has no checkpoint. Refuse to train a finished run again only to change its length."""
-    if start.damaged:
+    if start.damaged_checkpoints:
         notice("None of the run's checkpoints is valid, so training starts from the beginning.")
     elif saved_state and saved_state.finished and saved_state.steps != start.state.steps:
         raise Refusal(
@@ -293,12 +295,12 @@ def _from_downloaded_checkpoint(start: ResumePoint, downloaded: Path, repo_id: s
 
 def _from_checkpoint(start: ResumePoint, checkpoint: Path, job: Job) -> ResumePoint:
     """Return a start from a valid checkpoint, or refuse the checkpoint if it doesn't fit the job."""
-    stored = manifest(checkpoint)
+    stored = read_run_manifest(checkpoint)
     if stored:
         start = _from_own_checkpoint(start, checkpoint, stored, job)
     else:
         start = _from_unmodified_trainer(start, checkpoint, job)
-    notice_if_inexact(checkpoint, start.details.get("step", 0), job)
+    notice_if_inexact(checkpoint, start.checkpoint_manifest.get("step", 0), job)
     return start
 
 
@@ -327,7 +329,7 @@ def _from_own_checkpoint(start: ResumePoint, checkpoint: Path, stored: dict[str,
     notice_release_changes(stored["release"], job)
     notice_new_length(stored["steps"], job.steps)
 
-    start = replace(start, checkpoint=checkpoint, details=stored, has_other_eval_data=eval_data_has_changed)
+    start = replace(start, checkpoint=checkpoint, checkpoint_manifest=stored, has_other_eval_data=eval_data_has_changed)
     return _with_rate_in_force(start, rate_in_force, stored["identity"]["--learning_rate"], job)
 
 
@@ -376,7 +378,7 @@ def _with_rate_in_force(start: ResumePoint, rate_in_force: float | None, first_s
     if rate_in_force != job.settings.training.learning_rate:
         notice(f"The checkpoint's learning rate of {rate_in_force:g} stays in force, and overrides --learning_rate.")
     identity = start.state.identity | {"--learning_rate": first_setting, RATE_IN_FORCE: rate_in_force}
-    return replace(start, state=replace(start.state, identity=identity), learning_rate=rate_in_force)
+    return replace(start, state=replace(start.state, identity=identity), checkpoint_learning_rate=rate_in_force)
 
 
 def _read_scheduler_rate(checkpoint: Path) -> float | None:

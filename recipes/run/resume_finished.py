@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from recipes.core.job import Job
 from recipes.run.changed_tokens import accept_changed_tokens, stored_settings, with_current_stream
-from recipes.run.checkpoints import manifest
+from recipes.run.checkpoints import read_run_manifest
 from recipes.run.folder import RunFolder, RunState
 from recipes.run.identity import refuse_if_different
 from recipes.run.weights import weights_problem
@@ -56,7 +56,7 @@ def _has_same_length_settings(folder: RunFolder, job: Job) -> bool:
 
 def _stream_changed_only_after_last_step(saved: RunState, folder: RunFolder, job: Job) -> bool:
     """Return whether the run's streamed data has changed, but only beyond the examples that it was trained on."""
-    last_manifest = manifest(folder.path / f"checkpoint-{saved.steps}")
+    last_manifest = read_run_manifest(folder.path / f"checkpoint-{saved.steps}")
     if not last_manifest:
         return False
     return with_current_stream(last_manifest, job) != last_manifest

@@ -79,7 +79,7 @@ def _may_hold_out_other_rows(
     if has_same_data_and_share:
         return False
     if older_rule and not accepts_changed_data:
-        return older_rule.has_moved()
+        return older_rule.differs_from_reported_count()
     return True
 
 

@@ -8,7 +8,7 @@ from recipes.core.job import Job
 from recipes.core.recipe import Recipe
 from recipes.core.resolve import resolve_settings
 from recipes.run.folder import RunFolder
-from recipes.run.hub import Publisher, carried_over, pending_upload_message, refuse_public_logs
+from recipes.run.hub import Publisher, hub_state_for_any_repository, pending_upload_message, refuse_public_logs
 from recipes.run.plan import plan_job
 from recipes.run.push_size import expected_model_files
 from recipes.run.resume import ResumePoint, find_resume_point, find_saved_run, resume_from_hub
@@ -25,12 +25,12 @@ def find_start(
     The job is `job` itself, unless the checkpoint that it resumes from overrides some of its settings.
     """
     start, publisher = on_main_process(lambda: _inspect(job, folder))
-    if start.plans_again:
+    if start.needs_new_plan:
         # A checkpoint was downloaded whose run an earlier release started. That run's defaults now apply.
         job = plan_job(recipe, resolve_settings(recipe, values, find_saved_run), job.callbacks)
         start, publisher = on_main_process(lambda: _inspect(job, folder))
-    if start.learning_rate:
-        job = replace(job, settings=job.settings.with_chosen(learning_rate=start.learning_rate))
+    if start.checkpoint_learning_rate:
+        job = replace(job, settings=job.settings.with_chosen(learning_rate=start.checkpoint_learning_rate))
     return job, start, publisher
 
 
@@ -45,7 +45,7 @@ def _inspect(job: Job, folder: RunFolder) -> tuple[ResumePoint, Publisher | None
 
     if not args.push_to_hub:
         return start, None
-    publisher = Publisher(args, job.settings.run, folder, carried_over(start.state.hub))
+    publisher = Publisher(args, job.settings.run, folder, hub_state_for_any_repository(start.state.hub))
     if _is_pushed_already(start, publisher):
         return start, None
     return _connect_to_hub(start, publisher, job, folder), publisher
@@ -63,17 +63,17 @@ def _connect_to_hub(start: ResumePoint, publisher: Publisher, job: Job, folder: 
     """Check that the repository can be pushed to. If the folder has no checkpoint, resume from the repository's."""
     is_finished = start.state.finished
     try:
-        publisher.check(start.state.results if is_finished else expected_model_files(job))
+        publisher.check_can_push(start.state.results if is_finished else expected_model_files(job))
     except RunFailure as error:
         if is_finished:
             raise RunFailure(pending_upload_message(error, folder)) from None
         raise
 
-    start = replace(start, state=replace(start.state, hub=publisher.target))
+    start = replace(start, state=replace(start.state, hub=publisher.hub_state))
     if is_finished:
         folder.write_state(start.state)
         return start
     pushes_checkpoints = job.settings.training.hub_strategy in ("checkpoint", "all_checkpoints")
-    if pushes_checkpoints and not start.checkpoint and not start.clears:
+    if pushes_checkpoints and not start.checkpoint and not start.overwrites_folder:
         return resume_from_hub(start, publisher, folder, job)
     return start

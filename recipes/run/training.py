@@ -16,11 +16,11 @@ from transformers import Trainer
 from callbacks.guards import DivergenceGuard, StopOnSignal
 from callbacks.samples import AnswersCallback
 from recipes.core.job import Job
-from recipes.run.best import SetEarlierEvaluationsAside, kept_sentence, worse_than_best
+from recipes.run.best import SetEarlierEvaluationsAside, describe_kept_model, warning_if_worse_than_best
 from recipes.run.card import write_card
-from recipes.run.checkpoints import RunCheckpoints, manifest, recall_unrecorded
+from recipes.run.checkpoints import RunCheckpoints, read_run_manifest, restore_file_record
 from recipes.run.final_metrics import final_evaluation, logged_evaluation
-from recipes.run.folder import MERGED, RunFolder
+from recipes.run.folder import MERGED_FOLDER, RunFolder
 from recipes.run.hub import Publisher
 from recipes.run.identity import starting_weights
 from recipes.run.outputs import GrowingFiles
@@ -29,9 +29,9 @@ from recipes.run.progress import Progress, say_comparison
 from recipes.run.pushing import PushDuringTraining
 from recipes.run.resume import ResumePoint
 from recipes.run.trackers import Outcome, Trackers
-from recipes.run.weights import trained_size, weights_problem
+from recipes.run.weights import count_trained_values, weights_problem
 from recipes.storage.files import read_fingerprints
-from recipes.storage.written import beside_input
+from recipes.storage.written import name_beside_input
 from recipes.task.held_out_rows import held_out_file, store_split
 from trainers.runtime.console import is_main_process, notice, say
 from trainers.runtime.errors import RunFailure
@@ -92,14 +92,18 @@ class Attempt:
 
         if self.stopper.received:
             self._outcome = "stopped"
-            command = "the same command without --overwrite_output_dir" if self.start.clears else "the same command"
+            command = (
+                "the same command without --overwrite_output_dir"
+                if self.start.overwrites_folder
+                else "the same command"
+            )
             say(f"Stopped at step {trainer.state.global_step}, with a checkpoint. Run {command} to resume.")
             wait_for_all()  # A launcher kills the other processes as soon as one exits.
             raise SystemExit(128 + self.stopper.received)
         self.stopper.catch_signals()  # From here on, the best response to a signal is to finish saving.
 
         # Trainer's own train_loss covers only the steps since resuming. Another tool's checkpoint has no earlier sum.
-        knows_all_losses = self.start.details or not checkpoint
+        knows_all_losses = self.start.checkpoint_manifest or not checkpoint
         if knows_all_losses:
             metrics["train_loss"] = self.progress.loss_sum() / trainer.state.global_step
         return metrics
@@ -124,7 +128,7 @@ class Attempt:
     @property
     def late_signal(self) -> int | None:
         """The number of a signal that came after the last step, and so stopped nothing."""
-        return self.stopper.pending
+        return self.stopper.last_signal
 
     # Resuming.
 
@@ -134,11 +138,11 @@ class Attempt:
         start = self.start
         folder.files.discard_unfinished()
         folder.files.discard(_UNSCORED_ANSWERS)
-        recall_unrecorded(folder, [start.details["identity"]] if start.details else [])
-        if start.clears:
+        restore_file_record(folder, [start.checkpoint_manifest["identity"]] if start.checkpoint_manifest else [])
+        if start.overwrites_folder:
             folder.clear()
-        for checkpoint in set(start.damaged) & set(folder.own_checkpoints()):
-            if manifest(checkpoint):  # It was complete once, so what is left of it may be worth having.
+        for checkpoint in set(start.damaged_checkpoints) & set(folder.own_checkpoints()):
+            if read_run_manifest(checkpoint):  # It was complete once, so what is left of it may be worth having.
                 folder.files.set_aside([checkpoint.name])
             folder.files.discard(checkpoint.name)
 
@@ -149,7 +153,7 @@ class Attempt:
 
         base = Path(job.models.source.base)
         adapts_local_model = job.settings.model.use_peft and base.is_absolute()
-        folder.keep_base(base if adapts_local_model else None)
+        folder.keep_copy_of_base(base if adapts_local_model else None)
 
         if not self.start.checkpoint:  # Any list of held-out rows is from a run that this one replaces.
             held_out_file(folder.path).unlink(missing_ok=True)
@@ -161,25 +165,27 @@ class Attempt:
         # While the user's own config is called run.yaml, the run's is written under another name.
         has_usual_name = (folder.path / "run.yaml").read_bytes() == run_yaml.encode()
         if has_usual_name:
-            folder.files.discard(beside_input("run.yaml"))
+            folder.files.discard(name_beside_input("run.yaml"))
 
         self._write_data_report()
         self.growing_files.begin()
 
     def _open_trackers(self) -> dict[str, str]:
         """Start or continue the run in each experiment tracker, and return its id in each."""
-        ids = self.trackers.open(self.start.state.trackers, self.start.details.get("step", 0))
+        ids = self.trackers.open(self.start.state.trackers, self.start.checkpoint_manifest.get("step", 0))
         self.folder.update_state(trackers=ids)
         return ids
 
     def _restore_from_checkpoint(self) -> None:
         start = self.start
         split = self.job.data.main
-        if start.details and not self.trainer.args.ignore_data_skip:  # a stream's position
-            split.load_state_dict(start.details, self.job.examples_consumed(start.details["step"]))
+        if start.checkpoint_manifest and not self.trainer.args.ignore_data_skip:  # a stream's position
+            split.load_state_dict(
+                start.checkpoint_manifest, self.job.examples_consumed(start.checkpoint_manifest["step"])
+            )
         if start.checkpoint:  # The prompts trained on so far. They may have left the data, or be behind in a stream.
             split.add_fingerprints(read_fingerprints(start.checkpoint))
-        self.progress.own_loss += start.details.get("loss_sum", 0.0)
+        self.progress.process_loss_sum += start.checkpoint_manifest.get("loss_sum", 0.0)
 
     def _add_callbacks(self, publisher: Publisher | None) -> None:
         trainer = self.trainer
@@ -190,10 +196,10 @@ class Attempt:
 
         trainer.add_callback(self.growing_files)
         trainer.add_callback(self.stopper)
-        has_new_length = self.start.details.get("steps", job.steps) != job.steps
+        has_new_length = self.start.checkpoint_manifest.get("steps", job.steps) != job.steps
         trainer.add_callback(RunCheckpoints(self.folder, self._checkpoint_details, has_new_length))
         # This comes after all callbacks that may ask for a checkpoint, so that it can prevent one of broken weights.
-        trainer.add_callback(DivergenceGuard(lambda: float(self.progress.own_loss)))
+        trainer.add_callback(DivergenceGuard(lambda: float(self.progress.process_loss_sum)))
         if publisher:
             pushes_each_evaluation = job.settings.run.push_each_evaluation
             trainer.add_callback(PushDuringTraining(trainer, publisher, self.folder, pushes_each_evaluation))
@@ -213,7 +219,7 @@ class Attempt:
             "origin": state.origin,
             "release": state.release,
             "data_digest": state.data_digest,
-            "eval_digest": job.data.eval.digest if job.data.eval else self.start.details.get("eval_digest"),
+            "eval_digest": job.data.eval.digest if job.data.eval else self.start.checkpoint_manifest.get("eval_digest"),
             "loss_sum": self.progress.loss_sum(),
             **data_position,
         }
@@ -235,7 +241,7 @@ class Attempt:
         """Check the staged weights, add the metrics and the model card, and move it all into the run's folder."""
         staging = self.folder.staging
         state = self.trainer.state
-        problem = weights_problem(staging, trained_size(self.trainer.model))
+        problem = weights_problem(staging, count_trained_values(self.trainer.model))
         if problem:
             raise RunFailure(
                 f"The trained model was not saved completely: {problem}. The checkpoints are kept, and the run is not "
@@ -248,21 +254,21 @@ class Attempt:
                 write_json(staging / f"{name}_results.json", metrics)
         state.save_to_json(staging / "trainer_state.json")
         write_card(staging, self.job, self.job.data.report(), state, before, after)
-        self.folder.adopt_staged(self.start.state)
+        self.folder.move_result_into_place(self.start.state)
 
     def _print_summary(self, before: Metrics, after: Metrics) -> None:
         job = self.job
         say_comparison(job, before, after)
-        which_model_is_kept = kept_sentence(job.settings.training, self.trainer.state)
+        which_model_is_kept = describe_kept_model(job.settings.training, self.trainer.state)
         if which_model_is_kept:
             say(which_model_is_kept)
-        overfitting_warning = worse_than_best(job, self.trainer.state)
+        overfitting_warning = warning_if_worse_than_best(job, self.trainer.state)
         if overfitting_warning:
             notice(overfitting_warning)
         say(f"Saved to {self.folder.path}")
-        if MERGED in self.start.state.results and not job.settings.run.merge_adapter:
+        if MERGED_FOLDER in self.start.state.results and not job.settings.run.merge_adapter:
             notice(
-                f"{self.folder.path / MERGED} still has the model from before this run was extended. Pass "
+                f"{self.folder.path / MERGED_FOLDER} still has the model from before this run was extended. Pass "
                 "--merge_adapter to update it."
             )
 
@@ -276,7 +282,7 @@ class Attempt:
         folder.files.write(_UNSCORED_ANSWERS, "".join(lines))
 
         remedy = "Score it with `recipes evaluate`."
-        if manifest(folder.path / f"checkpoint-{self.trainer.state.global_step}"):
+        if read_run_manifest(folder.path / f"checkpoint-{self.trainer.state.global_step}"):
             folder.update_state(finished=False)
             remedy = "To score it, run the same command again. That won't train any further."
         saved = f"The model is saved in {folder.path}, and its answers in {_UNSCORED_ANSWERS}."

@@ -7,7 +7,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 
-def trained_size(model: torch.nn.Module) -> int:
+def count_trained_values(model: torch.nn.Module) -> int:
     """Return the number of values in the model's trained parameters."""
     count = 0
     for name, parameter in model.named_parameters():

@@ -21,9 +21,9 @@ from trl.chat_template_utils import parse_response
 from trl.data_utils import prepare_multimodal_messages
 
 from recipes.data.questions import Question
-from recipes.data.render.images import with_parts
+from recipes.data.render.images import with_content_parts
 from recipes.data.render.template import ChatTemplate
-from recipes.data.render.tools import with_tool_place
+from recipes.data.render.tools import with_tool_support
 from recipes.data.types import Example, Message, images_in, new_turn
 from recipes.inference.answers import Answer
 from trainers.models.endings import stop_tokens
@@ -93,7 +93,7 @@ class CompletionWriter:
         """Return the tokens that prompt the model for its next turn, after the question and these further turns."""
         assert self.tokenizer is not None
         row = {"prompt": [*question.prompt, *turns], "tools": question.tools}
-        chat = self._template.fitted(Example(question.location, row), notes=set())
+        chat = self._template.adapt_to_template(Example(question.location, row), notes=set())
         text = self._template.render(chat.prompt, chat.template_kwargs, prompting=True)
         return self.tokenizer.encode(text, add_special_tokens=False)
 
@@ -115,7 +115,7 @@ class CompletionWriter:
 
         TRL parses answers only if the tokenizer has a schema for them, and adds one itself only to run tools.
         """
-        tokenizer = with_tool_place(self.tokenizer) if self.has_tool_functions else self.tokenizer
+        tokenizer = with_tool_support(self.tokenizer) if self.has_tool_functions else self.tokenizer
         can_parse = getattr(tokenizer, "response_template", None) or getattr(tokenizer, "response_schema", None)
         return tokenizer if can_parse else None
 
@@ -133,7 +133,7 @@ def prompts_of(questions: Sequence[Question]) -> list[Any]:
         return [question.prompt for question in questions]
     prompts = []
     for question in questions:
-        messages = [with_parts(turn, always=True) for turn in question.prompt]  # type: ignore[arg-type]
+        messages = [with_content_parts(turn, always=True) for turn in question.prompt]  # type: ignore[arg-type]
         images = [open_image(file) for file in images_in(question.prompt)]
         prompts.append(prepare_multimodal_messages(messages, images=images))
     return prompts

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from transformers import PreTrainedTokenizerBase
 
 from recipes.data.questions import Question
-from recipes.data.render.tools import with_tool_place
+from recipes.data.render.tools import with_tool_support
 from recipes.data.rows import calls
 from recipes.inference.answers import Answer
 from recipes.scoring.base import Context, Scorer, Scores, without_reasoning
@@ -66,7 +66,7 @@ class ToolCallMatch(Scorer):
 
         if not any(shows_right_decision(question) for question in questions):
             raise Refusal(f"{self.name} needs chats that have tools and show the right calls or answers. Add some.")
-        if self.tokenizer and not with_tool_place(self.tokenizer).response_template:
+        if self.tokenizer and not with_tool_support(self.tokenizer).response_template:
             raise Refusal(
                 f"{self.name} can't parse tool calls in the format of this chat template. Serve the model and pass "
                 "--base_url, or add a response_template to its tokenizer_config.json."

@@ -13,7 +13,7 @@ from datasets.fingerprint import Hasher
 from transformers import PreTrainedTokenizerBase, TrainerState
 
 from recipes.config.code import awaited, described
-from recipes.data.encode import digest
+from recipes.data.encode import json_digest
 from recipes.data.questions import Question
 from recipes.data.types import new_turn
 from recipes.inference.answers import Answer
@@ -86,7 +86,7 @@ class Function(Scorer):
                     f"The function {self.name} refers to an object that can't be hashed, so a resumed run won't notice "
                     "if it changes."
                 )
-        return f"{self.name} ({digest(hashes)[:_HASH_LENGTH]})"
+        return f"{self.name} ({json_digest(hashes)[:_HASH_LENGTH]})"
 
     def check(self, questions: Sequence[Question]) -> None:
         """Call the function on the first row, so that a mistake in it shows before any answer is generated."""

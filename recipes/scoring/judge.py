@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from recipes.data.encode import digest
+from recipes.data.encode import json_digest
 from recipes.data.questions import Question
 from recipes.data.types import images_in, new_turn
 from recipes.inference.answers import Answer
@@ -61,7 +61,7 @@ class Judge(Scorer):
         parts: list[object] = [self.options.judge_model, self.rubric]
         if self.options.extra_body:
             parts.append(self.options.extra_body)
-        return f"judge ({digest(parts)[:12]})"
+        return f"judge ({json_digest(parts)[:12]})"
 
     def check(self, questions: Sequence[Question]) -> None:
         """Have the judge grade a made-up answer to a short row, with the same request that every row will get."""

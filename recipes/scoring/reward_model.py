@@ -20,7 +20,7 @@ from recipes.scoring.base import Context, Scorer, Scores
 from trainers.models.heads import SCORE_HEAD
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal, RunFailure
-from trainers.runtime.processes import random_state_kept
+from trainers.runtime.processes import preserve_random_state
 from trainers.runtime.sharding import zero3_init_disabled
 
 
@@ -53,7 +53,7 @@ class RewardModel(Scorer):
         records = self._tokenise(questions, [answer.content for answer in answers])
         self._report_long_answers(len(answers), too_long=len(answers) - len(records))
         self.load()
-        with random_state_kept():
+        with preserve_random_state():
             results = self.model.scores(self.model.format(ScoredAnswers), list(records.values()))
 
         all_scores: list[Scores] = [{} for _ in answers]
@@ -66,7 +66,7 @@ class RewardModel(Scorer):
 
     def load(self) -> None:
         # Every process needs all of its weights. ZeRO-3 would shard them, and FSDP would load them on only one.
-        with zero3_init_disabled(), patch_environment(fsdp_cpu_ram_efficient_loading=False), random_state_kept():
+        with zero3_init_disabled(), patch_environment(fsdp_cpu_ram_efficient_loading=False), preserve_random_state():
             _ = self.model.model  # The weights load when this property is first read.
 
     def release(self) -> None:
@@ -105,5 +105,5 @@ class RewardModel(Scorer):
         row = Row(question.location, {self.model.prompt_column: prompt, "completion": "?"})
         [example] = self.model.recogniser(format).examples([row], set())
         if example.is_chat:
-            return example.with_sides(example.prompt, [[new_turn("assistant", answer)]])
-        return example.with_sides(example.prompt, [answer])
+            return example.with_prompt_and_answers(example.prompt, [[new_turn("assistant", answer)]])
+        return example.with_prompt_and_answers(example.prompt, [answer])

@@ -23,10 +23,10 @@ from recipes.scoring.judge import Judge
 from recipes.scoring.reward_model import RewardModel
 from recipes.scoring.settings import SCORER_CHOICES, JudgeArguments
 from recipes.storage.journal import Journal
-from trainers.generation import Drawn
+from trainers.generation import GeneratedAnswer
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal, RunFailure
-from trainers.runtime.processes import random_state_kept
+from trainers.runtime.processes import preserve_random_state
 
 _ROWS_WITH_IMAGES_PER_CALL = 8
 _BUILT_IN = {scorer_class.name: scorer_class for scorer_class in (ExactMatch, JsonValid, FieldAccuracy)}
@@ -96,7 +96,7 @@ class Scoring:
     def scores(self, answers: Sequence[Answer], context: Context | None = None) -> list[Scores]:
         """Return the scores of each answer, given one answer to each question."""
         all_scores: list[Scores] = [{} for _ in answers]
-        with random_state_kept():
+        with preserve_random_state():
             for scorer in self.scorers:
                 for batch in self._batches(scorer, answers):
                     batch_questions = [self.questions[index] for index in batch]
@@ -107,7 +107,7 @@ class Scoring:
                 scorer.release()  # Training may need the memory.
         return all_scores
 
-    def by_metric(self, drawn: Sequence[Drawn], state: TrainerState) -> dict[str, list[float]]:
+    def by_metric(self, drawn: Sequence[GeneratedAnswer], state: TrainerState) -> dict[str, list[float]]:
         """Score answers generated during training. Return each metric's values, with NaN where it has none."""
         reader = AnswerReader(self.tokenizer)
         answers = [
@@ -133,7 +133,7 @@ class Scoring:
         indices = [
             index
             for index, question in enumerate(self.questions)
-            if (scores_earlier_turns or not question.is_earlier) and not answers[index].missing
+            if (scores_earlier_turns or not question.is_earlier_turn) and not answers[index].missing
         ]
         # A function gets its rows' images decoded, and those of all rows wouldn't fit in memory.
         gets_images = isinstance(scorer, Function) and any(images_in(question.prompt) for question in self.questions)

@@ -55,7 +55,7 @@ def read_run_fingerprints(run: Path) -> np.ndarray:
     return np.concatenate([read_fingerprints(folder) for folder in folders])
 
 
-def unreadable(file: Path) -> str | None:
+def find_file_damage(file: Path) -> str | None:
     """Try to open a checkpoint's file, and return what is wrong with it, or None if nothing is found.
 
     This is for checkpoints that have no checksums. Files of an unknown type are not checked.
@@ -92,9 +92,11 @@ def locked(lock_file: Path, output: Path) -> Iterator[None]:
     """
     lock = FileLock(lock_file, thread_local=False)
     try:
-        with writing_to(output):
+        with refusing_if_unwritable(output):
             lock_file.parent.mkdir(parents=True, exist_ok=True)
-            with suppress(Timeout):  # It is an `OSError`, which `writing_to` would report as an unwritable folder.
+            with suppress(
+                Timeout
+            ):  # It is an `OSError`, which `refusing_if_unwritable` would report as an unwritable folder.
                 lock.acquire(timeout=0)
         if not lock.is_locked:
             raise Refusal(f"Another job is using {output}. Wait for it to finish, or choose another output location.")
@@ -122,7 +124,7 @@ def scratch(folder: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def writing_to(output_dir: Path) -> Iterator[None]:
+def refusing_if_unwritable(output_dir: Path) -> Iterator[None]:
     """Turn an `OSError` in the block into a `Refusal` that names the output.
 
     Use it around a command's first write, so that an unusable location is refused before any work is done.

@@ -24,7 +24,7 @@ class Journal:
         self.is_needed_again = False
         self.entries: dict[str, Any] = _read_entries(path) if path and path.is_file() else {}
 
-    def found(self, keys: list[str]) -> dict[str, Any]:
+    def saved_answers(self, keys: list[str]) -> dict[str, Any]:
         """Return the answers that an earlier attempt saved for any of these keys, and tell the user how many."""
         saved = {key: self.entries[key] for key in keys if key in self.entries}
         if saved:
@@ -52,7 +52,7 @@ def _read_entries(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def journal_of(path: Path, output: Path) -> Iterator[Journal]:
+def open_journal(path: Path, output: Path) -> Iterator[Journal]:
     """Open the journal at `path` for the job that writes `output`, and lock other jobs out of it.
 
     The file is kept if the block fails. It is deleted once the work is done, because its answers could go out of date:

@@ -19,10 +19,10 @@ from typing import Any
 import xxhash
 
 from recipes.storage.escaping import ESCAPED_COLUMN, escape
-from recipes.storage.files import full_disk_explained, locked, writing_to
+from recipes.storage.files import full_disk_explained, locked, refusing_if_unwritable
 from recipes.storage.written import WrittenFiles
 from trainers.runtime.errors import Refusal
-from trainers.runtime.files import FORMAT_VERSION, read_versioned, sync, write_json
+from trainers.runtime.files import FORMAT_VERSION, flush_to_disk, read_versioned, write_json
 
 # These complete the notice "FILE was moved to kept-1, because ...".
 _FROM_OTHER_WORK = "it was edited, or was made with another model, scorer, setting or data set"
@@ -71,7 +71,7 @@ class OutputFile:
         is_link_loop = os.path.islink(target)  # `realpath` resolves every other link.
         if not os.path.isdir(target.parent) or is_link_loop:
             raise Refusal(f"The folder for the output file {target} doesn't exist. Create it first.")
-        with writing_to(self.path):
+        with refusing_if_unwritable(self.path):
             WrittenFiles(target.parent).private.mkdir(exist_ok=True)
 
     def write(self, lines: Iterable[str]) -> None:
@@ -91,7 +91,7 @@ class OutputFile:
 
         A CSV file counts only if this package wrote it, and it hasn't been edited since.
         """
-        with writing_to(self.path), self.path.open("rb") as file:
+        with refusing_if_unwritable(self.path), self.path.open("rb") as file:
             start = file.read(_BYTES_TO_RECOGNISE_OUTPUT)
         expected_starts = tuple(f'{{"{key}": '.encode() for key in first_keys)
         if not start or start.startswith(expected_starts):
@@ -158,7 +158,7 @@ class AppendedFile:
         """Lock the file for the block, and resume it or start it empty. Call `add` only inside the block."""
         lock_file = self._progress_file.with_suffix(".lock")
         with locked(lock_file, self.path), full_disk_explained("rows", self.path.parent):
-            with writing_to(self.path):
+            with refusing_if_unwritable(self.path):
                 if not self._try_to_resume():
                     self._start_empty_file()
             try:
@@ -191,7 +191,7 @@ class AppendedFile:
         """Append bytes to the file, flush them to disk, and update the file's running size and digest."""
         with self.path.open("ab") as file:
             file.write(content)
-        sync(self.path)
+        flush_to_disk(self.path)
         self._size += len(content)
         self._digest.update(content)
 

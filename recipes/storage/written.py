@@ -24,7 +24,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from recipes.storage.ledger import Ledger, LedgerEntries
 from trainers.runtime.console import notice
-from trainers.runtime.files import checksum, sync
+from trainers.runtime.files import checksum, flush_to_disk
 
 _Value = TypeVar("_Value")
 
@@ -92,7 +92,7 @@ class WrittenFiles:
         """Return whether the file is one that the current command reads, and so must not be touched."""
         return (self.folder / name).resolve() in self.inputs
 
-    def present(self, under: str) -> list[str]:
+    def existing_names(self, under: str) -> list[str]:
         """Return the names of the files and links that exist at `under` or inside it, whoever wrote them."""
         root = self.folder / under
         is_real_folder = root.is_dir() and not root.is_symlink()
@@ -131,7 +131,7 @@ class WrittenFiles:
         in_the_way = []
         with self._ledger.editing(sources) as entries:
             for wanted_name, source in sources.items():
-                sync(source)
+                flush_to_disk(source)
                 fingerprint = Fingerprint.of(source)
                 if self._user_has_identical_file(wanted_name, fingerprint, entries):
                     continue
@@ -161,7 +161,7 @@ class WrittenFiles:
         """Return `name`, or if that file is an input of the command, return another name and tell the user."""
         if not self.is_input(name):
             return name
-        other_name = beside_input(name)
+        other_name = name_beside_input(name)
         notice(
             f"{self.folder / name} is an input of this command, so it is left unchanged. The command's own version is "
             f"saved as {other_name}."
@@ -174,7 +174,7 @@ class WrittenFiles:
 
     # Recording files that a library writes directly into the folder.
 
-    def announce(self, name: str, patterns: Iterable[str]) -> None:
+    def begin_unfinished_folder(self, name: str, patterns: Iterable[str]) -> None:
         """Clear the subfolder `name`, and note that a library is about to write files into it.
 
         Until `record` is called for the subfolder, any file in it that matches one of the glob patterns counts as
@@ -186,7 +186,9 @@ class WrittenFiles:
 
     def record(self, *names: str) -> dict[str, Fingerprint]:
         """Record these files or subfolders, as they are, as written by this package. Return each file's fingerprint."""
-        fingerprints = {file: Fingerprint.of(self.folder / file) for name in names for file in self.present(name)}
+        fingerprints = {
+            file: Fingerprint.of(self.folder / file) for name in names for file in self.existing_names(name)
+        }
         with self._ledger.editing(fingerprints) as entries:
             for file, fingerprint in fingerprints.items():
                 entries.files[file] = [fingerprint]
@@ -194,7 +196,7 @@ class WrittenFiles:
                 entries.unfinished.pop(name, None)
         return fingerprints
 
-    def recall(self, known: Mapping[str, Fingerprint | None]) -> None:
+    def add_missing_records(self, known: Mapping[str, Fingerprint | None]) -> None:
         """Add files to the ledger that this package wrote without recording them. Existing entries are kept.
 
         `known` maps each name to the fingerprint that the file was written with. With None, it counts as edited.
@@ -213,7 +215,7 @@ class WrittenFiles:
         with self._ledger.editing(names) as entries:
             edited_files = []
             for name in names:
-                for file in self.present(name):
+                for file in self.existing_names(name):
                     if self.is_input(file):
                         continue
                     if self._is_unchanged_own_file(file, entries):
@@ -246,7 +248,9 @@ class WrittenFiles:
         """
         to_move = []
         for name in dict.fromkeys(names):
-            if os.path.lexists(self.folder / name) and not any(self.is_input(file) for file in self.present(name)):
+            if os.path.lexists(self.folder / name) and not any(
+                self.is_input(file) for file in self.existing_names(name)
+            ):
                 to_move.append(name)
         if not to_move:
             return
@@ -295,11 +299,11 @@ class WrittenFiles:
 
 def settings_file(run_folder: Path) -> Path:
     """Return the file in which a run stores its settings: run.yaml, or run.used.yaml if run.yaml is the user's own."""
-    renamed = run_folder / beside_input("run.yaml")
+    renamed = run_folder / name_beside_input("run.yaml")
     return renamed if renamed.exists() else run_folder / "run.yaml"
 
 
-def beside_input(name: str) -> str:
+def name_beside_input(name: str) -> str:
     """Return the name to write a file under if an input already has its usual name: run.yaml gives run.used.yaml."""
     path = Path(name)
     return path.with_suffix(f".used{path.suffix}").as_posix()

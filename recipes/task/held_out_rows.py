@@ -22,7 +22,7 @@ from recipes.compat.settings import current_run_yaml
 from recipes.config.arguments import RowArguments, size_to_hold_out
 from recipes.config.commands import RECIPES
 from recipes.config.yaml_files import read_yaml
-from recipes.data.encode import digest
+from recipes.data.encode import json_digest
 from recipes.data.formats.answers import Answers
 from recipes.data.formats.base import Format, for_any_model
 from recipes.data.holding_out import HeldOutShare
@@ -47,7 +47,7 @@ class ListedSplit(PromptSplit):
     @classmethod
     def of(cls, split: PromptSplit) -> PromptSplit:
         """Return a split that lists the rows which `split` holds out, or `split` itself for a large stream."""
-        if not split.rows.is_at_hand:
+        if not split.rows.can_read_in_advance:
             return split
         row_hashes = {_row_hash(example) for example in split.held_out_examples()}
         return cls(split.rows, split.share, row_hashes)
@@ -61,7 +61,7 @@ class ListedSplit(PromptSplit):
 
     def cache_key(self) -> str:
         """Return a digest of the listed rows, by which the token cache tells this split from others."""
-        return digest(sorted(self.row_hashes))
+        return json_digest(sorted(self.row_hashes))
 
 
 def without_trained_rows(split: PromptSplit, fingerprints: np.ndarray) -> PromptSplit:
@@ -72,7 +72,7 @@ def without_trained_rows(split: PromptSplit, fingerprints: np.ndarray) -> Prompt
     """
     rows = split.rows
     # In a stream that can't be counted, a row's own hash decides whether it is held out. So no row can change sides.
-    if not rows.is_at_hand:
+    if not rows.can_read_in_advance:
         return split
 
     held_out = list(split.held_out_examples())
@@ -90,7 +90,7 @@ def without_trained_rows(split: PromptSplit, fingerprints: np.ndarray) -> Prompt
 
 def _row_hash(example: Example) -> str:
     """Return a 64-bit hex hash of a row's columns as they were read, which is the same for every recipe and model."""
-    return digest(example.columns)[:16]
+    return json_digest(example.columns)[:16]
 
 
 # The lists in a run's folder.
@@ -104,7 +104,7 @@ def held_out_file(run_folder: Path) -> Path:
 def split_key(rows: Selection, share: HeldOutShare) -> str:
     """Return a digest of the data, and of the size and fold that are held out of it. It doesn't include the seed."""
     source_identities = [source.identity() for source in rows.sources]
-    return digest([source_identities, share.size, share.fold or 1])
+    return json_digest([source_identities, share.size, share.fold or 1])
 
 
 def stored_split(run_folder: Path, rows: Selection, share: HeldOutShare) -> ListedSplit | None:
@@ -175,7 +175,9 @@ class TrainedRun:
         return cls(release, settings, train_report.get("prompt_format"), folder)
 
     @classmethod
-    def of_record(cls, record: TrainingRecord, fingerprints: np.ndarray | None, given: dict[str, Any]) -> "TrainedRun":
+    def from_training_record(
+        cls, record: TrainingRecord, fingerprints: np.ndarray | None, given: dict[str, Any]
+    ) -> "TrainedRun":
         """Describe the run that trained a model from the model's recipe.json, when the run's folder isn't available.
 
         That is the case for a model that was copied, or that comes from the hub. recipe.json doesn't say which share
@@ -274,7 +276,7 @@ class TrainedRun:
     def _may_have_trained_on(self, rows: Selection) -> bool:
         """Return whether the run was trained on at least one of these rows, or True if that can't be checked."""
         fingerprints = read_run_fingerprints(self.folder) if self.folder else self.fingerprints
-        if fingerprints is None or len(fingerprints) == 0 or not rows.is_at_hand:
+        if fingerprints is None or len(fingerprints) == 0 or not rows.can_read_in_advance:
             return True
         examples = (example for example in rows.all_examples(set()) if not example.problem)
         return bool(trained_locations(examples, fingerprints, rows.recogniser.system_prompt))

@@ -23,7 +23,7 @@ from trainers.runtime.errors import Refusal
 from trainers.runtime.files import FORMAT_VERSION, write_json
 
 # The settings that say how a base model is quantized.
-QUANTIZATION = ("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
+QUANTIZATION_SETTINGS = ("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
 _LITTLE_ENDIAN_UINT64 = "<u8"
 
 
@@ -64,7 +64,7 @@ class TrainingRecord:
         return self.base | {"dtype": dtype or trained_dtype}
 
 
-def as_trained(source: ModelSource, dtype: str | None = None) -> ModelArguments:
+def base_model_arguments(source: ModelSource, dtype: str | None = None) -> ModelArguments:
     """Return arguments that load an adapter's base model with the dtype and quantization that it had in training.
 
     Raise `Refusal` if the base model's weights have changed since then.
@@ -112,7 +112,7 @@ def write_record(
     if size_to_hold_out(vars(settings.data)) and seed != default_seed:
         record["held_out_seed"] = seed
     if settings.model.use_peft:
-        record["base"] = {name: getattr(settings.model, name) for name in ("dtype", *QUANTIZATION)}
+        record["base"] = {name: getattr(settings.model, name) for name in ("dtype", *QUANTIZATION_SETTINGS)}
         record["base_weights"] = source.base_digest
     for role, (model, weights_digest) in frozen.items():
         record[role] = model.name

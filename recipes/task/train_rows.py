@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from recipes.compat.prompts import earlier_fingerprints
-from recipes.data.prompt_identity import comparable
+from recipes.compat.prompts import legacy_fingerprints
+from recipes.data.prompt_identity import comparable_text
 from recipes.data.types import Example
 
 
@@ -30,10 +30,10 @@ def _possible_fingerprints(example: Example, trained_system_prompt: str) -> list
     """Return every hash under which a run of any release may have recorded the example's prompt."""
     prompt = example.prompt_identity
     system_prompts = [prompt.system]
-    gets_trained_system_prompt = comparable(prompt.system) in ("", comparable(trained_system_prompt))
+    gets_trained_system_prompt = comparable_text(prompt.system) in ("", comparable_text(trained_system_prompt))
     if gets_trained_system_prompt:
         # In training, that system prompt was either in the rows, and so in their hashes, or came from a setting.
         system_prompts = list({prompt.system, "", trained_system_prompt})
 
     hashes = [replace(wording, system=system).id for wording in prompt.wordings() for system in system_prompts]
-    return hashes + earlier_fingerprints(example, system_prompts)
+    return hashes + legacy_fingerprints(example, system_prompts)

@@ -17,10 +17,10 @@ from recipes.config.arguments import DataArguments
 from recipes.config.commands import RECIPES
 from recipes.config.given import given_settings
 from recipes.config.values import defaults_of, fields_of, instantiate
-from recipes.data.encode import kept_examples
+from recipes.data.encode import tokenise_usable_examples
 from recipes.data.formats.base import Format
 from recipes.data.load import load_data
-from recipes.data.report import RowCounts, describe
+from recipes.data.report import RowCounts, format_data_report
 from recipes.data.splits.cached import CachedSplit
 from trainers.runtime.console import say
 from trainers.runtime.errors import Refusal
@@ -90,13 +90,15 @@ def encode(
             "encode() can't take a tokenised corpus, because each epoch uses other windows of its documents. Train on "
             "it with the clm recipe."
         )
-    say(describe(data.report()))
+    say(format_data_report(data.report()))
 
     # If the model is to write the answers, the tokenised rows have their prompts as messages too.
     if tokenize or format.model_writes_answers:
         dataset = split.format.for_own_trainer(split.examples)
     else:
-        examples = kept_examples(split.selection.examples(set()), split.format, RowCounts(), skip_bad_rows=True)
+        examples = tokenise_usable_examples(
+            split.selection.examples(set()), split.format, RowCounts(), skip_bad_rows=True
+        )
         dataset = _as_dataset([row for example in examples for row in format.as_messages(example)])
     dataset.report = data.report()
     return dataset

@@ -18,7 +18,7 @@ from recipes.data.questions import Question
 from recipes.data.read.hub import cache_folder
 from recipes.data.read.images import ImageFinder
 from recipes.data.tools import load_tools
-from recipes.data.types import IMAGE, BadRow, Message, images_in, new_turn
+from recipes.data.types import IMAGE_PLACEHOLDER, BadRow, Message, images_in, new_turn
 from recipes.inference.answers import Answer
 from recipes.inference.saved_model import SavedModel
 from recipes.inference.settings import InferenceArguments
@@ -211,8 +211,8 @@ def _user_turn(text: str, images: list[ImageFile]) -> Message:
     """Return the user's message as a chat turn. Its images go before the text, unless that places them by <image>."""
     if not images:
         return new_turn("user", text)
-    if IMAGE not in text:
-        text = IMAGE * len(images) + text
+    if IMAGE_PLACEHOLDER not in text:
+        text = IMAGE_PLACEHOLDER * len(images) + text
     return new_turn("user", text) | {"image_files": images}
 
 

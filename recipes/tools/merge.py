@@ -10,13 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from recipes.storage.files import RECORD_FILES, full_disk_explained, locked, scratch, writing_to
-from recipes.task.record import as_trained
+from recipes.storage.files import RECORD_FILES, full_disk_explained, locked, refusing_if_unwritable, scratch
+from recipes.task.record import base_model_arguments
 from trainers.models.merging import write_merged
 from trainers.models.source import find_model
 from trainers.runtime.console import say
 from trainers.runtime.errors import Refusal
-from trainers.runtime.files import sync
+from trainers.runtime.files import flush_to_disk
 
 if TYPE_CHECKING:
     from recipes.merge import MergeArguments
@@ -31,9 +31,9 @@ def merge(options: MergeArguments) -> None:
     with _temporary_lock(staging.with_name(f"{staging.name}.lock"), destination):
         _refuse_unless_new_or_empty(destination)
         with full_disk_explained("the merged model", destination.parent), scratch(staging):
-            accuracy_sentence = write_merged(source, staging, as_trained(source), RECORD_FILES, options.dtype)
-            sync(staging)
-            with writing_to(destination):
+            accuracy_sentence = write_merged(source, staging, base_model_arguments(source), RECORD_FILES, options.dtype)
+            flush_to_disk(staging)
+            with refusing_if_unwritable(destination):
                 staging.replace(destination)  # This fails if files were put into the destination in the meantime.
     say(f"Merged into {options.output_dir}. {accuracy_sentence}")
 

@@ -6,8 +6,8 @@ import os
 from typing import TYPE_CHECKING
 
 from callbacks.checkpoints import MANIFEST
-from recipes.run.folder import MERGED, RunFolder, RunState
-from recipes.run.hub import Publisher, carried_over, push_result
+from recipes.run.folder import MERGED_FOLDER, RunFolder, RunState
+from recipes.run.hub import Publisher, hub_state_for_any_repository, push_result
 from recipes.storage.files import RECORD_FILE, STATE_FILE
 from trainers.runtime.errors import Refusal
 
@@ -46,12 +46,12 @@ def _push_run(options: PushArguments, folder: RunFolder) -> None:
         is_other_repository = options.hub_model_id not in (None, state.hub.get("repo_id"))
         if is_other_repository:
             # The saved branch and visibility don't apply to it, but text that the run kept off the hub stays off.
-            saved_hub_settings = carried_over(state.hub)
+            saved_hub_settings = hub_state_for_any_repository(state.hub)
         publisher = Publisher(options, options, folder, saved_hub_settings)
-        publisher.check(state.results)
+        publisher.check_can_push(state.results)
 
         folder.upgrade()
-        folder.update_state(hub=publisher.target)  # If this upload fails, a retry goes to the same repository.
+        folder.update_state(hub=publisher.hub_state)  # If this upload fails, a retry goes to the same repository.
         push_result(publisher, folder, state)
 
 
@@ -63,7 +63,7 @@ def _push_merged_model(options: PushArguments, folder: RunFolder, file_names: li
     """
     path = folder.path.resolve()
     parent_run = RunFolder(path.parent)
-    run_state = parent_run.state() if path.name == MERGED else None
+    run_state = parent_run.state() if path.name == MERGED_FOLDER else None
     if run_state is None:
         _upload_merged_files(Publisher(options, options, folder, {}), folder, file_names)
         return
@@ -71,11 +71,11 @@ def _push_merged_model(options: PushArguments, folder: RunFolder, file_names: li
     publisher = Publisher(options, options, folder, {"pushed_files": run_state.hub.get("pushed_files", {})})
     with parent_run.claimed():
         _upload_merged_files(publisher, folder, file_names)
-        parent_run.update_state(hub=run_state.hub | {"pushed_files": publisher.target["pushed_files"]})
+        parent_run.update_state(hub=run_state.hub | {"pushed_files": publisher.hub_state["pushed_files"]})
 
 
 def _upload_merged_files(publisher: Publisher, folder: RunFolder, file_names: list[str]) -> None:
     """Check access to the repository, and push a merged model's files as if they were a finished run's results."""
-    publisher.check(file_names)
+    publisher.check_can_push(file_names)
     stand_in_state = RunState(identity={}, steps=0, finished=True, results=file_names)
     push_result(publisher, folder, stand_in_state, "Add the merged model")

@@ -29,7 +29,6 @@ def test_a_dry_run_shows_tokens_and_writes_nothing(recipe, train, tmp_path):
 
 
 @pytest.mark.draws
-@pytest.mark.sampled
 def test_it_trains_reports_its_metrics_and_pushes_a_card_that_repeats_it(
     recipe, hub, train, cli, models, data, tmp_path, monkeypatch
 ):
@@ -64,7 +63,6 @@ def test_it_trains_reports_its_metrics_and_pushes_a_card_that_repeats_it(
     assert (tmp_path / "from_yaml/eval_results.json").exists()
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("processes", "streaming", "saved"),
     [

@@ -6,7 +6,7 @@ from datasets import load_from_disk
 from transformers import AutoTokenizer
 
 import recipes
-from recipes.data.report import describe
+from recipes.data.report import format_data_report
 from trainers import Refusal
 
 from support import templates, tiny
@@ -27,7 +27,7 @@ def test_the_stock_trainer_gets_the_dry_runs_tokens(recipe, family, models, toke
     rows = tiny.rows(recipe, 8)
     dumped = tokens(rows, recipe, model_name_or_path=model, max_length=512)
     encoded = recipes.encode(rows, AutoTokenizer.from_pretrained(model), recipe=recipe)
-    assert describe(encoded.report) in capsys.readouterr().out
+    assert format_data_report(encoded.report) in capsys.readouterr().out
     assert encoded.report["train"]["rows_read"] == encoded.report["train"]["rows_kept"] == 8
     if recipe == "reward":
         dumped = [{side: row["prompt_ids"] + row[side] for side in ("chosen_ids", "rejected_ids")} for row in dumped]

@@ -31,7 +31,6 @@ def scorer_file(tmp_path, body, name="reward"):
     return f"{path}:{name}"
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("lora", "config"),
     [

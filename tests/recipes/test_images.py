@@ -70,7 +70,6 @@ def test_the_tokens_are_the_processors_and_only_answers_are_trained(kind, vision
         assert trained.strip() == row["completion"][0]["content"] + made.tokenizer.eos_token
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("kind", vision.FAMILIES)
 @pytest.mark.parametrize("recipe", ["sft", "dpo", "kto"])
 def test_the_losses_are_trls(recipe, kind, vision_models, settings, cli, tmp_path):
@@ -92,7 +91,6 @@ def test_ktos_reference_sees_the_images(kind, vision_models, train, tmp_path):
         assert tiny.logged(tmp_path / "run", name) == pytest.approx([expected], abs=1e-5)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("kind", vision.FAMILIES)
 @pytest.mark.parametrize("recipe", tiny.REWARDED)
 def test_sampling_recipes_take_trls_steps(recipe, kind, vision_models, settings, cli, tmp_path):
@@ -156,7 +154,6 @@ def test_a_frozen_tower_encodes_each_image_once(recipe, vision_models, train, tm
     assert sum(seen) == 8
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("is_frozen", [True, False])
 def test_the_tower_is_trained_only_if_asked(is_frozen, lora, vision_models, train, tmp_path):
@@ -172,7 +169,6 @@ def test_the_tower_is_trained_only_if_asked(is_frozen, lora, vision_models, trai
         assert ("--freeze_vision_tower" in printed) != is_frozen
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     "recipe, options, processes",
     [

@@ -56,7 +56,6 @@ class Interrupt(TrainerCallback):
             signal.raise_signal(signal.SIGTERM)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "options"),
     [

@@ -138,7 +138,6 @@ def test_a_reward_model_grows_its_embeddings_and_records_its_pad_token(train, mo
     assert (config["vocab_size"], config["pad_token_id"], len(config["id2label"])) == (size, 2, 1)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("recipe", tiny.RECIPES)
 def test_what_is_trained_stays_fp32_under_bf16(recipe, lora, train, tmp_path):

@@ -12,7 +12,6 @@ def by_ids(completion_ids, **_):
     return [sum(ids) % 7 / 6 for ids in completion_ids]
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("lora", "config"),
     [

@@ -10,8 +10,8 @@ from transformers import AutoTokenizer
 from trl import GRPOTrainer
 
 from recipes import grpo
-from recipes.data.render.tools import with_tool_place
-from recipes.data.tools import giving_text, load_tools
+from recipes.data.render.tools import with_tool_support
+from recipes.data.tools import load_tools, wrap_tool_function
 from recipes.run import run
 
 from support import templates, tiny, tools
@@ -80,10 +80,10 @@ def options(models, tmp_path):
 def test_it_takes_the_stock_trainers_steps(first_turns, options, settings, tmp_path):
     first_turns()
     model = shutil.copytree(options["model_name_or_path"], tmp_path / "with a place")
-    with_tool_place(AutoTokenizer.from_pretrained(model)).save_pretrained(model)
+    with_tool_support(AutoTokenizer.from_pretrained(model)).save_pretrained(model)
     sgd = {"optim": "sgd", "learning_rate": 0.05, "save_strategy": "no", "do_eval": False, "reward_funcs": by_result}
     ours = grpo.build(settings("grpo", **options | sgd))
-    functions = list(map(giving_text, load_tools([str(options["tools"])]).functions))
+    functions = list(map(wrap_tool_function, load_tools([str(options["tools"])]).functions))
     values = settings("grpo", **options | sgd | {"model_name_or_path": str(model)})
     stock = sampling_trainer("grpo", values, False, SHAPE, reward_funcs=by_result, tools=functions)
     torch.testing.assert_close(*trained_weights(ours, stock), rtol=0, atol=2e-6)

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from trl.chat_template_utils import is_chat_template_prefix_preserving, supports_tool_calling
 
 from recipes import evaluate, generate
-from recipes.data.render.tools import has_tool_place, with_tool_place
+from recipes.data.render.tools import template_supports_tools, with_tool_support
 
 from support import templates, tiny, tools
 from support.stand_in_server import completion
@@ -44,7 +44,7 @@ def says(monkeypatch):
             return [(tokenizer.encode(reply(text)), False) for text in texts]
 
         asked = []
-        monkeypatch.setattr("trainers.generation._generated", generated)
+        monkeypatch.setattr("trainers.generation._generate_batch", generated)
         return asked
 
     return script
@@ -64,7 +64,7 @@ def measure(model, tmp_path):
 @pytest.mark.parametrize("name", ["smollm2", "gemma3", "llama3", "deepseek_r1_distill", "phi4"])
 def test_a_template_gets_a_place_for_tools_and_its_other_chats_stay(name):
     own = tiny.tokenizer(**templates.shipped(name))
-    fitted = with_tool_place(own)
+    fitted = with_tool_support(own)
     chat = [tiny.turn("user", "why"), tiny.turn("assistant", "cat"), tiny.turn("user", "how")]
     for messages in (chat, [tiny.turn("system", "Be brief."), *chat]):
         texts = [one.apply_chat_template(messages, tokenize=False, add_generation_prompt=True) for one in (own, fitted)]
@@ -72,15 +72,15 @@ def test_a_template_gets_a_place_for_tools_and_its_other_chats_stay(name):
     text = fitted.apply_chat_template([chat[0], calling(LOOK, ADD), RESULT, RESULT], tools.SCHEMAS, tokenize=False)
     assert text.count("meow") == 2 and "Look up." in text and '"word": "cat"' in text
     assert supports_tool_calling(fitted) and fitted.response_template
-    assert with_tool_place(fitted).chat_template == fitted.chat_template
+    assert with_tool_support(fitted).chat_template == fitted.chat_template
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_2", "gptoss", "glm4moe"])
 def test_a_template_with_a_place_is_left_alone_and_is_read_when_edited(name):
     own = tiny.tokenizer(**templates.shipped(name))
-    assert has_tool_place(own) and with_tool_place(own).chat_template == own.chat_template
+    assert template_supports_tools(own) and with_tool_support(own).chat_template == own.chat_template
     own.chat_template += "{# edited #}"
-    assert with_tool_place(own).response_template
+    assert with_tool_support(own).response_template
 
 
 def test_the_saved_template_gives_the_trained_tokens_and_transformers_reads_the_call(train, tokens, model, tmp_path):

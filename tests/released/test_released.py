@@ -63,7 +63,6 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and "lock" not in path.name}
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(("release", "name"), [*RUNS, *TABLE_RUNS, *FEATURE_RUNS])
 def test_a_stopped_run_resumes_to_the_releases_weights(name, stored, rewards_as_then, cli, has_line):
     printed = cli(name.partition("-")[0], *stored[name], output_dir=f"stopped/{name}")
@@ -80,7 +79,6 @@ def test_a_stopped_run_resumes_to_the_releases_weights(name, stored, rewards_as_
         assert now == then | {"format_version": 3}
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("release", ["8998574-defaults"])
 @pytest.mark.parametrize("name", EARLIER_DEFAULTS)
 def test_a_run_keeps_the_defaults_that_it_started_with_and_a_new_one_gets_todays(name, stored, cli, trains_nothing):
@@ -98,7 +96,6 @@ def test_a_run_keeps_the_defaults_that_it_started_with_and_a_new_one_gets_todays
         )
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(("release", "name"), RUNS)
 def test_run_yaml_finds_the_run_finished_repeats_it_and_lengthens_it(
     name, stored, rewards_as_then, cli, trains_nothing
@@ -114,7 +111,6 @@ def test_run_yaml_finds_the_run_finished_repeats_it_and_lengthens_it(
     assert "checkpoint-8" in cli(recipe, config=config, max_steps=9)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(("release", "name"), RUNS)
 def test_a_finished_run_evaluates_as_it_did(name, stored, cli):
     data = f"data/{name.partition('-')[0]}"
@@ -132,7 +128,6 @@ def test_a_finished_run_evaluates_as_it_did(name, stored, cli):
             assert row_now[key] == (pytest.approx(value, rel=1e-4, abs=1e-4) if isinstance(value, float) else value)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("folder", ["finished/{}-lora", "stopped/{}-lora/checkpoint-3"])
 @pytest.mark.parametrize("recipe", RECIPES[:4])
 def test_an_adapter_merges(recipe, folder, stored, cli):

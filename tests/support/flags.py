@@ -8,12 +8,14 @@ from recipes.__main__ import main
 
 
 def flags_of(command):
-    found = set()
+    """Return the flags of the last parser that sees the command line. An earlier one looks only for data files."""
+    parsers = []
+    parse = argparse.ArgumentParser.parse_known_args
 
-    def note_flags(parser, *_, **__):
-        found.update(flag for action in parser._actions for flag in action.option_strings)
-        raise SystemExit(0)
+    def note_parser(parser, *args, **kwargs):
+        parsers.append(parser)
+        return parse(parser, *args, **kwargs)
 
-    with patch.object(argparse.ArgumentParser, "parse_known_args", note_flags), suppress(SystemExit):
+    with patch.object(argparse.ArgumentParser, "parse_known_args", note_parser), suppress(SystemExit):
         main([command, "--anything"])
-    return found - {"-h", "--help"}
+    return {flag for action in parsers[-1]._actions for flag in action.option_strings} - {"-h", "--help"}

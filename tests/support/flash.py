@@ -46,5 +46,5 @@ _LIBRARY.impl("_flash_attention_backward", backward, "CPU")
 
 @contextmanager
 def as_on_a_gpu():
-    with patch.object(layout, "kernel_dtypes", lambda _: (torch.float32,)):
+    with patch.object(layout, "flash_kernel_dtypes", lambda _: (torch.float32,)):
         yield

@@ -121,7 +121,7 @@ def _perform(action, arguments):
 def _child(argv, environment, log, fault):
     gc.freeze()  # as in conftest.py
     os.environ.update({name: str(value) for name, value in environment.items()})
-    runtime.LONGEST_SILENCE = 10
+    runtime.HEARTBEAT_TIMEOUT_SECONDS = 10
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(descriptor, stream.fileno())

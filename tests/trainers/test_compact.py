@@ -26,7 +26,6 @@ from support.gradients import assert_close, compare, gradients
 EXACT = ["llama", "qwen2", "qwen3", "phi3", "gpt2", "mistral", "gemma3_text"]
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("module", "options"),
     [
@@ -55,7 +54,7 @@ def test_bf16_with_new_tokens_agrees_to_rounding(module, settings, models, tmp_p
 def test_a_gpus_branches_agree_to_rounding(module, options, settings, monkeypatch, tmp_path):
     """A stream's reference is the model with its adapter switched off, inside the step."""
     for place in ("layout", "path"):
-        monkeypatch.setattr(f"trainers.compact.{place}.kernel_dtypes", lambda _: (torch.bfloat16,))
+        monkeypatch.setattr(f"trainers.compact.{place}.flash_kernel_dtypes", lambda _: (torch.bfloat16,))
     calls, short = [], lora._training_forward
     monkeypatch.setattr(lora, "_training_forward", lambda *args: calls.append(1) or short(*args))
     compare(module, settings, tmp_path, 0.1, use_peft=True, bf16=True, **options)
@@ -108,7 +107,7 @@ def test_random_batches(kind, kernel, models, monkeypatch):
     if kernel == "attention_by_branch":  # this and the next are the code that GPUs run
         monkeypatch.setattr(attention, "block_attention", attention.attention_by_branch)
     if kernel == "varlen_attention":
-        monkeypatch.setattr("trainers.compact.layout.kernel_dtypes", lambda _: (torch.float32,))
+        monkeypatch.setattr("trainers.compact.layout.flash_kernel_dtypes", lambda _: (torch.float32,))
         monkeypatch.delattr(attention, "block_attention")
     model = AutoModelForCausalLM.from_pretrained(models(kind))
     add_fused_lm_head(model)

@@ -125,7 +125,6 @@ def test_markers_that_the_head_can_write_are_left_alone(train, models, tmp_path)
     assert not tiny.read_json(tmp_path, "run/adapter_config.json")["trainable_token_indices"]
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("lora", [True, False])
 @pytest.mark.parametrize("kind", WITH_TOWERS)
 def test_a_vision_checkpoint_keeps_its_tower_and_its_class(kind, lora, train, cli, tokens, data, tmp_path, monkeypatch):

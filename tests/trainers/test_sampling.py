@@ -104,7 +104,6 @@ def test_evaluation_always_groups(module, prompts_in_a_batch, settings, tmp_path
     assert sum(len(batch["input_ids"]) for batch in batches) == 32
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("options", [{}, {"max_steps": 2}, {"dataloader_drop_last": True, "max_train_samples": 15}])
 def test_the_reference_pass_groups_and_changes_no_result(options, settings, tmp_path):
     values = settings("dpo", dataset_name=scattered(tmp_path), optim="sgd", learning_rate=0.1, **options)
@@ -140,5 +139,5 @@ def test_batching_one_prompts_examples_takes_linear_work():
 
     reads = []
     sampler = PromptGroupSampler(np.zeros(2000, np.uint64).view(Counted), 8, 0)
-    sampler.largest_part = 4  # as in kto
+    sampler.max_examples_per_prompt = 4  # as in kto
     assert sorted(sampler) == list(range(2000)) and len(reads) < 10 * 2000

@@ -7,7 +7,7 @@ import numpy as np
 from datasets import Dataset
 from transformers import Trainer, TrainingArguments
 
-from trainers.batching.samplers import PromptGroupSampler, data_seed, has_repeats, side_by_side
+from trainers.batching.samplers import PromptGroupSampler, data_seed, has_repeated_prompts, order_grouped_by_prompt
 from trainers.runtime.errors import Refusal
 from trainers.runtime.wrapping import wrap_method
 
@@ -52,7 +52,7 @@ class Batching:
         @wrap_method(trainer)
         def _get_eval_sampler(original: Callable, rows: Dataset) -> Iterable[int]:
             # `trainer.evaluate` may be called with other rows, whose prompts aren't known.
-            if eval_prompts is not None and has_repeats(eval_prompts) and len(rows) == len(eval_prompts):
+            if eval_prompts is not None and has_repeated_prompts(eval_prompts) and len(rows) == len(eval_prompts):
                 return self._eval_order(eval_prompts, args.per_device_eval_batch_size)
             return original(rows)
 
@@ -60,4 +60,4 @@ class Batching:
         return PromptGroupSampler(prompts, batch_size, seed)
 
     def _eval_order(self, prompts: np.ndarray, batch_size: int) -> list[int]:
-        return side_by_side(prompts)
+        return order_grouped_by_prompt(prompts)

@@ -13,7 +13,7 @@ from transformers import Trainer
 from trl.trainer.kto_trainer import DataCollatorForUnpairedPreference
 
 from trainers.batching.base import Batching
-from trainers.batching.samplers import PromptGroupSampler, has_repeats
+from trainers.batching.samplers import PromptGroupSampler, has_repeated_prompts
 from trainers.runtime.wrapping import Batch, wrap_method
 
 
@@ -33,7 +33,7 @@ class KTOBatching(Batching):
         @wrap_method(trainer)
         def get_eval_dataloader(original: Callable, *args: Any, **kwargs: Any) -> DataLoader:
             eval_collator = copy.copy(train_collator)
-            eval_collator.neighbours_share_prompts = has_repeats(eval_prompts)
+            eval_collator.neighbours_share_prompts = has_repeated_prompts(eval_prompts)
             trainer.data_collator = eval_collator
             try:
                 return original(*args, **kwargs)
@@ -42,8 +42,8 @@ class KTOBatching(Batching):
 
     def _group_sampler(self, prompts: np.ndarray, batch_size: int, seed: int) -> PromptGroupSampler:
         sampler = super()._group_sampler(prompts, batch_size, seed)
-        sampler.largest_part = max(batch_size // 2, 1)  # One prompt fills at most half of a batch.
-        sampler.follows_epoch = False  # Every epoch has the batches that the reference has scored.
+        sampler.max_examples_per_prompt = max(batch_size // 2, 1)  # One prompt fills at most half of a batch.
+        sampler.reshuffles_each_epoch = False  # Every epoch has the batches that the reference has scored.
         return sampler
 
     def _eval_order(self, prompts: np.ndarray, batch_size: int) -> list[int]:

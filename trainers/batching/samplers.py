@@ -24,7 +24,7 @@ def data_seed(args: TrainingArguments) -> int:
     return args.seed if args.data_seed is None else args.data_seed
 
 
-def side_by_side(prompt_keys: np.ndarray) -> list[int]:
+def order_grouped_by_prompt(prompt_keys: np.ndarray) -> list[int]:
     """Return the examples' indices in an order that puts all examples of a prompt directly after its first one.
 
     For the prompts `a b a c b` that is [0, 2, 1, 4, 3]. Examples that are grouped already keep their order.
@@ -33,7 +33,7 @@ def side_by_side(prompt_keys: np.ndarray) -> list[int]:
     return np.argsort(first_index_of_prompt[prompt_of_example], kind="stable").tolist()
 
 
-def has_repeats(prompt_keys: np.ndarray | None) -> bool:
+def has_repeated_prompts(prompt_keys: np.ndarray | None) -> bool:
     """Return whether any two examples have the same prompt. If the prompts aren't known, return False."""
     return prompt_keys is not None and len(np.unique(prompt_keys)) < len(prompt_keys)
 
@@ -49,15 +49,17 @@ class PromptGroupSampler(Sampler[int]):
         self.batch_size = batch_size
         self.seed = seed
         self.epoch = 0
-        self.largest_part = batch_size  # A prompt's examples are put into batches in parts of at most this many.
-        self.follows_epoch = True  # If False, every epoch has the same batches.
+        self.max_examples_per_prompt = (
+            batch_size  # A prompt's examples are put into batches in parts of at most this many.
+        )
+        self.reshuffles_each_epoch = True  # If False, every epoch has the same batches.
 
         sorted_by_prompt = np.argsort(prompt_keys, kind="stable")
         group_starts = np.flatnonzero(np.diff(prompt_keys[sorted_by_prompt])) + 1
         self.groups = np.split(sorted_by_prompt, group_starts)  # for each prompt, the indices of its examples
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch if self.follows_epoch else 0
+        self.epoch = epoch if self.reshuffles_each_epoch else 0
 
     def __len__(self) -> int:
         return len(self.prompt_keys)
@@ -72,9 +74,9 @@ class PromptGroupSampler(Sampler[int]):
         """
         rng = np.random.default_rng([self.seed, self.epoch])
         parts = [
-            group[start : start + self.largest_part].tolist()
+            group[start : start + self.max_examples_per_prompt].tolist()
             for group in self.groups
-            for start in range(0, len(group), self.largest_part)
+            for start in range(0, len(group), self.max_examples_per_prompt)
         ]
         packer = _BatchPacker(self.prompt_keys, self.batch_size)
         for index in rng.permutation(len(parts)):

@@ -22,7 +22,7 @@ from transformers.utils import ModelOutput
 from trainers.compact import lora
 from trainers.compact.attention import AttentionLayer
 from trainers.compact.inputs import find_cache
-from trainers.compact.support import stateful_layers
+from trainers.compact.support import stateful_layer_types
 from trainers.compact.trial import logits_agree
 from trainers.models.generation_config import only_generation_fields
 
@@ -41,7 +41,7 @@ def shared_prompts(model: PreTrainedModel, shares_keys: bool = False) -> Iterato
     hooks = _SharedPromptHooks(model, shares_keys)
     backbone = model.base_model
     with ExitStack() as stack:
-        if not stateful_layers(model):
+        if not stateful_layer_types(model):
             stack.enter_context(backbone.register_forward_pre_hook(hooks.before_forward, with_kwargs=True))
             stack.enter_context(backbone.register_forward_hook(hooks.after_forward, always_call=True))
         if shares_keys:

@@ -12,7 +12,7 @@ from transformers import DynamicCache, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from trainers.compact.inputs import find_cache
-from trainers.compact.support import stateful_layers
+from trainers.compact.support import stateful_layer_types
 
 
 @contextmanager
@@ -21,7 +21,7 @@ def ended_rows_dropped(model: PreTrainedModel, end_token_ids: list[int]) -> Iter
 
     This does nothing for a model with recurrent or convolutional layers.
     """
-    if stateful_layers(model):
+    if stateful_layer_types(model):
         yield
         return
     hooks = _EndedRowHooks(end_token_ids)

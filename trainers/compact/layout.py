@@ -24,7 +24,7 @@ _LENGTH_MULTIPLE = 64
 _AMPERE_CAPABILITY = (8, 0)
 
 
-def kernel_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
+def flash_kernel_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
     """Return the dtypes that PyTorch's variable-length flash attention kernel supports on `device`.
 
     The result is empty unless the device is an Ampere GPU or a newer one.
@@ -56,7 +56,7 @@ class Layout:
 
     def __init__(self, input_ids: torch.Tensor, spans: list[Span]) -> None:
         """Lay out the sequences that `spans` locates in `input_ids`. All other tokens are left out."""
-        self.flash_dtypes = kernel_dtypes(input_ids.device)
+        self.flash_dtypes = flash_kernel_dtypes(input_ids.device)
         tokens = input_ids.cpu().numpy().reshape(-1)
         row = _build_flat_row(tokens, spans, has_flash_kernel=bool(self.flash_dtypes))
 

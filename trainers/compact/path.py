@@ -25,7 +25,7 @@ from trainers.compact.attention import FLAT_ROW_ATTENTION
 from trainers.compact.compiling import compile_decoder_layers
 from trainers.compact.head import score_tokens
 from trainers.compact.inputs import is_plain_text_batch
-from trainers.compact.layout import find_layout, kernel_dtypes
+from trainers.compact.layout import find_layout, flash_kernel_dtypes
 from trainers.runtime.errors import RunFailure
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ _LOGIT_TRANSFORMS = (
 )
 
 
-def language_model(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
+def unwrap_peft_model(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
     """Return the transformers model inside a `PeftModel`, or `model` itself if PEFT hasn't wrapped it."""
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
@@ -57,7 +57,7 @@ class ModelFastPath:
     """
 
     def __init__(self, model: PreTrainedModel | PeftModel, accelerator: Accelerator | None = None) -> None:
-        self.model = language_model(model)
+        self.model = unwrap_peft_model(model)
         self.backbone = self.model.base_model
         self.is_mixed_precision = bool(accelerator and accelerator.native_amp)
         self.autocast = accelerator.autocast if accelerator else nullcontext
@@ -108,7 +108,7 @@ class ModelFastPath:
         PEFT makes half of all calls in a step there. Don't use this on a sharded model: these forwards never call the
         adapter's own modules, and sharding relies on those calls.
         """
-        if not (self.is_mixed_precision and kernel_dtypes(self.model.device)):
+        if not (self.is_mixed_precision and flash_kernel_dtypes(self.model.device)):
             return
         forwards = {layer: lora.fast_training_forward(layer) for layer in self._lora_layers}
         self._fast_lora_forwards = {layer: forward for layer, forward in forwards.items() if forward}

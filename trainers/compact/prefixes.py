@@ -20,7 +20,7 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from trainers.compact.attention import AttentionLayer, UnsupportedAttention, check_attention_is_supported
 from trainers.compact.inputs import find_cache
-from trainers.compact.path import language_model
+from trainers.compact.path import unwrap_peft_model
 from trainers.compact.support import unsupported_reason
 from trainers.compact.trial import logits_agree
 from trainers.models.generation_config import only_generation_fields
@@ -55,7 +55,7 @@ class Prefix:
 
     def __init__(self, model: PreTrainedModel, ids: Sequence[int]) -> None:
         self.ids = list(ids)
-        self.backbone = language_model(model).base_model
+        self.backbone = unwrap_peft_model(model).base_model
         # These are recorded as attention receives them, because a cache may hold only some, or hold them compressed.
         self.states_by_layer: dict[int, _KeysAndValues] = {}
 

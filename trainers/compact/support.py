@@ -11,7 +11,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import PreTrainedModel, TrainingArguments
 
 from trainers.compact.attention import MAX_FLASH_HEAD_DIM
-from trainers.compact.layout import kernel_dtypes
+from trainers.compact.layout import flash_kernel_dtypes
 from trainers.compact.unmodified import has_transformers_attention
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
@@ -22,7 +22,7 @@ from trainers.runtime.sharding import is_sharded
 _TOKENWISE_ADAPTERS = (PeftType.LORA, PeftType.IA3, PeftType.LOHA, PeftType.LOKR)
 
 
-def stateful_layers(model: PreTrainedModel | PeftModel) -> list[str]:
+def stateful_layer_types(model: PreTrainedModel | PeftModel) -> list[str]:
     """Return the model's layer types other than full and sliding attention, such as recurrent or convolutional ones."""
     layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
     return sorted(set(layer_types) - {"full_attention", "sliding_attention"})
@@ -42,7 +42,7 @@ def unsupported_reason(model: PreTrainedModel | PeftModel) -> str | None:
     config = model.config.get_text_config()
     if getattr(config, "alibi", False) or config.model_type in ("bloom", "mpt"):
         return "the model uses ALiBi, which takes each token's position from its column in the batch"
-    layer_types = stateful_layers(model)
+    layer_types = stateful_layer_types(model)
     if layer_types:
         return f"the model's {', '.join(layer_types)} layers carry state from one token to the next"
     if not model.is_backend_compatible():
@@ -67,7 +67,7 @@ def _unsupported_adapter_reason(model: PreTrainedModel | PeftModel) -> str | Non
     return None
 
 
-def unsupported_in_training(
+def unsupported_training_reason(
     model: PreTrainedModel | PeftModel, args: TrainingArguments, parallelism: ParallelismConfig | None
 ) -> str | None:
     """Return why training `model` with `args` can't use the fast path, or None if neither shows an obstacle."""
@@ -95,14 +95,14 @@ def _has_router_loss(model: PreTrainedModel | PeftModel, args: TrainingArguments
     return bool(coefficient or config.output_router_logits)
 
 
-def slower_reason(model: PreTrainedModel | PeftModel, device: torch.device, dtype: torch.dtype) -> str | None:
+def slowdown_reason(model: PreTrainedModel | PeftModel, device: torch.device, dtype: torch.dtype) -> str | None:
     """Return why the fast path would be slower than the original forward, although exact, or None if it wouldn't.
 
     On any device but a CPU, the fast path is fast only where it can use the variable-length flash attention kernel.
     """
     if device.type == "cpu":
         return None
-    if dtype not in kernel_dtypes(device):
+    if dtype not in flash_kernel_dtypes(device):
         return "the fast path's attention kernel needs half precision and an Ampere GPU or a newer one"
 
     config = model.config.get_text_config()

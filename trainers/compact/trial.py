@@ -5,7 +5,7 @@ from transformers import PreTrainedModel
 
 from trainers.compact.inputs import IGNORED_LABEL
 from trainers.compact.path import Forward, ModelFastPath
-from trainers.runtime.processes import on_any_process, random_state_kept
+from trainers.runtime.processes import on_any_process, preserve_random_state
 
 # What TRL's fused head can report for each token besides its log-probability.
 _HEAD_STATISTICS = ("entropy", "mean_logits", "is_top1", "log_sum_sq_probs")
@@ -49,7 +49,7 @@ def mismatch_reason(
 
 def _relative_difference(path: ModelFastPath, forward: Forward, pads_left: bool, checks_loss: bool) -> float:
     """Return the largest relative error that the fast path makes on the trial batch, and set `path.head_statistics`."""
-    with random_state_kept(), torch.no_grad(), path.autocast():
+    with preserve_random_state(), torch.no_grad(), path.autocast():
         expected = _run_trial_batch(path, forward, pads_left)
         if "log_probs" in expected:
             path.head_statistics = tuple(name for name in _HEAD_STATISTICS if name in expected)

@@ -27,7 +27,7 @@ While a tokenizer loads (`load_tokenizer`, in tokenizer.py):
     as special tokens, so that each is a single token.
  3. `_set_end_and_pad_tokens` sets `eos_token` and `pad_token` from their flags. A tokenizer without a pad token gets
     its end token as one, because batches must be padded.
- 4. Later, for rows with tools, `with_tool_place` (recipes/data/render/tools.py) sets `chat_template` and
+ 4. Later, for rows with tools, `with_tool_support` (recipes/data/render/tools.py) sets `chat_template` and
     `response_template` on a copy of the tokenizer, so that the copy can show tools and parse calls.
  5. Later, for rows with images, `Processor` (images.py) loads the processor from a subclass without a video processor,
     which would need torchvision. It gives the processor the tokenizer's `chat_template`, left padding and
@@ -61,7 +61,8 @@ While a model loads (`load_model`, in loading.py):
 
 After a model has loaded:
 
-17. `lora_config` and `train_tokens` (adapters.py) set three fields of a new adapter's config: `exclude_modules` to skip
+17. `lora_config` and `add_trainable_tokens` (adapters.py) set three fields of a new adapter's config: `exclude_modules`
+    to skip
     frozen encoders, `revision` to pin the base model, and `trainable_token_indices` to train the new tokens.
 18. `expose_head_bias` (loading.py) gives PEFT's wrapper of the LM head a `bias`, because TRL's fused head reads it.
 19. `make_trainer` (recipes/distill.py) shrinks a teacher's embeddings to the student's size, since their probabilities
@@ -81,7 +82,7 @@ While a model generates (`generate_ids` in trainers/generation.py, and TRL's sam
 24. `generate_ids` puts the model into eval mode, so that dropout is off.
 25. `only_generation_fields` (generation_config.py) unsets the fields of `generation_config` that choose the next token,
     because the command's own settings decide that, and `generate` would fall back on the model's.
-26. `random_state_kept` (trainers/runtime/processes.py) saves and restores the global random states around
+26. `preserve_random_state` (trainers/runtime/processes.py) saves and restores the global random states around
     `generate_ids` and each evaluation, so that neither changes the course of training.
 27. `shared_prompts` (trainers/compact/decoding.py) hooks the backbone, so that rows with the same prompt run it once.
     Where they also share its keys and values, it switches the config's `_attn_implementation`, and gives linear and

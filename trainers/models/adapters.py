@@ -54,11 +54,11 @@ def lora_config(
         any_tower = "|".join(re.escape(name) for name in towers)
         config.exclude_modules = rf"({any_tower})\..*"
     config.revision = options.model_revision
-    train_tokens(config, model, new_token_ids)
+    add_trainable_tokens(config, model, new_token_ids)
     return config
 
 
-def train_tokens(config: LoraConfig, model: PreTrainedModel, token_ids: Sequence[int]) -> None:
+def add_trainable_tokens(config: LoraConfig, model: PreTrainedModel, token_ids: Sequence[int]) -> None:
     """Change a LoRA config so that it also trains these tokens' rows of the embeddings and of the LM head.
 
     Tokens that the config trains already stay first, so that a saved adapter's rows keep their places.
@@ -162,7 +162,7 @@ def _configure_for_other_head(config: PeftConfig, model: PreTrainedModel, head: 
     config.modules_to_save = [name for name in config.modules_to_save or () if name not in _ALL_HEADS] or None
     tokens_by_layer = getattr(config, "trainable_token_indices", None)  # Not every kind of adapter has this field.
     if isinstance(tokens_by_layer, dict):  # The layers that it names may be those of the other head.
-        train_tokens(config, model, [token for tokens in tokens_by_layer.values() for token in tokens])
+        add_trainable_tokens(config, model, [token for tokens in tokens_by_layer.values() for token in tokens])
 
 
 def _lora_scale(config: LoraConfig) -> float:

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
 # Test chats are made of these. No template writes the placeholder by itself, so it is easy to find in the output.
 PLACEHOLDER = "ZQXplaceholderXQZ"
-QUESTION = {"role": "user", "content": "?"}
-ANSWER = {"role": "assistant", "content": PLACEHOLDER}
+PROBE_QUESTION = {"role": "user", "content": "?"}
+PROBE_ANSWER = {"role": "assistant", "content": PLACEHOLDER}
 
 # A chat template may raise any of these for a chat that it doesn't support.
 TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, LookupError)
@@ -46,15 +46,15 @@ def pattern_for_any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     return re.compile(alternatives or _MATCHES_NOTHING)
 
 
-def added_tokens(tokenizer: PreTrainedTokenizerBase) -> re.Pattern[str]:
+def added_token_regex(tokenizer: PreTrainedTokenizerBase) -> re.Pattern[str]:
     """Return a regular expression that matches the tokenizer's added tokens, except those that are only whitespace."""
     return pattern_for_any_of(token for token in tokenizer.get_added_vocab() if token.strip())
 
 
 def turn_ending(tokenizer: PreTrainedTokenizerBase) -> TurnEnding:
     """Return what the chat template writes after an answer's text, split after the token that ends the turn."""
-    after_answer = _text_after_placeholder(tokenizer, [QUESTION, ANSWER])
-    token_pattern = added_tokens(tokenizer)
+    after_answer = _text_after_placeholder(tokenizer, [PROBE_QUESTION, PROBE_ANSWER])
+    token_pattern = added_token_regex(tokenizer)
     end_token = token_pattern.search(after_answer)
     if end_token is None:
         return TurnEnding("", after_answer)
@@ -62,11 +62,11 @@ def turn_ending(tokenizer: PreTrainedTokenizerBase) -> TurnEnding:
     # Some templates write one token to close the text and another to close the turn, so the tokens that directly
     # follow count too. There are two exceptions: the header of a next answer, which some templates always append,
     # and tokens that only the last turn of a chat gets.
-    question = QUESTION | {"content": PLACEHOLDER}
+    question = PROBE_QUESTION | {"content": PLACEHOLDER}
     after_question = _text_after_placeholder(tokenizer, [question], add_generation_prompt=True)
     includes_next_header = after_question.endswith(after_answer)
     if not includes_next_header:
-        after_earlier_answer = _text_after_placeholder(tokenizer, [QUESTION, ANSWER, QUESTION])
+        after_earlier_answer = _text_after_placeholder(tokenizer, [PROBE_QUESTION, PROBE_ANSWER, PROBE_QUESTION])
         after_every_answer = commonprefix([after_answer, after_earlier_answer])
         while next_token := token_pattern.match(after_every_answer, end_token.end()):
             end_token = next_token
@@ -82,7 +82,7 @@ def stop_tokens(tokenizer: PreTrainedTokenizerBase) -> list[str]:
     """
     if not tokenizer.chat_template:
         return [tokenizer.eos_token]
-    token_pattern = added_tokens(tokenizer)
+    token_pattern = added_token_regex(tokenizer)
     ending_tokens = token_pattern.findall(turn_ending(tokenizer).through_end_token)
     if not ending_tokens:
         return [tokenizer.eos_token]
@@ -90,7 +90,7 @@ def stop_tokens(tokenizer: PreTrainedTokenizerBase) -> list[str]:
     end_of_turn = ending_tokens[-1]
     stops = [end_of_turn]
     for arguments in ({"a": 1}, '{"a": 1}'):  # Some templates take the arguments as a dict, and others as JSON.
-        after_name = _text_after_placeholder(tokenizer, [QUESTION, probe_tool_call(arguments, count=2)])
+        after_name = _text_after_placeholder(tokenizer, [PROBE_QUESTION, probe_tool_call(arguments, count=2)])
         tokens = token_pattern.findall(after_name)
         if not tokens or end_of_turn in tokens:
             continue

@@ -21,7 +21,7 @@ from transformers import PROCESSOR_MAPPING, PreTrainedTokenizerBase, ProcessorMi
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from trainers.models.image_files import ImageFile, UnreadableImage, open_image
-from trainers.models.portable import edited
+from trainers.models.portable import edit_json_file
 from trainers.models.source import ModelSource
 from trainers.models.towers import PROCESSOR_FILES
 from trainers.runtime.errors import Refusal
@@ -42,7 +42,7 @@ class Processor:
         self._expansions_by_image_size: dict[tuple[int, int], str] = {}
 
     @classmethod
-    def of(
+    def for_model(
         cls, source: ModelSource, tokenizer: PreTrainedTokenizerBase, kwargs: dict[str, Any] | None
     ) -> "Processor | None":
         """Return the model's processor, or None if the model takes no images. Refuse unusable --processor_kwargs."""
@@ -54,11 +54,13 @@ class Processor:
 
         processor = cls(source, tokenizer, kwargs)
         if kwargs:
-            _ = processor.stock  # Loading it checks the settings, so a wrong one is refused before any other work.
+            _ = (
+                processor.hf_processor
+            )  # Loading it checks the settings, so a wrong one is refused before any other work.
         return processor
 
     @cached_property
-    def stock(self) -> ProcessorMixin:
+    def hf_processor(self) -> ProcessorMixin:
         """The model's transformers processor, set up with --processor_kwargs and with this run's chat template."""
         processor = self._load_processor()
         self._check_kwargs(processor)
@@ -73,15 +75,15 @@ class Processor:
     @property
     def settings(self) -> dict[str, Any]:
         """All settings of the image processor, with --processor_kwargs applied."""
-        return self.stock.image_processor.to_dict()
+        return self.hf_processor.image_processor.to_dict()
 
     def save_settings(self, folder: Path) -> None:
         """Apply --processor_kwargs to the model's processor files, which must already have been copied to `folder`."""
         if not self.kwargs:
             return
-        with edited(folder / "preprocessor_config.json") as config:
+        with edit_json_file(folder / "preprocessor_config.json") as config:
             config.update(self.settings)
-        with edited(folder / "processor_config.json") as config:
+        with edit_json_file(folder / "processor_config.json") as config:
             if "image_processor" in config:
                 config["image_processor"].update(self.settings)
 
@@ -100,7 +102,7 @@ class Processor:
         image_token = self.tokenizer.convert_ids_to_tokens(self.image_token_id)
         return expansion.count(image_token)
 
-    def pixels(self, rows: Iterable[Sequence[ImageFile]]) -> dict[str, torch.Tensor]:
+    def process_images(self, rows: Iterable[Sequence[ImageFile]]) -> dict[str, torch.Tensor]:
         """Open and process each row's images, and return `pixel_values` and the processor's other image outputs.
 
         Rows without images are skipped. Any token types in the result describe a dummy text and not the rows' real
@@ -109,8 +111,8 @@ class Processor:
         images_by_row = [[open_image(file) for file in files] for files in rows if files]
         if not images_by_row:
             return {}
-        dummy_texts = [self.stock.image_token * len(images) for images in images_by_row]
-        outputs = self.stock(text=dummy_texts, images=images_by_row, padding=True, return_tensors="pt")
+        dummy_texts = [self.hf_processor.image_token * len(images) for images in images_by_row]
+        outputs = self.hf_processor(text=dummy_texts, images=images_by_row, padding=True, return_tensors="pt")
         return {name: value for name, value in outputs.items() if name not in ("input_ids", "attention_mask")}
 
     def token_types(self, pixels: dict[str, torch.Tensor], input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -121,7 +123,7 @@ class Processor:
         names = [name for name in _TOKEN_TYPE_INPUTS if name in pixels]
         if not names:
             return {}
-        image_token_ids = input_ids.new_tensor(self.stock.image_token_ids)
+        image_token_ids = input_ids.new_tensor(self.hf_processor.image_token_ids)
         return {name: torch.isin(input_ids, image_token_ids).long() for name in names}
 
     def _load_processor(self) -> ProcessorMixin:
@@ -163,7 +165,9 @@ class Processor:
     def _compute_expansion(self, image: Image, path: str) -> str:
         """Run the processor on one image, and return the text with which it replaces the single image token."""
         try:
-            outputs = self.stock(text=[self.stock.image_token], images=[[image]], return_text_replacement_offsets=True)
+            outputs = self.hf_processor(
+                text=[self.hf_processor.image_token], images=[[image]], return_text_replacement_offsets=True
+            )
         except (ValueError, TypeError) as error:
             raise UnreadableImage(
                 f"the model's processor refuses the image {path} ({error}). Change the image or --processor_kwargs"
@@ -171,7 +175,8 @@ class Processor:
 
         if "text_replacement_offsets" not in outputs:
             raise Refusal(
-                f"Images can't be used with this model, because its processor, {type(self.stock).__name__}, doesn't "
+                f"Images can't be used with this model, because its processor, "
+                f"{type(self.hf_processor).__name__}, doesn't "
                 "report which tokens belong to an image. Use another model."
             )
         replacements_in_text = outputs["text_replacement_offsets"][0]
@@ -184,16 +189,16 @@ class RowImages(NamedTuple):
     processor: Processor | None = None
     files: Sequence[Sequence[ImageFile]] = ()
 
-    def of(self, indices: Iterable[int]) -> "RowImages":
+    def select_rows(self, indices: Iterable[int]) -> "RowImages":
         """Return the images of only the rows at these indices, in that order."""
         selected_files = [self.files[index] for index in indices] if self.files else ()
         return RowImages(self.processor, selected_files)
 
-    def inputs(self, input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
+    def model_inputs(self, input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
         """Return the image tensors to pass to the model along with `input_ids`, the padded tokens of these rows."""
         if self.processor is None:
             return {}
-        pixels = {name: value.to(input_ids.device) for name, value in self.processor.pixels(self.files).items()}
+        pixels = {name: value.to(input_ids.device) for name, value in self.processor.process_images(self.files).items()}
         return pixels | self.processor.token_types(pixels, input_ids)
 
 

@@ -24,7 +24,7 @@ _ADDED_TOKEN_FIELDS = ("content", "lstrip", "normalized", "rstrip", "single_word
 
 def make_portable(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
     """Edit a saved model's config.json and tokenizer_config.json, so that tools for transformers 4 can read them."""
-    with edited(folder / "config.json") as config:
+    with edit_json_file(folder / "config.json") as config:
         sub_configs = [value for value in config.values() if isinstance(value, dict) and "model_type" in value]
         for part in (config, *sub_configs):
             _add_older_rope_names(part)
@@ -34,12 +34,12 @@ def make_portable(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
         if generates_text:
             _add_end_tokens(config, tokenizer)
 
-    with edited(folder / "tokenizer_config.json") as config:
+    with edit_json_file(folder / "tokenizer_config.json") as config:
         _add_older_tokenizer_names(config, tokenizer)
 
 
 @contextmanager
-def edited(path: Path) -> Iterator[JsonObject]:
+def edit_json_file(path: Path) -> Iterator[JsonObject]:
     """Yield the object in a JSON file, and write it back with the block's changes.
 
     If the file doesn't exist, the block gets an empty dict, and no file is created.

@@ -31,9 +31,9 @@ from trainers.runtime.files import digest_files
 from trainers.runtime.sharding import zero3_init_disabled
 
 # A pushed adapter whose base model is a local folder has this placeholder instead of the folder's path.
-LOCAL_BASE = "./local-model"
+LOCAL_BASE_PLACEHOLDER = "./local-model"
 # Here an adapter's run folder keeps links to the files of a base model from another run, which may replace them.
-KEPT_BASE = Path(".recipes", "base")
+KEPT_BASE_FOLDER = Path(".recipes", "base")
 
 _QUICK_DIGEST_SAMPLES = 16  # blocks of each file
 
@@ -197,7 +197,7 @@ def _base_as_trained_on(base: str, run_folder: Path) -> str:
 
     That is `base`, unless that model has been changed or removed since, and the run folder has kept its files.
     """
-    kept = run_folder / KEPT_BASE
+    kept = run_folder / KEPT_BASE_FOLDER
     if kept.is_dir() and quick_digest(kept) != quick_digest(Path(base)):
         return str(kept)
     return base
@@ -206,7 +206,7 @@ def _base_as_trained_on(base: str, run_folder: Path) -> str:
 def _refuse_missing_base(base: str, adapter_name: str) -> None:
     """Refuse an adapter whose base model is a local folder that doesn't exist on this machine."""
     is_missing_folder = _is_absolute_path(base) and not Path(base).is_dir()
-    if base == LOCAL_BASE or is_missing_folder:
+    if base == LOCAL_BASE_PLACEHOLDER or is_missing_folder:
         raise Refusal(
             f"The adapter {adapter_name} needs its base model, but the folder {base} is not here. Restore that folder, "
             "or set base_model_name_or_path in the adapter's adapter_config.json to where the base model is now."

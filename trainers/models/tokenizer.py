@@ -8,7 +8,7 @@ from pathlib import Path
 from jinja2 import TemplateError
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from trainers.models.endings import ANSWER, PLACEHOLDER, QUESTION, TEMPLATE_ERRORS
+from trainers.models.endings import PLACEHOLDER, PROBE_ANSWER, PROBE_QUESTION, TEMPLATE_ERRORS
 from trainers.models.heads import LM_HEAD
 from trainers.models.source import ModelSource
 from trainers.runtime.errors import Refusal
@@ -134,7 +134,7 @@ def _use_processor_template(tokenizer: PreTrainedTokenizerBase, template_file: s
 def _renders_placeholder(tokenizer: PreTrainedTokenizerBase, content: str | list[dict[str, str]]) -> bool:
     """Return whether the chat template writes out the placeholder text, given a user message with this content."""
     try:
-        return PLACEHOLDER in tokenizer.apply_chat_template([QUESTION | {"content": content}], tokenize=False)
+        return PLACEHOLDER in tokenizer.apply_chat_template([PROBE_QUESTION | {"content": content}], tokenize=False)
     except TEMPLATE_ERRORS:
         return False
 
@@ -182,7 +182,7 @@ def _template_of_model(name: str) -> str:
 def _render_example_chat(tokenizer: PreTrainedTokenizerBase) -> str:
     """Return a question and a placeholder answer in the tokenizer's template. Refuse a template that can't do that."""
     try:
-        text = tokenizer.apply_chat_template([QUESTION, ANSWER], tokenize=False)
+        text = tokenizer.apply_chat_template([PROBE_QUESTION, PROBE_ANSWER], tokenize=False)
     except (TemplateError, TypeError) as error:
         raise Refusal(f"--chat_template can't render a chat of one question and its answer: {error}") from error
     if PLACEHOLDER not in text:
@@ -208,7 +208,7 @@ def _turn_markers(tokenizer: PreTrainedTokenizerBase, example_chat: str) -> set[
 # Other models that read the trained model's tokens.
 
 
-def refuse_unfit_reference(reference: ModelSource, tokenizer: PreTrainedTokenizerBase) -> None:
+def refuse_incompatible_reference(reference: ModelSource, tokenizer: PreTrainedTokenizerBase) -> None:
     """Refuse a reference that isn't a language model, or that has a token which `tokenizer` lacks under that id."""
     if reference.head is not LM_HEAD:
         raise Refusal(f"The reference {reference.name} is a reward model. Choose a language model as the reference.")
@@ -221,7 +221,7 @@ def refuse_unfit_reference(reference: ModelSource, tokenizer: PreTrainedTokenize
         )
 
 
-def refuse_unfit_teacher(teacher: ModelSource, student: ModelSource, tokenizer: PreTrainedTokenizerBase) -> None:
+def refuse_incompatible_teacher(teacher: ModelSource, student: ModelSource, tokenizer: PreTrainedTokenizerBase) -> None:
     """Refuse a teacher that the student, whose tokenizer is given, can't be distilled from."""
     if teacher.head is not LM_HEAD:
         raise Refusal(

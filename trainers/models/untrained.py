@@ -12,7 +12,7 @@ import torch
 from safetensors import safe_open
 from transformers import PreTrainedTokenizerBase
 
-from trainers.models.endings import ANSWER, QUESTION, added_tokens, stop_tokens
+from trainers.models.endings import PROBE_ANSWER, PROBE_QUESTION, added_token_regex, stop_tokens
 from trainers.models.source import ModelSource
 
 _VOCABULARY_WEIGHT_NAMES = ("embed", "lm_head", "wte")  # The name of such a weight contains one of these.
@@ -34,8 +34,8 @@ def untrained_markers(
     The model can't write that token if its row in the LM head nearly equals another token's. `head` is the LM head's
     module name. If the checkpoint has no such weight, the input embeddings serve as the head.
     """
-    chat = tokenizer.apply_chat_template([QUESTION, ANSWER], tokenize=False)
-    markers = sorted(set(added_tokens(tokenizer).findall(chat)))
+    chat = tokenizer.apply_chat_template([PROBE_QUESTION, PROBE_ANSWER], tokenize=False)
+    markers = sorted(set(added_token_regex(tokenizer).findall(chat)))
     marker_ids = tokenizer.convert_tokens_to_ids(markers)
     compared_ids = _ids_to_compare(marker_ids, tokenizer, source.vocab_size)
     if not compared_ids:

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 from transformers import Trainer
 
-from trainers.runtime.processes import random_state_kept, without_repeats
+from trainers.runtime.processes import mask_repeated_labels, preserve_random_state
 from trainers.runtime.wrapping import Batch, wrap_method
 
 # What `Trainer.get_batch_samples` returns: the micro-batches of one optimizer step, and their number of labels.
@@ -20,7 +20,7 @@ def mask_repeated_rows(trainer: Trainer) -> None:
     def mask(batch: Batch) -> Batch:
         if "labels" in batch:
             batch_size = trainer.args.per_device_train_batch_size
-            batch["labels"] = without_repeats(batch["labels"], batch.get("position_ids"), batch_size)
+            batch["labels"] = mask_repeated_labels(batch["labels"], batch.get("position_ids"), batch_size)
         return batch
 
     @wrap_method(trainer)
@@ -44,7 +44,7 @@ def keep_random_state_in_evaluation(trainer: Trainer) -> None:
 
     @wrap_method(trainer)
     def evaluate(original: Callable, *args: Any, **kwargs: Any) -> dict[str, float]:
-        with random_state_kept():
+        with preserve_random_state():
             return original(*args, **kwargs)
 
 
@@ -74,7 +74,7 @@ def run_model_once_before_first_step(trainer: Trainer) -> None:
         if has_run:
             return
         has_run = True
-        with torch.no_grad(), random_state_kept():
+        with torch.no_grad(), preserve_random_state():
             model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=trainer.args.device))
 
     @wrap_method(trainer)

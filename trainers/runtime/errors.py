@@ -25,7 +25,7 @@ def http_status(error: Exception) -> int | None:
     return getattr(response, "status_code", None)
 
 
-def hub_reason(error: Exception) -> str:
+def describe_hub_error(error: Exception) -> str:
     """Return why a request to the hub failed, on one line and without a final full stop.
 
     If the server responded, that is the status and any message of the server's, as in "HTTP 403 (No write access)".

@@ -37,7 +37,7 @@ def read_versioned(path: Path) -> dict[str, Any]:
     return stored
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes) -> None:
     """Write a file atomically, so that an interruption leaves either the old content or the new.
 
     An existing file is replaced without any check, so don't use this for a path that may hold a file of the user's.
@@ -45,7 +45,7 @@ def write_whole(path: Path, content: bytes) -> None:
     temporary = path.with_name(f".{path.name}.partial")
     try:
         temporary.write_bytes(content)
-        sync(temporary)
+        flush_to_disk(temporary)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
@@ -53,10 +53,10 @@ def write_whole(path: Path, content: bytes) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     """Write a value atomically as indented JSON, replacing any file at that path."""
-    write_whole(path, (json.dumps(value, indent=2) + "\n").encode())
+    write_atomically(path, (json.dumps(value, indent=2) + "\n").encode())
 
 
-def sync(path: Path) -> None:
+def flush_to_disk(path: Path) -> None:
     """Flush a file, or every file below a folder, to the disk."""
     for entry in [path, *path.rglob("*")]:
         if entry.is_file():
@@ -87,7 +87,7 @@ def checksum(path: Path) -> str:
     return xxhash.xxh3_128_hexdigest(b"".join(part_hashes))
 
 
-def damage(folder: Path, checksums: dict[str, str]) -> str | None:
+def find_damaged_file(folder: Path, checksums: dict[str, str]) -> str | None:
     """Compare a folder's files with their checksums, given by file name. Describe the first problem, or return None."""
     for name, expected in checksums.items():
         if not (folder / name).is_file():

@@ -152,7 +152,7 @@ def has_shardable_storage(options: ModelConfig) -> bool:
 # What generation needs.
 
 
-def generation_bytes(model: PreTrainedModel, shared: int, prompt: int, answer: int) -> float:
+def generation_bytes_per_row(model: PreTrainedModel, shared: int, prompt: int, answer: int) -> float:
     """Return a rough estimate of the memory that one row of a batch needs in `generate`.
 
     `prompt` and `answer` are lengths in tokens. The first `shared` tokens of the prompt are a prefix whose keys and

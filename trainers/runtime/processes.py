@@ -22,7 +22,7 @@ from trainers.runtime.errors import Refusal, RunFailure
 
 T = TypeVar("T")
 
-LONGEST_SILENCE = 600  # A process counts as dead after this many seconds without a heartbeat.
+HEARTBEAT_TIMEOUT_SECONDS = 600  # A process counts as dead after this many seconds without a heartbeat.
 _HEARTBEATS_PER_TIMEOUT = 20
 _SHORTEST_POLL_SECONDS = 0.001
 _LONGEST_POLL_SECONDS = 0.5
@@ -69,19 +69,19 @@ def wait_for_all() -> None:
     while _read_counter(store, arrivals_key) < dist.get_world_size():
         if time.monotonic() > next_check:
             heartbeats = _check_heartbeats(store, heartbeats)
-            next_check = time.monotonic() + LONGEST_SILENCE
+            next_check = time.monotonic() + HEARTBEAT_TIMEOUT_SECONDS
         pause = min(2 * pause, _LONGEST_POLL_SECONDS)
         time.sleep(pause)
 
     # The store may live in the main process. This collective keeps that from exiting while others still poll the store.
-    summed(torch.zeros(1))
+    sum_across_processes(torch.zeros(1))
 
 
 def _send_heartbeats(store: dist.Store, key: str) -> None:
     """Increase this process's heartbeat counter at regular intervals, for as long as the store exists."""
     with suppress(dist.DistError):  # The store disappears when the main process exits.
         while store.add(key, 1):
-            time.sleep(LONGEST_SILENCE / _HEARTBEATS_PER_TIMEOUT)
+            time.sleep(HEARTBEAT_TIMEOUT_SECONDS / _HEARTBEATS_PER_TIMEOUT)
 
 
 def _check_heartbeats(store: dist.Store, previous: list[int]) -> list[int]:
@@ -111,7 +111,7 @@ def _default_store() -> dist.Store:
 # Sharing values and errors.
 
 
-def summed(values: torch.Tensor) -> torch.Tensor:
+def sum_across_processes(values: torch.Tensor) -> torch.Tensor:
     """Return the element-wise sum of a tensor over all processes, on the CPU."""
     if dist.is_initialized():
         values = values.to(PartialState().device, copy=True)
@@ -121,7 +121,7 @@ def summed(values: torch.Tensor) -> torch.Tensor:
 
 def on_any_process(condition: bool) -> bool:
     """Return True on all processes if the condition is true on at least one of them."""
-    return bool(summed(torch.tensor(int(condition))))
+    return bool(sum_across_processes(torch.tensor(int(condition))))
 
 
 def on_main_process(work: Callable[[], T]) -> T:
@@ -170,7 +170,7 @@ def on_each_process(work: Callable[[], T]) -> T:
 # The rows that accelerate repeats.
 
 
-def real_rows(batch_size: int) -> int:
+def count_unrepeated_rows(batch_size: int) -> int:
     """Return how many rows of the batch that this process has just loaded are not repeats.
 
     accelerate fills the last batch of an epoch with rows from the epoch's start, so that every process gets a full
@@ -185,9 +185,9 @@ def real_rows(batch_size: int) -> int:
     return min(batch_size, max(0, loader_state.remainder - rows_of_lower_ranks))
 
 
-def without_repeats(labels: torch.Tensor, position_ids: torch.Tensor | None, batch_size: int) -> torch.Tensor:
+def mask_repeated_labels(labels: torch.Tensor, position_ids: torch.Tensor | None, batch_size: int) -> torch.Tensor:
     """Return the labels with -100 in the rows that accelerate has repeated to fill an epoch's last batch."""
-    real_row_count = real_rows(batch_size)
+    real_row_count = count_unrepeated_rows(batch_size)
     if real_row_count == batch_size:
         return labels
 
@@ -202,7 +202,7 @@ def without_repeats(labels: torch.Tensor, position_ids: torch.Tensor | None, bat
 
 
 @contextmanager
-def random_state_kept() -> Iterator[None]:
+def preserve_random_state() -> Iterator[None]:
     """Restore the random states of Python, NumPy and torch after the block, so that it can't affect training."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()

@@ -81,7 +81,7 @@ class Answers(TruncatingFormat):
         return settings
 
     def parse(self, example: Example, notes: set[str]) -> Example:
-        if example.verdict is False:
+        if example.is_labelled_good is False:
             notes.add(
                 "answers that are labelled bad are not trained on. The kto recipe learns from them too. If the label "
                 "is a class, and not a rating of the answer, pass --columns label= to ignore it"
@@ -92,10 +92,10 @@ class Answers(TruncatingFormat):
     def texts(self, example: Example) -> list[Text]:
         """Return a chat's text with its answers marked. For plain text, return all of it and then its prompt."""
         if example.is_chat:
-            return self.renderer.trained_turns(example, self.may_split_chats)
+            return self.renderer.render_for_sft(example, self.may_split_chats)
         if example.prompt:
-            return [self.renderer.whole(example), self.renderer.prompt(example)]
-        return [self.renderer.whole(example)]
+            return [self.renderer.render_full_text(example), self.renderer.prompt(example)]
+        return [self.renderer.render_full_text(example)]
 
     def records(self, example: Example, tokens: list[Tokens]) -> list[Record]:
         sequences = self._with_answer_spans(example, tokens)
@@ -116,13 +116,13 @@ class Answers(TruncatingFormat):
             if has_trained_token:
                 records.append({"input_ids": ids[kept], "labels": labels})
                 kept_answers = sum(keeps_end or start < limit for start, _ in answer_spans)
-                example.reply = earlier_answers + kept_answers - 1
+                example.last_reply_index = earlier_answers + kept_answers - 1
             earlier_answers += len(answer_spans)
 
         if not records:
             raise Dropped("too long" if is_too_long else "nothing to train on")
         if is_too_long:
-            example.cut = "start cut" if keeps_end else "end cut"
+            example.truncation = "start cut" if keeps_end else "end cut"
         return records
 
     def as_messages(self, example: Example) -> list[dict[str, Any]]:

@@ -177,7 +177,7 @@ class Format:
             return example
         notes.add("the rows are preference pairs, so only their chosen answers are used")
         example = with_whole_answers(example)
-        return example.with_sides(example.prompt, example.answers[:1])
+        return example.with_prompt_and_answers(example.prompt, example.answers[:1])
 
     def texts(self, example: Example) -> list[Text]:
         """Return the texts to tokenise for an example."""

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from recipes.data.formats.base import IGNORED, TokenSequence, TruncatingFormat, to_rows
-from recipes.data.render.template import TYPED_MARKERS
+from recipes.data.render.template import SPECIAL_TOKEN_TEXT_REMARK
 from recipes.data.render.tokenise import Text, Tokens, common_prefix_length
-from recipes.data.render.turns import JOINED
-from recipes.data.types import ANSWER_IDS, Dropped, Example, Record, new_turn
+from recipes.data.render.turns import KEPT_AS_ONE_SEQUENCE_REMARK
+from recipes.data.types import ANSWER_ID_COLUMNS, Dropped, Example, Record, new_turn
 from trainers.runtime.console import gist, notice
 from trainers.runtime.errors import Refusal
 
@@ -53,8 +53,8 @@ class Completions(TruncatingFormat):
 
     def texts(self, example: Example) -> list[Text]:
         """Return the prompt alone, followed by the prompt with each answer."""
-        with_answers = [self.renderer.judged(example, side) for side in range(len(example.answers))]
-        if JOINED in example.adapted:
+        with_answers = [self.renderer.render_scored_answer(example, side) for side in range(len(example.answers))]
+        if KEPT_AS_ONE_SEQUENCE_REMARK in example.adapted:
             raise Dropped(
                 "the answer has several turns, and this chat template changes earlier turns. Give each answer a row "
                 "of its own"
@@ -77,16 +77,16 @@ class Completions(TruncatingFormat):
         may_truncate_prompt = self.max_prompt_length or self.cut_long_rows
         if len(prompt) > prompt_room and may_truncate_prompt:
             prompt = self._truncate_prompt(example, prompt, prompt_room)
-            example.cut = "prompt cut"
+            example.truncation = "prompt cut"
 
         if len(prompt) + longest_answer > self.token_limit:
             if not (self.truncates_answers and self.cut_long_rows):
                 raise Dropped("too long")
             answers = [answer[: self.token_limit - len(prompt)] for answer in answers]
-            example.cut = "answers cut"
+            example.truncation = "answers cut"
 
         if len(answers) == 2 and answers[0] == answers[1]:
-            raise Dropped("too long" if example.cut == "answers cut" else "equal sides")
+            raise Dropped("too long" if example.truncation == "answers cut" else "equal sides")
         if self.is_retokenised_by_trl and self.truncates_answers:  # `RewardTrainer` takes the tokens as they are.
             self._compare_with_trl(example, prompt, answers)
         return prompt, answers
@@ -117,7 +117,7 @@ class Completions(TruncatingFormat):
 
     def _truncate_prompt(self, example: Example, prompt: list[int], room: int) -> list[int]:
         """Return `room` tokens of the prompt: its end, and the template's opening if that takes at most 3/4 of them."""
-        opening_texts = self.renderer.template.openings(example) if example.is_chat else []
+        opening_texts = self.renderer.template.prompt_beginnings(example) if example.is_chat else []
         openings = [self.tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in opening_texts]
         if self.tokenizer.bos_token_id is not None:
             openings.append([self.tokenizer.bos_token_id])
@@ -134,7 +134,7 @@ class Completions(TruncatingFormat):
             "prompt": [new_turn("user", prompt_text)],
             "chat_template_kwargs": {"chat_template": _TEMPLATE_THAT_ADDS_NOTHING},
         }
-        for name in ANSWER_IDS:
+        for name in ANSWER_ID_COLUMNS:
             if name not in record:
                 continue
             ids = record["prompt_ids"] + record[name]
@@ -162,7 +162,7 @@ class Completions(TruncatingFormat):
             text = self.tokenizer.decode(ids)
             if self.tokenizer.encode(text, add_special_tokens=False, verbose=False) == ids:
                 continue
-            if TYPED_MARKERS in example.adapted or self._spells_special_token(ids, text):
+            if SPECIAL_TOKEN_TEXT_REMARK in example.adapted or self._spells_special_token(ids, text):
                 raise Dropped("the text spells out a special token, which TRL's trainer would turn into that token")
             example.adapted.add("TRL's trainer will split the same text into different tokens")
 

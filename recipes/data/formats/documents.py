@@ -31,8 +31,8 @@ class Documents(Format):
         return self.min_train_seq_length if self.is_train else self.min_eval_seq_length
 
     def texts(self, example: Example) -> list[Text]:
-        text = self.renderer.whole(example).text.rstrip()
-        return [Text(self.renderer.with_end(text))]
+        text = self.renderer.render_full_text(example).text.rstrip()
+        return [Text(self.renderer.with_eos(text))]
 
     def records(self, example: Example, tokens: list[Tokens]) -> list[Record]:
         ids = example.prompt + example.answers[0] if example.is_tokenised else tokens[0].ids

@@ -55,9 +55,9 @@ class Labelled(Completions):
         if len(example.answers) == 2:
             notes.add("the rows are preference pairs, so each gives one desirable and one undesirable example")
             return with_whole_answers(example)
-        if example.verdict is None:
+        if example.is_labelled_good is None:
             raise not_a_verdict(*example.annotations["label"])
-        example.row["label"] = example.verdict
+        example.row["label"] = example.is_labelled_good
         if example.is_chat:
             return _with_last_reply_as_answer(example, notes)
         return example
@@ -119,4 +119,4 @@ def _with_last_reply_as_answer(example: Example, notes: set[str]) -> Example:
         notes.add("turns after the assistant's last reply in a chat are not used")
         turns = turns[:-1]
     reply_start = max((index + 1 for index, turn in enumerate(turns) if turn["role"] == "user"), default=0)
-    return example.with_sides(example.prompt + turns[:reply_start], [turns[reply_start:]])
+    return example.with_prompt_and_answers(example.prompt + turns[:reply_start], [turns[reply_start:]])

@@ -58,7 +58,7 @@ class ScoredPairs(Pairs):
         return example
 
     def texts(self, example: Example) -> list[Text]:
-        with_answers = [self.renderer.whole(example, side) for side in range(len(example.answers))]
+        with_answers = [self.renderer.render_full_text(example, side) for side in range(len(example.answers))]
         return [self.renderer.prompt(example), *with_answers]
 
     def records(self, example: Example, tokens: list[Tokens]) -> list[Record]:

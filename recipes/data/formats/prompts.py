@@ -33,23 +33,23 @@ class Prompts(Format):
             if prompt and prompt[-1]["role"] == "assistant":
                 last_turn = prompt.pop()
                 is_answered = last_turn["content"].strip() or "tool_calls" in last_turn
-                example.calls = expected_calls(prompt, last_turn) if is_answered else None
+                example.expected_tool_calls = expected_calls(prompt, last_turn) if is_answered else None
             else:
                 last_answer = ""  # The chat ends with a question that is still open.
-            example.answered_turns = max(len(prompt) - len(example.prompt), 0)
+            example.answer_turns_in_prompt = max(len(prompt) - len(example.prompt), 0)
 
-        example.own_answer = last_answer
+        example.removed_answer = last_answer
         # A row with a worked answer may have its bare result in another column. That is the better reference.
         example.reference = example.reference or last_answer
-        if example.verdict is False:
+        if example.is_labelled_good is False:
             notes.add(
                 "answers that are labelled bad are not used as references. If the label is a class, pass "
                 "--columns label= to ignore it"
             )
             example.reference = ""
-            example.calls = None
-            example.answered_turns = 0
-        return example.with_sides(prompt, [])
+            example.expected_tool_calls = None
+            example.answer_turns_in_prompt = 0
+        return example.with_prompt_and_answers(prompt, [])
 
     def texts(self, example: Example) -> list[Text]:
         return [self.renderer.prompt(example)]

@@ -18,10 +18,10 @@ import pyarrow as pa
 from recipes.data.formats.base import IDS, to_rows
 from recipes.data.formats.prompts import Prompts
 from recipes.data.questions import Question
-from recipes.data.render.images import with_parts
-from recipes.data.render.template import TYPED_MARKERS
+from recipes.data.render.images import with_content_parts
+from recipes.data.render.template import SPECIAL_TOKEN_TEXT_REMARK
 from recipes.data.render.tokenise import Text, Tokens
-from recipes.data.render.tools import for_tool_loop
+from recipes.data.render.tools import tokenizer_for_tool_loop
 from recipes.data.rows import calls
 from recipes.data.tools import environment_tools, load_environment, load_tools, schemas_of
 from recipes.data.types import Dropped, Example, Message, Record
@@ -82,7 +82,7 @@ class Rollouts(Prompts):
 
     def check(self) -> None:
         if self.running_tools and self.tokenizer.chat_template:
-            for_tool_loop(self.tokenizer)  # It refuses a template with which tools can't be run.
+            tokenizer_for_tool_loop(self.tokenizer)  # It refuses a template with which tools can't be run.
         if self.train_sampling_strategy != "random":
             raise Refusal(
                 "--train_sampling_strategy has no effect in this recipe, which always keeps a prompt's answers "
@@ -109,7 +109,7 @@ class Rollouts(Prompts):
         # TRL renders a prompt with images by itself, and with the run's template arguments only.
         if example.images:
             has_own_template_arguments = example.template_kwargs != (self.chat_template_kwargs or {})
-            if TYPED_MARKERS in example.adapted or has_own_template_arguments:
+            if SPECIAL_TOKEN_TEXT_REMARK in example.adapted or has_own_template_arguments:
                 raise Dropped(
                     "TRL can't render a prompt with an image that also has tools, its own template arguments, or the "
                     "text of a special token"
@@ -145,7 +145,7 @@ class Rollouts(Prompts):
         if not self._rewards_tool_calls:
             return [example]
         prompts = list(calls.earlier_turns(example, example.prompt))
-        last_turn_is_scored = example.calls is not None or len(self.reward_funcs) > 1
+        last_turn_is_scored = example.expected_tool_calls is not None or len(self.reward_funcs) > 1
         if last_turn_is_scored or not prompts:
             prompts.append(example)
         return prompts
@@ -161,8 +161,8 @@ class Rollouts(Prompts):
             prompt = _replace_images(prompt, [{"digest": file["digest"]} for file in example.images])
         question = {"prompt": prompt, "reference": example.reference, "columns": example.columns}
         tools = example.template_kwargs.get("tools")
-        if tools or example.calls or self._rewards_tool_calls:
-            question |= {"tools": tools, "calls": example.calls}
+        if tools or example.expected_tool_calls or self._rewards_tool_calls:
+            question |= {"tools": tools, "calls": example.expected_tool_calls}
         return {"prompt_ids": ids, "question": json.dumps(question, default=str), "location": example.location}
 
     def _tokenise_as_trl_does(self, prompt: str | list[Message]) -> list[int]:
@@ -213,7 +213,7 @@ def _trl_columns(records: list[Record]) -> dict[str, list]:
     columns["prompt_ids"] = [record["prompt_ids"] for record in records]
     if any(record.get("image_files") for record in records):
         columns["images"] = [[open_image(file) for file in record["image_files"] or ()] for record in records]
-        columns["prompt"] = [[with_parts(turn, always=True) for turn in prompt] for prompt in columns["prompt"]]
+        columns["prompt"] = [[with_content_parts(turn, always=True) for turn in prompt] for prompt in columns["prompt"]]
     if any(question.tools for question in questions):
         columns["tools"] = [question.tools for question in questions]
     columns["stored_row"] = records

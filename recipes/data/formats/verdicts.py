@@ -15,7 +15,7 @@ from collections.abc import Mapping
 
 from recipes.data.formats.base import Format
 from recipes.data.rows.messages import as_text, as_truth
-from recipes.data.types import BadRow, Example, Shape, normalised
+from recipes.data.types import BadRow, Example, Shape, normalised_column_name
 from trainers.runtime.errors import Refusal
 
 
@@ -38,7 +38,7 @@ def read_verdict(example: Example, is_settled: bool, given_columns: Mapping[str,
     if value is None or not str(value).strip():
         return None
     verdict = as_truth(value, column)
-    if is_settled or normalised(column) == "kto_tag":
+    if is_settled or normalised_column_name(column) == "kto_tag":
         if verdict is None:
             raise not_a_verdict(value, column)
         return verdict

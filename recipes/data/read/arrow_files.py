@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets import Dataset, Features, Image
 
-from recipes.data.read.options import MAX_ROW_CHARACTERS, TOO_LARGE, within_limits, without_filler
+from recipes.data.read.options import MAX_ROW_CHARACTERS, TOO_LARGE, fields_or_bad_row, without_null_keys
 from recipes.data.read.text import open_bytes
 from recipes.data.types import BadRow, Row
 from trainers.runtime.errors import Refusal
@@ -149,5 +149,5 @@ def _table_as_dicts(table: pa.Table) -> Iterator[dict[str, Any] | BadRow]:
     dataset = without_image_decoding(Dataset(table, fingerprint="batch"))
     columns = dataset[:]
     for values in zip(*columns.values(), strict=True):
-        fields = dict(zip(columns, map(without_filler, values), strict=True))
-        yield within_limits(fields)
+        fields = dict(zip(columns, map(without_null_keys, values), strict=True))
+        yield fields_or_bad_row(fields)

@@ -8,7 +8,7 @@ _EXCEL_ERROR = re.compile(
 )
 
 
-class Unreadable(str):
+class UnreadableCell(str):
     """Stands in for the text of a workbook cell that can't be read. The string is the reason.
 
     The reason completes a message that starts with "field NAME ". `value` is the cell's raw value as text.
@@ -16,7 +16,7 @@ class Unreadable(str):
 
     value: str
 
-    def __new__(cls, reason: str, value: object = "") -> "Unreadable":
+    def __new__(cls, reason: str, value: object = "") -> "UnreadableCell":
         cell = super().__new__(cls, reason)
         cell.value = str(value)
         return cell
@@ -26,7 +26,7 @@ def cell_problem(cell: str) -> str | None:
     """Return why a cell can't be used, as the rest of a message that starts with "field NAME ", or None if it can."""
     if _EXCEL_ERROR.fullmatch(cell):
         return excel_error_reason(cell.strip())
-    if isinstance(cell, Unreadable):
+    if isinstance(cell, UnreadableCell):
         return cell
     return None
 

@@ -9,7 +9,7 @@ import xxhash
 from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, is_offline_mode
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
-from trainers.runtime.errors import Refusal, http_status, hub_reason
+from trainers.runtime.errors import Refusal, describe_hub_error, http_status
 from trainers.runtime.files import FORMAT_VERSION, write_json
 
 CACHE_NAME = "finetune-recipes"
@@ -90,7 +90,7 @@ def path_to_read(file: str, download: bool, cache_dir: str | None) -> str:
             advice = "For a gated or private data set, request access on its page, and run `hf auth login`."
         else:
             advice = "Try again later."
-        raise Refusal(f"Can't download {display_name(file)}: {hub_reason(error)}. {advice}") from error
+        raise Refusal(f"Can't download {display_name(file)}: {describe_hub_error(error)}. {advice}") from error
 
 
 def display_name(file: str) -> str:

@@ -20,7 +20,7 @@ from recipes.config.data_files import IMAGES
 from recipes.data.types import BadRow
 from trainers.models.image_files import ImageFile
 from trainers.runtime.errors import Refusal, RunFailure
-from trainers.runtime.files import digest_files, write_whole
+from trainers.runtime.files import digest_files, write_atomically
 
 # `datasets`, transformers, OpenAI, Anthropic, Gemini and Bedrock put an image under these keys, often in nested dicts.
 _BYTES_KEYS = ("bytes", "data", "base64")
@@ -38,7 +38,7 @@ _MAX_DOWNLOAD_MB = 100
 _MAX_DOWNLOAD_BYTES = _MAX_DOWNLOAD_MB << 20
 
 
-def image_value(value: object) -> str | bytes | None:
+def image_path_or_bytes(value: object) -> str | bytes | None:
     """Return the path, URL or file content that a row's value gives for an image, unwrapping dicts and base64.
 
     Returns None for a placeholder such as {"type": "image"}, which marks a position but gives no image.
@@ -49,7 +49,7 @@ def image_value(value: object) -> str | bytes | None:
             return None
         content = value[key]
         is_bare_base64 = key in _BYTES_KEYS and isinstance(content, str) and not content.startswith("data:")
-        return _decode_base64(content) if is_bare_base64 else image_value(content)
+        return _decode_base64(content) if is_bare_base64 else image_path_or_bytes(content)
     if isinstance(value, str):
         if value.startswith("data:"):
             _, _, encoded = value.partition(",")
@@ -60,7 +60,7 @@ def image_value(value: object) -> str | bytes | None:
     raise BadRow(f"an image is given as a value of type {type(value).__name__}. Give the path of its file instead")
 
 
-def holds_image(value: object) -> bool:
+def is_image_content(value: object) -> bool:
     """Return whether a field's value is the content of an image file, raw or in base64. A list's first item decides."""
     value = _unwrap_first(value)
     # `objects.py` writes bytes that were passed from Python in this form.
@@ -72,7 +72,7 @@ def holds_image(value: object) -> bool:
     return isinstance(value, str) and value.startswith(_BASE64_IMAGE_STARTS)
 
 
-def names_image(value: object) -> bool:
+def has_image_extension(value: object) -> bool:
     """Return whether a field's value is a path or URL with an image file's extension. A list's first item decides."""
     value = _unwrap_first(value)
     if not isinstance(value, str) or len(value) > _MAX_PATH_CHARACTERS:
@@ -181,7 +181,7 @@ class ImageFinder:
             if not is_cached:
                 self.image_cache.mkdir(parents=True, exist_ok=True)
                 with FileLock(self.image_cache / "writing"):
-                    write_whole(path, content)
+                    write_atomically(path, content)
         except OSError as error:
             raise RunFailure(
                 f"Can't write an image to {self.image_cache}: {error}. Free some disk space, or choose another "

@@ -15,7 +15,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from recipes.data.read.options import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, within_limits
+from recipes.data.read.options import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, fields_or_bad_row
 from recipes.data.read.text import TextFile, is_line_too_long
 from recipes.data.types import BadRow, Row
 from trainers.runtime.errors import Refusal
@@ -324,7 +324,7 @@ def _value_or_bad_row(value: object, text: str) -> object:
     """
     may_be_too_deep = text.count("{") + text.count("[") > MAX_DEPTH
     if may_be_too_deep and isinstance(value, dict | list):
-        value = within_limits(value)
+        value = fields_or_bad_row(value)
     if isinstance(value, BadRow):
         return value
     # The decoder joins each valid pair of surrogates into one character, so any that remains in the value is unpaired.

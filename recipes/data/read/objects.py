@@ -17,7 +17,7 @@ from recipes.config.values import PythonValue
 from recipes.data.read.arrow_files import without_image_decoding
 from recipes.data.read.folders import EVAL_SPLITS
 from recipes.data.read.json_files import parse_json_line
-from recipes.data.read.options import without_filler
+from recipes.data.read.options import without_null_keys
 from recipes.data.types import Row
 from trainers.runtime.errors import Refusal
 
@@ -69,7 +69,7 @@ def _as_json_lines(data: list | tuple | pd.DataFrame | Dataset) -> Iterator[str]
         rows = (dict(zip(column_names, values, strict=True)) for values in data.itertuples(index=False))
     elif isinstance(data, Dataset):
         dataset = without_image_decoding(data.with_format(None))
-        rows = ({name: without_filler(value) for name, value in row.items()} for row in dataset)
+        rows = ({name: without_null_keys(value) for name, value in row.items()} for row in dataset)
     else:
         rows = data
 

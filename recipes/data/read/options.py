@@ -33,7 +33,7 @@ class ReadOptions:
         return [value for value in values if value and value not in defaults]
 
 
-def within_limits(fields: Fields) -> Fields | BadRow:
+def fields_or_bad_row(fields: Fields) -> Fields | BadRow:
     """Return a row's fields unchanged, or a `BadRow` if they are too large or nested too deeply.
 
     The size is the number of characters in all strings, plus one for each item of a list or dict.
@@ -59,13 +59,13 @@ def within_limits(fields: Fields) -> Fields | BadRow:
     return BadRow(TOO_DEEP)
 
 
-def without_filler(value: Any) -> Any:
+def without_null_keys(value: Any) -> Any:
     """Return a JSON-like value without the dict keys whose value is None, at any depth.
 
     Arrow gives all dicts in a column the same keys, and fills the keys that a dict didn't have with nulls.
     """
     if isinstance(value, dict):
-        return {key: without_filler(item) for key, item in value.items() if item is not None}
+        return {key: without_null_keys(item) for key, item in value.items() if item is not None}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        return [without_filler(item) for item in value]
+        return [without_null_keys(item) for item in value]
     return value

@@ -26,7 +26,9 @@ from recipes.data.types import BadRow, Row
 from trainers.runtime.errors import Refusal
 from trainers.runtime.files import digest_files
 
-_QUICK_TO_READ = 100_000_000  # Local files with fewer bytes than this may be read in full even with --streaming.
+_MAX_BYTES_TO_READ_IN_ADVANCE = (
+    100_000_000  # Local files with fewer bytes than this may be read in full even with --streaming.
+)
 # Hashing all of a large streamed file before training would defeat streaming, so only samples of it are hashed.
 _MIN_BYTES_FOR_SAMPLED_DIGEST = 1 << 30
 _DIGEST_SAMPLES = 256
@@ -101,7 +103,7 @@ class Source:
         return self.collection.name if is_only_split else f"{self.collection.name} ({self.split})"
 
     @property
-    def is_at_hand(self) -> bool:
+    def can_read_in_advance(self) -> bool:
         """Whether all rows may be read in advance, for example to sample among them.
 
         That is always so without --streaming. With it, the files must be local and small.
@@ -110,7 +112,7 @@ class Source:
             return True
         paths = [file for file in self._files() if not isinstance(file, PythonValue)]
         are_local = all(os.path.isfile(path) for path in paths)
-        return are_local and sum(os.path.getsize(path) for path in paths) < _QUICK_TO_READ
+        return are_local and sum(os.path.getsize(path) for path in paths) < _MAX_BYTES_TO_READ_IN_ADVANCE
 
     def rows(self, notes: set[str], is_known_column: IsKnownColumn) -> Iterator[Row]:
         """Yield the rows, with only `keep_columns` if that is set. Remarks for the data report are added to `notes`."""

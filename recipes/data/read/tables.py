@@ -12,10 +12,10 @@ as text. `row_word` is what messages call a row of the table: "line" in a CSV fi
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from recipes.data.read.cells import Unreadable, cell_problem
-from recipes.data.read.options import within_limits
+from recipes.data.read.cells import UnreadableCell, cell_problem
+from recipes.data.read.options import fields_or_bad_row
 from recipes.data.read.text import TextFile
-from recipes.data.types import BadRow, Row, normalised
+from recipes.data.types import BadRow, Row, normalised_column_name
 from recipes.storage.escaping import ESCAPED_COLUMN, unescape
 from trainers.runtime.errors import Refusal
 
@@ -111,14 +111,14 @@ class _Header:
         self.comparable_cells = _comparable_cells(cells)
         self.names = ["" if cell == ESCAPED_COLUMN else self.unescaped(cell) for cell in cells]
         if previous:
-            spellings = {normalised(name): name for name in previous.names if name not in self.names}
-            self.names = [spellings.get(normalised(name), name) for name in self.names]
+            spellings = {normalised_column_name(name): name for name in previous.names if name not in self.names}
+            self.names = [spellings.get(normalised_column_name(name), name) for name in self.names]
         self.named_indexes = [index for index, name in enumerate(self.names) if name.strip()]
         self.keys = _unique_keys(self.names)
 
     def unescaped(self, cell: str) -> str:
         """Return a cell's original text, by undoing the escaping if this package wrote the table."""
-        if self.is_escaped and not isinstance(cell, Unreadable):
+        if self.is_escaped and not isinstance(cell, UnreadableCell):
             return unescape(cell)
         return cell
 
@@ -209,7 +209,7 @@ def _cells_by_column(
             return BadRow(f"field {key} {problem}")
         fields[key] = header.unescaped(cell)
     # The size of a CSV row has been checked while its lines were read.
-    return within_limits(fields) if is_workbook else fields
+    return fields_or_bad_row(fields) if is_workbook else fields
 
 
 def _is_header_of_another_table(cells: list[str], header: _Header, is_known_column: IsKnownColumn) -> bool:
@@ -219,20 +219,20 @@ def _is_header_of_another_table(cells: list[str], header: _Header, is_known_colu
     """
     if any(len(cell) > _MAX_COLUMN_NAME_CHARACTERS for cell in cells):
         return False
-    values = {normalised(cell) for cell in cells if cell.strip()}
+    values = {normalised_column_name(cell) for cell in cells if cell.strip()}
     known_values = {value for value in values if is_known_column(value)}
     if len(known_values) < 2:
         return False
     if known_values == values:
         return True
-    known_in_header = {normalised(name) for name in header.names if is_known_column(name)}
+    known_in_header = {normalised_column_name(name) for name in header.names if is_known_column(name)}
     return len(known_in_header) > 1 and known_in_header <= known_values
 
 
 def _comparable_cells(cells: list[str]) -> list[str]:
     """Return a row's filled cells in a form that ignores their order, case and spacing, to find a repeated header."""
     filled = (cell for cell in cells if cell.strip() and cell != ESCAPED_COLUMN)
-    return sorted(normalised(cell) if len(cell) <= _MAX_COLUMN_NAME_CHARACTERS else cell for cell in filled)
+    return sorted(normalised_column_name(cell) if len(cell) <= _MAX_COLUMN_NAME_CHARACTERS else cell for cell in filled)
 
 
 def _unique_keys(names: list[str]) -> list[str]:

@@ -7,7 +7,7 @@ from openpyxl.cell.read_only import ReadOnlyCell
 from openpyxl.utils.datetime import from_excel
 from openpyxl.utils.escape import unescape
 
-from recipes.data.read.cells import Unreadable, excel_error_reason
+from recipes.data.read.cells import UnreadableCell, excel_error_reason
 from recipes.data.read.excel_formats import format_date, format_iso_date, format_number, has_regional_date_code
 
 _ERROR_TYPE = "e"  # openpyxl's `data_type` for a cell such as #N/A.
@@ -20,7 +20,7 @@ _REQUIRED_ESCAPE = re.compile(r"_x00([01][0-9A-Fa-f]|5[Ff])_")
 
 
 def cell_text(cell: ReadOnlyCell) -> str:
-    """Return the text that Excel shows for a cell, or an `Unreadable` for an error or an unsupported format.
+    """Return the text that Excel shows for a cell, or an `UnreadableCell` for an error or an unsupported format.
 
     A date in a regional format is returned in ISO form.
     """
@@ -40,14 +40,14 @@ def cell_text(cell: ReadOnlyCell) -> str:
         return format_iso_date(value)
 
     if is_error:
-        return Unreadable(excel_error_reason(value), value)
+        return UnreadableCell(excel_error_reason(value), value)
     if isinstance(value, bool):
         return str(value).upper()
     return _formatted_number_or_date(cell)
 
 
 def _formatted_number_or_date(cell: ReadOnlyCell) -> str:
-    """Return a cell's number or date in the cell's format, or an `Unreadable` if that format is not supported."""
+    """Return a cell's number or date in the cell's format, or an `UnreadableCell` if that format is not supported."""
     format_code = cell.number_format or "General"
     try:
         if isinstance(cell.value, int | float):
@@ -55,4 +55,4 @@ def _formatted_number_or_date(cell: ReadOnlyCell) -> str:
         return format_date(cell.value, format_code)
     except (NotImplementedError, ArithmeticError):
         reason = f"has the format {cell.number_format}, which can't be shown here. Save the sheet as CSV"
-        return Unreadable(reason, cell.value)
+        return UnreadableCell(reason, cell.value)

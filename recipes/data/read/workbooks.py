@@ -13,7 +13,7 @@ from openpyxl.utils import coordinate_to_tuple
 from openpyxl.worksheet.cell_range import CellRange
 from openpyxl.worksheet.worksheet import Worksheet
 
-from recipes.data.read.cells import Unreadable
+from recipes.data.read.cells import UnreadableCell
 from recipes.data.read.options import MAX_ROW_CHARACTERS
 from recipes.data.read.tables import (
     HEADER_SEARCH_ROWS,
@@ -34,15 +34,15 @@ _MAX_ROW_BYTES = 4 * MAX_ROW_CHARACTERS  # A character takes at most 4 bytes in 
 _PARSED_XML_FILES = re.compile(r"xl/(worksheets/[^/]+|sharedStrings|styles|workbook)\.xml")
 
 _HIDDEN_ROW = "the row is hidden, for example by a filter. Unhide it, or delete it"
-_UNCOMPUTED = Unreadable("has a formula that was never computed. Open the workbook in a spreadsheet, and save it")
-_MERGED = Unreadable("is merged with another cell. Unmerge them, and give each its text")
+_UNCOMPUTED = UnreadableCell("has a formula that was never computed. Open the workbook in a spreadsheet, and save it")
+_MERGED = UnreadableCell("is merged with another cell. Unmerge them, and give each its text")
 
 
 class _SheetProblems(NamedTuple):
     """The problems of a sheet that the values of its cells don't show. Rows and columns are numbered from 1."""
 
     hidden_rows: set[int]
-    unreadable_cells: dict[tuple[int, int], Unreadable]  # The key is (row, column).
+    unreadable_cells: dict[tuple[int, int], UnreadableCell]  # The key is (row, column).
 
 
 def read_xlsx(file: TextFile, is_known_column: IsKnownColumn) -> Iterator[Row]:
@@ -120,7 +120,7 @@ def _note_other_sheets(workbook: openpyxl.Workbook, data_sheet: Worksheet, file:
 def _with_problems_marked(
     rows: Iterator[tuple[int, list[str]]], sheet: Worksheet, known_columns: list[int], needs_recalculation: bool
 ) -> Iterator[NumberedCells]:
-    """Yield the numbered rows, with a `BadRow` for a hidden row and an `Unreadable` for a merged or uncomputed cell.
+    """Yield the numbered rows, with `BadRow` for a hidden row and `UnreadableCell` for a merged or uncomputed cell.
 
     Only the cells in `known_columns`, which are numbered from 1, are checked.
     """

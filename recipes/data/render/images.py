@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, TypedDict
 
 from recipes.data.render.tokenise import Text
-from recipes.data.types import IMAGE, BadRow, Message
+from recipes.data.types import IMAGE_PLACEHOLDER, BadRow, Message
 from trainers.models.image_files import ImageFile, UnreadableImage
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class _Replacement(TypedDict):
     new_span: tuple[int, int]  # The tokens that replace it, in the expanded text.
 
 
-def with_parts(message: Message, always: bool = False) -> Message:
+def with_content_parts(message: Message, always: bool = False) -> Message:
     """Return the message with its content as a list of text and image parts, as chat templates for images expect.
 
     A message without images is returned unchanged, unless `always` is set.
@@ -38,7 +38,7 @@ def with_parts(message: Message, always: bool = False) -> Message:
     if not has_images and not always:
         return message
 
-    texts = message["content"].split(IMAGE) if has_images else [message["content"]]
+    texts = message["content"].split(IMAGE_PLACEHOLDER) if has_images else [message["content"]]
     parts = []
     for index, text in enumerate(texts):
         if index > 0:
@@ -52,7 +52,9 @@ def with_parts(message: Message, always: bool = False) -> Message:
     return without_files | {"content": parts}
 
 
-def expanded(texts: list[Text], files: list[ImageFile], processor: Processor) -> tuple[list[Text], list[int]]:
+def expand_image_tokens(
+    texts: list[Text], files: list[ImageFile], processor: Processor
+) -> tuple[list[Text], list[int]]:
     """Replace each single image token in the texts with all the tokens that its image needs.
 
     Return the new texts, with their answer spans shifted to match, and the number of image tokens of each image.
@@ -62,13 +64,13 @@ def expanded(texts: list[Text], files: list[ImageFile], processor: Processor) ->
     except UnreadableImage as error:
         raise BadRow(str(error)) from None
 
-    most_image_tokens = max(text.count(processor.stock.image_token) for text, _ in texts)
+    most_image_tokens = max(text.count(processor.hf_processor.image_token) for text, _ in texts)
     if most_image_tokens > len(files):
         raise BadRow(_WRONG_NUMBER_OF_IMAGE_TOKENS)
 
     new_texts = []
     for text, spans in texts:
-        [new_text], [replacements] = processor.stock.get_text_with_replacements([text], expansions)
+        [new_text], [replacements] = processor.hf_processor.get_text_with_replacements([text], expansions)
         new_spans = [(_shift_offset(start, replacements), _shift_offset(stop, replacements)) for start, stop in spans]
         new_texts.append(Text(new_text, new_spans))
     token_counts = [processor.count_tokens(expansion) for expansion in expansions]
@@ -86,7 +88,7 @@ def _shift_offset(offset: int, replacements: list[_Replacement]) -> int:
     return offset + added_characters
 
 
-def images_shown(rows: list[list[int]], sizes: list[int], processor: Processor) -> int:
+def count_images_in_record(rows: list[list[int]], sizes: list[int], processor: Processor) -> int:
     """Return how many of a chat's images, counted from the first, appear in one training record.
 
     `rows` are the record's token sequences, of which a preference pair has two. `sizes` gives the number of image

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from recipes.data.render.reasoning import reasoning_and_text
 from recipes.data.render.tokenise import Text
-from recipes.data.types import IMAGE, BadRow, Example, Message, is_trained
+from recipes.data.types import IMAGE_PLACEHOLDER, BadRow, Example, Message, is_trained
 
 RenderFunction = Callable[[Example], list[Text]]
 
@@ -28,7 +28,7 @@ _TOOL_DEFINITIONS = "tool definitions"
 _TRAILING_TURNS = "turns after the last trained answer"
 
 # A row that loses only pieces whose kind starts with one of these is kept, as no server would send them to the model.
-NEVER_SERVED = ("reasoning", "turns after")
+HARMLESS_LOSS_PREFIXES = ("reasoning", "turns after")
 
 _EXPLANATIONS = {
     _REASONING: (
@@ -115,7 +115,7 @@ def _example_with_tags(example: Example) -> Example:
     prompt = [_message_with_tags(message, tags) for message in example.prompt]
     answers = [[_message_with_tags(message, tags) for message in answer] for answer in example.answers]
     # Rendering adds report entries to `adapted`, so the copy must not share that set with the real example.
-    return replace(example.with_sides(prompt, answers), adapted=set())
+    return replace(example.with_prompt_and_answers(prompt, answers), adapted=set())
 
 
 def _message_with_tags(message: Message, tags: Iterator[str]) -> Message:
@@ -183,7 +183,7 @@ def _message_pieces(message: Message, is_target: bool) -> Iterator[_Piece]:
     yield _Piece(_REASONING if is_target else _UNTRAINED_REASONING, reasoning)
 
     if "image_files" in message:
-        text = text.replace(IMAGE, " ")  # The template writes the model's own image token there.
+        text = text.replace(IMAGE_PLACEHOLDER, " ")  # The template writes the model's own image token there.
     role = message["role"]
     yield _Piece(_TOOL_RESULTS if role == "tool" else f"{role} text", text)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from recipes.data.render.template import ChatTemplate
 from recipes.data.types import Message
-from trainers.models.endings import ANSWER, QUESTION
+from trainers.models.endings import PROBE_ANSWER, PROBE_QUESTION
 
 _INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
 # If the prompt has already opened the thinking block, the answer contains only the closing tag.
@@ -65,7 +65,7 @@ class Thinking:
 
         # These turn thinking off. They are needed only if the default prompt opens a thinking block.
         self._thinking_off_kwargs: dict[str, Any] = {}
-        if self._switch_name and self.closing_due(template.probe([QUESTION], prompting=True)):
+        if self._switch_name and self.text_to_close_thinking(template.probe([PROBE_QUESTION], prompting=True)):
             self._thinking_off_kwargs = {self._switch_name: False}
 
         self._needs_reasoning_field = _needs_reasoning_field(template, self._thinking_on_kwargs)
@@ -99,7 +99,7 @@ class Thinking:
         """Return whether these template arguments explicitly turn thinking off."""
         return self._switch_name in kwargs and not kwargs[self._switch_name]
 
-    def closing_due(self, prompt: str) -> str:
+    def text_to_close_thinking(self, prompt: str) -> str:
         """Return the text that closes the thinking block that is open at the end of the prompt, or "" if none is."""
         opening_tag = _OPENING_TAG_AT_END.search(prompt[-_CHARACTERS_SEARCHED_FOR_OPENING_TAG:])
         if opening_tag:
@@ -113,8 +113,8 @@ class Thinking:
 def _find_thinking_switch(template: ChatTemplate) -> str | None:
     """Return the name of the template argument that turns thinking on and off, or None if the template has none."""
     for name in _SWITCH_NAMES:
-        prompt_when_on = template.probe([QUESTION], prompting=True, **{name: True})
-        prompt_when_off = template.probe([QUESTION], prompting=True, **{name: False})
+        prompt_when_on = template.probe([PROBE_QUESTION], prompting=True, **{name: True})
+        prompt_when_off = template.probe([PROBE_QUESTION], prompting=True, **{name: False})
         if prompt_when_on != prompt_when_off:
             return name
     return None
@@ -122,8 +122,8 @@ def _find_thinking_switch(template: ChatTemplate) -> str | None:
 
 def _thinks_by_default(template: ChatTemplate) -> bool:
     """Return whether, without any arguments, the template writes an answer's reasoning after its usual prompt."""
-    prompt = template.probe([QUESTION], prompting=True)
-    chat = template.probe([QUESTION, ANSWER | _PROBE_REASONING_FIELD])
+    prompt = template.probe([PROBE_QUESTION], prompting=True)
+    chat = template.probe([PROBE_QUESTION, PROBE_ANSWER | _PROBE_REASONING_FIELD])
     return _PROBE_REASONING in chat and chat.startswith(prompt)
 
 
@@ -133,9 +133,9 @@ def _find_reasoning_delimiters(template: ChatTemplate, thinking_on_kwargs: dict[
     Some templates write the reasoning field only before a tool call. So a call is rendered with and without
     reasoning, and the delimiters are taken from the difference.
     """
-    prompt = template.probe([QUESTION], prompting=True, **thinking_on_kwargs)
-    plain_chat = template.probe([QUESTION, template.probe_call], **thinking_on_kwargs)
-    reasoned_chat = template.probe([QUESTION, template.probe_call | _PROBE_REASONING_FIELD], **thinking_on_kwargs)
+    prompt = template.probe([PROBE_QUESTION], prompting=True, **thinking_on_kwargs)
+    plain_chat = template.probe([PROBE_QUESTION, template.probe_call], **thinking_on_kwargs)
+    reasoned_chat = template.probe([PROBE_QUESTION, template.probe_call | _PROBE_REASONING_FIELD], **thinking_on_kwargs)
     call_text = plain_chat[len(prompt) :]
 
     has_reasoning_before_call = (
@@ -151,10 +151,12 @@ def _find_reasoning_delimiters(template: ChatTemplate, thinking_on_kwargs: dict[
 
 def _needs_reasoning_field(template: ChatTemplate, thinking_on_kwargs: dict[str, Any]) -> bool:
     """Return whether the template reads `reasoning_content`, and renders inline `<think>` text differently from it."""
-    inline_answer = ANSWER | {"content": f"<think>\n{_PROBE_REASONING}\n</think>\n\n{ANSWER['content']}"}
-    chat_with_inline_text = template.probe([QUESTION, inline_answer], **thinking_on_kwargs)
-    chat_with_field = template.probe([QUESTION, ANSWER | _PROBE_REASONING_FIELD], **thinking_on_kwargs)
-    call_with_field = template.probe([QUESTION, template.probe_call | _PROBE_REASONING_FIELD], **thinking_on_kwargs)
+    inline_answer = PROBE_ANSWER | {"content": f"<think>\n{_PROBE_REASONING}\n</think>\n\n{PROBE_ANSWER['content']}"}
+    chat_with_inline_text = template.probe([PROBE_QUESTION, inline_answer], **thinking_on_kwargs)
+    chat_with_field = template.probe([PROBE_QUESTION, PROBE_ANSWER | _PROBE_REASONING_FIELD], **thinking_on_kwargs)
+    call_with_field = template.probe(
+        [PROBE_QUESTION, template.probe_call | _PROBE_REASONING_FIELD], **thinking_on_kwargs
+    )
 
     reads_field = _PROBE_REASONING in chat_with_field or _PROBE_REASONING in call_with_field
     differs_only_in_whitespace = "".join(chat_with_field.split()) == "".join(chat_with_inline_text.split())

@@ -48,14 +48,14 @@ class Renderer:
     def _turn_renderer(self) -> TurnRenderer:
         return TurnRenderer(self.template)
 
-    def fitted(self, example: Example, notes: set[str]) -> Example:
+    def adapt_to_template(self, example: Example, notes: set[str]) -> Example:
         """Return a chat in the form that the chat template accepts, or a row of plain text unchanged.
 
         Remarks for the data report are added to `notes`.
         """
         if not example.is_chat:
             return example
-        return self.template.fitted(example, notes)
+        return self.template.adapt_to_template(example, notes)
 
     def prompt(self, example: Example) -> Text:
         """Return the row's prompt alone, exactly as a server would send it to the model."""
@@ -63,13 +63,13 @@ class Renderer:
             return Text(example.prompt)
         return Text(self._turn_renderer.render_prompt(example))
 
-    def whole(self, example: Example, side: int = 0) -> Text:
+    def render_full_text(self, example: Example, side: int = 0) -> Text:
         """Return the prompt followed by the answer `example.answers[side]`, without marking the answer's span.
 
         A chat is rendered as the template writes a finished conversation. Plain text ends with EOS.
         """
         if not example.is_chat:
-            return Text(self.with_end(example.prompt + example.answers[side]))
+            return Text(self.with_eos(example.prompt + example.answers[side]))
 
         def render(chat: Example) -> list[Text]:
             messages = chat.prompt + chat.answers[side]
@@ -78,7 +78,7 @@ class Renderer:
         [text] = self._render_and_record_losses(example, side, render)
         return text
 
-    def trained_turns(self, example: Example, may_split: bool) -> list[Text]:
+    def render_for_sft(self, example: Example, may_split: bool) -> list[Text]:
         """Return a chat's text for supervised training, with a span for each assistant turn that is trained.
 
         Some templates rewrite earlier turns as a chat grows. With `may_split`, such a chat gives several texts, so
@@ -92,13 +92,13 @@ class Renderer:
 
         return self._render_and_record_losses(example, 0, render)
 
-    def judged(self, example: Example, side: int) -> Text:
+    def render_scored_answer(self, example: Example, side: int) -> Text:
         """Return the prompt and the answer `example.answers[side]`, for recipes such as DPO that score whole answers.
 
         The text stops at the answer's end token. In a chat, a single span covers all of the answer's turns.
         """
         if not example.is_chat:
-            return self.whole(example, side)
+            return self.render_full_text(example, side)
 
         def render(chat: Example) -> list[Text]:
             # The answers share their prompt, so thinking must be on for all of them or for none.
@@ -113,7 +113,7 @@ class Renderer:
         [text] = self._render_and_record_losses(example, side, render)
         return text
 
-    def with_end(self, text: str) -> str:
+    def with_eos(self, text: str) -> str:
         """Return the text with the EOS token appended, unless it already ends with that token."""
         eos = self.tokenizer.eos_token
         return text if text.endswith(eos) else text + eos

@@ -11,15 +11,15 @@ import re
 from datetime import date
 from typing import TYPE_CHECKING, Any
 
-from recipes.data.render.images import with_parts
+from recipes.data.render.images import with_content_parts
 from recipes.data.render.tools import PROBE_ARGUMENT, PROBE_RESULT, ToolSchemas, has_tool_turns, tool_preamble_for
 from recipes.data.types import BadRow, Example, Message, images_in
 from trainers.models.endings import (
-    ANSWER,
     PLACEHOLDER,
-    QUESTION,
+    PROBE_ANSWER,
+    PROBE_QUESTION,
     TEMPLATE_ERRORS,
-    added_tokens,
+    added_token_regex,
     pattern_for_any_of,
     probe_tool_call,
     stop_tokens,
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 # This entry in `Example.adapted` also tells the tokeniser that the row's text has marks around such special tokens.
-TYPED_MARKERS = (
+SPECIAL_TOKEN_TEXT_REMARK = (
     "a message contains the text of a special token (BOS, EOS or a turn delimiter), which is tokenised as ordinary text"
 )
 _TOOL_SUPPORT_ADDED = "the chat template has no support for tools, so it is extended to write tools, calls and results"
@@ -46,7 +46,7 @@ def writes_date(tokenizer: PreTrainedTokenizerBase) -> bool:
     return any("strftime_now" in source for source in _template_sources(tokenizer))
 
 
-def unread_names(tokenizer: PreTrainedTokenizerBase, kwargs: dict[str, Any] | None) -> list[str]:
+def unused_template_arguments(tokenizer: PreTrainedTokenizerBase, kwargs: dict[str, Any] | None) -> list[str]:
     """Return the names in `kwargs` that none of the tokenizer's chat templates mentions, and that so have no effect."""
     words_in_templates = set()
     for source in _template_sources(tokenizer):
@@ -72,16 +72,16 @@ class ChatTemplate:
         self._tool_preambles = {source: tool_preamble_for(tokenizer, source) for source in sources}
 
         ending = turn_ending(tokenizer)
-        self.closing = ending.through_end_token  # This ends an answer, such as "<|im_end|>". It may be "".
+        self.end_of_turn_text = ending.through_end_token  # This ends an answer, such as "<|im_end|>". It may be "".
         self.after_end_token = ending.after_end_token
         self.stops = tuple(stop_tokens(tokenizer))  # Generation stops at any of these tokens.
 
-        chat_with_call = self.probe([QUESTION, probe_tool_call({"a": PROBE_ARGUMENT})])
+        chat_with_call = self.probe([PROBE_QUESTION, probe_tool_call({"a": PROBE_ARGUMENT})])
         self._accepts_dict_arguments = PROBE_ARGUMENT in chat_with_call
         self.probe_call = self._adapt_tool_arguments(probe_tool_call({"a": 1}))
 
-        chat_with_system_prompt = self.probe([{"role": "system", "content": PLACEHOLDER}, QUESTION])
-        self.has_system = PLACEHOLDER in chat_with_system_prompt
+        chat_with_system_prompt = self.probe([{"role": "system", "content": PLACEHOLDER}, PROBE_QUESTION])
+        self.supports_system_role = PLACEHOLDER in chat_with_system_prompt
         self.delimiter_pattern = pattern_for_any_of(self._find_delimiter_tokens())
 
     def source(self, tools: ToolSchemas | None = None, has_tool_turns: bool = False) -> str:
@@ -98,7 +98,7 @@ class ChatTemplate:
         try:
             source = self.source(kwargs.get("tools"), has_tool_turns(messages))
             return self.tokenizer.apply_chat_template(
-                [with_parts(message) for message in messages],
+                [with_content_parts(message) for message in messages],
                 chat_template=source,
                 tokenize=False,
                 add_generation_prompt=prompting,
@@ -123,7 +123,7 @@ class ChatTemplate:
         except BadRow:
             return ""
 
-    def fitted(self, example: Example, notes: set[str]) -> Example:
+    def adapt_to_template(self, example: Example, notes: set[str]) -> Example:
         """Return a copy of a chat in the form that this template accepts, and add remarks for the report to `notes`.
 
         The copy has all of its template arguments, the defaults and its tools included, in `chat_template_kwargs`.
@@ -135,7 +135,7 @@ class ChatTemplate:
             notes.add(_TOOL_SUPPORT_ADDED)
 
         prompt = example.prompt
-        if not self.has_system and len(prompt) > 1 and prompt[0]["role"] == "system":
+        if not self.supports_system_role and len(prompt) > 1 and prompt[0]["role"] == "system":
             notes.add(_SYSTEM_PROMPT_MOVED)
             prompt = _merge_system_prompt_into_next_turn(prompt)
 
@@ -147,15 +147,15 @@ class ChatTemplate:
         # around such text, so that it can be told from the template's own tokens and tokenised as ordinary text.
         marked_lists, marked_kwargs = mark_control_tokens([message_lists, kwargs], self.delimiter_pattern)
         if marked_lists != message_lists or marked_kwargs != kwargs:
-            example.adapted.add(TYPED_MARKERS)
+            example.adapted.add(SPECIAL_TOKEN_TEXT_REMARK)
 
         marked_prompt, *marked_answers = marked_lists
-        result = example.with_sides(marked_prompt, marked_answers)
+        result = example.with_prompt_and_answers(marked_prompt, marked_answers)
         result.row.pop("tools", None)
         result.row["chat_template_kwargs"] = marked_kwargs
         return result
 
-    def openings(self, example: Example) -> list[str]:
+    def prompt_beginnings(self, example: Example) -> list[str]:
         """Return the beginnings of a chat's rendered prompt that are worth keeping if the prompt must be truncated.
 
         The first is everything before the text of the first user message. If other messages come before that one, the
@@ -192,15 +192,15 @@ class ChatTemplate:
 
         Tags for reasoning and tool calls are not included. Rows contain those on purpose, so they stay single tokens.
         """
-        added_token_pattern = added_tokens(self.tokenizer)
+        added_token_pattern = added_token_regex(self.tokenizer)
         system_message = {"role": "system", "content": "?"}
         delimiters = set()
-        for chat in ([QUESTION, ANSWER, QUESTION], [system_message, QUESTION]):
+        for chat in ([PROBE_QUESTION, PROBE_ANSWER, PROBE_QUESTION], [system_message, PROBE_QUESTION]):
             delimiters.update(added_token_pattern.findall(self.probe(chat)))
 
         # The first token that a tool's result adds to a chat is the one that starts the result's turn.
-        chat_with_call = self.probe([QUESTION, self.probe_call])
-        chat_with_result = self.probe([QUESTION, self.probe_call, PROBE_RESULT])
+        chat_with_call = self.probe([PROBE_QUESTION, self.probe_call])
+        chat_with_result = self.probe([PROBE_QUESTION, self.probe_call, PROBE_RESULT])
         if chat_with_result.startswith(chat_with_call):
             result_header, _, _ = chat_with_result[len(chat_with_call) :].partition(PROBE_RESULT["content"])
             delimiters.update(added_token_pattern.findall(result_header)[:1])

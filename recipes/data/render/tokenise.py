@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 # A tokenizer needs over 100 bytes for each character that it gets at once, so longer texts are tokenised in windows.
-_WINDOW = 200_000  # This is a window's size in characters.
-_OVERLAP = 4_000  # Consecutive windows share this many characters.
-_AGREEING = 32  # Two windows are joined where they give this many identical tokens in a row.
+_WINDOW_CHARACTERS = 200_000  # This is a window's size in characters.
+_OVERLAP_CHARACTERS = 4_000  # Consecutive windows share this many characters.
+_TOKENS_TO_MATCH = 32  # Two windows are joined where they give this many identical tokens in a row.
 
 _MAX_CACHED_HEADERS = 64
 
@@ -52,7 +52,7 @@ class Tokeniser:
         self.texts = texts
         self._added_token_ids = set(tokenizer.get_added_vocab().values())
 
-        strings = [text if len(text) <= _WINDOW else "" for text, _ in texts]
+        strings = [text if len(text) <= _WINDOW_CHARACTERS else "" for text, _ in texts]
         if not strings:
             strings = [""]  # A tokenizer rejects an empty batch.
         self._batch = tokenizer(strings, add_special_tokens=False, return_attention_mask=False, verbose=False)
@@ -75,7 +75,7 @@ class Tokeniser:
         """
         text, spans = self.texts[index]
 
-        can_use_batch = len(text) <= _WINDOW and not has_special_token_text
+        can_use_batch = len(text) <= _WINDOW_CHARACTERS and not has_special_token_text
         if can_use_batch:
             token_spans = self._token_spans_from_offsets(index) if spans else []
             if token_spans is not None:
@@ -151,7 +151,7 @@ class Tokeniser:
         """
         from transformers.utils.chat_template_utils import encode_marked_chat
 
-        needs_windows = len(text) > _WINDOW and self.tokenizer.is_fast
+        needs_windows = len(text) > _WINDOW_CHARACTERS and self.tokenizer.is_fast
         if needs_windows and not has_special_token_text:
             return _encode_in_windows(self.tokenizer, text)
 
@@ -192,7 +192,7 @@ def _tokenizer_with_windows(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTok
     """
 
     def encode(text: str, **options: Any) -> list[int]:
-        if len(text) > _WINDOW:
+        if len(text) > _WINDOW_CHARACTERS:
             return _encode_in_windows(tokenizer, text)
         return tokenizer.encode(text, **options)
 
@@ -211,24 +211,24 @@ def _encode_in_windows(tokenizer: PreTrainedTokenizerBase, text: str) -> list[in
     interned_ids: dict[int, int] = {}  # This keeps one int object for each distinct id, and not one for each token.
 
     start = 0
-    size = _WINDOW
+    size = _WINDOW_CHARACTERS
     window = _tokenise_window(tokenizer, text, start, size)
     first_unused = 0  # The window's tokens before this one are already covered by `ids`.
     while start + size < len(text):
         end = start + size
-        first_overlapping = _first_token_from(window, end - _OVERLAP)
-        join = _first_token_from(window, end - _OVERLAP // 2)
+        first_overlapping = _first_token_from(window, end - _OVERLAP_CHARACTERS)
+        join = _first_token_from(window, end - _OVERLAP_CHARACTERS // 2)
 
-        if first_overlapping < join <= len(window) - _AGREEING:
+        if first_overlapping < join <= len(window) - _TOKENS_TO_MATCH:
             next_start, _ = window[first_overlapping]
-            next_window = _tokenise_window(tokenizer, text, next_start, _WINDOW)
+            next_window = _tokenise_window(tokenizer, text, next_start, _WINDOW_CHARACTERS)
             join_offset, _ = window[join]
             join_in_next = _first_token_from(next_window, join_offset)
 
-            if next_window[join_in_next : join_in_next + _AGREEING] == window[join : join + _AGREEING]:
+            if next_window[join_in_next : join_in_next + _TOKENS_TO_MATCH] == window[join : join + _TOKENS_TO_MATCH]:
                 ids += (interned_ids.setdefault(token_id, token_id) for _, token_id in window[first_unused:join])
                 start = next_start
-                size = _WINDOW
+                size = _WINDOW_CHARACTERS
                 window = next_window
                 first_unused = join_in_next
                 continue

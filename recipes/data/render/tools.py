@@ -13,7 +13,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from recipes.data.render.tool_preamble import END_OF_PREAMBLE, JINJA_FOR_CALLS_AND_RESULTS, jinja_for_tool_list
 from recipes.data.types import Message
-from trainers.models.endings import PLACEHOLDER, QUESTION, TEMPLATE_ERRORS, probe_tool_call, stop_tokens, turn_ending
+from trainers.models.endings import (
+    PLACEHOLDER,
+    PROBE_QUESTION,
+    TEMPLATE_ERRORS,
+    probe_tool_call,
+    stop_tokens,
+    turn_ending,
+)
 from trainers.runtime.errors import Refusal
 
 if TYPE_CHECKING:
@@ -28,7 +35,7 @@ PROBE_RESULT = {"role": "tool", "tool_call_id": "call00000", "content": "ZQXresu
 _PROBE_DESCRIPTION = "ZQXtool"
 _PROBE_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "?"}}}
 _PROBE_FUNCTION = {"name": PLACEHOLDER, "description": _PROBE_DESCRIPTION, "parameters": _PROBE_PARAMETERS}
-TOOLS: ToolSchemas = [{"type": "function", "function": _PROBE_FUNCTION}]
+PROBE_TOOLS: ToolSchemas = [{"type": "function", "function": _PROBE_FUNCTION}]
 
 # Some templates take a call's arguments as a dict, and others as a JSON string.
 _PROBE_CALLS = (probe_tool_call({"a": PROBE_ARGUMENT}), probe_tool_call(f'{{"a": "{PROBE_ARGUMENT}"}}'))
@@ -54,33 +61,33 @@ def tool_preamble_for(tokenizer: PreTrainedTokenizerBase, source: str) -> str:
     The result is "" if the template already writes all three.
     """
     writes_calls = _writes_calls_and_results(tokenizer, source)
-    lists_tools = _PROBE_DESCRIPTION in _probe(tokenizer, source, [QUESTION], TOOLS)
+    lists_tools = _PROBE_DESCRIPTION in _probe(tokenizer, source, [PROBE_QUESTION], PROBE_TOOLS)
     if writes_calls and lists_tools:
         return ""
 
     preamble = ""
     if not lists_tools:
         system_message = {"role": "system", "content": PLACEHOLDER}
-        has_system_role = PLACEHOLDER in _probe(tokenizer, source, [system_message, QUESTION])
+        has_system_role = PLACEHOLDER in _probe(tokenizer, source, [system_message, PROBE_QUESTION])
         preamble += jinja_for_tool_list(has_system_role, explains_calls=not writes_calls)
     if not writes_calls:
         preamble += JINJA_FOR_CALLS_AND_RESULTS
     return preamble + END_OF_PREAMBLE
 
 
-def has_tool_place(tokenizer: PreTrainedTokenizerBase) -> bool:
+def template_supports_tools(tokenizer: PreTrainedTokenizerBase) -> bool:
     """Return whether the tokenizer's chat template already writes tools, calls and results."""
-    source = tokenizer.get_chat_template(tools=TOOLS)
+    source = tokenizer.get_chat_template(tools=PROBE_TOOLS)
     return not tool_preamble_for(tokenizer, source)
 
 
-def split_template(source: str) -> tuple[str, str]:
+def split_tool_preamble(source: str) -> tuple[str, str]:
     """Split a chat template into the preamble that was added for tools ("" if none), and the model's own template."""
     preamble, end_marker, original = source.rpartition(END_OF_PREAMBLE)
     return preamble + end_marker, original
 
 
-def with_tool_place(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+def with_tool_support(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
     """Return a copy of the tokenizer whose chat template supports tools, and whose `parse_response` reads tool calls.
 
     If no known parser can read the template's calls, the copy's `response_template` is None.
@@ -88,7 +95,7 @@ def with_tool_place(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBa
     from trl import chat_template_utils
 
     extended = copy.copy(tokenizer)
-    source = tokenizer.get_chat_template(tools=TOOLS)
+    source = tokenizer.get_chat_template(tools=PROBE_TOOLS)
     preamble = tool_preamble_for(tokenizer, source)
     if preamble:
         extended.chat_template = preamble + source
@@ -108,7 +115,7 @@ def with_tool_place(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBa
     return extended
 
 
-def for_tool_loop(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+def tokenizer_for_tool_loop(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
     """Return a copy of the tokenizer that TRL's tool-calling loop can use, or raise `Refusal` if there is none.
 
     That loop appends each tool result to the tokens so far, so adding a result must not change the earlier text. If
@@ -116,8 +123,8 @@ def for_tool_loop(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase
     """
     from trl import chat_template_utils
 
-    extended = with_tool_place(tokenizer)
-    preamble, original = split_template(extended.get_chat_template(tools=TOOLS))
+    extended = with_tool_support(tokenizer)
+    preamble, original = split_tool_preamble(extended.get_chat_template(tools=PROBE_TOOLS))
     extended.chat_template = preamble + original
     with suppress(*TEMPLATE_ERRORS):
         if not chat_template_utils.is_chat_template_prefix_preserving(extended):
@@ -150,8 +157,8 @@ def _why_tool_loop_cannot_run(tokenizer: PreTrainedTokenizerBase) -> str | None:
 def _writes_calls_and_results(tokenizer: PreTrainedTokenizerBase, source: str) -> bool:
     """Return whether the template `source` writes both a tool call's arguments and the tool's result."""
     for call in _PROBE_CALLS:
-        for tools in (TOOLS, None):  # Some templates write calls only if the chat also lists tools.
-            text = _probe(tokenizer, source, [QUESTION, call, PROBE_RESULT], tools)
+        for tools in (PROBE_TOOLS, None):  # Some templates write calls only if the chat also lists tools.
+            text = _probe(tokenizer, source, [PROBE_QUESTION, call, PROBE_RESULT], tools)
             if PROBE_ARGUMENT in text and PROBE_RESULT["content"] in text:
                 return True
     return False
@@ -178,9 +185,9 @@ def _render_probe_call(tokenizer: PreTrainedTokenizerBase) -> _RenderedCall:
 
     The call is "" if the chat template doesn't write calls.
     """
-    source = tokenizer.get_chat_template(tools=TOOLS)
-    prompt = _probe(tokenizer, source, [QUESTION], TOOLS, add_generation_prompt=True)
-    chats = (_probe(tokenizer, source, [QUESTION, call], TOOLS) for call in _PROBE_CALLS)
+    source = tokenizer.get_chat_template(tools=PROBE_TOOLS)
+    prompt = _probe(tokenizer, source, [PROBE_QUESTION], PROBE_TOOLS, add_generation_prompt=True)
+    chats = (_probe(tokenizer, source, [PROBE_QUESTION, call], PROBE_TOOLS) for call in _PROBE_CALLS)
     chat_with_call = next((chat for chat in chats if PROBE_ARGUMENT in chat), "")
 
     # The prompt may open a thinking block that the finished chat lacks. Remove its last tags until the two agree.
@@ -192,8 +199,8 @@ def _render_probe_call(tokenizer: PreTrainedTokenizerBase) -> _RenderedCall:
 
 def _response_template_for_tool_call_tags(tokenizer: PreTrainedTokenizerBase) -> _ResponseTemplate:
     """Return a response template that parses calls in the form that the preamble writes: JSON in <tool_call> tags."""
-    source = tokenizer.get_chat_template(tools=TOOLS)
-    prompt = _probe(tokenizer, source, [QUESTION | {"content": PLACEHOLDER}], add_generation_prompt=True)
+    source = tokenizer.get_chat_template(tools=PROBE_TOOLS)
+    prompt = _probe(tokenizer, source, [PROBE_QUESTION | {"content": PLACEHOLDER}], add_generation_prompt=True)
     _, _, text_before_answer = prompt.partition(PLACEHOLDER)
 
     endings = [turn_ending(tokenizer).through_end_token, *stop_tokens(tokenizer)]
@@ -236,7 +243,7 @@ def _can_parse_own_calls(tokenizer: PreTrainedTokenizerBase) -> bool:
     if not call_ids:
         return False
 
-    parsed = chat_template_utils.parse_response(tokenizer, call_ids, prompt_ids, TOOLS)
+    parsed = chat_template_utils.parse_response(tokenizer, call_ids, prompt_ids, PROBE_TOOLS)
     functions = [call.get("function") for call in parsed.get("tool_calls", ())]
     return functions == [{"name": PLACEHOLDER, "arguments": {"a": PROBE_ARGUMENT}}]
 

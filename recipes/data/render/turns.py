@@ -22,10 +22,10 @@ from recipes.data.render.reasoning import Thinking, reasoning_and_text, without_
 from recipes.data.render.template import ChatTemplate
 from recipes.data.render.tokenise import Spans, Text
 from recipes.data.types import BadRow, Example, Message, is_trained
-from trainers.models.endings import ANSWER, PLACEHOLDER, QUESTION, added_tokens
+from trainers.models.endings import PLACEHOLDER, PROBE_ANSWER, PROBE_QUESTION, added_token_regex
 
 # These are entries for `Example.adapted`, which the data report counts.
-JOINED = (
+KEPT_AS_ONE_SEQUENCE_REMARK = (
     "the chat is kept as one sequence, although this chat template changes earlier turns, so its later answers follow "
     "a different prompt than a server would send"
 )
@@ -87,7 +87,7 @@ class TurnRenderer:
         sequences = self._group_into_sequences(messages, turns)
         if len(sequences) == 1:
             return sequences[0]
-        example.adapted.add(JOINED)
+        example.adapted.add(KEPT_AS_ONE_SEQUENCE_REMARK)
         return self._concatenate_turns(messages, turns)
 
     # Rendering one turn at a time.
@@ -102,7 +102,7 @@ class TurnRenderer:
         """Render each trained message after the example's prompt, with thinking turned on or off to suit it.
 
         `has_reasoning` makes that choice for all turns, unless it is None. The template arguments that were chosen for
-        the last turn are stored in `example.served_with`.
+        the last turn are stored in `example.auto_template_kwargs`.
         """
         turns = []
         for index in range(len(example.prompt), len(messages)):
@@ -115,7 +115,7 @@ class TurnRenderer:
                 needs_thinking = bool(reasoning)
 
             thinking_kwargs = self.thinking.kwargs_for_answer(needs_thinking, example.template_kwargs)
-            example.served_with = thinking_kwargs
+            example.auto_template_kwargs = thinking_kwargs
             if thinking_kwargs:
                 answers = "answers with reasoning" if needs_thinking else "answers without reasoning"
                 example.adapted.add(
@@ -147,7 +147,7 @@ class TurnRenderer:
             if template_drops_reasoning:
                 answer = self._insert_reasoning(plain_answer, history, message, prompt, kwargs)
                 adapted.add(_REASONING_INSERTED)
-        elif self.thinking.closing_due(prompt):
+        elif self.thinking.text_to_close_thinking(prompt):
             adapted.add(_THINKING_BLOCK_LEFT_EMPTY)
         return _TrainedTurn(index, kwargs, prompt, answer.text, answer.after_end_token)
 
@@ -164,7 +164,7 @@ class TurnRenderer:
         `plain_answer` is the message as it is rendered without its reasoning.
         """
         reasoning, _ = reasoning_and_text(message)
-        if self.thinking.closing_due(prompt):
+        if self.thinking.text_to_close_thinking(prompt):
             # The prompt has opened a thinking block, and `plain_answer` closes it.
             return _RenderedAnswer(reasoning + plain_answer.text, plain_answer.after_end_token)
 
@@ -187,11 +187,11 @@ class TurnRenderer:
         template = self.template
         text = self._text_after_prompt(history, message, prompt, kwargs)
 
-        end_of_thinking = self.thinking.closing_due(prompt)
+        end_of_thinking = self.thinking.text_to_close_thinking(prompt)
         if end_of_thinking.strip() not in text:
             text = end_of_thinking + text
 
-        has_usual_ending = text.endswith(template.closing + template.after_end_token)
+        has_usual_ending = text.endswith(template.end_of_turn_text + template.after_end_token)
         answer = text.removesuffix(template.after_end_token) if has_usual_ending else text
         answer = answer.rstrip()
         if not answer:
@@ -224,7 +224,7 @@ class TurnRenderer:
 
     def _ending_of_answer(self) -> str:
         """Return the text that ends an answer: the template's own end of turn, or EOS if it has none."""
-        return self.template.closing or self.template.tokenizer.eos_token
+        return self.template.end_of_turn_text or self.template.tokenizer.eos_token
 
     # Combining turns into sequences.
 
@@ -306,7 +306,7 @@ class TurnRenderer:
 
         possible_ends = [end_of_unchanged_text]
         possible_ends += [text.rindex(token) + len(token) for token in self._end_tokens if token in text]
-        if not self.template.closing:
+        if not self.template.end_of_turn_text:
             # This template writes no end token, so only the token that starts the next turn shows where one ended.
             possible_ends += [match.start() for match in self.template.delimiter_pattern.finditer(text)]
         return max(possible_ends)
@@ -324,8 +324,8 @@ def _text_before_plain_answer(template: ChatTemplate) -> str:
 
     That is an empty thinking block for some reasoning models, and "" for most models.
     """
-    prompt = template.probe([QUESTION], prompting=True)
-    after_prompt = template.probe([QUESTION, ANSWER]).removeprefix(prompt)
+    prompt = template.probe([PROBE_QUESTION], prompting=True)
+    after_prompt = template.probe([PROBE_QUESTION, PROBE_ANSWER]).removeprefix(prompt)
     before_answer, _, _ = after_prompt.partition(PLACEHOLDER)
     return before_answer
 
@@ -335,7 +335,7 @@ def _end_token_of_earlier_turns(template: ChatTemplate) -> list[str]:
 
     Some templates end the last answer of a chat with a different token.
     """
-    if not template.closing:
+    if not template.end_of_turn_text:
         return []
-    _, _, after_answer = template.probe([QUESTION, ANSWER, QUESTION]).partition(PLACEHOLDER)
-    return added_tokens(template.tokenizer).findall(after_answer)[:1]
+    _, _, after_answer = template.probe([PROBE_QUESTION, PROBE_ANSWER, PROBE_QUESTION]).partition(PLACEHOLDER)
+    return added_token_regex(template.tokenizer).findall(after_answer)[:1]

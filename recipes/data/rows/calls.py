@@ -25,13 +25,14 @@ def expected_calls(before: list[Message], turn: Message) -> list[dict[str, Any]]
 def earlier_turns(example: Example, prompt: Any) -> list[Example]:
     """Those of its answer's turns that `prompt` holds, each as a row to be answered."""
     found = []
-    for index in range(len(example.prompt) - example.answered_turns, len(prompt)) if example.is_chat else ():
+    for index in range(len(example.prompt) - example.answer_turns_in_prompt, len(prompt)) if example.is_chat else ():
         before, turn = prompt[:index], prompt[index]
         calls = expected_calls(before, turn) if is_trained(turn) else None
         if calls is not None:
-            row = example.with_sides(before, []).row
-            row["chat_template_kwargs"] = example.served_with | row.get("chat_template_kwargs", {})
+            row = example.with_prompt_and_answers(before, []).row
+            row["chat_template_kwargs"] = example.auto_template_kwargs | row.get("chat_template_kwargs", {})
             number = sum(message["role"] == "assistant" for message in before) + 1
-            asked = {"reference": turn["content"], "calls": calls, "answered_turns": 0, "is_earlier": True}
+            asked = {"reference": turn["content"], "expected_tool_calls": calls, "answer_turns_in_prompt": 0}
+            asked["is_earlier_turn"] = True
             found.append(replace(example, location=f"{example.location}, reply {number}", row=row, **asked))
     return found

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from recipes.data.rows.messages import as_structure, as_text
-from recipes.data.types import IMAGE, BadRow, normalised
+from recipes.data.types import IMAGE_PLACEHOLDER, BadRow, normalised_column_name
 from trainers.runtime.errors import Refusal
 
 PROMPT_COLUMN, ANSWER_COLUMN = "prompt_template", "answer_columns"
@@ -28,9 +28,12 @@ class Composer:
         self.unwraps = unwraps
         self.template, self.answer_columns = template, answer_columns or []
         self.prompt_columns = [match[2] for match in _PART.finditer(template or "") if match[2]]
-        if template is not None and not self.prompt_columns and IMAGE not in template:
-            raise Refusal(f"--prompt_template names no column. Write each in braces, as in {{Subject}}, or an {IMAGE}.")
-        self.names = {normalised(name) for name in (*self.prompt_columns, *self.answer_columns)}
+        if template is not None and not self.prompt_columns and IMAGE_PLACEHOLDER not in template:
+            raise Refusal(
+                f"--prompt_template names no column. Write each in braces, as in {{Subject}}, or an "
+                f"{IMAGE_PLACEHOLDER}."
+            )
+        self.names = {normalised_column_name(name) for name in (*self.prompt_columns, *self.answer_columns)}
         self.holders = {name.partition(".")[0] for name in self.names}  # the columns, for names such as `a.b`
 
     @property
@@ -46,10 +49,10 @@ class Composer:
 
     def composed(self, row: dict[str, Any]) -> dict[str, Any]:
         """`row`, with the two new columns in place of those that they are made from."""
-        made = {name: item for name, item in row.items() if normalised(name) not in self.names}
+        made = {name: item for name, item in row.items() if normalised_column_name(name) not in self.names}
         if self.template:
             texts = {name: _text(_cell(row, name, PROMPT_COLUMN), name) for name in self.prompt_columns}
-            is_empty = IMAGE not in self.template and not any(text.strip() for text in texts.values())
+            is_empty = IMAGE_PLACEHOLDER not in self.template and not any(text.strip() for text in texts.values())
             made[PROMPT_COLUMN] = "" if is_empty else _PART.sub(lambda match: _filled(match, texts), self.template)
         values = {name: _cell(row, name, ANSWER_COLUMN) for name in self.answer_columns}
         if len(values) > 1 and any(_text(item, name).strip() for name, item in values.items()):
@@ -67,13 +70,13 @@ def _cell(row: dict[str, Any], name: str, flag: str) -> Any:
     """Return the value that a flag names: a column in any case and spacing, or a dotted path inside one."""
     if name in row:
         return row[name]
-    spellings = {normalised(column): column for column in row}
-    if normalised(name) in spellings:
-        return row[spellings[normalised(name)]]
+    spellings = {normalised_column_name(column): column for column in row}
+    if normalised_column_name(name) in spellings:
+        return row[spellings[normalised_column_name(name)]]
     column, *path = name.split(".")
-    if path and normalised(column) in spellings:
-        return _inside(row[spellings[normalised(column)]], path, name)
-    nearest = difflib.get_close_matches(normalised(name), spellings, 1, 0)
+    if path and normalised_column_name(column) in spellings:
+        return _inside(row[spellings[normalised_column_name(column)]], path, name)
+    nearest = difflib.get_close_matches(normalised_column_name(name), spellings, 1, 0)
     suggestion = f"Did you mean {spellings[nearest[0]]}? " if nearest else ""
     raise BadRow(f"field {name}, which --{flag} names, is missing. {suggestion}The columns are: {', '.join(row)}")
 

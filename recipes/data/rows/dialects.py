@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from recipes.data.types import IMAGE
+from recipes.data.types import IMAGE_PLACEHOLDER
 
 Fields = dict[str, Any]
 
@@ -34,7 +34,10 @@ def _result(content: Any, name: str | None = None, call_id: str | None = None) -
     result: Fields = {"name": name, "tool_call_id": call_id}
     if isinstance(content, list):
         images = [part for part in content if part.get("type") == "image" or "image" in part]
-        texts = (IMAGE if part in images else _json_text(part.get("text", part.get("json", part))) for part in content)
+        texts = (
+            IMAGE_PLACEHOLDER if part in images else _json_text(part.get("text", part.get("json", part)))
+            for part in content
+        )
         content, result[IMAGE_PARTS] = "".join(texts), images or None
     return {"result": {"role": "tool", "content": _json_text(content)} | result}
 
@@ -44,7 +47,7 @@ def _call(name: str, arguments: Any, call_id: str | None = None) -> Fields:
 
 
 def _image(part: Fields) -> Fields:
-    return {"text": IMAGE + part.get("text", ""), "image": part}
+    return {"text": IMAGE_PLACEHOLDER + part.get("text", ""), "image": part}
 
 
 def _json_text(value: Any) -> str:

@@ -4,7 +4,7 @@ from os.path import commonprefix
 
 from recipes.data.prompt_identity import PromptIdentity, Turn
 from recipes.data.rows.messages import from_transcript
-from recipes.data.types import IMAGE, Example, Message, new_turn
+from recipes.data.types import IMAGE_PLACEHOLDER, Example, Message, new_turn
 
 
 def chat_turns(system_column: str, prompt: list[Message], answers: list[list[Message]]) -> list[Message]:
@@ -30,14 +30,14 @@ def identify(example: Example, template_values: list[str] | None) -> PromptIdent
     """Return the identity of the row's prompt. `template_values` are the cells that `--prompt_template` has used."""
     if example.is_tokenised:
         return PromptIdentity((Turn("user", str(example.prompt or example.answers[0])),))
-    system_texts = [message["content"] for message in example.own_turns if message["role"] == "system"]
-    turns = [Turn.of_message(message) for message in example.own_turns if message["role"] != "system"]
+    system_texts = [message["content"] for message in example.source_turns if message["role"] == "system"]
+    turns = [Turn.from_message(message) for message in example.source_turns if message["role"] != "system"]
     user_positions = [position for position, turn in enumerate(turns) if turn.role == "user"]
     if user_positions:
         turns = turns[: user_positions[-1] + 1]
     filled_template = None
     if template_values is not None and user_positions:
         filled_template = turns[-1].text
-        image_marks = IMAGE * filled_template.count(IMAGE)
+        image_marks = IMAGE_PLACEHOLDER * filled_template.count(IMAGE_PLACEHOLDER)
         turns[-1] = turns[-1]._replace(text=image_marks + " ".join(template_values))
-    return PromptIdentity(tuple(turns), "\n".join(system_texts), example.own_tools, example.choices, filled_template)
+    return PromptIdentity(tuple(turns), "\n".join(system_texts), example.source_tools, example.choices, filled_template)

@@ -10,10 +10,10 @@ from contextlib import suppress
 from typing import Any
 
 from recipes.data.formats.base import Format
-from recipes.data.read.images import ImageFinder, holds_image, image_value, is_file, names_image
+from recipes.data.read.images import ImageFinder, has_image_extension, image_path_or_bytes, is_file, is_image_content
 from recipes.data.rows.dialects import IMAGE_PARTS
 from recipes.data.rows.messages import as_structure
-from recipes.data.types import IMAGE, BadRow, Example, Message, Row, normalised
+from recipes.data.types import IMAGE_PLACEHOLDER, BadRow, Example, Message, Row, normalised_column_name
 from trainers.models.image_files import ImageFile
 from trainers.runtime.errors import Refusal
 
@@ -21,39 +21,43 @@ _NAMES = ("images", "image", "image_paths", "image_path", "image_urls", "image_u
 IMAGE_COLUMNS = (*_NAMES, "file_names", "file_name")  # the preferred one first
 _IN_TURNS = (IMAGE_PARTS, "image_files", "images", "image")
 _IN_METADATA = re.compile(r"(^|/)metadata\.\w+, ")  # where `file_name` is the rule of the Hub's image folders
-_UNEQUAL = f"the row's images and its {IMAGE} places differ in number. Make them equal"
-_LLAVAS_NEWLINE = re.compile(rf"^((?:{IMAGE}\n)+)|((?:\n{IMAGE})+)$")  # a template has a separator of its own
+_UNEQUAL = f"the row's images and its {IMAGE_PLACEHOLDER} places differ in number. Make them equal"
+_LLAVAS_NEWLINE = re.compile(
+    rf"^((?:{IMAGE_PLACEHOLDER}\n)+)|((?:\n{IMAGE_PLACEHOLDER})+)$"
+)  # a template has a separator of its own
 
 
 class RowImageReader:
     def __init__(self, format: Format, finder: ImageFinder, named: str | None, prompt_template: str | None) -> None:
         """`named` is what --columns gives for the images: None for nothing, and "" for the text alone."""
         self.format, self.finder = format, finder
-        self.named = None if named is None else [normalised(name) for name in named.split("+") if name]
-        self._always_has_one = IMAGE in (prompt_template or "")
+        self.named = None if named is None else [normalised_column_name(name) for name in named.split("+") if name]
+        self._always_has_one = IMAGE_PLACEHOLDER in (prompt_template or "")
 
     def columns(self, source: Row, row: dict[str, Any]) -> list[str]:
         """Those of `row` that are for its images. They may be empty."""
         if self.named == []:
             return []
-        present = {normalised(name): name for name in row}
+        present = {normalised_column_name(name): name for name in row}
         for missing in (name for name in self.named or () if name not in present):
             raise BadRow(f"field {missing}, which --columns names, is missing. Add it, empty if need be")
         if self.named:
             return [present[name] for name in self.named]
         usual = [present[name] for name in IMAGE_COLUMNS if name in present]
         filled = [name for name in usual if self._is_for_images(source, name, _unpacked(row[name]))]
-        return filled[:1] or [name for name in usual if normalised(name) in _NAMES and not _unpacked(row[name])]
+        return filled[:1] or [
+            name for name in usual if normalised_column_name(name) in _NAMES and not _unpacked(row[name])
+        ]
 
     def _is_for_images(self, source: Row, name: str, value: Any) -> bool:
         """`image` may also be Docker's, and `file_name` where a text came from."""
-        if holds_image(value):
+        if is_image_content(value):
             return True
-        if normalised(name) in _NAMES:
-            return names_image(value) or is_file(value, source.folder)
+        if normalised_column_name(name) in _NAMES:
+            return has_image_extension(value) or is_file(value, source.folder)
         if self.format.why_no_images:
-            return names_image(value) and is_file(value, source.folder)
-        return names_image(value) or bool(_IN_METADATA.search(source.location))
+            return has_image_extension(value) and is_file(value, source.folder)
+        return has_image_extension(value) or bool(_IN_METADATA.search(source.location))
 
     def values(self, location: str, row: dict[str, Any], columns: list[str]) -> list[str | bytes]:
         found = [value for name in columns for value in _values(row[name])]
@@ -65,10 +69,10 @@ class RowImageReader:
         """Images that would go unseen, in a column of another name."""
 
         def may_be_images(name: str, value: Any) -> bool:
-            if holds_image(value) or self.format.why_no_images:
-                return holds_image(value)
-            is_there = names_image(value) and is_file(value, source.folder)
-            return is_there or bool(value and not used and normalised(name) in _NAMES)
+            if is_image_content(value) or self.format.why_no_images:
+                return is_image_content(value)
+            is_there = has_image_extension(value) and is_file(value, source.folder)
+            return is_there or bool(value and not used and normalised_column_name(name) in _NAMES)
 
         if self.named is not None:
             return
@@ -82,7 +86,7 @@ class RowImageReader:
             )
 
     def place(self, example: Example, columns: list[str], values: list[str | bytes], folder: str | None) -> None:
-        """Each turn with an `IMAGE` gets `image_files`. Without any, the columns' images open the first user turn."""
+        """Each turn with an <image> gets `image_files`. Without any, the columns' images open the first user turn."""
         turns = [turn for side in (example.prompt, *example.answers) for turn in side] if example.is_chat else []
         if self.named == []:
             for turn in turns:
@@ -91,32 +95,34 @@ class RowImageReader:
         if values or any(turn.get(key) for turn in turns for key in _IN_TURNS):
             self._check(example.location)
         elif self.format.why_no_images or not (columns or self._always_has_one):
-            return  # a typed `IMAGE` is text
+            return  # a typed `IMAGE_PLACEHOLDER` is text
         waiting = [self.finder.file(value, folder) for value in values]
         if any(isinstance(value, bytes) for value in values):  # many rows are held at once
             example.columns = example.columns | dict.fromkeys(columns, tuple(file["digest"] for file in waiting))
-        if waiting and not any(IMAGE in turn["content"] for turn in turns if _may_show_one(turn)):
+        if waiting and not any(IMAGE_PLACEHOLDER in turn["content"] for turn in turns if _may_show_one(turn)):
             first = next((turn for turn in turns if turn["role"] == "user"), None)
             if first is None:
                 raise BadRow("the row has an image, and no turn of the user's to show it in. Add one")
-            first["content"] = IMAGE * len(waiting) + first["content"]
+            first["content"] = IMAGE_PLACEHOLDER * len(waiting) + first["content"]
         for turn in filter(_may_show_one, turns):
             self._fill(turn, waiting, folder)
         if waiting:
             raise BadRow(_UNEQUAL)
         if self._always_has_one and not example.images:
-            raise BadRow(f"--prompt_template has an {IMAGE}, and the row has none. Name its column with --columns")
+            raise BadRow(
+                f"--prompt_template has an {IMAGE_PLACEHOLDER}, and the row has none. Name its column with --columns"
+            )
 
     def _fill(self, turn: Message, waiting: list[ImageFile], folder: str | None) -> None:
         if turn["role"] == "assistant":
             raise BadRow("an answer has an image, which a language model can't write. Move it to the user's turn")
         parts, *others = (turn.pop(key, None) for key in _IN_TURNS)
-        own = list(map(image_value, parts)) if parts else _values(next(filter(None, others), None))
+        own = list(map(image_path_or_bytes, parts)) if parts else _values(next(filter(None, others), None))
         if not parts:
             turn["content"] = _LLAVAS_NEWLINE.sub(lambda match: match[0].replace("\n", ""), turn["content"])
-        if own and IMAGE not in turn["content"]:
-            turn["content"] = IMAGE * len(own) + turn["content"]
-        places = turn["content"].count(IMAGE)
+        if own and IMAGE_PLACEHOLDER not in turn["content"]:
+            turn["content"] = IMAGE_PLACEHOLDER * len(own) + turn["content"]
+        places = turn["content"].count(IMAGE_PLACEHOLDER)
         given: list[Any] = own or [None] * places
         if len(given) != places or given.count(None) > len(waiting):
             raise BadRow(_UNEQUAL)
@@ -131,13 +137,13 @@ class RowImageReader:
 
 
 def _may_show_one(turn: Message) -> bool:
-    """In a system prompt or an answer, a typed `IMAGE` is text."""
+    """In a system prompt or an answer, a typed `IMAGE_PLACEHOLDER` is text."""
     return turn["role"] in ("user", "tool") or any(turn.get(key) for key in _IN_TURNS)
 
 
 def _take_images_out(turn: Message) -> None:
     if _may_show_one(turn):
-        turn["content"] = _LLAVAS_NEWLINE.sub("", turn["content"]).replace(IMAGE, "")
+        turn["content"] = _LLAVAS_NEWLINE.sub("", turn["content"]).replace(IMAGE_PLACEHOLDER, "")
     for key in _IN_TURNS:
         turn.pop(key, None)
 
@@ -152,4 +158,4 @@ def _unpacked(value: Any) -> Any:
 
 def _values(value: Any) -> list[str | bytes]:
     value = _unpacked(value)
-    return list(filter(None, map(image_value, value if isinstance(value, list) else [value])))
+    return list(filter(None, map(image_path_or_bytes, value if isinstance(value, list) else [value])))

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from recipes.data.read.json_files import SpelledFloat, parse_json
-from recipes.data.read.options import within_limits, without_filler
+from recipes.data.read.options import fields_or_bad_row, without_null_keys
 from recipes.data.rows import dialects
 from recipes.data.types import BadRow, Message, is_trained
 
@@ -59,10 +59,10 @@ def as_structure(value: Any, field: str) -> Any:
             literal = _PRINTED_ARRAYS.sub(lambda match: match[1] or ("}," if match[2] else ""), value.strip())
             printed = ast.literal_eval(literal)
             if isinstance(printed, list | dict):
-                problem = within_limits({field: printed})
+                problem = fields_or_bad_row({field: printed})
                 if isinstance(problem, BadRow):
                     raise problem from None
-                return without_filler(printed)
+                return without_null_keys(printed)
         raise BadRow(f"field {field}: {error}") from None
 
 

@@ -32,7 +32,17 @@ from recipes.data.rows.messages import (
 from recipes.data.rows.sides import drop_if_empty, history_turns, split_chat, tokenised_row
 from recipes.data.rows.winners import WINNER_FIELDS, ranked
 from recipes.data.tools import load_tools
-from recipes.data.types import ANSWER_IDS, IMAGE, BadRow, Dropped, Example, Row, new_turn, normalised, without_traceback
+from recipes.data.types import (
+    ANSWER_ID_COLUMNS,
+    IMAGE_PLACEHOLDER,
+    BadRow,
+    Dropped,
+    Example,
+    Row,
+    new_turn,
+    normalised_column_name,
+    without_traceback,
+)
 from trainers.runtime.errors import Refusal
 
 # Each field, and the column names that are taken for it, the preferred one first.
@@ -53,7 +63,7 @@ FIELDS = {
     **{name: (name,) for name in ("history", "tools", "chat_template_kwargs", "prompt_ids", "completion_ids")},
     **{name: (name,) for name in ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks")},
 }
-_MAIN = ("prompt", "completion", "messages", "chosen", "rejected", "text", "input_ids", *ANSWER_IDS)
+_MAIN = ("prompt", "completion", "messages", "chosen", "rejected", "text", "input_ids", *ANSWER_ID_COLUMNS)
 
 
 class Recogniser:
@@ -74,13 +84,13 @@ class Recogniser:
         self.columns, self.winner_columns = {}, {name: name for name in WINNER_FIELDS}
         for name, column in columns.items():
             if name in WINNER_FIELDS:
-                self.winner_columns[name] = normalised(column)
+                self.winner_columns[name] = normalised_column_name(column)
                 continue
             field = name if name in FIELDS else next((f for f in FIELDS if name in FIELDS[f]), None)
             if field is None:
                 known = ", ".join([*FIELDS, "images", *WINNER_FIELDS])
                 raise Refusal(f"--columns: {name!r} is not a field. Write FIELD=YOUR_COLUMN, with {known}.")
-            self.columns[field] = normalised(column)
+            self.columns[field] = normalised_column_name(column)
         self._known = {name for names in FIELDS.values() for name in names} | set(self.columns.values())
         self._known |= {
             *self.composer.names,
@@ -122,7 +132,7 @@ class Recogniser:
         return [*how, *([later] if any(later) else []), *tools, *images]
 
     def is_known(self, column: str) -> bool:
-        return normalised(column) in self._known
+        return normalised_column_name(column) in self._known
 
     def examples(self, rows: Iterable[Row], notes: set[str]) -> Iterator[Example]:
         """One for each row. One that can't be used has its `problem`."""
@@ -158,9 +168,10 @@ class Recogniser:
         found = self._found(row)
         if found is None:
             raise BadRow(self._unknown(row))
-        if images and found.keys() & {"text", "input_ids", *ANSWER_IDS}:
+        if images and found.keys() & {"text", "input_ids", *ANSWER_ID_COLUMNS}:
             raise BadRow(
-                f'an image needs a prompt and an answer. For captions, pass --prompt_template "{IMAGE}Describe this." '
+                "an image needs a prompt and an answer. For captions, pass "
+                f'--prompt_template "{IMAGE_PLACEHOLDER}Describe this." '
                 f"--answer_columns {shlex.quote(found.get('text', 'COLUMN'))}"
             )
         if len(row) > len(found):
@@ -174,7 +185,7 @@ class Recogniser:
         values = {field: row[column] for field, column in found.items()}
         example.shape = "/".join(column for field, column in found.items() if field in _MAIN)
         example.annotations = {field: (values[field], found[field]) for field in ("label", "margin") if field in found}
-        if found.keys() & {"input_ids", *ANSWER_IDS}:
+        if found.keys() & {"input_ids", *ANSWER_ID_COLUMNS}:
             example.row = tokenised_row(values, found)
         elif values.get("choices") not in (None, "", []):
             example = self._with_choices(example, values, found, bool(images))
@@ -183,16 +194,17 @@ class Recogniser:
         self.images.place(example, image_columns, images, source.folder)
         example.prompt_identity = identify(example, self.composer.prompt_values(source_columns))
         is_verdict = self.format.label_is_verdict or bool(self.columns.get("label"))
-        example.verdict = read_verdict(example, is_verdict, self.given_columns)
+        example.is_labelled_good = read_verdict(example, is_verdict, self.given_columns)
         self._add_notes(example, row, found, notes)
         return example, "prompt" in found
 
     def _refuse_image_as_text(self, source: Row, row: dict[str, Any]) -> None:
-        in_prompt = set(map(normalised, self.composer.prompt_columns))
+        in_prompt = set(map(normalised_column_name, self.composer.prompt_columns))
         for name in self.images.columns(source, row) if in_prompt else ():
-            if normalised(name) in in_prompt:
+            if normalised_column_name(name) in in_prompt:
                 raise Refusal(
-                    f"--prompt_template would write {name} as text. Write {IMAGE} where the image is to be, or for the "
+                    f"--prompt_template would write {name} as text. Write {IMAGE_PLACEHOLDER} where the image "
+                    "is to be, or for the "
                     "text alone, pass --columns images=."
                 )
 
@@ -212,7 +224,7 @@ class Recogniser:
         """Return the `answer` column beside a worked `solution` or the like, which is what scorers compare with."""
         if "completion" not in found or "completion" in self.columns:
             return None
-        spare = (name for name in row if name not in found.values() and normalised(name) == "answer")
+        spare = (name for name in row if name not in found.values() and normalised_column_name(name) == "answer")
         return next((name for name in spare if not isinstance(row[name], list | dict)), None)
 
     def _add_notes(self, example: Example, row: dict[str, Any], found: dict[str, str], notes: set[str]) -> None:
@@ -261,13 +273,13 @@ class Recogniser:
         return row
 
     def _winner_columns(self, row: dict[str, Any]) -> dict[str, str] | None:
-        present = {normalised(name): name for name in row}
+        present = {normalised_column_name(name): name for name in row}
         found = {field: present[column] for field, column in self.winner_columns.items() if column in present}
         return found if len(found) > 2 and found.keys() >= {"response_a", "response_b"} else None
 
     def _match(self, keys: tuple[str, ...]) -> dict[str, str] | None:
         if keys not in self._matches:
-            present = {normalised(key): key for key in reversed(keys)}
+            present = {normalised_column_name(key): key for key in reversed(keys)}
             self._matches[keys] = None
             for shape in self.format.shapes:
                 found: dict[str, str] = {}
@@ -283,7 +295,7 @@ class Recogniser:
         return self._matches[keys]
 
     def _unknown(self, row: dict[str, Any]) -> str:
-        present = {normalised(column) for column in row}
+        present = {normalised_column_name(column) for column in row}
         listed = ", ".join([name for name in row if name not in (PROMPT_COLUMN, ANSWER_COLUMN)][:20]) or "none"
         named = [*self.columns.values(), *(name for field, name in self.winner_columns.items() if name != field)]
         missing = [column for column in named if column and column not in present]
@@ -299,7 +311,7 @@ class Recogniser:
     ) -> Example:
         choices, names = listed_choices(values["choices"], found["choices"])
         if "completion" in found:
-            column = next((name for name in example.columns if normalised(name) == "answer"), None)
+            column = next((name for name in example.columns if normalised_column_name(name) == "answer"), None)
             # In a table all is text, and among choices that are numbers so is an answer.
             in_doubt = isinstance(values["choices"], str) or any(
                 isinstance(one, int | float) for one in values["choices"]
@@ -313,7 +325,9 @@ class Recogniser:
         if example.prompt_format != "plain" or not example.prompt[-1:].strip():
             return example
         example.choices = [f" {choice}" for choice in choices]  # as in lm-eval
-        return example.with_sides(example.prompt, [f" {answer}" if answer else "" for answer in example.answers])
+        return example.with_prompt_and_answers(
+            example.prompt, [f" {answer}" if answer else "" for answer in example.answers]
+        )
 
     def _with_text(self, example: Example, values: dict[str, Any], found: dict[str, str], has_images: bool) -> Example:
         def read(field: str) -> Any:
@@ -347,7 +361,8 @@ class Recogniser:
         if extra.strip():
             prompt = f"{prompt}\n\n{extra}" if prompt else extra
         is_question = "prompt" in found and (
-            self.asks_questions or ("prompt" not in self.columns and normalised(found["prompt"]) != "prompt")
+            self.asks_questions
+            or ("prompt" not in self.columns and normalised_column_name(found["prompt"]) != "prompt")
         )
         if self.templating == "always" and not prompt and all(isinstance(answer, str) for answer in answers):
             chats = [from_transcript(answer) for answer in answers]
@@ -359,7 +374,7 @@ class Recogniser:
             raise Refusal(f"The rows are chats, and {cause}. Pass --chat_template chatml, zephyr or a Jinja file.")
         if not has_roles and not (prompt and self.templating in ("always", "questions" if is_question else "")):
             example.is_question = is_question
-            example.own_turns = plain_turns(own_system, history, prompt, answers)
+            example.source_turns = plain_turns(own_system, history, prompt, answers)
             if prompt:
                 example.system = system
                 earlier = [text for text in (system, *(turn["content"] for turn in history)) if text]
@@ -368,7 +383,7 @@ class Recogniser:
                 # As in TRL, a space before the first difference goes with the answers.
                 prompt = commonprefix([answer.rstrip()[:-1] for answer in answers]).removesuffix(" ")
                 answers = [answer[len(prompt) :] for answer in answers]
-            return example.with_sides(prompt, answers)
+            return example.with_prompt_and_answers(prompt, answers)
         answers = [[new_turn("assistant", answer)] if isinstance(answer, str) else answer for answer in answers]
         if isinstance(prompt, str):
             prompt = [*history, new_turn("user", prompt)] if prompt or has_images else []
@@ -377,7 +392,7 @@ class Recogniser:
         if self.columns.get("completion") and "messages" in found and "label" not in found and prompt:
             prompt = prompt[:-1] if prompt[-1]["role"] == "assistant" else prompt  # the named answer takes its place
         prompt, answers = split_chat(prompt, answers)
-        example.own_turns = chat_turns(own_system, prompt, answers)
+        example.source_turns = chat_turns(own_system, prompt, answers)
         template = str(self.format.tokenizer.chat_template)
         prompt, *answers = (without_template_text(messages, template) for messages in (prompt, *answers))
         meeting = [message["role"] for message in (*prompt[-1:], *answers[0][:1])]
@@ -393,7 +408,7 @@ class Recogniser:
         if not isinstance(kwargs, dict):
             raise BadRow("field chat_template_kwargs is not an object. Write it as {name: value}")
         tools = as_tools(values.get("tools"), "tools")
-        example.own_tools = tools or []
+        example.source_tools = tools or []
         if tools and self.format.running_tools and tools != self.tools:
             example.adapted.add("the tools that run take the place of the row's own")
         tools = self.format.running_tools or tools or self.tools
@@ -402,11 +417,11 @@ class Recogniser:
             tools = None
         for_template = {"tools": tools, "chat_template_kwargs": kwargs}
         example.row = {name: value for name, value in for_template.items() if value}
-        return example.with_sides(prompt, answers)
+        return example.with_prompt_and_answers(prompt, answers)
 
 
 def _is_one_message(row: dict[str, Any]) -> bool:
-    speakers = [value for name, value in row.items() if normalised(name) in ("role", "speaker", "from")]
+    speakers = [value for name, value in row.items() if normalised_column_name(name) in ("role", "speaker", "from")]
     return any(isinstance(speaker, str) and speaker.strip().lower() in ROLES for speaker in speakers)
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from recipes.data.rows.messages import as_structure, as_text, from_transcript
-from recipes.data.types import ANSWER_IDS, BadRow, Dropped, Example, Message, is_trained, new_turn
+from recipes.data.types import ANSWER_ID_COLUMNS, BadRow, Dropped, Example, Message, is_trained, new_turn
 
 
 def history_turns(pairs: Any) -> list[Message]:
@@ -39,7 +39,9 @@ def with_whole_answers(example: Example) -> Example:
     if not (isinstance(example.prompt, str) and from_transcript(example.prompt)):
         return example
     opening = example.prompt.rpartition("Assistant:")[2]
-    return example.with_sides(example.prompt.removesuffix(opening), [opening + answer for answer in example.answers])
+    return example.with_prompt_and_answers(
+        example.prompt.removesuffix(opening), [opening + answer for answer in example.answers]
+    )
 
 
 def tokenised_row(values: dict[str, Any], found: dict[str, str]) -> dict[str, list[int]]:
@@ -52,7 +54,7 @@ def tokenised_row(values: dict[str, Any], found: dict[str, str]) -> dict[str, li
         return value
 
     if "input_ids" not in found:
-        return {"prompt_ids": ids("prompt_ids")} | {field: ids(field) for field in ANSWER_IDS if field in found}
+        return {"prompt_ids": ids("prompt_ids")} | {field: ids(field) for field in ANSWER_ID_COLUMNS if field in found}
     tokens = ids("input_ids")
     labels = ids("labels") if "labels" in found else tokens
     for mask in ("completion_mask", "assistant_masks"):

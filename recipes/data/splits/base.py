@@ -8,7 +8,7 @@ import numpy as np
 from datasets import Dataset
 from trl.data_utils import pack_dataset
 
-from recipes.data.encode import digest
+from recipes.data.encode import json_digest
 from recipes.data.formats.base import Format
 from recipes.data.questions import Question
 from recipes.data.report import RowCounts
@@ -72,7 +72,7 @@ class Split:
         """Return `Example.batch_key` for each of the trainer's rows, or None if the rows can't be reordered."""
         return None
 
-    def row_prompt_ids(self) -> np.ndarray | None:
+    def row_prompt_hashes(self) -> np.ndarray | None:
         """Return the prompt's hash for each of the trainer's rows, or None for packed rows and documents."""
         return None
 
@@ -120,5 +120,5 @@ def token_identity(format: Format) -> list[object]:
     """Return JSON values for all that decides a row's tokens: the kind of row, its settings and the tokenizer."""
     tokenizer = format.tokenizer
     vocabulary = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
-    tokenizer_digest = digest([vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map])
+    tokenizer_digest = json_digest([vocabulary, tokenizer.chat_template, tokenizer.special_tokens_map])
     return [format.stored_name, format.token_settings(), tokenizer_digest]

@@ -26,7 +26,7 @@ from filelock import FileLock, Timeout
 
 from trainers.runtime.console import notice
 from trainers.runtime.errors import RunFailure
-from trainers.runtime.files import checksum, damage, write_json
+from trainers.runtime.files import checksum, find_damaged_file, write_json
 
 _CHECKSUMS_FILE = "checksums.json"
 # The entries of release 0.1.0 have no CODE in their names.
@@ -89,7 +89,7 @@ def _is_valid_entry(folder: Path) -> bool:
     """Return whether the folder has a list of checksums, and every listed file matches its checksum."""
     try:
         checksums = json.loads((folder / _CHECKSUMS_FILE).read_bytes())
-        return bool(checksums) and not damage(folder, checksums)
+        return bool(checksums) and not find_damaged_file(folder, checksums)
     except (OSError, ValueError):
         return False
 

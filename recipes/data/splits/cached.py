@@ -31,10 +31,10 @@ import xxhash
 import recipes
 from recipes.config.arguments import DataArguments
 from recipes.config.values import instantiate
-from recipes.data.encode import digest, kept_examples
+from recipes.data.encode import json_digest, tokenise_usable_examples
 from recipes.data.formats.base import IMAGE_FILES, Format
 from recipes.data.formats.prompts import Prompts
-from recipes.data.questions import Question, asked_record, prompt_question, question_of
+from recipes.data.questions import Question, last_target_record, question_from_prompt, question_from_record
 from recipes.data.read.hub import cache_folder
 from recipes.data.report import RowCounts
 from recipes.data.rows.calls import earlier_turns
@@ -72,7 +72,7 @@ class CachedSplit(Split):
         images = rows.images()
         self._images_digest = None
         if images and format.processor:
-            self._images_digest = digest([images, format.processor.settings])
+            self._images_digest = json_digest([images, format.processor.settings])
 
         # The entries are kept as attributes, since that stops other commands from removing them.
         cache = cache_folder(args.cache_dir)
@@ -83,7 +83,7 @@ class CachedSplit(Split):
 
         self.dataset = format.arrange(self.examples, seed)
         if format.packing_options:
-            packed_key = digest([data_key, format.packing_options, format.shuffle_dataset, format.is_train, seed])
+            packed_key = json_digest([data_key, format.packing_options, format.shuffle_dataset, format.is_train, seed])
             self._packed_entry = CacheEntry(cache, packed_key, code_key, self._write_packed_entry)
             self.dataset = datasets.Dataset.from_file(str(self._packed_entry.folder / "packed.arrow"))
         self.size = len(self.dataset)
@@ -107,7 +107,7 @@ class CachedSplit(Split):
         """Return a digest of the content of the data files, and of the images that their rows refer to."""
         file_digests = self.selection.file_digests()
         image_digests = [file["digest"] for file in self.selection.images()]
-        return digest([file_digests, image_digests])
+        return json_digest([file_digests, image_digests])
 
     def linked_files(self) -> list[str]:
         """Return the paths of the rows' images."""
@@ -121,7 +121,7 @@ class CachedSplit(Split):
             return None
         return self._in_trainer_order(self.record_batch_keys)
 
-    def row_prompt_ids(self) -> np.ndarray | None:
+    def row_prompt_hashes(self) -> np.ndarray | None:
         """Return the prompt's hash for each of the trainer's rows, or None for packed rows and documents."""
         return self._in_trainer_order(self._record_prompt_hashes)
 
@@ -150,18 +150,20 @@ class CachedSplit(Split):
             for turn_example in earlier_turns(example, question.prompt)
         )
         prompts_format = instantiate(Prompts, vars(self.format))
-        tokenised = kept_examples(turn_examples, prompts_format, RowCounts(), skip_bad_rows=True)
-        return [prompt_question(example) for example in tokenised]
+        tokenised = tokenise_usable_examples(turn_examples, prompts_format, RowCounts(), skip_bad_rows=True)
+        return [question_from_prompt(example) for example in tokenised]
 
     def _examples_with_questions(self) -> Iterator[tuple[Example, Question]]:
         """Yield each kept row that has a right answer, with the question that prompts for that answer.
 
         The rows are read and tokenised again, since the cache has neither their text nor their columns.
         """
-        for example in kept_examples(self.selection.examples(set()), self.format, RowCounts(), skip_bad_rows=True):
-            record = asked_record(example, self.format)
+        for example in tokenise_usable_examples(
+            self.selection.examples(set()), self.format, RowCounts(), skip_bad_rows=True
+        ):
+            record = last_target_record(example, self.format)
             if record:
-                yield example, question_of(example, record, self.format)
+                yield example, question_from_record(example, record, self.format)
 
     # The cache entries.
 
@@ -180,7 +182,7 @@ class CachedSplit(Split):
             getattr(format, "is_retokenised_by_trl", False),  # Only some formats have this field.
             [source.options for source in selection.sources],
         ]
-        return digest([selection.identity(), file_names, settings, self._images_digest, bool(format.processor)])
+        return json_digest([selection.identity(), file_names, settings, self._images_digest, bool(format.processor)])
 
     def _read_entry(self, folder: Path, max_dropped_fraction: float) -> None:
         """Load the counts from a cache entry, refuse if too many rows were dropped, and memory-map the other files."""
@@ -206,7 +208,7 @@ class CachedSplit(Split):
         def tokenised_records() -> Iterator[Record]:
             """Yield the records of all kept rows, and collect the rows' counts and hashes on the way."""
             examples = progress(self.selection.examples(counts.notes), "tokenising")
-            for example in kept_examples(examples, self.format, counts, self._skip_bad_rows, workers):
+            for example in tokenise_usable_examples(examples, self.format, counts, self._skip_bad_rows, workers):
                 batch_keys.extend([example.batch_key()] * len(example.records))
                 prompt_hashes.extend([example.prompt_identity.id] * len(example.records))
                 fingerprints.extend(example.prompt_identity.fingerprints())
@@ -287,7 +289,7 @@ def _code_key(format_class: type[Format]) -> str:
     source_files = sorted([*recipes_folder.rglob("*.py"), *trainers_folder.rglob("*.py")])
     source_files.append(Path(inspect.getfile(format_class)))
     library_versions = [version(name) for name in _LIBRARIES_THAT_AFFECT_TOKENS]
-    return digest([digest_files(source_files), library_versions])[:12]
+    return json_digest([digest_files(source_files), library_versions])[:12]
 
 
 def _column_bytes(column: pa.Array) -> bytes:

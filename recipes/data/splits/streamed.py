@@ -21,7 +21,7 @@ from datasets import Dataset
 from torch.utils.data import IterableDataset
 
 from recipes.config.arguments import DataArguments
-from recipes.data.encode import chunks, digest, kept_examples
+from recipes.data.encode import chunks, json_digest, tokenise_usable_examples
 from recipes.data.formats.base import Format
 from recipes.data.report import RowCounts
 from recipes.data.selection import Selection
@@ -78,10 +78,10 @@ class StreamedSplit(Split, IterableDataset):
         self._first_records = next((records for records in self._unshuffled_chunks() if records), [])
         self.counts.check(format, args.max_dropped_fraction)
 
-        self.digest = digest([rows.identity(), token_identity(format)])
-        if self.counts.with_images and rows.is_at_hand:
+        self.digest = json_digest([rows.identity(), token_identity(format)])
+        if self.counts.with_images and rows.can_read_in_advance:
             image_digests = [file["digest"] for file in rows.images()]
-            self.digest = digest([self.digest, image_digests])
+            self.digest = json_digest([self.digest, image_digests])
 
     def __iter__(self) -> Iterator[Record]:
         """Yield training examples without end. After `load_state_dict`, start behind those that were trained on."""
@@ -133,7 +133,7 @@ class StreamedSplit(Split, IterableDataset):
         return self._first_records
 
     def content_digest(self) -> str:
-        return digest(self._selection.file_digests())
+        return json_digest(self._selection.file_digests())
 
     def summary(self) -> dict[str, Any]:
         """Return the stream's entry in data_report.json. It is marked as partial until the first pass is complete."""
@@ -280,7 +280,7 @@ class StreamedSplit(Split, IterableDataset):
 
     def _tokenise(self, chunk: list[Example], position: Position) -> list[Record]:
         """Return the records of a chunk of rows. Add the rows' counts, and any eval prompts in them, to `position`."""
-        examples = list(kept_examples(chunk, self.format, position.counts, self._args.skip_bad_rows))
+        examples = list(tokenise_usable_examples(chunk, self.format, position.counts, self._args.skip_bad_rows))
         for example in examples:
             position.shared_keys |= self._eval_prompt_hashes.intersection(example.prompt_identity.fingerprints())
         records = list(self.format.assemble(record for example in examples for record in example.records))

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from recipes.config.arguments import DataArguments
-from recipes.data.encode import digest
+from recipes.data.encode import json_digest
 from recipes.data.formats.base import IGNORED, Format
 from recipes.data.formats.documents import Documents
 from recipes.data.read.options import ReadOptions
@@ -165,7 +165,7 @@ class WindowedSplit(Split, torch.utils.data.Dataset):
         for index, name in enumerate(self.file_names[:_DOCUMENTS_IN_REPORT]):
             document_length = len(self._load_document(index))
             record = self[index]
-            window_digests.append(digest([document_length, record["input_ids"]]))
+            window_digests.append(json_digest([document_length, record["input_ids"]]))
 
             example = Example(name, shape="token arrays", records=[record], length=document_length)
             if len(record["input_ids"]) < 2:  # The first token is never predicted.
@@ -186,7 +186,7 @@ class WindowedSplit(Split, torch.utils.data.Dataset):
         if self.format.is_train:
             paths = progress([Path(file) for file in self.linked_files()], "checking the corpus")
             contents.append(on_main_process(lambda: digest_files(paths)))
-        return digest([self.file_names, contents])
+        return json_digest([self.file_names, contents])
 
     def _load_document(self, index: int) -> np.ndarray:
         """Return a document's ids as a flat, memory-mapped array. Raise `Refusal` if its file holds anything else."""

@@ -11,7 +11,7 @@ from recipes.inference.answers import AnswerReader
 from recipes.inference.saved_model import SavedModel
 from recipes.inference.serving.servers import Ask, Reply
 from trainers.generation import generate_ids
-from trainers.models.endings import added_tokens
+from trainers.models.endings import added_token_regex
 from trainers.runtime.console import gist, say
 from trainers.runtime.errors import RunFailure
 
@@ -81,8 +81,8 @@ def check(ask: Ask, cases: list[Case], model: SavedModel, title: str, is_quantiz
     if wrong:
         raise _other_prompt(*wrong[0], model)
     for case, reply in differing:
-        lost = [token for token in added_tokens(model.tokenizer).findall(case.answer) if token not in reply.answer]
-        if lost and reply.answer.split() == added_tokens(model.tokenizer).sub("", case.answer).split():
+        lost = [token for token in added_token_regex(model.tokenizer).findall(case.answer) if token not in reply.answer]
+        if lost and reply.answer.split() == added_token_regex(model.tokenizer).sub("", case.answer).split():
             raise RunFailure(
                 f"The server leaves {lost[0]} out of its answers, as llama.cpp takes it for a control token. Name it "
                 "otherwise than <|this|>, or pass --check false and start llama-server with --special."

@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-from recipes.data.render.tools import call_opening, with_tool_place
+from recipes.data.render.tools import call_opening, with_tool_support
 from recipes.data.types import Message, new_turn
 from recipes.inference.saved_model import SavedModel
 from recipes.inference.serving.go import JsonWriter, choice, go_text
@@ -82,7 +82,7 @@ def tool_chat(model: SavedModel, has_system: bool, leading: str) -> str | None:
 def call_hint(model: SavedModel) -> str:
     """It writes nothing. Ollama takes the first text under `if .ToolCalls` for the start of a call in an answer."""
     return choice(
-        "false", choice(".ToolCalls", call_opening(with_tool_place(model.tokenizer)).partition("{")[0] + "{ ")
+        "false", choice(".ToolCalls", call_opening(with_tool_support(model.tokenizer)).partition("{")[0] + "{ ")
     )
 
 

@@ -4,7 +4,7 @@ import json
 import re
 
 from recipes.data.formats.prompts import Prompts
-from recipes.data.render.tools import TOOLS, has_tool_place, split_template
+from recipes.data.render.tools import PROBE_TOOLS, split_tool_preamble, template_supports_tools
 from recipes.data.types import Message, new_turn
 from recipes.inference.saved_model import SavedModel
 from recipes.inference.serving.go import choice, go_text
@@ -37,13 +37,13 @@ def jinja_template(model: SavedModel, needs_tools: bool = False) -> str:
     if model.system_prompt:
         turn = _literal(new_turn("system", model.system_prompt))
         lines += ["if messages[0]['role'] != 'system'", f"set messages = [{turn}] + messages", "endif"]
-    if not chat.has_system:
+    if not chat.supports_system_role:
         joined = "{'role': 'user', 'content': messages[0]['content'] + '\\n\\n' + messages[1]['content']}"
         lines += ["if messages[0]['role'] == 'system'", f"set messages = [{joined}] + messages[2:]", "endif"]
     source = chat.source(has_tool_turns=needs_tools)
-    if isinstance(model.tokenizer.chat_template, dict) and chat.source(TOOLS) != chat.source(has_tool_turns=True):
-        source = "{% if tools %}" + chat.source(TOOLS) + "{% else %}" + source + "{% endif %}"
-    if split_template(source)[0]:
+    if isinstance(model.tokenizer.chat_template, dict) and chat.source(PROBE_TOOLS) != chat.source(has_tool_turns=True):
+        source = "{% if tools %}" + chat.source(PROBE_TOOLS) + "{% else %}" + source + "{% endif %}"
+    if split_tool_preamble(source)[0]:
         # llama.cpp knows some templates by a piece of their text, and would look for the calls that they wrote.
         source = source.replace("{{'", "{{ '")
     for name in {"strftime_now", "date_string"} - values.keys():  # llama.cpp would put today's date there
@@ -75,7 +75,7 @@ def modelfile(model: SavedModel, gguf_name: str, adds_bos: bool, context: int, n
         )
 
     template = choice(".System", body(True), body(False))
-    if needs_tools or (model.trained_as == "chat" and has_tool_place(model.tokenizer)):
+    if needs_tools or (model.trained_as == "chat" and template_supports_tools(model.tokenizer)):
         leading = model.tokenizer.bos_token if adds_bos else ""
         with_system, without = (tool_chat(model, has_system, leading) for has_system in (True, False))
         if with_system and without:

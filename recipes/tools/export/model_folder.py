@@ -6,10 +6,10 @@ from transformers import PreTrainedTokenizerBase
 
 from recipes.inference.saved_model import SavedModel
 from recipes.storage.files import RECORD_FILES
-from recipes.task.record import as_trained
+from recipes.task.record import base_model_arguments
 from trainers.models.endings import stop_tokens
 from trainers.models.merging import save_standalone, write_merged
-from trainers.models.portable import edited
+from trainers.models.portable import edit_json_file
 from trainers.runtime.console import say
 
 
@@ -21,7 +21,7 @@ def save_for_converter(model: SavedModel, folder: Path, chat_template: str, adds
     source = model.source
     tokenizer = model.tokenizer
     if source.adapter:
-        accuracy_sentence = write_merged(source, folder, as_trained(source), RECORD_FILES)
+        accuracy_sentence = write_merged(source, folder, base_model_arguments(source), RECORD_FILES)
         say(f"Merged the adapter into its base model. {accuracy_sentence}")
     else:
         save_standalone(model.model, tokenizer, source, folder, RECORD_FILES)
@@ -31,7 +31,7 @@ def save_for_converter(model: SavedModel, folder: Path, chat_template: str, adds
     (folder / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
     # A server stops at the EOS token, so for a chat model, that must be the token that ends a turn.
     eos_token = stop_tokens(tokenizer)[0] if model.trained_as == "chat" else tokenizer.eos_token
-    with edited(folder / "tokenizer_config.json") as config:
+    with edit_json_file(folder / "tokenizer_config.json") as config:
         config["chat_template"] = chat_template
         config["eos_token"] = eos_token
         config["add_bos_token"] = adds_bos
@@ -45,7 +45,10 @@ def _keep_added_tokens_in_answers(folder: Path, tokenizer: PreTrainedTokenizerBa
     BOS, padding, the unknown token, the stop tokens, and any that the chat template writes.
     """
     structural_tokens = {tokenizer.bos_token, tokenizer.pad_token, tokenizer.unk_token, *stop_tokens(tokenizer)}
-    with edited(folder / "tokenizer.json") as backend, edited(folder / "tokenizer_config.json") as config:
+    with (
+        edit_json_file(folder / "tokenizer.json") as backend,
+        edit_json_file(folder / "tokenizer_config.json") as config,
+    ):
         added_tokens = [*backend.get("added_tokens", ()), *config["added_tokens_decoder"].values()]
         visible_tokens = set()
         for token in added_tokens:

@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING
 
 from recipes.config.arguments import RowArguments
 from recipes.config.hardware import device_type
-from recipes.data.encode import digest
+from recipes.data.encode import json_digest
 from recipes.data.formats.base import Format
 from recipes.data.formats.pairs import ScoredAnswers
 from recipes.data.formats.prompts import Prompts
-from recipes.data.questions import prompt_question
+from recipes.data.questions import question_from_prompt
 from recipes.data.read.hub import cache_folder
 from recipes.data.rows import calls
 from recipes.data.types import Example
@@ -33,7 +33,7 @@ from recipes.inference.saved_model import SavedModel
 from recipes.inference.served_model import open_models
 from recipes.inference.settings import InferenceArguments, ServerArguments
 from recipes.scoring.settings import JudgeArguments
-from recipes.storage.journal import Journal, journal_of
+from recipes.storage.journal import Journal, open_journal
 from recipes.storage.outputs import OutputFile
 from recipes.storage.written import WrittenFiles
 from recipes.tools.generate.checks import check_settings
@@ -126,11 +126,11 @@ def _answers_journal(
     if output and (output.path.is_file() or not output.path.exists()):
         output_path = output.path.resolve()
         journal_path = WrittenFiles(output_path.parent).private / f"{output_path.name}.asked.answers"
-        return journal_of(journal_path, output.path)
+        return open_journal(journal_path, output.path)
 
-    key = digest([model.name, [example.prompt for example in examples]])
+    key = json_digest([model.name, [example.prompt for example in examples]])
     journal_path = cache_folder(None) / "answers" / f"{key}.answers"
-    return journal_of(journal_path, journal_path)
+    return open_journal(journal_path, journal_path)
 
 
 def _answer_rows(model: Model, examples: list[Example], options: GenerateArguments) -> list[Result]:
@@ -144,7 +144,7 @@ def _answer_rows(model: Model, examples: list[Example], options: GenerateArgumen
     if labels or (all_rows_have_choices and not options.temperature):
         answers = _select_choices(model, examples, labels)
     else:
-        questions = [prompt_question(example) for example in examples]
+        questions = [question_from_prompt(example) for example in examples]
         answers = [answer.to_json() for answer in model.answers(questions, options.temperature)]
 
     return [
@@ -185,7 +185,7 @@ def _score_answers(model: Model, row_format: Format, examples: list[Example]) ->
     results_by_row = []
     for example, scores in zip(examples, scores_by_row, strict=True):
         row_results = [
-            {"row": example.location, "prompt": example.prompt, "answer": answer, "cut": example.cut, **score}
+            {"row": example.location, "prompt": example.prompt, "answer": answer, "cut": example.truncation, **score}
             for answer, score in zip(example.answers, scores, strict=False)
         ]
         results_by_row.append(row_results)

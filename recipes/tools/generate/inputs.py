@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from recipes.config.arguments import RowArguments
 from recipes.config.values import instantiate
 from recipes.data.formats.base import Format
-from recipes.data.read.images import holds_image
+from recipes.data.read.images import is_image_content
 from recipes.data.read.options import ReadOptions
 from recipes.data.read.sources import Source, find_collection, unused_files
 from recipes.data.report import RowCounts
@@ -110,7 +110,7 @@ def _rows_of_flags(options: GenerateArguments, prompt_column: str) -> list[Row]:
 
 def _with_image_placeholders(columns: Columns) -> Columns:
     """Return a copy of a row with "(image)" in place of each image's bytes, which a spreadsheet's cell can't hold."""
-    return {name: "(image)" if holds_image(value) else value for name, value in columns.items()}
+    return {name: "(image)" if is_image_content(value) else value for name, value in columns.items()}
 
 
 def _treat_plain_text_as_prompts(rows: list[Row], prompt_column: str) -> None:

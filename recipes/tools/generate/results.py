@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from recipes.data.read.cells import Unreadable
+from recipes.data.read.cells import UnreadableCell
 from recipes.data.read.sources import Source
-from recipes.data.types import normalised
+from recipes.data.types import normalised_column_name
 from recipes.storage.outputs import OutputFile, csv_lines
 from recipes.tools.generate.inputs import Columns
 from trainers.runtime.console import gist, notice, say
@@ -51,13 +51,13 @@ def _csv_row(input_columns: Columns, result: Result) -> Columns:
 
     A field whose name the input already uses gets a prefix, so that "answer" becomes "model_answer".
     """
-    row = {name: cell.value if isinstance(cell, Unreadable) else cell for name, cell in input_columns.items()}
+    row = {name: cell.value if isinstance(cell, UnreadableCell) else cell for name, cell in input_columns.items()}
     for name, value in result.items():
         # The answer that a reward model scored comes from the input, as the prompt does.
         repeats_input = name in ("row", "prompt") or (name == "answer" and "score" in result)
         if repeats_input:
             continue
-        while any(normalised(column) == name for column in row):
+        while any(normalised_column_name(column) == name for column in row):
             name = f"model_{name}"
         row[name] = value
     return row

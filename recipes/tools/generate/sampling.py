@@ -2,7 +2,7 @@
 
 import json
 
-from recipes.data.encode import digest
+from recipes.data.encode import json_digest
 from recipes.data.questions import Question
 from recipes.data.rows import calls
 from recipes.evaluation.best_of_n import BestOf
@@ -50,7 +50,7 @@ def _sample_to_file(sampler: BestOf, output: OutputFile) -> list[Result]:
     model = sampler.model
     prompt_count = len(sampler.rows)
     identity = _sampling_identity(sampler)
-    imports_digest = digest([scorer.imports() for scorer in sampler.scorers])
+    imports_digest = json_digest([scorer.imports() for scorer in sampler.scorers])
     file = AppendedFile(output.path, identity, imports_digest)
     with file.opened():
         if file.done:
@@ -89,7 +89,7 @@ def _sampling_identity(sampler: BestOf) -> str:
     dtype = model.options.dtype if isinstance(model, SavedModel) else None
     inference_settings = vars(model.args) | {"per_device_eval_batch_size": model.args.fixed_batch_size}
     settings = [vars(sampler.options), inference_settings, sampler.temperature, dtype]
-    return digest([model.identity(), questions, scorer_identities, settings])
+    return json_digest([model.identity(), questions, scorer_identities, settings])
 
 
 def _identifying_fields(question: Question) -> tuple[object, ...]:

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from recipes import generate
-from recipes.data.encode import digest
+from recipes.data.encode import json_digest
 
 from support import tiny
 
@@ -65,7 +65,7 @@ def test_a_run_is_bound_by_the_texts_and_not_by_how_they_are_given(asking, train
     judging = {"reward_funcs": "judge", "judge_model": "big", "judge_base_url": server.url}
     train("grpo", max_steps=1, judge_rubric_file="my text", system_prompt_file="my text", **judging)
     identity = tiny.read_json(tmp_path, "run/run_state.json")["identity"]
-    assert identity["reward functions"] == f"judge ({digest(['big', 'From the file.'])[:12]})"
+    assert identity["reward functions"] == f"judge ({json_digest(['big', 'From the file.'])[:12]})"
     card = (tmp_path / "run/README.md").read_text()
     assert "--system_prompt_file system_prompt.txt" in card and "--system_prompt " not in card
     train("grpo", max_steps=2, judge_rubric="From the file.", system_prompt="From the file.", **judging)

@@ -12,7 +12,7 @@ from recipes import sft
 from recipes.core.resolve import resolve_settings
 from recipes.data.encode import encode_chunk
 from recipes.data.formats.answers import Answers
-from recipes.data.render.template import TYPED_MARKERS
+from recipes.data.render.template import SPECIAL_TOKEN_TEXT_REMARK
 from recipes.data.types import Example
 from recipes.run import plan
 
@@ -205,7 +205,7 @@ def test_typed_markers_stay_text(recipe, style, tokens, reported, models):
     ids = ids[:-1] if recipe == "clm" else ids  # which ends each document with EOS
     assert [ids.count(token) for token in made.convert_tokens_to_ids([*tiny.MARKERS, "<s>", "</s>"])] == [2, 2, 0, 0]
     assert question in made.decode(ids) and answer in made.decode([label for label in labels if label != -100])
-    assert reported(None, [row], recipe)["adapted"][TYPED_MARKERS]["count"] == 1
+    assert reported(None, [row], recipe)["adapted"][SPECIAL_TOKEN_TEXT_REMARK]["count"] == 1
 
 
 def test_raw_strings_keep_their_markers_and_say_that_a_server_sends_another_prompt(tokens, train, tmp_path):

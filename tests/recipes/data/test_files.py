@@ -331,7 +331,7 @@ def test_yaml_beyond_the_limits_is_refused(content, train, tmp_path):
 def test_a_long_text_gets_the_tokens_that_it_has_whole(style, words):
     made, whole = tiny.tokenizer(style), "".join(words)
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"_WINDOW": 600, "_OVERLAP": 200, "_AGREEING": 8}.items():
+        for name, value in {"_WINDOW_CHARACTERS": 600, "_OVERLAP_CHARACTERS": 200, "_TOKENS_TO_MATCH": 8}.items():
             patch.setattr(tokenise, name, value)
         [(ids, _)] = tokenise.Tokeniser(made, [tokenise.Text(whole)]).tokens(0, False, False)
         marked = mark_control_tokens(whole + "</s>" + whole, re.compile("</s>"))

@@ -144,7 +144,7 @@ def test_no_chat_lies_on_both_sides(kind):
 
 
 def test_a_stream_that_cant_be_counted_keeps_chats_whole_too(monkeypatch, tmp_path):
-    monkeypatch.setattr("recipes.data.read.sources._QUICK_TO_READ", 0)
+    monkeypatch.setattr("recipes.data.read.sources._MAX_BYTES_TO_READ_IN_ADVANCE", 0)
     monkeypatch.setattr("recipes.data.selection._ROWS_TO_FIND_GREETINGS", 60)
     texts = [["Hi", "Hello", f"why {n}", "cat", "how", "dog"] for n in range(500)]
     path = tiny.write_rows(tmp_path / "rows.jsonl", [chat(*one[:length]) for one in texts for length in (2, 4, 6)])

@@ -175,7 +175,6 @@ def answers_in(records):
             position += len(labels)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("name", templates.NAMES)
 def test_the_two_rules(name):
     draw = random.Random(name)

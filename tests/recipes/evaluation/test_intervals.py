@@ -13,7 +13,6 @@ from recipes.evaluation.intervals import mean
 SIMULATION = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/coverage.py"))
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("kind", SIMULATION["KINDS"])
 def test_coverage_on_twenty_prompts(kind, monkeypatch):
     monkeypatch.setattr(intervals, "_DRAWS", 400)

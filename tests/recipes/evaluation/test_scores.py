@@ -7,7 +7,7 @@ import pytest
 from recipes import evaluate, generate
 from recipes.data.encode import encode_chunk
 from recipes.data.formats.answers import Answers
-from recipes.data.questions import Question, prompt_and_answer
+from recipes.data.questions import Question, split_at_last_answer
 from recipes.data.types import Example
 from recipes.inference.answers import AnswerReader
 from trainers import Refusal, RunFailure, generation
@@ -26,11 +26,10 @@ def as_trained(made, message):
     """The prompt's tokens, and the answer's without its end."""
     format = Answers(made, len(made))
     (example,), _ = encode_chunk(format, [Example("row", {"prompt": ASKED, "completion": [message]})])
-    prompt, answer = prompt_and_answer(format.sequences(example.records[0])[0])
+    prompt, answer = split_at_last_answer(format.sequences(example.records[0])[0])
     return Question("row", ASKED, prompt, "", {}), answer[:-1]
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("name", templates.NAMES)
 def test_an_answer_reads_as_it_was_trained_and_unfinished_reasoning_has_none(name):
     made = tiny.tokenizer(**templates.shipped(name))
@@ -58,7 +57,7 @@ def thinker(models, monkeypatch):
         _, ids = as_trained(tiny.tokenizer(**templates.shipped(name)), THOUGHT)
         monkeypatch.setattr(
             generation,
-            "_generated",
+            "_generate_batch",
             lambda _, __, prompts, images, most, *___: [(ids[:most], most <= len(ids))] * len(prompts),
         )
         return models(**templates.shipped(name))
@@ -271,5 +270,5 @@ def test_evaluate_keeps_its_answers_when_a_metric_fails(models, data, tmp_path, 
     with pytest.raises(RunFailure, match="ConnectionError"):
         evaluate.run(models(), output_dir=tmp_path / "out", **options)
     expected = evaluate.run(models(), output_dir=tmp_path / "other", **options)
-    monkeypatch.delattr(generation, "_generated")
+    monkeypatch.delattr(generation, "_generate_batch")
     assert evaluate.run(models(), output_dir=tmp_path / "out", **options) == expected

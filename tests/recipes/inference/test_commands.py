@@ -170,7 +170,6 @@ def test_a_qlora_cards_snippet_loads_the_model_that_was_trained(
     assert measured == pytest.approx(tiny.logged(tmp_path / "run", "eval_perplexity")[-1], rel=2e-2)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("recipe", tiny.RECIPES)
 def test_the_cards_snippet_runs(recipe, lora, train, tmp_path, monkeypatch, capsys):

@@ -29,7 +29,7 @@ def test_a_stopped_job_ends_with_the_answers_of_a_whole_one(
 ):
     options = {"temperature": 1, "max_new_tokens": 16, "num_samples": num_samples, "dtype": dtype}
     options["dataset_name"] = tiny.write_rows(tmp_path / "rows.jsonl", rows)
-    batches, stop_at, stock = [], None, generation._generated
+    batches, stop_at, stock = [], None, generation._generate_batch
 
     def watched(model, tokenizer, prompts, *rest):
         if len(batches) == stop_at:
@@ -37,7 +37,7 @@ def test_a_stopped_job_ends_with_the_answers_of_a_whole_one(
         batches.append(prompts)
         return stock(model, tokenizer, prompts, *rest)
 
-    monkeypatch.setattr(generation, "_generated", watched)
+    monkeypatch.setattr(generation, "_generate_batch", watched)
     cli("generate", models(), output_file=tmp_path / "whole.jsonl", **options)
     whole_batches, batches, stop_at = batches, [], 2
     cli("generate", models(), output_file=tmp_path / "out.jsonl", status=143, **options)

@@ -64,7 +64,7 @@ def test_a_prefix_that_rows_share_is_counted_once(settings, tmp_path):
     job = plan_job(dpo.RECIPE, resolve_settings(dpo.RECIPE, values))
     split = job.data.train
     sequences = [row["prompt_ids"] + row[side] for row in split.dataset for side in ("chosen_ids", "rejected_ids")]
-    distinct, padded = capacity.batch_tokens(split, job.settings.training)
+    distinct, padded = capacity.sample_batch_token_counts(split, job.settings.training)
     assert set(distinct) == {len({tuple(ids[: end + 1]) for ids in sequences for end in range(len(ids))})}
     assert set(padded) == {8 * max(map(len, sequences))}
 

@@ -64,7 +64,6 @@ def test_stages_chain_and_dpo_starts_at_the_sft_adapter(train, tokens, data, mod
         )
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["llama", "qwen3"], ids=["tied", "untied"])
 @pytest.mark.parametrize(
     ("first", "second"),
@@ -103,7 +102,6 @@ def test_an_adapter_grows_without_changing_its_logits(
         assert len(learnt) == 14 and all(value[:, -1].any() for value in learnt)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("options", [{}, {"streaming": True}])
 def test_dpo_from_an_adapter_that_grows_has_that_adapter_as_its_reference(options, train, cli, models, data, tmp_path):
     train("clm", model_name_or_path=models(template=None, markers=()), output_dir=tmp_path / "a", lora_r=4, **LORA)

@@ -83,7 +83,6 @@ def test_a_failed_push_keeps_the_model_and_can_be_finished(finish_with, hub, tra
     assert hub.repos["me/model"]["main"]["model.safetensors"] == (tmp_path / "run/model.safetensors").read_bytes()
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("strategy", ["checkpoint", "all_checkpoints"])
 def test_a_new_machine_resumes_from_the_hub(strategy, hub, train, settings, tmp_path):
     options = PUSH | {"hub_strategy": strategy, "save_steps": 1}

@@ -18,7 +18,6 @@ from support.stand_in_hub import WRITE_TOKEN
 EXACT = {"optim": "sgd", "learning_rate": 0.05, "max_steps": 7}
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("recipe", "options"),
     [
@@ -46,7 +45,6 @@ def test_two_processes_equal_one_at_the_same_global_batch(recipe, options, train
     assert names and {name: two[name] for name in names} == pytest.approx({name: one[name] for name in names}, rel=1e-4)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("streaming", [False, True])
 def test_two_processes_hold_out_the_rows_that_one_does(streaming, train, settings, data, tmp_path):
     options = EXACT | {"dataset_name": data["sft"] / "train.jsonl", "eval_fraction": 0.2, "streaming": streaming}

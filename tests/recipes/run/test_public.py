@@ -11,6 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from recipes import sft
+from recipes.run.public_card import redact_card
 
 from support import tiny
 from support.processes import spawn
@@ -139,3 +140,19 @@ def test_trackio_gets_one_private_space(hub, settings, train):
     assert sft.build(settings("sft", hub_private_repo=False, **options)).args.hub_private_repo is False
     hub.repos["me/space"] = {"main": {}}
     assert re.search("me/space.*--trackio_space_id", train("sft", status=2, **options))
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "is_published"),
+    [
+        ({"enable_thinking": False, "budget": 3}, True),
+        ({"persona": "secret"}, False),
+        ({"documents": ["secret"]}, False),
+        ({"levels": {"secret": 1}}, False),
+    ],
+)
+def test_a_public_card_has_template_arguments_only_if_they_hold_no_text(kwargs, is_published):
+    card = f"inputs = tokenizer.apply_chat_template(messages, **{kwargs!r}).to(model.device)\n"
+    public = redact_card(card, "me/model", shares_private_text=False, shares_system_prompt=False)
+    assert "secret" not in public
+    assert (public == card) == is_published

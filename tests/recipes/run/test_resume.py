@@ -18,7 +18,6 @@ KILL = [signal.SIGKILL]
 LONG = {"max_steps": 9, "save_steps": 2}  # into a second epoch
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("recipe", "options", "fault"),
     [
@@ -48,7 +47,6 @@ def test_a_killed_run_ends_bit_identical(recipe, options, fault, train, settings
     assert sorted(path.name for path in (tmp_path / "run").glob("checkpoint-*")) == ["checkpoint-8", "checkpoint-9"]
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
 def test_a_signal_finishes_the_step_and_saves(number, train, settings, tmp_path):
     options = {"gradient_accumulation_steps": 2, "save_strategy": "epoch"}
