@@ -1,9 +1,11 @@
 #!/bin/bash
-# Slurm: a sweep as a job array, with one GPU for each trial. Not run on a cluster by the project.
+# Slurm: run a sweep as a job array, with one GPU for each trial.
+# This script has not been tested on a cluster.
 #
 #   bash slurm_sweep.sh sft --config my_run.yaml --grid learning_rate=1e-4,3e-4,1e-3
 #
-# It checks the trials here, submits them, and submits one more job that ranks them. Run it again to go on.
+# The script checks the trials' settings with a dry run on this machine. It then submits the trials, and one more job
+# that ranks them. To resume an interrupted sweep, run the same command again.
 #SBATCH --job-name=sweep
 #SBATCH --gpus=1
 #SBATCH --cpus-per-task=4

@@ -1,4 +1,4 @@
-# accelerate: a whole model on each GPU (DDP). Not run by the project.
+# accelerate: keep a complete copy of the model on each GPU (DDP). Not run by the project.
 compute_environment: LOCAL_MACHINE
 num_machines: 1
 distributed_type: MULTI_GPU

@@ -1,4 +1,4 @@
-# accelerate: weights, gradients and optimizer sharded (FSDP2).
+# accelerate: shard the weights, the gradients and the optimizer's state across the GPUs (FSDP2).
 compute_environment: LOCAL_MACHINE
 num_machines: 1
 distributed_type: FSDP

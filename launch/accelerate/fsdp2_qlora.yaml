@@ -1,4 +1,4 @@
-# accelerate: FSDP2 with --load_in_4bit --bnb_4bit_quant_storage bfloat16.
+# accelerate: QLoRA with FSDP2. Pass --load_in_4bit --bnb_4bit_quant_storage bfloat16 to the recipe.
 compute_environment: LOCAL_MACHINE
 num_machines: 1
 distributed_type: FSDP

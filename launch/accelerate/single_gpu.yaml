@@ -1,4 +1,4 @@
-# accelerate: one GPU. Not run by the project.
+# accelerate: train on one GPU. Not run by the project.
 compute_environment: LOCAL_MACHINE
 num_machines: 1
 distributed_type: 'NO'

@@ -1,4 +1,4 @@
-# accelerate: DeepSpeed ZeRO-2; needs the deepspeed extra.
+# accelerate: shard the gradients and the optimizer's state (DeepSpeed ZeRO-2). Needs the deepspeed extra.
 compute_environment: LOCAL_MACHINE
 num_machines: 1
 distributed_type: DEEPSPEED

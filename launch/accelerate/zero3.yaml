@@ -1,4 +1,4 @@
-# accelerate: DeepSpeed ZeRO-3; needs the deepspeed extra.
+# accelerate: shard the weights, gradients and optimizer's state (DeepSpeed ZeRO-3). Needs the deepspeed extra.
 compute_environment: LOCAL_MACHINE
 num_machines: 1
 distributed_type: DEEPSPEED

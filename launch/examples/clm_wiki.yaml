@@ -1,4 +1,5 @@
-# clm: SmolLM2-135M reads long articles. Its results are in docs/results.md.
+# clm: continue the pretraining of SmolLM2-135M on long articles.
+# docs/results.md has this run's results, and says where its data comes from.
 recipe: clm
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 dataset_name: data/formats/wiki.txt

@@ -1,4 +1,4 @@
-# dpo: all weights of a 7B model, on 8 GPUs with fsdp2.yaml or zero3.yaml. Not run by the project.
+# dpo: train all weights of a 7B model on 8 GPUs, with fsdp2.yaml or zero3.yaml. Not run by the project.
 recipe: dpo
 model_name_or_path: Qwen/Qwen2.5-7B-Instruct
 dataset_name: HuggingFaceH4/ultrafeedback_binarized

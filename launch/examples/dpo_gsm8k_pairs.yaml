@@ -1,4 +1,5 @@
-# dpo: trains the adapter of sft_gsm8k.yaml further. Its results are in docs/results.md.
+# dpo: train the adapter of sft_gsm8k.yaml further, on preference pairs. Run that config first.
+# docs/results.md has this run's results, and says where its data comes from.
 recipe: dpo
 model_name_or_path: outputs/sft_gsm8k
 dataset_name: data/gsm8k_pairs

@@ -1,4 +1,6 @@
-# kto: trains the adapter of sft_gsm8k.yaml further, on pairs split in two. Its results are in docs/results.md.
+# kto: train the adapter of sft_gsm8k.yaml further, on good and bad answers. Run that config first.
+# Each preference pair in the data is split into one good and one bad answer.
+# docs/results.md has this run's results, and says where its data comes from.
 recipe: kto
 model_name_or_path: outputs/sft_gsm8k
 dataset_name: data/gsm8k_pairs

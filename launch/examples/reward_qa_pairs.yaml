@@ -1,12 +1,13 @@
-# reward: SmolLM2-135M learns people's preferences among answers. Its results are in docs/results.md.
+# reward: train SmolLM2-135M as a reward model, on pairs of answers that people ranked.
+# docs/results.md has this run's results, and says where its data comes from.
 recipe: reward
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
 dataset_name: data/qa_pairs
 chat_template: chatml
 train_sampling_strategy: group_by_prompt
 max_train_samples: 288
-sample_rows: first  # so that each prompt has all its pairs
-eval_fraction: 0.1  # a validation split picks the epoch, and the test split stays unseen
+sample_rows: first  # A random sample would take only some of each prompt's pairs.
+eval_fraction: 0.1  # These held-out train rows choose the best epoch, so the test split stays unseen.
 max_eval_samples: 80
 eval_strategy: epoch
 load_best_model_at_end: true

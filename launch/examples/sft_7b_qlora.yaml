@@ -1,4 +1,4 @@
-# sft: QLoRA of a 7B model on one GPU. Not run by the project.
+# sft: train a 7B model with QLoRA on one GPU. Not run by the project.
 recipe: sft
 model_name_or_path: Qwen/Qwen2.5-7B-Instruct
 dataset_name: HuggingFaceH4/ultrachat_200k

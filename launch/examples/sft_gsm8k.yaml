@@ -1,7 +1,8 @@
-# sft: SmolLM2-135M learns GSM8K's worked answers. Its results are in docs/results.md.
+# sft: train SmolLM2-135M on GSM8K's worked answers.
+# docs/results.md has this run's results, and says where its data comes from.
 recipe: sft
 model_name_or_path: HuggingFaceTB/SmolLM2-135M
-dataset_name: data/gsm8k  # train.jsonl and test.jsonl
+dataset_name: data/gsm8k  # a folder with train.jsonl and test.jsonl
 chat_template: chatml
 max_eval_samples: 32
 use_peft: true

@@ -1,4 +1,5 @@
-# sft: SmolLM2-135M-Instruct learns to call tools, and when not to. Its results are in docs/results.md.
+# sft: teach SmolLM2-135M-Instruct to call tools, and when not to call one.
+# docs/results.md has this run's results, and says where its data comes from.
 recipe: sft
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset_name: data/tool_calls/train.jsonl
