@@ -11,6 +11,7 @@ _COMMANDS_WITH_PYTHON_INTERFACE = ("audit", "evaluate", "generate", "sweep")
 
 
 def __getattr__(name: str) -> Any:
+    """Import `encode` or a command's module when `recipes.NAME` is first used."""
     # These are imported on first use, so that `import recipes` doesn't wait for PyTorch.
     if name == "encode":
         return importlib.import_module("recipes.toolkit.encode").encode

@@ -9,6 +9,7 @@ from recipes.config.commands import COMMANDS
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Run the command that the first argument names, or print the list of commands or the version."""
     words = sys.argv[1:] if argv is None else argv
     if not words or words[0] in ("-h", "--help"):
         _print_help()

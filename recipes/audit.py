@@ -40,6 +40,7 @@ def run(model: str | os.PathLike | None = None, **flags: Any) -> dict[str, Any]:
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Run `recipes audit` from the command line."""
     argv = sys.argv[1:] if argv is None else argv
     answer_without_imports(argv or ["--help"], HELP)
     with command():

@@ -49,6 +49,7 @@ class CLMArguments(SampleArguments):
         return shared | {"do_train": not given.get("do_eval")}
 
     def check(self, settings: Settings) -> None:
+        """Refuse --from_scratch with LoRA, and --load_states_in_eval_from_model_path in a run that trains."""
         super().check(settings)
         if self.from_scratch and settings.model.use_peft:
             raise Refusal("--from_scratch trains all weights, so it can't be combined with --use_peft.")
@@ -60,6 +61,7 @@ class CLMArguments(SampleArguments):
 
 
 def make_trainer(job: Job) -> Trainer:
+    """Load the model, add a LoRA adapter if the run needs a new one, and return a plain `Trainer` for it."""
     # The libraries are imported here, and not at the top of the file, so that --help doesn't wait for them.
     from peft import get_peft_model
     from transformers import Trainer, set_seed

@@ -21,6 +21,7 @@ SETTINGS = {
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Run `recipes sft` with the demo's settings, which the flags in `argv` override."""
     flags = [f"--{name}={value}" for name, value in SETTINGS.items()]
     sft.main([*flags, *(sys.argv[1:] if argv is None else argv)])
 

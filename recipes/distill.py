@@ -40,6 +40,7 @@ class DistillArguments(OnPolicyArguments):
     teacher_model_revision: str | None = setting(None, "The teacher's branch, tag or commit on the hub.", "may_change")
 
     def check(self, settings: Settings) -> None:
+        """Refuse a run without a teacher, and separate loading arguments for the teacher."""
         super().check(settings)
         if not self.teacher_model_name_or_path:
             raise Refusal("No teacher was given. Name one with --teacher_model_name_or_path.")
@@ -67,6 +68,7 @@ class Teacher(Hooks):
         return None if was_trained_without_template else teacher.name
 
     def frozen_models(self, settings: Settings, models: Models) -> list[FrozenModel]:
+        """Return the teacher. Refuse one whose tokens don't match the student's."""
         from trainers.models.tokenizer import refuse_incompatible_teacher
 
         teacher = _find_teacher(settings, models)
@@ -74,6 +76,7 @@ class Teacher(Hooks):
         return [FrozenModel("teacher", teacher)]
 
     def metrics_for(self, settings: Settings, data: Data, own: tuple[Metric, ...]) -> tuple[Metric, ...]:
+        """Refuse data with images. Return the recipe's `own` metrics unchanged."""
         if data.has_images:
             raise Refusal(
                 "distill doesn't support rows with images. Instead, write the teacher's answers with "
@@ -87,6 +90,7 @@ def _find_teacher(settings: Settings, models: Models) -> ModelSource:
 
 
 def make_trainer(job: Job) -> DistillationTrainer:
+    """Load the teacher and the student, and return the distillation trainer."""
     # TRL is imported here, and not at the top of the file, so that --help doesn't wait for it.
     from trainers.distill import DistillRecipeTrainer
 

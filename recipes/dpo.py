@@ -36,6 +36,7 @@ class DPOArguments(MetricsArguments, PromptArguments, ReferenceArguments):
 
 
 def make_trainer(job: Job) -> DPOTrainer:
+    """Load the model and, if one is needed, a separate reference model, and return the DPO trainer."""
     # TRL is imported here, and not at the top of the file, so that --help doesn't wait for it.
     from trainers.dpo import DPORecipeTrainer
 

@@ -50,6 +50,7 @@ class GRPOArguments(ToolLoopArguments, RewardArguments):
 
 
 def make_trainer(job: Job) -> GRPOTrainer:
+    """Load the reward functions, the models and the tools, and return the GRPO trainer."""
     # TRL is imported here, and not at the top of the file, so that --help doesn't wait for it.
     from trainers.grpo import GRPORecipeTrainer
 

@@ -41,6 +41,7 @@ class KTOArguments(MetricsArguments, PromptArguments, ReferenceArguments):
         return {name: value for name, value in shared.items() if name != "shuffle_buffer_size"}
 
     def check(self, settings: Settings) -> None:
+        """Refuse batch settings with which the KTO loss can't estimate its KL term."""
         super().check(settings)
         args = settings.training
         if args.loss_type != "kto":
@@ -62,17 +63,19 @@ class RequireEvalLabels(Hooks):
     """Refuses a --metric_for_best_model that can't be computed because the eval rows lack one of the two labels."""
 
     def metrics_for(self, settings: Settings, data: Data, own: tuple[Metric, ...]) -> tuple[Metric, ...]:
+        """Refuse a --metric_for_best_model that needs a label which no eval row has. Return `own` unchanged."""
         metric = (settings.training.metric_for_best_model or "loss").removeprefix("eval_")
         for label in _labels_needed_by(metric):
             if data.eval and not data.eval.counts.labels[label]:
                 raise Refusal(
                     f"--metric_for_best_model {metric} needs eval rows that are labelled {label}, and there are none. "
-                    "Add some, or choose the loss."
+                    "Add such rows, or pass --metric_for_best_model loss."
                 )
         return own
 
 
 def _labels_needed_by(metric: str) -> list[str]:
+    """Return the labels (desirable, undesirable) that the eval rows must include to measure `metric`."""
     if metric in ("loss", "kl", "entropy", PREFERENCE_LOSS.name):
         return []
     if metric == "rewards/margins":
@@ -83,6 +86,7 @@ def _labels_needed_by(metric: str) -> list[str]:
 
 
 def make_trainer(job: Job) -> KTOTrainer:
+    """Load the model and, if one is needed, a separate reference model, and return the KTO trainer."""
     # TRL is imported here, and not at the top of the file, so that --help doesn't wait for it.
     from trainers.kto import KTORecipeTrainer
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 
 def make_trainer(job: Job) -> RewardTrainer:
+    """Load the model with its score head, and return the reward trainer."""
     # TRL is imported here, and not at the top of the file, so that --help doesn't wait for it.
     from trainers.reward import RewardRecipeTrainer
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 
 def make_trainer(job: Job) -> RLOOTrainer:
+    """Load the reward functions and the models, and return the RLOO trainer."""
     # TRL is imported here, and not at the top of the file, so that --help doesn't wait for it.
     from trainers.rloo import RLOORecipeTrainer
 

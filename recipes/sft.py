@@ -35,6 +35,7 @@ class SFTArguments(MetricsArguments):
     )
 
     def check(self, settings: Settings) -> None:
+        """Refuse --normalize_constant with another change to the loss, and --metrics if prompts are trained on."""
         super().check(settings)
         args = settings.training
         if self.normalize_constant and (args.loss_type == "dft" or args.label_smoothing_factor):
@@ -51,6 +52,7 @@ class SFTArguments(MetricsArguments):
 
 
 def make_trainer(job: Job) -> SFTTrainer:
+    """Load the model, and return TRL's `SFTTrainer`, or its subclass for --normalize_constant."""
     # TRL is imported here, and not at the top of the file, so that --help doesn't wait for it.
     from trl import SFTTrainer
 

@@ -40,6 +40,7 @@ def run(recipe: str | Recipe, grid: Grid | None = None, trial: int | None = None
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Run `recipes sweep` from the command line: all trials of the grid, or only the one that --trial names."""
     argv = sys.argv[1:] if argv is None else list(argv)
     answer_without_imports(argv or ["--help"], HELP)
     with command():

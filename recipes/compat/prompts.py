@@ -73,6 +73,7 @@ class FirstTurnSplit(PromptSplit):
         self._run_kept_rows_labelled_bad = report_covers_all_rows and not run_dropped_bad_rows
 
     def is_held_out(self, example: Example) -> bool:
+        """Return whether the row's place in the seeded order is in the held-out range."""
         held_out = self._held_out_range
         return held_out.after < self._position(example) <= held_out.last
 
@@ -95,6 +96,7 @@ class FirstTurnSplit(PromptSplit):
         return self.share.position(example.batch_key())
 
     def _examples_usable_in_run(self) -> Iterator[Example]:
+        """Return the rows that the old run could use, leaving out those that it dropped."""
         return (example for example in self.rows.all_examples(set()) if self._was_usable_in_run(example))
 
     def _was_usable_in_run(self, example: Example) -> bool:

@@ -48,6 +48,7 @@ class AskArguments:
     )
 
     def __post_init__(self) -> None:
+        """Parse the values of the two `_kwargs` settings, and read the system prompt into `system_text`."""
         # Written as KEY=VALUE, the values arrive as text, and a template would take the text "false" for true.
         if self.chat_template_kwargs:
             self.chat_template_kwargs = {name: _parse_bool(value) for name, value in self.chat_template_kwargs.items()}
@@ -86,6 +87,7 @@ class RowArguments(AskArguments):
     )
 
     def __post_init__(self) -> None:
+        """Refuse an unknown --encoding."""
         super().__post_init__()
         if self.encoding and not _is_text_encoding(self.encoding):
             raise Refusal(f"--encoding {self.encoding} is unknown. Use a name such as utf-8, cp1251 or gbk.")
@@ -128,6 +130,7 @@ class DataArguments(RowArguments):
     cache_dir: str | None = setting(None, "The folder for downloads and tokenised data.")
 
     def __post_init__(self) -> None:
+        """Refuse invalid data settings, normalise --template_date, and apply the row limits of --sanity_check."""
         super().__post_init__()
         sources = [name for name in DATA_SOURCES if getattr(self, name)]
         if len(sources) > 1:
@@ -151,6 +154,7 @@ class DataArguments(RowArguments):
         return self.eval_fraction or self.eval_rows
 
     def _check_held_out_rows(self) -> None:
+        """Refuse an --eval_fraction, --eval_rows or --eval_fold that is out of range or conflicts with other flags."""
         fraction = self.eval_fraction
         if fraction and fraction >= 1:
             message = f"--eval_fraction must be below 1, but is {fraction:g}."

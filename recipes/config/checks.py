@@ -19,13 +19,14 @@ def check_together(settings: Settings) -> None:
     """Raise `Refusal` for the first problem among the settings that all recipes share."""
     for name, reason in NEVER_USED.items():
         if settings.given.get(name):
-            raise Refusal(f"--{name} has no effect in this package, so remove it. {reason}")
+            raise Refusal(f"--{name} has no effect in finetune-recipes, so remove it. {reason}")
     _check_required_settings(settings)
     _check_training_and_evaluation(settings)
     _check_streaming(settings)
 
 
 def _check_required_settings(settings: Settings) -> None:
+    """Refuse a run that lacks a model, data or an output folder. A dry run needs no folder."""
     if not settings.model.model_name_or_path:
         raise Refusal("No model was given. Name one with --model_name_or_path.")
     if not any(settings.given.get(name) for name in (*DATA_SOURCES, "eval_dataset_name")):
@@ -35,13 +36,20 @@ def _check_required_settings(settings: Settings) -> None:
 
 
 def _check_training_and_evaluation(settings: Settings) -> None:
+    """Refuse training, evaluation and publishing flags that conflict. Warn if --num_train_epochs is ignored."""
     args = settings.training
     if args.learning_rate < 0 or args.max_steps == 0:
         raise Refusal("--learning_rate and --max_steps must be above 0.")
     if "num_train_epochs" in settings.given and args.max_steps > 0:
-        notice("--num_train_epochs has no effect, because --max_steps is set. To use it, pass --max_steps -1.")
+        notice(
+            "--num_train_epochs has no effect, because --max_steps is set. Training runs for --max_steps steps. To "
+            "count epochs instead, pass --max_steps -1."
+        )
     if settings.run.dump_evaluations and args.world_size > 1:
-        raise Refusal("--dump_evaluations works only with one process. Remove it, or run without a launcher.")
+        raise Refusal(
+            "--dump_evaluations works only with one process. Remove it, or run without a launcher such as accelerate "
+            "or torchrun."
+        )
     if settings.run.early_stopping_patience and not args.load_best_model_at_end:
         raise Refusal("--early_stopping_patience always keeps the best model. Remove --load_best_model_at_end false.")
     if args.trackio_static_space_id and args.hub_private_repo is not False:
@@ -57,6 +65,7 @@ def _check_training_and_evaluation(settings: Settings) -> None:
 
 
 def _check_streaming(settings: Settings) -> None:
+    """Refuse settings that don't work with --streaming."""
     args = settings.training
     if not settings.data.streaming:
         return

@@ -63,6 +63,7 @@ class Command:
         return self._make_dataclasses(flags)
 
     def short_help(self) -> str:
+        """Return the text that --help prints for this command."""
         listed_settings = dict.fromkeys([*fields_of(self.classes[:1]), *self.also_shown])
         return short_help(
             usage=f"{self.usage} [--name value ...]",
@@ -74,6 +75,7 @@ class Command:
         )
 
     def _make_dataclasses(self, values: dict[str, Any]) -> list[Any]:
+        """Return one instance of each settings dataclass, filled from `values`. Refuse a missing model."""
         command_name = self.usage.split()[0]
         given = given_settings(self.classes, values, command_name)
         given = effective_settings(self.classes, given, {})
@@ -124,6 +126,8 @@ def set_library_log_level(level: int) -> None:
 
 @contextmanager
 def _signals_as_exceptions() -> Iterator[None]:
+    """Turn each of `STOP_SIGNALS` into a `Stopped` exception while the block runs."""
+
     def raise_stopped(number: int, frame: FrameType | None) -> NoReturn:
         raise Stopped(128 + number)
 
@@ -137,6 +141,7 @@ def _signals_as_exceptions() -> Iterator[None]:
 
 @contextmanager
 def _errors_as_exit_status() -> Iterator[None]:
+    """Print any error, and exit with 2 for a `Refusal` or 1 for a failure. A distributed process always exits."""
     status: Any = 0  # whatever `sys.exit` accepts
     try:
         yield
@@ -159,6 +164,7 @@ def _errors_as_exit_status() -> Iterator[None]:
 
 
 def _print_error(error: Exception) -> None:
+    """Print the error to stderr. A process other than the main one waits five seconds first."""
     if not is_main_process():
         # The main process usually has the same error. Once it exits, the launcher ends this one before it prints.
         time.sleep(5)

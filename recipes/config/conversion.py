@@ -61,6 +61,7 @@ def coerce(name: str, value: Any, annotation: Annotation) -> Any:
 
 
 def _members_of_union(annotation: Annotation) -> tuple[Annotation, ...]:
+    """Return the types in a union such as `int | None`, or the annotation alone if it is no union."""
     if typing.get_origin(annotation) in (typing.Union, types.UnionType):
         return typing.get_args(annotation)
     return (annotation,)
@@ -103,6 +104,7 @@ def _convert(name: str, value: Any, annotation: Annotation) -> Any:
 
 
 def _to_choice(value: Any, choices: list[Any]) -> Any:
+    """Return the one of `choices` that `value` stands for, or raise `ValueError`."""
     if isinstance(value, bool):  # YAML reads the choices `no`, `on` and `off` as booleans.
         spellings = [word for word, truth in _BOOLEANS.items() if truth is value]
     else:
@@ -114,6 +116,7 @@ def _to_choice(value: Any, choices: list[Any]) -> Any:
 
 
 def _to_float(value: Any) -> float:
+    """Return `value` as a float. Raise `ValueError` for a boolean, an infinity or NaN."""
     number = float(value)
     if isinstance(value, bool) or not math.isfinite(number):
         raise ValueError(value)
@@ -131,6 +134,7 @@ def _to_int(value: Any) -> int:
 
 
 def _to_text(value: object) -> str:
+    """Return `value` as a string. Raise `TypeError` for a dict, a list, a boolean or None."""
     if isinstance(value, dict | list | bool | None):
         raise TypeError(value)
     if isinstance(value, PythonValue):

@@ -17,6 +17,7 @@ class Dependents(NamedTuple):
     others: tuple[str, ...] = ()  # other switches that give these settings an effect too
 
     def is_on(self, values: Mapping[str, Any]) -> bool:
+        """Return whether the switch is on in `values`, so that the dependent settings have an effect."""
         value = values[self.switch] or any(values.get(name) for name in self.others)
         if not self.on:
             return bool(value)
@@ -70,7 +71,7 @@ def effective_settings(
             continue
         if group.switch not in given:
             needed_flag = f"--{group.switch} {' or '.join(group.on)}".strip()
-            raise Refusal(f"--{in_use[0]} has no effect without {needed_flag}. Add that, or remove --{in_use[0]}.")
+            raise Refusal(f"--{in_use[0]} has no effect without {needed_flag}. Add that flag, or remove --{in_use[0]}.")
         notice(f"Ignoring {', '.join(in_use)}, which have no effect because {group.switch} is {given[group.switch]}.")
         for name in in_use:
             del kept[name]
@@ -80,6 +81,7 @@ def effective_settings(
 
 
 def _refuse_non_positive(classes: tuple[type, ...], given: Mapping[str, Any]) -> None:
+    """Refuse a given value of 0 or less for any setting that must be positive."""
     for name in (*POSITIVE, *with_rule(classes, "positive")):
         if given.get(name) is not None and given[name] <= 0:
             raise Refusal(f"--{name} must be above 0, not {given[name]:g}.")

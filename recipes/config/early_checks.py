@@ -52,6 +52,7 @@ def _parse_data_flags(argv: Sequence[str]) -> dict[str, Any]:
 
 
 def _data_settings_of_config(config_file: str | None) -> dict[str, Any]:
+    """Return the config file's settings that name data files, under their current names."""
     config = read_yaml(Path(config_file)) if config_file else None
     if not isinstance(config, dict):
         return {}

@@ -15,6 +15,7 @@ def is_null(value: object) -> bool:
 
 
 def check_extra_body(extra_body: Mapping[str, object] | None) -> None:
+    """Refuse an --extra_body that would remove `model` or `messages` from the requests."""
     for name in ("model", "messages"):
         if extra_body and name in extra_body and is_null(extra_body[name]):
             raise Refusal(f"--extra_body sets {name} to null, but every request needs that field. Remove the entry.")

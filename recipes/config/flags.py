@@ -28,6 +28,7 @@ _MAY_HOLD_SECRETS = ("hub_token", "model_init_kwargs")
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        """Raise `Refusal` for a bad command line, where argparse would print its usage and exit."""
         raise Refusal(f"{message}. See --help.")
 
 
@@ -79,6 +80,7 @@ def _refuse_undecodable_arguments(argv: Sequence[str]) -> None:
 
 
 def _make_parser(classes: tuple[type, ...]) -> argparse.ArgumentParser:
+    """Return a parser with a flag for each field of `classes`, --config, and hidden flags for older names."""
     parser = _Parser(
         add_help=False,
         allow_abbrev=False,

@@ -63,6 +63,7 @@ def unknown_setting(name: str, known: Iterable[str], is_flag: bool = False, conf
 
 
 def _translate_known(values: dict[str, Any], types: dict[str, Any], config_file: str | None = None) -> dict[str, Any]:
+    """Return `values` under the settings' current names. Refuse a name that is neither current nor an older one."""
     unknown = [name for name in values if name not in types and name not in SPELLINGS]
     if unknown:
         raise unknown_setting(str(unknown[0]), types, config_file=config_file)
@@ -117,6 +118,7 @@ def _without(settings: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]
 
 
 def _load_config_file(path: Path) -> dict[str, Any]:
+    """Return the settings in a YAML file, updated if it is the run.yaml of an earlier release."""
     content = read_yaml(path) or {}
     if not isinstance(content, dict):
         raise Refusal(f"{path} is not a config file. It must have one `name: value` line for each setting.")
@@ -140,7 +142,7 @@ def _read_config(path: Path, command: str) -> dict[str, Any]:
     if environment:
         os.environ.update({str(name): str(value) for name, value in environment.items()})
         notice(
-            f"Set the environment variables {', '.join(environment)} from the config file. A variable that a library "
-            "reads when it is imported must be set in the shell instead."
+            f"The environment variables {', '.join(environment)} are now set from the config file. A variable that a "
+            "library reads when it is imported must be set in the shell instead."
         )
     return values

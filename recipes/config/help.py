@@ -73,6 +73,7 @@ def short_help(
 
 
 def _flag_lines(descriptions: Descriptions, classes: tuple[type, ...]) -> list[str]:
+    """Return the wrapped --help entry of each flag. A description of None stands for the field's own help."""
     fields = fields_of(classes)
     lines = []
     for name, description in descriptions.items():

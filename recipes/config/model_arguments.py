@@ -21,6 +21,7 @@ class ModelArguments(ModelConfig):
     )
 
     def __post_init__(self) -> None:
+        """Refuse a --lora_dropout that is out of range, and quantized or float16 weights without LoRA."""
         super().__post_init__()
         if not 0 <= self.lora_dropout < 1:
             raise Refusal("--lora_dropout must be at least 0 and less than 1.")

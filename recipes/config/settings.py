@@ -59,10 +59,12 @@ class Settings:
 
     @property
     def classes(self) -> tuple[type, ...]:
+        """Return the dataclass of each group of settings."""
         return tuple(type(getattr(self, name)) for name in _DATACLASS_FIELDS)
 
     @property
     def loading(self) -> LoadingOptions:
+        """Return the settings that say how to load the model and the data, gathered from all groups."""
         return self.fill_dataclass(LoadingOptions)
 
     @property

@@ -18,10 +18,12 @@ class Spelling(NamedTuple):
 
 
 def _another_name_for(name: str) -> Spelling:
+    """Return a spelling that passes its value on unchanged to the setting `name`."""
     return Spelling(f"--{name}", lambda value: {name: value})
 
 
 def _is_on(value: object) -> bool:
+    """Read a switch's value, such as "true" or "no", as a boolean."""
     return coerce("this switch", value, bool)
 
 
@@ -48,6 +50,7 @@ def _column_for(field: str) -> Spelling:
 
 
 def _convert_warmup_ratio(value: object) -> dict[str, Any]:
+    """Return the `warmup_steps` setting that is equivalent to a --warmup_ratio, or no setting for 0."""
     ratio = coerce("warmup_ratio", value, float)
     if not 0 <= ratio <= 1:
         raise Refusal("it must be between 0 and 1.")

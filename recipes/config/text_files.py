@@ -19,8 +19,8 @@ def text_or_file(text: str | None, file: str | None, flag: str) -> str | None:
         return _read_text(file, f"{flag}_file")
     if text and _looks_like_a_file_name(text):
         raise Refusal(
-            f"{flag} takes the text itself, but {text!r} looks like a file name. Name a file with {flag}_file. "
-            "If that really is the text, put it into a file."
+            f"{flag} takes the text itself, but {text!r} looks like a file name. Name a file with {flag}_file. If you "
+            "do mean that name as the text, write the name into a file."
         )
     return text
 

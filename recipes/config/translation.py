@@ -48,7 +48,7 @@ def _convert_older_spelling(old_name: str, value: object, types: dict[str, Any])
     """Return the settings that another tool's setting stands for, and tell the user."""
     today, convert = SPELLINGS[old_name]
     if convert is None:
-        notice(f"The setting {old_name} has no effect: {today}.")
+        notice(f"The setting {old_name} has no effect: {today}. Continuing without that setting.")
         return {}
     try:
         converted = convert(value)
@@ -56,7 +56,7 @@ def _convert_older_spelling(old_name: str, value: object, types: dict[str, Any])
         raise Refusal(f"--{old_name}: {error}") from None
     if converted.keys() - types.keys():
         raise Refusal(f"--{old_name} ({today}) is not a setting of this command. Remove it.")
-    notice(f"The setting {old_name} is now {today}.")
+    notice(f"The setting {old_name} is now {today}. Continuing with the value converted to the new form.")
     return {name: coerce(name, new_value, types[name]) for name, new_value in converted.items()}
 
 
@@ -79,7 +79,7 @@ def _update_older_values(settings: dict[str, Any]) -> None:
         settings["lora_target_modules"] = [name.strip() for item in modules for name in item.split(",")]
 
     if settings.get("packing_strategy") == "ffd":
-        notice("--packing_strategy ffd is now called bfd.")
+        notice("--packing_strategy ffd is now called bfd. Continuing with bfd.")
         settings["packing_strategy"] = "bfd"
 
     if settings.get("logging_steps") == -1:
@@ -90,4 +90,7 @@ def _update_older_values(settings: dict[str, Any]) -> None:
     if isinstance(fsdp, str) and fsdp.lower() in ("", "true", "false"):
         settings["fsdp"] = fsdp.lower() == "true"
     elif isinstance(fsdp, str):
-        notice(f"--fsdp {fsdp!r} is now written as --fsdp, with its options in --fsdp_config.")
+        notice(
+            f"--fsdp {fsdp!r} is now written as --fsdp, with its options in --fsdp_config. Continuing with the value "
+            "as it was given."
+        )

@@ -100,6 +100,7 @@ def with_python_values(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _wrap_if_callable(value: object) -> object:
+    """Return a function or class as a `PythonValue` whose text is its dotted name, and any other value as it is."""
     if not callable(value):
         return value
     module = getattr(value, "__module__", "")

@@ -12,6 +12,7 @@ from trainers.batching.kto import KTOBatching
 
 
 def batching_for(format: Format) -> Batching:
+    """Return the rule that arranges rows of this format into batches."""
     groups_by_prompt = format.train_sampling_strategy == "group_by_prompt"
     if isinstance(format, Rollouts):
         return GenerationBatching(format.num_generations, trl_rows)

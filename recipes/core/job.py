@@ -134,6 +134,7 @@ class Job:
 
     @property
     def eval_dataset(self) -> Dataset | None:
+        """Return the eval data set to construct the trainer with, or None if the run has no eval data."""
         return self.data.eval.placeholder_dataset() if self.data.eval else None
 
     @property
@@ -182,10 +183,12 @@ class Job:
 
     @property
     def frozen_sources(self) -> dict[str, ModelSource]:
+        """Return where each frozen model is loaded from, by role. The default is the trained model's source."""
         return {role: frozen.source or self.models.source for role, frozen in self.frozen_models.items()}
 
     @property
     def batching(self) -> Batching:
+        """Return the rule that arranges this run's rows into batches."""
         return batching_for(self.data.main.format)
 
     def examples_consumed(self, step: int) -> int:
@@ -204,6 +207,7 @@ class Job:
     def _load(
         self, source: ModelSource, grown_adapter: PeftConfig | None = None, dtype: HalfPrecision | None = None
     ) -> PreTrainedModel | PeftModel:
+        """Reset the random seed, load a model, and wait for all processes. `dtype` overrides --dtype."""
         settings = self.settings
         args = settings.training
         options = copy.copy(settings.model)

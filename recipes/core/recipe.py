@@ -45,6 +45,7 @@ class Recipe:
     hooks: tuple[Hooks, ...] = ()
 
     def __post_init__(self) -> None:
+        """Raise `TypeError` if the recipe has a group of settings without the hooks that read them."""
         # A group of settings without its hooks would give flags that do nothing.
         groups_with_hooks = {object, *(hooks.settings_group for hooks in self.hooks)}
         for hooks_class in Hooks.__subclasses__():
@@ -57,6 +58,7 @@ class Recipe:
 
     @property
     def config_class(self) -> type[TrainingArguments]:
+        """Return the trainer's config class, importing it if `config` is only its name."""
         return pkgutil.resolve_name(self.config) if isinstance(self.config, str) else self.config
 
     @property
@@ -80,6 +82,7 @@ class Recipe:
         return hooks
 
     def short_help(self) -> str:
+        """Return the text that --help prints for this recipe, without importing the trainer's config."""
         example = (
             f"{self.name} --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct \\\n"
             f"    --dataset_name data.jsonl --eval_fraction 0.05 --use_peft --output_dir outputs/{self.name}"

@@ -78,6 +78,7 @@ def resolve_settings(
 
 
 def _refuse_what_recipe_lacks(recipe: Recipe, given: Mapping[str, Any]) -> None:
+    """Refuse --cut_long_rows or a --loss_type that this recipe doesn't support."""
     if given.get("cut_long_rows") and not _can_truncate_rows(recipe):
         raise Refusal("--cut_long_rows has no effect, because this recipe never truncates a row. Remove it.")
 
@@ -166,5 +167,8 @@ def _refuse_missing_trackers(training: TrainingArguments) -> None:
 def _use_one_gpu_per_process(training: TrainingArguments) -> None:
     """Stop Trainer from using DataParallel, which TRL's trainers reject, when one process sees several GPUs."""
     if training.n_gpu > 1:
-        notice(f"Only one of the {training.n_gpu} GPUs is used. Start with `accelerate launch` to use them all.")
+        notice(
+            f"Only one of the {training.n_gpu} GPUs is used. Continuing on that GPU. Start with `accelerate launch` to "
+            "use them all."
+        )
         training._n_gpu = 1  # There is no public setting. Trainer sets this attribute for the same purpose.

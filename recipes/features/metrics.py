@@ -51,6 +51,7 @@ class MetricsArguments(JudgeArguments, SampleArguments):
         return self.metrics or []
 
     def check(self, settings: Settings) -> None:
+        """Check the judge's settings against the scorers, and refuse LoRA on lm_head."""
         super().check(settings)
         self.check_judge(self.scorer_names)
 
@@ -68,6 +69,7 @@ class ScoreAnswers(Hooks):
     settings_group = MetricsArguments
 
     def metrics_for(self, settings: Settings, data: Data, own: tuple[Metric, ...]) -> tuple[Metric, ...]:
+        """Return the recipe's `own` metrics, followed by those of the --metrics scorers."""
         if not (settings.own.metrics and data.eval):
             return own
         scoring = _load_eval_scorers(settings, data, data.eval)
@@ -80,6 +82,7 @@ class ScoreAnswers(Hooks):
         return (*own, *added)
 
     def callbacks(self, job: Job) -> list[TrainerCallback]:
+        """Return the callback that answers and scores the eval prompts, if --metrics asks for that."""
         from callbacks.samples import AnswersCallback
 
         settings = job.settings
@@ -119,6 +122,7 @@ def load_scorers(
 
 
 def _load_eval_scorers(settings: Settings, data: Data, split: Split) -> Scoring:
+    """Load the --metrics scorers, together with the questions of the eval `split` that they score."""
     names = settings.own.metrics
     questions = split.questions
     if calls.SCORER in names:  # It also scores the tool calls before a chat's last turn.

@@ -45,6 +45,7 @@ class OnPolicyArguments(MetricsArguments):
 
     @classmethod
     def implied(cls, given: Mapping[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
+        """Return the `shared` defaults, plus those that follow from naming a vLLM server or an unshuffled stream."""
         defaults = dict(shared)
         if any(name in given for name in _VLLM_SERVER_SETTINGS):
             defaults["vllm_mode"] = "server"
@@ -53,6 +54,7 @@ class OnPolicyArguments(MetricsArguments):
         return defaults
 
     def check(self, settings: Settings) -> None:
+        """Refuse generation settings that TRL doesn't support, and --use_vllm without vLLM or a GPU."""
         super().check(settings)
         args = settings.training
         if args.max_completion_length is None:
@@ -73,6 +75,7 @@ class OnPolicySampling(Hooks):
     settings_group = OnPolicyArguments
 
     def check(self, settings: Settings) -> None:
+        """Refuse Python tools, and a limit on tool calls, in a run that doesn't run tools."""
         if runs_tools(settings):
             return
         if load_tools(settings.data.tools).functions:
@@ -84,6 +87,7 @@ class OnPolicySampling(Hooks):
             raise Refusal("--max_tool_calling_iterations has no effect, because no tools are run. Remove it.")
 
     def inexact_resume(self, settings: Settings) -> str | None:
+        """Return why resuming is inexact with vLLM or continuous batching, or None without them."""
         args = settings.training
         if args.use_vllm or getattr(args, "use_transformers_continuous_batching", False):  # distill has no such flag
             return "the generation engine's random state isn't saved"

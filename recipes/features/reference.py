@@ -28,6 +28,7 @@ class ReferenceArguments(RecipeArguments):
     )
 
     def check(self, settings: Settings) -> None:
+        """Refuse --precompute_ref_batch_size, and --sync_ref_model where the reference model must stay fixed."""
         super().check(settings)
         if settings.given.get("precompute_ref_batch_size"):
             raise Refusal(
@@ -48,6 +49,7 @@ class ReferenceModel(Hooks):
     settings_group = ReferenceArguments
 
     def frozen_models(self, settings: Settings, models: Models) -> list[FrozenModel]:
+        """Return the reference model, and whether a copy of it stays in memory. Refuse one with other tokens."""
         from trainers.models.tokenizer import refuse_incompatible_reference
 
         name = settings.own.ref_model_name_or_path
@@ -62,9 +64,11 @@ class ReferenceModel(Hooks):
         return [FrozenModel("reference", source, is_kept)]
 
     def is_needed_at_each_step(self, settings: Settings) -> bool:
+        """Return whether training runs the reference model, because its scores can't be computed in advance."""
         return not can_precompute_reference(settings)
 
     def inexact_resume(self, settings: Settings) -> str | None:
+        """Return why resuming is inexact with --sync_ref_model, or None without it."""
         if settings.training.sync_ref_model:
             return "with --sync_ref_model, the reference model starts again from its original weights"
         return None
@@ -74,6 +78,7 @@ class KLReferenceModel(ReferenceModel):
     """For grpo and rloo. The answers are new at each step, so the reference is kept if the loss has a KL term."""
 
     def is_needed_at_each_step(self, settings: Settings) -> bool:
+        """Return whether the loss has a KL penalty (--beta), which needs the reference model at each step."""
         return settings.training.beta != 0
 
 

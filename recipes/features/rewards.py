@@ -63,9 +63,11 @@ class RewardArguments(OnPolicyArguments, ReferenceArguments):
 
     @property
     def scorer_names(self) -> list[str]:
+        """Return the names of all scorers in use, including those of --reward_funcs."""
         return [*super().scorer_names, *(self.reward_funcs or [])]
 
     def check(self, settings: Settings) -> None:
+        """Refuse eval batches that would split a prompt's answers, and continuous batching in mixed precision."""
         super().check(settings)
         args = settings.training
         if args.per_device_eval_batch_size * args.world_size % args.num_generations_eval:
@@ -84,6 +86,7 @@ class Rewards(Hooks):
     settings_group = RewardArguments
 
     def check(self, settings: Settings) -> None:
+        """Refuse a run without a reward, and --reward_weights that don't match --reward_funcs in number."""
         names = settings.own.reward_funcs or []
         if not (names or environment_reward_names(settings)):
             raise Refusal(f"No reward was given. Pass --reward_funcs with one or more scorers: {SCORER_CHOICES}")
@@ -92,6 +95,7 @@ class Rewards(Hooks):
             raise Refusal("--reward_weights must have one number for each of --reward_funcs.")
 
     def frozen_models(self, settings: Settings, models: Models) -> list[FrozenModel]:
+        """Return the reward models that --reward_funcs names, with the roles reward_1, reward_2 and so on."""
         from recipes.scoring.scorers import names_a_model
 
         reward_models = [name for name in settings.own.reward_funcs or [] if names_a_model(name)]
@@ -115,6 +119,7 @@ class Rewards(Hooks):
         return (*own, *added)
 
     def identity(self, job: Job) -> dict[str, Any]:
+        """Return what identifies the reward functions and their imports, which must be unchanged to resume."""
         scorers = _load_reward_scorers(job.settings, job.data).scorers
         return {
             "reward functions": ", ".join(scorer.identity() for scorer in scorers),

@@ -38,6 +38,7 @@ class SampleArguments(RecipeArguments):
         return self.generate_during_eval
 
     def check(self, settings: Settings) -> None:
+        """Refuse --max_new_tokens in a run that generates no answers."""
         super().check(settings)
         if self.max_new_tokens and not self.generates_answers:
             raise Refusal("--max_new_tokens has no effect without --generate_during_eval or --metrics.")
@@ -47,6 +48,7 @@ class ShowSamples(Hooks):
     settings_group = SampleArguments
 
     def callbacks(self, job: Job) -> list[TrainerCallback]:
+        """Return the callback that prints answers to the first few eval prompts, for --generate_during_eval."""
         from callbacks.samples import SamplesCallback
 
         own: SampleArguments = job.settings.own

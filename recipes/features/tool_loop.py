@@ -48,14 +48,16 @@ class ToolLoop(Hooks):
     settings_group = ToolLoopArguments
 
     def check(self, settings: Settings) -> None:
+        """Refuse --environment together with --tools that are only schemas, and so can't be run."""
         tools = settings.data.tools
         if settings.own.environment and tools and not load_tools(tools).functions:
             raise Refusal(
-                "With --environment, every tool must be runnable, but --tools names only schemas. Give it Python "
-                "functions, or remove it."
+                "With --environment, every tool must be runnable, but --tools names only schemas. Give --tools Python "
+                "functions, or remove that flag."
             )
 
     def metrics_for(self, settings: Settings, data: Data, own: tuple[Metric, ...]) -> tuple[Metric, ...]:
+        """Add the tool metrics to `own` if tools are run. Also try out the --environment, and refuse --metrics."""
         if not runs_tools(settings):
             return own
         if settings.own.environment:
@@ -69,6 +71,7 @@ class ToolLoop(Hooks):
         return (*own, *_TOOL_METRICS)
 
     def identity(self, job: Job) -> dict[str, Any]:
+        """Return what identifies the code of the tools and the environment, which must be unchanged to resume."""
         from recipes.scoring.functions import Function
 
         settings = job.settings
@@ -84,6 +87,7 @@ class ToolLoop(Hooks):
 
 
 def runs_tools(settings: Settings) -> bool:
+    """Return whether the trainer runs the model's tool calls, rather than only showing tools in the prompt."""
     if not isinstance(settings.own, ToolLoopArguments):
         return False
     return bool(settings.own.environment or load_tools(settings.data.tools).functions)

@@ -55,10 +55,12 @@ class SaveBestAndStopEarly(TrainerCallback):
         self.patience = patience
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """Stop at once if the restored evaluations have already used up the patience."""
         # A resumed run may have been killed after it had stopped early.
         self._stop_if_out_of_patience(args, state, control)
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """Ask for a checkpoint if this evaluation is the best so far, and stop if the patience is used up."""
         is_new_best = state.global_step > 0 and _evaluations_since_best(args, state) == 0
         if is_new_best:
             control.should_save = True
@@ -82,6 +84,7 @@ class SetEarlierEvaluationsAside(TrainerCallback):
     """
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """Rename the logged eval metrics to earlier_eval_*, and forget the best checkpoint so far."""
         for entry in state.log_history:
             eval_names = [name for name in entry if name.startswith("eval_")]
             for name in eval_names:

@@ -38,6 +38,7 @@ def _token_metrics(job: Job) -> list[TrainerCallback]:
 
 
 def _callbacks_for_settings(trainer: Trainer, job: Job) -> list[TrainerCallback]:
+    """Return the callbacks for keeping the best model, a corpus's windows and --dump_evaluations, where needed."""
     settings = job.settings
     callbacks: list[TrainerCallback] = []
     if settings.training.load_best_model_at_end:

@@ -83,8 +83,8 @@ def notice_other_system_prompts(settings: Settings, frozen: Iterable[ModelSource
         its_system_prompt = TrainingRecord.read(source).system_prompt
         if its_system_prompt and its_system_prompt != remembered_system_prompt(settings, split):
             notice(
-                f"{source.name} was trained with a system prompt that this run's rows don't have. To add it to them, "
-                "pass it with --system_prompt."
+                f"{source.name} was trained with a system prompt that this run's rows don't have. Continuing anyway. "
+                "To add that system prompt to the rows, pass its text with --system_prompt."
             )
 
 
@@ -94,8 +94,8 @@ def notice_other_format(settings: Settings, source: ModelSource, split: Split) -
     if record.chat_template_kwargs and settings.data.chat_template_kwargs is None:
         kwargs = shlex.quote(json.dumps(record.chat_template_kwargs))
         notice(
-            f"{source.name} was trained with --chat_template_kwargs {kwargs}. Pass that flag again to keep its prompts "
-            "the same."
+            f"{source.name} was trained with --chat_template_kwargs {kwargs}. This run continues without those "
+            "arguments. Pass that flag again to keep the model's prompts the same."
         )
     if not split.format.has_prompts:
         return
@@ -103,7 +103,7 @@ def notice_other_format(settings: Settings, source: ModelSource, split: Split) -
     if record.system_prompt and not remembered_system_prompt(settings, split):
         notice(
             f"{source.name} remembers the system prompt that it was trained with, but the model from this run won't. "
-            "To keep it, add it to this run's rows with --system_prompt."
+            "Continuing anyway. To keep the system prompt, add it to this run's rows with --system_prompt."
         )
     if settings.data.chat_template != "auto":  # The user has chosen the form.
         return
@@ -111,13 +111,13 @@ def notice_other_format(settings: Settings, source: ModelSource, split: Split) -
     uses_chat_template = split.counts.prompt_format == "chat"
     if record.prompt_format == "chat" and not uses_chat_template:
         notice(
-            f"{source.name} was trained on chats, but this run's rows stay raw text. To format them as chats, pass "
-            "--chat_template tokenizer."
+            f"{source.name} was trained on chats, but this run's rows stay raw text. Continuing anyway. To format the "
+            "rows as chats, pass --chat_template tokenizer."
         )
     elif record.prompt_format == "question" and uses_chat_template:
         notice(
-            f"{source.name} was trained without a chat template, but this run's rows are formatted with one. To train "
-            "without it, pass --chat_template none."
+            f"{source.name} was trained without a chat template, but this run's rows are formatted with one. "
+            "Continuing anyway. To train without the template, pass --chat_template none."
         )
 
 
@@ -131,8 +131,9 @@ def _notice_other_quantization(settings: Settings, source: ModelSource) -> None:
             flags.append(f"--{name} {_as_flag_value(earlier_value)}")
     if trained_with.is_quantized and flags:
         notice(
-            f"The adapter {source.name} was trained with {' '.join(flags)}. To start from exactly that model, give "
-            "this run the same quantization, or merge the adapter first."
+            f"The adapter {source.name} was trained with {' '.join(flags)}. This run continues with its own, different "
+            "quantization settings. To start from exactly that model, give this run the same quantization, or merge "
+            "the adapter first."
         )
 
 

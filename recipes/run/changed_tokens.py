@@ -113,7 +113,7 @@ def has_other_eval_data(stored: dict[str, Any], checkpoint: Path, job: Job) -> b
         )
     notice(
         "The eval data has changed, so the earlier evaluations are left out of the results, and don't count when the "
-        "best model is chosen."
+        "best model is chosen. Resuming with the new eval data."
     )
     return True
 

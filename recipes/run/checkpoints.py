@@ -63,6 +63,7 @@ class RunCheckpoints(VerifiedCheckpoints):
         control.should_save = (control.should_save or needs_final_checkpoint) and not is_saved_already
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """Complete the checkpoint with its manifest, and remember its step."""
         super().on_save(args, state, control)
         self.last_saved_step = state.global_step
 
@@ -78,6 +79,7 @@ class RunCheckpoints(VerifiedCheckpoints):
         on_main_process(remove_leftovers)
 
     def why_unusable(self, checkpoint: Path) -> str | None:
+        """Return what is wrong with the checkpoint, or None. One without a manifest may be valid too."""
         return checkpoint_problem(checkpoint, may_lack_manifest=True)
 
     def extra_manifest_entries(self, state: TrainerState) -> dict[str, Any]:
@@ -91,6 +93,7 @@ class RunCheckpoints(VerifiedCheckpoints):
         return {name.removeprefix(prefix): fingerprint.checksum for name, fingerprint in recorded.items()}
 
     def write_manifest(self, checkpoint: Path, listing: dict[str, Any]) -> None:
+        """Write `listing` as the checkpoint's manifest, and record that file as written by the run."""
         self.folder.files.write_json(f"{checkpoint.name}/{MANIFEST}", listing)
 
     def removable_checkpoints(self, folder: Path) -> list[Path]:
@@ -100,6 +103,7 @@ class RunCheckpoints(VerifiedCheckpoints):
         return [path for path in self.folder.own_checkpoints() if str(path.resolve()) != input_checkpoint]
 
     def remove(self, checkpoint: Path) -> None:
+        """Discard the checkpoint through the run's record of the files that it wrote."""
         self.folder.files.discard(checkpoint.name)
 
 
@@ -157,7 +161,7 @@ def read_run_manifest(checkpoint: Path) -> dict[str, Any]:
 def checkpoint_problem(checkpoint: Path, may_lack_manifest: bool) -> str | None:
     """Return why a run can't resume from the checkpoint, or None if the checkpoint is valid.
 
-    `may_lack_manifest` also accepts the checkpoint of an unmodified Trainer, which has no checkpoint.json.
+    `may_lack_manifest` also accepts the checkpoint of another program, which has no checkpoint.json.
     """
     if not checkpoint.is_dir():
         return "there is no such folder"
@@ -167,7 +171,7 @@ def checkpoint_problem(checkpoint: Path, may_lack_manifest: bool) -> str | None:
 
 
 def _problem_without_manifest(checkpoint: Path) -> str | None:
-    """Return which file of an unmodified Trainer's checkpoint is missing or can't be opened, or None if all is well."""
+    """Return which file of another program's checkpoint is missing or can't be opened, or None if all is well."""
     needed_patterns = {
         "trainer_state.json": "trainer_state.json",
         "the weights file": "*model*",

@@ -21,6 +21,7 @@ def merge_if_asked(job: Job, folder: RunFolder) -> None:
 
 
 def push_if_asked(publisher: Publisher | None, folder: RunFolder) -> None:
+    """Push the finished run to the hub. `publisher` is None if no push is needed."""
     if publisher:
         on_main_process(lambda: push_result(publisher, folder, _finished_state(folder)))
 
@@ -38,6 +39,7 @@ def read_metrics(folder: RunFolder) -> dict[str, Any]:
 
 
 def _merge(job: Job, folder: RunFolder) -> None:
+    """Save the model with its adapter merged in to merged/, unless a complete one is there already."""
     state = _finished_state(folder)
     merged_folder = folder.path / MERGED_FOLDER
     if MERGED_FOLDER in state.results and not weights_problem(merged_folder):

@@ -48,6 +48,7 @@ class EvaluationDump(TrainerCallback):
             return row_order
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """Write each metric's sums and counts for the eval prompts to step-N.json."""
         metrics = {}
         for source in (self.trainer, *self.trainer.callback_handler.callbacks):
             if isinstance(source, AnswersCallback):  # It generates answers to its own list of prompts.

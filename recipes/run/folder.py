@@ -69,7 +69,7 @@ class RunState:
     steps: int  # the number of optimizer steps in the whole run
     origin: dict[str, Any] = field(default_factory=dict)  # the fields of the run's `Origin`
     finished: bool = False  # Training has ended, and the complete result is in the folder.
-    resumed_from: str | None = None  # the checkpoint that the user named, or an unmodified Trainer's that was found
+    resumed_from: str | None = None  # the checkpoint that the user named, or another program's that was found
     results: list[str] = field(default_factory=list)  # the names of the files that were saved after training
     hub: dict[str, Any] = field(default_factory=dict)  # the repository to push the result to, and how to push it
     pushed_to: list[Any] | None = None  # [repository, revision], once the result has been pushed
@@ -113,6 +113,7 @@ class RunFolder:
                     shutil.rmtree(self.path, ignore_errors=True)
 
     def _has_no_outputs(self) -> bool:
+        """Return whether the folder holds nothing but the lock file and this package's private folder."""
         return set(os.listdir(self.path)) <= {LOCK_FILE, self.files.private.name}
 
     def upgrade(self) -> None:

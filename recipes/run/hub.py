@@ -250,6 +250,7 @@ class Publisher:
         return SharingPolicy(is_public, shares_private_text, shares_system_prompt)
 
     def _download(self, names: list[str], destination: Path) -> None:
+        """Download the repository's files that match `names` into `destination`, retrying if the hub fails."""
         with_retries(
             self._api.snapshot_download,
             self.repo_id,
@@ -419,6 +420,7 @@ def _warn_if_base_model_is_local(adapter_config_path: Path) -> None:
     base_model = json.loads(adapter_config_path.read_bytes()).get("base_model_name_or_path")
     if base_model and Path(base_model).is_absolute():
         notice(
-            f"Other people can't load the pushed adapter, because its base model is the local folder {base_model}. To "
-            "share a complete model, make one with `recipes merge`, and upload its folder with `recipes push`."
+            "The push succeeded. But other people can't load the pushed adapter, because its base model is the local "
+            f"folder {base_model}. To share a complete model, make one with `recipes merge`, and upload its folder "
+            "with `recipes push`."
         )

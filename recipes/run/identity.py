@@ -39,7 +39,7 @@ MAY_CHANGE = (
     "activation_checkpointing", "activation_checkpointing_kwargs", "activation_offloading", "torch_empty_cache_steps",
     "precompute_ref_log_probs",
 )  # fmt: skip
-# An identity has this key if the scheduler in an unmodified Trainer's checkpoint overrides --learning_rate.
+# An identity has this key if the scheduler in another program's checkpoint overrides --learning_rate.
 RATE_IN_FORCE = "learning rate in force"
 # This package's run and data settings may change when a run resumes, except for these.
 _OWN_FIXED_SETTINGS = {"shuffle_buffer_size", "compact", "template_date", "early_stopping_patience", "processor_kwargs"}
@@ -116,8 +116,8 @@ def refuse_if_different(
         raise Refusal(_different_run_message(location, differences, only_data_differs))
     if rounding_only:
         notice(
-            f"The following changed since the run was saved: {', '.join(rounding_only)}. The run is still the same, "
-            "but its results will round differently from here on."
+            f"The following changed since the run was saved: {', '.join(rounding_only)}. Continuing anyway. The run is "
+            "still the same, but its results will round differently from here on."
         )
 
 

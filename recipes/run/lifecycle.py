@@ -72,7 +72,10 @@ def run(recipe: Recipe, settings: Mapping[str, Any] | None = None, /, **override
         if start.state.finished:
             say(f"The run in {folder.path} is already finished, so there is nothing to train.")
             if job.data.eval:
-                say("Its metrics are from the eval data that it had. To measure other data, use `recipes evaluate`.")
+                say(
+                    "Its metrics are from the eval data that the run had when it finished. To measure other data, use "
+                    "`recipes evaluate`."
+                )
         else:
             with failures_explained(folder), remove_partial_files_on_error(folder):
                 # 3. Trainer: the recipe's factory loads the weights and builds TRL's trainer.
@@ -129,7 +132,10 @@ def build_trainer(recipe: Recipe, settings: Mapping[str, Any] | None = None, /, 
 
     job = plan_job(recipe, resolved, callbacks)
     if job.why_no_fast_path and resolved.run.compact != "off":  # `run` prints this in its header.
-        notice(f"The fast path is off, because {job.why_no_fast_path}.")
+        notice(
+            f"The fast path is off, because {job.why_no_fast_path}. The trainer is built without this speed-up "
+            "(--compact)."
+        )
     return load_trainer(recipe, job)
 
 

@@ -46,7 +46,10 @@ def refuse_replacing_inputs(folder: RunFolder, job: Job, checkpoint: str | None)
     root = folder.path.resolve()
     for source in _model_folders_read(job, checkpoint):
         if source.resolve() == root or _is_in_model_subfolder(source.resolve(), root):
-            raise Refusal(f"This run starts from {source}, which it would replace. Choose another --output_dir.")
+            raise Refusal(
+                f"This run starts from {source}, and saving its result would replace that model. Choose another "
+                "--output_dir."
+            )
 
     for file in folder.files.inputs:
         if file.name == _CHAT_TEMPLATE_FILE:  # A template that the user gives is also the one that is saved.
@@ -66,6 +69,7 @@ class GrowingFiles(TrainerCallback):
     """
 
     def __init__(self, files: WrittenFiles, trainer: Trainer) -> None:
+        """Note which files the trainer will write. Refuse to append samples to a file that the run reads."""
         self.files = files
         self._written_by_others: set[str] = set()
         self._writes_completions = getattr(trainer.args, "log_completions", False)

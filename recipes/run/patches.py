@@ -59,6 +59,7 @@ def patch_trainer(trainer: Trainer, job: Job, callbacks: Sequence[TrainerCallbac
 
 
 def patch_for_run(trainer: Trainer, folder: RunFolder, progress: Progress, trackers: Trackers) -> None:
+    """Connect the trainer to the run's folder, progress and trackers, and stop it writing a model card."""
     # TRL writes a model card at each checkpoint, which would overwrite the run's own.
     trainer.create_model_card = lambda *_, **__: None
 
@@ -76,6 +77,7 @@ def patch_for_run(trainer: Trainer, folder: RunFolder, progress: Progress, track
 
 
 def _patch_model(trainer: Trainer, job: Job) -> None:
+    """Make the model work with TRL's fused output layer, and keep its adapter in float32."""
     # TRL's fused output layer reads the head's bias, which PEFT's wrapper of a trained head may hide.
     expose_head_bias(trainer.model)
 
@@ -89,6 +91,7 @@ def _patch_model(trainer: Trainer, job: Job) -> None:
 
 
 def _patch_batches(trainer: Trainer, job: Job) -> None:
+    """Give the trainer the run's stream and samplers, and add images to its batches."""
     data = job.data
     format = data.main.format
 
@@ -129,6 +132,7 @@ def _start_fast_path(trainer: Trainer, job: Job) -> None:
 
 
 def _patch_training_loop(trainer: Trainer) -> None:
+    """Correct the places where Trainer's loop would repeat rows, resume inexactly or leave an adapter untrained."""
     # Rows that are repeated to fill the last batch of an epoch would be trained on twice.
     training_loop.mask_repeated_rows(trainer)
 
@@ -147,6 +151,7 @@ def _patch_training_loop(trainer: Trainer) -> None:
 
 
 def _patch_saving(trainer: Trainer, job: Job) -> None:
+    """Make the trainer save whole weights without duplicates, the training record and the right tokenizer."""
     # A sharded run would save only shards, which `from_pretrained` can't load.
     saving.gather_sharded_weights(trainer)
 
@@ -164,6 +169,7 @@ def _patch_saving(trainer: Trainer, job: Job) -> None:
 
 
 def _add_callbacks(trainer: Trainer, callbacks: Sequence[TrainerCallback]) -> None:
+    """Add the callbacks to the trainer, and hook in those that must see its batches."""
     for callback in callbacks:
         # --dump_evaluations needs the order of the eval rows, which callbacks don't see.
         if isinstance(callback, EvaluationDump):

@@ -118,6 +118,7 @@ def plan_job(recipe: Recipe, settings: Settings, callbacks: Sequence[TrainerCall
 
 
 def _make_format(recipe: Recipe, settings: Settings, models: Models) -> Format:
+    """Return the recipe's row format for this model and these settings. Refuse settings that it rejects."""
     format = settings.fill_dataclass(
         recipe.format,
         tokenizer=models.tokenizer,
@@ -175,12 +176,17 @@ def _check_that_data_is_complete(settings: Settings, data: Data) -> None:
     holds_rows_out = data_args.held_out_size and not data_args.eval_fold
     names_eval_data = data_args.eval_dataset_name or data_args.dataset_eval_split or holds_rows_out
     if names_eval_data and settings.evaluates is False:
-        notice("The eval data is not used. Pass --do_eval to evaluate on it.")
+        notice(
+            "The eval data is not used. The run continues without evaluating. Pass --do_eval to evaluate on that data."
+        )
     if settings.run.hold_out_like and data.prompt_split is None:
-        notice("--hold_out_like has no effect without --eval_fraction or --eval_rows.")
+        notice(
+            "--hold_out_like has no effect without --eval_fraction or --eval_rows. Continuing without holding out rows."
+        )
 
 
 def _refuse_settings_that_need_eval_data(settings: Settings) -> None:
+    """Refuse the settings that need eval data. This is called for a run that has none."""
     candidates = (*with_rule(settings.classes, "needs_eval_data"), *_NEED_EVAL_DATA)
     in_use = [name for name in candidates if settings.given_or_chosen.get(name)]
     if settings.training.do_train and not in_use:
@@ -208,6 +214,7 @@ def _list_metrics(recipe: Recipe, settings: Settings, data: Data, hooks: Sequenc
 
 
 def _why_no_fast_path(settings: Settings, skeleton: PreTrainedModel, data: Data) -> str | None:
+    """Return why this run can't use the fast path (--compact), or None. `skeleton` is the model without weights."""
     if data.has_images:
         return "rows have images"
     return why_no_fast_path(settings, skeleton, data.main, settings.training.device)

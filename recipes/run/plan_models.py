@@ -35,6 +35,7 @@ def find_trained_model(settings: Settings, head: Head, hooks: Sequence[Hooks]) -
 
 
 def find_frozen_models(settings: Settings, models: Models, hooks: Sequence[Hooks]) -> list[FrozenModel]:
+    """Return the frozen models that the hooks ask for, such as a reference model or a teacher."""
     return [frozen for hook in hooks for frozen in hook.frozen_models(settings, models)]
 
 
@@ -75,6 +76,7 @@ def plan_adapter(
 
 
 def _find_model(settings: Settings, head: Head) -> Models:
+    """Locate the model to train, and load its tokenizer but not its weights."""
     options = settings.loading
     name = _model_location(settings)
     source = find_model(name, settings.model.model_revision, options.trust_remote_code, settings.data.cache_dir)

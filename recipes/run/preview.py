@@ -43,6 +43,7 @@ def dry_run_result(job: Job) -> dict[str, Any]:
 
 
 def _dump_tokens(job: Job, path: str) -> None:
+    """Write the examples that the run would train on to `path`, as JSON Lines (--dump_tokens)."""
     output = OutputFile("--dump_tokens", path, ("input_ids", "prompt_ids"), job.data.files)
 
     def write() -> None:
@@ -60,11 +61,12 @@ def _suggest_grouping_by_prompt(job: Job) -> None:
     if saving >= _SAVING_WORTH_MENTIONING:
         notice(
             "Many rows have the same prompt. With --train_sampling_strategy group_by_prompt, training would process "
-            f"{saving:.1f} times fewer tokens."
+            f"{saving:.1f} times fewer tokens. Continuing without that grouping."
         )
 
 
 def _show_examples(job: Job) -> None:
+    """Print the first few examples, with their trained tokens marked."""
     split = job.data.main
     say(f"\n{LEGEND}")
     for number, record in enumerate(islice(split.records(), _EXAMPLES_SHOWN), 1):

@@ -161,6 +161,7 @@ class Progress(ProgressCallback):
     """
 
     def __init__(self, job: Job, trainer: Trainer) -> None:
+        """Add this callback to `trainer`, in place of the trainer's own progress output."""
         super().__init__()
         # These two sums cover this process only. They become tensors, so that adding to them never waits for the GPU.
         self.process_loss_sum: float | torch.Tensor = 0.0  # of all steps of the run so far
@@ -192,23 +193,28 @@ class Progress(ProgressCallback):
         return sum_over_processes / PartialState().num_processes
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """Start measuring the speed from the current step, and open the progress bar if bars are shown."""
         self._start_clock(state.global_step, state.num_input_tokens_seen)
         if self._has_bars:
             super().on_train_begin(args, state, control)
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        """Advance the training bar, if bars are shown."""
         if self._has_bars:
             super().on_step_end(*args, **kwargs)
 
     def on_prediction_step(self, *args: Any, **kwargs: Any) -> None:
+        """Advance the evaluation bar, if bars are shown."""
         if self._has_bars:
             super().on_prediction_step(*args, **kwargs)
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        """Close the training bar, if bars are shown."""
         if self._has_bars:
             super().on_train_end(*args, **kwargs)
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """Close the evaluation bar, and remember which step was evaluated."""
         super().on_evaluate(args, state, control)
         self.evaluated_step = state.global_step
 

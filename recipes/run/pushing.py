@@ -55,7 +55,7 @@ class PushDuringTraining(TrainerCallback):
         elif weights_problem(checkpoint):
             notice(
                 f"The model in {checkpoint.name} is not pushed to the hub, because this launcher config saves "
-                "checkpoints only as shards, which `from_pretrained` can't load."
+                "checkpoints only as shards, which `from_pretrained` can't load. Training continues."
             )
         self._push_or_warn(files, step)
 
@@ -67,6 +67,7 @@ class PushDuringTraining(TrainerCallback):
         shutil.rmtree(staging)
 
     def _push_or_warn(self, files: dict[str, Path], step: int, branch: str | None = None) -> None:
+        """Push `files`, a map from names on the hub to local paths. If that fails, only print a notice."""
         try:
             self.publisher.push(files, f"Training in progress, step {step}", branch)
         except RunFailure as error:

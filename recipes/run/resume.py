@@ -47,13 +47,13 @@ class ResumePoint:
 
     state: RunState  # what the attempt writes to run_state.json
     checkpoint: Path | None = None  # None if training starts from the beginning, or has finished
-    # The content of the checkpoint's checkpoint.json. It is {} without a checkpoint, or for an unmodified Trainer's.
+    # The content of the checkpoint's checkpoint.json. It is {} without a checkpoint, or for another program's.
     checkpoint_manifest: dict[str, Any] = field(default_factory=dict)
     damaged_checkpoints: list[Path] = field(
         default_factory=list
     )  # the folder's newer checkpoints, which can't be resumed from
     overwrites_folder: bool = False  # The folder's earlier run is to be removed, as --overwrite_output_dir asks.
-    # The rate in the scheduler of an unmodified Trainer's checkpoint, if that overrides --learning_rate.
+    # The rate in the scheduler of another program's checkpoint, if that overrides --learning_rate.
     checkpoint_learning_rate: float | None = None
     has_other_eval_data: bool = False  # The evaluations before the checkpoint used other eval data.
     # The checkpoint came from the hub, and another release started its run. The job must be planned again, with the
@@ -111,7 +111,10 @@ def resume_from_hub(start: ResumePoint, publisher: Publisher, folder: RunFolder,
             return start
         problem = checkpoint_problem(downloaded, may_lack_manifest=False)
         if problem:
-            notice(f"This run is passing over the unusable checkpoint in {publisher.repo_id}: {problem}.")
+            notice(
+                f"This run is skipping the unusable checkpoint in {publisher.repo_id}: {problem}. Training starts from "
+                "the beginning instead."
+            )
             return start
 
         stored = read_run_manifest(downloaded)
@@ -167,7 +170,7 @@ def _named_checkpoint(resume_from_checkpoint: str | bool | None) -> str | None:
 def _stored_description(given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the run_state.json or checkpoint.json of the run that the given settings resume, or {} if it has none.
 
-    The result is also {} for the checkpoint of an unmodified Trainer, which writes neither file.
+    The result is also {} for the checkpoint of another program, which writes neither file.
     """
     folder = RunFolder(given.get("output_dir") or "")
     state = None
@@ -252,7 +255,10 @@ def _newest_valid_checkpoint(folder: RunFolder, saved_state: RunState | None) ->
         problem = checkpoint_problem(checkpoint, may_lack_manifest)
         if problem is None:
             return checkpoint, newer_damaged
-        notice(f"This run is passing over the unusable checkpoint {checkpoint}: {problem}.")
+        notice(
+            f"This run is skipping the unusable checkpoint {checkpoint}: {problem}. Looking for an earlier checkpoint "
+            "instead."
+        )
         newer_damaged.append(checkpoint)
     return None, newer_damaged
 
@@ -334,7 +340,7 @@ def _from_own_checkpoint(start: ResumePoint, checkpoint: Path, stored: dict[str,
 
 
 def _from_unmodified_trainer(start: ResumePoint, checkpoint: Path, job: Job) -> ResumePoint:
-    """Return a start from a checkpoint that an unmodified Trainer wrote, which doesn't describe its run."""
+    """Return a start from a checkpoint that another program's Trainer wrote, which doesn't describe its run."""
     scheduler_rate = _read_scheduler_rate(checkpoint)
     _refuse_other_kind_of_weights(checkpoint, job)
     step = json.loads((checkpoint / "trainer_state.json").read_bytes())["global_step"]
@@ -344,8 +350,8 @@ def _from_unmodified_trainer(start: ResumePoint, checkpoint: Path, job: Job) -> 
             "--max_steps or --num_train_epochs."
         )
     notice(
-        f"{checkpoint} was written by an unmodified Trainer, so this run can't check that it has the same data and "
-        "settings."
+        f"{checkpoint} was written by the Trainer of another program than finetune-recipes, so this run can't check "
+        "that the checkpoint was trained with the same data and settings. Resuming anyway."
     )
 
     state = replace(start.state, resumed_from=start.state.resumed_from or str(checkpoint.resolve()))

@@ -32,10 +32,13 @@ def notice_if_inexact(checkpoint: Path, step: int, job: Job) -> None:
     """Mention why resuming from the checkpoint won't give an uninterrupted run's exact weights, if it won't."""
     reasons = _reasons_for_inexact_resume(checkpoint, step, job)
     if reasons:
-        notice(f"The result won't match an uninterrupted run bit for bit, because {'; '.join(reasons)}.")
+        notice(
+            f"The result won't match an uninterrupted run bit for bit, because {'; '.join(reasons)}. Resuming anyway."
+        )
 
 
 def _reasons_for_inexact_resume(checkpoint: Path, step: int, job: Job) -> list[str]:
+    """Return each reason why resuming at `step` won't give an uninterrupted run's exact weights."""
     args = job.settings.training
     reasons = []
 

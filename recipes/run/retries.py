@@ -33,7 +33,9 @@ def with_retries(request: Callable[..., T], *args: Any, **kwargs: Any) -> T:
                 raise
             requested_wait = min(_requested_wait_seconds(error), _LONGEST_WAIT_SECONDS)
             if requested_wait > shortest_wait:
-                notice(f"A request to the hub failed. Waiting {requested_wait:.0f} seconds, as it asks, to try again.")
+                notice(
+                    f"A request to the hub failed. Waiting {requested_wait:.0f} seconds, as the hub asks, to try again."
+                )
             time.sleep(max(shortest_wait, requested_wait))
     return request(*args, **kwargs)
 

@@ -58,7 +58,7 @@ def _split_of_resumed_run(settings: Settings, rows: Selection, share: HeldOutSha
     if untrained_split is not split:
         notice(
             f"Fewer rows are held out than {share.flag} asks for, because the run has already trained on some of the "
-            "rows that it selects."
+            "rows that this flag selects. Those rows stay in the train data, and the run continues."
         )
     return untrained_split
 
@@ -109,7 +109,8 @@ def _split_of_named_run(settings: Settings, rows: Selection, share: HeldOutShare
     split = named_run.split(rows, share)
     if split is None:
         notice(
-            f"--hold_out_like has no effect, because the run in {name} had other data or held out another share of it."
+            f"--hold_out_like has no effect, because the run in {name} had other data or held out another share of it. "
+            "This run chooses its own held-out rows instead."
         )
     return split
 

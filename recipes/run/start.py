@@ -35,6 +35,7 @@ def find_start(
 
 
 def _inspect(job: Job, folder: RunFolder) -> tuple[ResumePoint, Publisher | None]:
+    """Return where the run starts, and its publisher if it has to push. Also update an older release's folder."""
     args = job.settings.training
     start = find_resume_point(folder, job)
     folder.upgrade()
@@ -52,6 +53,7 @@ def _inspect(job: Job, folder: RunFolder) -> tuple[ResumePoint, Publisher | None
 
 
 def _is_pushed_already(start: ResumePoint, publisher: Publisher) -> bool:
+    """Return whether the run's result has been pushed to the publisher's repository and branch."""
     if not start.state.pushed_to:
         return False
     repo_id, revision = start.state.pushed_to

@@ -46,6 +46,7 @@ class Attempt:
     """Call `resume`, and then `train` and `save` inside `closing`. Until `resume`, the folder is left unchanged."""
 
     def __init__(self, trainer: Trainer, job: Job, folder: RunFolder, start: ResumePoint) -> None:
+        """Set up the run's progress output, trackers and signal handling, and patch `trainer` to use them."""
         self.trainer = trainer
         self.job = job
         self.folder = folder
@@ -177,6 +178,7 @@ class Attempt:
         return ids
 
     def _restore_from_checkpoint(self) -> None:
+        """Restore what Trainer doesn't: a stream's position, the prompts trained on so far, and the sum of losses."""
         start = self.start
         split = self.job.data.main
         if start.checkpoint_manifest and not self.trainer.args.ignore_data_skip:  # a stream's position
@@ -188,6 +190,7 @@ class Attempt:
         self.progress.process_loss_sum += start.checkpoint_manifest.get("loss_sum", 0.0)
 
     def _add_callbacks(self, publisher: Publisher | None) -> None:
+        """Add the callbacks that record files, stop on a signal, complete checkpoints, detect divergence and push."""
         trainer = self.trainer
         job = self.job
         if self.start.has_other_eval_data:
@@ -257,6 +260,7 @@ class Attempt:
         self.folder.move_result_into_place(self.start.state)
 
     def _print_summary(self, before: Metrics, after: Metrics) -> None:
+        """Print the eval metrics from before and after training, which model was kept, and where it is saved."""
         job = self.job
         say_comparison(job, before, after)
         which_model_is_kept = describe_kept_model(job.settings.training, self.trainer.state)

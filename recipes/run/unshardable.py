@@ -49,8 +49,8 @@ def _check_quantization(settings: Settings, sharding: Sharding) -> None:
         )
     if options.load_in_4bit and not has_shardable_storage(options):
         notice(
-            "Every process holds all of the 4-bit weights. To let FSDP shard them, pass --bnb_4bit_quant_storage "
-            "bfloat16."
+            "Every process holds all of the 4-bit weights. Continuing anyway. To let FSDP shard the weights, pass "
+            "--bnb_4bit_quant_storage bfloat16."
         )
 
 

@@ -53,6 +53,7 @@ class ListedSplit(PromptSplit):
         return cls(split.rows, split.share, row_hashes)
 
     def is_held_out(self, example: Example) -> bool:
+        """Return whether the row's hash is in the list of held-out rows."""
         return _row_hash(example) in self.row_hashes
 
     def identity(self) -> list[str]:

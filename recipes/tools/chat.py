@@ -192,6 +192,7 @@ class _AnswerPrinter(TextStreamer):
             super().put(value)
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        """Print the next piece of the answer at once, made safe for the terminal."""
         print(printable(text), end="\n" if stream_end else "", flush=True)
 
 

@@ -61,7 +61,7 @@ def export(options: ExportArguments) -> None:
 
 
 def _open_model(options: ExportArguments) -> SavedModel:
-    """Return the model, set to compute in float32 on the CPU. Refuse a reward model, and one trained on images."""
+    """Return the model, set to compute in float32 on the CPU. Refuse reward models and image fine-tunes."""
     inference = instantiate(InferenceArguments, vars(options) | {"use_cpu": True, "dtype": "float32"})
     # --tools applies only to some prompts of the check, so it must not become part of every prompt.
     prompting = instantiate(AskArguments, vars(options) | {"tools": None})
@@ -74,12 +74,12 @@ def _open_model(options: ExportArguments) -> SavedModel:
         )
     if model.record.uses_images:
         raise Refusal(
-            f"{model.name} was trained on images, but an exported model takes only text. Use `recipes merge` instead, "
-            "and serve its folder with a server that uses the model's own processor, such as vLLM or "
+            f"{model.name} was fine-tuned on images, but an exported model takes only text. Use `recipes merge` "
+            "instead, and serve its folder with a server that uses the model's own processor, such as vLLM or "
             "`transformers serve`."
         )
     if model.source.has_towers:
-        notice("The model's vision tower is not exported, so the exported model takes only text.")
+        notice("The model's vision tower (its image encoder) is not exported, so the exported model takes only text.")
     return model
 
 
@@ -161,7 +161,10 @@ class _Exporter:
         name = "ollama" if self.is_for_ollama else "llama-server"
         path = self.llama_cpp.program(name)
         if not path:
-            notice(f"The export is NOT checked, because the {name} program is not on the PATH. {_HOW_TO_INSTALL}")
+            notice(
+                f"The export is NOT checked, because the {name} program is not on the PATH. Exporting anyway. "
+                f"{_HOW_TO_INSTALL}"
+            )
         return path
 
     def _convert(self, staging: Path, weight_type: str) -> Path:
@@ -224,6 +227,7 @@ class _Exporter:
         return servers.llama_server(program, gguf, end_token_id, self.context_length)
 
     def _modelfile_text(self, gguf_name: str) -> str:
+        """Return the Ollama Modelfile for the exported GGUF file."""
         adds_bos = bool(self.bos_ids)
         return modelfile(self.model, gguf_name, adds_bos, self.context_length, self.needs_tools)
 

@@ -42,7 +42,10 @@ def open_data_set(data: RowArguments) -> Source | None:
     split = data.dataset_eval_split or "train"
     source = Source(find_collection(data.dataset_name), split, options=read_options)
     for reason, files in unused_files([source]).items():
-        notice(f"These files of the data set are not read ({reason}): {', '.join(files[:_MAX_UNUSED_FILES_SHOWN])}.")
+        notice(
+            f"These files of the data set are not read ({reason}): {', '.join(files[:_MAX_UNUSED_FILES_SHOWN])}. "
+            "Continuing without them."
+        )
     return source
 
 
@@ -84,7 +87,10 @@ def with_earlier_turns(model: Model, row_format: Format, examples: list[Example]
 
 
 def _rows_of_data_set(source: Source, recogniser: Recogniser, max_rows: int | None, notes: set[str]) -> list[Row]:
-    """Return the first `max_rows` rows, or all for None, and print the notes that reading them adds to `notes`."""
+    """Return the first `max_rows` rows, or all for None.
+
+    `notes` holds remarks about the data for the user. Reading the rows adds to it, and all of them are then printed.
+    """
     rows = list(islice(source.rows(notes, recogniser.is_known), max_rows))
     if len(rows) == max_rows:
         notes.add(f"only the first {len(rows):,} rows are read, because of --max_eval_samples")

@@ -75,14 +75,17 @@ def print_results(results: list[Result]) -> None:
 
     unreadable_count = sum("unreadable_call" in result for result in results)
     if unreadable_count:
-        notice(f"{unreadable_count:,} of {len(results):,} answers contain a tool call that can't be parsed.")
+        notice(
+            f"{unreadable_count:,} of {len(results):,} answers contain a tool call that can't be parsed. Those answers "
+            "stay in the results."
+        )
 
     # In a reward model's result, "cut" is instead a text that says how the input was truncated.
     truncated_count = sum(result.get("cut") is True for result in results)
     if truncated_count and len(results) > 1:
         notice(
-            f"{truncated_count:,} of {len(results):,} answers were truncated at --max_new_tokens. Raise it, or pass "
-            "--keep best to leave truncated answers out of the results."
+            f"{truncated_count:,} of {len(results):,} answers were truncated at --max_new_tokens. Raise that limit, or "
+            "pass --keep best to leave truncated answers out of the results."
         )
 
 
