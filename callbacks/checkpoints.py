@@ -53,6 +53,7 @@ class VerifiedCheckpoints(TrainerCallback):
             self._verify_best_checkpoint(Path(args.output_dir, f"checkpoint-{state.best_global_step}"), state)
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """Give `save_total_limit` back to the trainer."""
         args.save_total_limit = self._save_total_limit
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
@@ -84,8 +85,8 @@ class VerifiedCheckpoints(TrainerCallback):
             return
 
         notice(
-            f"The best checkpoint so far, {best.name}, can't be used: {problem}. The best model will be chosen among "
-            "the later checkpoints."
+            f"The best checkpoint so far, {best.name}, can't be used: {problem}. Training continues, and the best "
+            "model will be chosen among the later checkpoints."
         )
         state.best_metric = None
         state.best_global_step = None

@@ -63,6 +63,7 @@ class StopOnSignal(TrainerCallback):
             self._save_without_delay(args, state, control)
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """Remember the step at which the latest checkpoint was saved."""
         self._last_saved_step = state.global_step
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
@@ -73,6 +74,7 @@ class StopOnSignal(TrainerCallback):
             self._save_without_delay(args, state, control)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
+        """Note that training is over, and restore the previous signal handlers."""
         self._training_has_ended = True
         self.restore_handlers()
 
@@ -244,6 +246,7 @@ def _deepspeed_gradient_norm(optimizer: object) -> float:
 
 
 def _divergence_error(quantity: str, step: int) -> Diverged:
+    """Return the error for a `quantity`, such as the loss, that became NaN or infinite at this step."""
     return Diverged(
         f"Training diverged: the {quantity} is not finite at step {step} (it is NaN or infinite). The weights of this "
         "step were not saved, and earlier checkpoints are kept. Start a new run with a lower --learning_rate, with "

@@ -146,6 +146,7 @@ class PerplexityCallback(MetricCallback):
         self._current_input_ids = inputs.get("input_ids")
 
     def _forget_batches(self) -> None:
+        """Discard what was collected from the batches so far, so that the next evaluation starts afresh."""
         self._current_input_ids = None
         self._current_sums = None
         self._sums_per_batch = []

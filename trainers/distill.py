@@ -42,6 +42,7 @@ class DistillRecipeTrainer(OnPolicyMixin, DistillationTrainer):
         return mean_loss, None, None
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
+        """Evaluate, and report the divergence per token and the share of truncated answers over all processes."""
         self._eval_answers: list[_EvalAnswer] = []
         output = super().evaluation_loop(*args, **kwargs)
 
@@ -55,6 +56,7 @@ class DistillRecipeTrainer(OnPolicyMixin, DistillationTrainer):
         return output
 
     def _loss_of_each_answer(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
+        """Return one loss for each answer in the batch, by running the model on one row at a time."""
         losses = []
         for row in range(len(batch["prompt_ids"])):
             single_answer = {name: batch[name][row : row + 1] for name in _LOSS_INPUTS}

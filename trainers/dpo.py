@@ -17,6 +17,7 @@ class DPORecipeTrainer(ReferenceTableMixin, ExactMeansMixin, DPOTrainer):
     reference_columns = ("ref_chosen_logps", "ref_rejected_logps")
 
     def __init__(self, *, ignore_bias_buffers: bool = False, **kwargs: Any) -> None:
+        """Build the trainer. With `ignore_bias_buffers`, DDP doesn't synchronise the model's boolean buffers."""
         super().__init__(**kwargs)
         if ignore_bias_buffers:
             # DDP can't broadcast boolean buffers, and this private attribute is the only way to exclude them.
@@ -24,9 +25,11 @@ class DPORecipeTrainer(ReferenceTableMixin, ExactMeansMixin, DPOTrainer):
             self.model._ddp_params_and_buffers_to_ignore = names
 
     def reference_setting(self) -> float | None:
+        """Return `ld_alpha`, the one DPO setting that changes the reference's log-probabilities."""
         return self.ld_alpha
 
     def reference_rows(self, batch: Batch) -> list[list[bytes]]:
+        """Return the bytes that identify the batch's chosen rows, and those that identify its rejected rows."""
         rows = row_bytes(batch)
         pair_count = len(rows) // 2
         return [rows[:pair_count], rows[pair_count:]]

@@ -18,6 +18,7 @@ from trainers.runtime.wrapping import Batch
 
 class KTORecipeTrainer(ReferenceTableMixin, ExactMeansMixin, KTOTrainer):
     def __init__(self, **kwargs: Any) -> None:
+        """Build the trainer, and give the model a fused LM head that computes what KTO's loss and metrics need."""
         super().__init__(**kwargs)
         self.reference_columns = ("ref_logps", "ref_KL_logps") if self.calculate_KL else ("ref_logps",)
         # With `is_top1` among the outputs, the token accuracy needs no forward pass of its own.
@@ -33,9 +34,11 @@ class KTORecipeTrainer(ReferenceTableMixin, ExactMeansMixin, KTOTrainer):
         return super().compute_ref_log_probs(forward_with_images, inputs)
 
     def reference_setting(self) -> bool:
+        """Return whether the loss has a KL term, for which the reference scores a second set of rows."""
         return self.calculate_KL
 
     def reference_rows(self, batch: Batch) -> list[list[bytes]]:
+        """Return the bytes that identify the batch's rows and, if the loss has a KL term, those of its KL rows."""
         if self.calculate_KL:
             return [row_bytes(batch), row_bytes(batch, "KL_")]
         return [row_bytes(batch)]

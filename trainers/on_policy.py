@@ -130,6 +130,7 @@ class RewardsMixin(OnPolicyMixin):
     _has_warned_of_unanswered_call = False
 
     def __init__(self, *, args: TrainingArguments, ref_model: PreTrainedModel | None = None, **kwargs: Any) -> None:
+        """Build TRL's trainer, and make it use `ref_model` as its reference if one is given."""
         self.reward_watch = RewardWatch()
         self._eval_answer_batches: list[torch.Tensor] = []  # `_record_eval_answers` describes these.
         self._sample_lines: list[str] = []  # They show the best and the worst answer to a recent prompt.
@@ -197,8 +198,8 @@ class RewardsMixin(OnPolicyMixin):
             self._has_warned_of_unanswered_call = True
             notice(
                 "A sampled answer ends with a tool call that got no result. Either the result didn't fit within "
-                "--max_completion_length, or the call exceeded --max_tool_calling_iterations. If the model was right "
-                "to make the call, raise those limits."
+                "--max_completion_length, or the call exceeded --max_tool_calling_iterations. The run continues with "
+                "the answer as it is. If the model was right to make the call, raise those limits."
             )
 
     def _total_rewards(self, scores: torch.Tensor) -> torch.Tensor:

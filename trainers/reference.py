@@ -119,6 +119,7 @@ class ReferenceTableMixin(Trainer):
         return None
 
     def __init__(self, *, args: TrainingArguments, **kwargs: Any) -> None:
+        """Build the trainer with a fixed `args.data_seed`, and make its loss read stored reference values."""
         # With a data seed, the tables and training see the rows in the same order, even if torch is reseeded between.
         args.data_seed = data_seed(args)
         self._tables: _Tables | None = None
@@ -138,6 +139,7 @@ class ReferenceTableMixin(Trainer):
         return dataset
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        """Compute and store the reference model's log-probabilities, and then train."""
         self.tabulate_reference()
         return super().train(*args, **kwargs)
 
@@ -288,8 +290,8 @@ class ReferenceTableMixin(Trainer):
         log_probs = [known.get(key) for key in self._example_keys(batch)]
         if None in log_probs:
             raise RunFailure(
-                "This batch has rows that the reference model didn't score before training, and that model has been "
-                "freed since. Pass all eval data when you build the trainer."
+                "This batch has rows that the reference model didn't score before training, and the reference model is "
+                "no longer in memory. Pass all eval data when you build the trainer."
             )
         return torch.tensor(log_probs, device=batch["input_ids"].device).T
 

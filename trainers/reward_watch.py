@@ -95,7 +95,10 @@ class RewardWatch:
         if self.unscored >= _BATCHES_BEFORE_WARNING:
             raise _no_rewards_failure(function_names, self.unscored)
         if self.idle % _BATCHES_BETWEEN_WARNINGS == _BATCHES_BEFORE_WARNING:
-            notice(f"The rewards of the last {self.idle} generation batches taught the model nothing: {self.cause}.")
+            notice(
+                f"The rewards of the last {self.idle} generation batches taught the model nothing: {self.cause}. "
+                "Training continues with the current settings."
+            )
         if self.batches == _BATCHES_BEFORE_WARNING:
             self._warn_of_unused_functions(function_names)
 
@@ -111,9 +114,13 @@ class RewardWatch:
             self._warn_of_unused_functions(function_names)
 
     def _warn_of_unused_functions(self, function_names: Sequence[str]) -> None:
+        """Print a notice for each reward function that has scored no answer so far."""
         for name in function_names:
             if name not in self.applied:
-                notice(f"The reward function {name} has applied to no answer so far, so it hasn't affected training.")
+                notice(
+                    f"The reward function {name} has applied to no answer so far, so it hasn't affected training. The "
+                    "run continues with the rewards of the other functions."
+                )
 
 
 def _why_nothing_is_learnt(
@@ -149,6 +156,7 @@ def _why_nothing_is_learnt(
 
 
 def _no_rewards_failure(function_names: Sequence[str], batches: int) -> RunFailure:
+    """Return the error for a run in which no answer got a reward in this many generation batches."""
     return RunFailure(
         f"No answer got a reward in {batches} generation batches, because the reward functions "
         f"({', '.join(function_names)}) applied to none of them. Make a reward function return numbers, and not None, "

@@ -218,7 +218,10 @@ class TrainerFastPath:
         model_for_trial = model if self.trainer.args.torch_compile else wrapped_model
         reason = unsupported_reason(model) or self._add_to_model(model, model_for_trial)
         if reason:
-            notice(f"The fast path is off for the reference or teacher model {model.name_or_path}, because {reason}.")
+            notice(
+                f"The fast path is off for the reference or teacher model {model.name_or_path}, because {reason}. That "
+                "model runs without this speed-up."
+            )
 
     def _add_to_model(
         self, model: PreTrainedModel, wrapped_model: torch.nn.Module, adds_fused_head: bool = False

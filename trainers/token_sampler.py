@@ -63,6 +63,7 @@ class TokenSampler(LogitsProcessor):
     """
 
     def __init__(self, temperature: float, draws: Sequence[Draw], device: torch.device) -> None:
+        """Create a seeded random generator for each distinct pair of seed and row count among the draws."""
         self.temperature = temperature
         self.draws = draws
         self.device = device

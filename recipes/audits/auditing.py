@@ -117,6 +117,7 @@ def _write_csv(files: WrittenFiles, lines: list[dict[str, Any]], folder: Path) -
 
 
 def _print_summary(rows: list[Row], findings: list[Finding], counts: dict[str, int], remarks: list[str]) -> None:
+    """Print how many rows have each problem (`counts`), then the first findings, then the closing `remarks`."""
     rows_by_split = Counter(row.listed.split for row in rows)
     row_counts = " and ".join(f"{count:,} {split}" for split, count in rows_by_split.items())
     flagged_rows = {(finding.row.listed.split, finding.row.listed.location) for finding in findings}

@@ -94,6 +94,7 @@ def _recipe_for(row: Row) -> Recipe:
 
 
 def _kind_of_answer(recipe: Recipe, rows: list[Row]) -> AnswerKind:
+    """Return what the rows' answers are: a pair, a rating, a choice, a label or free text."""
     if recipe.name == "dpo":
         return "pair"
     if recipe.name == "kto":
@@ -158,6 +159,7 @@ def _unscored_rows(rows: list[Row], losses: dict[str, float]) -> list[Finding]:
 
 
 def _describe_loss(loss: float, kind: AnswerKind) -> str:
+    """Describe a held-out row's loss for the user: per token for free text, and otherwise as a probability."""
     if kind == "text":
         return f"a model that never saw it has a loss of {loss:.2f} per token"
     return f"a model that never saw it gives this {kind} a probability of {math.exp(-loss):.2g}"

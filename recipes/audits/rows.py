@@ -51,6 +51,7 @@ class Row:
 
     @classmethod
     def from_listed(cls, listed: ListedRow) -> "Row":
+        """Return a listed row as the texts that audits compare: its context, its question and its answers."""
         if listed.problem:  # It may have been understood only in part, so its columns are shown as they were read.
             return cls(listed, "", json.dumps(listed.columns, ensure_ascii=False, default=str), ())
 

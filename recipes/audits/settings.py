@@ -61,10 +61,12 @@ def resolve_audit_settings(flags: dict[str, Any]) -> AuditSettings:
 
 
 def _classes_with_training() -> tuple[type, ...]:
+    """Return the settings dataclasses of an audit that trains models, as it does with --folds."""
     return (AuditArguments, *sft.RECIPE.dataclasses)
 
 
 def _convert_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    """Return the given flags as typed settings. sft's training flags are tried only if they are needed."""
     if not flags.get("folds"):
         try:
             return given_settings(_CLASSES_WITHOUT_TRAINING, flags, "sft")
@@ -74,6 +76,7 @@ def _convert_flags(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check(values: dict[str, Any], folds: int | None) -> None:
+    """Raise `Refusal` for settings that an audit doesn't support, or that need both a model and --folds."""
     model = values.get("model_name_or_path")
     if model and Path(model).is_file():
         raise Refusal(f"The first argument must be a model, but {model} is a file. Name the data with --dataset_name.")
@@ -87,7 +90,10 @@ def _check(values: dict[str, Any], folds: int | None) -> None:
             raise Refusal(f"An audit doesn't support --{name}. Remove it.")
     training_settings = sorted(values.keys() - _READING_SETTINGS)
     if training_settings and not folds:
-        raise Refusal(f"--{training_settings[0]} has no effect without a model and --folds. Add those, or remove it.")
+        raise Refusal(
+            f"--{training_settings[0]} has no effect without a model and --folds. Add a model and --folds, or remove "
+            f"--{training_settings[0]}."
+        )
 
 
 def _read_data_settings(config_file: str | os.PathLike, flags: dict[str, Any]) -> tuple[Recipe, dict[str, Any]]:

@@ -28,6 +28,7 @@ def label_typos(rows: list[Row]) -> Iterator[Finding]:
 
 
 def _typos_in_field(rows_by_label: dict[str, list[Row]]) -> Iterator[Finding]:
+    """Yield a finding for each row whose label looks like a misspelling of a much more common label."""
     counts = {label: len(rows) for label, rows in rows_by_label.items()}
     commonest_first = sorted(counts, key=lambda label: -counts[label])[:MOST_LABELS]
     common_labels = [label for label in commonest_first if counts[label] >= _LEAST_ROWS_OF_COMMON_LABEL]

@@ -126,6 +126,7 @@ def _render(format: Format, example: Example, notes: set[str]) -> tuple[Example,
     """Return a copy of the example that is adapted to the chat template, and the texts to tokenise for it.
 
     There are no texts if the row has token ids already, or if it can't be used. Then the copy has a `problem`.
+    Remarks for the data report are added to `notes`.
     """
     example = replace(example, left_out=set(example.left_out), adapted=set(example.adapted))
     if example.problem:

@@ -146,6 +146,7 @@ class PromptGroups:
     """
 
     def __init__(self, prompts: Iterable[PromptIdentity], share: HeldOutShare) -> None:
+        """Hash the openings of all rows' prompts, and find those that are too common to group rows by."""
         self._share = share
         self._prompt_ids = array("Q")
         # Each opening is hashed twice: with the row's context (its system prompt, tools and choices), and without.

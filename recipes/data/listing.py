@@ -56,7 +56,9 @@ def read_rows(**settings: Any) -> tuple[list[str], Iterator[ListedRow]]:
 
     sources = [source for selection in selections.values() for source in selection.sources]
     for reason, unread in unused_files(sources).items():
-        notice(f"These files were not read ({reason}): {', '.join(unread[:_MAX_FILES_NAMED])}.")
+        notice(
+            f"These files were not read ({reason}): {', '.join(unread[:_MAX_FILES_NAMED])}. Continuing without them."
+        )
 
     files = [file for selection in selections.values() for file in selection.files()]
     return files, _listed_rows(selections)
@@ -104,12 +106,14 @@ def _select_splits(
 
 
 def _listed_rows(selections: dict[str, Selection]) -> Iterator[ListedRow]:
+    """Yield every row of every split as a `ListedRow`. Remarks for the data report are discarded."""
     for split, selection in selections.items():
         for example in selection.examples(set()):
             yield _as_listed_row(split, example)
 
 
 def _as_listed_row(split: str, example: Example) -> ListedRow:
+    """Return what a listing shows of an example: its fields, location, any problem and its prompt's hashes."""
     row = dict(example.row)
     if example.choices:
         row["choices"] = example.choices

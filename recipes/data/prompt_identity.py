@@ -90,6 +90,7 @@ class PromptIdentity:
 
     @property
     def _has_context(self) -> bool:
+        """Whether the prompt comes with a system prompt, tools or choices."""
         return bool(self.system.strip() or self.tools or self.choices)
 
     def wordings(self) -> list["PromptIdentity"]:

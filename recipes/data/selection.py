@@ -136,7 +136,10 @@ class Selection:
         return islice(examples, self.limit)
 
     def all_examples(self, notes: set[str], row_mask: Iterable[bool] | None = None) -> Iterator[Example]:
-        """Return the rows of the mixed sources, before any are held out and before `limit` is applied."""
+        """Return the rows of the mixed sources, before any are held out and before `limit` is applied.
+
+        Remarks for the data report are added to `notes`.
+        """
         rows_by_source = [self._rows_of_source(index, notes) for index in range(len(self.sources))]
         if self.streaming or self.limit:
             # Only the start may ever be read, so the sources take turns to make sure that each is part of it.
@@ -150,13 +153,17 @@ class Selection:
         return self.recogniser.examples(rows, notes)
 
     def _examples_without_limit(self, notes: set[str], row_mask: Iterable[bool] | None = None) -> Iterator[Example]:
-        """Return the held-out rows if `takes_held_out` is set, and otherwise all rows that aren't held out."""
+        """Return the held-out rows if `takes_held_out` is set, and otherwise all rows that aren't held out.
+
+        Remarks for the data report are added to `notes`.
+        """
         examples = self.all_examples(notes, row_mask)
         if self.split is None:
             return examples
         return (example for example in examples if self._is_held_out(example) == self.takes_held_out)
 
     def _is_held_out(self, example: Example) -> bool:
+        """Return whether the example is among the rows that are held out for evaluation."""
         if example.problem:  # A row that can't be used stays with the train rows, whose report counts it.
             return False
         return self.split is not None and self.split.is_held_out(example)
@@ -169,7 +176,10 @@ class Selection:
         return set(random.Random(self.sample_seed).sample(range(total_rows), sample_size))
 
     def _rows_of_source(self, index: int, notes: set[str]) -> Iterable[Row | None]:
-        """Return the rows that one source adds to the mixture, by its weight or fraction. None marks a skipped row."""
+        """Return the rows that one source adds to the mixture, by its weight or fraction. None marks a skipped row.
+
+        Remarks for the data report are added to `notes`.
+        """
         source = self.sources[index]
         rows = source.rows(notes, self.recogniser.is_known)
 
@@ -257,6 +267,7 @@ class PromptSplit:
 
     @cached_property
     def _held_out_prompt_ids(self) -> set[int]:
+        """The hashes of the held-out prompts. Computing them frees `_groups`."""
         prompt_ids = self._groups.held_out_prompt_ids()
         del self._groups  # This frees the cached groups, which hold a hash for every user turn in the data.
         return prompt_ids

@@ -253,6 +253,7 @@ def _with_reward_checks(get_reward: Callable) -> Callable:
 
 
 def _require_finite_or_none(reward: float | None) -> float | None:
+    """Return an environment's reward unchanged, or raise `ValueError` if it is NaN or infinite."""
     if reward is not None and not math.isfinite(reward):
         raise ValueError(f"it must return a finite number or None, but returned {reward}")
     return reward

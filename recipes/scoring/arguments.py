@@ -98,6 +98,7 @@ class CompletionWriter:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def _text(self, ids: list[int]) -> str:
+        """Decode token ids, leaving out special tokens."""
         assert self.tokenizer is not None
         return self.tokenizer.decode(ids, skip_special_tokens=True)
 

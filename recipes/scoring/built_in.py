@@ -22,6 +22,7 @@ class ExactMatch(Scorer):
     name = "exact_match"
 
     def check(self, questions: Sequence[Question]) -> None:
+        """Raise `Refusal` if no question has a right answer to compare with."""
         if not any(question.right_answer.strip() for question in questions):
             raise Refusal(
                 "exact_match needs rows that have a right answer. Name its column with --answer_columns, or use "
@@ -40,6 +41,7 @@ class ExactMatch(Scorer):
         return all_scores
 
     def score(self, answer: str, reference: str) -> Scores:
+        """Return whether the answer matches the reference, or no score if the reference is empty."""
         if not reference.strip():
             return {}
         return {self.name: is_exact_match(answer, reference)}
@@ -54,18 +56,25 @@ class ToolCallMatch(Scorer):
         self.tokenizer = tokenizer
 
     def metrics(self, questions: Sequence[Question]) -> list[str]:
+        """Return the name of the overall match, and a name for each kind of error in a tool call."""
         return [self.name, *(f"{self.name}/{error}" for error in ERRORS)]
 
     def higher_is_better(self, metric: str) -> bool:
+        """Return True for the overall match, and False for the error rates."""
         return metric == self.name
 
     def check(self, questions: Sequence[Question]) -> None:
+        """Raise `Refusal` if no row shows which call is right, or if the template's tool calls can't be parsed."""
+
         def shows_right_decision(question: Question) -> bool:
             must_not_call = bool(question.tools) and question.calls == []
             return bool(question.calls) or must_not_call
 
         if not any(shows_right_decision(question) for question in questions):
-            raise Refusal(f"{self.name} needs chats that have tools and show the right calls or answers. Add some.")
+            raise Refusal(
+                f"{self.name} needs chats that have tools and show the right calls or answers. Add such chats to the "
+                "data, or use another scorer."
+            )
         if self.tokenizer and not with_tool_support(self.tokenizer).response_template:
             raise Refusal(
                 f"{self.name} can't parse tool calls in the format of this chat template. Serve the model and pass "
@@ -73,9 +82,11 @@ class ToolCallMatch(Scorer):
             )
 
     def __call__(self, questions: Sequence[Question], answers: Sequence[Answer], context: Context) -> list[Scores]:
+        """Return the scores of each answer's tool calls."""
         return [self._score_calls(question, answer) for question, answer in zip(questions, answers, strict=True)]
 
     def _score_calls(self, question: Question, answer: Answer) -> Scores:
+        """Return whether the answer made the expected calls, and for each kind of error whether it made that one."""
         if question.calls is None:  # The row doesn't show whether a call is right here.
             return {}
         error = call_error(question, answer)
@@ -87,6 +98,7 @@ class JsonValid(Scorer):
     name = "json_valid"
 
     def score(self, answer: str, reference: str) -> Scores:
+        """Return whether the answer is valid JSON. The reference isn't used."""
         return {self.name: is_valid_json(answer)}
 
 
@@ -96,15 +108,21 @@ class FieldAccuracy(Scorer):
     name = "field_accuracy"
 
     def metrics(self, questions: Sequence[Question]) -> list[str]:
+        """Return the name of the overall accuracy, and a name for each of the first fields in the references."""
         references = [without_reasoning(question.reference) for question in questions]
         fields = list(dict.fromkeys(field for reference in references for field in json_fields(reference)))
         return [self.name, *(f"{self.name}/{field}" for field in fields[:_MOST_FIELDS_REPORTED])]
 
     def check(self, questions: Sequence[Question]) -> None:
+        """Raise `Refusal` if no reference is a JSON object with fields."""
         if self.metrics(questions) == [self.name]:
-            raise Refusal("field_accuracy needs references that are JSON objects. For other answers, use exact_match.")
+            raise Refusal(
+                "field_accuracy needs references (the rows' right answers) that are JSON objects. For other answers, "
+                "use exact_match."
+            )
 
     def score(self, answer: str, reference: str) -> Scores:
+        """Return the share of the reference's JSON fields that the answer has right, and a score for each field."""
         by_field = right_fields(answer, reference)
         if not by_field:
             return {}

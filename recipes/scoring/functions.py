@@ -71,6 +71,7 @@ class Function(Scorer):
         return Path(file) if file and Path(file).is_file() else None
 
     def imports(self) -> str:
+        """Return a hash of the user's modules that the function's file imports, or "" if it has no file."""
         file = self._source_file
         return digest_files(imported_files(file))[:_HASH_LENGTH] if file else ""
 
@@ -83,8 +84,8 @@ class Function(Scorer):
                 hashes.append(Hasher.hash(self.function))
             except (TypeError, PicklingError):
                 notice(
-                    f"The function {self.name} refers to an object that can't be hashed, so a resumed run won't notice "
-                    "if it changes."
+                    f"The function {self.name} refers to an object that can't be hashed. The function is used anyway, "
+                    "but a resumed run won't notice if that object changes."
                 )
         return f"{self.name} ({json_digest(hashes)[:_HASH_LENGTH]})"
 
@@ -102,9 +103,10 @@ class Function(Scorer):
         except RunFailure as error:
             has_own_answer = question.reference or question.calls
             tried = "the row's own answer" if has_own_answer else f"the answer {_TRIAL_ANSWER!r}"
-            raise Refusal(f"{error} It was tried with {tried}.") from error
+            raise Refusal(f"{error} The scorer was tried with {tried}.") from error
 
     def __call__(self, questions: Sequence[Question], answers: Sequence[Answer], context: Context) -> list[Scores]:
+        """Call the user's function and return each answer's scores. If it fails, raise `RunFailure` with the row."""
         try:
             values = self._call_function(questions, answers, context)
         except Stopped:  # a signal
@@ -188,6 +190,7 @@ class TrlReward(Function):
     """A function of `trl.rewards`. Like every scorer that is offered by name, it judges by the row's reference."""
 
     def _arguments(self, questions: Sequence[Question], answers: Sequence[Answer], context: Context) -> dict[str, Any]:
+        """Return the function's keyword arguments, with `solution` boxed and every completion as messages."""
         arguments = super()._arguments(questions, answers, context)
         arguments["solution"] = [boxed_reference(without_reasoning(question.right_answer)) for question in questions]
         # These functions read only messages, and would fail on the answer to a plain prompt.

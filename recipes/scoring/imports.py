@@ -38,6 +38,7 @@ def _is_installed(path: Path) -> bool:
 
 
 def _directly_imported_files(path: Path, search_path: Sequence[Path]) -> Iterator[Path]:
+    """Yield the files of the modules that the Python file at `path` imports, without running it."""
     try:
         tree = ast.parse(path.read_bytes())
     except (SyntaxError, ValueError):  # Importing the file will report the error.

@@ -54,10 +54,12 @@ class Judge(Scorer):
 
     @cached_property
     def endpoint(self) -> Endpoint:
+        """The client for the judge's server."""
         options = self.options
         return Endpoint(str(options.judge_base_url), options.judge_api_key_env, options.max_concurrency, "--judge_")
 
     def identity(self) -> str:
+        """Return a text that changes with the judge's model, its rubric and --extra_body."""
         parts: list[object] = [self.options.judge_model, self.rubric]
         if self.options.extra_body:
             parts.append(self.options.extra_body)
@@ -93,6 +95,7 @@ class Judge(Scorer):
         return all_scores
 
     def finish(self) -> None:
+        """Raise `RunFailure` if the judge's server answered none of the requests."""
         if self.endpoint.missing and not self.endpoint.answered:
             raise RunFailure(self.endpoint.refusing_all(str(self.options.judge_model), self.endpoint.missing))
 
@@ -124,7 +127,7 @@ class Judge(Scorer):
             self._count_at_last_notice = self._replies_without_grade
             notice(
                 f"{self._replies_without_grade:,} of the judge's {self._replies:,} replies so far contain no grade. "
-                "Those answers get no score."
+                "Those answers get no score, and scoring continues."
             )
 
 

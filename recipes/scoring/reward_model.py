@@ -28,6 +28,7 @@ class RewardModel(Scorer):
     applies_to_all = True
 
     def __init__(self, name: str, args: InferenceArguments, cache_dir: str | None) -> None:
+        """Open the reward model without loading its weights. Raise `Refusal` unless it gives a single score."""
         self.model = SavedModel(name, args, DataArguments(cache_dir=cache_dir))
         source = self.model.source
         self.name = re.sub(r"[^\w.-]", "_", Path(source.name).name)  # It becomes the name of a metric.
@@ -43,9 +44,11 @@ class RewardModel(Scorer):
         self._count_at_last_notice = 0
 
     def identity(self) -> str:
+        """Return a text that identifies the reward model's weights."""
         return self.model.source.identity()
 
     def check(self, questions: Sequence[Question]) -> None:
+        """Tokenise the first question, so that a row that the reward model can't read is refused early."""
         self._tokenise(questions[:1], [questions[0].reference])
 
     def __call__(self, questions: Sequence[Question], answers: Sequence[Answer], context: Context) -> list[Scores]:
@@ -60,16 +63,21 @@ class RewardModel(Scorer):
         for index, sides in zip(records, results, strict=True):
             score = sides[0]["score"]  # A single answer fills both sides of its record.
             if not math.isfinite(score):
-                raise RunFailure(f"The reward model {self.name} gave {score} for {questions[index].location}.")
+                raise RunFailure(
+                    f"The reward model {self.name} gave {score} for {questions[index].location}. A score must be a "
+                    "finite number, so scoring has stopped."
+                )
             all_scores[index] = {self.name: score}
         return all_scores
 
     def load(self) -> None:
+        """Load the reward model's weights now, in full on every process."""
         # Every process needs all of its weights. ZeRO-3 would shard them, and FSDP would load them on only one.
         with zero3_init_disabled(), patch_environment(fsdp_cpu_ram_efficient_loading=False), preserve_random_state():
             _ = self.model.model  # The weights load when this property is first read.
 
     def release(self) -> None:
+        """Free the memory of the reward model's weights."""
         self.model.release()
 
     def _report_long_answers(self, answers: int, too_long: int) -> None:
@@ -80,8 +88,8 @@ class RewardModel(Scorer):
             self._count_at_last_notice = self._answers_too_long
             notice(
                 f"{self._answers_too_long:,} of {self._answers:,} answers so far are too long for {self.name}, whose "
-                f"context length is {self.model.positions:,} tokens. They get no score. Ask for shorter answers, or "
-                "use another reward model."
+                f"context length is {self.model.positions:,} tokens. They get no score, and scoring continues. Ask for "
+                "shorter answers, or use another reward model."
             )
 
     def _tokenise(self, questions: Sequence[Question], answers: Sequence[str]) -> dict[int, Record]:

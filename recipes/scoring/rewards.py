@@ -67,6 +67,7 @@ class _BatchScorer:
         return function
 
     def _score(self, records: list[Record], context: Context) -> list[Scores]:
+        """Return each sampled answer's scores. `records` has each answer's row, and `context` has the answers."""
         questions = [stored_question(record) for record in records]
         answers = list(map(self._read_answer, questions, context["completion_ids"], context["completions"]))
         try:

@@ -51,7 +51,9 @@ class Scoring:
     ) -> None:
         """`flag` is the flag that gave the `names`, for messages. `tokenizer` is None for a served model."""
         if not questions:
-            raise Refusal(f"{flag} needs eval rows that have a prompt and a right answer. Add some, or remove it.")
+            raise Refusal(
+                f"{flag} needs eval rows that have a prompt and a right answer. Add such rows, or remove {flag}."
+            )
         self.questions = questions
         self.flag = flag
         self.tokenizer = tokenizer

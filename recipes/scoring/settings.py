@@ -43,17 +43,20 @@ class JudgeArguments:
 
         for name in _JUDGE_SETTINGS:
             if getattr(self, name):
-                raise Refusal(f"--{name} has no effect without the `judge` scorer. Add it, or remove the flag.")
+                raise Refusal(
+                    f"--{name} has no effect without the `judge` scorer. Add that scorer, or remove the flag."
+                )
         if self.extra_body and not has_served_model:
             raise Refusal("--extra_body has no effect without --base_url or the `judge` scorer. Remove it.")
 
     def read_rubric(self) -> str:
+        """Return the rubric from --judge_rubric or --judge_rubric_file. Raise `Refusal` if it is missing or empty."""
         rubric = text_or_file(self.judge_rubric, self.judge_rubric_file, "--judge_rubric")
         if rubric is None:
             raise Refusal("The `judge` scorer needs --judge_rubric or --judge_rubric_file.")
         if not rubric.strip():
             source = self.judge_rubric_file or "--judge_rubric"
-            raise Refusal(f"{source} is empty. It must tell the judge what a good answer is.")
+            raise Refusal(f"{source} is empty. The rubric must tell the judge what a good answer is.")
         return rubric
 
     def beside_served_model(self) -> "JudgeArguments":

@@ -19,6 +19,7 @@ class Journal:
     """Holds the answers that earlier attempts saved, and saves new ones. Without a `path`, it saves nothing."""
 
     def __init__(self, path: Path | None = None) -> None:
+        """Load the answers that an earlier attempt saved at `path`. With no path, nothing is saved."""
         self.path = path
         # Set this to keep the file although the command ends normally, because a rerun would retry missing answers.
         self.is_needed_again = False
@@ -28,7 +29,10 @@ class Journal:
         """Return the answers that an earlier attempt saved for any of these keys, and tell the user how many."""
         saved = {key: self.entries[key] for key in keys if key in self.entries}
         if saved:
-            notice(f"{len(saved):,} answers are reused from an earlier attempt that didn't finish.")
+            notice(
+                f"{len(saved):,} answers are reused from an earlier attempt that didn't finish. Only missing answers "
+                "are requested."
+            )
         return saved
 
     def add(self, entries: Mapping[str, Any]) -> None:

@@ -76,9 +76,11 @@ class Ledger:
                 partial_file.unlink()
 
     def _file_for(self, subfolder: str) -> Path:
+        """Return the path of the ledger file that lists what was written in this subfolder."""
         return self._folder_of_subfolder_files / f"{subfolder}.json"
 
     def _nested_names_in_main_file(self) -> list[str]:
+        """Return the names in the main ledger file that lie in a subfolder."""
         return [name for name in _read_entries(self._main_file).files if "/" in name]
 
 

@@ -66,6 +66,7 @@ class WrittenFiles:
     """
 
     def __init__(self, folder: Path, inputs: Iterable[str | Path] = ()) -> None:
+        """Track the files written in `folder`. `inputs` are files that the command reads, and must never replace."""
         self.folder = folder
         self.private = folder / PRIVATE_FOLDER
         self.inputs = {Path(path).expanduser().resolve() for path in inputs}

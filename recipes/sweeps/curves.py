@@ -37,6 +37,7 @@ def _plot(axes: Axes, history: list[dict[str, float]], name: str, width: float, 
 
 
 def _style(axes: Axes, title: str) -> None:
+    """Give a plot its title, an axis of whole steps and a light grid."""
     axes.set(title=title, xlabel="step")
     axes.locator_params(axis="x", integer=True)
     axes.spines[["top", "right"]].set_visible(False)

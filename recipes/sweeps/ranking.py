@@ -82,6 +82,7 @@ def _lowest_first(value: float, higher_is_better: bool) -> float:
 
 
 def _entry(trial: Trial, metric: str) -> Entry:
+    """Return a trial's entry in the ranking. It has a score only if the trial finished with a finite `metric`."""
     outcome = trial.outcome
     entry: Entry = {
         "name": trial.name,
@@ -112,6 +113,7 @@ def _evaluation_file(trial: Trial) -> Path:
 
 
 def _describe_difference(entry: Entry) -> str:
+    """Return a trial's difference from the best one as table text, with its confidence interval if it has one."""
     difference = entry.get("difference_from_best")
     if not difference:
         return "best"

@@ -65,8 +65,12 @@ def sweep(
 
 
 def _check_settings(given: dict[str, Any]) -> None:
+    """Raise `Refusal` if a launcher is in use, or if the given settings don't suit a sweep."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise Refusal("A sweep starts one trial on each GPU by itself. Run it without a launcher.")
+        raise Refusal(
+            "A sweep starts one trial on each GPU by itself. Run it without a launcher such as torchrun or accelerate "
+            "launch."
+        )
     output_dir = given.get("output_dir")
     if not (output_dir or given.get("dry_run")):
         raise Refusal("No output folder was given. Name one with --output_dir.")
@@ -80,6 +84,10 @@ def _check_settings(given: dict[str, Any]) -> None:
 
 
 def _check_grid(grid: Grid, given: dict[str, Any], flags: dict[str, Any]) -> None:
+    """Raise `Refusal` if the grid varies a setting that is fixed, overridden, or also given as a flag.
+
+    `given` has all settings that the user gave, and `flags` has those that were given as flags.
+    """
     max_steps = grid.get("max_steps", [given.get("max_steps", -1)])
     if "num_train_epochs" in grid and max(max_steps) > 0:
         raise Refusal("--max_steps overrides the grid's values of num_train_epochs. Remove one of them.")
@@ -119,8 +127,8 @@ def _ranking_metric(recipe: Recipe, trial: Trial, grid: Grid) -> tuple[str, bool
     changing_its_meaning = [name for name in recipe.defining if name in grid]
     if metric == recipe.compared_by and changing_its_meaning:
         raise Refusal(
-            f"--{changing_its_meaning[0]} changes the scale of {metric}, so that can't rank these trials. Rank them "
-            "with --metrics, or pass --metric_for_best_model with a metric such as an accuracy."
+            f"--{changing_its_meaning[0]} changes the scale of {metric}, so that metric can't rank these trials. Rank "
+            "them with --metrics, or pass --metric_for_best_model with a metric such as an accuracy."
         )
     higher_is_better = metric in metrics and metrics[metric]["higher_is_better"]
     return metric, trial.settings.get("greater_is_better", higher_is_better)
@@ -132,8 +140,9 @@ def _check_that_trials_are_comparable(trials: list[Trial], metric: str, keeps_fi
         if trial.plan["eval_digest"] != trials[0].plan["eval_digest"]:
             raise Refusal(
                 f"{trials[0].name} and {trial.name} would be evaluated on different tokens, so their scores can't be "
-                "compared. Run one sweep for each value of that setting, and compare their best runs with "
-                "`recipes evaluate`. To compare seeds, name the eval data instead of using --eval_fraction."
+                "compared. Run one sweep for each value of the setting that changes the eval data, and compare their "
+                "best runs with `recipes evaluate`. To compare seeds, name the eval data instead of using "
+                "--eval_fraction."
             )
         if keeps_finished and trial.outcome.get("status") == "finished":
             _check_finished_trial(trial, metric)
@@ -144,13 +153,19 @@ def _check_finished_trial(trial: Trial, metric: str) -> None:
     remedy = "Choose another --output_dir, or train all trials again with --overwrite_output_dir."
     # Extending it wouldn't do, as its learning rate has followed the schedule of a shorter run.
     if trial.outcome["steps"] != trial.plan["steps"]:
-        raise Refusal(f"{trial.folder} took {trial.outcome['steps']} steps, not {trial.plan['steps']}. {remedy}")
+        raise Refusal(
+            f"The finished trial {trial.folder} took {trial.outcome['steps']} steps, not {trial.plan['steps']} as the "
+            f"current settings require. {remedy}"
+        )
     if trial.outcome["measured"] != trial.evaluation_digest:
-        raise Refusal(f"{trial.folder} was evaluated on other rows, or with other settings. {remedy}")
+        raise Refusal(
+            f"The finished trial {trial.folder} was evaluated on other rows, or with other settings, than this sweep "
+            f"uses. {remedy}"
+        )
     with silenced():
         metrics = trial.run()  # A finished run trains nothing, but it refuses other data or settings.
     if f"eval_{metric}" not in metrics:
-        raise Refusal(f"{trial.folder} has no result for {metric}. {remedy}")
+        raise Refusal(f"The finished trial {trial.folder} has no result for {metric}. {remedy}")
 
 
 def _show_trials(trials: list[Trial], metric: str, for_best_trial: dict[str, Any]) -> dict[str, Any]:

@@ -66,6 +66,7 @@ class Trial:
         return outcome.get("status") == "finished"
 
     def record_outcome(self, status: Status, error: str | None = None) -> None:
+        """Write trial.json, with how the trial ended and digests of its settings and its evaluation."""
         outcome = {
             "format_version": 2,
             "settings": _digest(self.plan),
@@ -77,6 +78,7 @@ class Trial:
         WrittenFiles(self.folder).write_json("trial.json", outcome)
 
     def trainer_state(self) -> dict[str, Any]:
+        """Return the contents of the trial's trainer_state.json."""
         return json.loads((self.folder / "trainer_state.json").read_bytes())
 
     def run(self, **changes: Any) -> dict[str, Any]:
@@ -145,6 +147,7 @@ def dry_run(recipe: Recipe, settings: dict[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def silenced() -> Iterator[None]:
+    """Discard whatever Python code prints to stdout and stderr inside the block."""
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         yield
 
@@ -170,6 +173,7 @@ def _digest(value: object) -> str:
 
 
 def _read_outcome(folder: Path) -> dict[str, Any]:
+    """Return the contents of a trial's trial.json, or {} if the file is missing or damaged."""
     try:
         return json.loads((folder / "trial.json").read_bytes())
     except (OSError, ValueError):  # The trial is then run again, and resumes from whatever it has done.

@@ -57,7 +57,9 @@ class Batching:
             return original(rows)
 
     def _group_sampler(self, prompts: np.ndarray, batch_size: int, seed: int) -> PromptGroupSampler:
+        """Return the sampler that batches examples with the same prompt together. `prompts` has each one's key."""
         return PromptGroupSampler(prompts, batch_size, seed)
 
     def _eval_order(self, prompts: np.ndarray, batch_size: int) -> list[int]:
+        """Return the eval examples' indices, ordered so that examples with the same prompt are neighbours."""
         return order_grouped_by_prompt(prompts)

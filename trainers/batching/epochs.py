@@ -11,4 +11,5 @@ class AnnounceEpoch(TrainerCallback):
         self.set_epoch = set_epoch
 
     def on_epoch_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """Pass the number of the epoch that is starting to `set_epoch`."""
         self.set_epoch(int(state.epoch or 0))

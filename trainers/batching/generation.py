@@ -32,6 +32,7 @@ class GenerationBatching(Batching):
         self.to_trainer_rows = to_trainer_rows
 
     def count_steps(self, args: TrainingArguments, examples: int) -> int:
+        """Return the number of optimizer steps in a run on this many prompts, and warn if some fill no batch."""
         prompts_per_batch, micro_batches = generation_batch(args)
         if examples < prompts_per_batch:
             raise Refusal(
@@ -40,7 +41,11 @@ class GenerationBatching(Batching):
             )
         generation_batches, left_over = divmod(examples, prompts_per_batch)
         if left_over:
-            which = "Different ones are skipped each time." if args.shuffle_dataset else "They are the last ones."
+            which = (
+                "Different prompts are skipped each time."
+                if args.shuffle_dataset
+                else "The last prompts in the data are skipped."
+            )
             notice(
                 f"Each epoch skips {left_over} prompts, because they don't fill a batch of {prompts_per_batch}. {which}"
             )
@@ -50,6 +55,7 @@ class GenerationBatching(Batching):
         return math.ceil(args.num_train_epochs * steps_per_epoch)
 
     def count_examples(self, args: TrainingArguments, steps: int) -> int:
+        """Return the number of prompts in the generation batches that are fully trained after this many steps."""
         prompts_per_batch, micro_batches = generation_batch(args)
         finished_generation_batches = steps * args.gradient_accumulation_steps // micro_batches
         return finished_generation_batches * prompts_per_batch
@@ -83,9 +89,11 @@ class _RepeatedStream(IterableDataset):
 
     @property
     def resumes_itself(self) -> bool:
+        """Whether the wrapped stream restores its own position when a run resumes."""
         return getattr(self.stream, "resumes_itself", False)
 
     def __iter__(self) -> Iterator[Row]:
+        """Yield each generation batch once per micro-batch, with each prompt repeated once per sampled answer."""
         args = self.trainer.args
         prompts_per_batch, micro_batches = generation_batch(args)
 

@@ -41,12 +41,14 @@ class KTOBatching(Batching):
                 trainer.data_collator = train_collator
 
     def _group_sampler(self, prompts: np.ndarray, batch_size: int, seed: int) -> PromptGroupSampler:
+        """Return a sampler whose batches mix prompts, and are the same in every epoch."""
         sampler = super()._group_sampler(prompts, batch_size, seed)
         sampler.max_examples_per_prompt = max(batch_size // 2, 1)  # One prompt fills at most half of a batch.
         sampler.reshuffles_each_epoch = False  # Every epoch has the batches that the reference has scored.
         return sampler
 
     def _eval_order(self, prompts: np.ndarray, batch_size: int) -> list[int]:
+        """Return the eval examples' indices, batched by prompt in the same way as the train examples."""
         return list(self._group_sampler(prompts, batch_size, seed=0))
 
 
@@ -59,6 +61,7 @@ class _KLCollator(DataCollatorForUnpairedPreference):
     neighbours_share_prompts = False  # The other row is then half a batch away, instead of the previous one.
 
     def torch_call(self, examples: list[dict[str, Any]]) -> Batch:
+        """Collate the examples, after giving each one another example's answer for KTO's KL estimate."""
         distance = len(examples) // 2 if self.neighbours_share_prompts else 1
         rows = []
         for index, example in enumerate(examples):

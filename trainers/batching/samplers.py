@@ -45,6 +45,7 @@ class PromptGroupSampler(Sampler[int]):
     """
 
     def __init__(self, prompt_keys: np.ndarray, batch_size: int, seed: int) -> None:
+        """Group the examples by `prompt_keys`, which has equal values for examples with the same prompt."""
         self.prompt_keys = prompt_keys
         self.batch_size = batch_size
         self.seed = seed
@@ -59,6 +60,7 @@ class PromptGroupSampler(Sampler[int]):
         self.groups = np.split(sorted_by_prompt, group_starts)  # for each prompt, the indices of its examples
 
     def set_epoch(self, epoch: int) -> None:
+        """Select the epoch whose order is sampled next, unless all epochs have the same order."""
         self.epoch = epoch if self.reshuffles_each_epoch else 0
 
     def __len__(self) -> int:
@@ -166,6 +168,7 @@ class EpochSampler(RepeatSampler):
         self.epoch = epoch
 
     def __iter__(self) -> Iterator[int]:
+        """Return the indices in an order that depends only on the seed and the epoch."""
         if self.shuffle:
             self.generator.manual_seed(self.seed + self.epoch)
         return super().__iter__()

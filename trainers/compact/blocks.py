@@ -105,6 +105,7 @@ class _AutogradContext(FunctionCtx):
 
 
 def _save_inputs_for_backward(ctx: _AutogradContext, inputs: tuple, output: Tensor) -> None:
+    """Store the arguments of `_attention_forward` in `ctx`, for the backward pass."""
     *tensors, window = inputs
     ctx.save_for_backward(*tensors)
     ctx.window = window

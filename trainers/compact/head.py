@@ -218,4 +218,5 @@ def _subtract_one_hot(probs: torch.Tensor, targets: torch.Tensor) -> torch.Tenso
 
 
 def _chunks(length: int, size: int) -> list[slice]:
+    """Return consecutive slices of `size` items that together cover `length` items."""
     return [slice(start, start + size) for start in range(0, length, size)]

@@ -57,6 +57,7 @@ class ModelFastPath:
     """
 
     def __init__(self, model: PreTrainedModel | PeftModel, accelerator: Accelerator | None = None) -> None:
+        """Wrap the forward methods of the model and its backbone, in place, so that they can take the fast path."""
         self.model = unwrap_peft_model(model)
         self.backbone = self.model.base_model
         self.is_mixed_precision = bool(accelerator and accelerator.native_amp)
@@ -148,6 +149,7 @@ class ModelFastPath:
         module.forward = types.MethodType(forward, module)
 
     def _select_attention(self, implementation: str) -> None:
+        """Switch the model to the attention implementation with this name."""
         # The public `set_attn_implementation` inspects every submodule's source, which is too slow for each step.
         self._config._attn_implementation = implementation
 

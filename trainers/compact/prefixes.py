@@ -54,6 +54,7 @@ class Prefix:
     """The keys and values of a prefix, for rows that continue from it. Creating this object runs the prefix."""
 
     def __init__(self, model: PreTrainedModel, ids: Sequence[int]) -> None:
+        """Run the model on the prefix `ids` once, and record each layer's keys and values."""
         self.ids = list(ids)
         self.backbone = unwrap_peft_model(model).base_model
         # These are recorded as attention receives them, because a cache may hold only some, or hold them compressed.

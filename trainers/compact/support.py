@@ -122,4 +122,4 @@ def report_unsupported(reason: str, is_required: bool) -> None:
             f"--compact on requires the fast path, which can't give exact results in this run, because {reason}. Use "
             "--compact auto to train without it."
         )
-    notice(f"The fast path is off, because {reason}.")
+    notice(f"The fast path is off, because {reason}. The run continues without this speed-up.")

@@ -43,6 +43,7 @@ def has_transformers_forward(model: PreTrainedModel) -> bool:
 
 
 def has_transformers_loss(model: PreTrainedModel) -> bool:
+    """Return whether the model's loss function is one from transformers, and not a custom one."""
     return _is_from_transformers(model.loss_function)
 
 

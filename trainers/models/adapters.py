@@ -117,6 +117,7 @@ def _vocabulary_layer_names(model: PreTrainedModel) -> list[str]:
 
 
 def _is_trained_in_full(config: LoraConfig, module_name: str) -> bool:
+    """Return whether the LoRA config trains all of this module's weights, by naming it in `modules_to_save`."""
     return module_name.endswith(tuple(config.modules_to_save or ()))
 
 
@@ -198,8 +199,8 @@ def _copy_into_new_adapter(model: PeftModel, saved: StateDict, adapter_name: str
             new_weight[overlap] = saved_weight[overlap].to(new_weight)
     if not_yet_copied:
         raise Refusal(
-            f"The adapter {adapter_name} has the weight {min(not_yet_copied)}, which has no place in this run's model. "
-            "Merge the adapter into its base with `recipes merge`, and use the merged model."
+            f"The adapter {adapter_name} has the weight {min(not_yet_copied)}, but this run's model has no matching "
+            "weight to load it into. Merge the adapter into its base with `recipes merge`, and use the merged model."
         )
     set_peft_model_state_dict(model, new_weights)
 

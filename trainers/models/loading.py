@@ -225,5 +225,6 @@ def _remove_contradictory_settings(config: GenerationConfig) -> None:
 
 
 def _freeze_towers(model: PreTrainedModel) -> None:
+    """Turn off training for the model's towers, such as its image encoder."""
     for name in tower_names(model):
         model.get_submodule(name).requires_grad_(False)

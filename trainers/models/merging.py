@@ -110,5 +110,6 @@ def _check_merged_outputs(merged: torch.Tensor, expected: torch.Tensor, toleranc
     if not is_close:
         raise RunFailure(
             f"The merged model's outputs differ from the adapter's by {relative_error:.1%}, which is more than "
-            f"rounding can explain, so the merged model was not saved. Use the adapter in {adapter_name} unmerged."
+            f"rounding can explain, so the merged model was not saved. Use the adapter in {adapter_name} without "
+            "merging it."
         )

@@ -96,6 +96,7 @@ def _check_heartbeats(store: dist.Store, previous: list[int]) -> list[int]:
 
 
 def _heartbeat_key(rank: int) -> str:
+    """Return the key of the counter that this process increases to show that it is alive."""
     return f"recipes/alive/{rank}"
 
 

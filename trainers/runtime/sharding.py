@@ -73,6 +73,7 @@ def sharding_of(args: TrainingArguments) -> Sharding:
 
 
 def _deepspeed_offloads(plugin: DeepSpeedPlugin, part: Literal["optimizer", "param"]) -> bool:
+    """Return whether DeepSpeed keeps the optimizer's state, or the parameters, on the CPU or on disk."""
     device = plugin.hf_ds_config.get_value(f"zero_optimization.offload_{part}.device")
     return device in ("cpu", "nvme")
 

@@ -37,10 +37,11 @@ class Answers(TruncatingFormat):
     trainer_settings: ClassVar = {"assistant_only_loss": False, "dataset_kwargs": {"skip_prepare_dataset": True}}
 
     def check(self) -> None:
+        """Raise `Refusal` for packing settings that are invalid, or that would give wrong results."""
         if self.packing and self.packing_strategy == "wrapped":
             raise Refusal(
-                "--packing_strategy wrapped would let examples attend to each other. Use --packing_strategy bfd, or "
-                "the clm recipe for documents."
+                "--packing_strategy wrapped would let packed examples attend to each other. Use --packing_strategy "
+                "bfd. To train on whole documents, use the clm recipe."
             )
         if self.packing_strategy not in ("bfd", "bfd_split", "wrapped"):
             raise Refusal("--packing_strategy must be bfd or bfd_split.")
@@ -59,6 +60,7 @@ class Answers(TruncatingFormat):
 
     @property
     def packing_options(self) -> tuple[int, str] | None:
+        """The length and the strategy for TRL's `pack_dataset`, or None if this split isn't packed."""
         is_packed = self.packing if self.is_train else self.eval_packing
         return (self.token_limit, self.packing_strategy) if is_packed else None
 
@@ -68,11 +70,13 @@ class Answers(TruncatingFormat):
 
     @property
     def may_split_chats(self) -> bool:
+        """Whether a chat may become several sequences, which needs --split_chats and a loss on answers only."""
         # If all tokens are trained, each of the sequences would train the earlier turns again.
         trains_only_answers = self.assistant_only_loss and self.completion_only_loss is not False
         return self.split_chats and trains_only_answers
 
     def token_settings(self) -> dict[str, Any]:
+        """Return the settings that affect the tokens, including those that decide how long rows and chats are split."""
         settings = super().token_settings()
         if self._packer_splits_long_rows:
             settings["max_length"] = None
@@ -81,6 +85,7 @@ class Answers(TruncatingFormat):
         return settings
 
     def parse(self, example: Example, notes: set[str]) -> Example:
+        """Drop an answer that is labelled bad, and keep a pair's chosen one. Add data report remarks to `notes`."""
         if example.is_labelled_good is False:
             notes.add(
                 "answers that are labelled bad are not trained on. The kto recipe learns from them too. If the label "
@@ -98,6 +103,11 @@ class Answers(TruncatingFormat):
         return [self.renderer.render_full_text(example)]
 
     def records(self, example: Example, tokens: list[Tokens]) -> list[Record]:
+        """Return a record of ids and labels for each sequence that has a token to train on, or raise `Dropped`.
+
+        `tokens` has the tokens of each of the example's `texts`. This also sets the example's `length`,
+        `last_reply_index` and `truncation`.
+        """
         sequences = self._with_answer_spans(example, tokens)
         example.length = max((len(ids) for ids, _ in sequences), default=0)
         limit = example.length if self._packer_splits_long_rows else self.token_limit
@@ -149,6 +159,7 @@ class Answers(TruncatingFormat):
         return [Tokens(ids, [(answer_start, len(ids))])]
 
     def _labels(self, example: Example, ids: list[int], answer_spans: list[tuple[int, int]]) -> list[int]:
+        """Return a label for each token: its id if the token is trained on, and otherwise `IGNORED`."""
         if example.row.get("labels"):  # A tokenised row may bring its own.
             return example.row["labels"]
         trains_all_tokens = self.completion_only_loss is False or (example.is_chat and not self.assistant_only_loss)

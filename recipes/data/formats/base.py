@@ -186,7 +186,7 @@ class Format:
     def records(self, example: Example, tokens: list[Tokens]) -> list[Record]:
         """Return an example's records, given the tokens of each of its `texts`, or raise `Dropped`.
 
-        This also sets `example.length`, and `example.cut` if tokens were truncated.
+        This also sets `example.length`, and `example.truncation` if tokens were truncated.
         """
         raise NotImplementedError
 
@@ -197,6 +197,7 @@ class Format:
     # What a record holds.
 
     def sequences(self, record: Record) -> list[TokenSequence]:
+        """Return the token sequences in a record, each with its labels. By default there is only one."""
         return [TokenSequence(record["input_ids"], record["labels"])]
 
     def images(self, files_by_row: Iterable[Sequence[ImageFile] | None]) -> RowImages:
@@ -246,6 +247,7 @@ class TruncatingFormat(Format):
     truncation_mode: str = "keep_start"
 
     def token_settings(self) -> dict[str, Any]:
+        """Return the settings that affect the tokens, including `cut_long_rows` if that is off."""
         settings = super().token_settings()
         if not self.cut_long_rows:
             settings["cut_long_rows"] = False

@@ -34,6 +34,7 @@ class Completions(TruncatingFormat):
     truncates_answers: ClassVar[bool] = True
 
     def check(self) -> None:
+        """Raise `Refusal` for settings that a recipe which scores whole answers can't use. Warn of --padding_free."""
         if self.train_sampling_strategy not in ("random", "sequential", "group_by_prompt"):
             raise Refusal(
                 "This recipe can't group rows by length. Remove --train_sampling_strategy. The fast path skips "
@@ -42,13 +43,19 @@ class Completions(TruncatingFormat):
         if self.truncation_mode == "keep_end":
             raise Refusal("--truncation_mode has no effect in this recipe, which truncates prompts first. Remove it.")
         if self.padding_free:
-            notice("--padding_free has no effect, as TRL lacks it for this recipe. The fast path skips padding anyway.")
+            notice(
+                "--padding_free has no effect, because TRL doesn't support it for this recipe. Continuing without it. "
+                "The fast path skips padding anyway."
+            )
         if self.label_smoothing_factor:
             raise Refusal("--label_smoothing_factor has no effect in a recipe that scores whole answers. Remove it.")
         if self.max_prompt_length and 0 < self.token_limit <= self.max_prompt_length:
-            raise Refusal(f"--max_prompt_length leaves no room for answers. Make it less than {self.token_limit}.")
+            raise Refusal(
+                f"--max_prompt_length leaves no room for answers. Set that flag to less than {self.token_limit}."
+            )
 
     def parse(self, example: Example, notes: set[str]) -> Example:
+        """Return the example unchanged, so that a pair keeps both of its answers."""
         return example
 
     def texts(self, example: Example) -> list[Text]:
@@ -104,6 +111,7 @@ class Completions(TruncatingFormat):
         return examples.with_transform(add_text_columns)
 
     def _split_at_end_of_prompt(self, example: Example, tokens: list[Tokens]) -> tuple[list[int], list[list[int]]]:
+        """Return the prompt's token ids, and for each answer the ids that follow the prompt."""
         if example.is_tokenised:
             prompt = example.prompt
             sequences = [example.prompt + answer for answer in example.answers]
@@ -141,9 +149,9 @@ class Completions(TruncatingFormat):
             text = self.tokenizer.decode(ids)
             if self._spells_special_token(ids, text):
                 raise Refusal(
-                    f"The row {gist(text, 200)!r} contains the text of a special token, which an unmodified TRL "
-                    "trainer would turn into that token. Remove the row, or add ReferenceTableMixin to your trainer's "
-                    "base classes."
+                    f"The row {gist(text, 200)!r} contains the text of a special token, which TRL's own trainer would "
+                    "mistake for the token itself. Remove the row, or add ReferenceTableMixin to your trainer's base "
+                    "classes."
                 )
             row[name.removesuffix("_ids")] = [new_turn("assistant", text[len(prompt_text) :])]
         return row

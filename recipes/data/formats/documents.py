@@ -28,13 +28,16 @@ class Documents(Format):
 
     @property
     def min_length(self) -> int:
+        """The fewest tokens that a document of this split must have to be kept."""
         return self.min_train_seq_length if self.is_train else self.min_eval_seq_length
 
     def texts(self, example: Example) -> list[Text]:
+        """Return the whole row as one text that ends with the end-of-sequence token."""
         text = self.renderer.render_full_text(example).text.rstrip()
         return [Text(self.renderer.with_eos(text))]
 
     def records(self, example: Example, tokens: list[Tokens]) -> list[Record]:
+        """Return the document's one record, ending with the end token, and set `example.length`. Drop a short one."""
         ids = example.prompt + example.answers[0] if example.is_tokenised else tokens[0].ids
         if len(ids) < self.min_length:
             raise Dropped("too short")

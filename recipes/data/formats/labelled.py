@@ -52,17 +52,20 @@ class Labelled(Completions):
     _has_warned_of_sorted_stream = False
 
     def parse(self, example: Example, notes: set[str]) -> Example:
+        """Return a pair, or one answer with its good or bad label in `row`. Add data report remarks to `notes`."""
         if len(example.answers) == 2:
             notes.add("the rows are preference pairs, so each gives one desirable and one undesirable example")
             return with_whole_answers(example)
         if example.is_labelled_good is None:
-            raise not_a_verdict(*example.annotations["label"])
+            value, column = example.annotations["label"]
+            raise not_a_verdict(value, column)
         example.row["label"] = example.is_labelled_good
         if example.is_chat:
             return _with_last_reply_as_answer(example, notes)
         return example
 
     def records(self, example: Example, tokens: list[Tokens]) -> list[Record]:
+        """Return a record for each answer, with its label. A pair gives a desirable and an undesirable record."""
         prompt, answers = self.prompt_and_answers(example, tokens)
         labels = [True, False] if len(answers) == 2 else [example.row["label"]]
         return [
@@ -78,6 +81,7 @@ class Labelled(Completions):
         return examples.shuffle(seed=seed or 0, keep_in_memory=True)
 
     def sequences(self, record: Record) -> list[TokenSequence]:
+        """Return the record's prompt and answer as one sequence, named desirable or undesirable by its label."""
         name = DESIRABLE if record["label"] else UNDESIRABLE
         return [answer_sequence(record["prompt_ids"], record["completion_ids"], name, is_target=record["label"])]
 
@@ -99,13 +103,15 @@ class Labelled(Completions):
         return [f"in the loss, good answers count {ratio:.2g} times as much as bad ones. Pass {flag} to balance them"]
 
     def _warn_if_sorted_by_label(self, chunk: Dataset) -> None:
+        """Print a notice, at most once, if a large chunk of a stream has only one label."""
         if self._has_warned_of_sorted_stream or len(chunk) < _SUSPICIOUSLY_MANY_EQUAL_LABELS:
             return
         if len(set(chunk["label"])) == 1:
             self._has_warned_of_sorted_stream = True
             notice(
-                f"{len(chunk):,} consecutive examples of the stream have the same label. If the data is sorted by "
-                "label, shuffle the file, or raise --shuffle_buffer_size to its number of rows."
+                f"{len(chunk):,} consecutive examples of the stream have the same label. They are trained on anyway. "
+                "If the data is sorted by label, shuffle the file, or raise --shuffle_buffer_size to the file's number "
+                "of rows."
             )
 
 
@@ -113,6 +119,7 @@ def _with_last_reply_as_answer(example: Example, notes: set[str]) -> Example:
     """Return a chat with all but its last reply moved into the prompt. The label is about that reply alone.
 
     The reply is everything after the user's last turn, so it includes any tool calls and their results.
+    Remarks for the data report are added to `notes`.
     """
     turns = example.answers[0]
     while turns and turns[-1]["role"] != "assistant":

@@ -32,10 +32,12 @@ class Pairs(Completions):
     is_pair = True
 
     def records(self, example: Example, tokens: list[Tokens]) -> list[Record]:
+        """Return one record with the token ids of the prompt, the chosen answer and the rejected answer."""
         prompt, answers = self.prompt_and_answers(example, tokens)
         return [{"prompt_ids": prompt, "chosen_ids": answers[0], "rejected_ids": answers[-1]}]
 
     def sequences(self, record: Record) -> list[TokenSequence]:
+        """Return the prompt with the chosen answer, and the prompt with the rejected answer."""
         return [
             answer_sequence(record["prompt_ids"], record["chosen_ids"], "chosen", is_target=True),
             answer_sequence(record["prompt_ids"], record["rejected_ids"], "rejected", is_target=False),
@@ -53,19 +55,24 @@ class ScoredPairs(Pairs):
     trainer_settings: ClassVar = {"remove_unused_columns": False}  # `for_trainer` needs the column prompt_ids.
 
     def parse(self, example: Example, notes: set[str]) -> Example:
+        """Return the example, with the number from its margin column, if it has one, stored in `row`."""
         if "margin" in example.annotations:
-            example.row["margin"] = as_number(*example.annotations["margin"])
+            value, column = example.annotations["margin"]
+            example.row["margin"] = as_number(value, column)
         return example
 
     def texts(self, example: Example) -> list[Text]:
+        """Return the prompt's text, followed by the whole text of the prompt with each answer."""
         with_answers = [self.renderer.render_full_text(example, side) for side in range(len(example.answers))]
         return [self.renderer.prompt(example), *with_answers]
 
     def records(self, example: Example, tokens: list[Tokens]) -> list[Record]:
+        """Return the pair's one record with its margin added, which is 0 if the row has none."""
         [record] = super().records(example, tokens)
         return [record | {"margin": example.row.get("margin", 0.0)}]
 
     def arrange(self, examples: Dataset, seed: int | None) -> Dataset:
+        """Return the examples in training order, with the columns that TRL's reward trainer reads."""
         # A stream's chunks reach the trainer through this method alone, so it converts them too.
         return self.for_trainer(super().arrange(examples, seed))
 
@@ -85,6 +92,7 @@ class ScoredAnswers(ScoredPairs):
 
 
 def _prepend_prompts(batch: dict[str, list]) -> dict[str, list]:
+    """Return the batch with the prompt's ids put in front of both answers' ids, and with its margins."""
     columns = {}
     for name in ("chosen_ids", "rejected_ids"):
         columns[name] = [prompt + answer for prompt, answer in zip(batch["prompt_ids"], batch[name], strict=True)]

@@ -23,7 +23,10 @@ class Prompts(Format):
     model_writes_answers = True
 
     def parse(self, example: Example, notes: set[str]) -> Example:
-        """Return the example without its last answer, and with what the scorers need to know about that answer."""
+        """Return the example without its last answer, and with what the scorers need to know about that answer.
+
+        Remarks for the data report are added to `notes`.
+        """
         replies = [] if example.is_tokenised else example.replies()
         last_answer = replies[-1] if replies else ""
         prompt = example.prompt
@@ -52,9 +55,11 @@ class Prompts(Format):
         return example.with_prompt_and_answers(prompt, [])
 
     def texts(self, example: Example) -> list[Text]:
+        """Return only the prompt's text, since the model writes the answer."""
         return [self.renderer.prompt(example)]
 
     def records(self, example: Example, tokens: list[Tokens]) -> list[Record]:
+        """Return one record with the prompt's ids, and set `example.length`. Drop an empty or too long prompt."""
         ids = example.prompt if example.is_tokenised else tokens[0].ids
         example.length = len(ids)
         if not ids:
@@ -64,4 +69,5 @@ class Prompts(Format):
         return [{"prompt_ids": ids}]
 
     def sequences(self, record: Record) -> list[TokenSequence]:
+        """Return the prompt as one sequence in which no token is trained on."""
         return [TokenSequence(record["prompt_ids"], [IGNORED] * len(record["prompt_ids"]))]

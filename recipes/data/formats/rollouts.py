@@ -60,11 +60,13 @@ class Rollouts(Prompts):
 
     @cached_property
     def running_tools(self) -> list[dict[str, Any]]:
+        """The JSON schemas of the --tools functions and the --environment methods, which the trainer runs."""
         methods = environment_tools(load_environment(self.environment)) if self.environment else []
         return schemas_of([*load_tools(self.tools).functions, *methods])
 
     @property
     def why_no_images(self) -> str | None:
+        """Why rows can't have images, such as that tools are run, and what to do about it. None if they can."""
         reason = super().why_no_images
         if reason is None and self.running_tools:
             return "tools can't be run for rows with images. Remove --tools and --environment"
@@ -75,12 +77,14 @@ class Rollouts(Prompts):
         return calls.SCORER in self.reward_funcs
 
     def token_settings(self) -> dict[str, Any]:
+        """Return the settings that affect the tokens, including whether tool calls are the only reward."""
         settings = super().token_settings()
         if self._rewards_tool_calls:  # `_prompts_of` depends on whether that scorer is the only one.
             settings["scorers"] = min(len(self.reward_funcs), 2)
         return settings
 
     def check(self) -> None:
+        """Raise `Refusal` for a chat template, sampling strategy or answer length that this recipe can't use."""
         if self.running_tools and self.tokenizer.chat_template:
             tokenizer_for_tool_loop(self.tokenizer)  # It refuses a template with which tools can't be run.
         if self.train_sampling_strategy != "random":
@@ -90,11 +94,12 @@ class Rollouts(Prompts):
             )
         if 0 < self.token_limit <= self.max_completion_length:
             raise Refusal(
-                f"--max_completion_length {self.max_completion_length} leaves no room for a prompt within the limit "
-                f"of {self.token_limit:,} tokens. Lower it."
+                f"--max_completion_length {self.max_completion_length} leaves no room for a prompt within the limit of "
+                f"{self.token_limit:,} tokens. Lower --max_completion_length."
             )
 
     def texts(self, example: Example) -> list[Text]:
+        """Return the text of each prompt for which answers will be sampled. One chat may give several."""
         return [self.renderer.prompt(prompt) for prompt in self._prompts_of(example)]
 
     def records(self, example: Example, tokens: list[Tokens]) -> list[Record]:
@@ -117,6 +122,7 @@ class Rollouts(Prompts):
         return [self._record(prompt, ids) for prompt, ids in zip(self._prompts_of(example), prompt_ids, strict=False)]
 
     def describe_sampled_answers(self, record: Record) -> str:
+        """Return a dry run's placeholder for the answers that will be sampled, and the reference answer if any."""
         answers = "its own answer" if self.num_generations == 1 else f"{self.num_generations} answers of its own"
         description = f"[[{answers}, of up to {self.max_completion_length} tokens]]"
         if self.running_tools:
@@ -127,6 +133,7 @@ class Rollouts(Prompts):
         return description
 
     def arrange(self, examples: Dataset, seed: int | None) -> Dataset:
+        """Return the examples in their given order."""
         return examples  # The trainer's sampler shuffles them.
 
     def for_trainer(self, examples: Dataset) -> Dataset:
@@ -134,6 +141,7 @@ class Rollouts(Prompts):
         return examples.with_transform(lambda batch: _trl_columns(to_rows(batch)))
 
     def for_own_trainer(self, examples: Dataset) -> Dataset:
+        """Return a data set with the columns that TRL's trainer and reward functions read, for a user's trainer."""
         from datasets import Dataset
 
         columns = _trl_columns(to_rows(examples[:]))
@@ -151,6 +159,10 @@ class Rollouts(Prompts):
         return prompts
 
     def _record(self, example: Example, ids: list[int]) -> Record:
+        """Return a prompt's record: its ids, what the scorers need as JSON, and the row's location.
+
+        If TRL would tokenise the prompt differently, this notes that in `example.adapted`, for the data report.
+        """
         prompt = self.tokenizer.decode(ids) if example.is_tokenised else example.prompt
         if self.is_retokenised_by_trl and ids != self._tokenise_as_trl_does(prompt):
             example.adapted.add("TRL's trainer will render the prompt itself, and get different tokens")
@@ -166,6 +178,7 @@ class Rollouts(Prompts):
         return {"prompt_ids": ids, "question": json.dumps(question, default=str), "location": example.location}
 
     def _tokenise_as_trl_does(self, prompt: str | list[Message]) -> list[int]:
+        """Return the token ids that TRL's trainer would make of this prompt."""
         if isinstance(prompt, str):
             has_bos = bool(self.tokenizer.bos_token) and prompt.startswith(self.tokenizer.bos_token)
             return self.tokenizer.encode(prompt, add_special_tokens=not has_bos)
@@ -200,6 +213,7 @@ def _replace_images(turns: list[Message], files: Sequence[object]) -> list[Messa
 
 
 def _trl_columns(records: list[Record]) -> dict[str, list]:
+    """Return the records as the columns that TRL's trainer reads and passes to reward functions."""
     questions = [stored_question(record) for record in records]
     references = [question.right_answer for question in questions]
     # TRL's own reward functions call the reference `solution`. A user's column of either name replaces it.

@@ -20,6 +20,7 @@ from trainers.runtime.errors import Refusal
 
 
 def _with_optional_label(shape: Shape) -> Shape:
+    """Return the row shape with `label` as an optional column, if rows of that shape have a single answer."""
     # A label can only be a verdict on a row's one answer. Beside a document or token ids, it is a class.
     has_one_answer = shape.required in (("messages",), ("prompt", "completion"))
     return Shape(shape.required, (*shape.optional, "label")) if has_one_answer else shape

@@ -17,6 +17,7 @@ class UnreadableCell(str):
     value: str
 
     def __new__(cls, reason: str, value: object = "") -> "UnreadableCell":
+        """Create a cell whose text is the reason why it can't be read, and that keeps its content in `value`."""
         cell = super().__new__(cls, reason)
         cell.value = str(value)
         return cell
@@ -32,4 +33,5 @@ def cell_problem(cell: str) -> str | None:
 
 
 def excel_error_reason(error: str) -> str:
+    """Return the end of the message for a cell that holds an Excel error, such as #DIV/0!."""
     return f"holds Excel's error {error}. Correct the formula, or remove the row"

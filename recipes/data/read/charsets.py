@@ -144,6 +144,7 @@ def _count_leading_utf8_lines(block: bytes) -> int:
 
 
 def _is_mostly_utf8(content: bytes) -> bool:
+    """Return whether the bytes have at least as many valid non-ASCII UTF-8 characters as invalid sequences."""
     return count_utf8_characters(content) >= _count_invalid_utf8(content, may_be_truncated=False)
 
 

@@ -197,4 +197,5 @@ class _RowParser:
         return has_enough_delimiters and bool(first_cell.strip())
 
     def _refusal(self, problem: str) -> Refusal:
+        """Return a `Refusal` that names the file and the line on which the current row starts."""
         return Refusal(f"{self._file.name}, line {self._line_number}: {problem}")

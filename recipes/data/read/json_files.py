@@ -46,6 +46,7 @@ class SpelledFloat(float):
     spelling: str
 
     def __new__(cls, spelling: str) -> "SpelledFloat":
+        """Create a float that remembers how the file spelled it, such as "1.50"."""
         number = super().__new__(cls, spelling)
         number.spelling = str(spelling)
         return number
@@ -202,6 +203,7 @@ class _JsonStream:
             raise self.syntax_refusal(str(error)) from None
 
     def _advance_to(self, position: int) -> None:
+        """Consume the buffer up to `position`, and count the lines that are passed."""
         self.line_number += self._buffer.count("\n", self._position, position)
         self._position = position
 
@@ -298,6 +300,7 @@ def _wrapped_rows(value: object) -> list:
 
 
 def _is_message(value: object) -> bool:
+    """Return whether a JSON value looks like one message of a chat."""
     return isinstance(value, dict) and ("role" in value or "from" in value)
 
 

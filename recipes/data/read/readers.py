@@ -31,7 +31,9 @@ def read_file(
     try:
         yield from _read_by_extension(file, is_known_column)
     except MemoryError as error:
-        raise Refusal(f"Can't read {name}: a part of it doesn't fit in memory. Split its long rows.") from error
+        raise Refusal(
+            f"Can't read {name}: a part of the file doesn't fit in memory. Split its long rows into shorter ones."
+        ) from error
     except _READ_ERRORS as error:
         raise Refusal(
             f"Can't read {name}: {error}. Check that the file is complete, and that its extension matches its format."

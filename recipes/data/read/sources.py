@@ -94,6 +94,7 @@ class Source:
     fraction: float | None = None  # In a mixture, the share of all rows that comes from this source.
 
     def __post_init__(self) -> None:
+        """Parse the split, such as "train[:500]+test", into one part for each term."""
         self._parts = [self._parse_part(term) for term in self.split.replace(" ", "").split("+")]
 
     @property
@@ -140,6 +141,7 @@ class Source:
         return [parts, self.keep_columns, self.weight, self.fraction, *self.options.identity()]
 
     def file_digests(self) -> list[str]:
+        """Return a digest of each file that the split is read from."""
         return [self._file_digest(file) for file in self._files()]
 
     def labels(self) -> list[str]:
@@ -167,7 +169,10 @@ class Source:
         return [file for part in self._parts for file in part.files]
 
     def _read_files(self, files: list[str], notes: set[str], is_known_column: IsKnownColumn) -> Iterator[Row]:
-        """Yield all rows of the files, each with the folder at which its relative image paths start."""
+        """Yield all rows of the files, each with the folder at which its relative image paths start.
+
+        Remarks for the data report are added to `notes`.
+        """
         for file in files:
             if isinstance(file, PythonValue):
                 from recipes.data.read.objects import read_python_data

@@ -82,6 +82,7 @@ class _BlockDecoder:
             self._characters = codecs.getincrementaldecoder(encoding)(_MARK_INVALID_BYTES)
 
     def decode(self, block: bytes, final: bool = False) -> str:
+        """Return the text of the next block of bytes, with newlines normalised, and advance `line_number`."""
         text = self._characters.decode(block, final)
         text = self._newlines.decode(text, final)
         self.line_number += text.count("\n")
@@ -208,5 +209,6 @@ class TextFile:
         self._add_note(f"{self.name} was read as {display_name}; if that is wrong, set --encoding")
 
     def _add_note(self, note: str) -> None:
+        """Add a remark for the data report, unless there are too many already."""
         if len(self.notes) < _MAX_NOTES:
             self.notes.add(note)

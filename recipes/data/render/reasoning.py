@@ -53,6 +53,7 @@ class Thinking:
     """Describes how one chat template handles reasoning. All of it is found by rendering small test chats."""
 
     def __init__(self, template: ChatTemplate) -> None:
+        """Probe the chat template for how it turns thinking on and off, and how it marks reasoning."""
         self._switch_name = _find_thinking_switch(template)
 
         # These template arguments turn thinking on. They are empty if it is on by default, or if there is no switch.

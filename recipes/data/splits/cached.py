@@ -89,6 +89,7 @@ class CachedSplit(Split):
         self.size = len(self.dataset)
 
     def records(self) -> Iterator[Record]:
+        """Return an iterator over the cached records."""
         return iter(self.examples)
 
     def records_at(self, indices: list[int]) -> list[Record]:

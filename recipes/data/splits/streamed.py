@@ -109,6 +109,7 @@ class StreamedSplit(Split, IterableDataset):
             position.chunk = 0
 
     def records(self) -> Iterator[Record]:
+        """Return all records once, in file order, reading and tokenising the data chunk by chunk."""
         return chain.from_iterable(self._unshuffled_chunks())
 
     def records_of_run(self, count: int) -> Iterator[Record]:
@@ -133,6 +134,7 @@ class StreamedSplit(Split, IterableDataset):
         return self._first_records
 
     def content_digest(self) -> str:
+        """Return one digest of the contents of all the stream's files."""
         return json_digest(self._selection.file_digests())
 
     def summary(self) -> dict[str, Any]:
@@ -147,6 +149,7 @@ class StreamedSplit(Split, IterableDataset):
         return summary | {"partial": is_partial}
 
     def add_fingerprints(self, earlier: np.ndarray) -> None:
+        """Add the hashes of the prompts that a resumed run trained on before."""
         self.fingerprints.extend(earlier)
 
     # Resuming.
@@ -207,7 +210,7 @@ class StreamedSplit(Split, IterableDataset):
         if rows_seen not in self._replayed_states:
             notice(
                 f"The train data has changed. Its first {rows_seen:,} examples are read again, to check that they are "
-                "still those that the run was trained on."
+                "still the examples that the run was trained on. The check may take a while."
             )
             self._replayed_states[rows_seen] = self._replay(rows_seen)
 
@@ -305,6 +308,7 @@ class StreamedSplit(Split, IterableDataset):
 
         A shuffle buffer alone can't mix a file that is sorted. So if the data is quick to read, its rows are divided
         at random into subsets, and it is read once for each subset.
+        Remarks for the data report are added to `notes`.
         """
         seed = f"{self._selection.seed} {pass_number}"
         for subset in range(self._subset_count):

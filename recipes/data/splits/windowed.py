@@ -131,9 +131,11 @@ class WindowedSplit(Split, torch.utils.data.Dataset):
         self._epoch.fill_(epoch)
 
     def records(self) -> Iterator[Record]:
+        """Return the record of each window of tokens, in order."""
         return (self[index] for index in range(len(self)))
 
     def content_digest(self) -> str:
+        """Return a digest of the corpus's files."""
         return self.digest  # The files hold tokens, so a digest of the tokens is also a digest of the files.
 
     def linked_files(self) -> list[str]:
