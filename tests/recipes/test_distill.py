@@ -50,7 +50,7 @@ def test_the_held_out_divergence_is_over_all_tokens_and_falls(processes, setting
     assert expected[1] < 0.8 * expected[0]
 
 
-def test_a_teacher_must_have_the_students_tokens(train, models, tmp_path):
+def test_a_teacher_must_have_the_students_tokens(train, trained, models, tmp_path):
     def refusal(teacher):
         return train("distill", 2, teacher_model_name_or_path=teacher, dry_run=True)
 
@@ -58,7 +58,7 @@ def test_a_teacher_must_have_the_students_tokens(train, models, tmp_path):
     first = min(tiny.tokenizer().convert_tokens_to_ids(list(tiny.MARKERS)))
     assert re.search(rf" 2 .* {first}\b.*'<\|im_end\|>'.*'<\|im_start\|>'", refusal(swapped))
     assert "itself" in refusal(models()) and "--teacher_model_name_or_path" in refusal(None)
-    train("reward", max_steps=1)
+    trained("reward")
     printed = refusal(tmp_path / "run")
     assert str(tmp_path / "run") in printed and "recipes grpo" in printed
 
@@ -94,8 +94,8 @@ def test_a_base_student_is_asked_as_its_teacher_is_and_learns_to_stop(train, mod
 
 
 @pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_the_share_of_cut_answers_is_over_the_eval_prompts(processes, settings, train, tokens, data, tmp_path):
-    train("sft", learning_rate=1e-2, max_steps=30, output_dir=(student := tmp_path / "sft"))
+def test_the_share_of_cut_answers_is_over_the_eval_prompts(processes, settings, trained, tokens, data, tmp_path):
+    student = trained("sft", "sft", learning_rate=1e-2, max_steps=30)
     model, ends = (
         AutoModelForCausalLM.from_pretrained(student),
         tiny.tokenizer().convert_tokens_to_ids(["</s>", "<|im_end|>"]),

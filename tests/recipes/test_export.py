@@ -219,9 +219,9 @@ def test_saved_configs_have_the_older_names_and_the_trained_end(saved_with_ropes
 
 @pytest.mark.slow
 @pytest.mark.skipif(not TRANSFORMERS_4.is_dir(), reason="needs transformers 4, which `make servers` installs")
-def test_transformers_4_gives_the_same_tokens_and_logits(saved_with_ropes, train, tmp_path):
-    train("sft", use_peft=True, merge_adapter=True)
-    folders = [*saved_with_ropes, tmp_path / "run/merged"]
+def test_transformers_4_gives_the_same_tokens_and_logits(saved_with_ropes, trained):
+    adapter = trained("sft", "adapter", use_peft=True, merge_adapter=True)
+    folders = [*saved_with_ropes, adapter / "merged"]
     environment = os.environ | {"PYTHONPATH": str(TRANSFORMERS_4)}
     done = subprocess.run(
         [sys.executable, "-c", IN_VERSION_4, *folders], env=environment, capture_output=True, text=True

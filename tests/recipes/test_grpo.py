@@ -149,8 +149,8 @@ def test_rewards_get_the_rows_columns_and_the_log_is_true(settings, models, tmp_
     )
 
 
-def test_a_reward_model_scores_as_it_does_alone_and_needs_a_trained_head(train, settings, models, tmp_path):
-    train("reward", output_dir=(judge := tmp_path / "judge"))
+def test_a_reward_model_scores_as_it_does_alone_and_needs_a_trained_head(train, trained, settings, models, tmp_path):
+    judge = trained("reward", "judge")
     seen = []
 
     def spy(prompts, completions):
@@ -251,9 +251,9 @@ def test_an_epoch_has_the_steps_that_were_planned_and_a_new_order(settings, tmp_
 
 
 @pytest.mark.parametrize("lora", [True, False])
-def test_the_reference_is_the_adapter_that_it_starts_from(lora, train, models, tmp_path):
+def test_the_reference_is_the_adapter_that_it_starts_from(lora, train, trained, models, tmp_path):
     base = {"model_name_or_path": models(template=None, markers=()), "chat_template": "chatml"}
-    train("sft", use_peft=True, learning_rate=2e-2, output_dir=tmp_path / "sft", **base)
+    trained("sft", "sft", use_peft=True, learning_rate=1e-2, **base)
     train("grpo", model_name_or_path=tmp_path / "sft", use_peft=lora, beta=0.1, learning_rate=1e-2, max_steps=2)
     first, second = tiny.logged(tmp_path / "run", "kl")
     assert abs(first) < 1e-6 < 1e-4 < second and not list(tmp_path.glob("run/**/ref"))
@@ -335,9 +335,9 @@ def test_exact_match_does_not_apply_to_a_row_without_an_answer(settings, tmp_pat
     assert tiny.logged(tmp_path / "run", "rewards/exact_match/mean") == [0]
 
 
-def test_an_answer_too_long_for_the_reward_model_gets_no_reward_at_all(train, settings, models, tmp_path, capsys):
+def test_an_answer_too_long_for_the_reward_model_gets_no_reward_at_all(trained, settings, models, capsys):
     short = models(max_position_embeddings=64)
-    train("reward", model_name_or_path=short, max_length=64, max_steps=1, output_dir=(judge := tmp_path / "judge"))
+    judge = trained("reward", "judge", model_name_or_path=short, max_length=64)
 
     def is_long(completion_ids, **_):
         return [1000.0 * (len(ids) > 70) for ids in completion_ids]
@@ -395,8 +395,8 @@ def test_a_changed_module_that_the_reward_imports_is_a_changed_run(train, tmp_pa
     assert "modules that they import:" in train("grpo", 2, max_steps=3, **options)
 
 
-def test_other_tools_settings_work_or_are_refused_by_name(settings, train, tmp_path):
-    train("reward", max_steps=1, output_dir=tmp_path / "judge")
+def test_other_tools_settings_work_or_are_refused_by_name(settings, train, trained, tmp_path):
+    trained("reward", "judge")
     rows = tiny.write_rows(tmp_path / "a.jsonl", [{"task": word} for word in tiny.WORDS])
     (config := tmp_path / "a.yaml").write_text("scale_rewards: false\ndataset_prompt_column: task\n")
     trainer = grpo.build(

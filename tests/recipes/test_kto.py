@@ -180,8 +180,8 @@ def test_eval_rows_of_one_label_give_the_metrics_that_they_can(train, tmp_path):
     assert not {"eval_perplexity", "eval_rewards/margins"} & tiny.read_json(tmp_path, "run/eval_results.json").keys()
 
 
-def test_evaluate_reads_rows_as_training_does_and_pairs_alone_as_pairs(train, cli, data, tmp_path):
-    train("kto", max_steps=1)
+def test_evaluate_reads_rows_as_training_does_and_pairs_alone_as_pairs(trained, cli, data, tmp_path):
+    trained("kto")
 
     def evaluate(path, status=0):
         return cli("evaluate", tmp_path / "run", dataset_name=path, output_dir=tmp_path, status=status)
@@ -194,8 +194,8 @@ def test_evaluate_reads_rows_as_training_does_and_pairs_alone_as_pairs(train, cl
     assert re.search(r"a\.jsonl, line 1\b.*\blabel\b", printed)
 
 
-def test_it_goes_on_from_an_adapter_whose_log_probs_it_computes_once(train, tmp_path, monkeypatch):
-    train("sft", use_peft=True, learning_rate=1e-2, output_dir=tmp_path / "sft")
+def test_it_goes_on_from_an_adapter_whose_log_probs_it_computes_once(train, trained, tmp_path, monkeypatch):
+    trained("sft", "sft", use_peft=True, learning_rate=1e-2)
     scored, compute = [], KTORecipeTrainer.compute_ref_log_probs
     monkeypatch.setattr(
         KTORecipeTrainer,

@@ -16,10 +16,10 @@ from support import tiny, vision
     [("dpo", {}, "loss", math.log(2)), ("kto", {}, "rewards/chosen", 0), ("grpo", {"beta": 0.1}, "kl", 0)],
 )
 def test_the_reference_of_a_continued_adapter_has_its_trained_tokens(
-    recipe, options, metric, expected, tied, train, models, tmp_path
+    recipe, options, metric, expected, tied, train, trained, models, tmp_path
 ):
-    base, first = models(template=None, markers=(), tie_word_embeddings=tied), tmp_path / "sft"
-    train("sft", model_name_or_path=base, chat_template="chatml", use_peft=True, learning_rate=0.05, output_dir=first)
+    base = models(template=None, markers=(), tie_word_embeddings=tied)
+    first = trained("sft", "sft", model_name_or_path=base, chat_template="chatml", use_peft=True, learning_rate=0.05)
     train(recipe, model_name_or_path=first, use_peft=True, max_steps=1, **options)
     assert tiny.logged(tmp_path / "run", metric)[0] == pytest.approx(expected, abs=1e-5)
 

@@ -70,8 +70,8 @@ def test_lora_on_tied_embeddings_merges_to_the_same_model(layers, train, tmp_pat
     assert_same_logits(load("clm", tmp_path / "run"), load("clm", tmp_path / "run/merged"))
 
 
-def test_a_merge_that_changes_the_outputs_fails_and_writes_nothing(train, cli, tmp_path, monkeypatch):
-    train("sft", use_peft=True, learning_rate=1e-2)
+def test_a_merge_that_changes_the_outputs_fails_and_writes_nothing(trained, cli, tmp_path, monkeypatch):
+    trained("sft", use_peft=True, learning_rate=1e-2)
     monkeypatch.setattr(merging, "merge_adapter", lambda model: model.unload())
     printed = cli("merge", tmp_path / "run", output_dir=tmp_path / "merged", status=1)
     assert "rounding" in printed.lower() and str(tmp_path / "run") in printed

@@ -198,12 +198,11 @@ def test_the_first_fold_and_the_plain_share_have_their_own_cache_entries(tokens)
 
 @pytest.mark.parametrize("is_second_stage", [False, True])
 def test_a_run_needs_no_other_runs_folder_where_its_seed_gives_the_same_rows(
-    is_second_stage, train, cli, data, tmp_path
+    is_second_stage, train, trained, cli, data, tmp_path
 ):
     options = {"dataset_name": data["sft"] / "train.jsonl", "eval_fraction": 0.2, "max_steps": 1}
     if is_second_stage:
-        train("sft", max_steps=1, output_dir=tmp_path / "base")
-        options["model_name_or_path"] = tmp_path / "base"
+        options["model_name_or_path"] = trained("sft", "base")
     train("sft", **options, output_dir=tmp_path / "first")
     train("sft", **options, hold_out_like=tmp_path / "first")
     train("sft", **options, hold_out_like=tmp_path / "first", seed=3, output_dir=tmp_path / "seeded")

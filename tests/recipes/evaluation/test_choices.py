@@ -125,8 +125,8 @@ def test_a_classifier_gives_a_label_with_its_probability_and_a_summary(classifie
     assert "confus" in capsys.readouterr().out.lower()
 
 
-def test_choices_that_cant_be_used_are_refused(models, train, tmp_path):
-    train("sft", max_steps=1)
+def test_choices_that_cant_be_used_are_refused(models, trained, tmp_path):
+    trained("sft")
     (tmp_path / "other.txt").write_text("bird\ntree\n")
     for source, problem in {"run": f"{tmp_path.name}/run", "gone.txt": "gone.txt", "other.txt": "row 1"}.items():
         with pytest.raises(Refusal, match=problem) as refusal:

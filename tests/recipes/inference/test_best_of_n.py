@@ -108,8 +108,8 @@ def test_the_models_own_top_k_does_not_narrow_the_samples(cli, tmp_path):
     assert cli("generate", model, **values).startswith(free) and len(set(free.splitlines())) >= 4
 
 
-def test_an_answer_too_long_for_the_reward_model_has_no_score(train, cli, models, tmp_path):
-    train("reward", model_name_or_path=models(max_position_embeddings=64), max_length=64, max_steps=1)
+def test_an_answer_too_long_for_the_reward_model_has_no_score(trained, cli, models, tmp_path):
+    trained("reward", model_name_or_path=models(max_position_embeddings=64), max_length=64)
     values = {"num_samples": 24, "max_new_tokens": 80, "reward_funcs": [tmp_path / "run", "json_valid"]}
     printed = cli("generate", models(), prompt="why", output_file=tmp_path / "all.jsonl", **values)
     rows = tiny.read_rows(tmp_path / "all.jsonl")

@@ -21,9 +21,9 @@ IDS = torch.tensor([[5, 40, 300, 7, 90]])
 @pytest.mark.parametrize(
     "options", [{}, {"use_dora": True}, {"chat_template": "chatml"}, {"lora_modules_to_save": "lm_head"}]
 )
-def test_a_merged_model_has_the_adapters_logits(options, train, cli, models, tmp_path):
-    base = models(template=None, markers=()) if "chat_template" in options else models()
-    train("sft", model_name_or_path=base, use_peft=True, learning_rate=1e-2, **options)
+def test_a_merged_model_has_the_adapters_logits(options, trained, cli, models, tmp_path):
+    base = {"model_name_or_path": models(template=None, markers=())} if "chat_template" in options else {}
+    trained("sft", use_peft=True, learning_rate=1e-2, **base, **options)
     cli("merge", tmp_path / "run", output_dir=tmp_path / "merged")
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     torch.testing.assert_close(merged(IDS).logits, load("sft", tmp_path / "run")(IDS).logits, rtol=0, atol=1e-4)
@@ -36,8 +36,8 @@ def test_a_merged_model_has_the_adapters_logits(options, train, cli, models, tmp
     ("command", "package", "step"),
     [("merge", "tools.merge", "write_merged"), ("evaluate", "evaluation.comparison", "_measure_and_save")],
 )
-def test_a_second_job_into_one_folder_is_refused(command, package, step, train, cli, data, tmp_path, monkeypatch):
-    train("sft", use_peft=True, max_steps=1)
+def test_a_second_job_into_one_folder_is_refused(command, package, step, trained, cli, data, tmp_path, monkeypatch):
+    trained("sft", use_peft=True)
     options = {"output_dir": tmp_path / "out"} | ({"dataset_name": data["sft"]} if command == "evaluate" else {})
     module, refusals = importlib.import_module(f"recipes.{package}"), []
     work = getattr(module, step)
@@ -111,12 +111,12 @@ def test_a_model_answers_as_it_was_taught_and_stops(columns, train, cli, tmp_pat
         ("reward", "preference_accuracy", "accuracy"),
     ],
 )
-def test_evaluate_agrees_with_training_side_by_side(recipe, metric, logged, train, cli, models, data, tmp_path):
-    train(recipe, use_peft=True)
+def test_evaluate_agrees_with_training_side_by_side(recipe, metric, logged, trained, cli, models, data, tmp_path):
+    trained(recipe, use_peft=True)
     names = [models(), str(tmp_path / "run")]
     printed = cli("evaluate", model_name_or_path=names, dataset_name=data[recipe], output_dir=tmp_path)
-    base, trained = (tiny.read_json(tmp_path, "evaluation.json")["models"][name]["metrics"] for name in names)
-    assert trained[metric]["value"] == pytest.approx(tiny.logged(tmp_path / "run", f"eval_{logged}")[-1], rel=1e-4)
+    base, tuned = (tiny.read_json(tmp_path, "evaluation.json")["models"][name]["metrics"] for name in names)
+    assert tuned[metric]["value"] == pytest.approx(tiny.logged(tmp_path / "run", f"eval_{logged}")[-1], rel=1e-4)
     assert (
         base["perplexity"]["low"] is None and "interval" in printed and str(LEAST_PROMPTS) in printed.splitlines()[-1]
     )
@@ -143,8 +143,8 @@ def test_evaluate_computes_in_float32_and_at_the_longest_training_length(train, 
         assert (result["log_prob"], result["tokens"]) == pytest.approx(expected, rel=1e-5)
 
 
-def test_mistakes_after_training_get_a_message(train, cli, models, tmp_path, monkeypatch):
-    train("sft", use_peft=True, max_steps=1)
+def test_mistakes_after_training_get_a_message(trained, cli, models, tmp_path, monkeypatch):
+    trained("sft", use_peft=True)
     assert "--dataset_name" in cli("evaluate", model_name_or_path=models(), status=2)
     unwritable = tmp_path / "run/run.yaml/merged"
     assert str(unwritable) in cli("merge", tmp_path / "run", output_dir=unwritable, status=2)
@@ -172,8 +172,8 @@ def test_a_qlora_cards_snippet_loads_the_model_that_was_trained(
 
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("recipe", tiny.RECIPES)
-def test_the_cards_snippet_runs(recipe, lora, train, tmp_path, monkeypatch, capsys):
-    train(recipe, use_peft=lora, max_steps=1)
+def test_the_cards_snippet_runs(recipe, lora, trained, tmp_path, monkeypatch, capsys):
+    trained(recipe, **({"use_peft": True} if lora else {}))
     card = ModelCard.load(tmp_path / "run/README.md")
     assert card.data.library_name == ("peft" if lora else "transformers") and card.data.base_model is None
     assert str(tmp_path.parent) not in card.content and "| before | after |" in card.text

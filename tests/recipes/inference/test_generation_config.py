@@ -110,8 +110,8 @@ def test_chat_stops_at_each_end_token_and_does_not_print_it(models, cli, tmp_pat
     assert printed == cli("chat", with_fields(models(), folder, {}), max_new_tokens=free.index(free[3]))
 
 
-def test_an_adapters_own_end_tokens_count(train, tmp_path):
-    train("sft", use_peft=True, max_steps=1)
+def test_an_adapters_own_end_tokens_count(trained, tmp_path):
+    trained("sft", use_peft=True)
     (tmp_path / "run/generation_config.json").write_text(json.dumps({"eos_token_id": list(range(340))}))
     [result] = generate.run(tmp_path / "run", prompt=["why"], max_new_tokens=LONGEST)
     assert result["answer"] == "" and "cut" not in result

@@ -197,8 +197,8 @@ def test_each_label_gets_its_accuracy_and_f1():
     assert label_reports(list("abcdef"), list("abcdef")) == {}
 
 
-def test_the_same_scorers_serve_training_and_evaluate(train, cli, models, tickets, tmp_path):
-    train("reward", output_dir=tmp_path / "judge", max_steps=1)
+def test_the_same_scorers_serve_training_and_evaluate(train, trained, cli, models, tickets, tmp_path):
+    trained("reward", "judge")
     names = ["exact_match", "json_valid", "field_accuracy", f"{tmp_path}/mine.py:length", f"{tmp_path}/mine.py:says_it"]
     options = {"metrics": [*names, tmp_path / "judge"], "max_new_tokens": 30, "dataset_name": tickets}
     columns = COLUMNS | {"answer_columns": ["Team", "Level"]}

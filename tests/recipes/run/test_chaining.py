@@ -81,9 +81,9 @@ def test_stages_chain_and_dpo_starts_at_the_sft_adapter(train, tokens, data, mod
     ids=["tokens", "rank", "layers", "scale", "more tokens", "all weights"],
 )
 def test_an_adapter_grows_without_changing_its_logits(
-    kind, first, second, train, settings, tokens, models, data, tmp_path
+    kind, first, second, train, trained, settings, tokens, models, data, tmp_path
 ):
-    train("sft", model_name_or_path=models(kind, template=None, markers=()), output_dir=tmp_path / "a", **LORA, **first)
+    trained("sft", "a", model_name_or_path=models(kind, template=None, markers=()), **LORA, **first)
     earlier = load("sft", tmp_path / "a")
     # Tokens that the first stage trained are among the inputs.
     ids = torch.cat([IDS, torch.tensor([[earlier.config.vocab_size - 1]])], 1)
@@ -103,8 +103,10 @@ def test_an_adapter_grows_without_changing_its_logits(
 
 
 @pytest.mark.parametrize("options", [{}, {"streaming": True}])
-def test_dpo_from_an_adapter_that_grows_has_that_adapter_as_its_reference(options, train, cli, models, data, tmp_path):
-    train("clm", model_name_or_path=models(template=None, markers=()), output_dir=tmp_path / "a", lora_r=4, **LORA)
+def test_dpo_from_an_adapter_that_grows_has_that_adapter_as_its_reference(
+    options, train, trained, cli, models, data, tmp_path
+):
+    trained("clm", "a", model_name_or_path=models(template=None, markers=()), lora_r=4, **LORA)
     train("dpo", model_name_or_path=tmp_path / "a", chat_template="chatml", lora_r=8, **LORA, **options)
     assert tiny.logged(tmp_path / "run")[0] == pytest.approx(math.log(2), abs=1e-5)
     cli("evaluate", model_name_or_path=tmp_path / "run", dataset_name=data["dpo"], output_dir=tmp_path)
@@ -112,8 +114,8 @@ def test_dpo_from_an_adapter_that_grows_has_that_adapter_as_its_reference(option
     assert np.mean(margins) == pytest.approx(tiny.logged(tmp_path / "run", "eval_rewards/margins")[-1], abs=1e-3)
 
 
-def test_what_an_adapter_cant_become_is_refused(train, models, tmp_path):
-    train("sft", output_dir=tmp_path / "a", max_steps=1, **LORA)
+def test_what_an_adapter_cant_become_is_refused(train, trained, models, tmp_path):
+    trained("sft", "a", **LORA)
     for change in ({"lora_r": 8}, {"lora_target_modules": "q_proj"}, {"use_dora": True}):
         printed = train("dpo", status=2, model_name_or_path=tmp_path / "a", **LORA, **change)
         assert has_line(printed, f"recipes merge {tmp_path / 'a'}", *(f"--{name}" for name in change))
@@ -155,9 +157,9 @@ def test_a_reference_that_changed_or_is_gone_gives_no_preference_accuracy(train,
 @pytest.mark.parametrize(
     "second", [{"ref_model_name_or_path": "a"}, {"streaming": True, "chat_template": OTHER_TEMPLATE}]
 )
-def test_a_qlora_adapter_serves_as_a_separate_reference(second, train, tmp_path, monkeypatch):
+def test_a_qlora_adapter_serves_as_a_separate_reference(second, train, trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    train("sft", output_dir="a", load_in_4bit=True, chat_template=tiny.CHATML.replace("im_end", "end"), **LORA)
+    trained("sft", "a", load_in_4bit=True, chat_template=tiny.CHATML.replace("im_end", "end"), **LORA)
     train("dpo", model_name_or_path="a", load_in_4bit=True, **LORA, **second)
     assert tiny.logged(tmp_path / "run")[0] == pytest.approx(math.log(2), abs=1e-5)
 
@@ -196,8 +198,8 @@ def test_an_adapter_keeps_its_base_when_that_run_goes_on(base, train, cli, tmp_p
     tiny.assert_same_weights(tmp_path / "run", tmp_path / "whole")
 
 
-def test_a_change_of_prompt_format_between_stages_is_pointed_out(train, tmp_path):
-    train("sft", max_steps=1)
+def test_a_change_of_prompt_format_between_stages_is_pointed_out(train, trained, tmp_path):
+    trained("sft")
     pairs = tiny.write_rows(tmp_path / "p.jsonl", [{"prompt": "why", "chosen": "cat", "rejected": "dog"}])
     options = {"model_name_or_path": tmp_path / "run", "dataset_name": pairs, "dry_run": True}
     assert has_line(train("dpo", **options), tmp_path / "run", "--chat_template tokenizer")

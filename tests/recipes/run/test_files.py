@@ -183,8 +183,8 @@ def test_a_damaged_cache_is_made_anew(name, settings, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("name", ["recipe.json", "adapter_model.safetensors"])
-def test_a_damaged_result_is_named(name, train, cli, tmp_path):
-    train("sft", use_peft=True, max_steps=1)
+def test_a_damaged_result_is_named(name, trained, cli, tmp_path):
+    trained("sft", use_peft=True)
     (tmp_path / "run" / name).write_text("{")
     printed = cli("generate", tmp_path / "run", prompt="why", status=2)
     assert "damaged" in printed.replace(str(tmp_path), "")  # The folder is named after this test.

@@ -105,14 +105,14 @@ def test_an_earlier_model_is_written_over_and_its_other_files_stay(hub, train, t
     ],
 )
 def test_a_file_that_would_be_loaded_with_the_model_is_refused_before_training(
-    recipe, options, name, hub, train, cli, models, tmp_path
+    recipe, options, name, hub, train, trained, cli, models, tmp_path
 ):
     hub.repos["me/model"] = {"main": {name: b"earlier"}}
     if recipe == "clm":
         options = {"model_name_or_path": models(template=None)}
     printed = train(recipe, status=2, **options, **PUSH)
     assert name in printed and "--hub_model_id" in printed and not (tmp_path / "run").exists()
-    train(recipe, max_steps=1, **options)
+    trained(recipe, **options)
     assert name in cli("push", tmp_path / "run", hub_model_id="me/model", hub_token=WRITE_TOKEN, status=2)
     assert hub.repos["me/model"] == {"main": {name: b"earlier"}}
 

@@ -112,11 +112,11 @@ def test_a_private_repository_gets_the_prompts_until_it_is_made_public(planted, 
     assert len(hub.commits) == 2 and leaks(hub, tmp_path) == set()
 
 
-def test_a_public_repository_is_refused_where_a_private_one_was_asked_for(hub, train, cli, tmp_path):
+def test_a_public_repository_is_refused_where_a_private_one_was_asked_for(hub, train, trained, cli, tmp_path):
     hub.repos["me/model"] = {"main": {}}
     assert re.search("me/model.*--hub_private_repo", train("sft", status=2, hub_private_repo=True, **PUSH))
     assert not (tmp_path / "run").exists()
-    train("sft")
+    trained("sft")
     options = {"hub_model_id": "me/model", "hub_token": WRITE_TOKEN, "hub_private_repo": True}
     assert re.search("me/model.*--hub_private_repo", cli("push", tmp_path / "run", status=2, **options))
     assert not hub.commits

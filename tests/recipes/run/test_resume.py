@@ -202,8 +202,8 @@ def test_a_signal_after_the_last_step_lets_the_run_finish(schedule, settings, tm
     assert statuses == [0] and "SIGTERM" in printed and (tmp_path / "run/model.safetensors").exists()
 
 
-def test_a_run_never_replaces_the_merged_model_that_it_starts_from(train, tmp_path):
-    train("sft", use_peft=True, merge_adapter=True)
+def test_a_run_never_replaces_the_merged_model_that_it_starts_from(train, trained, tmp_path):
+    trained("sft", use_peft=True, merge_adapter=True)
     printed = train("dpo", status=2, model_name_or_path=tmp_path / "run/merged", overwrite_output_dir=True)
     assert has_line(printed, tmp_path / "run/merged", "--output_dir")
 

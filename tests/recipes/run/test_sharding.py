@@ -153,9 +153,9 @@ def test_a_templates_new_tokens(name, tied, lora, sharded, models, tokens, data,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["fsdp2", "zero3"])
-def test_an_adapter_with_new_tokens_goes_on_in_full_or_merged(name, sharded, train, models, tmp_path):
-    base, first = models(template=None, markers=()), tmp_path / "sft"
-    train("sft", model_name_or_path=base, chat_template="chatml", use_peft=True, merge_adapter=True, output_dir=first)
+def test_an_adapter_with_new_tokens_goes_on_in_full_or_merged(name, sharded, trained, models, tmp_path):
+    base = models(template=None, markers=())
+    first = trained("sft", "sft", model_name_or_path=base, chat_template="chatml", use_peft=True, merge_adapter=True)
     assert "recipes merge" in sharded(name, "dpo", 2, model_name_or_path=first, use_peft=True)
     sharded(name, "dpo", model_name_or_path=first / "merged", use_peft=True, output_dir=tmp_path / "lora")
     sharded(name, "dpo", model_name_or_path=first)
@@ -291,11 +291,12 @@ def test_fsdps_own_activation_checkpointing_is_used_in_place_of_trainers(sharded
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["fsdp2", "zero3"])
 @pytest.mark.parametrize("recipe", tiny.SAMPLING)
-def test_each_process_has_a_whole_reward_model_or_teacher_in_bf16(recipe, name, sharded, train, settings, tmp_path):
+def test_each_process_has_a_whole_reward_model_or_teacher_in_bf16(
+    recipe, name, sharded, train, trained, settings, tmp_path
+):
     options = {"use_peft": True, "max_steps": 2, "top_k": 1, "max_completion_length": 1}
     if recipe in tiny.REWARDED:
-        train("reward", output_dir=tmp_path / "judge")
-        options["reward_funcs"] = tmp_path / "judge"
+        options["reward_funcs"] = trained("reward", "judge")
     sharded(name, recipe, precision="bf16", **options)
     train(recipe, output_dir=tmp_path / "one", **options)
     metric = "eval_reward" if recipe in tiny.REWARDED else "eval_divergence"

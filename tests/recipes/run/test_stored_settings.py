@@ -34,16 +34,16 @@ def files_of(folder):
     return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
 
 
-def test_the_release_has_one_number(cli, train, tmp_path):
+def test_the_release_has_one_number(cli, trained, tmp_path):
     assert cli("--version") == f"finetune-recipes {recipes.__version__}\n"
     assert f"\n## {recipes.__version__}\n" in (Path(recipes.__file__).parents[1] / "CHANGELOG.md").read_text()
-    train("sft")
+    trained("sft")
     for name in ("run.yaml", "run_state.json", "recipe.json", "checkpoint-4/checkpoint.json"):
         assert yaml.safe_load((tmp_path / "run" / name).read_text())["release"] == recipes.__version__
 
 
-def test_run_yaml_has_every_setting(train, tmp_path):
-    train("sft")
+def test_run_yaml_has_every_setting(trained, tmp_path):
+    trained("sft")
     stored = yaml.safe_load((tmp_path / "run/run.yaml").read_text())
     assert fields_of(sft.RECIPE.dataclasses).keys() - set(NOT_STORED) <= {*stored, *stored["defaults"]}
 

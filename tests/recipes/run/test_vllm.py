@@ -19,10 +19,10 @@ def plan(settings):
     return lambda **options: plan_job(grpo.RECIPE, resolve_settings(grpo.RECIPE, settings("grpo", **VLLM | options)))
 
 
-def test_tokens_that_it_cannot_load_are_refused_with_the_way_out(train, cli, models, tmp_path):
+def test_tokens_that_it_cannot_load_are_refused_with_the_way_out(train, trained, cli, models, tmp_path):
     options = {"model_name_or_path": models(template=None, markers=()), "chat_template": "chatml", "use_peft": True}
     assert "--merge_adapter" in train("grpo", 2, **options | VLLM)
-    train("sft", **options, max_steps=1, output_dir=tmp_path / "sft")
+    trained("sft", "sft", learning_rate=1e-2, **options)
     assert "recipes merge" in train("grpo", 2, model_name_or_path=tmp_path / "sft", **VLLM)
     cli("merge", tmp_path / "sft", output_dir=tmp_path / "merged")
     assert "Example 1" in train("grpo", model_name_or_path=tmp_path / "merged", use_peft=True, **VLLM)
