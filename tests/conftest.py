@@ -172,6 +172,7 @@ def trained(train, _finished_runs, tmp_path, tmp_path_factory):
             folder = tmp_path_factory.mktemp(f"trained-{recipe}") / "run"
             train(recipe, output_dir=folder, **overrides)
             _finished_runs[key] = folder
+        transformers.set_seed(0)  # so that it makes no difference whether this test did the training
         return shutil.copytree(_finished_runs[key], tmp_path / name, symlinks=True)
 
     return copy_of_run

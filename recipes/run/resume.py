@@ -350,8 +350,8 @@ def _from_unmodified_trainer(start: ResumePoint, checkpoint: Path, job: Job) -> 
             "--max_steps or --num_train_epochs."
         )
     notice(
-        f"{checkpoint} was written by the Trainer of another program than finetune-recipes, so this run can't check "
-        "that the checkpoint was trained with the same data and settings. Resuming anyway."
+        f"{checkpoint} was saved by a Trainer outside finetune-recipes, so this run can't check "
+        "that it was trained with the same data and settings. Resuming anyway."
     )
 
     state = replace(start.state, resumed_from=start.state.resumed_from or str(checkpoint.resolve()))

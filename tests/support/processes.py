@@ -31,10 +31,16 @@ _LATE_IMPORTS = """
     transformers.models.llama.modeling_llama deepspeed torch.distributed.fsdp torch.distributed.checkpoint
     torch.utils.tensorboard matplotlib.figure matplotlib.backends.backend_agg accelerate.commands.launch bitsandbytes
 """.split()
-_CONTEXT.set_forkserver_preload([*(f"recipes.{name}" for name in tiny.RECIPES), *_LATE_IMPORTS])
+_OWN_MODULES = """
+    recipes.run.start recipes.run.training recipes.run.building recipes.run.delivery recipes.run.preview
+    recipes.scoring.scorers trainers.distill trainers.dpo trainers.grpo trainers.kto trainers.language trainers.reward
+    trainers.rloo
+""".split()
+# Each new process is forked from one that has imported these, which saves it several seconds.
+_CONTEXT.set_forkserver_preload([*_OWN_MODULES, *_LATE_IMPORTS])
 MOMENTS = {
     "tokenised": (RowCounts, "check"),
-    "row": (RowCounts, "keep"),
+    "row": (RowCounts, "add"),
     "merging": (merging, "merge_adapter"),
     "merged": (merging, "follow_umask"),  # the weights are written, the rest is not
     "train": (transformers.Trainer, "train"),

@@ -111,7 +111,7 @@ def encoded(format, row):
     )
     assert not outcome.problem, (outcome.problem, row)
     assert not [sentence for sentence in outcome.left_out if not sentence.startswith("reasoning of")]
-    return outcome.records, " ".join(notes | more), outcome.served_with
+    return outcome.records, " ".join(notes | more), outcome.auto_template_kwargs
 
 
 def has_no_place(made, messages, tools):
