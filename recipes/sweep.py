@@ -42,7 +42,10 @@ def run(recipe: str | Recipe, grid: Grid | None = None, trial: int | None = None
 def main(argv: list[str] | None = None) -> None:
     """Run `recipes sweep` from the command line: all trials of the grid, or only the one that --trial names."""
     argv = sys.argv[1:] if argv is None else list(argv)
-    answer_without_imports(argv or ["--help"], HELP)
+    # A grid may replace the data that a config file names, so that file's data need not exist.
+    flag_names = {word.partition("=")[0] for word in argv}
+    grid_may_replace_data = {"--grid", "--config"} <= flag_names
+    answer_without_imports(argv or ["--help"], HELP, reads_data=not grid_may_replace_data)
     with command():
         from recipes.sweeps.sweeping import sweep
 

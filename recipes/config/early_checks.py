@@ -53,7 +53,10 @@ def _parse_data_flags(argv: Sequence[str]) -> dict[str, Any]:
 
 def _data_settings_of_config(config_file: str | None) -> dict[str, Any]:
     """Return the config file's settings that name data files, under their current names."""
-    config = read_yaml(Path(config_file)) if config_file else None
+    # A pipe, as in `--config <(envsubst < run.yaml)`, can be read only once, and the full parser needs its content.
+    if not config_file or not Path(config_file).expanduser().is_file():
+        return {}
+    config = read_yaml(Path(config_file))
     if not isinstance(config, dict):
         return {}
     return {setting: config[name] for setting in _DATA_FILE_SETTINGS for name in names_for(setting) if name in config}

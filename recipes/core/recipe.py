@@ -74,11 +74,11 @@ class Recipe:
         return self.format.defaults | self.defaults
 
     def hooks_for(self, own_settings: object) -> tuple[Hooks, ...]:
-        """Return the hooks of a run, given its instance of `arguments`."""
+        """Return the hooks of a run, given its instance of `arguments`. That comes last, so its own hooks win."""
         # A recipe that is derived from another with `dataclasses.replace` may lack some of that one's settings.
         hooks = tuple(hooks for hooks in self.hooks if isinstance(own_settings, hooks.settings_group))
         if isinstance(own_settings, Hooks):
-            return own_settings, *hooks
+            return *hooks, own_settings
         return hooks
 
     def short_help(self) -> str:

@@ -26,7 +26,7 @@ def find_trained_model(settings: Settings, head: Head, hooks: Sequence[Hooks]) -
     may_choose_template = "chat_template" not in settings.given_or_chosen and settings.origin.takes_recipes_template
     if not may_choose_template:
         return settings, models
-    for hook in hooks:
+    for hook in reversed(hooks):  # A later hook overrides an earlier one.
         template = hook.chat_template(settings, models)
         if template:
             settings = settings.with_chosen(chat_template=template)
@@ -35,8 +35,9 @@ def find_trained_model(settings: Settings, head: Head, hooks: Sequence[Hooks]) -
 
 
 def find_frozen_models(settings: Settings, models: Models, hooks: Sequence[Hooks]) -> list[FrozenModel]:
-    """Return the frozen models that the hooks ask for, such as a reference model or a teacher."""
-    return [frozen for hook in hooks for frozen in hook.frozen_models(settings, models)]
+    """Return the frozen models that the hooks ask for, such as a reference model. For each role, the last counts."""
+    by_role = {frozen.role: frozen for hook in hooks for frozen in hook.frozen_models(settings, models)}
+    return list(by_role.values())
 
 
 def with_template_date(settings: Settings, models: Models) -> Settings:

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import pickle
 import re
 import signal
 import weakref
@@ -20,11 +21,14 @@ from recipes.config.values import fields_of, with_rule
 from recipes.core.hooks import RecipeArguments
 from recipes.core.models import FrozenModel
 from recipes.core.recipe import Recipe
+from recipes.core.resolve import resolve_settings
 from recipes.data.formats.answers import Answers
+from recipes.features.reference import ReferenceModel
 from recipes.features.rewards import load_reward_functions
 from recipes.run import run
 from recipes.run.identity import MAY_CHANGE
 from recipes.run.lifecycle import build_trainer
+from recipes.run.plan import plan_job
 from trainers import Refusal
 from trainers.grpo import GRPORecipeTrainer
 
@@ -211,3 +215,23 @@ def test_a_stock_sampling_trainer_says_that_it_resumes_inexactly_inside_a_genera
         run(plain, values, callbacks=[Interrupt()])
     run(plain, values)
     assert has_line(capsys.readouterr().err, "checkpoint", "sampled")
+
+
+def test_rollouts_can_be_pickled_for_a_data_loaders_workers(settings):
+    rows = grpo.build(settings("grpo")).train_dataset
+    assert pickle.loads(pickle.dumps(rows))[0]["prompt"] == rows[0]["prompt"]
+
+
+def test_a_hook_of_the_settings_overrides_that_of_the_recipe(settings, models):
+    class Arguments(dpo.DPOArguments):
+        def frozen_models(self, settings, found):
+            return [FrozenModel("reference", found.find(models(seed=1)))]
+
+    recipe = replace(dpo.RECIPE, arguments=Arguments)
+    job = plan_job(recipe, resolve_settings(recipe, settings("dpo")))
+    assert job.frozen_sources["reference"].name == models(seed=1)
+
+
+def test_a_group_of_settings_without_its_hooks_is_refused():
+    with pytest.raises(TypeError, match=r"ShowSamples|ScoreAnswers"):
+        replace(dpo.RECIPE, hooks=(ReferenceModel(),))

@@ -306,3 +306,9 @@ fi
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "afterany:12\n" in printed and "2 trials, 0 of them to train" in printed
     assert len(list((tmp_path / "sweep/reference_log_probs").glob("*.safetensors"))) == 2
+
+
+def test_a_grid_replaces_a_configs_data_file_that_is_gone(cli, values, data, tmp_path):
+    (tmp_path / "c.yaml").write_text("dataset_name: gone.jsonl")
+    flags = values(dataset_name=None, config=tmp_path / "c.yaml", dry_run=True)
+    assert "22 read" in cli("sweep", "sft", "--grid", f"dataset_name={data['sft'] / 'train.jsonl'}", **flags)

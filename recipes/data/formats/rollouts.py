@@ -138,13 +138,13 @@ class Rollouts(Prompts):
 
     def for_trainer(self, examples: Dataset) -> Dataset:
         """Give each row TRL's `prompt`, and the columns that TRL passes on to the reward functions."""
-        return examples.with_transform(lambda batch: _trl_columns(to_rows(batch)))
+        return examples.with_transform(_batch_for_trl)
 
     def for_own_trainer(self, examples: Dataset) -> Dataset:
         """Return a data set with the columns that TRL's trainer and reward functions read, for a user's trainer."""
         from datasets import Dataset
 
-        columns = _trl_columns(to_rows(examples[:]))
+        columns = _batch_for_trl(examples[:])
         del columns["stored_row"]
         return Dataset.from_dict(columns, on_mixed_types="use_json")
 
@@ -210,6 +210,11 @@ def _replace_images(turns: list[Message], files: Sequence[object]) -> list[Messa
             turn = turn | {"image_files": list(islice(remaining, len(turn["image_files"])))}
         replaced.append(turn)
     return replaced
+
+
+def _batch_for_trl(batch: dict[str, list]) -> dict[str, list]:
+    """Convert a batch of records to TRL's columns. Unlike a lambda, it can be pickled for a loader's workers."""
+    return _trl_columns(to_rows(batch))
 
 
 def _trl_columns(records: list[Record]) -> dict[str, list]:

@@ -133,6 +133,14 @@ def test_a_configs_missing_data_file_is_refused_unless_a_flag_replaces_it(config
     assert "22 read" in train("sft", config=tmp_path / "c.yaml", dry_run=True)
 
 
+def test_a_config_from_a_pipe_is_used(train):
+    reader, writer = os.pipe()
+    os.write(writer, b"use_peft: true\nlora_r: 5\n")
+    os.close(writer)
+    assert "rank 5" in train("sft", config=f"/dev/fd/{reader}", dry_run=True)
+    os.close(reader)
+
+
 @pytest.mark.slow
 def test_a_wheel_runs_in_any_folder_and_survives_a_users_own_callbacks_file(settings, tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
