@@ -1,4 +1,4 @@
-"""Measure `recipes audit`: how many wrong labels it finds, and how its time and memory grow.
+"""Measure `recipes audit`: how many wrong labels it finds, and how its time and memory grow with the data.
 
 python benchmarks/audit.py labels data/banking77/train.csv outputs/audit_labels
 python benchmarks/audit.py scale data/gsm8k/train.jsonl 10000 100000
@@ -10,57 +10,107 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import pandas as pd
 
+import recipes.audits.auditing  # noqa: F401 (`audit.run` would otherwise import it while it is being timed.)
 from recipes import audit
 from recipes.evaluation.intervals import mean
 
-import speed
+from speed import peak_resident_bytes
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROWS_PER_LABEL = 20
 
 
-def labels(source, folder):
-    """Twenty rows of each label, of which 5% get another label at random."""
-    draw, path = random.Random(0), Path(folder, "rows.jsonl")
-    rows = pd.read_csv(source).groupby("category").sample(20, random_state=0).to_dict("records")
-    names = sorted({row["category"] for row in rows})
-    changed = set(draw.sample(range(len(rows)), len(rows) // 20))
+def write_with_wrong_labels(banking77_file: str, path: Path) -> tuple[int, set[int]]:
+    """Write a sample of Banking77 in which 5% of the rows have another label, chosen at random.
+
+    Return the number of rows, and the indices of those with a wrong label.
+    """
+    rng = random.Random(0)
+    rows = pd.read_csv(banking77_file).groupby("category").sample(ROWS_PER_LABEL, random_state=0).to_dict("records")
+    labels = sorted({row["category"] for row in rows})
+    changed = set(rng.sample(range(len(rows)), len(rows) // 20))
     for index in sorted(changed):
-        rows[index]["category"] = draw.choice([name for name in names if name != rows[index]["category"]])
+        row = rows[index]
+        row["category"] = rng.choice([label for label in labels if label != row["category"]])
+
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    reading = {"dataset_name": path, "prompt_template": "{text}", "answer_columns": ["category"]}
-    found = audit.run(MODEL, **reading, folds=3, learning_rate=1e-3, num_train_epochs=2, output_dir=folder)
-    listed = list(dict.fromkeys(finding["line"] - 1 for finding in found["findings"]))
-    for name, top in (("the top 10% of rows", listed[: len(rows) // 10]), (f"all {len(listed)} listed", listed)):
-        share = mean([index in top for index in changed], range(len(changed)), 0)
-        print(f"{name}: {len(changed & set(top))} of {len(changed)} changed rows [{share.low:.2f}, {share.high:.2f}]")
+    return len(rows), changed
 
 
-def scale(source, *sizes):
-    """Rows with the file's lengths and words, in a random order. One in a hundred repeats another, less a word."""
-    draw, texts = random.Random(0), [list(json.loads(line).values()) for line in Path(source).read_text().splitlines()]
-    for size in map(int, sizes):
-        rows = [[draw.sample(text.split(), len(text.split())) for text in draw.choice(texts)] for _ in range(size)]
-        rows[-size // 100 :] = [[question[1:], answer] for question, answer in rows[: size // 100]]
+def measure_recall(banking77_file: str, folder: str) -> None:
+    """Plant wrong labels, audit the rows with cross-validation, and print how many of those labels the audit lists."""
+    path = Path(folder, "rows.jsonl")
+    row_count, changed = write_with_wrong_labels(banking77_file, path)
+    result = audit.run(
+        MODEL,
+        dataset_name=path,
+        prompt_template="{text}",
+        answer_columns=["category"],
+        folds=3,
+        learning_rate=1e-3,
+        num_train_epochs=2,
+        output_dir=folder,
+    )
+
+    # These are the indices of the listed rows, the most serious first. A row may have several findings.
+    listed = list(dict.fromkeys(finding["line"] - 1 for finding in result["findings"]))
+    selections = {"the top 10% of rows": listed[: row_count // 10], f"all {len(listed)} listed": listed}
+    for name, selected in selections.items():
+        is_found = [index in selected for index in changed]
+        recall = mean(is_found, prompts=range(len(changed)), seed=0)
+        print(f"{name}: {sum(is_found)} of {len(changed)} changed rows [{recall.low:.2f}, {recall.high:.2f}]")
+
+
+def shuffled_rows(source_rows: list[dict[str, str]], count: int, rng: random.Random) -> list[dict[str, str]]:
+    """Return `count` rows, each made by shuffling the words in the question and the answer of a random source row.
+
+    The last 1% of the rows are near duplicates: they repeat the first rows, without the first word of the question.
+    """
+
+    def shuffle_words(text: str) -> str:
+        words = text.split()
+        return " ".join(rng.sample(words, len(words)))
+
+    rows = []
+    for _ in range(count):
+        question, answer = rng.choice(source_rows).values()
+        rows.append({"question": shuffle_words(question), "answer": shuffle_words(answer)})
+
+    near_duplicates = [row | {"question": row["question"].partition(" ")[2]} for row in rows[: count // 100]]
+    rows[-count // 100 :] = near_duplicates
+    return rows
+
+
+def measure_scaling(source_file: str, *row_counts: str) -> None:
+    """Print the time and memory of an audit without a model for each number of rows, each in its own process."""
+    rng = random.Random(0)
+    source_rows = [json.loads(line) for line in Path(source_file).read_text().splitlines()]
+    for count in row_counts:
+        rows = shuffled_rows(source_rows, int(count), rng)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "rows.jsonl")
-            lines = (json.dumps({"question": " ".join(asked), "answer": " ".join(answer)}) for asked, answer in rows)
-            path.write_text("\n".join(lines))
+            path.write_text("\n".join(json.dumps(row) for row in rows))
             subprocess.run([sys.executable, __file__, "timed", path, folder], check=True)
 
 
-def timed(path, folder):
-    def peak():
-        return speed.peak_resident_bytes() / 1e9
-
-    start, before = time.process_time(), peak()
+def time_one_audit(path: str, folder: str) -> None:
+    """Audit a file in this process, and print the CPU time and peak memory that this takes beyond the imports."""
+    start = time.process_time()
+    imports_gb = peak_resident_bytes() / 1e9
     audit.run(dataset_name=path, output_dir=folder)
-    print(f"{time.process_time() - start:.1f} s, and {peak() - before:.2f} GB more than the imports' {before:.2f} GB")
+    seconds = time.process_time() - start
+    added_gb = peak_resident_bytes() / 1e9 - imports_gb
+    print(f"{seconds:.1f} s, and {added_gb:.2f} GB more than the imports' {imports_gb:.2f} GB")
 
+
+COMMANDS: dict[str, Callable[..., None]] = {"labels": measure_recall, "scale": measure_scaling, "timed": time_one_audit}
 
 if __name__ == "__main__":
-    {"labels": labels, "scale": scale, "timed": timed}[sys.argv[1]](*sys.argv[2:])
+    command, *arguments = sys.argv[1:]
+    COMMANDS[command](*arguments)

@@ -1,7 +1,10 @@
-"""Draw ten train rows and five test rows a label from Banking77, and score TF-IDF with logistic regression on them.
+"""Draw a small sample of Banking77, and score two baselines on it: TF-IDF of words or characters, each with a logistic
+regression.
 
-pip install scikit-learn
-python benchmarks/banking77.py data/banking77 data/banking77_small
+    pip install scikit-learn
+    python benchmarks/banking77.py data/banking77 data/banking77_small
+
+The sample has ten train rows and five test rows for each label, and is written to the second folder.
 """
 
 import sys
@@ -15,18 +18,41 @@ from sklearn.pipeline import make_pipeline
 from recipes.evaluation.intervals import mean
 from recipes.evaluation.labels import macro_f1
 
-source, folder = map(Path, sys.argv[1:3])
-folder.mkdir(parents=True, exist_ok=True)
-train, test = (
-    pd.read_csv(source / f"{split}.csv").groupby("category").sample(rows, random_state=0)
-    for split, rows in (("train", 10), ("test", 5))
-)
-train.to_csv(folder / "train.csv", index=False)
-test.to_csv(folder / "test.csv", index=False)
-for name, features in {"words": {}, "characters": {"analyzer": "char_wb", "ngram_range": (2, 5)}}.items():
-    model = make_pipeline(TfidfVectorizer(sublinear_tf=True, **features), LogisticRegression(C=10, max_iter=1000))
-    given, rows = model.fit(train.text, train.category).predict(test.text), range(len(test))
-    accuracy = mean(list(given == test.category), rows, 0)
-    f1 = macro_f1(list(zip(test.category, given, strict=True)), rows)
-    for metric, found in (("accuracy", accuracy), ("macro-F1", f1)):
-        print(f"{name}: {metric} {found.value:.3f} [{found.low:.3f}, {found.high:.3f}]")
+
+def write_sample(source_file: Path, sample_file: Path, rows_per_label: int) -> pd.DataFrame:
+    """Write a seeded sample that has the same number of rows for each label, and return it."""
+    sample = pd.read_csv(source_file).groupby("category").sample(rows_per_label, random_state=0)
+    sample.to_csv(sample_file, index=False)
+    return sample
+
+
+def score_baseline(name: str, vectorizer: TfidfVectorizer, train: pd.DataFrame, test: pd.DataFrame) -> None:
+    """Fit a logistic regression on the vectorizer's features, and print its test scores with 95% intervals."""
+    model = make_pipeline(vectorizer, LogisticRegression(C=10, max_iter=1000))
+    model.fit(train.text, train.category)
+    predicted = model.predict(test.text)
+
+    prompts = range(len(test))  # Each row counts as a prompt of its own.
+    scores = {
+        "accuracy": mean(list(predicted == test.category), prompts, seed=0),
+        "macro-F1": macro_f1(list(zip(test.category, predicted, strict=True)), prompts),
+    }
+    for metric, estimate in scores.items():
+        print(f"{name}: {metric} {estimate.value:.3f} [{estimate.low:.3f}, {estimate.high:.3f}]")
+
+
+def main() -> None:
+    source = Path(sys.argv[1])
+    folder = Path(sys.argv[2])
+    folder.mkdir(parents=True, exist_ok=True)
+    train = write_sample(source / "train.csv", folder / "train.csv", rows_per_label=10)
+    test = write_sample(source / "test.csv", folder / "test.csv", rows_per_label=5)
+
+    word_features = TfidfVectorizer(sublinear_tf=True)
+    character_features = TfidfVectorizer(sublinear_tf=True, analyzer="char_wb", ngram_range=(2, 5))
+    score_baseline("words", word_features, train, test)
+    score_baseline("characters", character_features, train, test)
+
+
+if __name__ == "__main__":
+    main()

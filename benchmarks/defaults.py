@@ -1,6 +1,8 @@
-"""Train each recipe with nothing but a model, data and a folder, and count the answers that come to an end.
+"""Train each recipe with its default settings, and count how many answers end properly before and after training.
 
-python benchmarks/defaults.py outputs/defaults
+    python benchmarks/defaults.py outputs/defaults
+
+A recipe gets only a model, data, an output folder, and any flags that it can't run without.
 """
 
 import argparse
@@ -8,73 +10,110 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
 from trainers.runtime.console import table
 
-BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
-SAMPLE = Path(__file__).parent.parent / "recipes/data/sample"
-LONGEST_ANSWER = 256
+Row = dict[str, str]
+
+BASE_MODEL = "HuggingFaceTB/SmolLM2-135M"
+INSTRUCT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEACHER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SAMPLE_DATA = Path(__file__).parent.parent / "recipes/data/sample"
+MAX_ANSWER_TOKENS = 256
 
 
-def read(path):
+class Case(NamedTuple):
+    model: str
+    rows: list[Row]
+    required_flags: tuple[str, ...] = ()
+
+
+def read_jsonl(path: Path) -> list[Row]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def runs():
-    """Each recipe's model, its rows, and what it can't do without."""
-    rows = read(SAMPLE / "train.jsonl")
+def cases_by_recipe() -> dict[str, Case]:
+    """Return what each recipe is trained with. All the rows are made from the bundled sample data."""
+    rows = read_jsonl(SAMPLE_DATA / "train.jsonl")
+    # The rejected answer is the answer to another question.
     pairs = [
         {"question": row["question"], "chosen": row["answer"], "rejected": other["answer"]}
         for row, other in zip(rows, reversed(rows), strict=True)
         if row["answer"] != other["answer"]
     ]
-    documents = [{"text": f"{row['question']}\n{row['answer']}"} for row in rows] * 8  # a step takes 8,192 tokens
+    # The documents are repeated because one step of clm takes 8,192 tokens.
+    documents = [{"text": f"{row['question']}\n{row['answer']}"} for row in rows] * 8
+    reward_flags = ("--reward_funcs", "get_soft_overlong_punishment", "exact_match")
     return {
-        "sft": (BASE, rows, []),
-        "clm": (BASE, documents, []),
-        "dpo": (INSTRUCT, pairs[:32], []),
-        "kto": (INSTRUCT, pairs[:32], []),
-        "grpo": (INSTRUCT, rows[:4], ["--reward_funcs", "get_soft_overlong_punishment", "exact_match"]),
-        "rloo": (INSTRUCT, rows[:4], ["--reward_funcs", "get_soft_overlong_punishment", "exact_match"]),
-        "distill": (INSTRUCT, rows[:8], ["--teacher_model_name_or_path", "HuggingFaceTB/SmolLM2-360M-Instruct"]),
+        "sft": Case(BASE_MODEL, rows),
+        "clm": Case(BASE_MODEL, documents),
+        "dpo": Case(INSTRUCT_MODEL, pairs[:32]),
+        "kto": Case(INSTRUCT_MODEL, pairs[:32]),
+        "grpo": Case(INSTRUCT_MODEL, rows[:4], reward_flags),
+        "rloo": Case(INSTRUCT_MODEL, rows[:4], reward_flags),
+        "distill": Case(INSTRUCT_MODEL, rows[:8], ("--teacher_model_name_or_path", TEACHER_MODEL)),
     }
 
 
-def stopped(name):
-    """By transformers alone, with the end token that the folder's own generation config names."""
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(name, dtype="float32"), AutoTokenizer.from_pretrained(name)
+def train(recipe: str, case: Case, folder: Path) -> Path:
+    """Run the recipe's command, with its data and its output in `folder`. Return the trained model's folder."""
+    data_file = folder / f"{recipe}.jsonl"
+    data_file.write_text("".join(json.dumps(row) + "\n" for row in case.rows))
+    output_dir = folder / recipe
+    flags = ["--dataset_name", str(data_file), "--output_dir", str(output_dir), *case.required_flags]
+    subprocess.run([sys.executable, "-m", f"recipes.{recipe}", case.model, *flags], check=True)
+    return output_dir
+
+
+def format_prompt(question: str, tokenizer: PreTrainedTokenizerBase) -> str:
+    if not tokenizer.chat_template:
+        return question + "\n"
+    messages = [{"role": "user", "content": question}]
+    return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+
+
+def count_ended_answers(model_name: str | Path) -> str:
+    """Return how many of the model's greedy answers to the test questions end within the limit, as in "11 of 12".
+
+    This uses only transformers, and the end tokens that the model's own generation config names.
+    """
+    model = AutoModelForCausalLM.from_pretrained(model_name, dtype="float32")
+    tokenizer = AutoTokenizer.from_pretrained(model_name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    prompts = [
-        tokenizer.apply_chat_template(
-            [{"role": "user", "content": row["question"]}], tokenize=False, add_generation_prompt=True
-        )
-        if tokenizer.chat_template
-        else row["question"] + "\n"
-        for row in read(SAMPLE / "test.jsonl")
-    ]
+
+    prompts = [format_prompt(row["question"], tokenizer) for row in read_jsonl(SAMPLE_DATA / "test.jsonl")]
     inputs = tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt")
-    answers = model.generate(**inputs, max_new_tokens=LONGEST_ANSWER, do_sample=False)[:, inputs.input_ids.shape[1] :]
-    ends = model.generation_config.eos_token_id
-    ends = set(ends) if isinstance(ends, list) else {ends}
-    return f"{sum(bool(ends & set(answer)) for answer in answers.tolist())} of {len(prompts)}"
+    output = model.generate(**inputs, max_new_tokens=MAX_ANSWER_TOKENS, do_sample=False)
+    answers = output[:, inputs.input_ids.shape[1] :].tolist()
+
+    eos_token_id = model.generation_config.eos_token_id
+    end_ids = set(eos_token_id) if isinstance(eos_token_id, list) else {eos_token_id}
+    ended_count = sum(not end_ids.isdisjoint(answer) for answer in answers)
+    return f"{ended_count} of {len(prompts)}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path, help="The folder for the data and the trained models.")
+    parser.add_argument("--recipes", nargs="+", help="Train only these recipes.")
+    args = parser.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
+
+    results = [["recipe", "model", "rows", "stop before", "stop after"]]
+    ended_before: dict[str, str] = {}  # by model, since several recipes start from the same one
+    for recipe, case in cases_by_recipe().items():
+        if args.recipes and recipe not in args.recipes:
+            continue
+        trained_model = train(recipe, case, args.folder)
+        if case.model not in ended_before:
+            ended_before[case.model] = count_ended_answers(case.model)
+        ended_after = count_ended_answers(trained_model)
+        results.append([recipe, case.model, str(len(case.rows)), ended_before[case.model], ended_after])
+        print(table(results), flush=True)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--recipes", nargs="+")
-    options = parser.parse_args()
-    options.folder.mkdir(parents=True, exist_ok=True)
-    results, before = [["recipe", "model", "rows", "stop before", "stop after"]], {}
-    for recipe, (model, rows, flags) in runs().items():
-        if options.recipes and recipe not in options.recipes:
-            continue
-        data, output = options.folder / f"{recipe}.jsonl", options.folder / recipe
-        data.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        command = ["-m", f"recipes.{recipe}", model, "--dataset_name", data, "--output_dir", output, *flags]
-        subprocess.run([sys.executable, *command], check=True)
-        before[model] = before.get(model) or stopped(model)
-        results.append([recipe, model, str(len(rows)), before[model], stopped(output)])
-        print(table(results), flush=True)
+    main()

@@ -1,46 +1,79 @@
-"""Print the memory estimate of sft for three sizes of model under each launcher config. No weights are loaded."""
+"""Print sft's memory estimate for three sizes of model under each launcher config. No weights are loaded.
+
+python benchmarks/memory.py
+"""
+
+from typing import NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
 from trl import ModelConfig
 
 from trainers.runtime.memory import estimate_peak_bytes
 from trainers.runtime.sharding import Sharding
 
-GPUS, TOKENS = 8, 4096
-# Width, the MLP's width, layers, heads and vocabulary.
-SIZES = {"1B": (2048, 8192, 16, 32, 128256), "7B": (4096, 14336, 32, 32, 32000), "70B": (8192, 28672, 80, 64, 128256)}
-FULL, LORA = ModelConfig(dtype="float32"), ModelConfig(dtype="bfloat16", use_peft=True)
+
+class Shape(NamedTuple):
+    width: int
+    mlp_width: int
+    layers: int
+    heads: int
+    vocab_size: int
+
+
+GPUS = 8
+TOKENS_PER_BATCH = 4096
+SHAPES = {
+    "1B": Shape(width=2048, mlp_width=8192, layers=16, heads=32, vocab_size=128256),
+    "7B": Shape(width=4096, mlp_width=14336, layers=32, heads=32, vocab_size=32000),
+    "70B": Shape(width=8192, mlp_width=28672, layers=80, heads=64, vocab_size=128256),
+}
+FULL = ModelConfig(dtype="float32")
+LORA = ModelConfig(dtype="bfloat16", use_peft=True)
 QLORA = ModelConfig(dtype="bfloat16", use_peft=True, load_in_4bit=True, bnb_4bit_quant_storage="bfloat16")
 LAUNCHERS = {
     "`single_gpu.yaml`, `ddp.yaml`": Sharding(),
-    "`zero2.yaml`": Sharding("DeepSpeed", 2, GPUS),
-    "`zero3.yaml`": Sharding("DeepSpeed", 3, GPUS),
-    "`fsdp2.yaml`, `fsdp2_qlora.yaml`": Sharding("FSDP", 3, GPUS),
+    "`zero2.yaml`": Sharding("DeepSpeed", stage=2, processes=GPUS),
+    "`zero3.yaml`": Sharding("DeepSpeed", stage=3, processes=GPUS),
+    "`fsdp2.yaml`, `fsdp2_qlora.yaml`": Sharding("FSDP", stage=3, processes=GPUS),
 }
 
 
-def skeleton(width, inner, layers, heads, vocab_size):
-    shape = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers, "vocab_size": vocab_size}
-    config = LlamaConfig(**shape, num_attention_heads=heads, num_key_value_heads=8, tie_word_embeddings=width < 4096)
+def llama_without_weights(shape: Shape) -> PreTrainedModel:
+    """Return a Llama of this shape on the meta device. Only a small one has tied embeddings."""
+    config = LlamaConfig(
+        hidden_size=shape.width,
+        intermediate_size=shape.mlp_width,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=8,
+        vocab_size=shape.vocab_size,
+        tie_word_embeddings=shape.width < 4096,
+    )
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(config)
 
 
-def gigabytes(model, options, sharding):
+def format_gigabytes(model: PreTrainedModel, options: ModelConfig, sharding: Sharding) -> str:
+    """Return the estimated peak GB on each GPU, or "-" for QLoRA under ZeRO-3, which can't be combined."""
     if options.load_in_4bit and sharding.name == "DeepSpeed ZeRO-3":
         return "-"
-    batch = {"is_mixed_precision": True, "tokens": TOKENS, "model_copies": 1, "checkpointing": True}
-    return f"{estimate_peak_bytes(model, options, sharding, **batch) / 1e9:.0f}"
+    peak_bytes = estimate_peak_bytes(
+        model, options, sharding, is_mixed_precision=True, tokens=TOKENS_PER_BATCH, model_copies=1, checkpointing=True
+    )
+    return f"{peak_bytes / 1e9:.0f}"
 
 
-def table():
-    models = [skeleton(*shape) for shape in SIZES.values()]
-    rows = [["GB a GPU: full, LoRA, QLoRA", *SIZES], ["---"] * (len(SIZES) + 1)]
-    for name, sharding in LAUNCHERS.items():
-        rows.append([name])
+def table() -> str:
+    """Return the Markdown table that docs/guides/several-gpus.md shows."""
+    models = [llama_without_weights(shape) for shape in SHAPES.values()]
+    header = ["GB a GPU: full, LoRA, QLoRA", *SHAPES]
+    rows = [header, ["---"] * len(header)]
+    for launcher, sharding in LAUNCHERS.items():
+        row = [launcher]
         for model in models:
-            rows[-1].append(", ".join(gigabytes(model, options, sharding) for options in (FULL, LORA, QLORA)))
+            row.append(", ".join(format_gigabytes(model, options, sharding) for options in (FULL, LORA, QLORA)))
+        rows.append(row)
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

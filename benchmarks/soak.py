@@ -2,12 +2,13 @@
 
     python benchmarks/soak.py --kills 300
 
-The models are the tests' tiny ones with a checkpoint at every step, so that many kills land inside a save. Sharding is
-on CPU processes, as in the tests.
+The runs train the tests' tiny models and save a checkpoint at every step, so that many kills happen during a save.
+Sharded runs use CPU processes, as in the tests.
 """
 
 import argparse
 import itertools
+import multiprocessing
 import os
 import random
 import signal
@@ -15,37 +16,81 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 os.environ.update(OMP_NUM_THREADS="1", DS_ACCELERATOR="cpu")
 
 from support import tiny
-from support.processes import spawn
+from support.processes import _LATE_IMPORTS, spawn
 from support.sharding import launcher
 
-LORA = {"use_peft": True, "lora_dropout": 0.1}
-# The settings, the number of processes, and a launcher config.
+
+class Variant(NamedTuple):
+    """One way to run a recipe."""
+
+    settings: dict[str, object]
+    processes: int = 1
+    launcher_config: str | None = None  # the name of a file in launch/accelerate/, without its suffix
+
+
+LORA: dict[str, object] = {"use_peft": True, "lora_dropout": 0.1}
 VARIANTS = {
-    "full": ({}, 1, None),
-    "LoRA, merged": (LORA | {"merge_adapter": True}, 1, None),
-    "streaming": ({"streaming": True}, 1, None),
-    "two processes": (LORA, 2, None),
-    "rows held out": ({"eval_fraction": 0.25}, 2, None),
-    "FSDP2": ({}, 2, "fsdp2"),
-    "ZeRO-2": (LORA, 2, "zero2"),
-    "ZeRO-3": ({}, 2, "zero3"),
+    "full": Variant({}),
+    "LoRA, merged": Variant(LORA | {"merge_adapter": True}),
+    "streaming": Variant({"streaming": True}),
+    "two processes": Variant(LORA, processes=2),
+    "rows held out": Variant({"eval_fraction": 0.25}, processes=2),
+    "FSDP2": Variant({}, processes=2, launcher_config="fsdp2"),
+    "ZeRO-2": Variant(LORA, processes=2, launcher_config="zero2"),
+    "ZeRO-3": Variant({}, processes=2, launcher_config="zero3"),
 }
-MOST_KILLS_A_RUN = 12
+MAX_KILLS_PER_RUN = 12
+KILL_WINDOW = (0.02, 0.55)  # when a kill comes, as a share of the time that the uninterrupted run took
+LOG_TAIL = 3000  # how many characters of a run's output are shown after a failure
+
+# These are parts of the messages that a run prints, by which the events are counted.
+RESUMED = "Resuming from"
+SKIPPED_CHECKPOINT = "passing over"
+SET_ASIDE = "moved to"
+
+# A recipe imports these modules, and with them TRL, only once a run starts.
+TRAINING_MODULES = (
+    "recipes.run.building", "recipes.run.training", "trainers.distill", "trainers.dpo", "trainers.grpo", "trainers.kto",
+    "trainers.language", "trainers.reward", "trainers.rloo",
+)  # fmt: skip
 
 
-def soak(recipe, variant, folder, draw):
-    """The number of kills that one run took, what it printed, and how often it set files aside."""
-    options, processes, config = VARIANTS[variant]
+class Outcome(NamedTuple):
+    """What happened on the way to the end of a run that was killed repeatedly."""
+
+    kills: int
+    log: str  # all that its attempts printed
+    set_aside_count: int  # how often it moved files into a kept-N folder
+
+
+def start_fork_server() -> None:
+    """Start the server that each run is forked from, and let it do the imports.
+
+    Otherwise the imports would count towards the time of a run, and many kills would happen before training starts.
+    """
+    recipe_modules = [f"recipes.{recipe}" for recipe in tiny.RECIPES]
+    multiprocessing.set_forkserver_preload([*recipe_modules, *TRAINING_MODULES, *_LATE_IMPORTS])
+    spawn("sft", {})
+
+
+def prepare_run(recipe: str, variant: Variant, folder: Path) -> dict[str, object]:
+    """Save a tiny model and data in `folder`, and return the settings of a run that trains on them."""
     (folder / "data").mkdir()
-    values = options | {
-        "model_name_or_path": tiny.save_model(folder / "model"),
-        "dataset_name": tiny.save_data(folder / "data", recipe),
-        "per_device_train_batch_size": 4 // processes,
+    model = tiny.save_model(folder / "model")
+    data = tiny.save_data(folder / "data", recipe)
+    if "eval_fraction" in variant.settings:  # The folder has eval rows of its own, so only the train file is named.
+        data /= "train.jsonl"
+
+    settings = variant.settings | {
+        "model_name_or_path": model,
+        "dataset_name": data,
+        "per_device_train_batch_size": 4 // variant.processes,
         "max_length": 64,
         "max_steps": 20,
         "save_steps": 1,
@@ -53,63 +98,95 @@ def soak(recipe, variant, folder, draw):
         "learning_rate": 1e-3,
         "bf16": False,
     }
-    if "eval_fraction" in options:
-        values["dataset_name"] /= "train.jsonl"
-    if recipe in tiny.REWARDED:  # most checkpoints then lie inside a generation batch
-        values |= {"reward_funcs": "support.tiny.letters", "num_generations": 2, "steps_per_generation": 3, "beta": 0.1}
+    if recipe in tiny.REWARDED:
+        settings["reward_funcs"] = "support.tiny.letters"
+        settings["num_generations"] = 2
+        settings["steps_per_generation"] = 3  # Most checkpoints then lie inside a generation batch.
+        settings["beta"] = 0.1
     if recipe == "distill":
-        values["teacher_model_name_or_path"] = tiny.save_model(folder / "teacher", seed=1)
+        settings["teacher_model_name_or_path"] = tiny.save_model(folder / "teacher", seed=1)
     if recipe in tiny.SAMPLING:
-        values["max_completion_length"] = 6
-    environment = config and launcher(config, folder)
+        settings["max_completion_length"] = 6
+    return settings
 
-    def attempt(name, kill_after=None):
-        places = {"output_dir": folder / name, "cache_dir": folder / f"{name}-cache"}
-        statuses, printed = spawn(recipe, values | places, processes, launcher=environment, kill_after=kill_after)
-        # A process that loses its peer may fail before its own kill arrives.
-        if (is_killed := -signal.SIGKILL in statuses) or not any(statuses):
-            return is_killed, printed
-        sys.exit(f"{recipe}, {variant} ended with {statuses}:\n{printed[-3000:]}")
+
+def soak(recipe: str, variant_name: str, folder: Path, rng: random.Random) -> Outcome:
+    """Train once without interruption and once with random kills, and fail unless the two results are identical."""
+    variant = VARIANTS[variant_name]
+    settings = prepare_run(recipe, variant, folder)
+    environment = launcher(variant.launcher_config, folder) if variant.launcher_config else None
+
+    def attempt(name: str, kill_after: float | None = None) -> tuple[bool, str]:
+        """Run the command into the subfolder `name`. Return whether it was killed, and what it printed."""
+        folders = {"output_dir": folder / name, "cache_dir": folder / f"{name}-cache"}
+        statuses, printed = spawn(
+            recipe, settings | folders, variant.processes, launcher=environment, kill_after=kill_after
+        )
+        # A process that loses its peer may fail before its own kill arrives, so one killed process is enough.
+        was_killed = -signal.SIGKILL in statuses
+        if any(statuses) and not was_killed:
+            sys.exit(f"{recipe}, {variant_name} ended with {statuses}:\n{printed[-LOG_TAIL:]}")
+        return was_killed, printed
 
     start = time.perf_counter()
-    attempt("whole")
-    seconds, log = time.perf_counter() - start, ""
-    for kills in itertools.count():
-        is_killed, printed = attempt("killed", draw.uniform(0.02, 0.55) * seconds if kills < MOST_KILLS_A_RUN else None)
+    attempt("uninterrupted")
+    uninterrupted_seconds = time.perf_counter() - start
+
+    kills = 0
+    log = ""
+    while True:
+        kill_after = rng.uniform(*KILL_WINDOW) * uninterrupted_seconds if kills < MAX_KILLS_PER_RUN else None
+        was_killed, printed = attempt("killed", kill_after)
         log += printed
-        if not is_killed:
+        if not was_killed:
             break
-    for part in (".", "merged") if options.get("merge_adapter") else (".",):
-        tiny.assert_same_weights(folder / "whole" / part, folder / "killed" / part)
-    left = [path for pattern in ("*.partial", "staging", ".tmp*") for path in folder.glob(f"killed*/**/{pattern}")]
+        kills += 1
+
+    tiny.assert_same_weights(folder / "uninterrupted", folder / "killed")
+    if variant.settings.get("merge_adapter"):
+        tiny.assert_same_weights(folder / "uninterrupted/merged", folder / "killed/merged")
+    assert_nothing_left_over(folder, log)
+    return Outcome(kills, log, set_aside_count=len(list(folder.glob("killed/kept-*"))))
+
+
+def assert_nothing_left_over(folder: Path, log: str) -> None:
+    """Fail if the killed run or its cache has temporary files, or if the run has other than two checkpoints."""
+    temporary_files: list[Path] = []
+    for pattern in ("*.partial", "staging", ".tmp*"):
+        temporary_files += folder.glob(f"killed*/**/{pattern}")
     checkpoints = list(folder.glob("killed/checkpoint-*"))
-    assert not left and len(checkpoints) == 2, (left + checkpoints, log[-3000:])
-    return kills, log, len(list(folder.glob("killed/kept-*")))
+    assert not temporary_files and len(checkpoints) == 2, (temporary_files + checkpoints, log[-LOG_TAIL:])
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--kills", type=int, default=50, help="at least; every case is run once")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--kills", type=int, default=50, help="The minimum number of kills. Each recipe and variant runs at least once."
+    )
+    parser.add_argument("--seed", type=int, default=0, help="The seed for the moments of the kills.")
     args = parser.parse_args()
-    draw, cases = random.Random(args.seed), list(itertools.product(tiny.RECIPES, VARIANTS))
-    spawn("sft", {})  # starts the server that does the imports, so that the first run is timed without them
-    kills = runs = set_aside = 0
-    printed = ""
-    for recipe, variant in itertools.cycle(cases):
-        if kills >= args.kills and runs >= len(cases):
+
+    rng = random.Random(args.seed)
+    cases = list(itertools.product(tiny.RECIPES, VARIANTS))
+    start_fork_server()
+
+    outcomes: list[Outcome] = []
+    kills = 0
+    for recipe, variant_name in itertools.cycle(cases):
+        if kills >= args.kills and len(outcomes) >= len(cases):
             break
-        with tempfile.TemporaryDirectory() as name:
-            own_kills, log, kept = soak(recipe, variant, Path(name), draw)
-        kills, runs, printed, set_aside = kills + own_kills, runs + 1, printed + log, set_aside + kept
-        print(
-            f"{recipe}, {variant}: {own_kills} kills, identical",
-            *(line for line in log.splitlines() if "moved to" in line),
-            flush=True,
-        )
+        with tempfile.TemporaryDirectory() as folder:
+            outcome = soak(recipe, variant_name, Path(folder), rng)
+        outcomes.append(outcome)
+        kills += outcome.kills
+        set_aside_notices = [line for line in outcome.log.splitlines() if SET_ASIDE in line]
+        print(f"{recipe}, {variant_name}: {outcome.kills} kills, identical", *set_aside_notices, flush=True)
+
+    log = "".join(outcome.log for outcome in outcomes)
+    set_aside_count = sum(outcome.set_aside_count for outcome in outcomes)
     print(
-        f"{kills} kills in {runs} runs, all identical; {printed.count('Resuming from')} resumes, "
-        f"{printed.count('passing over')} partial checkpoints passed over, {set_aside} times a file set aside"
+        f"{kills} kills in {len(outcomes)} runs, all identical; {log.count(RESUMED)} resumes, "
+        f"{log.count(SKIPPED_CHECKPOINT)} partial checkpoints passed over, {set_aside_count} times a file set aside"
     )
 
 

@@ -1,10 +1,12 @@
-"""Time a recipe against TRL at its defaults, tuned, and with `speed_up`: each in its own process, on the same batches.
+"""Time a recipe against TRL at its defaults, tuned TRL, and tuned TRL with `speed_up`.
 
-python benchmarks/speed.py dpo --data pairs.jsonl --batch_size 4
-python benchmarks/speed.py dpo --data ranked.jsonl --prompts 4
-python benchmarks/speed.py sft --system_words 1000
-python benchmarks/speed.py grpo --prompt_words 570 --new_tokens 32
-python benchmarks/speed.py sft --random_1b      # on a GPU; nothing is downloaded
+Each of these contenders trains in its own process, on the same batches.
+
+    python benchmarks/speed.py dpo --data pairs.jsonl --batch_size 4
+    python benchmarks/speed.py dpo --data ranked.jsonl --prompts 4
+    python benchmarks/speed.py sft --system_words 1000
+    python benchmarks/speed.py grpo --prompt_words 570 --new_tokens 32
+    python benchmarks/speed.py sft --random_1b      # on a GPU; nothing is downloaded
 """
 
 import argparse
@@ -12,6 +14,7 @@ import contextlib
 import importlib
 import io
 import json
+import logging
 import multiprocessing
 import random
 import resource
@@ -19,20 +22,18 @@ import statistics
 import sys
 import tempfile
 import time
+from argparse import Namespace
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import trl
 from datasets import Dataset
 from peft import LoraConfig
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import (
-    AutoModelForCausalLM,
-    LlamaConfig,
-    PreTrainedTokenizerFast,
-    TrainerCallback,
-)
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast, Trainer, TrainerCallback
 
 from recipes.config.command import set_library_log_level
 from recipes.config.hardware import pick_precision
@@ -42,37 +43,124 @@ from trainers.models.tokenizer import TEMPLATES
 from trainers.runtime.console import table
 from trainers.runtime.wrapping import wrap_method
 
-CONTENDERS = ("ours", "TRL default", "TRL tuned", "TRL tuned + speed_up")
+T = TypeVar("T")
+Row = dict[str, Any]
+Settings = dict[str, Any]
+
+CONTENDERS = ("ours", "TRL default", "TRL tuned", "TRL tuned + speed_up")  # "ours" is this package's recipe.
+# How the names of TRL's config and trainer classes start, for each recipe.
+TRL_PREFIXES = {"sft": "SFT", "dpo": "DPO", "kto": "KTO", "reward": "Reward", "clm": "SFT", "grpo": "GRPO"}
 WORDS = "the a of seven apples train river because twice remains green window sum after each".split()
+ANSWER_WORDS = (30, 200)  # the fewest and the most words in a synthetic answer
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-# What the product picks here, on all sides. Each side's process gets the same arguments.
+# All contenders use the precision that a recipe would choose on this machine. Each contender's process inherits the
+# command line, and so finds the same precision when it imports this module.
 PRECISION = pick_precision({"use_peft": True} | ({"bf16": False} if "--fp32" in sys.argv else {}), DEVICE, {})
 
 
-def now():
+class Measurement(NamedTuple):
+    """The result of one contender's training run."""
+
+    step_seconds: list[float]
+    reference_seconds: float  # the recipe's pass of the reference model, which comes before the first step
+    total_seconds: float
+    peak_bytes: int
+    mean_loss: float
+    used_fast_path: bool
+
+
+# Measuring.
+
+
+def now() -> float:
+    """Return the time in seconds, after waiting for the GPU to finish its queued work."""
     if DEVICE == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
+def peak_resident_bytes() -> int:
+    """Return the most RAM that this process has used so far."""
+    # On Linux, ru_maxrss starts from the parent process's peak, and VmHWM doesn't.
+    status = Path("/proc/self/status")
+    if status.exists():
+        kilobytes = status.read_text().partition("VmHWM:")[2].split()[0]
+        return int(kilobytes) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def in_new_process(function: Callable[..., T], *args: object) -> T:
+    """Call `function` in a fresh process, so that earlier measurements don't affect its time or its peak memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
 class StepTimer(TrainerCallback):
-    def __init__(self):
-        self.seconds = []
+    """Records how many seconds each training step takes, including the loading of its batch."""
 
-    def on_train_begin(self, *_, **__):
-        self.last = now()
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
 
-    def on_step_end(self, *_, **__):
-        self.seconds.append(now() - self.last)
-        self.last = now()
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.step_start = now()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.seconds.append(now() - self.step_start)
+        self.step_start = now()
 
 
-def varied(completion_ids, **_):
-    """A reward that no group ties on, so that no step is skipped."""
+def time_reference_passes(trainer: Trainer) -> list[float]:
+    """Return a list that receives the seconds of each pass in which the trainer fills a table of reference scores.
+
+    The list stays empty for a trainer without such tables.
+    """
+    seconds: list[float] = []
+    if hasattr(trainer, "tabulate_reference"):
+
+        @wrap_method(trainer)
+        def _fill(original: Callable[..., None], *args: Any) -> None:
+            start = now()
+            original(*args)
+            seconds.append(now() - start)
+
+    return seconds
+
+
+def measure(contender: str, args: Namespace, folder: Path, callbacks: Sequence[TrainerCallback] = ()) -> Measurement:
+    """Train one contender on the rows that `write_rows` saved in `folder`. Building the trainer isn't timed."""
+    set_library_log_level(logging.ERROR)
+    trainer = make_trainer(contender, args, folder)
+    timer = StepTimer()
+    for callback in (timer, *callbacks):
+        trainer.add_callback(callback)
+    reference_passes = time_reference_passes(trainer)
+
+    start = now()
+    if contender.endswith("speed_up"):
+        speed_up(trainer)
+    mean_loss = trainer.train().training_loss
+    peak_bytes = torch.cuda.max_memory_allocated() if DEVICE == "cuda" else peak_resident_bytes()
+    return Measurement(
+        step_seconds=timer.seconds,
+        reference_seconds=sum(reference_passes),
+        total_seconds=now() - start,
+        peak_bytes=peak_bytes,
+        mean_loss=mean_loss,
+        used_fast_path=bool(getattr(trainer, "compact", None)),
+    )
+
+
+# The contenders' trainers.
+
+
+def varied_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """Return arbitrary rewards that differ within a group, so that no step is skipped for lack of advantages."""
     return [float(sum(ids) % 1000) for ids in completion_ids]
 
 
-def shared_settings(args, folder):
+def shared_settings(args: Namespace, folder: Path) -> Settings:
+    """Return the settings that all contenders get."""
     settings = {
         "output_dir": str(folder / "run"),
         "per_device_train_batch_size": args.batch_size,
@@ -83,213 +171,280 @@ def shared_settings(args, folder):
         "disable_tqdm": True,
         "bf16": PRECISION["bf16"],
         "fp16": PRECISION["fp16"],
-        "learning_rate": 2e-5,  # the same on all sides, so that their losses can be compared
+        "learning_rate": 2e-5,  # With the same rate, the contenders' losses can be compared.
         "use_cpu": DEVICE == "cpu",
+        "torch_compile": args.compile,
+        "use_liger_kernel": args.liger,
     }
-    settings |= {"torch_compile": args.compile, "use_liger_kernel": args.liger}
     if args.recipe != "grpo":
         return settings | {"max_length": args.max_length, "train_sampling_strategy": "sequential"}
-    lengths = {"max_completion_length": args.new_tokens, "generation_kwargs": {"min_new_tokens": args.new_tokens}}
-    return settings | lengths | {"num_generations": args.batch_size, "beta": args.beta}
+    return settings | {
+        "max_completion_length": args.new_tokens,
+        "generation_kwargs": {"min_new_tokens": args.new_tokens},
+        "num_generations": args.batch_size,
+        "beta": args.beta,
+    }
 
 
-def our_settings(args, folder):
-    settings = shared_settings(args, folder) | {"model_name_or_path": args.model, "use_peft": not args.full}
-    settings["compact"] = args.compact
+def recipe_settings(args: Namespace, folder: Path) -> Settings:
+    """Return the settings of this package's recipe."""
+    settings = shared_settings(args, folder) | {
+        "model_name_or_path": args.model,
+        "dataset_name": str(folder / "rows.jsonl"),
+        "use_peft": not args.full,
+        "compact": args.compact,
+    }
     if args.recipe == "grpo":
-        settings["reward_funcs"] = varied
+        settings["reward_funcs"] = varied_reward
     if args.prompts:
         settings["train_sampling_strategy"] = "group_by_prompt"
         settings["per_device_train_batch_size"] = args.grouped_batch_size
-    return settings | {"dataset_name": str(folder / "rows.jsonl")}
+    return settings
 
 
-def stock_trainer(args, folder, tuned):
-    settings = shared_settings(args, folder) | {"model_init_kwargs": {"use_kernels": False}}  # as ours: no download
-    rows = [json.loads(line) for line in (folder / "rows.jsonl").open()]
-    if args.recipe == "sft":
-        rows = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in rows]
-    elif args.recipe == "kto":  # split in our order, so that the same seed shuffles both alike
-        sides = {"chosen": True, "rejected": False}
-        rows = [
-            {"prompt": row["prompt"], "completion": row[side], "label": sides[side]} for row in rows for side in sides
-        ]
-    elif args.recipe == "clm":
-        rows = [{"input_ids": json.loads(line)["input_ids"]} for line in (folder / "tokens.jsonl").open()]
-    if args.prompts:  # the same rows a step as ours, which wouldn't fit into one batch here
+def trl_settings(args: Namespace, folder: Path, is_tuned: bool) -> Settings:
+    """Return the arguments for the config of TRL's trainer."""
+    model_kwargs: Settings = {"use_kernels": False}  # As in the recipes, no kernels are downloaded.
+    settings = shared_settings(args, folder) | {"model_init_kwargs": model_kwargs}
+    if args.prompts:  # A step gets as many rows as the recipe's, although here they wouldn't fit into one batch.
         settings["gradient_accumulation_steps"] = max(args.grouped_batch_size // args.batch_size, 1)
-    if tuned:
-        settings |= {"activation_checkpointing": False}
-        settings["model_init_kwargs"]["dtype"] = "float32" if args.full else PRECISION["dtype"]
-        if args.flash:
-            settings["model_init_kwargs"]["attn_implementation"] = args.flash
-        # On a GPU, SDPA would mask one long row with a dense matrix. So would a CPU's, which costs more only if long.
-        if (args.flash or DEVICE == "cpu") and args.recipe == "sft" and not args.padded:
-            settings["padding_free"] = True
-    name = {"grpo": "GRPO", "dpo": "DPO", "kto": "KTO", "reward": "Reward"}.get(args.recipe, "SFT")
-    task = "SEQ_CLS" if args.recipe == "reward" else "CAUSAL_LM"
-    lora = None if args.full else LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type=task)
-    config = getattr(trl, f"{name}Config")(**settings)
-    rewards = {"reward_funcs": varied} if args.recipe == "grpo" else {}
-    return getattr(trl, f"{name}Trainer")(
-        args.model, args=config, train_dataset=Dataset.from_list(rows), peft_config=lora, **rewards
+    if not is_tuned:
+        return settings
+
+    settings["activation_checkpointing"] = False
+    model_kwargs["dtype"] = "float32" if args.full else PRECISION["dtype"]
+    if args.flash:
+        model_kwargs["attn_implementation"] = args.flash
+    # Without padding, a batch is one long row, which SDPA masks with a dense matrix. So a GPU needs flash attention.
+    # On a CPU, the dense mask costs more than padding only if the row is long.
+    padding_free_pays_off = args.flash or DEVICE == "cpu"
+    if args.recipe == "sft" and padding_free_pays_off and not args.padded:
+        settings["padding_free"] = True
+    return settings
+
+
+def trl_rows(recipe: str, folder: Path) -> list[Row]:
+    """Return the rows that `write_rows` saved in `folder`, in the form that TRL's trainer for the recipe takes."""
+    if recipe == "clm":
+        return [{"input_ids": record["input_ids"]} for record in read_jsonl(folder / "tokens.jsonl")]
+
+    rows = read_jsonl(folder / "rows.jsonl")
+    if recipe == "sft":
+        return [{"prompt": row["prompt"], "completion": row["chosen"]} for row in rows]
+    if recipe == "kto":  # Each pair is split in the recipe's order, so that the same seed shuffles both data alike.
+        examples = []
+        for row in rows:
+            examples.append({"prompt": row["prompt"], "completion": row["chosen"], "label": True})
+            examples.append({"prompt": row["prompt"], "completion": row["rejected"], "label": False})
+        return examples
+    return rows
+
+
+def trl_trainer(args: Namespace, folder: Path, is_tuned: bool) -> Trainer:
+    """Build the unmodified TRL trainer that corresponds to the recipe."""
+    prefix = TRL_PREFIXES[args.recipe]
+    config_class = getattr(trl, f"{prefix}Config")
+    trainer_class = getattr(trl, f"{prefix}Trainer")
+
+    lora = None
+    if not args.full:
+        task_type = "SEQ_CLS" if args.recipe == "reward" else "CAUSAL_LM"
+        lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type=task_type)
+    reward_kwargs = {"reward_funcs": varied_reward} if args.recipe == "grpo" else {}
+    return trainer_class(
+        args.model,
+        args=config_class(**trl_settings(args, folder, is_tuned)),
+        train_dataset=Dataset.from_list(trl_rows(args.recipe, folder)),
+        peft_config=lora,
+        **reward_kwargs,
     )
 
 
-def make_trainer(contender, args, folder):
+def make_trainer(contender: str, args: Namespace, folder: Path) -> Trainer:
+    """Build the trainer of one of `CONTENDERS`. It is `measure` that applies `speed_up`, so that this is timed."""
     if contender != "ours":
-        return stock_trainer(args, folder, tuned=contender != "TRL default")
-    trainer = importlib.import_module(f"recipes.{args.recipe}").build(our_settings(args, folder))
-    if args.recipe == "clm":
+        return trl_trainer(args, folder, is_tuned=contender != "TRL default")
+    trainer = importlib.import_module(f"recipes.{args.recipe}").build(recipe_settings(args, folder))
+    if args.recipe == "clm":  # The documents fill more blocks than the steps need.
         trainer.train_dataset = trainer.train_dataset.select(range(args.steps * args.batch_size))
     return trainer
 
 
-def measure(contender, args, folder, callbacks=()):
-    set_library_log_level(40)
-    trainer, timer = make_trainer(contender, args, folder), StepTimer()
-    for callback in (timer, *callbacks):
-        trainer.add_callback(callback)
-    reference = []  # the seconds of each table's scoring
-    if hasattr(trainer, "tabulate_reference"):
-
-        @wrap_method(trainer)
-        def _fill(stock, *arguments):
-            began = now()
-            stock(*arguments)
-            reference.append(now() - began)
-
-    start = now()
-    if contender.endswith("speed_up"):
-        speed_up(trainer)
-    loss = trainer.train().training_loss
-    peak = torch.cuda.max_memory_allocated() if DEVICE == "cuda" else peak_resident_bytes()
-    return {
-        "steps": timer.seconds,
-        "reference": sum(reference),
-        "whole": now() - start,
-        "peak": peak,
-        "loss": loss,
-        "path": "compact" if getattr(trainer, "compact", None) else "stock",
-    }
+# The data and the model.
 
 
-def peak_resident_bytes():
-    # Linux's ru_maxrss starts from the parent's peak, and VmHWM doesn't.
-    status = Path("/proc/self/status")
-    if status.exists():
-        return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+def read_jsonl(path: Path) -> list[Row]:
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
-def write_rows(args, folder):
-    """As many rows as the steps take, and their tokens."""
-    draw, count = random.Random(0), args.steps * args.batch_size
+def random_text(rng: random.Random, min_words: int, max_words: int) -> str:
+    return " ".join(rng.choices(WORDS, k=rng.randint(min_words, max_words)))
 
-    def text(low, high):
-        return " ".join(draw.choices(WORDS, k=draw.randint(low, high)))
 
+def synthetic_rows(args: Namespace, rng: random.Random) -> list[Row]:
+    """Return rows of random words: prompts for grpo, documents for clm, and preference pairs for the other recipes."""
+
+    def one_turn(role: str, min_words: int, max_words: int) -> list[Row]:
+        return [{"role": role, "content": random_text(rng, min_words, max_words)}]
+
+    if args.recipe == "grpo":  # A step's batch is the answers to one prompt.
+        return [{"prompt": one_turn("user", args.prompt_words, args.prompt_words)} for _ in range(args.steps)]
+
+    row_count = args.steps * args.batch_size
+    if args.recipe == "clm":
+        return [{"text": random_text(rng, args.max_length, 2 * args.max_length)} for _ in range(row_count)]
+    return [
+        {
+            "prompt": one_turn("user", args.prompt_words // 3, args.prompt_words),
+            "chosen": one_turn("assistant", *ANSWER_WORDS),
+            "rejected": one_turn("assistant", *ANSWER_WORDS),
+        }
+        for _ in range(row_count)
+    ]
+
+
+def write_rows(args: Namespace, folder: Path) -> list[Row]:
+    """Write the rows that the steps need to rows.jsonl, and their tokens to tokens.jsonl. Return the tokenised rows."""
+    rng = random.Random(0)
+    example_count = args.steps * args.batch_size
     if args.data:
-        rows = [json.loads(line) for line in Path(args.data).read_bytes().splitlines()]
-        draw.shuffle(rows)
+        rows = read_jsonl(Path(args.data))
+        rng.shuffle(rows)
         if args.prompts:
-            chosen = list(dict.fromkeys(str(row["prompt"]) for row in rows))[: args.prompts]
-            count = len(rows := [row for row in rows if str(row["prompt"]) in chosen])
-    elif args.recipe == "grpo":
-        rows = [{"prompt": [{"role": "user", "content": text(*[args.prompt_words] * 2)}]} for _ in range(args.steps)]
-    elif args.recipe == "clm":
-        rows = [{"text": text(args.max_length, 2 * args.max_length)} for _ in range(count)]
+            distinct_prompts = list(dict.fromkeys(str(row["prompt"]) for row in rows))
+            kept_prompts = distinct_prompts[: args.prompts]
+            rows = [row for row in rows if str(row["prompt"]) in kept_prompts]
+            example_count = len(rows)
     else:
-        sides = {"prompt": ("user", args.prompt_words // 3, args.prompt_words)}
-        sides |= dict.fromkeys(("chosen", "rejected"), ("assistant", 30, 200))
-        rows = [{k: [{"role": role, "content": text(*n)}] for k, (role, *n) in sides.items()} for _ in range(count)]
+        rows = synthetic_rows(args, rng)
+
     if args.system_words:
-        system = {"role": "system", "content": text(args.system_words, args.system_words)}
+        system = {"role": "system", "content": random_text(rng, args.system_words, args.system_words)}
         rows = [row | {"prompt": [system, *row["prompt"]]} for row in rows]
-    needed = {"clm": None, "kto": count // 2}.get(args.recipe, count)  # a pair is two of KTO's examples
-    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows[:needed]))
+
+    if args.recipe == "kto":  # A pair makes two of KTO's examples.
+        rows = rows[: example_count // 2]
+    elif args.recipe != "clm":  # In clm, an example is a block of tokens, and not a row.
+        rows = rows[:example_count]
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return write_tokens(args, folder, example_count)
+
+
+def write_tokens(args: Namespace, folder: Path, example_count: int) -> list[Row]:
+    """Tokenise rows.jsonl with a dry run of the recipe. Write the first examples to tokens.jsonl, and return them."""
+    path = folder / "tokens.jsonl"
     recipe = importlib.import_module(f"recipes.{args.recipe}").RECIPE
     with contextlib.redirect_stdout(io.StringIO()):
-        run(recipe, our_settings(args, folder), dry_run=True, dump_tokens=str(folder / "tokens.jsonl"))
-    lines = (folder / "tokens.jsonl").read_text().splitlines(keepends=True)[:count]
-    (folder / "tokens.jsonl").write_text("".join(lines))
+        run(recipe, recipe_settings(args, folder), dry_run=True, dump_tokens=str(path))
+    lines = path.read_text().splitlines(keepends=True)[:example_count]
+    path.write_text("".join(lines))
     return [json.loads(line) for line in lines]
 
 
-def save_random_model(folder, is_tiny=False, layers=None):
-    """A Llama of the 1B shape, and a tokenizer with one token for each synthetic word."""
-    width, depth, vocab_size = (64, 1, 256) if is_tiny else (2048, 16, 128256)
-    shape = {
-        "hidden_size": width,
-        "intermediate_size": 4 * width,
-        "num_hidden_layers": layers or depth,
-        "vocab_size": vocab_size,
-    }
-    config = LlamaConfig(**shape, num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True)
+def save_random_model(folder: Path, is_tiny: bool = False, layers: int | None = None) -> str:
+    """Save a Llama with random weights and its tokenizer, and return their path. It has 1B parameters, unless tiny."""
+    width = 64 if is_tiny else 2048
+    default_layers = 1 if is_tiny else 16
+    config = LlamaConfig(
+        hidden_size=width,
+        intermediate_size=4 * width,
+        num_hidden_layers=layers or default_layers,
+        vocab_size=256 if is_tiny else 128256,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
+    )
     with torch.device(DEVICE):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    tokens = ["<unk>", "<|im_start|>", "<|im_end|>", "user", "assistant", *WORDS]
-    backend = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, "<unk>"))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    backend.add_special_tokens(tokens[:3])
-    options = {"eos_token": "<|im_end|>", "chat_template": TEMPLATES["chatml"]}
-    PreTrainedTokenizerFast(tokenizer_object=backend, **options).save_pretrained(folder)
+    synthetic_tokenizer().save_pretrained(folder)
     return str(folder)
 
 
-def parse(argv=None):
+def synthetic_tokenizer() -> PreTrainedTokenizerFast:
+    """Return a ChatML tokenizer that has one token for each word of the synthetic rows."""
+    special_tokens = ["<unk>", "<|im_start|>", "<|im_end|>"]
+    tokens = [*special_tokens, "user", "assistant", *WORDS]
+    backend = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, "<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(special_tokens)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", chat_template=TEMPLATES["chatml"])
+
+
+# The command.
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("recipe", choices=("sft", "dpo", "kto", "reward", "clm", "grpo"))
-    parser.add_argument("--data", help="JSON Lines of chat pairs, or of text for clm; by default seeded synthetic rows")
+    parser.add_argument("recipe", choices=tuple(TRL_PREFIXES))
+    parser.add_argument(
+        "--data", help="A JSON Lines file of chat pairs, or of text for clm. The default is seeded synthetic rows."
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--random_1b", action="store_true", help="random weights of a 1B Llama, for synthetic rows")
-    parser.add_argument("--prompt_words", type=int, default=300, help="the most in a synthetic prompt")
-    parser.add_argument("--system_words", type=int, default=0, help="in a system prompt that all rows share")
-    parser.add_argument("--compact", choices=("auto", "on", "off"), default="auto")
-    parser.add_argument("--compile", action="store_true", help="torch.compile, on all sides")
-    parser.add_argument("--liger", action="store_true", help="Liger's layers, on all sides")
-    parser.add_argument("--flash", help="TRL tuned's attention, such as flash_attention_2; sft is then padding-free")
-    parser.add_argument("--padded", action="store_true", help="TRL tuned's sft is not padding-free")
-    parser.add_argument("--fp32", action="store_true", help="also where the hardware has bf16")
-    parser.add_argument("--full", action="store_true", help="train all weights, not LoRA of rank 16")
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    parser.add_argument(
+        "--random_1b", action="store_true", help="Train a 1B Llama with random weights. It needs synthetic rows."
+    )
+    parser.add_argument("--prompt_words", type=int, default=300, help="The most words in a synthetic prompt.")
+    parser.add_argument("--system_words", type=int, default=0, help="Give all rows one system prompt of so many words.")
+    parser.add_argument("--compact", choices=("auto", "on", "off"), default="auto", help="The recipe's fast path.")
+    parser.add_argument("--compile", action="store_true", help="Use torch.compile in all contenders.")
+    parser.add_argument("--liger", action="store_true", help="Use Liger's layers in all contenders.")
+    parser.add_argument(
+        "--flash", help="The attention of tuned TRL, such as flash_attention_2. Its sft is then padding-free."
+    )
+    parser.add_argument("--padded", action="store_true", help="Don't use padding_free in tuned TRL's sft.")
+    parser.add_argument("--fp32", action="store_true", help="Train in float32, even if the hardware has bf16.")
+    parser.add_argument("--full", action="store_true", help="Train all weights, instead of LoRA of rank 16.")
+    parser.add_argument(
+        "--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help='What to time. "ours" is the recipe.'
+    )
     parser.add_argument("--batch_size", type=int, default=4)
-    parser.add_argument("--prompts", type=int, help="an epoch over all rows of that many prompts, which ours groups")
-    parser.add_argument("--grouped_batch_size", type=int, default=8, help="ours, with --prompts")
-    parser.add_argument("--new_tokens", type=int, default=64, help="in each of grpo's answers; a batch is one group")
-    parser.add_argument("--beta", type=float, default=0.04, help="grpo's; 0 has no reference pass")
+    parser.add_argument(
+        "--prompts", type=int, help="Train on all rows of this many prompts in --data. The recipe groups them."
+    )
+    parser.add_argument("--grouped_batch_size", type=int, default=8, help="The recipe's batch size with --prompts.")
+    parser.add_argument(
+        "--new_tokens", type=int, default=64, help="The length of each answer in grpo, where a batch is one group."
+    )
+    parser.add_argument("--beta", type=float, default=0.04, help="grpo's KL weight. With 0, no reference model runs.")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--max_length", type=int, default=1536)
     return parser.parse_args(argv)
 
 
-def main():
-    args = parse()
+def results_table(results: dict[str, Measurement]) -> str:
+    """Return a table with a row for each contender. The last two columns compare the recipe with that contender."""
+    rows = [["", "s/step (range)", "reference pass", "whole run", "peak GB", "mean loss", "ours: speed", "memory"]]
+    for contender, result in results.items():
+        steps = result.step_seconds[1:] or result.step_seconds  # The first step is a warm-up.
+        recipe_result = results.get("ours", result)
+        rows.append([
+            contender,
+            f"{statistics.median(steps):.2f} ({min(steps):.2f}-{max(steps):.2f})",
+            f"{result.reference_seconds:.1f}",
+            f"{result.total_seconds:.1f}",
+            f"{result.peak_bytes / 1e9:.2f}",
+            f"{result.mean_loss:.4f}",
+            f"{result.total_seconds / recipe_result.total_seconds:.2f} x",
+            f"{recipe_result.peak_bytes / result.peak_bytes:.2f}",
+        ])  # fmt: skip
+    return table(rows)
+
+
+def main() -> None:
+    args = parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if args.random_1b:
             args.model = save_random_model(folder / "model")
-        records, results = write_rows(args, folder), {}
-        for contender in args.contenders:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                results[contender] = pool.submit(measure, contender, args, folder).result()
-    rows = [["", "s/step (range)", "reference pass", "whole run", "peak GB", "mean loss", "ours: speed", "memory"]]
-    for contender, result in results.items():
-        steps, ours = result["steps"][1:] or result["steps"], results.get("ours", result)  # the first step warms up
-        rows.append([
-            contender,
-            f"{statistics.median(steps):.2f} ({min(steps):.2f}-{max(steps):.2f})",
-            f"{result['reference']:.1f}",
-            f"{result['whole']:.1f}",
-            f"{result['peak'] / 1e9:.2f}",
-            f"{result['loss']:.4f}",
-            f"{result['whole'] / ours['whole']:.2f} x",
-            f"{ours['peak'] / result['peak']:.2f}",
-        ])  # fmt: skip
-    prompt = statistics.mean(len(record.get("prompt_ids", ())) for record in records)
-    about = f"{len(records)} rows" + (f", with {prompt:.0f} tokens in a prompt" if prompt else "")
-    print(f"\n{args.recipe} on {DEVICE} in {PRECISION['dtype']}: {about}\n{table(rows)}")
+        records = write_rows(args, folder)
+        results = {contender: in_new_process(measure, contender, args, folder) for contender in args.contenders}
+
+    heading = f"{args.recipe} on {DEVICE} in {PRECISION['dtype']}: {len(records)} rows"
+    mean_prompt_tokens = statistics.mean(len(record.get("prompt_ids", ())) for record in records)
+    if mean_prompt_tokens:
+        heading += f", with {mean_prompt_tokens:.0f} tokens in a prompt"
+    print(f"\n{heading}\n{results_table(results)}")
 
 
 if __name__ == "__main__":

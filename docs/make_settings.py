@@ -1,10 +1,12 @@
-"""Write docs/reference/settings.md from the dataclasses: python docs/make_settings.py"""
+"""Write docs/reference/settings.md from the dataclasses that define the settings.
+
+python docs/make_settings.py
+"""
 
 import importlib
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from transformers import TrainingArguments
 
@@ -13,6 +15,7 @@ from recipes.config.commands import COMMANDS, RECIPES
 from recipes.config.defaults import shared_defaults
 from recipes.config.model_arguments import ModelArguments
 from recipes.config.values import defaults_of, fields_of
+from recipes.core.recipe import Recipe
 from recipes.inference.settings import InferenceArguments
 
 PAGE = Path(__file__).parent / "reference" / "settings.md"
@@ -24,8 +27,8 @@ INTRODUCTION = """\
 Each setting is a flag and a YAML key, and flags win over `--config`. `--help` has the common ones and `--help-all` the
 rest. A recipe also takes every field of TRL's `ModelConfig` and of its trainer's config, which those libraries
 document. An empty default means that the setting is unset. [Some defaults](defaults.md) are chosen for each run."""
-# The classes that several commands take, by their headings.
-SHARED = {
+# The groups of settings that several commands take, each with the heading of its section.
+SHARED_GROUPS: dict[type, str] = {
     ModelArguments: "Model",
     AskArguments: "Prompts",
     RowArguments: "Rows",
@@ -35,104 +38,169 @@ SHARED = {
 }
 
 
-def is_ours(cls: type) -> bool:
+def is_from_this_package(cls: type) -> bool:
     return cls.__module__.startswith("recipes.")
 
 
-def declared_in(cls: type) -> list[str]:
-    """Its settings, without those that it inherits."""
-    return [name for name in inspect.get_annotations(cls) if name in fields_of([cls])]
+def settings_declared_in(cls: type) -> list[str]:
+    """Return the names of a dataclass's settings, without the settings that it inherits."""
+    fields = fields_of([cls])
+    return [name for name in inspect.get_annotations(cls) if name in fields]
 
 
-def own_settings(classes: Sequence[type]) -> list[str]:
-    """Those that are neither a library's nor in a shared section."""
-    bases = [base for cls in classes for base in cls.__mro__ if is_ours(base) and base not in SHARED]
-    names = [name for base in bases for name in inspect.get_annotations(base)]
-    return [name for name in dict.fromkeys(names) if name in fields_of(classes)]
+def unshared_settings(classes: Sequence[type]) -> list[str]:
+    """Return the names of the classes' settings that come neither from a library nor from one of `SHARED_GROUPS`."""
+    declared: list[str] = []
+    for cls in classes:
+        for base in cls.__mro__:
+            if is_from_this_package(base) and base not in SHARED_GROUPS:
+                declared += inspect.get_annotations(base)
+    fields = fields_of(classes)
+    return [name for name in dict.fromkeys(declared) if name in fields]
 
 
-def shown(value: Any) -> str:
+def format_value(value: object) -> str:
+    """Return a setting's value as Markdown code, or an empty string if the setting is unset."""
     if value is None or value == "":
         return ""
-    return f"`{str(value).lower() if isinstance(value, bool) else value}`"
+    if isinstance(value, bool):
+        return "`true`" if value else "`false`"
+    return f"`{value}`"
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    escaped = ([cell.replace("|", r"\|").replace("<", r"\<") for cell in line] for line in lines)
-    return "\n".join(f"| {' | '.join(line)} |" for line in escaped)
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Return a Markdown table, escaping the characters that would end a cell or start an HTML tag."""
+    lines = []
+    for row in (header, ["---"] * len(header), *rows):
+        cells = [cell.replace("|", r"\|").replace("<", r"\<") for cell in row]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
 
 
-def settings_table(classes: Sequence[type], descriptions: Mapping[str, str | None], defaults: Mapping[str, Any]) -> str:
-    """A description of None takes the field's own. Where a library's config has the field too, that is ours."""
-    classes = sorted(classes, key=is_ours)
-    fields, values = fields_of(classes), defaults_of(classes) | dict(defaults)
-    rows = [
-        (f"`--{name}`", shown(values[name]), description or fields[name].metadata["help"])
-        for name, description in descriptions.items()
+def settings_table(
+    classes: Sequence[type], descriptions: Mapping[str, str | None], default_overrides: Mapping[str, object]
+) -> str:
+    """Return a table with the flag, the default and the meaning of each setting in `descriptions`.
+
+    A setting whose description is None gets the help text of its field.
+    """
+    # This package's classes go last, so that their field is used where a library's config has one of the same name.
+    classes = sorted(classes, key=is_from_this_package)
+    fields = fields_of(classes)
+    defaults = defaults_of(classes) | dict(default_overrides)
+    rows = []
+    for name, description in descriptions.items():
+        meaning = description or fields[name].metadata["help"]
+        rows.append((f"`--{name}`", format_value(defaults[name]), meaning))
+    return markdown_table(("flag", "default", "meaning"), rows)
+
+
+def changed_default_rows(defaults: Mapping[str, object], library_config: type) -> list[tuple[str, str, str]]:
+    """Return a table row for each default that differs from the library's: the flag, the default, and the library's."""
+    library_defaults = defaults_of([library_config])
+    return [
+        (f"`--{name}`", format_value(value), format_value(library_defaults[name]))
+        for name, value in defaults.items()
+        if value != library_defaults[name]
     ]
-    return table(("flag", "default", "meaning"), rows)
 
 
-def changed_defaults(ours: Mapping[str, Any], config: type) -> list[tuple[str, str, str]]:
-    theirs = defaults_of([config])
-    return [(f"`--{name}`", shown(value), shown(theirs[name])) for name, value in ours.items() if value != theirs[name]]
-
-
-def shared_links(classes: Sequence[type]) -> str:
-    titles = [title for shared, title in SHARED.items() if any(issubclass(cls, shared) for cls in classes)]
-    return ", ".join(f"[{title}](#{title.lower().replace(' ', '-')})" for title in titles)
+def links_to_shared_groups(classes: Sequence[type]) -> str:
+    """Return comma-separated links to the sections of the shared groups that the classes include."""
+    links = []
+    for group, heading in SHARED_GROUPS.items():
+        if any(issubclass(cls, group) for cls in classes):
+            anchor = heading.lower().replace(" ", "-")
+            links.append(f"[{heading}](#{anchor})")
+    return ", ".join(links)
 
 
 def shared_sections() -> list[str]:
-    parts = ["## Shared settings", "Each recipe and command below names the groups that it takes."]
-    for cls, title in SHARED.items():
-        parts += [f"### {title}", settings_table([cls], dict.fromkeys(declared_in(cls)), {})]
-    rows = changed_defaults(shared_defaults({"push_to_hub": True}), TrainingArguments)
-    return [*parts, "### Defaults of every recipe", table(("flag", "default", "in `TrainingArguments`"), rows)]
+    """Return the paragraphs about the shared groups of settings, and about the defaults that all recipes change."""
+    paragraphs = ["## Shared settings", "Each recipe and command below names the groups that it takes."]
+    for group, heading in SHARED_GROUPS.items():
+        paragraphs.append(f"### {heading}")
+        paragraphs.append(settings_table([group], dict.fromkeys(settings_declared_in(group)), {}))
+
+    defaults = shared_defaults({"push_to_hub": True})  # This includes the defaults that apply only when pushing.
+    rows = changed_default_rows(defaults, TrainingArguments)
+    paragraphs.append("### Defaults of every recipe")
+    paragraphs.append(markdown_table(("flag", "default", "in `TrainingArguments`"), rows))
+    return paragraphs
+
+
+def recipe_defaults_table(recipe: Recipe, library_config: type) -> str:
+    """Return a table of the recipe's learning rates, and of its other defaults that differ from the library's."""
+    full_rate, lora_rate = recipe.learning_rates
+    learning_rate_row = (
+        "`--learning_rate`",
+        f"{format_value(full_rate)}, or {format_value(lora_rate)} with `--use_peft`",
+        format_value(defaults_of([library_config])["learning_rate"]),
+    )
+    library_fields = fields_of([library_config])
+    defaults = {name: value for name, value in recipe.all_defaults.items() if name in library_fields}
+    rows = [learning_rate_row, *changed_default_rows(defaults, library_config)]
+    return markdown_table(("flag", "default", f"in `{library_config.__name__}`"), rows)
 
 
 def recipe_section(name: str) -> list[str]:
-    recipe = importlib.import_module(f"recipes.{name}").RECIPE
-    config = next(base for base in recipe.config_class.__mro__ if not is_ours(base))
-    full_rate, lora_rate = recipe.learning_rates
-    library_rate = shown(defaults_of([config])["learning_rate"])
-    rates = ("`--learning_rate`", f"{shown(full_rate)}, or {shown(lora_rate)} with `--use_peft`", library_rate)
-    library_defaults = {key: value for key, value in recipe.all_defaults.items() if key in fields_of([config])}
+    """Return the paragraphs about one recipe: its summary, its own settings, its defaults and its losses."""
+    recipe: Recipe = importlib.import_module(f"recipes.{name}").RECIPE
+    # A recipe's config class may be this package's subclass of a library's config.
+    library_config = next(base for base in recipe.config_class.__mro__ if not is_from_this_package(base))
+    library = library_config.__module__.partition(".")[0]
+    links = links_to_shared_groups(recipe.dataclasses)
+
     descriptions = dict(recipe.in_short_help)
-    descriptions |= {key: None for key in own_settings(recipe.dataclasses) if key not in descriptions}
-    library = config.__module__.partition(".")[0]
-    return [
+    for setting in unshared_settings(recipe.dataclasses):
+        descriptions.setdefault(setting, None)
+
+    paragraphs = [
         f"### {name}",
         recipe.summary,
-        f"It takes {shared_links(recipe.dataclasses)}, every field of `{library}.{config.__name__}`, and:",
+        f"It takes {links}, every field of `{library}.{library_config.__name__}`, and:",
         settings_table(recipe.dataclasses, descriptions, recipe.all_defaults),
-        table(("flag", "default", f"in `{config.__name__}`"), [rates, *changed_defaults(library_defaults, config)]),
-        *([f"`--loss_type` takes {', '.join(map(shown, recipe.losses))}."] if recipe.losses else []),
+        recipe_defaults_table(recipe, library_config),
     ]
+    if recipe.losses:
+        losses = ", ".join(format_value(loss) for loss in recipe.losses)
+        paragraphs.append(f"`--loss_type` takes {losses}.")
+    return paragraphs
 
 
 def command_section(name: str) -> list[str]:
+    """Return the paragraphs about a command that is not a recipe: its summary and its settings."""
     module = importlib.import_module(f"recipes.{name}")
-    parts = [f"### {name}", str(module.__doc__).partition("\n\n")[0]]
-    if not hasattr(module, "COMMAND"):  # it hands its flags to another command
-        own = getattr(module, "HELP", "").partition("Settings:")[2]
-        return [*parts, f"```text{own}\n```"] if own else parts
-    classes = module.COMMAND.classes
-    links = shared_links(classes)
-    usage = f"`recipes {module.COMMAND.usage}` takes{f' {links}, and' if links else ''}:"
-    return [*parts, usage, settings_table(classes, dict.fromkeys(own_settings(classes)), {})]
+    summary = str(module.__doc__).partition("\n\n")[0]
+    paragraphs = [f"### {name}", summary]
+
+    # A command without `COMMAND` passes its flags on to another command. Any of its own are listed in its help text.
+    if not hasattr(module, "COMMAND"):
+        settings_help = getattr(module, "HELP", "").partition("Settings:")[2]
+        if settings_help:
+            paragraphs.append(f"```text{settings_help}\n```")
+        return paragraphs
+
+    command = module.COMMAND
+    links = links_to_shared_groups(command.classes)
+    if links:
+        paragraphs.append(f"`recipes {command.usage}` takes {links}, and:")
+    else:
+        paragraphs.append(f"`recipes {command.usage}` takes:")
+    paragraphs.append(settings_table(command.classes, dict.fromkeys(unshared_settings(command.classes)), {}))
+    return paragraphs
 
 
 def page() -> str:
-    parts = [INTRODUCTION, *shared_sections(), "## Recipes"]
+    """Return the text of docs/reference/settings.md."""
+    paragraphs = [INTRODUCTION, *shared_sections(), "## Recipes"]
     for name in RECIPES:
-        parts += recipe_section(name)
-    parts.append("## Commands")
+        paragraphs += recipe_section(name)
+    paragraphs.append("## Commands")
     for name in COMMANDS:
         if name not in RECIPES:
-            parts += command_section(name)
-    return "\n\n".join(parts) + "\n"
+            paragraphs += command_section(name)
+    return "\n\n".join(paragraphs) + "\n"
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Three tools for a made-up shop. Each gives a number that only it knows."""
+"""Three tools for a made-up shop. Each returns a number that a model can't know without calling it.
+
+The tools' docstrings are shown to the model as their descriptions.
+"""
 
 from zlib import crc32
 
@@ -31,4 +34,5 @@ def weight(item: str) -> int:
 
 
 def _number(kind: str, item: str) -> int:
+    """Return a fixed but arbitrary three-digit number for the item. Case and a leading "the" are ignored."""
     return 100 + crc32(f"{kind} {item.lower().removeprefix('the ')}".encode()) % 900

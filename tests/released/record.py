@@ -1,4 +1,6 @@
-"""Store what a release writes, for `test_released.py`. Run it once for each release, with that release's code:
+"""Record the files that a release writes in an archive, which `test_released.py` reads with the current code.
+
+Run this script once for each release, with that release's code:
 
     PYTHONPATH=RELEASE:tests python tests/released/record.py tests/released/COMMIT.tar.xz
 
@@ -8,7 +10,8 @@ Without an option, it stores each recipe's runs, finished and stopped. Each opti
     --defaults   runs whose defaults have changed since 8998574
     --features   runs with held-out rows, labels, tools and images, and a sweep, an audit and a served evaluation
                  that were stopped halfway
-    --labels     runs with held-out rows, and a label of 0 or 1 that the release took for a verdict or a class
+    --labels     runs with held-out rows and a `label` column of 0 or 1, which the release read either as
+                 "good or bad answer" or as a class
 
 Models and data are named by relative paths or on the stand-in hub, so the files need no editing to work elsewhere.
 """
@@ -44,20 +47,20 @@ from support.stand_in_server import Server  # noqa: E402
 
 SETTINGS = {
     "model_name_or_path": "me/base", "max_length": 48, "per_device_train_batch_size": 4, "max_steps": 8,
-    "learning_rate": 1e-2, "adam_epsilon": 1e-3,  # a small epsilon would blow up the rounding of another CPU
+    "learning_rate": 1e-2, "adam_epsilon": 1e-3,  # A small epsilon would magnify another CPU's rounding differences.
     "save_total_limit": 1, "report_to": "none", "bf16": False, "use_cpu": True,
 }  # fmt: skip
 SHAPE = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
 LORA = {"use_peft": True, "lora_r": 2}
 VARIANTS = {"full": {}, "lora": LORA, "streamed": LORA | {"streaming": True}}
 OWN_SETTINGS = {
-    # Step 3 lies inside a generation batch, so its checkpoint holds answers.
+    # Step 3 lies inside a generation batch, so its checkpoint holds sampled answers.
     "grpo": {"reward_funcs": "rewards.py:letters", "num_generations": 2, "max_completion_length": 6}
     | {"steps_per_generation": 2, "beta": 0.04},
     "distill": {"teacher_model_name_or_path": "me/teacher", "max_completion_length": 6},
 }
 OWN_SETTINGS["rloo"] = OWN_SETTINGS["grpo"]
-SERVER_PORT = 18431  # saved answers are kept under their server's address, so the test needs the same one
+SERVER_PORT = 18431  # Saved answers are stored under their server's address, so the test needs the same port.
 REWARDS = """def letters(completions, **_):
     return [sum(map(ord, filter(str.isascii, answer[0]["content"]))) / 500 for answer in completions]
 """
@@ -67,16 +70,22 @@ TRAINING_STEP = transformers.Trainer.training_step
 
 
 def put_on_hub(folder):
+    """Publish the folder's files on the stand-in hub, as the repository me/FOLDER."""
     HUB.repos[f"me/{folder}"] = {"main": {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}}
 
 
 def signalled_at_step_3(trainer, *args, **kwargs):
+    """Run `Trainer.training_step`, but send SIGTERM in the third step, so that the run stops with a checkpoint."""
     if trainer.state.global_step == 2:
         signal.raise_signal(signal.SIGTERM)
     return TRAINING_STEP(trainer, *args, **kwargs)
 
 
 def record_run(name, values):
+    """Record a run twice: complete in finished/NAME, and stopped at step 3 in stopped/NAME. Return its flags.
+
+    `name` starts with the recipe, as in "sft-lora".
+    """
     recipe = name.partition("-")[0]
     main([recipe, *tiny.flags(values | {"output_dir": f"finished/{name}"})])
     with patch.object(transformers.Trainer, "training_step", signalled_at_step_3), suppress(SystemExit):
@@ -85,6 +94,7 @@ def record_run(name, values):
 
 
 def record_recipes():
+    """Record and evaluate each recipe in each of `VARIANTS`, and return the runs' flags by name."""
     runs = {}
     for recipe in list(COMMANDS)[: list(COMMANDS).index("evaluate")]:
         Path("data", recipe).mkdir(parents=True)
@@ -92,7 +102,8 @@ def record_recipes():
         for variant, options in VARIANTS.items():
             name = f"{recipe}-{variant}"
             values = SETTINGS | options | OWN_SETTINGS.get(recipe, {}) | {"dataset_name": f"data/{recipe}"}
-            if variant == "full" and recipe in ("sft", "reward", "clm"):  # a local reference has an absolute path
+            # Only recipes without a reference model use the local folder, as a reference's path is stored as absolute.
+            if variant == "full" and recipe in ("sft", "reward", "clm"):
                 values["model_name_or_path"] = "base"
             runs[name] = record_run(name, values)
             measuring = {"dataset_name": f"data/{recipe}", "max_length": 48, "output_dir": f"evaluated/{name}"}
@@ -101,7 +112,10 @@ def record_recipes():
 
 
 def record_tables():
-    """The workbook has cells, and the chats have markers, that releases have read differently."""
+    """Record sft on a CSV file, a workbook and a JSON Lines file, and return the runs' flags by name.
+
+    Releases have differed in how they read the workbook's formatted numbers, and the chat markers inside answers.
+    """
     Path("data").mkdir(exist_ok=True)
     rows = tiny.rows("sft", 22)
     with open("data/rows.csv", "w", newline="") as file:
@@ -119,6 +133,7 @@ def record_tables():
 
 
 def record_defaults():
+    """Record runs on data whose default handling has changed since 8998574, and return their flags by name."""
     for folder in ("data/names", "data/corpus"):
         Path(folder).mkdir(parents=True)
     rows, pairs = tiny.rows("sft", 22), tiny.rows("dpo", 22)
@@ -157,6 +172,7 @@ def record_defaults():
 
 
 def record_best_of_n():
+    """Record a best-of-n `generate`, both complete and stopped after its first batch. Return its command."""
     from recipes.evaluation.best_of_n import BestOf
 
     def stopped_after_one(work, start=0):
@@ -172,6 +188,7 @@ def record_best_of_n():
 
 
 def write_feature_data():
+    """Write the data for `record_features`, and put its two further models on the stand-in hub."""
     draw = random.Random(0)
     Path("data").mkdir()
     rows = tiny.rows("sft", 40)
@@ -182,7 +199,7 @@ def write_feature_data():
     def chat(*texts):
         return {"messages": [tiny.turn(("user", "assistant")[place % 2], text) for place, text in enumerate(texts)]}
 
-    # A quarter of the chats open alike, so a split by their first turn differs from one by the whole chat.
+    # A quarter of the chats have the same first turn, so splitting by that turn differs from splitting by the chat.
     openings = ["why" if number % 4 == 0 else tiny.sentence(draw, 3, 5) for number in range(40)]
     files = {
         "rows": rows,
@@ -204,11 +221,12 @@ def write_feature_data():
     Path("vision").mkdir()
     vision.save_model(Path("vision"), "idefics3")
     put_on_hub("vision")
-    tiny.save_model("long", **SHAPE, max_position_embeddings=2048)  # with room for the tools' schemas
+    tiny.save_model("long", **SHAPE, max_position_embeddings=2048)  # This model has room for the tools' schemas.
     put_on_hub("long")
 
 
 def record_features():
+    """Record and evaluate runs with held-out rows, labels, tools and images, and return their flags by name."""
     write_feature_data()
     held_out = {"eval_fraction": 0.25}
     classifier = {"prompt_template": "Ticket: {Body}", "answer_columns": "Category", "system_prompt": "one two"}
@@ -237,13 +255,15 @@ def record_features():
 
 
 def record_labels():
+    """Record and evaluate runs that hold out rows with a `label` of 0 or 1. Return their part of index.json."""
     Path("data").mkdir()
     rows = [{"question": f"why {n}", "answer": tiny.WORDS[n % 7], "label": n % 2} for n in range(60)]
     data = {"dataset_name": "data/rows.jsonl", "eval_fraction": 0.25}
     tiny.write_rows(Path(data["dataset_name"]), rows)
     # With only two answers, the release took the label for a class and dropped no row.
     tiny.write_rows(Path("data/classes.jsonl"), [row | {"answer": ("cat", "dog")[row["label"]]} for row in rows])
-    # Among all rows, the same share would end before the last held-out row with one seed, and after it with the other.
+    # The release dropped the rows labelled 0 before it held rows out. Taken from all rows instead, the same share would
+    # end before the last held-out row with the seed of "sft-shorter", and after it with the seed of "sft-longer".
     runs = {
         "sft-shorter": {"seed": 2},
         "sft-longer": {"seed": 1},
@@ -275,6 +295,7 @@ def stopped_in_second_run():
 
 
 def record_sweep():
+    """Record a sweep, both complete and stopped in its second run. Return its grid and its settings."""
     from recipes import sweep
 
     settings = SETTINGS | LORA | {"dataset_name": "data/chats.jsonl", "eval_fraction": 0.25}
@@ -287,6 +308,7 @@ def record_sweep():
 
 
 def record_audit():
+    """Record an audit with three folds, both complete and stopped in its second fold. Return its command."""
     command = ["audit", *tiny.flags(SETTINGS | {"dataset_name": "data/chats.jsonl", "folds": 3, "lora_r": 2})]
     main([*command, "--output_dir", "finished/audit"])
     with stopped_in_second_run(), suppress(SystemExit):
@@ -295,6 +317,11 @@ def record_audit():
 
 
 def record_served_evaluation():
+    """Record an evaluation of a served model, both complete and failing after ten answers.
+
+    Return its command and the server's port.
+    """
+
     def echo(body):
         return body["messages"][-1]["content"].split()[-1]
 
@@ -330,6 +357,7 @@ def record_all(option):
 
 
 def anonymous(member):
+    """Remove the owner and the time from a member of the archive. Return None for __pycache__, to leave it out."""
     member.uid = member.gid = member.mtime = 0
     member.uname = member.gname = ""
     return None if member.name.endswith("__pycache__") else member
