@@ -8,7 +8,6 @@ Sharded runs use CPU processes, as in the tests.
 
 import argparse
 import itertools
-import multiprocessing
 import os
 import random
 import signal
@@ -22,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 os.environ.update(OMP_NUM_THREADS="1", DS_ACCELERATOR="cpu")
 
 from support import tiny
-from support.processes import _LATE_IMPORTS, spawn
+from support.processes import spawn
 from support.sharding import launcher
 
 
@@ -51,14 +50,8 @@ LOG_TAIL = 3000  # how many characters of a run's output are shown after a failu
 
 # These are parts of the messages that a run prints, by which the events are counted.
 RESUMED = "Resuming from"
-SKIPPED_CHECKPOINT = "passing over"
+SKIPPED_CHECKPOINT = "skipping the unusable checkpoint"
 SET_ASIDE = "moved to"
-
-# A recipe imports these modules, and with them TRL, only once a run starts.
-TRAINING_MODULES = (
-    "recipes.run.building", "recipes.run.training", "trainers.distill", "trainers.dpo", "trainers.grpo", "trainers.kto",
-    "trainers.language", "trainers.reward", "trainers.rloo",
-)  # fmt: skip
 
 
 class Outcome(NamedTuple):
@@ -74,8 +67,6 @@ def start_fork_server() -> None:
 
     Otherwise the imports would count towards the time of a run, and many kills would happen before training starts.
     """
-    recipe_modules = [f"recipes.{recipe}" for recipe in tiny.RECIPES]
-    multiprocessing.set_forkserver_preload([*recipe_modules, *TRAINING_MODULES, *_LATE_IMPORTS])
     spawn("sft", {})
 
 

@@ -61,7 +61,10 @@ def _load_trainer_state(trainer: Trainer, checkpoint: Path) -> None:
     """Give the trainer a checkpoint's step and history, so that the evaluation is logged at that step."""
     state_file = checkpoint / "trainer_state.json"
     if not state_file.is_file():
-        raise Refusal(f"{state_file} is missing. Name a checkpoint with --model_name_or_path.")
+        raise Refusal(
+            f"--load_states_in_eval_from_model_path reads the step from {state_file}, but that file is missing. Pass a "
+            "run's checkpoint-N folder as --model_name_or_path."
+        )
     trainer.state = TrainerState.load_from_json(state_file)
     trainer.state.is_world_process_zero = trainer.is_world_process_zero()
 
