@@ -34,7 +34,7 @@ from trainers.images import collate_images
 from trainers.models.loading import expose_head_bias
 from trainers.models.source import ModelSource
 from trainers.models.towers import copy_processor
-from trainers.patches import saving, training_loop
+from trainers.patches import loading, saving, training_loop
 from trainers.patches.precision import keep_adapter_in_float32
 from trainers.runtime.processes import on_main_process
 from trainers.runtime.sharding import gather_head_after_backbone
@@ -144,6 +144,9 @@ def _patch_training_loop(trainer: Trainer) -> None:
 
     # A resumed run would skip rows of a stream twice, or skip rows in the order of the wrong epoch.
     training_loop.resume_data_at_right_row(trainer)
+
+    # Resuming, or reloading the best model, would skip the weights that are saved under other names, such as experts.
+    loading.convert_checkpoint_weights(trainer)
 
     # FSDP would never train an adapter that was disabled in the first forward pass.
     if trainer.is_fsdp_enabled:

@@ -43,6 +43,7 @@ ARCHITECTURES = {
     | {"head_dim": 8, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
     "gemma2": _GROUPED | {"head_dim": 8},
     "gpt_neo": {"hidden_size": 32, "num_layers": 1, "num_heads": 4, "attention_types": [[["global"], 1]]},
+    "gpt_neox": _SHAPE,
     "bloom": {"hidden_size": 32, "n_layer": 1, "n_head": 4},
     "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"]},
     "qwen3_5_text": _GROUPED

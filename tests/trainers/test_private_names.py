@@ -31,6 +31,8 @@ METHODS = [
     ("_get_train_sampler", SAMPLING, ["dataset"]),
     ("_calculate_rewards", REWARDED, ["inputs", "prompts", "completions", "completion_ids_list"]),
     ("_save_checkpoint", (Trainer,), ["model", "trial"]),
+    ("_load_from_checkpoint", (Trainer,), ["resume_from_checkpoint", "model"]),
+    ("_load_best_model", (Trainer,), []),
     ("_load_optimizer_and_scheduler", (Trainer,), ["checkpoint"]),
     ("_save", (Trainer,), ["output_dir", "state_dict"]),
 ]
