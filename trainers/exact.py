@@ -73,7 +73,7 @@ class ExactMeansMixin(StepRowsMixin):
 
         `scores` has the log-probabilities of each row's tokens, or for a reward model, each row's score.
         """
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} uses ExactMeansMixin, so it must implement example_metrics.")
 
     def eval_metrics(self, means: dict[str, float]) -> dict[str, float]:
         """Return the metrics to log, given the means of `example_metrics` over the eval set. Override it to add any."""

@@ -112,7 +112,9 @@ class ReferenceTableMixin(Trainer):
 
     def reference_rows(self, batch: Batch) -> list[list[bytes]]:
         """Return, for each of `reference_columns`, the `row_bytes` of the rows whose log-probabilities it holds."""
-        raise NotImplementedError
+        raise NotImplementedError(
+            f"{type(self).__name__} uses ReferenceTableMixin, so it must implement reference_rows."
+        )
 
     def reference_setting(self) -> object:
         """Return any setting that changes the reference's log-probabilities. Each value has its own tables."""

@@ -30,7 +30,9 @@ class AskArguments:
     """The settings that decide how a model is prompted."""
 
     system_prompt: str | None = setting(
-        None, 'The system prompt for rows that have none. It is saved with the model and used later. "" means none.'
+        None,
+        'The system prompt for rows that have none, or "" for no system prompt. Training saves it with the model, and '
+        "the other commands then use it by default.",
     )
     system_prompt_file: str | None = setting(None, "A text file that contains the system prompt.")
     chat_template: str = setting(
@@ -63,7 +65,7 @@ class RowArguments(AskArguments):
 
     dataset_name: str | None = setting(None, "The data: a file, a folder, a glob pattern or a dataset id on the hub.")
     dataset_eval_split: str | None = setting(
-        None, "The split to evaluate on. The default is validation or test, if the data has one."
+        None, "The split that has the eval rows. The default is validation or test, if the data has one."
     )
     max_eval_samples: int | None = setting(
         None, "Use only a random sample of N eval rows. `generate` uses the first N rows.", "positive"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from recipes.config.arguments import DataArguments, RunArguments
 from recipes.config.dependents import Dependents
 from recipes.config.help import TRAINING_FLAGS, Descriptions, short_help
-from recipes.config.values import fields_of
 from recipes.core.hooks import Hooks
 from recipes.core.metrics import Metric
 from recipes.data.formats.base import Format
@@ -91,7 +91,7 @@ class Recipe:
             example += f" \\\n    {self.example_flags}"
 
         sections = dict(TRAINING_FLAGS)
-        own_flags = self.in_short_help or dict.fromkeys(fields_of([self.arguments]))
+        own_flags = self.in_short_help or dict.fromkeys(inspect.get_annotations(self.arguments))
         if own_flags:
             sections[f"Only in {self.name}"] = own_flags
 

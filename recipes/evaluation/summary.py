@@ -67,7 +67,10 @@ def tables(models: dict[str, Any]) -> str:
     if any(low is not None for low in lows):
         text += "In brackets, 95% intervals over prompts. "
     if None in lows:
-        text += f"A figure has no interval if it is from fewer than {LEAST_PROMPTS} prompts, or the same on all. "
+        text += (
+            f"A figure has no interval if it is from fewer than {LEAST_PROMPTS} prompts, or if every prompt has the "
+            "same value. "
+        )
     return text
 
 
