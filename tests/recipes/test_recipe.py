@@ -15,7 +15,7 @@ from transformers import HfArgumentParser, TrainerCallback
 
 from recipes import clm, dpo, grpo, kto, sft
 from recipes.config.checks import NEVER_USED
-from recipes.config.dependents import POSITIVE, SHARED
+from recipes.config.dependents import POSITIVE, SHARED_DEPENDENTS
 from recipes.config.settings import NOT_STORED
 from recipes.config.values import fields_of, with_rule
 from recipes.core.hooks import RecipeArguments
@@ -131,7 +131,7 @@ def test_a_recipes_arguments_bring_checks_callbacks_and_frozen_models(settings, 
 def test_the_tables_name_real_settings():
     recipes = [importlib.import_module(f"recipes.{name}").RECIPE for name in tiny.RECIPES]
     classes = [cls for recipe in recipes for cls in recipe.dataclasses]
-    groups = [*SHARED, *(group for recipe in recipes for group in recipe.dependents)]
+    groups = [*SHARED_DEPENDENTS, *(group for recipe in recipes for group in recipe.dependents)]
     names = {*MAY_CHANGE, *NEVER_USED, *POSITIVE, *NOT_STORED}
     names |= {name for group in groups for name in (group.switch, *group.names)}
     names |= {name for rule in ("positive", "may_change") for name in with_rule(classes, rule)}
