@@ -63,6 +63,15 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and "lock" not in path.name}
 
 
+def without_wording(stored_file):
+    """Replace the sentences of a data report, which any release may reword, by what they count."""
+    for split in (stored_file.get("train"), stored_file.get("eval")):
+        if isinstance(split, dict) and "notes" in split:
+            split["notes"] = len(split["notes"])
+            split["adapted"] = list(split.get("adapted", {}).values())
+    return stored_file
+
+
 @pytest.mark.parametrize(("release", "name"), [*RUNS, *TABLE_RUNS, *FEATURE_RUNS])
 def test_a_stopped_run_resumes_to_the_releases_weights(name, stored, rewards_as_then, cli, has_line):
     printed = cli(name.partition("-")[0], *stored[name], output_dir=f"stopped/{name}")
@@ -76,7 +85,7 @@ def test_a_stopped_run_resumes_to_the_releases_weights(name, stored, rewards_as_
     for file in ("recipe.json", "data_report.json"):
         now, then = (tiny.read_json(state, name, file) for state in ("stopped", "finished"))
         assert now.pop("release", "0.1.0") == "0.1.0"
-        assert now == then | {"format_version": 3}
+        assert without_wording(now) == without_wording(then) | {"format_version": 3}
 
 
 @pytest.mark.parametrize("release", ["8998574-defaults"])
