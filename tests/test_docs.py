@@ -132,6 +132,7 @@ def opens_with_training(page):
     return not page.endswith("/own-trainer.md") and any(our_command(words)[0] in RECIPES for words in opening(page))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(opens_with_training, GUIDES)))
 def test_an_opening_command_needs_only_the_clone(page, cli, models, vision_models, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -195,6 +196,7 @@ def test_example_configs_parse(path):
     assert ("7b" in path.name) == ("Not run" in path.read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", "".join(blocks("json", PAGES["docs/reference/row-shapes.md"])).splitlines())
 def test_each_documented_shape_trains(line, tokens):
     recipe = "dpo" if "rejected" in line else "kto" if '"label"' in line else "sft"
@@ -244,6 +246,7 @@ def test_the_tools_guide_runs_on_a_tiny_model(cli, tmp_path, monkeypatch):
     assert "Add to the total." in cli("grpo", "outputs/tools", dry_run=True, dump_tokens="a", **options)
 
 
+@pytest.mark.slow
 def test_the_images_guide_runs_on_a_tiny_model(cli, tokens, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     base, page = str(vision.save_model(tmp_path / "base", "idefics3")), "docs/guides/images.md"
@@ -293,6 +296,7 @@ def test_the_readmes_script_takes_the_same_steps_with_the_line(models, tmp_path,
     assert losses[0] == pytest.approx(losses[1], abs=1e-6)
 
 
+@pytest.mark.slow
 def test_the_guides_script_resumes_from_its_verified_checkpoint(models, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "examples", "examples")
@@ -315,6 +319,7 @@ def test_the_documented_recipe_on_a_stock_trainer_equals_dpo_with_that_loss(sett
     tiny.assert_same_weights(tmp_path / "ipo", tmp_path / "run", 1e-5)
 
 
+@pytest.mark.slow
 def test_the_documented_variant_trains(settings, tmp_path):
     namespace = {"__name__": "mine"}
     exec(blocks("python", PAGES["docs/architecture.md"])[1], namespace)

@@ -61,6 +61,7 @@ def listed(tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", clean(None))
 def test_a_clean_file_gives_no_row_and_a_repeat_one(kind, listed):
     rows = clean(kind)
@@ -179,6 +180,7 @@ def test_settings_that_are_refused(options, message, listed):
         listed(clean("answers"), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folds", [2, 3, 7])
 def test_the_folds_hold_out_each_prompt_once(folds, tokens):
     rows = tiny.rows("sft", 25)
@@ -192,6 +194,7 @@ def test_the_folds_hold_out_each_prompt_once(folds, tokens):
     assert trained[0] == {str(record) for record in tokens(rows, eval_fraction=1 / folds)}
 
 
+@pytest.mark.slow
 def test_a_model_finds_wrong_labels_and_folds_resume(settings, tokens, capsys, tmp_path):
     draw = random.Random(0)
     rows = [{"question": f"{tiny.sentence(draw, 3, 4)} {pet}", "answer": pet} for pet in ("cat", "dog", "bird") * 40]
@@ -221,6 +224,7 @@ def test_a_model_finds_wrong_labels_and_folds_resume(settings, tokens, capsys, t
     assert capsys.readouterr().out.count("there is nothing to train") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["dpo", "kto", "clm", "sft"])
 def test_folds_take_the_recipe_of_the_rows(recipe, settings, tmp_path):
     rows = tiny.rows(recipe, 40)
@@ -236,6 +240,7 @@ def test_folds_take_the_recipe_of_the_rows(recipe, settings, tmp_path):
     assert next(one["line"] for one in found["findings"] if one["problem"] == "unlikely answer") == 6
 
 
+@pytest.mark.slow
 def test_with_two_seeds_no_fold_scores_a_row_that_it_trained_on(settings, tmp_path):
     audit.run(**settings("clm", max_steps=1, seed=1, data_seed=2, folds=2))
     for fold in ("fold-1", "fold-2"):
@@ -279,6 +284,7 @@ def test_a_text_beside_other_columns_gets_the_hint_that_sft_gives(listed):
         listed([{"id": 1, "text": "why", "category": "cat"}])
 
 
+@pytest.mark.slow
 def test_folds_find_a_wrong_choice(settings, tmp_path):
     draw, pets = random.Random(0), ["cat", "dog", "bird"]
     rows = [{"question": f"{tiny.sentence(draw, 3, 4)} {pet}", "choices": pets, "answer": pet} for pet in pets * 40]

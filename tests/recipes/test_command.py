@@ -6,6 +6,7 @@ from support import tiny
 from support.stand_in_hub import WRITE_TOKEN
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", [[], ["--model_name_or_path"]])
 def test_the_model_is_a_positional_argument_or_a_flag(flag, cli, settings, models, data, hub, tmp_path):
     run = tmp_path / "run"

@@ -63,12 +63,13 @@ def test_it_trains_reports_its_metrics_and_pushes_a_card_that_repeats_it(
     assert (tmp_path / "from_yaml/eval_results.json").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("processes", "streaming", "saved"),
     [
         (1, False, 6),
-        pytest.param(2, True, 6, marks=pytest.mark.slow),
-        pytest.param(2, False, 14, marks=pytest.mark.slow),  # inside a later epoch, in every recipe
+        (2, True, 6),
+        (2, False, 14),  # inside a later epoch, in every recipe
     ],
 )
 def test_a_killed_run_resumes_to_the_same_weights(recipe, processes, streaming, saved, settings, tmp_path):

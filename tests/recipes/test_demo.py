@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from recipes import demo
 
 from support import tiny
@@ -14,6 +16,7 @@ def test_the_samples_answers_are_right_and_its_test_questions_are_new():
         assert int(re.findall(r"\d+", row["answer"])[-1]) in (first + second, abs(first - second), first * second)
 
 
+@pytest.mark.slow
 def test_the_demos_settings_learn_show_samples_and_run_twice(cli, models, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for _ in range(2):

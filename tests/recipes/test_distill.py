@@ -13,6 +13,7 @@ from support.stock import sampling_trainer, trained_weights
 SGD = {"optim": "sgd", "learning_rate": 0.05, "max_steps": 2, "save_strategy": "no", "do_eval": False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lora", "teacher", "config"),
     [
@@ -39,7 +40,8 @@ def greedy_divergence(student, teacher, prompts, length):
     return sum(values) / len(values)
 
 
-@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("processes", [1, 2])
 def test_the_held_out_divergence_is_over_all_tokens_and_falls(processes, settings, tokens, models, data, tmp_path):
     values = settings("distill", top_k=1, per_device_eval_batch_size=3, learning_rate=1e-2, max_steps=8)
     statuses, printed = spawn("distill", values, processes)
@@ -63,6 +65,7 @@ def test_a_teacher_must_have_the_students_tokens(train, trained, models, tmp_pat
     assert str(tmp_path / "run") in printed and "recipes grpo" in printed
 
 
+@pytest.mark.slow
 def test_a_teacher_may_be_an_adapter_or_have_more_padding_and_binds_the_run(train, models, tmp_path):
     train("sft", use_peft=True, learning_rate=2e-2, output_dir=tmp_path / "sft", merge_adapter=True)
     teachers = {"from_adapter": tmp_path / "sft", "from_merged": tmp_path / "sft/merged"}
@@ -74,6 +77,7 @@ def test_a_teacher_may_be_an_adapter_or_have_more_padding_and_binds_the_run(trai
     assert "teacher model:" in train("distill", 2)
 
 
+@pytest.mark.slow
 def test_a_teachers_system_prompt_and_template_are_named_and_can_be_given(train, models, tmp_path, monkeypatch):
     train("sft", system_prompt="be a cat", max_steps=1, output_dir=tmp_path / "teacher")
     monkeypatch.chdir(tmp_path)
@@ -82,6 +86,7 @@ def test_a_teachers_system_prompt_and_template_are_named_and_can_be_given(train,
     assert "--system_prompt" not in train("distill", system_prompt="be a cat", chat_template="teacher", **values)
 
 
+@pytest.mark.slow
 def test_a_base_student_is_asked_as_its_teacher_is_and_learns_to_stop(train, models, tmp_path):
     rows = tiny.write_rows(tmp_path / "a.jsonl", [{"question": word, "answer": "cat"} for word in tiny.WORDS])
     options = {"dataset_name": rows, "learning_rate": 1e-2, "max_steps": 40, "save_strategy": "no"}
@@ -93,7 +98,8 @@ def test_a_base_student_is_asked_as_its_teacher_is_and_learns_to_stop(train, mod
     assert before > 0.8 and after < 0.1
 
 
-@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("processes", [1, 2])
 def test_the_share_of_cut_answers_is_over_the_eval_prompts(processes, settings, trained, tokens, data, tmp_path):
     student = trained("sft", "sft", learning_rate=1e-2, max_steps=30)
     model, ends = (

@@ -20,7 +20,8 @@ def trainer_for(recipe, model, rows, tmp_path, **arguments):
     return getattr(trl, f"{name}Trainer")(model, args=config, train_dataset=rows, **arguments)
 
 
-@pytest.mark.parametrize("family", [None, "qwen3", "llama3", pytest.param("deepseekv3", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [None, "qwen3", "llama3", "deepseekv3"])
 @pytest.mark.parametrize("recipe", ["sft", "dpo", "kto", "reward"])
 def test_the_stock_trainer_gets_the_dry_runs_tokens(recipe, family, models, tokens, tmp_path, capsys):
     model = models(style="pieces") if family is None else models(**templates.shipped(family))

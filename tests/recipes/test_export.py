@@ -166,6 +166,7 @@ def test_the_next_export_ends_what_a_killed_one_started(tmp_path):
     other.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3", "llama3_2", "deepseek_r1_distill", "gemma", "gptoss"])
 def test_the_exported_template_writes_the_trained_prompt_without_being_told(family, settings, tmp_path):
     base = save_servable(tmp_path / "base", family)

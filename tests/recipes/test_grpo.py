@@ -31,6 +31,7 @@ def scorer_file(tmp_path, body, name="reward"):
     return f"{path}:{name}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lora", "config"),
     [
@@ -54,6 +55,7 @@ def test_it_takes_the_stock_trainers_steps(lora, config, settings):
     torch.testing.assert_close(*trained_weights(ours, stock), rtol=0, atol=2e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["qwen3", "mistral", "gemma3_text", "lfm2"])
 def test_other_architectures_take_them_too(kind, settings, models):
     config = {"num_generations": 4, "per_device_train_batch_size": 8, "max_completion_length": 9, "beta": 0.1}
@@ -90,6 +92,7 @@ def test_answers_without_advantage_are_not_run_and_the_run_says_why(settings, ca
     assert all(entry["groups_without_advantage"] == 1 and "entropy" not in entry for entry in logs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "options", "status", "message"),
     [
@@ -117,6 +120,7 @@ def test_rewards_that_teach_nothing_are_never_silent(body, options, status, mess
     assert re.search(message, train("grpo", status, reward_funcs=scorer_file(tmp_path, body), **options))
 
 
+@pytest.mark.slow
 def test_rewards_get_the_rows_columns_and_the_log_is_true(settings, models, tmp_path, capsys):
     rows = [row | {"level": number} for number, row in enumerate(tiny.rows("sft", 11))]
     calls = []
@@ -149,6 +153,7 @@ def test_rewards_get_the_rows_columns_and_the_log_is_true(settings, models, tmp_
     )
 
 
+@pytest.mark.slow
 def test_a_reward_model_scores_as_it_does_alone_and_needs_a_trained_head(train, trained, settings, models, tmp_path):
     judge = trained("reward", "judge")
     seen = []
@@ -191,6 +196,7 @@ def test_trls_own_rewards_go_by_name(train, tmp_path):
     assert results["eval_rewards/think_format_reward/mean"] == 0
 
 
+@pytest.mark.slow
 def test_a_changed_reward_or_row_is_a_changed_run_and_a_moved_one_is_not(train, settings, data, tmp_path):
     reward = scorer_file(tmp_path, "[len(str(one)) for one in completions]")
     train("grpo", reward_funcs=reward, max_steps=1)
@@ -211,14 +217,15 @@ def test_a_changed_reward_or_row_is_a_changed_run_and_a_moved_one_is_not(train, 
         run(grpo.RECIPE, values, reward_funcs=partial(tiny.letters, scale=2), max_steps=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("processes", "options"),
     [
         (1, {"steps_per_generation": 3, "num_iterations": 3, "gradient_accumulation_steps": 2, "beta": 0.1}),
-        pytest.param(1, {"steps_per_generation": 2, "num_iterations": 2, "streaming": True}, marks=SLOW),
-        pytest.param(1, {"num_iterations": 2, "use_adaptive_entropy": True, "entropy_target": 9}, marks=SLOW),
-        pytest.param(2, {"steps_per_generation": 4, "use_peft": True, "lora_dropout": 0.1}, marks=SLOW),
-        pytest.param(2, {"steps_per_generation": 4, "streaming": True}, marks=SLOW),
+        (1, {"steps_per_generation": 2, "num_iterations": 2, "streaming": True}),
+        (1, {"num_iterations": 2, "use_adaptive_entropy": True, "entropy_target": 9}),
+        (2, {"steps_per_generation": 4, "use_peft": True, "lora_dropout": 0.1}),
+        (2, {"steps_per_generation": 4, "streaming": True}),
     ],
 )
 def test_it_resumes_exactly_inside_a_generation_batch_of_a_later_epoch(processes, options, settings, tmp_path):
@@ -234,6 +241,7 @@ def test_it_resumes_exactly_inside_a_generation_batch_of_a_later_epoch(processes
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_an_epoch_has_the_steps_that_were_planned_and_a_new_order(settings, tmp_path, capsys):
     asked = []
 
@@ -250,6 +258,7 @@ def test_an_epoch_has_the_steps_that_were_planned_and_a_new_order(settings, tmp_
     assert len(set(first)) == len(set(second)) == 18 and first != second
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [True, False])
 def test_the_reference_is_the_adapter_that_it_starts_from(lora, train, trained, models, tmp_path):
     base = {"model_name_or_path": models(template=None, markers=()), "chat_template": "chatml"}
@@ -271,6 +280,7 @@ def test_prompts_are_those_of_other_recipes_and_the_long_ones_are_counted(tokens
     assert "--max_completion_length 128" in train("grpo", 2, max_completion_length=128)
 
 
+@pytest.mark.slow
 def test_it_learns_and_keeps_the_best_reward(train, tmp_path):
     options = {"num_generations": 8, "per_device_train_batch_size": 16, "learning_rate": 2e-2, "max_steps": 12}
     printed = train(
@@ -335,6 +345,7 @@ def test_exact_match_does_not_apply_to_a_row_without_an_answer(settings, tmp_pat
     assert tiny.logged(tmp_path / "run", "rewards/exact_match/mean") == [0]
 
 
+@pytest.mark.slow
 def test_an_answer_too_long_for_the_reward_model_gets_no_reward_at_all(trained, settings, models, capsys):
     short = models(max_position_embeddings=64)
     judge = trained("reward", "judge", model_name_or_path=short, max_length=64)
@@ -375,6 +386,7 @@ def test_the_advice_for_rows_that_are_refused_works(row, advice, remedy, train, 
     assert len(tiny.read_rows(tmp_path / "dump.jsonl")) == 4
 
 
+@pytest.mark.slow
 def test_logged_completions_are_the_steps_own_after_an_evaluation_too(train, tmp_path):
     train("grpo", log_completions=True, max_steps=2, eval_steps=1, output_dir=tmp_path / "evaluated")
     train("grpo", log_completions=True, max_steps=2, do_eval=False)
@@ -382,6 +394,7 @@ def test_logged_completions_are_the_steps_own_after_an_evaluation_too(train, tmp
     assert len(first) == 8 and first.to_pylist() == second.to_pylist()
 
 
+@pytest.mark.slow
 def test_a_changed_module_that_the_reward_imports_is_a_changed_run(train, tmp_path):
     (tmp_path / "outer.py").write_text(
         "def reward(**row):\n    from helpers.inner import letters\n    return letters(**row)"

@@ -57,6 +57,7 @@ def without_trailers(folder, destination):
     return destination
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", vision.FAMILIES)
 def test_the_tokens_are_the_processors_and_only_answers_are_trained(kind, vision_models, tokens, tmp_path):
     folder, path = vision_models(kind), vision.save_rows(tmp_path, "sft", counts=MIXED)
@@ -70,6 +71,7 @@ def test_the_tokens_are_the_processors_and_only_answers_are_trained(kind, vision
         assert trained.strip() == row["completion"][0]["content"] + made.tokenizer.eos_token
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", vision.FAMILIES)
 @pytest.mark.parametrize("recipe", ["sft", "dpo", "kto"])
 def test_the_losses_are_trls(recipe, kind, vision_models, settings, cli, tmp_path):
@@ -83,6 +85,7 @@ def test_the_losses_are_trls(recipe, kind, vision_models, settings, cli, tmp_pat
     assert ours == pytest.approx(theirs, abs=2e-5) and abs(ours[0] - ours[-1]) > 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["qwen2_5_vl", "gemma3"])
 def test_ktos_reference_sees_the_images(kind, vision_models, train, tmp_path):
     path = vision.save_rows(tmp_path, "kto", counts=MIXED)
@@ -91,6 +94,7 @@ def test_ktos_reference_sees_the_images(kind, vision_models, train, tmp_path):
         assert tiny.logged(tmp_path / "run", name) == pytest.approx([expected], abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", vision.FAMILIES)
 @pytest.mark.parametrize("recipe", tiny.REWARDED)
 def test_sampling_recipes_take_trls_steps(recipe, kind, vision_models, settings, cli, tmp_path):
@@ -105,6 +109,7 @@ def test_sampling_recipes_take_trls_steps(recipe, kind, vision_models, settings,
     tiny.assert_same_weights(tmp_path / "run", tmp_path / "stock", 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", vision.FAMILIES)
 @pytest.mark.parametrize("counts", [MIXED, (0, 1, 0, 0), (1, 2, 3, 1)])
 def test_grpo_scores_each_answer_with_its_own_images(counts, kind, vision_models, settings, tmp_path):
@@ -139,6 +144,7 @@ def test_grpo_scores_each_answer_with_its_own_images(counts, kind, vision_models
         assert scored[ids] == pytest.approx(log_probs[range(len(ids)), ids].sum().item(), abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["dpo", "kto", "grpo"])
 def test_a_frozen_tower_encodes_each_image_once(recipe, vision_models, train, tmp_path):
     seen = []
@@ -154,6 +160,7 @@ def test_a_frozen_tower_encodes_each_image_once(recipe, vision_models, train, tm
     assert sum(seen) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("is_frozen", [True, False])
 def test_the_tower_is_trained_only_if_asked(is_frozen, lora, vision_models, train, tmp_path):
@@ -169,6 +176,7 @@ def test_the_tower_is_trained_only_if_asked(is_frozen, lora, vision_models, trai
         assert ("--freeze_vision_tower" in printed) != is_frozen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe, options, processes",
     [
@@ -193,6 +201,7 @@ def test_a_killed_run_gives_the_same_weights(recipe, options, processes, vision_
     tiny.assert_same_weights(tmp_path / "run", tmp_path / "whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streaming", [False, True])
 def test_a_changed_image_is_changed_data(streaming, vision_models, train, tmp_path):
     options = {"model_name_or_path": vision_models("gemma3"), "dataset_name": vision.save_rows(tmp_path, "sft")}
@@ -202,6 +211,7 @@ def test_a_changed_image_is_changed_data(streaming, vision_models, train, tmp_pa
     assert "train data:" in train("sft", 2, streaming=streaming, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", vision.FAMILIES)
 def test_evaluate_generate_and_the_runs_metrics_see_the_images(kind, vision_models, train, cli, tmp_path):
     path, run = vision.save_rows(tmp_path, "sft", counts=MIXED), tmp_path / "run"
@@ -231,6 +241,7 @@ def test_evaluate_generate_and_the_runs_metrics_see_the_images(kind, vision_mode
         )
 
 
+@pytest.mark.slow
 def test_rows_with_other_images_are_other_prompts(vision_models, train, cli, tmp_path):
     path = vision.save_rows(tmp_path, "sft")
     train("sft", model_name_or_path=vision_models("gemma3"), dataset_name=path, eval_fraction=0.25)
@@ -239,6 +250,7 @@ def test_rows_with_other_images_are_other_prompts(vision_models, train, cli, tmp
     assert re.search(r" 6 .* 8 ", printed)  # The model was trained on the other six of the eight rows.
 
 
+@pytest.mark.slow
 def test_the_result_keeps_its_processor_through_a_merge(vision_models, train, cli, tmp_path, monkeypatch):
     base, path, run = vision_models("idefics3"), vision.save_rows(tmp_path, "sft"), tmp_path / "run"
     train("sft", model_name_or_path=base, dataset_name=path, processor_kwargs="do_image_splitting=false", **LORA)

@@ -34,6 +34,7 @@ def gains(model, reference, records):
     return values[is_good].mean().item(), values[~is_good].mean().item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lora", "options"),
     [
@@ -71,11 +72,13 @@ def test_losses_and_gradients_equal_those_of_trl_on_the_same_text(lora, options,
         assert_close(ours, theirs, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["qwen3", "mistral", "gpt2"])
 def test_a_step_equals_the_stock_paths(kind, settings, models, tmp_path):
     compare(kto, settings, tmp_path, model_name_or_path=models(kind), use_peft=True, gradient_accumulation_steps=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"compact": "off", "use_peft": True}, {"streaming": True}])
 def test_training_and_evaluate_report_the_held_out_margin(options, train, cli, tokens, models, data, tmp_path):
     train("kto", learning_rate=5e-3, max_steps=8, per_device_eval_batch_size=3, **options)
@@ -94,6 +97,7 @@ def test_training_and_evaluate_report_the_held_out_margin(options, train, cli, t
     assert base["data"]["labels"] == trained["data"]["labels"] and "margin" not in base["metrics"]
 
 
+@pytest.mark.slow
 def test_two_processes_count_each_eval_row_once(settings, tokens, models, data, tmp_path):
     statuses, printed = spawn("kto", settings("kto", per_device_train_batch_size=2, learning_rate=5e-3), processes=2)
     assert statuses == [0, 0], printed
@@ -142,6 +146,7 @@ def test_the_report_gives_the_balance_and_a_weight_that_evens_it(good, bad, flag
     assert "desirable_weight" not in train("kto", dataset_name=path, dry_run=True, **{flag: 4})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"streaming": True, "train_sampling_strategy": "sequential"}])
 def test_sorted_labels_are_mixed(options, settings, tmp_path):
     path = tiny.write_rows(tmp_path / "a.jsonl", rows_with([1] * 1500 + [0] * 1500))
@@ -180,6 +185,7 @@ def test_eval_rows_of_one_label_give_the_metrics_that_they_can(train, tmp_path):
     assert not {"eval_perplexity", "eval_rewards/margins"} & tiny.read_json(tmp_path, "run/eval_results.json").keys()
 
 
+@pytest.mark.slow
 def test_evaluate_reads_rows_as_training_does_and_pairs_alone_as_pairs(trained, cli, data, tmp_path):
     trained("kto")
 
@@ -194,6 +200,7 @@ def test_evaluate_reads_rows_as_training_does_and_pairs_alone_as_pairs(trained, 
     assert re.search(r"a\.jsonl, line 1\b.*\blabel\b", printed)
 
 
+@pytest.mark.slow
 def test_it_goes_on_from_an_adapter_whose_log_probs_it_computes_once(train, trained, tmp_path, monkeypatch):
     trained("sft", "sft", use_peft=True, learning_rate=1e-2)
     scored, compute = [], KTORecipeTrainer.compute_ref_log_probs

@@ -60,12 +60,13 @@ class Interrupt(TrainerCallback):
             signal.raise_signal(signal.SIGTERM)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [
         *((name, {"use_peft": name != "clm"}) for name in STOCK_FACTORIES),
-        *(pytest.param(name, {"streaming": True}, marks=pytest.mark.slow) for name in STOCK_FACTORIES),
-        pytest.param("sft", {"packing": True}, marks=pytest.mark.slow),
+        *((name, {"streaming": True}) for name in STOCK_FACTORIES),
+        ("sft", {"packing": True}),
     ],
 )
 def test_a_stock_trainer_gets_the_data_resume_card_and_push(name, options, settings, hub, tmp_path, capsys):
@@ -92,6 +93,7 @@ def test_a_stock_kto_trainer_gets_the_same_tokens(settings):
     assert type(stock) is trl.KTOTrainer and sorted(mine) == sorted(theirs)
 
 
+@pytest.mark.slow
 def test_a_recipes_arguments_bring_checks_callbacks_and_frozen_models(settings, models, tmp_path):
     steps = []
 
@@ -209,6 +211,7 @@ def test_a_new_recipe_on_answers_trains_on_them_alone_and_lists_its_settings(set
     assert re.search(r"\bmine\b.*\n +--bonus", mine.short_help())
 
 
+@pytest.mark.slow
 def test_a_stock_sampling_trainer_says_that_it_resumes_inexactly_inside_a_generation_batch(settings, capsys):
     plain, values = replace(grpo.RECIPE, make_trainer=STOCK_FACTORIES["grpo"]), settings("grpo", steps_per_generation=2)
     with pytest.raises(SystemExit):

@@ -14,6 +14,7 @@ from support import tiny
 from support.stock import STOCK, load, reward_margins, stock_losses, stock_trainer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("recipe", STOCK)
 def test_losses_equal_the_stock_trainers_and_the_saved_model_gives_the_reported_metric(
@@ -34,6 +35,7 @@ def test_losses_equal_the_stock_trainers_and_the_saved_model_gives_the_reported_
     assert "before" in printed.lower() and "after" in printed.lower()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", [sft, dpo, reward, clm])
 def test_build_returns_the_stock_class(module, settings):
     name = module.RECIPE.name
@@ -42,6 +44,7 @@ def test_build_returns_the_stock_class(module, settings):
     assert math.isfinite(trainer.train().training_loss)
 
 
+@pytest.mark.slow
 def test_every_dpo_loss_equals_the_stock_trainers(train, settings, tmp_path):
     options = {"loss_type": list(dpo.RECIPE.losses), "label_smoothing": 0.1, "beta": 0.3, "ld_alpha": 0.5}
     train("dpo", dump_tokens=tmp_path / "t.jsonl", **options)
@@ -53,6 +56,7 @@ def test_every_dpo_loss_equals_the_stock_trainers(train, settings, tmp_path):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streaming", [False, True])
 def test_dpo_with_a_separate_reference(streaming, train, models, tokens, data, tmp_path):
     reference = models(seed=5)
@@ -85,6 +89,7 @@ def test_ignore_bias_buffers_keeps_boolean_buffers_out_of_ddp(ignored, settings,
     assert any(buffer.dtype == torch.bool for buffer in broadcast) != ignored
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", [name for name in tiny.RECIPES if name not in tiny.SAMPLING])
 def test_one_batch_equals_accumulated_ones_also_in_an_uneven_last_step(recipe, train, tmp_path):
     options = {"max_steps": None, "num_train_epochs": 1, "optim": "sgd", "learning_rate": 0.1, "do_eval": False}
@@ -95,6 +100,7 @@ def test_one_batch_equals_accumulated_ones_also_in_an_uneven_last_step(recipe, t
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run", 2e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -110,6 +116,7 @@ def test_perplexity_is_the_same_however_the_rows_are_batched(options, train, tok
     assert tiny.logged(tmp_path / "run", "eval_perplexity")[0] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_perplexity_reaches_tensorboard_and_picks_the_best_model(train, tmp_path):
     printed = train(
         "sft", eval_steps=1, learning_rate=0.3, metric_for_best_model="perplexity", load_best_model_at_end=True
@@ -122,6 +129,7 @@ def test_perplexity_reaches_tensorboard_and_picks_the_best_model(train, tmp_path
     assert "eval_perplexity" in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["use_dora", "use_rslora", "load_in_4bit", "load_in_8bit"])
 def test_lora_variants_keep_learning_after_an_evaluation(variant, train, models, tmp_path):
     model = models(hidden_size=64, intermediate_size=128)  # wide enough for bitsandbytes to repack
@@ -138,6 +146,7 @@ def test_a_reward_model_grows_its_embeddings_and_records_its_pad_token(train, mo
     assert (config["vocab_size"], config["pad_token_id"], len(config["id2label"])) == (size, 2, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("recipe", tiny.RECIPES)
 def test_what_is_trained_stays_fp32_under_bf16(recipe, lora, train, tmp_path):
@@ -145,6 +154,7 @@ def test_what_is_trained_stays_fp32_under_bf16(recipe, lora, train, tmp_path):
     assert {tensor.dtype for tensor in tiny.weights(tmp_path / "run").values()} == {torch.float32}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [True, False])
 def test_new_template_tokens_are_trained_and_saved_with_lora(tied, train, models, tokens, data, tmp_path):
     base = models(template=None, markers=(), tie_word_embeddings=tied)

@@ -12,6 +12,7 @@ def by_ids(completion_ids, **_):
     return [sum(ids) % 7 / 6 for ids in completion_ids]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lora", "config"),
     [

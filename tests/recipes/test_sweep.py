@@ -47,6 +47,7 @@ def values(settings, tmp_path):
     return make
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", tiny.RECIPES)
 def test_each_recipe_is_ranked_with_paired_intervals_and_its_best_is_the_plain_run(recipe, values, train, tmp_path):
     found = sweep.run(recipe, RATES, **values(recipe))
@@ -66,6 +67,7 @@ def test_each_recipe_is_ranked_with_paired_intervals_and_its_best_is_the_plain_r
     assert found == tiny.read_json(tmp_path, "sweep/sweep.json")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"padding_free": True}, {"train_sampling_strategy": "group_by_length"}])
 def test_the_interval_is_that_of_each_prompts_own_loss(options, values, tokens, tmp_path):
     rows = tiny.rows("sft", 24, seed=2)
@@ -86,6 +88,7 @@ def test_the_interval_is_that_of_each_prompts_own_loss(options, values, tokens, 
     assert sorted(np.bincount(prompt, parts["sums"])) == pytest.approx(sorted(by_prompt), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["dpo", "reward"])
 def test_the_preference_loss_is_the_default_loss(recipe, train, tmp_path):
     train(recipe, per_device_eval_batch_size=1, learning_rate=1e-2)
@@ -93,6 +96,7 @@ def test_the_preference_loss_is_the_default_loss(recipe, train, tmp_path):
     assert results["eval_preference_loss"] == pytest.approx(results["eval_loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_scorer_ranks_the_trials_and_the_kept_step_is_compared(values):
     options = {"metrics": tiny.letters, "max_new_tokens": 4, "eval_steps": 1, "load_best_model_at_end": True}
     found = sweep.run("sft", RATES, **values(**options, metric_for_best_model="letters"))
@@ -102,6 +106,7 @@ def test_a_scorer_ranks_the_trials_and_the_kept_step_is_compared(values):
     assert difference["low"] < difference["value"] < difference["high"]
 
 
+@pytest.mark.slow
 def test_nothing_is_trained_twice(values, tmp_path):
     steps = Steps(KeyboardInterrupt(), at=7)
     with pytest.raises(KeyboardInterrupt):
@@ -118,6 +123,7 @@ def test_nothing_is_trained_twice(values, tmp_path):
     assert steps.count == 21
 
 
+@pytest.mark.slow
 def test_a_mixture_that_holds_nothing_out_follows_no_other_trials_split(values, data, capsys, tmp_path):
     mixture = {"datasets": [{"id": str(data["sft"] / "train.jsonl")}]}
     options = values(dataset_name=None, dataset_mixture=mixture)
@@ -127,6 +133,7 @@ def test_a_mixture_that_holds_nothing_out_follows_no_other_trials_split(values, 
     assert len(list(tmp_path.glob("sweep/*=*/run.yaml"))) == 2
 
 
+@pytest.mark.slow
 def test_failed_trials_are_recorded_and_only_a_lack_of_memory_is_tried_again(values, capsys):
     grid, steps = {"learning_rate": [1e-3, 1e30, 1e-2]}, Steps(torch.OutOfMemoryError("out of memory"), at=1)
     found = sweep.run("sft", grid, **values(), callbacks=[steps])
@@ -140,6 +147,7 @@ def test_failed_trials_are_recorded_and_only_a_lack_of_memory_is_tried_again(val
         sweep.run("sft", {"learning_rate": [1e30]}, **values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["dpo", "kto"])
 def test_the_trials_share_the_split_the_tokens_and_the_reference(recipe, values, monkeypatch, tmp_path):
     passes, score = [], ReferenceTableMixin._reference_log_probs
@@ -151,6 +159,7 @@ def test_the_trials_share_the_split_the_tokens_and_the_reference(recipe, values,
     assert len({path.read_bytes() for path in (tmp_path / "sweep").glob("*=*/train_rows.fingerprints")}) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "grid", "options", "message"),
     [
@@ -176,6 +185,7 @@ def test_what_cant_work_is_refused_before_anything_trains(recipe, grid, options,
     assert not (tmp_path / "sweep").exists()
 
 
+@pytest.mark.slow
 def test_finished_trials_with_other_settings_are_refused(values):
     sweep.run("sft", {"learning_rate": [1e-2]}, **values())
     steps = Steps()
@@ -190,6 +200,7 @@ def test_finished_trials_with_other_settings_are_refused(values):
     assert steps.count == 0
 
 
+@pytest.mark.slow
 def test_seeds_differ_and_a_scorers_tie_goes_to_the_recipes_own_metric(values):
     for seeds in ([1, 2], [2, 1]):
         found = sweep.run("sft", {"seed": seeds}, **values(metrics="exact_match", max_new_tokens=1))
@@ -229,6 +240,7 @@ def test_the_cautions():
     assert "chance" in cautions([2, 1, 3], None)
 
 
+@pytest.mark.slow
 @pytest.mark.draws
 def test_only_the_best_is_pushed_and_it_works_as_a_run_folder(values, hub, cli, train, data, monkeypatch, tmp_path):
     monkeypatch.setenv("HF_TOKEN", WRITE_TOKEN)
@@ -247,6 +259,7 @@ def test_only_the_best_is_pushed_and_it_works_as_a_run_folder(values, hub, cli, 
     assert "finished" in cli("sft", config=best / "run.yaml", output_dir=best, push_to_hub=False)
 
 
+@pytest.mark.slow
 def test_each_gpu_takes_a_trial_and_a_killed_one_is_recorded(values, cli, monkeypatch, tmp_path):
     """The processes only note their GPU and when they ran, and the second is killed."""
     script = "import os, sys, time; print(os.environ['CUDA_VISIBLE_DEVICES'], time.time()); time.sleep(0.5); "

@@ -89,6 +89,7 @@ def test_it_takes_the_stock_trainers_steps(first_turns, options, settings, tmp_p
     torch.testing.assert_close(*trained_weights(ours, stock), rtol=0, atol=2e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [None, "qwen3", "llama3_2", "deepseekv3"])
 def test_the_dry_runs_prompt_is_sampled_from_and_no_result_is_trained(
     family, first_turns, options, settings, tokens, models, data
@@ -115,6 +116,7 @@ def test_a_marker_in_a_result_stays_text(first_turns, options, settings):
     assert seen[-1].count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("uses_environment", [False, True])
 def test_a_resumed_run_ends_with_the_same_weights(uses_environment, first_turns, options, settings, train, tmp_path):
     first_turns()

@@ -122,6 +122,7 @@ def test_unusable_tools_are_refused(name, content, fact, train, tmp_path):
     assert fact in train("sft", 2, tools=tmp_path / name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("right", "answer", "error"),
     [

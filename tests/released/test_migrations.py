@@ -32,6 +32,7 @@ def rows_of(model, evaluation):
     return [row["row"] for row in evaluation["rows"] if row["model"] == model]
 
 
+@pytest.mark.slow
 @FEATURES
 @pytest.mark.parametrize("name", HELD_OUT)
 def test_a_run_is_evaluated_on_the_rows_that_it_held_out(name, stored, monkeypatch):
@@ -48,6 +49,7 @@ def test_a_run_is_evaluated_on_the_rows_that_it_held_out(name, stored, monkeypat
     assert rows_of(checkpoint, evaluate.run(checkpoint, **HELD_OUT[name], output_dir="again")) == rows_then(name)
 
 
+@pytest.mark.slow
 @FEATURES
 def test_a_resumed_run_keeps_its_held_out_rows_and_a_new_one_gets_todays(stored, cli):
     cli("sft", *stored["sft-chats"], output_dir="stopped/sft-chats")
@@ -63,6 +65,7 @@ def test_a_resumed_run_keeps_its_held_out_rows_and_a_new_one_gets_todays(stored,
     assert len(found["rows"]) == 10
 
 
+@pytest.mark.slow
 @FEATURES
 @pytest.mark.parametrize("how", [{"hold_out_like": "finished/sft-classifier"}, {}])
 def test_a_new_run_can_follow_an_older_ones_split_with_other_settings(how, stored, cli):
@@ -99,6 +102,7 @@ def test_other_data_is_split_by_todays_rule(stored):
     assert len(evaluate.run("finished/sft-chats", dataset_name=chats, eval_fraction=0.25)["rows"]) == 5
 
 
+@pytest.mark.slow
 @FEATURES
 @pytest.mark.parametrize("name", ["sft-classifier", "sft-chats", "sft-tools", "sft-images"])
 def test_train_rows_are_known_by_a_releases_fingerprints_in_later_stages_too(name, stored, cli):
@@ -110,6 +114,7 @@ def test_train_rows_are_known_by_a_releases_fingerprints_in_later_stages_too(nam
     assert found["rows_trained_on"][f"finished/{name}"] == trained <= found["rows_trained_on"]["next"]
 
 
+@pytest.mark.slow
 @FEATURES
 @pytest.mark.parametrize(
     ("name", "flags"),
@@ -121,6 +126,7 @@ def test_the_flag_that_today_asks_for_resumes_to_the_releases_weights(name, flag
     tiny.assert_same_weights(f"stopped/{name}", f"finished/{name}", ROUNDING)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", ["f59108e-labels"])
 @pytest.mark.parametrize(
     ("name", "split"),
@@ -184,6 +190,7 @@ def test_a_run_yaml_whose_system_prompt_is_a_file_resumes(stored, cli):
     tiny.assert_same_weights("stopped/sft-classifier", "finished/sft-classifier", ROUNDING)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("release", "name", "flags"),
     [
@@ -218,6 +225,7 @@ def test_a_run_that_was_read_otherwise_keeps_its_state_and_continues_with_todays
     assert trains_nothing(run, recipe, config=run / "run.yaml")
 
 
+@pytest.mark.slow
 @FEATURES
 def test_a_checkpoint_from_the_hub_keeps_its_held_out_rows(stored, hub, cli):
     files = Path("stopped/sft-chats/checkpoint-3").iterdir()
@@ -227,6 +235,7 @@ def test_a_checkpoint_from_the_hub_keeps_its_held_out_rows(stored, hub, cli):
     tiny.assert_same_weights("fresh", "finished/sft-chats", ROUNDING)
 
 
+@pytest.mark.slow
 @FEATURES
 def test_a_half_done_sweep_ends_as_the_releases_did(stored):
     recorded = tiny.read_json("index.json")["sweep"]
@@ -241,6 +250,7 @@ def test_a_half_done_sweep_ends_as_the_releases_did(stored):
         tiny.assert_same_weights(f"stopped/sweep/{trial['name']}", f"finished/sweep/{trial['name']}", ROUNDING)
 
 
+@pytest.mark.slow
 @FEATURES
 def test_a_half_done_audit_ends_as_the_releases_did(stored, cli):
     cli(*tiny.read_json("index.json")["audit"], output_dir="stopped/audit")
@@ -266,6 +276,7 @@ def test_a_stopped_served_evaluation_asks_only_for_the_rest(stored, serve, cli):
     assert now == then
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", ["f59108e"])
 @pytest.mark.parametrize("max_eval_samples", [None, 3])
 def test_earlier_evaluations_are_kept_only_for_the_same_eval_data(max_eval_samples, stored, cli):

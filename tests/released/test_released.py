@@ -72,6 +72,7 @@ def without_wording(stored_file):
     return stored_file
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("release", "name"), [*RUNS, *TABLE_RUNS, *FEATURE_RUNS])
 def test_a_stopped_run_resumes_to_the_releases_weights(name, stored, rewards_as_then, cli, has_line):
     printed = cli(name.partition("-")[0], *stored[name], output_dir=f"stopped/{name}")
@@ -88,6 +89,7 @@ def test_a_stopped_run_resumes_to_the_releases_weights(name, stored, rewards_as_
         assert without_wording(now) == without_wording(then) | {"format_version": 3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", ["8998574-defaults"])
 @pytest.mark.parametrize("name", EARLIER_DEFAULTS)
 def test_a_run_keeps_the_defaults_that_it_started_with_and_a_new_one_gets_todays(name, stored, cli, trains_nothing):
@@ -105,6 +107,7 @@ def test_a_run_keeps_the_defaults_that_it_started_with_and_a_new_one_gets_todays
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("release", "name"), RUNS)
 def test_run_yaml_finds_the_run_finished_repeats_it_and_lengthens_it(
     name, stored, rewards_as_then, cli, trains_nothing
@@ -120,6 +123,7 @@ def test_run_yaml_finds_the_run_finished_repeats_it_and_lengthens_it(
     assert "checkpoint-8" in cli(recipe, config=config, max_steps=9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("release", "name"), RUNS)
 def test_a_finished_run_evaluates_as_it_did(name, stored, cli):
     data = f"data/{name.partition('-')[0]}"
@@ -137,6 +141,7 @@ def test_a_finished_run_evaluates_as_it_did(name, stored, cli):
             assert row_now[key] == (pytest.approx(value, rel=1e-4, abs=1e-4) if isinstance(value, float) else value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["finished/{}-lora", "stopped/{}-lora/checkpoint-3"])
 @pytest.mark.parametrize("recipe", RECIPES[:4])
 def test_an_adapter_merges(recipe, folder, stored, cli):
@@ -145,6 +150,7 @@ def test_an_adapter_merges(recipe, folder, stored, cli):
     torch.testing.assert_close(load(recipe, Path("merged"))(ids).logits, load(recipe, adapter)(ids).logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "then", "now"), [("sft", 2e-4, 3e-4), ("clm", 2e-4, 3e-4), ("grpo", 2e-5, 1e-4)])
 def test_a_run_keeps_the_learning_rate_that_was_the_default(recipe, then, now, train, tmp_path):
     """The archived runs name their rates, so this one is made to look like theirs."""
@@ -161,6 +167,7 @@ def test_a_run_keeps_the_learning_rate_that_was_the_default(recipe, then, now, t
     assert f"{now:g}" in new and f"{then:g}" not in new
 
 
+@pytest.mark.slow
 def test_a_folder_without_a_record_rotates_and_loses_nothing(stored, cli):
     run = Path("finished/sft-lora")
     (run / "README.md").write_text("my card")
@@ -171,6 +178,7 @@ def test_a_folder_without_a_record_rotates_and_loses_nothing(stored, cli):
     assert [path.name for path in (run / "checkpoint-8").iterdir()] == ["notes.txt"]
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_without_checksums_is_passed_over(stored, cli, has_line):
     optimizer = Path("stopped/sft-full/checkpoint-3/optimizer.pt")
     content = optimizer.read_bytes()
@@ -179,6 +187,7 @@ def test_a_damaged_checkpoint_without_checksums_is_passed_over(stored, cli, has_
     assert has_line(printed, "checkpoint-3", "optimizer.pt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", ["318cec4-tables"])
 def test_a_run_whose_tokens_were_corrected_since_goes_on_unless_its_rows_have_changed(
     stored, cli, warns_of_other_tokens
@@ -218,6 +227,7 @@ def test_a_dry_run_changes_nothing_and_an_upgrade_only_two_files(stored, cli):
     assert last_verified_checkpoint(folder) == f"{folder}/checkpoint-3"
 
 
+@pytest.mark.slow
 def test_a_first_release_checkpoint_on_the_hub_resumes_with_its_defaults(stored, hub, cli):
     files = Path("stopped/sft-full/checkpoint-3").iterdir()
     hub.repos["me/run"] = {"main": {f"last-checkpoint/{path.name}": path.read_bytes() for path in files}}
@@ -227,6 +237,7 @@ def test_a_first_release_checkpoint_on_the_hub_resumes_with_its_defaults(stored,
     tiny.assert_same_weights("fresh", "finished/sft-full", ROUNDING)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", ["318cec4", "8998574", "f59108e"])
 def test_an_upgrade_that_is_killed_at_any_write_is_completed_by_the_next(stored, cli):
     def upgraded(name, dies_at=None):
@@ -289,6 +300,7 @@ def test_the_errors_keep_their_kinds():
     assert issubclass(Refusal, ValueError) and issubclass(RunFailure, RuntimeError)
 
 
+@pytest.mark.slow
 def test_the_example_recipe_runs_as_a_script(settings, tmp_path, monkeypatch, capsys):
     def run_script(**options):
         monkeypatch.setattr(sys, "argv", ["curious.py", *tiny.flags(settings("sft", **options))])

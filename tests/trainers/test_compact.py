@@ -26,6 +26,7 @@ from support.gradients import assert_close, compare, gradients
 EXACT = ["llama", "qwen2", "qwen3", "phi3", "gpt2", "mistral", "gemma3_text"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "options"),
     [
@@ -42,12 +43,14 @@ def test_a_step_equals_the_stock_paths(kind, module, options, settings, models, 
     compare(module, settings, tmp_path, model_name_or_path=models(kind), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", [sft, dpo, reward])
 def test_bf16_with_new_tokens_agrees_to_rounding(module, settings, models, tmp_path):
     options = {"model_name_or_path": models(template=None, markers=()), "chat_template": "chatml"}
     compare(module, settings, tmp_path, 0.1, use_peft=True, bf16=True, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "options"), [(sft, {"lora_alpha": 7}), (dpo, {"streaming": True}), (sft, {"use_dora": True})]
 )
@@ -100,6 +103,7 @@ def test_a_gpu_shares_only_what_pays_for_its_gathers_and_rounds_the_length():
         assert torch.equal(layout.to_batch_shape(layout.input_ids[..., None])[..., 0], ids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["blocks", "attention_by_branch", "varlen_attention"])
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gemma3_text"])
 def test_random_batches(kind, kernel, models, monkeypatch):
@@ -134,6 +138,7 @@ def test_random_batches(kind, kernel, models, monkeypatch):
     check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "reason"),
     [("bloom", "ALiBi"), ("lfm2", "conv"), ("qwen3_moe", "router"), ("gemma2", "capped")],
@@ -160,6 +165,7 @@ def test_the_start_up_comparison_notices_a_wrong_result_and_draws_nothing(models
     assert torch.equal(state, torch.get_rng_state()) and model.training and model.config._attn_implementation == "sdpa"
 
 
+@pytest.mark.slow
 def test_the_reference_scores_each_pair_once_and_is_not_kept(train, settings, monkeypatch):
     scored, compute = [], DPORecipeTrainer.compute_ref_log_probs
     monkeypatch.setattr(

@@ -55,14 +55,15 @@ def test_a_layer_is_one_graph_and_a_hundred_shapes_need_few(kind, on_a_gpu, mode
     assert 0 < counter.frame_count == early <= 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "options"),
     [
         ("sft", {"use_peft": True, "torch_compile_backend": "aot_eager"}),
-        pytest.param("sft", {"activation_checkpointing": True}, marks=pytest.mark.slow),
-        pytest.param("dpo", {"use_peft": True, "torch_compile_backend": "aot_eager"}, marks=pytest.mark.slow),
-        pytest.param("grpo", {"beta": 0.1, "torch_compile_backend": "aot_eager"}, marks=pytest.mark.slow),
-        pytest.param("clm", {"torch_compile_backend": "aot_eager"}, marks=pytest.mark.slow),
+        ("sft", {"activation_checkpointing": True}),
+        ("dpo", {"use_peft": True, "torch_compile_backend": "aot_eager"}),
+        ("grpo", {"beta": 0.1, "torch_compile_backend": "aot_eager"}),
+        ("clm", {"torch_compile_backend": "aot_eager"}),
     ],
 )
 def test_a_compiled_run_has_the_same_losses_and_weights(recipe, options, train, tmp_path):
@@ -75,6 +76,7 @@ def test_a_compiled_run_has_the_same_losses_and_weights(recipe, options, train, 
     tiny.assert_same_weights(tmp_path / "run", tmp_path / "eager", 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", [sft, clm])
 def test_liger_is_asked_for_its_layers_and_not_for_its_forward(module, settings, monkeypatch):
     """Its kernels need a GPU. The stand-in replaces a layer's forward as Liger does, once training starts."""

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 from trainers.compact.decoding import shared_prompts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.03)])
 @pytest.mark.parametrize(
     ("kind", "adapter"),

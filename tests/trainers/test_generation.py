@@ -36,6 +36,7 @@ def tokens_run(monkeypatch):
     return counts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*SHARING, "gemma2", "bloom", "lfm2", "qwen3_5_text", "gpt_neo"])
 def test_greedy_answers_are_those_of_each_prompt_alone(kind, models, tokens_run, monkeypatch):
     monkeypatch.setattr(generation, "all_end_token_ids", lambda *_: ENDS)
@@ -84,6 +85,7 @@ def test_a_group_within_a_group_pays_for_the_start_that_it_runs_again():
     assert set(prefix_lengths([[*system, *document, row, 1] for document in documents for row in (3, 4)], 0)) == {1500}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting", [{"min_length": 160}, {"encoder_repetition_penalty": 2.0}, {"prefill_chunk_size": 4}]
 )
@@ -114,6 +116,7 @@ def test_the_batch_size_follows_memory(models, monkeypatch):
     assert max(map(len, generation._plan_batches(model, prompts, [()] * 100, 20, 3))) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["generate", "best of n", "evaluate", "metrics"])
 def test_each_command_runs_the_system_prompt_once(command, models, train, tokens_run, tmp_path):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", tiny.rows("sft", 40))

@@ -10,6 +10,7 @@ from recipes import grpo
 from support import tiny, vision
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize(
     ("recipe", "options", "metric", "expected"),
@@ -24,6 +25,7 @@ def test_the_reference_of_a_continued_adapter_has_its_trained_tokens(
     assert tiny.logged(tmp_path / "run", metric)[0] == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_images", [True, False])
 def test_unused_answers_resume_with_their_images_or_are_sampled_again(
     has_images, vision_models, settings, tmp_path, capsys

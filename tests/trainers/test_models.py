@@ -64,12 +64,14 @@ def assert_same_logits(first, second):
     torch.testing.assert_close(first.eval()(IDS).logits, second.eval()(IDS).logits, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layers", [["embed_tokens"], ["lm_head"], ["embed_tokens", "lm_head"]])
 def test_lora_on_tied_embeddings_merges_to_the_same_model(layers, train, tmp_path):
     train("clm", use_peft=True, lora_target_modules=["q_proj", *layers], merge_adapter=True, learning_rate=1e-2)
     assert_same_logits(load("clm", tmp_path / "run"), load("clm", tmp_path / "run/merged"))
 
 
+@pytest.mark.slow
 def test_a_merge_that_changes_the_outputs_fails_and_writes_nothing(trained, cli, tmp_path, monkeypatch):
     trained("sft", use_peft=True, learning_rate=1e-2)
     monkeypatch.setattr(merging, "merge_adapter", lambda model: model.unload())
@@ -78,6 +80,7 @@ def test_a_merge_that_changes_the_outputs_fails_and_writes_nothing(trained, cli,
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_generation_config_that_contradicts_itself_is_saved(lora, train, models, tmp_path):
     base = shutil.copytree(models(), tmp_path / "base")
@@ -98,6 +101,7 @@ def test_what_would_be_refused_after_loading_is_refused_in_the_dry_run(train, mo
         assert "lm_head" in printed and "--lora_target_modules" in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [True, False])
 def test_markers_that_a_base_never_saw_are_trained_beside_lora(tied, train, tokens, models, data, tmp_path):
     assert not markers_in_notices(train("sft", use_peft=True, dry_run=True))
@@ -125,6 +129,7 @@ def test_markers_that_the_head_can_write_are_left_alone(train, models, tmp_path)
     assert not tiny.read_json(tmp_path, "run/adapter_config.json")["trainable_token_indices"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [True, False])
 @pytest.mark.parametrize("kind", WITH_TOWERS)
 def test_a_vision_checkpoint_keeps_its_tower_and_its_class(kind, lora, train, cli, tokens, data, tmp_path, monkeypatch):
@@ -150,6 +155,7 @@ def test_a_vision_checkpoint_keeps_its_tower_and_its_class(kind, lora, train, cl
     train("dpo", model_name_or_path=run, use_peft=lora, output_dir=tmp_path / "dpo", max_steps=1)
 
 
+@pytest.mark.slow
 def test_an_adapter_of_the_language_model_alone_still_loads_and_resumes(train, cli, tmp_path, monkeypatch):
     options = {"model_name_or_path": with_tower("qwen3_5", tmp_path / "base"), "use_peft": True, "learning_rate": 1e-2}
     with monkeypatch.context() as earlier:
@@ -162,6 +168,7 @@ def test_an_adapter_of_the_language_model_alone_still_loads_and_resumes(train, c
     assert_same_logits(adapted, load("sft", tmp_path / "merged"))
 
 
+@pytest.mark.slow
 def test_experts_take_the_names_that_peft_takes(train, models, tmp_path):
     options = {"model_name_or_path": models("qwen3_moe"), "use_peft": True, "learning_rate": 1e-2}
     options["lora_target_modules"] = ["gate_proj", "up_proj", "down_proj"]
@@ -174,6 +181,7 @@ def test_experts_take_the_names_that_peft_takes(train, models, tmp_path):
     assert_same_logits(load("sft", tmp_path / "run"), load("sft", tmp_path / "run/merged"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["lfm2", "qwen3_5_text"])
 def test_hybrid_layers_train_and_are_not_packed_without_their_kernels(kind, train, models, tmp_path):
     for switch in ("packing", "padding_free"):

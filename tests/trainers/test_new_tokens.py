@@ -39,6 +39,7 @@ def evaluated(cli, data, tmp_path):
     return perplexity
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spare_rows", "tied", "options"),
     [
@@ -72,6 +73,7 @@ def test_training_half_of_a_tied_pair_is_refused(layer, train, tmp_path):
     assert "--lora_modules_to_save embed_tokens lm_head" in printed
 
 
+@pytest.mark.slow
 def test_a_continued_adapter_with_whole_matrices_starts_at_the_mean_too(train, tokens, data, tmp_path):
     base, first = save_base(tmp_path / "base", 2, tied=False), tmp_path / "first"
     whole = {"use_peft": True, "lora_modules_to_save": ["embed_tokens", "lm_head"]}
@@ -93,6 +95,7 @@ def test_evaluate_gives_a_base_model_the_same_start(tokens, evaluated, data, tmp
     assert evaluated(base, chat_template="chatml") == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [True, False])
 @pytest.mark.parametrize("recipe", ["dpo", "kto"])
 def test_the_reference_gets_the_same_start(recipe, lora, train, tmp_path):

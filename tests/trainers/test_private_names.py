@@ -60,6 +60,7 @@ def test_a_method_has_the_signature_that_we_rely_on(name, trainers, parameters):
         assert list(inspect.signature(getattr(trainer, name)).parameters)[1:][: len(parameters)] == parameters
 
 
+@pytest.mark.slow
 def test_the_attributes_are_set_and_the_source_uses_no_unlisted_name():
     members = {trainer: private_members(trainer) for trainer in ALL}
     assert [

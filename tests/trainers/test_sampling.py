@@ -58,9 +58,10 @@ def test_a_split_chats_examples_share_a_batch(settings, models, tmp_path):
     assert len(batches) == 8 and all(one == other for one, other in batches)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "processes"),
-    [("dpo", 1), *(pytest.param(recipe, 2, marks=pytest.mark.slow) for recipe in ("reward", "kto"))],
+    [("dpo", 1), ("reward", 2), ("kto", 2)],
 )
 def test_a_grouped_run_resumes_exactly_in_its_second_epoch(recipe, processes, settings, ranked, tmp_path):
     values = settings(recipe, dataset_name=ranked, max_steps=10, save_steps=1, **GROUPED)
@@ -104,6 +105,7 @@ def test_evaluation_always_groups(module, prompts_in_a_batch, settings, tmp_path
     assert sum(len(batch["input_ids"]) for batch in batches) == 32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"max_steps": 2}, {"dataloader_drop_last": True, "max_train_samples": 15}])
 def test_the_reference_pass_groups_and_changes_no_result(options, settings, tmp_path):
     values = settings("dpo", dataset_name=scattered(tmp_path), optim="sgd", learning_rate=0.1, **options)

@@ -57,6 +57,7 @@ def count_tokens(trainer):
     return counts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "lora", "options"),
     [
@@ -78,6 +79,7 @@ def test_the_same_weights_from_fewer_tokens(name, lora, options, stock):
         assert fast.evaluate()["eval_loss"] == pytest.approx(plain.evaluate()["eval_loss"], rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options", "reason"),
     [
@@ -109,6 +111,7 @@ def test_labels_on_padding_and_predictions_take_the_stock_forward(stock):
     assert (plain.predict(plain.eval_dataset).predictions == fast.predict(fast.eval_dataset).predictions).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reads_first", [True, False])
 def test_a_subclass_that_reads_the_layers_gets_them_as_they_were(reads_first, stock):
     """Activation checkpointing, which TRL has on, runs both of its passes again."""

@@ -34,6 +34,7 @@ def test_masked_normalize_ignores_what_is_masked():
     assert trainers.masked_normalize(values, mask, dim=1).tolist() == [1, 5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packing", [False, True])
 def test_a_loop_of_ones_own_equals_the_recipe(packing, train, models, tmp_path):
     rows = [{"prompt": row["question"], "completion": " " + row["answer"]} for row in tiny.rows("sft", 4)]

@@ -104,6 +104,7 @@ def adapter(config_type, *targets, **options):
 TUNERS = (peft.LoraConfig, peft.IA3Config, peft.LoHaConfig, peft.LoKrConfig)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
@@ -127,6 +128,7 @@ def test_a_modified_model_takes_the_stock_trainers_steps(change, reason, build, 
         torch.testing.assert_close(*trained_weights(plain, fast), rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [own_loss, hook_on_head])
 def test_a_change_after_speed_up_counts_too(change, build):
     plain, fast = build(change), speed_up(build())
@@ -134,6 +136,7 @@ def test_a_change_after_speed_up_counts_too(change, build):
     torch.testing.assert_close(*trained_weights(plain, fast), rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_loss_that_reads_padding_is_an_error(build):
     def unmasked(outputs, labels, num_items_in_batch):
         return outputs.logits.logsumexp(-1).square().mean()
@@ -147,6 +150,7 @@ def test_a_loss_that_reads_padding_is_an_error(build):
     torch.testing.assert_close(*trained_weights(plain, fast), rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize(
     "options",
@@ -156,6 +160,7 @@ def test_a_head_that_is_trained_beside_lora_is_still_plain(options, tied, build)
     assert has_plain_head(build(adapter(peft.LoraConfig, "v_proj", **options), tied).model)
 
 
+@pytest.mark.slow
 def test_a_lora_layer_with_a_hook_keeps_its_own_forward(build):
     model = build(adapter(peft.LoraConfig, "v_proj")).model
     layer = model.get_base_model().model.layers[0].self_attn.v_proj
@@ -164,6 +169,7 @@ def test_a_lora_layer_with_a_hook_keeps_its_own_forward(build):
     assert not lora.fast_training_forward(layer) and not lora.fast_decoding_forward(layer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tuner", [peft.LoraConfig, peft.IA3Config, peft.LoHaConfig])
 def test_the_commands_apply_an_adapter_on_a_tied_head(tuner, build, cli, train, tokens, data, tmp_path):
     model = build(adapter(tuner, "v_proj", "lm_head"), tied=True).model

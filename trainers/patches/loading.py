@@ -1,4 +1,4 @@
-"""Make a trainer load all weights of a checkpoint, also those that are saved under other names than they have in memory.
+"""Make a trainer load all weights of a checkpoint, also those that are saved under other names than the model uses.
 
 `save_pretrained` writes a model in the layout that it was published in. For many models that differs from the layout in
 memory: GPT-NeoX's `lm_head` is saved as `embed_out`, a mixture of experts has one tensor per expert instead of one for

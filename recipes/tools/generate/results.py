@@ -84,8 +84,8 @@ def print_results(results: list[Result]) -> None:
     truncated_count = sum(result.get("cut") is True for result in results)
     if truncated_count and len(results) > 1:
         notice(
-            f"{truncated_count:,} of {len(results):,} answers were truncated at --max_new_tokens. Raise that limit to get "
-            "complete answers."
+            f"{truncated_count:,} of {len(results):,} answers were truncated at --max_new_tokens. Raise that limit to "
+            "get complete answers."
         )
 
 

@@ -260,6 +260,7 @@ def test_an_argument_that_the_template_doesnt_read_is_refused(train):
     assert "--template_date" in train("sft", status=2, template_date="2026-01-02")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streaming", [False, True])
 def test_a_run_keeps_its_date(streaming, train, tokens, models, tmp_path):
     options = {"model_name_or_path": models(**templates.shipped("llama3_2")), "max_length": 400}

@@ -116,6 +116,7 @@ def test_any_change_to_the_package_makes_the_tokens_anew(tokens, tmp_path, monke
     assert second != first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("document", [0, 1000])
 def test_any_change_to_a_tokenised_corpus_is_refused_on_resuming(document, train, tmp_path):
     (corpus := tmp_path / "corpus").mkdir()

@@ -143,6 +143,7 @@ SAME_PAIR = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAME_CHAT)
 def test_a_chat_with_tools_and_reasoning(name, tokens, models, tmp_path):
     options = {
@@ -155,6 +156,7 @@ def test_a_chat_with_tools_and_reasoning(name, tokens, models, tmp_path):
         assert [record["input_ids"] for record in tokens(source, **options)] == [expected["input_ids"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("row", "columns"), SAME_PAIR)
 def test_a_pair(row, columns, tokens):
     assert tokens([row], "dpo", columns=columns) == tokens([PAIR], "dpo")

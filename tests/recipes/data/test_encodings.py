@@ -42,6 +42,7 @@ def read(path: Path) -> list:
     return [found.fields for found in read_file(str(path), path.name, set(), {"question", "answer"}.__contains__)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("encoding", "text"), FOREIGN)
 def test_the_encoding_that_a_refusal_names_gives_the_right_tokens(encoding, text, train, tokens, tmp_path):
     path = tmp_path / "a.csv"
@@ -51,6 +52,7 @@ def test_the_encoding_that_a_refusal_names_gives_the_right_tokens(encoding, text
     assert tiny.trained_texts(record, tiny.tokenizer()) == [f"{text}<|im_end|>"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("before", ["", ASCII_ROWS], ids=["at once", "late"])
 @pytest.mark.parametrize("utf", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(

@@ -262,6 +262,7 @@ def saved(path, rows):
 KINDS = "jsonl.gz json.gz wrapped.json csv.gz txt.gz md.gz xlsx parquet arrow feather".split()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_format_refuses_a_row_beyond_the_limit(kind, train, tmp_path):
     path = saved(tmp_path / f"a.{kind}", [{"text": "a" * (MAX_ROW_CHARACTERS + 100)}, {"text": "next"}])
@@ -326,6 +327,7 @@ def test_yaml_beyond_the_limits_is_refused(content, train, tmp_path):
     assert "500,000" in message or re.search(r"\b64\b", message)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", ["bytes", "metaspace"])
 @given(st.lists(st.sampled_from([*tiny.WORDS, " ", " ", "\n\n", "é😀", "a" * 700, " " * 90, "</s>"]), min_size=400))
 def test_a_long_text_gets_the_tokens_that_it_has_whole(style, words):
@@ -344,6 +346,7 @@ LEAVES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) 
 VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("ab"), inner))
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(st.lists(st.fixed_dictionaries({"text": VALUES}), min_size=1), st.sampled_from([None, 1]), st.integers(4, 40))
 def test_json_read_in_pieces_equals_json_read_whole(tmp_path_factory, rows, indent, piece):
@@ -397,6 +400,7 @@ def plainly_read(kind, content):
     return json.loads(whole) if kind == "json" else json.loads(whole)["data"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["jsonl", "json", "wrapped.json", "csv", "txt", "md", "xlsx", "parquet"])
 def test_a_damaged_file_gives_the_rows_that_it_plainly_has_or_a_message(kind, tmp_path):
     path = saved(tmp_path / f"a.{kind}", [{"text": word} for word in ("é one", '"two, 2"', "three")])

@@ -124,6 +124,7 @@ def test_plain_strings_give_trls_tokens_with_one_bos(style, tokens, models, tmp_
 CONTENT = st.lists(st.sampled_from([*tiny.WORDS, "assistant", "1.5", "a\nb"]), min_size=1, max_size=4).map(" ".join)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", ["bytes", "pieces"])
 @pytest.mark.parametrize("name", END_TOKENS)
 def test_every_assistant_turn_and_its_end_token_and_nothing_else(name, style):

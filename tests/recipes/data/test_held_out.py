@@ -49,6 +49,7 @@ def test_a_fifth_is_held_out_and_each_fold_is_a_third(kind, tokens):
     assert sorted(row for fold in folds for row in fold) == list(range(30))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streaming", [False, True])
 def test_every_command_holds_out_the_same_rows(streaming, train, models, serve, tmp_path):
     rows = [chat(f"topic {n // 2}", "tell me", f"why {n}", "cat") | {"system": "Be brief"} for n in range(40)]
@@ -196,6 +197,7 @@ def test_the_first_fold_and_the_plain_share_have_their_own_cache_entries(tokens)
     assert len(tokens(rows, eval_fraction=0.2, eval_fold=1)) == 42
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_second_stage", [False, True])
 def test_a_run_needs_no_other_runs_folder_where_its_seed_gives_the_same_rows(
     is_second_stage, train, trained, cli, data, tmp_path
@@ -242,6 +244,7 @@ def test_evaluate_holds_out_the_rows_of_a_mixture_with_a_seed(is_copied, train, 
     assert (len(found["rows"]), found["rows_left_out"]) == (6, 0)
 
 
+@pytest.mark.slow
 def test_a_later_stage_holds_out_the_rows_of_the_stage_before(train, tmp_path):
     def rows_of(run):
         found = evaluate.run(tmp_path / run, **data, output_dir=tmp_path / "out")

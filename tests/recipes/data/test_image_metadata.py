@@ -76,6 +76,7 @@ def test_an_image_whose_metadata_cant_be_read_is_used_as_it_is_stored(tmp_path):
     np.testing.assert_array_equal(open_image(image_file(path)), np.rot90(UPRIGHT))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["jpg", "png", "webp", "tiff", "avif", "gif", "bmp"])
 def test_a_damaged_file_gives_an_image_or_a_message(kind, tmp_path):
     is_rewritten = kind in ("tiff", "avif")  # Pillow parses the tags to write these

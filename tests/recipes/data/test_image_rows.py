@@ -225,6 +225,7 @@ def test_the_text_alone_is_the_same_in_every_layout(image, tokens):
     assert found == tokens([chat(ASKED)]) * len(rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["sft", "grpo"])
 def test_text_among_images_is_asked_in_the_same_way(recipe, image, train, tokens, vision_models, tmp_path):
     text, options = {"prompt": "why", "completion": "red"}, {"model_name_or_path": vision_models("qwen2_5_vl")}
@@ -262,6 +263,7 @@ def test_a_tools_result_may_be_an_image(image, tokens, vision_models):
     assert len(record["image_files"]) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streaming", [False, True])
 def test_a_hub_data_set_holds_its_images_and_names_no_local_file(streaming, image, hub, seen, train, vision_models):
     row, file = {"question": ASKED, "answer": "red"}, image.with_suffix(".parquet")

@@ -85,6 +85,7 @@ def test_held_out_rows_share_no_prompt_with_the_rest(streaming, settings, tmp_pa
     assert streaming or len(trainer.eval_dataset) == 15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streaming", [False, True])
 def test_the_report_accounts_for_every_row(streaming, train, tmp_path):
     good = [{"prompt": f"why {number}", "chosen": " red", "rejected": " blue"} for number in range(20)]
@@ -231,6 +232,7 @@ def test_a_gated_data_set_says_how_to_get_access(streaming, hub, train):
     assert "hf auth login" in printed
 
 
+@pytest.mark.slow
 def test_after_a_dry_run_and_a_download_the_job_runs_offline(hub, train, models, data, tmp_path, monkeypatch):
     for name, folder in (("me/offline-model", models()), ("me/offline-rows", data["sft"])):
         hub.repos[name] = {"main": {path.name: path.read_bytes() for path in Path(folder).iterdir()}}

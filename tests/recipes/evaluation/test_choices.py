@@ -63,6 +63,7 @@ def test_the_question_runs_once_for_all_its_choices(models, tmp_path):
     assert 200 < sum(positions) < 2 * 200 + 100  # with the check at the start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("choices", "answer"),
     [

@@ -13,6 +13,7 @@ from recipes.evaluation.intervals import mean
 SIMULATION = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/coverage.py"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SIMULATION["KINDS"])
 def test_coverage_on_twenty_prompts(kind, monkeypatch):
     monkeypatch.setattr(intervals, "_DRAWS", 400)

@@ -147,6 +147,7 @@ def in_evaluate(folder, rows, tmp_path, **options):
     return spy
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "options", "is_chat"),
     [
@@ -179,6 +180,7 @@ def test_every_command_passes_what_trl_passes(family, options, is_chat, scripted
     metric.assert_got_all_of(stock)
 
 
+@pytest.mark.slow
 def test_with_tools_it_gets_all_turns_as_from_trl(scripted, in_recipe, tmp_path):
     folder, rows = scripted("qwen3"), make_rows()
     (tmp_path / "mine.py").write_text(tools.SOURCE)
@@ -290,6 +292,7 @@ WORKED = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "column", "expected"),
     [

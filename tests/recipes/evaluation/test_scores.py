@@ -30,6 +30,7 @@ def as_trained(made, message):
     return Question("row", ASKED, prompt, "", {}), answer[:-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", templates.NAMES)
 def test_an_answer_reads_as_it_was_trained_and_unfinished_reasoning_has_none(name):
     made = tiny.tokenizer(**templates.shipped(name))
@@ -94,6 +95,7 @@ def test_a_reward_pays_nothing_for_reasoning_that_the_template_opened(models, tr
     assert tiny.logged(tmp_path / "run", "reward") == [2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"streaming": True}, {"chat_template": "none", "system_prompt": "Hi"}])
 def test_rows_that_any_model_was_trained_on_are_left_out(options, train, models, tmp_path, capsys):
     rows = [{"question": f"why {number}", "answer": "cat"} for number in range(40)]
@@ -120,6 +122,7 @@ def test_rows_that_any_model_was_trained_on_are_left_out(options, train, models,
     )
 
 
+@pytest.mark.slow
 def test_a_row_is_known_by_all_that_it_asks_and_under_its_trainings_template(train, tmp_path):
     def left_out(trained, others, options, **changes):
         path = tiny.write_rows(tmp_path / "a.jsonl", trained)
@@ -137,6 +140,7 @@ def test_a_row_is_known_by_all_that_it_asks_and_under_its_trainings_template(tra
     assert left_out([{"messages": chat}], [{"messages": chat[:2]}, {"messages": chat[2:]}], {}) == (1, 1)
 
 
+@pytest.mark.slow
 def test_fingerprints_follow_the_weights_and_stay_off_the_hub(train, hub, data, tmp_path):
     push = {"push_to_hub": True, "hub_token": WRITE_TOKEN, "hub_strategy": "all_checkpoints"}
     train("sft", use_peft=True, output_dir=tmp_path / "a", **push)
@@ -148,6 +152,7 @@ def test_fingerprints_follow_the_weights_and_stay_off_the_hub(train, hub, data, 
     assert len(stored) == 22 * 8 and not any(stored[:8] in content for content in hub.repos["me/a"]["main"].values())
 
 
+@pytest.mark.slow
 def test_a_resumed_stream_remembers_the_rows_before_its_checkpoint(train, tmp_path, monkeypatch):
     monkeypatch.setattr("recipes.data.encode.CHUNK_ROWS", 4)
     for name, lengths in {"whole": [5], "run": [3, 5]}.items():
@@ -159,6 +164,7 @@ def test_a_resumed_stream_remembers_the_rows_before_its_checkpoint(train, tmp_pa
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "rope_theta": 100.0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "config"),
     [("gpt2", {}), ("phi3", {"rope_parameters": LONG_ROPE, "max_position_embeddings": 2048}), ("lfm2", {})],
@@ -171,6 +177,7 @@ def test_the_batch_size_never_changes_a_greedy_answer(kind, config, models):
     assert alone == together
 
 
+@pytest.mark.slow
 def test_a_greedy_answer_is_computed_in_float32_whatever_the_training(train, tmp_path):
     train("sft", use_peft=True, bf16=True, max_steps=1)
     options = {"prompt": tiny.WORDS, "max_new_tokens": 30}
@@ -220,6 +227,7 @@ def scorer(tmp_path):
     return lambda name: f"{tmp_path}/mine.py:{name}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "message"),
     [
@@ -233,20 +241,24 @@ def test_a_reward_that_exits_or_overflows_fails_the_run(name, message, scorer, t
     assert message in train("grpo", 1, reward_funcs=scorer(name), do_eval=False)
 
 
+@pytest.mark.slow
 def test_an_async_reward_keeps_its_semaphore(scorer, train, tmp_path):
     train("grpo", reward_funcs=scorer("limited"), max_steps=3)
     assert tiny.logged(tmp_path / "run", "reward") == [1.5] * 3
 
 
+@pytest.mark.slow
 def test_a_second_sigterm_ends_a_reward_that_hangs(scorer, settings):
     assert spawn("grpo", settings("grpo", reward_funcs=scorer("hangs")))[0] == [128 + signal.SIGTERM]
 
 
+@pytest.mark.slow
 def test_a_sigterm_that_a_launcher_repeats_still_saves(settings, tmp_path):
     spawn("sft", settings("sft"), fault=("step", 2, [signal.SIGTERM, signal.SIGTERM]))
     assert (tmp_path / "run/checkpoint-2/checkpoint.json").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", [{}, {"eval_steps": 2}])
 def test_a_metric_that_fails_at_the_end_costs_neither_the_model_nor_the_answers(schedule, scorer, train, tmp_path):
     options = {"metrics": scorer("fails_once"), "max_new_tokens": 2, "max_steps": 2, **schedule}

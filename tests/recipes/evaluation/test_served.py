@@ -35,6 +35,7 @@ def options(tmp_path):
     return {"dataset_name": path, "metrics": "exact_match", "max_new_tokens": 3, "output_dir": tmp_path / "out"}
 
 
+@pytest.mark.slow
 def test_a_served_model_stands_beside_a_local_one_with_a_paired_difference(serve, models, options, capsys):
     server = serve(lambda body: right(body) if number_in(body) < 18 else "bird")
     found = evaluate.run(models(), "big", base_url=server.url, system_prompt="Be brief.", **options)
@@ -89,6 +90,7 @@ def test_rate_limits_empty_replies_and_cut_answers(serve, options, cli):
     assert tiny.read_rows(options["output_dir"] / "evaluation_rows.jsonl")[4]["reasoning"] == "cat?"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["evaluate", "generate"])
 def test_answers_survive_a_kill_and_are_asked_for_once(command, serve, options, cli, tmp_path):
     values = options if command == "evaluate" else {"dataset_name": options["dataset_name"]}
@@ -123,6 +125,7 @@ def test_parameters_that_a_model_refuses_are_left_out(serve, cli):
     assert server.bodies[-1].keys() == {"model", "messages", "max_completion_tokens", "top_k"}
 
 
+@pytest.mark.slow
 def test_a_key_goes_to_its_own_host_alone_and_is_never_shown(serve, options, cli, tmp_path, monkeypatch):
     own, judge, other = serve(right), serve(lambda _: '{"grade": 1}'), serve(right)
     variables = {
@@ -164,6 +167,7 @@ def test_a_reply_that_is_no_completion_is_a_message(reply, serve, cli):
     assert "--base_url" in cli("generate", "big", base_url=serve(lambda _: reply).url, prompt="why", status=1)
 
 
+@pytest.mark.slow
 def test_a_served_model_writes_rows_for_sft_without_its_cut_answers(serve, options, tokens, tmp_path):
     server = serve(lambda body: completion(right(body), "length" if number_in(body) else "stop", reasoning="red"))
     path = tmp_path / "sft.jsonl"
@@ -204,6 +208,7 @@ def test_the_graded_text_is_data_and_an_unreadable_grade_is_missing(serve, judgi
     assert "<|" not in user["content"] and "[INST]" not in user["content"]
 
 
+@pytest.mark.slow
 def test_the_judge_picks_the_best_of_n_and_rewards_grpo(judging, models, train, tmp_path):
     def grade(text):
         return sum(map(ord, text)) % 11 / 10

@@ -66,6 +66,7 @@ def options(rows, tmp_path):
     return {"dataset_name": rows, "metrics": "exact_match", "max_new_tokens": 3, "output_dir": tmp_path / "out"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failure", FAILED_WITH_200)
 def test_a_failure_with_the_status_200_is_asked_again(failure, serve, rows, tmp_path):
     tries = Counter()
@@ -80,6 +81,7 @@ def test_a_failure_with_the_status_200_is_asked_again(failure, serve, rows, tmp_
     assert set(tries.values()) == {3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failure", ["abort", "rate limit"])
 def test_a_server_that_goes_on_failing_ends_the_command_and_no_failure_is_saved(failure, serve, options, cli):
     server = serve(lambda body: right(body) if len(server.bodies) <= 5 else retried_at_once(FAILED_WITH_200[failure]))
@@ -92,6 +94,7 @@ def test_a_server_that_goes_on_failing_ends_the_command_and_no_failure_is_saved(
     assert sorted(map(number_in, server.bodies)) == list(range(5, 24))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("failure", "asked_again"), [("never finished", [3, 12]), ("400", [])])
 def test_best_of_n_asks_again_only_for_answers_that_broke_off(failure, asked_again, serve, rows, tmp_path):
     server = serve(lambda body: WITHOUT_ANSWER[failure] if number_in(body) in (3, 12) else right(body))
@@ -112,6 +115,7 @@ def test_a_server_that_forbids_every_row_is_blamed_on_the_key(serve, options, cl
     assert "--api_key_env" in printed and "sk-12" not in printed
 
 
+@pytest.mark.slow
 def test_the_released_journal_is_used_but_not_a_failure_in_it(serve, cli, tmp_path, monkeypatch):
     with tarfile.open(Path(__file__).parents[2] / "released/f59108e-features.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
@@ -137,6 +141,7 @@ def test_the_released_journal_is_used_but_not_a_failure_in_it(serve, cli, tmp_pa
         assert len(server.bodies) == len(expected) - usable
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("field", ["temperature", "response_format", "max_tokens"])
 def test_only_the_field_that_is_refused_is_changed_whatever_the_wording(field, serve, rows):
     def reply(body):
@@ -149,6 +154,7 @@ def test_only_the_field_that_is_refused_is_changed_whatever_the_wording(field, s
     assert server.bodies[-1].keys() == expected | ({"max_completion_tokens"} if field == "max_tokens" else set())
 
 
+@pytest.mark.slow
 def test_what_one_model_refuses_is_still_sent_to_another(serve, options):
     def reply(body):
         return error(400, "no", param="temperature") if body["model"] == "a" and "temperature" in body else right(body)
@@ -158,6 +164,7 @@ def test_what_one_model_refuses_is_still_sent_to_another(serve, options):
     assert [body.get("temperature") for body in server.bodies if body["model"] == "b"] == [0] * 24
 
 
+@pytest.mark.slow
 def test_extra_body_drops_fields_and_its_own_are_kept(serve, options, cli):
     server, judge = serve(right), serve(lambda _: '{"grade": 1}')
     extra_body = {"temperature": None, "response_format": None, "max_completion_tokens": 9000}
@@ -172,6 +179,7 @@ def test_extra_body_drops_fields_and_its_own_are_kept(serve, options, cli):
     assert "no temperature" in printed and "--extra_body" in printed
 
 
+@pytest.mark.slow
 def test_a_dry_run_sends_the_judge_the_real_request(serve, train):
     judge = serve(lambda _: '{"grade": 1}')
     values = {"reward_funcs": "judge", "extra_body": {"temperature": None, "top_k": 1}} | judge_flags(judge)
@@ -186,6 +194,7 @@ def test_a_dry_run_sends_the_judge_the_real_request(serve, train):
     assert "--extra_body" in train("grpo", 2, dry_run=True, extra_body={"top_k": 1})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("refusal", WITHOUT_ANSWER)
 def test_a_row_without_an_answer_is_counted_and_neither_scored_nor_trained(refusal, serve, options, cli, tmp_path):
     server = serve(lambda body: WITHOUT_ANSWER[refusal] if number_in(body) in (0, 9, 23) else right(body))
@@ -203,6 +212,7 @@ def test_a_row_without_an_answer_is_counted_and_neither_scored_nor_trained(refus
     assert all(body.keys() == {"model", "messages", "max_tokens", "temperature"} for body in server.bodies)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scoring", [{"metrics": "exact_match"}, {"metrics": None, "choices": ["cat", "dog"]}])
 def test_models_are_compared_on_the_rows_that_both_answered(scoring, serve, options):
     def reply(body):
@@ -217,6 +227,7 @@ def test_models_are_compared_on_the_rows_that_both_answered(scoring, serve, opti
     assert b["difference_from_first"][metric]["value"] == pytest.approx(1 - 10 / 18)
 
 
+@pytest.mark.slow
 def test_many_refused_rows_at_the_start_are_not_taken_for_all(serve, rows):
     server = serve(lambda body: TOO_LONG if number_in(body) < 8 else right(body))
     values = {"base_url": server.url, "dataset_name": rows, "num_samples": 3, "reward_funcs": "exact_match"}
@@ -237,6 +248,7 @@ def test_a_server_that_refuses_everything_from_some_point_on_is_a_failure(answer
     assert len(server.bodies) == 24 - answered
 
 
+@pytest.mark.slow
 def test_a_judge_without_schemas_that_refuses_a_row_grades_the_others(serve, options, cli, tmp_path):
     def reply(body):
         if "response_format" in body or graded(body)["prompt"][-1]["content"] == "why 1":
@@ -254,6 +266,7 @@ def test_a_judge_without_schemas_that_refuses_a_row_grades_the_others(serve, opt
     assert "too long" in cli("evaluate", "big", status=1, max_eval_samples=4, **values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["grpo", "rloo"])
 def test_a_row_that_the_judge_refuses_gets_no_reward(recipe, serve, train, tmp_path):
     def reply(body):

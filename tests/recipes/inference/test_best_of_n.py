@@ -38,6 +38,7 @@ def sample(train, cli, tmp_path):
     return lambda name, **more: cli("generate", tmp_path / "run", output_file=tmp_path / name, **values | more)
 
 
+@pytest.mark.slow
 def test_the_best_and_the_pairs_are_those_of_all_samples_and_train(sample, tokens, tmp_path):
     sample("all.jsonl")
     groups = {}

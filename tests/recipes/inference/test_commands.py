@@ -18,6 +18,7 @@ from support.stock import load
 IDS = torch.tensor([[5, 40, 300, 7, 90]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"use_dora": True}, {"chat_template": "chatml"}, {"lora_modules_to_save": "lm_head"}]
 )
@@ -32,6 +33,7 @@ def test_a_merged_model_has_the_adapters_logits(options, trained, cli, models, t
     assert "--output_dir" in cli("merge", tmp_path / "run", output_dir=tmp_path / "merged", status=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "package", "step"),
     [("merge", "tools.merge", "write_merged"), ("evaluate", "evaluation.comparison", "_measure_and_save")],
@@ -51,6 +53,7 @@ def test_a_second_job_into_one_folder_is_refused(command, package, step, trained
     assert str(tmp_path / "out") in refusals[0] and set(os.listdir(tmp_path)) == {"run", "out"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bits", "tolerance"), [("load_in_4bit", 1e-4), ("load_in_8bit", 2e-2)])
 def test_a_qlora_merge_is_the_model_that_was_trained(bits, tolerance, train, tokens, data, tmp_path):
     assert "differ" in train("sft", use_peft=True, merge_adapter=True, **{bits: True})
@@ -72,6 +75,7 @@ def test_a_reward_model_scores_alike_alone_in_a_batch_in_a_pipeline_and_by_comma
     assert [row["score"] for row in tiny.read_rows(tmp_path / "s.jsonl")] == pytest.approx(alone, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("columns", [("question", "answer"), ("prompt", "completion")], ids=["chat", "plain"])
 def test_a_model_answers_as_it_was_taught_and_stops(columns, train, cli, tmp_path):
     taught = {"why:": "#### 1", "how cat runs:": "#### 22"}
@@ -103,6 +107,7 @@ def test_a_model_answers_as_it_was_taught_and_stops(columns, train, cli, tmp_pat
     assert [row["exact_match"] for row in tiny.read_rows(tmp_path / "evaluation_rows.jsonl")] == [True, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "metric", "logged"),
     [
@@ -131,6 +136,7 @@ def test_evaluate_uses_long_documents_whole(cli, models, data, tokens, tmp_path)
     )
 
 
+@pytest.mark.slow
 def test_evaluate_computes_in_float32_and_at_the_longest_training_length(train, cli, models, tokens, tmp_path):
     base = models(max_position_embeddings=2048)
     train("sft", model_name_or_path=base, use_peft=True, bf16=True, max_length=1500)
@@ -158,6 +164,7 @@ def test_mistakes_after_training_get_a_message(trained, cli, models, tmp_path, m
     assert "checkpoint" in cli("generate", model_name_or_path=tmp_path / "run", prompt="why", status=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", ["load_in_4bit", "load_in_8bit"])
 def test_a_qlora_cards_snippet_loads_the_model_that_was_trained(
     bits, train, tokens, data, models, tmp_path, monkeypatch
@@ -170,6 +177,7 @@ def test_a_qlora_cards_snippet_loads_the_model_that_was_trained(
     assert measured == pytest.approx(tiny.logged(tmp_path / "run", "eval_perplexity")[-1], rel=2e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("recipe", tiny.RECIPES)
 def test_the_cards_snippet_runs(recipe, lora, trained, tmp_path, monkeypatch, capsys):
@@ -182,6 +190,7 @@ def test_the_cards_snippet_runs(recipe, lora, trained, tmp_path, monkeypatch, ca
     assert capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_cards_command_reproduces_the_run_whatever_a_file_is_called(train, cli, models, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "base").symlink_to(models())

@@ -89,6 +89,7 @@ def texts(folder, answers, ends=()):
     return [tokenizer.decode(ids[:-1] if ids[-1] in ends else ids).strip() for ids in answers]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["generate", "best of n", "evaluate", "metrics", "samples"])
 def test_each_end_token_ends_an_answer(path, model, ask, tmp_path):
     ends = [2, *(ids[3 + number] for number, ids in enumerate(stock_answers(model)))]
@@ -128,6 +129,7 @@ def test_a_reward_gets_an_answer_without_its_end_token(models, settings, tmp_pat
     assert {answer.strip() for answer in answers_seen[-6:]} == set(texts(folder, stock_answers(folder), ends))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["generate", "metrics"])
 @pytest.mark.parametrize("field", ["stop_strings", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids"])
 def test_stop_strings_and_banned_tokens_work_as_in_transformers(field, path, models, ask, tmp_path):
@@ -150,6 +152,7 @@ def test_stop_strings_and_banned_tokens_work_as_in_transformers(field, path, mod
         assert cut == [len(ids) == LONGEST for ids in expected]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fields", OFF)
 def test_any_other_field_is_named_once_and_changes_no_answer(fields, models, cli, tmp_path):
     folder = with_fields(models(), tmp_path / "model", fields)
@@ -161,6 +164,7 @@ def test_any_other_field_is_named_once_and_changes_no_answer(fields, models, cli
     assert [printed.count(f" {name}=") for name in fields] == [1] * len(fields)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["grpo", "rloo", "distill"])
 def test_training_samples_by_its_own_settings_and_saves_the_models(recipe, models, train, tmp_path):
     fields = OFF[0] | OFF[1] | OFF[2] | OFF[4] | {"stop_strings": ["e"]}

@@ -22,6 +22,7 @@ def varied_prompts():
     return [{"system": "cat " * 100 * (row % 2), "question": tiny.sentence(draw, 2, 30)} for row in range(32)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_samples", [1, 2])
 @pytest.mark.parametrize(("rows", "dtype"), [(SAME_PROMPT, "float32"), (varied_prompts(), "bfloat16")])
 def test_a_stopped_job_ends_with_the_answers_of_a_whole_one(
@@ -50,6 +51,7 @@ def test_a_stopped_job_ends_with_the_answers_of_a_whole_one(
     assert batches == whole_batches and max(map(len, batches)) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_samples", [1, 3, 11])
 def test_the_seed_changes_the_answers_and_the_batch_size_does_not(num_samples, models):
     options = {"dataset_name": varied_prompts()[:10], "temperature": 1, "max_new_tokens": 8, "num_samples": num_samples}
@@ -59,6 +61,7 @@ def test_the_seed_changes_the_answers_and_the_batch_size_does_not(num_samples, m
     assert generate.run(models(), seed=1, **options) != answers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_samples", [1, 20])
 def test_tokens_are_drawn_by_the_models_probabilities(num_samples, models):
     count, temperature, tokenizer = 3000, 0.7, tiny.tokenizer()

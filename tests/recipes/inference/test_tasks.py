@@ -114,6 +114,7 @@ def test_columns_that_cant_be_used_are_refused(recipe, options, expected, train,
     assert [fact for fact in expected if fact not in printed] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given_by", ["flag", "rows"])
 def test_the_model_remembers_how_to_be_asked(given_by, train, cli, tickets, prompts, tmp_path, monkeypatch):
     system, folder = 'Say "cat".\n```', tmp_path / "run"
@@ -145,6 +146,7 @@ def test_the_model_remembers_how_to_be_asked(given_by, train, cli, tickets, prom
     assert f"system\n{system}<" in MADE.decode(snippet["inputs"]["input_ids"][0])
 
 
+@pytest.mark.slow
 def test_each_model_keeps_its_own_template_and_held_out_rows(train, cli, models, tickets, prompts, tmp_path):
     for name, template in {"one": "A {Ticket Body}", "two": "B {Ticket Body}"}.items():
         options = COLUMNS | {"prompt_template": template, "output_dir": tmp_path / name, "seed": 7}
@@ -169,6 +171,7 @@ def test_a_scorer_gets_the_trainers_state_and_rows_of_its_own(settings):
     assert run(sft.RECIPE, settings("sft", metrics=step, max_new_tokens=1))["eval_step"] == 4 + 2
 
 
+@pytest.mark.slow
 def test_the_system_prompt_can_be_kept_off_a_private_repository_too(hub, train, cli, tmp_path):
     def holding(repository):
         return {name for name, content in hub.repos[repository]["main"].items() if b"PRIVATE" in content}
@@ -197,6 +200,7 @@ def test_each_label_gets_its_accuracy_and_f1():
     assert label_reports(list("abcdef"), list("abcdef")) == {}
 
 
+@pytest.mark.slow
 def test_the_same_scorers_serve_training_and_evaluate(train, trained, cli, models, tickets, tmp_path):
     trained("reward", "judge")
     names = ["exact_match", "json_valid", "field_accuracy", f"{tmp_path}/mine.py:length", f"{tmp_path}/mine.py:says_it"]
@@ -237,6 +241,7 @@ def test_a_paired_interval_draws_both_models_rows_together(train, cli, models, d
     assert paired["high"] - paired["low"] < (alone["high"] - alone["low"]) / 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "status", "expected"),
     [
@@ -271,6 +276,7 @@ def test_evaluate_refuses_a_setting_without_effect(cli, models, data):
     )
 
 
+@pytest.mark.slow
 def test_python_data_trains_like_its_file_and_is_known_by_its_content(settings, data, tmp_path, capsys):
     class Counted(TrainerCallback):
         steps = 0

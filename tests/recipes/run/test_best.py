@@ -46,7 +46,8 @@ def test_keeping_the_best_brings_its_own_schedule_and_needs_eval_data(train, dat
     assert has_line(train("sft", status=2, **options), "--early_stopping_patience", "--eval_dataset_name")
 
 
-@pytest.mark.parametrize("killed", ["while waiting", pytest.param("after stopping", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("killed", ["while waiting", "after stopping"])
 def test_early_stopping_is_exact_across_a_resume(killed, train, settings, tmp_path):
     options = OVERFITS | {"eval_steps": 2, "early_stopping_patience": 3}
     assert has_line(train("sft", output_dir=tmp_path / "whole", **options), "early")
@@ -74,6 +75,7 @@ def resumed(settings):
     return run
 
 
+@pytest.mark.slow
 def test_tensorboard_has_one_run_and_a_log_file_plain_lines(resumed, tmp_path):
     printed = resumed("tensorboard", generate_during_eval=True, max_new_tokens=1)
     [folder] = (tmp_path / "run/runs").iterdir()

@@ -20,6 +20,7 @@ from support.printed_lines import has_line
 EVEN_ROWS = [{"text": f"{word} " + "cat " * 40} for word in tiny.WORDS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("capability", "options", "reason"),
     [
@@ -69,6 +70,7 @@ def test_a_prefix_that_rows_share_is_counted_once(settings, tmp_path):
     assert set(padded) == {8 * max(map(len, sequences))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sharding", "bytes_a_weight"),
     [

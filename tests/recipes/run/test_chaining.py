@@ -21,6 +21,7 @@ LORA = {"use_peft": True, "learning_rate": 1e-2}
 OTHER_TEMPLATE = tiny.CHATML.replace("im_start", "open").replace("im_end", "close")
 
 
+@pytest.mark.slow
 def test_stages_chain_and_dpo_starts_at_the_sft_adapter(train, tokens, data, models, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     train("clm", model_name_or_path=models(template=None, markers=()), output_dir="clm")
@@ -64,6 +65,7 @@ def test_stages_chain_and_dpo_starts_at_the_sft_adapter(train, tokens, data, mod
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "qwen3"], ids=["tied", "untied"])
 @pytest.mark.parametrize(
     ("first", "second"),
@@ -102,6 +104,7 @@ def test_an_adapter_grows_without_changing_its_logits(
         assert len(learnt) == 14 and all(value[:, -1].any() for value in learnt)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"streaming": True}])
 def test_dpo_from_an_adapter_that_grows_has_that_adapter_as_its_reference(
     options, train, trained, cli, models, data, tmp_path
@@ -114,6 +117,7 @@ def test_dpo_from_an_adapter_that_grows_has_that_adapter_as_its_reference(
     assert np.mean(margins) == pytest.approx(tiny.logged(tmp_path / "run", "eval_rewards/margins")[-1], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_what_an_adapter_cant_become_is_refused(train, trained, models, tmp_path):
     trained("sft", "a", **LORA)
     for change in ({"lora_r": 8}, {"lora_target_modules": "q_proj"}, {"use_dora": True}):
@@ -126,6 +130,7 @@ def test_what_an_adapter_cant_become_is_refused(train, trained, models, tmp_path
     assert f"recipes merge {tmp_path / 'b'}" in printed and not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_qlora_runs_reference_is_quantized_too(train, cli, data, tmp_path):
     train("dpo", load_in_4bit=True, **LORA)
     cli("evaluate", model_name_or_path=tmp_path / "run", dataset_name=data["dpo"], output_dir=tmp_path)
@@ -135,6 +140,7 @@ def test_a_qlora_runs_reference_is_quantized_too(train, cli, data, tmp_path):
     assert has_line(printed, tmp_path / "run", "--load_in_4bit")
 
 
+@pytest.mark.slow
 def test_a_reference_that_changed_or_is_gone_gives_no_preference_accuracy(train, cli, models, data, tmp_path):
     def evaluate(**options):
         printed = cli(
@@ -154,6 +160,7 @@ def test_a_reference_that_changed_or_is_gone_gives_no_preference_accuracy(train,
     assert evaluate(ref_model_name_or_path=models())[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "second", [{"ref_model_name_or_path": "a"}, {"streaming": True, "chat_template": OTHER_TEMPLATE}]
 )
@@ -179,6 +186,7 @@ def test_a_base_that_changed_or_moved_is_refused(train, cli, models, tmp_path):
     assert has_line(printed, tmp_path / "base", "adapter_config.json") and not has_line(printed, "changed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("base", ["a/checkpoint-2", "a", "a/merged"])
 def test_an_adapter_keeps_its_base_when_that_run_goes_on(base, train, cli, tmp_path):
     def merged_logits(name):
@@ -206,6 +214,7 @@ def test_a_change_of_prompt_format_between_stages_is_pointed_out(train, trained,
     assert not has_line(train("dpo", chat_template="tokenizer", **options), tmp_path / "run", "--chat_template")
 
 
+@pytest.mark.slow
 def test_a_reward_adapter_goes_on_in_reward_but_is_no_reference(train, tmp_path):
     options = {"lora_modules_to_save": "embed_tokens", "max_steps": 1, **LORA}
     train("reward", output_dir=tmp_path / "a", **options)
@@ -222,6 +231,7 @@ def test_lora_on_the_embeddings_takes_no_new_tokens(train):
     assert has_line(train("sft", status=2, **LORA, **options), "embed_tokens", "--lora_target_modules")
 
 
+@pytest.mark.slow
 def test_a_hub_reference_is_pinned_to_its_commit(train, cli, hub, data, tmp_path):
     train(
         "sft",
@@ -238,6 +248,7 @@ def test_a_hub_reference_is_pinned_to_its_commit(train, cli, hub, data, tmp_path
     )
 
 
+@pytest.mark.slow
 def test_a_hub_adapter_starts_dpo_which_reports_exact_match(train, hub, tmp_path):
     push = {"push_to_hub": True, "hub_model_id": "me/adapter", "hub_token": WRITE_TOKEN, "hub_private_repo": False}
     train("sft", output_dir=tmp_path / "a", lora_r=4, push_private_text=True, **push, **LORA)

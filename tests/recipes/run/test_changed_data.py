@@ -19,6 +19,7 @@ def held_out_questions(path):
     }
 
 
+@pytest.mark.slow
 def test_the_best_model_is_chosen_anew_on_other_eval_data(train, tokens, tmp_path):
     rows = tiny.write_rows(tmp_path / "train.jsonl", items(range(20)))
     held = tiny.write_rows(tmp_path / "eval.jsonl", items(range(20, 26)))
@@ -36,6 +37,7 @@ def test_the_best_model_is_chosen_anew_on_other_eval_data(train, tokens, tmp_pat
     assert len(tiny.logged(tmp_path / "run", "earlier_eval_loss")) == 3  # of steps 0, 2 and 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_eval_samples", [None, 3])
 def test_the_score_before_training_is_shown_only_for_the_same_eval_rows(max_eval_samples, train, tmp_path):
     train("sft")
@@ -45,6 +47,7 @@ def test_the_score_before_training_is_shown_only_for_the_same_eval_rows(max_eval
         assert ("before" in table_head) == (max_eval_samples is None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["plain", "streamed", "second stage"])
 def test_a_row_that_was_trained_on_is_never_held_out_later(kind, train, tmp_path):
     path = tiny.write_rows(tmp_path / "rows.jsonl", items(range(50)))
@@ -65,6 +68,7 @@ def test_a_row_that_was_trained_on_is_never_held_out_later(kind, train, tmp_path
     assert (len(found["rows"]), found["rows_left_out"]) == (6, 0)
 
 
+@pytest.mark.slow
 def test_a_share_that_comes_back_leaves_out_the_rows_that_were_trained_on_since(train, tmp_path):
     path = tiny.write_rows(tmp_path / "rows.jsonl", items(range(50)))
     train("sft", dataset_name=path, eval_rows=10)
@@ -94,6 +98,7 @@ def test_rows_that_have_left_the_data_still_count_as_trained_on(train, tmp_path)
     assert (len(found["rows"]), found["rows_left_out"]) == (3, 32)
 
 
+@pytest.mark.slow
 def test_the_flag_changes_nothing_where_the_data_is_the_same(train, tmp_path):
     path = tiny.write_rows(tmp_path / "rows.jsonl", items(range(30)))
     train("sft", dataset_name=path, output_dir=tmp_path / "base")  # it has trained on the rows that are held out below

@@ -34,12 +34,14 @@ def test_a_resumed_run_ends_with_the_weights_of_an_uninterrupted_one(kind, optio
     assert_resumes_exactly(train, tmp_path, model_name_or_path=models(kind), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", vision.FAMILIES)
 def test_a_vision_language_model_resumes_exactly(kind, vision_models, train, tmp_path):
     rows = vision.save_rows(tmp_path, "sft")
     assert_resumes_exactly(train, tmp_path, model_name_or_path=vision_models(kind), dataset_name=rows, max_length=256)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", CONVERTED)
 def test_the_best_model_has_all_weights_of_its_checkpoint(kind, models, train, tmp_path):
     # The highest loss is the first, so the model that is kept is certainly not the last.
@@ -48,6 +50,7 @@ def test_the_best_model_has_all_weights_of_its_checkpoint(kind, models, train, t
     tiny.assert_same_weights(tmp_path / "run", tmp_path / "run/checkpoint-2")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_lacks_a_weight_is_refused(models, train, tmp_path):
     train("sft", output_dir=tmp_path / "whole", save_steps=2)
     checkpoint = shutil.copytree(tmp_path / "whole/checkpoint-2", tmp_path / "other/checkpoint-2")

@@ -61,6 +61,7 @@ def test_the_step_with_the_fewest_errors_is_kept_and_stops_the_run(logs, wrong_t
     tiny.assert_same_weights(tmp_path / "run", tmp_path / "run/checkpoint-2")
 
 
+@pytest.mark.slow
 def test_a_sweep_ranks_the_trial_with_the_fewest_errors_first(logs, wrong_tool_shares, settings, tmp_path):
     wrong_tool_shares(*[0.75] * 2, *[0.25] * 2, *[0.5] * 2)  # Each trial is evaluated before and after training.
     options = {"metric_for_best_model": WRONG_TOOL, "max_steps": 1, "max_new_tokens": 1, "learning_rate": None}

@@ -38,7 +38,8 @@ def files_in(folder):
     return [path for path in sorted(folder.rglob("*")) if path.is_file() and ".recipes" not in path.parts]
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 12))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
 def test_foreign_files_and_edits_survive_any_sequence_of_commands(seed, settings, data, tmp_path, capsys):
     draw, run, recipe = random.Random(seed), tmp_path / "run", ["sft", "dpo"][seed % 2]
     run.mkdir()
@@ -85,6 +86,7 @@ def test_foreign_files_and_edits_survive_any_sequence_of_commands(seed, settings
     assert statuses[0] >= 3
 
 
+@pytest.mark.slow
 def test_lengthening_keeps_what_was_added_and_the_merged_model(train, tmp_path):
     run = tmp_path / "run"
     train("sft", use_peft=True, merge_adapter=True)
@@ -99,6 +101,7 @@ def test_lengthening_keeps_what_was_added_and_the_merged_model(train, tmp_path):
     assert (run / "merged/model.safetensors").read_bytes() != first and (run / "merged/model.gguf").exists()
 
 
+@pytest.mark.slow
 def test_untouched_folders_get_no_litter_and_foreign_files_stay_in_place(train, data, tmp_path):
     run, options = tmp_path / "run", {"use_peft": True, "save_steps": 1, "generate_during_eval": True}
     train("dpo", merge_adapter=True, max_new_tokens=1, **options)
@@ -116,6 +119,7 @@ def test_untouched_folders_get_no_litter_and_foreign_files_stay_in_place(train, 
     assert len(list(run.glob("runs/*/*"))) == 1 and not (run / "adapter_config.json").exists()
 
 
+@pytest.mark.slow
 def test_inputs_stay_where_they_are(train, cli, settings, data, tmp_path):
     (run := tmp_path / "run").mkdir()
     inputs = {"run.yaml": "# mine\nlearning_rate: 0.002\n", "chat_template.jinja": tiny.CHATML}
@@ -156,6 +160,7 @@ def test_an_output_file_replaces_only_its_unchanged_self(cli, models, tmp_path):
     assert (tmp_path / "kept-1/answers.jsonl").read_text() == edited
 
 
+@pytest.mark.slow
 def test_nothing_is_removed_through_a_link(train, tmp_path):
     train("sft", save_steps=2)
     (tmp_path / "run/checkpoint-2").rename(tmp_path / "backup")
@@ -182,6 +187,7 @@ def test_a_damaged_cache_is_made_anew(name, settings, tmp_path, capsys):
     assert "damaged" in capsys.readouterr().err.replace(str(tmp_path), "")  # The folder is named after this test.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["recipe.json", "adapter_model.safetensors"])
 def test_a_damaged_result_is_named(name, trained, cli, tmp_path):
     trained("sft", use_peft=True)
@@ -245,6 +251,7 @@ def test_run_yaml_and_the_first_command_both_go_on_from_a_stock_checkpoint(
     assert "learning_rate: 0.001" in (tmp_path / "run/run.yaml").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [5, 7])
 def test_a_run_can_be_shortened_to_any_step_that_it_has_not_passed(steps, train, settings, tmp_path):
     options = {"lr_scheduler_type": "constant"}
@@ -280,6 +287,7 @@ def note_workers(*_):
     print("workers:", json.dumps([child.pid for child in psutil.Process().children()]), flush=True)
 
 
+@pytest.mark.slow
 def test_a_kill_while_tokenising_leaves_no_worker_and_no_half_entry(train, settings, tmp_path):
     options = {"dataset_name": tiny.write_rows(tmp_path / "a.jsonl", tiny.rows("sft", 3500)), "cache_dir": tmp_path}
     _, printed = spawn("sft", settings("sft", dataset_num_proc=2, **options), fault=("row", 1, [note_workers, *KILL]))
@@ -295,12 +303,14 @@ def test_a_kill_while_tokenising_leaves_no_worker_and_no_half_entry(train, setti
     assert all((entry / "checksums.json").exists() for entry in tmp_path.glob("finetune-recipes/*/"))
 
 
+@pytest.mark.slow
 def test_a_full_disk_while_packing_is_a_message(settings, tmp_path):
     options = {"dataset_name": tiny.write_rows(tmp_path / "a.jsonl", tiny.rows("sft", 900)), "cache_dir": tmp_path}
     statuses, printed = spawn("sft", settings("sft", packing=True, **options), fault=("tokenised", 1, ["full disk"]))
     assert statuses == [1] and "--cache_dir" in printed and "Traceback" not in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("umask", [0o002, 0o027])
 def test_files_follow_the_umask(umask, train, cli, tmp_path):
     earlier = os.umask(umask)
@@ -313,6 +323,7 @@ def test_files_follow_the_umask(umask, train, cli, tmp_path):
     assert {name: oct(mode) for name, mode in modes.items() if mode not in (0o666 & ~umask, 0o777 & ~umask)} == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [False, True])
 def test_no_token_is_written_and_no_local_path_pushed(lora, hub, settings, cli, models, tmp_path, monkeypatch):
     base, template = models(), tmp_path / "chat.jinja"
@@ -343,6 +354,7 @@ def test_no_token_is_written_and_no_local_path_pushed(lora, hub, settings, cli, 
     load("dpo", tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_record_that_a_kill_left_half_written_is_removed(train, tmp_path):
     train("dpo", max_steps=2)
     partial = tmp_path / "run/.recipes/written/.checkpoint-1.json.partial"

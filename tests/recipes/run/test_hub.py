@@ -71,6 +71,7 @@ def test_a_transient_error_is_retried_on_a_new_public_branch(hub, train):
     assert hub.commits == [("me/model", "trial")] and not hub.private["me/model"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("finish_with", ["push", "the same command"])
 def test_a_failed_push_keeps_the_model_and_can_be_finished(finish_with, hub, train, cli, tmp_path):
     hub.failing_commits = 1000
@@ -83,6 +84,7 @@ def test_a_failed_push_keeps_the_model_and_can_be_finished(finish_with, hub, tra
     assert hub.repos["me/model"]["main"]["model.safetensors"] == (tmp_path / "run/model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["checkpoint", "all_checkpoints"])
 def test_a_new_machine_resumes_from_the_hub(strategy, hub, train, settings, tmp_path):
     options = PUSH | {"hub_strategy": strategy, "save_steps": 1}
@@ -94,6 +96,7 @@ def test_a_new_machine_resumes_from_the_hub(strategy, hub, train, settings, tmp_
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_each_evaluation_gets_a_branch_and_a_hub_adapter_trains_on(hub, train, tmp_path):
     train("sft", use_peft=True, eval_steps=2, save_steps=2, push_each_evaluation=True, **PUSH)
     branches = hub.repos["me/model"]
@@ -116,6 +119,7 @@ def test_a_failed_push_is_finished_in_the_repository_that_it_was_meant_for(hub, 
     assert hub.commits == [("org/wanted", "main")] and files_with_a_token(tmp_path / "run", hub) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "headers",
     [{"Retry-After": 240}, {"Retry-After": formatdate(1e9 + 240, usegmt=True)}, {"RateLimit": '"api";r=0;t=240'}],

@@ -54,6 +54,7 @@ def test_the_stand_in_notes_each_destructive_call(destroy, hub):
     assert hub.destructive.pop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["every_save", "checkpoint"])
 def test_what_others_upload_during_a_run_stays(strategy, hub, settings):
     def upload(step):
@@ -67,6 +68,7 @@ def test_what_others_upload_during_a_run_stays(strategy, hub, settings):
     assert len({content for _, path, content in hub.committed if path == "model.safetensors"}) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_replaced_by_another", [False, True])
 def test_a_later_attempt_removes_only_the_files_that_are_still_its_own(is_replaced_by_another, hub, train):
     options = PUSH | {"hub_strategy": "checkpoint"}
@@ -95,6 +97,7 @@ def test_an_earlier_model_is_written_over_and_its_other_files_stay(hub, train, t
     assert {name for name, content in files.items() if content == b"earlier"} == set(others)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "options", "name"),
     [
@@ -117,6 +120,7 @@ def test_a_file_that_would_be_loaded_with_the_model_is_refused_before_training(
     assert hub.repos["me/model"] == {"main": {name: b"earlier"}}
 
 
+@pytest.mark.slow
 def test_a_new_machine_fetches_nothing_that_is_left_of_another_checkpoint(hub, train, settings, tmp_path):
     options = PUSH | {"hub_strategy": "checkpoint", "save_steps": 1}
     hub.repos["me/model"] = {"main": {"last-checkpoint/adapter_model.safetensors": b"earlier"}}
@@ -136,6 +140,7 @@ def test_trackio_is_kept_from_squashing_a_data_set(train, monkeypatch):
     assert "TRACKIO_DATASET_ID" in train("sft", status=2, report_to="trackio")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "options"),
     [
@@ -160,6 +165,7 @@ def test_the_announced_total_is_what_the_hub_receives(recipe, options, hub, trai
     assert planned == pytest.approx(hub.stored_bytes(), rel=0.05)
 
 
+@pytest.mark.slow
 def test_the_total_of_an_adapter_that_is_trained_further_with_new_tokens(hub, train, models, tmp_path):
     base = models(template=None, markers=(), **WIDE)
     train("sft", model_name_or_path=base, chat_template="chatml", output_dir=tmp_path / "first", **LORA)

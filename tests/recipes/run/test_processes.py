@@ -18,6 +18,7 @@ from support.stand_in_hub import WRITE_TOKEN
 EXACT = {"optim": "sgd", "learning_rate": 0.05, "max_steps": 7}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "options"),
     [
@@ -45,6 +46,7 @@ def test_two_processes_equal_one_at_the_same_global_batch(recipe, options, train
     assert names and {name: two[name] for name in names} == pytest.approx({name: one[name] for name in names}, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streaming", [False, True])
 def test_two_processes_hold_out_the_rows_that_one_does(streaming, train, settings, data, tmp_path):
     options = EXACT | {"dataset_name": data["sft"] / "train.jsonl", "eval_fraction": 0.2, "streaming": streaming}
@@ -71,6 +73,7 @@ def test_a_signal_to_one_then_a_kill_then_one_upload(hub, settings, tmp_path):
     assert hub.commits == [("me/run", "main")]
 
 
+@pytest.mark.slow
 def test_a_data_error_ends_both(settings, tmp_path):
     (path := tmp_path / "bad.jsonl").write_text("{broken\n")
     statuses, printed = spawn("sft", settings("sft", dataset_name=path), processes=2)

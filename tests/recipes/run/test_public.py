@@ -67,6 +67,7 @@ def planted(models, tmp_path, monkeypatch):
     return options
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "options"),
     [
@@ -75,7 +76,7 @@ def planted(models, tmp_path, monkeypatch):
         ("sft", {"push_each_evaluation": True, "eval_steps": 1}),
         ("grpo", {"hub_strategy": "all_checkpoints"}),
         *(
-            pytest.param(recipe, {"hub_strategy": "checkpoint", "use_peft": lora}, marks=pytest.mark.slow)
+            (recipe, {"hub_strategy": "checkpoint", "use_peft": lora})
             for recipe in tiny.RECIPES
             for lora in (False, True)
         ),
@@ -122,6 +123,7 @@ def test_a_public_repository_is_refused_where_a_private_one_was_asked_for(hub, t
     assert not hub.commits
 
 
+@pytest.mark.slow
 def test_a_new_machine_resumes_from_a_public_checkpoint(planted, hub, train, settings, tmp_path):
     options = planted("sft") | {"use_peft": True, "streaming": True, "output_dir": tmp_path / "run"}
     pushing = options | PUBLIC | {"hub_strategy": "checkpoint", "save_steps": 1}

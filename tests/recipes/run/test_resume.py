@@ -18,6 +18,7 @@ KILL = [signal.SIGKILL]
 LONG = {"max_steps": 9, "save_steps": 2}  # into a second epoch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "options", "fault"),
     [
@@ -47,6 +48,7 @@ def test_a_killed_run_ends_bit_identical(recipe, options, fault, train, settings
     assert sorted(path.name for path in (tmp_path / "run").glob("checkpoint-*")) == ["checkpoint-8", "checkpoint-9"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
 def test_a_signal_finishes_the_step_and_saves(number, train, settings, tmp_path):
     options = {"gradient_accumulation_steps": 2, "save_strategy": "epoch"}
@@ -57,6 +59,7 @@ def test_a_signal_finishes_the_step_and_saves(number, train, settings, tmp_path)
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["removing", "removing a folder"])
 def test_a_kill_while_an_old_checkpoint_is_removed_leaves_none_of_it(moment, train, settings, tmp_path):
     options = {"save_steps": 2, "save_total_limit": 1}
@@ -67,11 +70,13 @@ def test_a_kill_while_an_old_checkpoint_is_removed_leaves_none_of_it(moment, tra
     assert [path.name for path in (tmp_path / "run").glob("checkpoint-*")] == ["checkpoint-4"]
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_stops_at_once(settings, tmp_path):
     assert spawn("sft", settings("sft"), fault=("step", 2, [signal.SIGINT] * 2))[0] == [130]
     assert not list((tmp_path / "run").glob("checkpoint-*"))
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_last_checkpoint(train, settings, tmp_path):
     options = {"save_steps": 1, "save_total_limit": 1}
     statuses, printed = spawn("sft", settings("sft", **options), fault=("checkpoint", 2, ["full disk"]))
@@ -79,6 +84,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(train, settings, tmp_path):
     assert "checkpoint-1" in train("sft", **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["optimizer.pt", "model.safetensors", "checkpoint.json"])
 def test_a_damaged_checkpoint_is_passed_over(name, train, tmp_path):
     train("sft", save_steps=2)
@@ -91,6 +97,7 @@ def test_a_damaged_checkpoint_is_passed_over(name, train, tmp_path):
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_left_alone_and_another_run_is_refused(train, models, data, tmp_path):
     train("sft")
     written = (tmp_path / "run/model.safetensors").stat().st_mtime_ns
@@ -111,6 +118,7 @@ def test_a_finished_run_is_left_alone_and_another_run_is_refused(train, models, 
     assert (tmp_path / "run/model.safetensors").stat().st_mtime_ns == written
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["sft", "dpo"])
 def test_a_lengthened_run_equals_a_long_one_with_new_intervals(recipe, train, tmp_path):
     train(recipe, lr_scheduler_type="constant", max_steps=3, logging_steps=3)
@@ -120,6 +128,7 @@ def test_a_lengthened_run_equals_a_long_one_with_new_intervals(recipe, train, tm
     assert len(tiny.logged(tmp_path / "run")) == 1 + 5
 
 
+@pytest.mark.slow
 def test_resuming_from_a_chosen_checkpoint_ours_or_a_stock_trainers(train, settings, tmp_path):
     train("sft", save_steps=2, output_dir=tmp_path / "whole", dump_tokens=tmp_path / "t.jsonl")
     train("sft", resume_from_checkpoint=tmp_path / "whole/checkpoint-2")
@@ -156,6 +165,7 @@ def test_folders_that_are_in_use_or_hold_another_model_are_refused(train, models
     assert has_line(printed, other, "--output_dir")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spoil", "facts", "kept"),
     [
@@ -180,6 +190,7 @@ def test_a_broken_run_stops_before_it_saves(spoil, facts, kept, train, monkeypat
     assert not (tmp_path / "run/model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_another_trainers_work_is_neither_taken_over_nor_removed(train, settings, tokens, data, tmp_path):
     stock = stock_trainer("sft", settings("sft"), tokens(data["sft"]), False, save_steps=2)
     stock.train()
@@ -195,6 +206,7 @@ def test_another_trainers_work_is_neither_taken_over_nor_removed(train, settings
     assert "--resume_from_checkpoint" in train("clm", status=2, output_dir=folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", [None, 2])
 def test_a_signal_after_the_last_step_lets_the_run_finish(schedule, settings, tmp_path):
     values = settings("sft", save_strategy="no", eval_steps=schedule)
@@ -202,12 +214,14 @@ def test_a_signal_after_the_last_step_lets_the_run_finish(schedule, settings, tm
     assert statuses == [0] and "SIGTERM" in printed and (tmp_path / "run/model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_a_run_never_replaces_the_merged_model_that_it_starts_from(train, trained, tmp_path):
     trained("sft", use_peft=True, merge_adapter=True)
     printed = train("dpo", status=2, model_name_or_path=tmp_path / "run/merged", overwrite_output_dir=True)
     assert has_line(printed, tmp_path / "run/merged", "--output_dir")
 
 
+@pytest.mark.slow
 def test_deepspeeds_temporary_file_goes_with_its_unfinished_checkpoint(train, settings, tmp_path):
     assert spawn("sft", settings("sft", **LONG), fault=("checkpoint", 1, KILL))[0] == [-signal.SIGKILL]
     (tmp_path / "run/checkpoint-2/latest.tmp.4242").write_text("global_step2")  # not yet renamed to `latest`
@@ -215,6 +229,7 @@ def test_deepspeeds_temporary_file_goes_with_its_unfinished_checkpoint(train, se
     assert not list(tmp_path.glob("run/kept-*")) and not list(tmp_path.glob("run/**/latest*"))
 
 
+@pytest.mark.slow
 def test_a_requeued_job_goes_on_though_it_was_told_to_overwrite(train, tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     train("sft", overwrite_output_dir=True, max_steps=2)
@@ -224,6 +239,7 @@ def test_a_requeued_job_goes_on_though_it_was_told_to_overwrite(train, tmp_path,
     assert "Resuming" not in train("sft", overwrite_output_dir=True, seed=1)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_adds_no_more_to_the_record_after_many_others(train, tmp_path):
     def sizes():
         return [path.stat().st_size for path in (tmp_path / "run/.recipes").rglob("*.json")]

@@ -55,6 +55,7 @@ def sharded(settings, tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "recipe", "lora"), MATRIX)
 def test_a_sharded_run_resumes_exactly_reloads_and_equals_one_process(
     name, recipe, lora, sharded, train, settings, tmp_path
@@ -86,6 +87,7 @@ def test_a_sharded_run_resumes_exactly_reloads_and_equals_one_process(
     assert names and {key: two[key] for key in names} == pytest.approx({key: one[key] for key in names}, rel=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [True, only_in_the_matrix(False)])
 @pytest.mark.parametrize(
     ("name", "changes"),
@@ -108,6 +110,7 @@ def test_a_launcher_config_that_gathers_nothing_still_gives_whole_weights(
     tiny.assert_same_weights(tmp_path / "one", tmp_path / "run", 2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "recipe", "options"),
     [
@@ -275,6 +278,7 @@ def spoil_gradients(trainer, *_):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16", only_in_the_matrix("no")])
 @pytest.mark.parametrize("name", [only_in_the_matrix("fsdp2"), "zero2", only_in_the_matrix("zero3")])
 def test_gradients_that_are_not_finite_stop_the_run(name, precision, sharded, tmp_path):
@@ -283,6 +287,7 @@ def test_gradients_that_are_not_finite_stop_the_run(name, precision, sharded, tm
     assert not (tmp_path / "run/model.safetensors").exists() and not (tmp_path / "run/checkpoint-3").exists()
 
 
+@pytest.mark.slow
 def test_fsdps_own_activation_checkpointing_is_used_in_place_of_trainers(sharded):
     printed = sharded("fsdp2", "sft", changes={"fsdp_activation_checkpointing": True}, activation_checkpointing=True)
     assert has_line(printed, "memory", "checkpointing", "on") and has_line(printed, "device", "FSDP")

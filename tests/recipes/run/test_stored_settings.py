@@ -48,6 +48,7 @@ def test_run_yaml_has_every_setting(trained, tmp_path):
     assert fields_of(sft.RECIPE.dataclasses).keys() - set(NOT_STORED) <= {*stored, *stored["defaults"]}
 
 
+@pytest.mark.slow
 def test_a_default_that_changes_later_is_kept_on_resuming_and_by_run_yaml(train, cli, monkeypatch, tmp_path):
     options = {"lr_scheduler_type": "constant", "max_train_samples": 9}
     train("sft", **options, max_steps=6, output_dir=tmp_path / "whole")
@@ -64,6 +65,7 @@ def test_a_default_that_changes_later_is_kept_on_resuming_and_by_run_yaml(train,
         tiny.assert_same_weights(tmp_path / "new", tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_edited_rows_are_refused_under_a_later_release_too(train, monkeypatch, tmp_path):
     path = tiny.write_rows(tmp_path / "rows.jsonl", tiny.rows("sft", 22))
     train("sft", dataset_name=path)
@@ -74,6 +76,7 @@ def test_edited_rows_are_refused_under_a_later_release_too(train, monkeypatch, t
     assert "Resuming" in train("sft", dataset_name=path, max_steps=6, resume_with_changed_data=True)
 
 
+@pytest.mark.slow
 def test_the_same_files_resume_where_a_later_release_reads_them_otherwise(train, monkeypatch, tmp_path):
     path = tiny.write_rows(tmp_path / "rows.jsonl", tiny.rows("sft", 22))
     train("sft", dataset_name=path)
@@ -85,6 +88,7 @@ def test_the_same_files_resume_where_a_later_release_reads_them_otherwise(train,
     assert has_line(train("sft", dataset_name=path, max_steps=6), recipes.__version__, "9.0.0", "tokens")
 
 
+@pytest.mark.slow
 def test_run_yaml_refuses_a_link_that_has_moved(train, cli, models, tmp_path):
     link, config = tmp_path / "best", tmp_path / "run/run.yaml"
     link.symlink_to(models())
@@ -98,6 +102,7 @@ def test_run_yaml_refuses_a_link_that_has_moved(train, cli, models, tmp_path):
     cli("sft", link, config=config, output_dir=tmp_path / "other")
 
 
+@pytest.mark.slow
 def test_run_yaml_refuses_a_teacher_that_has_changed(train, cli, models, tmp_path):
     teacher = shutil.copytree(models(seed=1), tmp_path / "teacher")
     train("distill", teacher_model_name_or_path=teacher, max_steps=1)
@@ -107,6 +112,7 @@ def test_run_yaml_refuses_a_teacher_that_has_changed(train, cli, models, tmp_pat
     cli("distill", **again, teacher_model_name_or_path=teacher)
 
 
+@pytest.mark.slow
 def test_a_hub_model_that_has_changed_is_not_taken_for_the_runs_base(train, cli, hub, models, tmp_path):
     hub.repos["me/changing"] = {"main": files_of(models())}
     train("sft", model_name_or_path="me/changing", use_peft=True)
@@ -148,6 +154,7 @@ def test_an_upgrade_replaces_the_cached_tokens(settings, train, monkeypatch, tmp
     assert len(running.train_dataset[0]["input_ids"]) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["audit", "sweep"])
 def test_a_signal_as_one_run_ends_stops_the_next(command, settings, monkeypatch, tmp_path):
     def write_card(*args):

@@ -19,6 +19,7 @@ def plan(settings):
     return lambda **options: plan_job(grpo.RECIPE, resolve_settings(grpo.RECIPE, settings("grpo", **VLLM | options)))
 
 
+@pytest.mark.slow
 def test_tokens_that_it_cannot_load_are_refused_with_the_way_out(train, trained, cli, models, tmp_path):
     options = {"model_name_or_path": models(template=None, markers=()), "chat_template": "chatml", "use_peft": True}
     assert "--merge_adapter" in train("grpo", 2, **options | VLLM)
