@@ -18,7 +18,6 @@ from support.processes import spawn
 from support.stock import load, sampling_trainer, trained_weights
 
 SGD = {"optim": "sgd", "learning_rate": 0.05, "max_steps": 2, "save_strategy": "no", "do_eval": False}
-SLOW = pytest.mark.slow
 
 
 def by_ids(completion_ids, prompts, **_):
@@ -319,7 +318,7 @@ def test_refusals(options, message, train):
     assert re.search(message, train("grpo", 2, **options))
 
 
-@SLOW
+@pytest.mark.slow
 def test_a_reward_that_fails_on_one_process_stops_both_with_its_row(settings, tmp_path):
     body = "[1 / (len(completions) == 1 or __import__('os').environ['RANK'] == '0')] * len(completions)"
     statuses, printed = spawn("grpo", settings("grpo", reward_funcs=scorer_file(tmp_path, body)), 2)
