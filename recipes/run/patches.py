@@ -63,8 +63,11 @@ def patch_for_run(trainer: Trainer, folder: RunFolder, progress: Progress, track
     # TRL writes a model card at each checkpoint, which would overwrite the run's own.
     trainer.create_model_card = lambda *_, **__: None
 
-    # Trainer's train_loss covers only the steps since resuming, and callbacks see neither the loss nor the tokens.
+    # Callbacks see neither the loss nor the tokens of a step.
     progress.watch_training_steps(trainer)
+
+    # Trainer's train_loss covers only the steps since resuming.
+    progress.correct_train_loss(trainer)
 
     # A tracker would close its run when training ends, before the final evaluation is logged.
     trackers.keep_open_after_training()

@@ -166,6 +166,7 @@ class Progress(ProgressCallback):
         # These two sums cover this process only. They become tensors, so that adding to them never waits for the GPU.
         self.process_loss_sum: float | torch.Tensor = 0.0  # of all steps of the run so far
         self._own_tokens: int | torch.Tensor = 0  # of this attempt's steps
+        self.has_all_losses = True  # False after resuming from another tool's checkpoint, which has no sum of losses
         self.evaluated_step: int | None = None  # the step of this attempt's latest evaluation
         self._start_clock(step=0, tokens_seen=0)
 
@@ -186,6 +187,16 @@ class Progress(ProgressCallback):
                 self._own_tokens += inputs["input_ids"].numel() if mask is None else mask.sum()
             self.process_loss_sum += loss.to(torch.float64 if trainer.args.use_cpu else torch.float32)
             return loss
+
+    def correct_train_loss(self, trainer: Trainer) -> None:
+        """Patch the trainer to log and return a train_loss that is the mean over all steps of the run."""
+
+        @wrap_method(trainer)
+        def log(original: Callable, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+            if "train_loss" in logs and self.has_all_losses and trainer.state.global_step > 0:
+                # This dict is also the one that `train()` returns.
+                logs["train_loss"] = self.loss_sum() / trainer.state.global_step
+            original(logs, *args, **kwargs)
 
     def loss_sum(self) -> float:
         """Return the sum of all steps' losses, averaged over the processes. All processes must call this together."""

@@ -102,11 +102,6 @@ class Attempt:
             wait_for_all()  # A launcher kills the other processes as soon as one exits.
             raise SystemExit(128 + self.stopper.received)
         self.stopper.catch_signals()  # From here on, the best response to a signal is to finish saving.
-
-        # Trainer's own train_loss covers only the steps since resuming. Another tool's checkpoint has no earlier sum.
-        knows_all_losses = self.start.checkpoint_manifest or not checkpoint
-        if knows_all_losses:
-            metrics["train_loss"] = self.progress.loss_sum() / trainer.state.global_step
         return metrics
 
     def save(self, train_metrics: Metrics) -> None:
@@ -178,7 +173,7 @@ class Attempt:
         return ids
 
     def _restore_from_checkpoint(self) -> None:
-        """Restore what Trainer doesn't: a stream's position, the prompts trained on so far, and the sum of losses."""
+        """Restore what Trainer doesn't: a stream's position, the prompts trained on, and the running totals."""
         start = self.start
         split = self.job.data.main
         if start.checkpoint_manifest and not self.trainer.args.ignore_data_skip:  # a stream's position
@@ -188,6 +183,9 @@ class Attempt:
         if start.checkpoint:  # The prompts trained on so far. They may have left the data, or be behind in a stream.
             split.add_fingerprints(read_fingerprints(start.checkpoint))
         self.progress.process_loss_sum += start.checkpoint_manifest.get("loss_sum", 0.0)
+        self.progress.has_all_losses = bool(start.checkpoint_manifest) or not start.checkpoint
+        # TRL's trainers log this count as num_tokens, and would start it at 0 again.
+        self.trainer._total_train_tokens = start.checkpoint_manifest.get("num_tokens", 0)
 
     def _add_callbacks(self, publisher: Publisher | None) -> None:
         """Add the callbacks that record files, stop on a signal, complete checkpoints, detect divergence and push."""
@@ -224,6 +222,7 @@ class Attempt:
             "data_digest": state.data_digest,
             "eval_digest": job.data.eval.digest if job.data.eval else self.start.checkpoint_manifest.get("eval_digest"),
             "loss_sum": self.progress.loss_sum(),
+            "num_tokens": self.trainer._total_train_tokens,
             **data_position,
         }
 

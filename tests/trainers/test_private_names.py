@@ -39,6 +39,7 @@ METHODS = [
 ATTRIBUTES = [
     ("_metrics", (DPOTrainer, KTOTrainer, RewardTrainer, *SAMPLING)),
     ("_precompute_model_hash", (DPOTrainer, KTOTrainer)),
+    ("_total_train_tokens", (SFTTrainer, DPOTrainer, KTOTrainer, RewardTrainer)),
     ("_train_batch_size", (Trainer,)),
     ("_is_vlm", SAMPLING),
     ("_step", REWARDED),

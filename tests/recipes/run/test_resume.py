@@ -44,6 +44,8 @@ def test_a_killed_run_ends_bit_identical(recipe, options, fault, train, settings
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
     whole, resumed = (tiny.read_json(tmp_path, name, "train_results.json")["train_loss"] for name in ("whole", "run"))
     assert resumed == pytest.approx(whole)
+    assert tiny.logged(tmp_path / "run", "train_loss") == [resumed]
+    assert tiny.logged(tmp_path / "run", "num_tokens") == tiny.logged(tmp_path / "whole", "num_tokens")
     assert tiny.read_json(tmp_path, "run/recipe.json") == tiny.read_json(tmp_path, "whole/recipe.json")
     assert sorted(path.name for path in (tmp_path / "run").glob("checkpoint-*")) == ["checkpoint-8", "checkpoint-9"]
 
