@@ -306,6 +306,7 @@ def _is_message(value: object) -> bool:
 
 def _parse_or_bad_row(text: str) -> object:
     """Return the value of JSON text, or a `BadRow` if the text is invalid or the value exceeds a row's limits."""
+    text = text.rstrip("\r\n")  # An error at the end of a line would be reported as column 1 of the next.
     try:
         return _value_or_bad_row(_DECODER.decode(text), text)
     except RecursionError:

@@ -222,3 +222,13 @@ def test_reading_imports_only_the_libraries_that_a_format_needs_and_never_torch(
     paths = [tmp_path / name for name in ("a.jsonl", "a.csv", "a.xlsx", "a.parquet", "saved")]
     printed = subprocess.check_output([sys.executable, "-c", READS_AND_LISTS_IMPORTS, *paths], text=True)
     assert printed.splitlines() == ["", "", "openpyxl", "datasets openpyxl", "datasets openpyxl"]
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_a_row_without_its_closing_brace_is_reported_at_its_end(line_end, train, tmp_path):
+    good = '{"text": "red cat"}'
+    path = tmp_path / "rows.jsonl"
+    path.write_bytes(line_end.join([good, good[:-1], good, ""]).encode())
+    printed = train("sft", status=2, dataset_name=path, dry_run=True)
+    assert "rows.jsonl, line 2" in printed
+    assert f"column {len(good)}" in printed
