@@ -17,7 +17,9 @@ from support.processes import spawn
 from support.stand_in_hub import WRITE_TOKEN
 from support.stock import load
 
-pytestmark = pytest.mark.parametrize("recipe", tiny.RECIPES)
+# Two recipes stand for the others in `make test`.
+RECIPES = [name if name in ("sft", "dpo") else pytest.param(name, marks=pytest.mark.slow) for name in tiny.RECIPES]
+pytestmark = pytest.mark.parametrize("recipe", RECIPES)
 LONG = {"max_steps": 13, "save_steps": 2}  # into a second epoch
 
 
