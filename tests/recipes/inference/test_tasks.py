@@ -293,7 +293,8 @@ def test_python_data_trains_like_its_file_and_is_known_by_its_content(settings, 
     for same in (Dataset.from_list(rows), Dataset.from_list(rows).to_pandas(), pd.DataFrame(rows)):
         run(dpo.RECIPE, values, dataset_name=same, eval_dataset_name=held, callbacks=[counted])
     run(dpo.RECIPE, values, dataset_name=DatasetDict(train=Dataset.from_list(rows), test=Dataset.from_list(held)))
-    assert counted.steps == 4 and capsys.readouterr().out.lower().count("finished") == 4
+    assert counted.steps == 4
+    assert capsys.readouterr().out.count("already finished") == 4
     for other, expected in [(rows[::-1], "(?i)tokens"), (iter(rows), "list_iterator"), ([{"a": 1}], "row 1")]:
         with pytest.raises(Refusal, match=expected):
             run(dpo.RECIPE, values, dataset_name=other, eval_dataset_name=held)
