@@ -30,6 +30,7 @@ from trainers.models.generation_config import (
 )
 from trainers.models.images import NO_IMAGES, RowImages
 from trainers.runtime.console import progress
+from trainers.runtime.eval_mode import eval_mode
 from trainers.runtime.memory import available_bytes, generation_bytes_per_row
 from trainers.runtime.processes import preserve_random_state
 from trainers.token_sampler import Sampling, TokenSampler
@@ -136,11 +137,9 @@ def generate_ids(
     `on_batch` receives each batch's answers by prompt index. To resume a stopped job, pass those back as `finished`.
     """
     answers = dict(finished or {})
-    was_training = model.training
-    model.eval()
     report_unused_fields(unwrap_peft_model(model), USED_FIELDS, "it answers")
 
-    with only_generation_fields(model, USED_FIELDS), preserve_random_state(), torch.no_grad():
+    with eval_mode(model), only_generation_fields(model, USED_FIELDS), preserve_random_state(), torch.no_grad():
         shared = shared or SharedPrefixes(model, prompts, max_new_tokens, images, is_sorted=True)
         # Finished prompts keep their places in the plan. In half precision a row's logits depend on its batch, so a
         # resumed job has to form the same batches as a job that never stopped.
@@ -162,7 +161,6 @@ def generate_ids(
             on_batch(answers_by_index)
             answers |= answers_by_index
 
-    model.train(was_training)
     return [answers[index] for index in range(len(prompts))]
 
 

@@ -67,6 +67,17 @@ def test_a_row_that_has_ended_costs_nothing(models, tokens_run, monkeypatch):
     assert sum(tokens_run) == sum(5 + len(answer) - is_cut for answer, is_cut in found)
 
 
+def test_a_model_is_back_in_training_mode_after_generation_fails(models):
+    def fail(answers):
+        assert not model.training
+        raise OSError("The disk is full")
+
+    model = AutoModelForCausalLM.from_pretrained(models()).train()
+    with pytest.raises(OSError):
+        generate_ids(model, tiny.tokenizer(pad_token="</s>"), [[5, 6, 7]], 2, None, on_batch=fail)
+    assert model.training
+
+
 def test_groups_form_only_where_they_save_enough():
     draw = random.Random(0)
     common, long, short = ids(draw, 20), ids(draw, 200), ids(draw, 40)

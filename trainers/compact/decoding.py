@@ -25,6 +25,7 @@ from trainers.compact.inputs import find_cache
 from trainers.compact.support import stateful_layer_types
 from trainers.compact.trial import logits_agree
 from trainers.models.generation_config import only_generation_fields
+from trainers.runtime.eval_mode import eval_mode
 
 _SHARED_PROMPT_ATTENTION = "recipes_shared_prompt"
 _MAX_ROWS_FOR_TRANSPOSED_PRODUCT = 16
@@ -76,15 +77,12 @@ def can_share_keys(model: PreTrainedModel) -> bool:
             )
             return output.logits[1].float()
 
-    was_training = model.training
     try:
-        model.eval()
-        expected = second_token_logits(shares_keys=False)
-        actual = second_token_logits(shares_keys=True)
+        with eval_mode(model):
+            expected = second_token_logits(shares_keys=False)
+            actual = second_token_logits(shares_keys=True)
     except (RuntimeError, ValueError, LookupError, AttributeError):
         return False  # The model's cache holds something other than the keys and values that it attends to.
-    finally:
-        model.train(was_training)
     return logits_agree(model, actual, expected)
 
 

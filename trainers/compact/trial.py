@@ -5,6 +5,7 @@ from transformers import PreTrainedModel
 
 from trainers.compact.inputs import IGNORED_LABEL
 from trainers.compact.path import Forward, ModelFastPath
+from trainers.runtime.eval_mode import eval_mode
 from trainers.runtime.processes import on_any_process, preserve_random_state
 
 # What TRL's fused head can report for each token besides its log-probability.
@@ -30,17 +31,14 @@ def mismatch_reason(
     tolerance = _FP32_TOLERANCE if is_fp32 else _HALF_PRECISION_TOLERANCE
 
     reason = None
-    was_training = path.model.training
-    path.model.eval()
     try:
-        difference = _relative_difference(path, forward, pads_left, checks_loss)
+        with eval_mode(path.model):
+            difference = _relative_difference(path, forward, pads_left, checks_loss)
         is_close = difference < tolerance  # This is false for NaN too.
         if not is_close:
             reason = f"on a trial batch, the outputs differ from the unmodified model's by {difference:.1e} (relative)"
     except Exception as error:  # An untested kind of model may fail in any way, and can still use its original forward.
         reason = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
-    finally:
-        path.model.train(was_training)
 
     if on_any_process(reason is not None):
         return reason or "on another process, a trial batch's outputs differ from the unmodified model's"

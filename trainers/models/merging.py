@@ -19,7 +19,7 @@ from trainers.models.source import ModelSource
 from trainers.models.tokenizer import load_tokenizer
 from trainers.models.towers import copy_processor
 from trainers.runtime.errors import Refusal, RunFailure
-from trainers.runtime.modes import follow_umask
+from trainers.runtime.permissions import follow_umask
 
 # The outputs on this text are compared before and after merging.
 _PROBE_TEXT = "A train leaves at 9 and arrives at 11. How long is the journey? It takes 11 - 9 = 2 hours."

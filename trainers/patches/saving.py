@@ -10,7 +10,7 @@ from peft import PeftModel
 from transformers import PreTrainedTokenizerBase, Trainer
 
 from trainers.models.portable import make_portable
-from trainers.runtime.modes import follow_umask
+from trainers.runtime.permissions import follow_umask
 from trainers.runtime.wrapping import wrap_method
 
 StateDict = dict[str, torch.Tensor]
