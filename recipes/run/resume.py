@@ -110,6 +110,8 @@ def resume_from_hub(start: ResumePoint, publisher: Publisher, folder: RunFolder,
         if downloaded is None:
             return start
         problem = checkpoint_problem(downloaded, may_lack_manifest=False)
+        if problem is None and not read_run_manifest(downloaded):  # Any Trainer can use `VerifiedCheckpoints`.
+            problem = "it was saved by another program"
         if problem:
             notice(
                 f"This run is skipping the unusable checkpoint in {publisher.repo_id}: {problem}. Training starts from "

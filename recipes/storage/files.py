@@ -70,14 +70,16 @@ def find_file_damage(file: Path) -> str | None:
         elif file.suffix == ".json":
             content = json.loads(file.read_bytes())
             if file.name.endswith(".index.json"):
-                return _missing_shard(file, content["weight_map"])
+                return _index_problem(file, content.get("weight_map"))
     except (SafetensorError, zipfile.BadZipFile, ValueError):
         return f"{file.name} is truncated"
     return None
 
 
-def _missing_shard(index_file: Path, weight_map: dict[str, str]) -> str | None:
-    """Return "NAME is missing" for the first weights file that an index lists but that isn't next to it, or None."""
+def _index_problem(index_file: Path, weight_map: dict[str, str] | None) -> str | None:
+    """Return why an index of weights files can't be loaded, or None if each file that it lists is next to it."""
+    if not weight_map:
+        return f"{index_file.name} lists no weights"
     for shard in weight_map.values():
         if not index_file.with_name(shard).is_file():
             return f"{shard} is missing"

@@ -61,3 +61,18 @@ def test_a_checkpoint_that_lacks_a_weight_is_refused(models, train, tmp_path):
 
     printed = train("sft", status=2, resume_from_checkpoint=checkpoint)
     assert has_line(printed, str(checkpoint), "model.norm.weight")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("index", "named"),
+    [("{}", "model.safetensors.index.json"), ('{"weight_map": {"a": "shard-1.safetensors"}}', "shard-1.safetensors")],
+)
+def test_a_checkpoint_with_an_unusable_index_is_refused(index, named, train, tmp_path):
+    train("sft", output_dir=tmp_path / "whole", save_steps=2)
+    checkpoint = shutil.copytree(tmp_path / "whole/checkpoint-2", tmp_path / "other/checkpoint-2")
+    (checkpoint / "checkpoint.json").unlink()
+    (checkpoint / "model.safetensors.index.json").write_text(index)
+
+    printed = train("sft", resume_from_checkpoint=checkpoint, status=2)
+    assert has_line(printed, named, "--resume_from_checkpoint")

@@ -1,5 +1,6 @@
 """Pushes destroy nothing on the hub, and the run says beforehand how much they will store."""
 
+import json
 import re
 import shutil
 import signal
@@ -13,6 +14,7 @@ from recipes import sft
 from recipes.run import run
 
 from support import sharding, tiny
+from support.printed_lines import has_line
 from support.processes import spawn
 from support.stand_in_hub import WRITE_TOKEN
 
@@ -130,6 +132,22 @@ def test_a_new_machine_fetches_nothing_that_is_left_of_another_checkpoint(hub, t
     assert "checkpoint-2" in train("sft", **options)
     assert not [path for path, _ in hub.received if "adapter_model" in path]
     train("sft", output_dir=tmp_path / "whole")
+    tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_a_checkpoint_of_a_users_own_trainer_is_skipped(hub, train, tmp_path):
+    train("sft", output_dir=tmp_path / "whole", save_steps=2)
+    checkpoint = tmp_path / "whole/checkpoint-2"
+    files = {f"last-checkpoint/{path.name}": path.read_bytes() for path in checkpoint.iterdir()}
+    # These are the entries that `VerifiedCheckpoints` writes when it is used alone.
+    manifest = json.loads(files["last-checkpoint/checkpoint.json"])
+    plain_manifest = {key: manifest[key] for key in ("format_version", "step", "files", "checksums")}
+    files["last-checkpoint/checkpoint.json"] = json.dumps(plain_manifest).encode()
+    hub.repos["me/model"] = {"main": files}
+
+    printed = train("sft", hub_strategy="checkpoint", **PUSH)
+    assert has_line(printed, "checkpoint", "me/model", "beginning")
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
 
 
