@@ -297,16 +297,18 @@ def test_the_readmes_script_takes_the_same_steps_with_the_line(models, tmp_path,
 
 
 @pytest.mark.slow
-def test_the_guides_script_resumes_from_its_verified_checkpoint(models, tmp_path, monkeypatch):
+@pytest.mark.parametrize("kind", ["llama", "gpt_neox", "qwen3_moe"])
+def test_the_guides_script_resumes_from_its_verified_checkpoint(kind, models, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "examples", "examples")
-    (script,) = blocks("python", PAGES["docs/guides/own-trainer.md"].replace(MODEL, models()))
+    (script,) = blocks("python", PAGES["docs/guides/own-trainer.md"].replace(MODEL, models(kind)))
     exec(script, {})
     whole = tiny.weights(Path("outputs/own/checkpoint-4"))
     Path("outputs/own/checkpoint-4/optimizer.pt").write_bytes(b"cut short")
     namespace = {}
     exec(script, namespace)
-    assert namespace["trainer"].compact
+    if kind == "llama":
+        assert namespace["trainer"].compact
     torch.testing.assert_close(tiny.weights(Path("outputs/own/checkpoint-4")), whole, rtol=0, atol=0)
     assert Path("outputs/own/checkpoint-4/optimizer.pt").read_bytes() != b"cut short"
 
