@@ -192,8 +192,8 @@ def _leave_out_train_rows(measurements: list[Measurement], keep_train_rows: bool
             )
     if left_out:
         say(
-            f"{len(left_out):,} rows are left out for all models, because a model was trained on them. Pass "
-            "--keep_train_rows to score them too."
+            f"Rows that any model was trained on are left out for all models: {len(left_out):,} of {len(all_rows):,}. "
+            "Pass --keep_train_rows to score them too."
         )
     return TrainRows(count_by_model, len(left_out))
 
