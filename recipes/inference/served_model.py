@@ -1,11 +1,8 @@
 """A model behind an OpenAI-compatible server. It gets each prompt as a chat, and shows no tokens or likelihoods."""
 
-import base64
-import io
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,23 +10,23 @@ from recipes.config.arguments import AskArguments
 from recipes.config.values import instantiate
 from recipes.data.formats.base import Format
 from recipes.data.questions import Question, question_from_prompt
-from recipes.data.render.images import with_content_parts
 from recipes.data.report import RowCounts
 from recipes.data.rows.shapes import Recogniser
 from recipes.data.types import BadRow, Example, Message
-from recipes.inference.answers import Answer, openai_calls, with_calls
-from recipes.inference.endpoint import Endpoint, trial_rows
+from recipes.inference.answers import Answer
+from recipes.inference.client.endpoint import Endpoint
+from recipes.inference.client.messages import chat_fields, openai_message
+from recipes.inference.client.replies import json_object, read_reply
+from recipes.inference.client.requests import Request, json_schema, trial_questions
 from recipes.inference.model import Choice, Model
-from recipes.inference.replies import CUT, Missing, Reply
-from recipes.inference.requests import Request
 from recipes.inference.saved_model import SavedModel
 from recipes.inference.settings import InferenceArguments, ServerArguments
-from recipes.inference.tool_requests import sent_names, sent_tools, with_linked_calls
-from trainers.models.image_files import ImageFile, UnreadableImage, open_image
+from trainers.models.image_files import UnreadableImage, open_image
 from trainers.runtime.errors import Refusal
 
-_MESSAGE_KEYS = ("role", "content", "name", "tool_call_id")
-_LARGEST_PNG = 2_000_000  # pixels: servers take only a few megabytes
+# The names under which `serving.servers` imports these.
+as_sent = openai_message
+served_answer = read_reply
 
 
 def _new_endpoint(server: ServerArguments) -> Endpoint:
@@ -115,10 +112,7 @@ class ServedModel(Model):
             for draw, question in enumerate(repeated, first * count)
         ]
         replies = self.endpoint.complete(requests, self.journal, spares)
-        return [
-            served_answer(reply, sent_names(_chat(question), question.tools))
-            for question, reply in zip(repeated, replies, strict=True)
-        ]
+        return [read_reply(reply, question) for question, reply in zip(repeated, replies, strict=True)]
 
     def has_broken_off_answers(self) -> bool:
         return any(missing.is_server_failure for missing in self.endpoint.missing)
@@ -135,18 +129,14 @@ class ServedModel(Model):
             requests.append(self._request(question, 0, response_format=schema))
         chosen = []
         for example, reply in zip(examples, self.endpoint.complete(requests, self.journal), strict=True):
-            answer = served_answer(reply)
+            answer = read_reply(reply)
             given = str(json_object(answer.content).get("answer", answer.content)).strip()
             text = next((choice for choice in labels or example.choices if choice.strip() == given), "")
             chosen.append(Choice(text, is_cut=answer.is_cut, missing=answer.missing))
         return chosen
 
     def _request(self, question: Question, temperature: float, **further_fields: Any) -> Request:
-        chat = _chat(question)
-        names = sent_names(chat, question.tools)
-        fields: dict[str, Any] = {"model": self.name, "messages": with_linked_calls(list(map(as_sent, chat)), names)}
-        if question.tools:
-            fields["tools"] = sent_tools(question.tools, names)
+        fields = {"model": self.name, **chat_fields(_chat(question), question.tools)}
         fields |= {"max_tokens": self.args.max_new_tokens, "temperature": temperature, **further_fields}
         return Request(question.location, fields, self._extra_body)
 
@@ -154,64 +144,3 @@ class ServedModel(Model):
 def _chat(question: Question) -> list[Message]:
     assert isinstance(question.prompt, list)  # `ServedModel.kept` lets only chats through
     return question.prompt
-
-
-def trial_questions(questions: Sequence[Question]) -> list[Question]:
-    return trial_rows(questions, lambda question: len(str(question.prompt)))
-
-
-def served_answer(reply: Reply | Missing, tool_names: Mapping[str, str] | None = None) -> Answer:
-    """Take a reply apart. `tool_names` has the name that each tool was sent under, and calls get their own back."""
-    if isinstance(reply, Missing):
-        return Answer("", "", missing=reply.reason)
-
-    def text(*names: str) -> str:
-        value = next(filter(None, map(message.get, names)), "")
-        if isinstance(value, list):
-            value = "".join(part.get("text", "") for part in value if isinstance(part, dict))
-        return str(value).encode(errors="replace").decode()  # a cut answer may end in half a character
-
-    message = reply["message"]
-    answer = Answer.from_text(text("content"), is_cut=reply["finish_reason"] in CUT)
-    own_names = {sent: own for own, sent in (tool_names or {}).items()}
-    calls = []
-    for function in (call.get("function", {}) for call in message.get("tool_calls") or ()):
-        arguments = function.get("arguments")
-        with suppress(ValueError, TypeError):
-            arguments = json.loads(arguments or "{}")
-        name = own_names.get(str(function.get("name")), function.get("name"))
-        calls.append({"type": "function", "function": {"name": name, "arguments": arguments}})
-    return with_calls(answer._replace(reasoning=text("reasoning_content", "reasoning") or answer.reasoning), calls)
-
-
-def json_schema(properties: dict[str, Any]) -> dict[str, Any]:
-    schema = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
-    return {"type": "json_schema", "json_schema": {"name": "reply", "strict": True, "schema": schema}}
-
-
-def json_object(text: str) -> dict[str, Any]:
-    """Empty unless the text is one object and nothing else, but for a Markdown fence."""
-    with suppress(ValueError, RecursionError):
-        value = json.loads(text.strip().strip("`").removeprefix("json"), strict=False)
-        return value if isinstance(value, dict) else {}
-    return {}
-
-
-def image_part(file: ImageFile) -> dict[str, Any]:
-    """The pixels that a local model gets, without what else the file says, such as where a photo was taken."""
-    image, content = open_image(file), io.BytesIO()
-    fits_jpeg = max(image.size) <= 65_500  # pixels a side
-    kind = "jpeg" if fits_jpeg and image.width * image.height > _LARGEST_PNG else "png"
-    image.save(content, kind, quality=95, exif=b"", comment=b"", icc_profile=None)
-    url = f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
-    return {"type": "image_url", "image_url": {"url": url}}
-
-
-def as_sent(message: Message) -> Message:
-    sent = {key: message[key] for key in _MESSAGE_KEYS if key in message}
-    if "image_files" in message:
-        images = map(image_part, message["image_files"])
-        sent["content"] = [
-            next(images) if part["type"] == "image" else part for part in with_content_parts(message)["content"]
-        ]
-    return sent | {"tool_calls": openai_calls(message["tool_calls"])} if message.get("tool_calls") else sent

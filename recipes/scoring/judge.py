@@ -7,16 +7,15 @@ import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 from recipes.data.encode import json_digest
 from recipes.data.questions import Question
 from recipes.data.types import images_in, new_turn
 from recipes.inference.answers import Answer
-from recipes.inference.endpoint import Endpoint
-from recipes.inference.replies import Missing, Reply
-from recipes.inference.requests import Request
-from recipes.inference.served_model import image_part, json_object, json_schema, served_answer, trial_questions
+from recipes.inference.client.endpoint import Endpoint
+from recipes.inference.client.messages import image_part
+from recipes.inference.client.replies import Missing, Reply, json_object, read_reply
+from recipes.inference.client.requests import Request, json_schema, trial_questions
 from recipes.scoring.base import Context, Scorer, Scores, without_reasoning
 from recipes.scoring.settings import JUDGE, JudgeArguments
 from recipes.storage.journal import Journal
@@ -102,7 +101,7 @@ class Judge(Scorer):
     def _request(self, question: Question, answer: Answer) -> Request:
         """Return the request that asks the judge to grade one answer."""
         text = _as_json_data(question, answer)
-        content: str | list[dict[str, Any]] = text
+        content: str | list[object] = text
         images = images_in(question.prompt)
         if images:
             content = [*map(image_part, images), {"type": "text", "text": text}]
@@ -151,7 +150,7 @@ def _grade_in(reply: Reply | Missing) -> float | None:
 
     An object in the middle of other text doesn't count, since the judge may be quoting it from the graded answer.
     """
-    grade = json_object(served_answer(reply).content).get("grade")
+    grade = json_object(read_reply(reply).content).get("grade")
     if isinstance(grade, int | float) and not isinstance(grade, bool) and 0 <= grade <= 1:
         return float(grade)
     return None

@@ -18,7 +18,7 @@ import transformers
 
 from recipes.__main__ import main
 from recipes.data.report import RowCounts
-from recipes.inference.endpoint import Endpoint
+from recipes.inference.client.endpoint import Endpoint
 from recipes.storage.written import WrittenFiles
 from trainers.models import merging
 from trainers.runtime import processes as runtime

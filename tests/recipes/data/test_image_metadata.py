@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from recipes.inference.served_model import image_part
+from recipes.inference.client.messages import image_part
 from trainers.models.image_files import ImageFile, UnreadableImage, open_image
 from trainers.runtime.files import digest_files
 
@@ -90,7 +90,7 @@ def test_a_damaged_file_gives_an_image_or_a_message(kind, tmp_path):
             content[draw.randrange(min(len(content), 400))] = draw.randrange(13)  # TIFF has twelve types
         path.write_bytes(content)
         try:
-            image_part(image_file(path))
+            image_part(image_file(path)).encoded()
             used += 1
         except UnreadableImage as error:
             assert path.name in str(error)

@@ -124,7 +124,9 @@ def test_the_released_journal_is_used_but_not_a_failure_in_it(serve, cli, tmp_pa
     server = serve(lambda body: body["messages"][-1]["content"].split()[-1])
     # The keys hold the address that the release asked. Another test may be listening there, so only the keys get it.
     address = f"http://127.0.0.1:{stored['port']}/v1"
-    monkeypatch.setattr("recipes.inference.endpoint.json_digest", lambda parts: json_digest([address, *parts[1:]]))
+    monkeypatch.setattr(
+        "recipes.inference.client.endpoint.json_digest", lambda parts: json_digest([address, *parts[1:]])
+    )
     command = [server.url if word == address else word for word in stored["command"]]
     journal = Path("stopped/served/.recipes/evaluation.answers")
     saved = journal.read_text()
