@@ -1,4 +1,4 @@
-"""What `evaluate` says of each model's answers, and its closing tables."""
+"""What `evaluate` prints: a look at each model's answers, and at the end the tables that compare the models."""
 
 from typing import Any
 
@@ -10,90 +10,174 @@ from recipes.evaluation.labels import describe_labels, label_reports
 from recipes.evaluation.measure import Measurement, last_turns
 from trainers.runtime.console import gist, notice, say, table
 
-_WORST_SHOWN = 3
+Entry = dict[str, Any]  # what evaluation.json stores about one model
+
+_WORST_ROWS_SHOWN = 3
+# The counts under the table of metrics, by their keys in an entry.
+_COUNT_TITLES = {
+    "prompts": "prompts",
+    "answers_missing": "left out, as the server gave no answer",
+    "answers_cut": "answers cut at --max_new_tokens",
+    "answers_empty": "empty answers",
+}
 
 
-def look_at_answers(measurement: Measurement, results: list[Result]) -> dict[str, Any]:
-    """Show the worst rows and the labels. Returns what evaluation.json keeps of that."""
+# One model's answers.
+
+
+def look_at_answers(measurement: Measurement, results: list[Result]) -> Entry:
+    """Print a model's worst rows and its results by label. Return the counts and reports for its entry."""
     name = measurement.model.name
-    missing = sum("missing" in result for result in results)
+    missing_count = sum("missing" in result for result in results)
     results = without_missing(results)
     answered = [result for result in results if "answer" in result]
     if not answered:
         return {}
+
     metrics = measurement.scoring.metrics if measurement.scoring else []
-    _show_worst(name, answered, metrics[0] if metrics else "choice_accuracy")
-    found: dict[str, Any] = {
-        "answers_missing": missing,
+    _show_worst_rows(name, answered, metrics[0] if metrics else "choice_accuracy")
+    entry: Entry = {
+        "answers_missing": missing_count,
         "answers_cut": sum("cut" in result for result in answered),
-        "answers_empty": sum(not (result["answer"].strip() or "tool_calls" in result) for result in answered),
-        "unscored": {
-            metric: 0 if metric == calls.SCORER else sum(metric not in result for result in last_turns(answered))
-            for metric in metrics
-            if "/" not in metric
-        },
+        "answers_empty": sum(_is_empty(result) for result in answered),
+        "unscored": _count_unscored(answered, metrics),
     }
-    decisions = [result for result in answered if calls.SCORER in result]
-    if decisions:
-        found["never_calling"] = share = sum("expects_call" not in result for result in decisions) / len(decisions)
-        say(f"\n{name}: {calls.SCORER} is over {len(decisions):,} turns. Never calling a tool gets {share:.3f}.")
-    waiting = sum("tool_calls" in result and "expects_call" not in result for result in answered)
-    if waiting and load_tools(measurement.model.data.tools).functions and not (decisions or measurement.tool_rounds):
-        notice(f"{waiting:,} answers are tool calls; with --max_tool_calling_iterations 5 they are run and answered")
-    rows = measurement.with_labels(results)
-    probabilities = [result["probability"] for result in rows if "probability" in result]
-    reports = label_reports(column(rows, "answer"), column(rows, "reference"), measurement.labels, probabilities)
+
+    scored_on_calls = [result for result in answered if calls.SCORER in result]
+    if scored_on_calls:
+        entry["never_calling"] = _show_score_of_never_calling(name, scored_on_calls)
+    elif not measurement.tool_rounds:
+        _suggest_running_tools(measurement, answered)
+
+    reports = _show_labels(measurement, results)
     if reports:
-        say(f"\n{name}: by label\n{describe_labels(reports)}")
-    return found | ({"labels": reports} if reports else {})
+        entry["labels"] = reports
+    return entry
 
 
-def tables(models: dict[str, Any]) -> str:
-    first, *others = models
-    counts = {"prompts": [entry["prompts"] for entry in models.values()]}
-    counts["left out, as the server gave no answer"] = [entry.get("answers_missing", 0) for entry in models.values()]
-    counts["answers cut at --max_new_tokens"] = [entry.get("answers_cut", 0) for entry in models.values()]
-    counts["empty answers"] = [entry.get("answers_empty", 0) for entry in models.values()]
-    for name in models[first].get("unscored", ()):
-        counts[f"answers without a {name} score"] = [entry["unscored"][name] for entry in models.values()]
-    count_rows = [[name, *(f"{count:,}" for count in row)] for name, row in counts.items() if any(row)]
-    text = table([*_rows(models, "metrics", ""), *count_rows])
-    if others:
-        differences = table(_rows({name: models[name] for name in others}, "difference_from_first", "+"))
-        text += f"\n\nThe difference from {first}, on the same rows:\n{differences}"
-    parts = (entry.get(part, {}) for entry in models.values() for part in ("metrics", "difference_from_first"))
-    lows = [estimate["low"] for part in parts for estimate in part.values()]
-    text += "\n\n"
-    if any(low is not None for low in lows):
-        text += "In brackets, 95% intervals over prompts. "
-    if None in lows:
-        text += (
-            f"A figure has no interval if it is from fewer than {LEAST_PROMPTS} prompts, or if every prompt has the "
-            "same value. "
-        )
-    return text
+def _is_empty(result: Result) -> bool:
+    return not result["answer"].strip() and "tool_calls" not in result
 
 
-def _rows(entries: dict[str, Any], part: str, sign: str) -> list[list[str]]:
-    def cell(estimate: dict[str, float] | None) -> str:
-        if not estimate:
-            return "-"
-        interval = "" if estimate["low"] is None else " [{low:{0}.3f}, {high:{0}.3f}]".format(sign, **estimate)
-        return f"{estimate['value']:{sign}.3f}{interval}"
+def _count_unscored(answered: list[Result], metrics: list[str]) -> dict[str, int]:
+    """Return, for each scorer, how many answers it gave no score."""
+    counts = {}
+    for metric in metrics:
+        if "/" in metric:  # This is one part of a scorer's result, such as one JSON field's accuracy.
+            continue
+        if metric == calls.SCORER:  # This one scores only the turns where a tool could be called.
+            counts[metric] = 0
+        else:
+            counts[metric] = sum(metric not in result for result in last_turns(answered))
+    return counts
 
-    names = dict.fromkeys(metric for entry in entries.values() for metric in entry[part])
-    return [["", *entries], *([name, *(cell(entry[part].get(name)) for entry in entries.values())] for name in names)]
 
+def _show_worst_rows(name: str, answered: list[Result], metric: str) -> None:
+    scored = [result for result in answered if metric in result]
+    scored.sort(key=lambda result: result[metric])
+    worst = scored[:_WORST_ROWS_SHOWN]
+    one_means_right = all(result[metric] <= 1 for result in scored)
+    if one_means_right:
+        worst = [result for result in worst if result[metric] != 1]
+    if not worst:
+        return
 
-def _show_worst(name: str, answered: list[Result], metric: str) -> None:
-    scored = sorted((result for result in answered if metric in result), key=lambda result: result[metric])
-    # Where 1 means right, a row that has it is not among the worst.
-    worst = [result for result in scored[:_WORST_SHOWN] if result[metric] != 1 or scored[-1][metric] > 1]
-    if worst:
-        say(f"\n{name}: the worst rows by {metric}")
+    say(f"\n{name}: the worst rows by {metric}")
     for result in worst:
         say(f"  {result['row']} ({result[metric]:.3g})")
         for part in ("prompt", "reference", "answer"):
             say(f"    {part:10} {gist(result[part])}")
         for call in result.get("tool_calls", ()):
-            say(f"    {'call':10} {gist('{name} {arguments}'.format(**call['function']))}")
+            call_text = f"{call['function']['name']} {call['function']['arguments']}"
+            say(f"    {'call':10} {gist(call_text)}")
+
+
+def _show_score_of_never_calling(name: str, scored: list[Result]) -> float:
+    """Print and return the score of a model that never calls a tool, which is the baseline to beat."""
+    score = sum("expects_call" not in result for result in scored) / len(scored)
+    say(f"\n{name}: {calls.SCORER} is over {len(scored):,} turns. Never calling a tool gets {score:.3f}.")
+    return score
+
+
+def _suggest_running_tools(measurement: Measurement, answered: list[Result]) -> None:
+    """Name the flag that runs tools, if some answers are calls where text was expected, and the tools can be run."""
+    count = sum("tool_calls" in result and "expects_call" not in result for result in answered)
+    if count and load_tools(measurement.model.data.tools).functions:
+        notice(f"{count:,} answers are tool calls; with --max_tool_calling_iterations 5 they are run and answered")
+
+
+def _show_labels(measurement: Measurement, results: list[Result]) -> dict[str, Any]:
+    """Print and return the reports by label. There are none unless the task is a classification."""
+    rows = measurement.with_labels(results)
+    probabilities = [result.get("probability") for result in rows]
+    reports = label_reports(column(rows, "answer"), column(rows, "reference"), measurement.labels, probabilities)
+    if reports:
+        say(f"\n{measurement.model.name}: by label\n{describe_labels(reports)}")
+    return reports
+
+
+# The closing tables.
+
+
+def tables(models: dict[str, Entry]) -> str:
+    """Return a table of the models' metrics, a table of their differences from the first model, and a legend."""
+    first, *others = models
+    parts = [table([*_metric_rows(models, "metrics"), *_count_rows(list(models.values()))])]
+    if others:
+        other_models = {name: models[name] for name in others}
+        differences = table(_metric_rows(other_models, "difference_from_first", sign="+"))
+        parts.append(f"The difference from {first}, on the same rows:\n{differences}")
+    parts.append(_legend(list(models.values())))
+    return "\n\n".join(parts)
+
+
+def _metric_rows(models: dict[str, Entry], key: str, sign: str = "") -> list[list[str]]:
+    """Return a header, and a row for each metric under `key` in the entries. `sign` is "+" to show every sign."""
+    metrics = dict.fromkeys(metric for entry in models.values() for metric in entry[key])
+    rows = [["", *models]]
+    for metric in metrics:
+        cells = [_format_estimate(entry[key].get(metric), sign) for entry in models.values()]
+        rows.append([metric, *cells])
+    return rows
+
+
+def _format_estimate(estimate: dict[str, float | None] | None, sign: str) -> str:
+    if not estimate:
+        return "-"
+    value = f"{estimate['value']:{sign}.3f}"
+    if estimate["low"] is None:
+        return value
+    return f"{value} [{estimate['low']:{sign}.3f}, {estimate['high']:{sign}.3f}]"
+
+
+def _count_rows(entries: list[Entry]) -> list[list[str]]:
+    """Return a row for each count, unless it is 0 for every model."""
+    counts_by_title = {}
+    for key, title in _COUNT_TITLES.items():
+        counts_by_title[title] = [entry.get(key, 0) for entry in entries]
+    for metric in entries[0].get("unscored", ()):
+        counts_by_title[f"answers without a {metric} score"] = [entry["unscored"][metric] for entry in entries]
+
+    rows = []
+    for title, counts in counts_by_title.items():
+        if any(counts):
+            rows.append([title, *(f"{count:,}" for count in counts)])
+    return rows
+
+
+def _legend(entries: list[Entry]) -> str:
+    """Return what the brackets mean, and why some figures have none, as far as either occurs."""
+    estimates = []
+    for entry in entries:
+        estimates += entry.get("metrics", {}).values()
+        estimates += entry.get("difference_from_first", {}).values()
+
+    legend = ""
+    if any(estimate["low"] is not None for estimate in estimates):
+        legend += "In brackets, 95% intervals over prompts. "
+    if any(estimate["low"] is None for estimate in estimates):
+        legend += (
+            f"A figure has no interval if it is from fewer than {LEAST_PROMPTS} prompts, or if every prompt has the "
+            "same value. "
+        )
+    return legend
