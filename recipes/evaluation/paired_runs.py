@@ -1,4 +1,8 @@
-"""Compare two runs on the same eval prompts, from the files that `--dump_evaluations` writes."""
+"""Compare two runs on the same eval prompts, from the files that `--dump_evaluations` writes.
+
+The runs are compared prompt by prompt. That shows smaller differences than their separate intervals could, because a
+prompt that is hard for both cancels out.
+"""
 
 from pathlib import Path
 
@@ -6,25 +10,41 @@ from recipes.compat.prompts import align_evaluations
 from recipes.evaluation import intervals
 from trainers.runtime.files import read_versioned
 
+_SEED = 0  # The same files always give the same interval.
+
 
 def paired_interval(first: Path, second: Path, metric: str) -> tuple[float, float] | None:
-    """The 95% interval of the metric in one such file less that in another. None where they can't give one."""
+    """Return the 95% interval of the metric in the first file minus that in the second.
+
+    Return None if a file or the metric is missing, if the runs had different prompts, or if those give no interval.
+    """
     if not (first.is_file() and second.is_file()):
         return None
-    dumps = [read_versioned(first), read_versioned(second)]
-    align_evaluations(*dumps)
-    sides = [dump["metrics"].get(metric) for dump in dumps]
-    if not (sides[0] and sides[1] and sides[0]["prompts"]) or set(sides[0]["prompts"]) != set(sides[1]["prompts"]):
+    first_dump = read_versioned(first)
+    second_dump = read_versioned(second)
+    align_evaluations(first_dump, second_dump)
+
+    first_rows = first_dump["metrics"].get(metric)
+    second_rows = second_dump["metrics"].get(metric)
+    if not first_rows or not second_rows:
         return None
-    estimates = []
-    for side in filter(None, sides):
-        if metric == "perplexity":
-            estimates.append(intervals.perplexity(side["sums"], side["counts"], side["prompts"], 0))
-        elif set(side["counts"]) == {1}:
-            estimates.append(intervals.mean(side["sums"], side["prompts"], 0))
-        else:
-            estimates.append(intervals.ratio(side["sums"], side["counts"], side["prompts"], 0))
-    _, low, high, pulls, _ = estimates[0].minus(estimates[1], 0)
-    if low is None or high is None:
-        return (0.0, 0.0) if len(pulls) >= intervals.LEAST_PROMPTS and sides[0] == sides[1] else None
-    return low, high
+    prompts = set(first_rows["prompts"])
+    if not prompts or prompts != set(second_rows["prompts"]):
+        return None
+
+    difference = _estimate(metric, first_rows).minus(_estimate(metric, second_rows), _SEED)
+    if difference.low is not None and difference.high is not None:
+        return difference.low, difference.high
+    # Identical runs have no spread to make an interval from, but their difference is known to be 0.
+    if len(prompts) >= intervals.LEAST_PROMPTS and first_rows == second_rows:
+        return 0.0, 0.0
+    return None
+
+
+def _estimate(metric: str, rows: dict[str, list]) -> intervals.Estimate:
+    """Estimate a metric from each row's sum, its count (as of tokens) and its prompt's key."""
+    if metric == "perplexity":
+        return intervals.perplexity(rows["sums"], rows["counts"], rows["prompts"], _SEED)
+    if set(rows["counts"]) == {1}:
+        return intervals.mean(rows["sums"], rows["prompts"], _SEED)
+    return intervals.ratio(rows["sums"], rows["counts"], rows["prompts"], _SEED)
