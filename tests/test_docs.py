@@ -22,11 +22,11 @@ from recipes.config.commands import COMMANDS, RECIPES
 from recipes.config.flags import parse_flags
 from recipes.config.spellings import SPELLINGS
 from recipes.core.resolve import resolve_settings
-from recipes.inference.serving import servers
 from recipes.launch import launch_files
 from recipes.run import run
 from recipes.scoring.matching import is_exact_match
 from recipes.scoring.scorers import Scoring
+from recipes.tools.export import servers
 
 from support import tiny, vision
 from support.serving import needs, save_servable

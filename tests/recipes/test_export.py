@@ -14,10 +14,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from recipes import sft
 from recipes.config.arguments import DataArguments
 from recipes.inference.saved_model import SavedModel
-from recipes.inference.serving import programs, servers
-from recipes.inference.serving.templates import jinja_template
 from recipes.inference.settings import InferenceArguments
-from recipes.tools.export import conversion, model_folder
+from recipes.tools.export import conversion, model_folder, programs, servers
+from recipes.tools.export.templates import jinja_template
 
 from support import tiny, tools
 from support.serving import TRANSFORMERS_4, needs, save_servable

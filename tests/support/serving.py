@@ -8,7 +8,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
-from recipes.inference.serving.programs import CONVERTER
+from recipes.tools.export.programs import CONVERTER
 
 from support import templates, tiny
 

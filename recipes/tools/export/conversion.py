@@ -21,14 +21,14 @@ from recipes.config.values import instantiate
 from recipes.data.tools import load_tools
 from recipes.data.types import new_turn
 from recipes.inference.saved_model import SavedModel
-from recipes.inference.serving import servers
-from recipes.inference.serving.check import Case, check, expected_cases, expected_tool_cases
-from recipes.inference.serving.programs import CONVERTER, LlamaCpp, end_leftovers, run_program
-from recipes.inference.serving.templates import context_size, jinja_template, modelfile
 from recipes.inference.settings import InferenceArguments
 from recipes.storage.files import full_disk_explained, locked, scratch
 from recipes.storage.written import WrittenFiles
+from recipes.tools.export import servers
+from recipes.tools.export.check import Case, check, expected_cases, expected_tool_cases
 from recipes.tools.export.model_folder import save_for_converter
+from recipes.tools.export.programs import CONVERTER, LlamaCpp, end_leftovers, run_program
+from recipes.tools.export.templates import context_size, jinja_template, modelfile
 from trainers.models.endings import end_token_ids
 from trainers.models.heads import LM_HEAD
 from trainers.runtime.console import notice, say

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from recipes import evaluate, generate
-from recipes.inference.serving.programs import free_port, run_program, serving
+from recipes.tools.export.programs import free_port, run_program, serving
 
 from support import tiny
 from support.processes import spawn

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from recipes.data.types import Message
 from recipes.inference.served_model import as_sent, served_answer
-from recipes.inference.serving.programs import free_port, run_program, serving
+from recipes.tools.export.programs import free_port, run_program, serving
 from trainers.runtime.errors import RunFailure
 
 

@@ -7,8 +7,8 @@ from recipes.data.formats.prompts import Prompts
 from recipes.data.render.tools import PROBE_TOOLS, split_tool_preamble, template_supports_tools
 from recipes.data.types import Message, new_turn
 from recipes.inference.saved_model import SavedModel
-from recipes.inference.serving.go import choice, go_text
-from recipes.inference.serving.ollama_tools import SYSTEM, call_hint, tool_chat
+from recipes.tools.export.go_template import choice, go_text
+from recipes.tools.export.ollama_tools import SYSTEM, call_hint, tool_chat
 from trainers.models.endings import stop_tokens
 from trainers.runtime.errors import Refusal
 

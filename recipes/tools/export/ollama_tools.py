@@ -13,7 +13,7 @@ from typing import Any
 from recipes.data.render.tools import call_opening, with_tool_support
 from recipes.data.types import Message, new_turn
 from recipes.inference.saved_model import SavedModel
-from recipes.inference.serving.go import JsonWriter, choice, go_text
+from recipes.tools.export.go_template import JsonWriter, choice, go_text
 from trainers.runtime.errors import Refusal
 
 SYSTEM = "ZQXsystemXQZ"

@@ -9,7 +9,7 @@ from recipes.data.questions import Question
 from recipes.data.types import Message, new_turn
 from recipes.inference.answers import AnswerReader
 from recipes.inference.saved_model import SavedModel
-from recipes.inference.serving.servers import Ask, Reply
+from recipes.tools.export.servers import Ask, Reply
 from trainers.generation import generate_ids
 from trainers.models.endings import added_token_regex
 from trainers.runtime.console import gist, say
