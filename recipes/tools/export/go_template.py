@@ -1,65 +1,110 @@
-"""Pieces of a template in Go's language, which is Ollama's."""
+"""Build pieces of a Go template, which is the kind of chat template that Ollama takes.
 
-from collections.abc import Iterable, Sequence
+    if_else(".System", "a", "b")    {{ if .System }}a{{ else }}b{{ end }}
+    literal("a{b")                  a{{ "\\U0000007b" }}b
+
+Everything here returns template source code. Arguments such as ".System" are Go expressions, which Ollama evaluates.
+"""
+
+from collections.abc import Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 
-def choice(condition: str, then: str, otherwise: str = "") -> str:
+def if_else(condition: str, then: str, otherwise: str = "") -> str:
+    """Return an `if` with these branches, or only the branch if both are the same."""
     if then == otherwise:
         return then
-    return "{{ if " + condition + " }}" + then + ("{{ else }}" + otherwise if otherwise else "") + "{{ end }}"
+    else_branch = "{{ else }}" + otherwise if otherwise else ""
+    return "{{ if " + condition + " }}" + then + else_branch + "{{ end }}"
 
 
-def go_text(text: str) -> str:
-    """Braces, quotes and what isn't printable go into a Go string, where neither Go nor the Modelfile touches them."""
+def literal(text: str) -> str:
+    """Return the source that writes exactly `text`.
 
-    def is_plain(character: str) -> bool:
-        return character in "\n\t" or (character.isprintable() and character not in '{}"')
+    Braces, quotes and unprintable characters are escaped in a Go string, so that neither Go nor the Modelfile's parser
+    interprets them.
+    """
+    source = ""
+    for is_safe, characters in groupby(text, _needs_no_escape):
+        if is_safe:
+            source += "".join(characters)
+        else:
+            escapes = "".join(f"\\U{ord(character):08x}" for character in characters)
+            source += '{{ "' + escapes + '" }}'
+    return source
 
-    def escaped(run: Iterable[str]) -> str:
-        return '{{ "' + "".join(f"\\U{ord(character):08x}" for character in run) + '" }}'
 
-    return "".join("".join(run) if plain else escaped(run) for plain, run in groupby(text, is_plain))
+def _needs_no_escape(character: str) -> bool:
+    return character in "\n\t" or (character.isprintable() and character not in '{}"')
+
+
+class JsonField(NamedTuple):
+    """One key of a JSON object that a template writes."""
+
+    name: str
+    value: str  # This is the source that writes the value.
+    condition: str = ""  # If this Go expression is given, the field is written only where it is true.
 
 
 class JsonWriter:
-    """Writes JSON with Python's spaces, where Go's `json` leaves them out. `level` is the depth of the value."""
+    """Builds the source that writes JSON as Python's `json.dumps` does, and so as the model saw it in training.
+
+    Ollama's own `json` function leaves out the spaces after commas and colons. In all methods, `level` is the number of
+    lists and objects that the value is inside. It sets the indentation, and keeps nested loops' variables apart.
+    """
 
     def __init__(self, indent: int | None) -> None:
         self.indent = indent
 
-    def string(self, value: str) -> str:
-        return '{{ printf "%q" ' + value + " }}"
+    def string(self, expression: str) -> str:
+        return '{{ printf "%q" ' + expression + " }}"
 
-    def value(self, value: str, level: int, depth: int = 2) -> str:
-        """Of any type. What lies more than `depth` levels inside it is left to Go."""
-        plain = choice(f'eq (printf "%T" {value}) "string"', self.string(value), "{{ json " + value + " }}")
-        if not depth:
-            return plain
+    def value(self, expression: str, level: int, depth: int = 2) -> str:
+        """Return the source that writes a value of any type.
+
+        The source doubles with each level of nesting, so anything deeper than `depth` is left to Ollama's `json`.
+        """
+        written_by_ollama = "{{ json " + expression + " }}"
+        scalar = if_else(_has_type(expression, "string"), self.string(expression), written_by_ollama)
+        if depth == 0:
+            return scalar
+
         item = self.value(f"$value{level}", level + 1, depth - 1)
-        is_list, is_map = (f'eq (printf "%T" {value}) "{kind}interface {{}}"' for kind in ("[]", "map[string]"))
-        return choice(
-            is_list, self.each(value, item, level, "[]"), choice(is_map, self.each(value, item, level), plain)
-        )
+        as_list = self.each(expression, item, level, brackets="[]")
+        as_object = self.each(expression, item, level)
+        object_or_scalar = if_else(_has_type(expression, "map[string]interface {}"), as_object, scalar)
+        return if_else(_has_type(expression, "[]interface {}"), as_list, object_or_scalar)
 
-    def each(self, values: str, item: str, level: int, brackets: str = "{}") -> str:
-        """A map or a list. In `item`, each of its values is `$value` with the level's number."""
+    def each(self, collection: str, item: str, level: int, brackets: str = "{}") -> str:
+        """Return a loop that writes a map as an object, or with `brackets="[]"`, a list.
+
+        `item` is the source that writes one value, which it finds in `$value0` at level 0, `$value1` at 1, and so on.
+        """
+        has_items = f"$has{level}"
+        loop_start = "{{ " + has_items + " := false }}{{ range " + f"$key{level}, $value{level} := {collection}" + " }}"
+        separator = if_else(has_items, self._comma(level), self._new_line(level + 1))
+        note_item = "{{ " + has_items + " = true }}"
         key = self.string(f"$key{level}") + ": " if brackets == "{}" else ""
-        gap = choice(f"$has{level}", self._comma(level), self._line(level + 1)) + f"{{{{ $has{level} = true }}}}"
-        loop = f"{{{{ $has{level} := false }}}}{{{{ range $key{level}, $value{level} := {values} }}}}"
-        items = loop + gap + key + item + "{{ end }}" + choice(f"$has{level}", self._line(level))
-        return go_text(brackets[0]) + items + go_text(brackets[1])
+        loop = loop_start + separator + note_item + key + item + "{{ end }}"
+        before_closing = if_else(has_items, self._new_line(level))
+        return literal(brackets[0]) + loop + before_closing + literal(brackets[1])
 
-    def fields(self, fields: Sequence[tuple[str, str, str]], level: int) -> str:
-        """An object, from each field's name, its value, and a condition for writing it. The first needs none."""
-        written: list[str] = []
-        for name, value, condition in fields:
-            text = (self._comma(level) if written else self._line(level + 1)) + go_text(f'"{name}": ') + value
-            written.append(choice(condition, text) if condition else text)
-        return go_text("{") + "".join(written) + self._line(level) + go_text("}")
+    def fields(self, fields: Sequence[JsonField], level: int) -> str:
+        """Return the source that writes an object with these fields. The first field must have no condition."""
+        source = literal("{")
+        for index, field in enumerate(fields):
+            separator = self._comma(level) if index > 0 else self._new_line(level + 1)
+            entry = separator + literal(f'"{field.name}": ') + field.value
+            source += if_else(field.condition, entry) if field.condition else entry
+        return source + self._new_line(level) + literal("}")
 
-    def _line(self, level: int) -> str:
+    def _new_line(self, level: int) -> str:
         return "\n" + " " * self.indent * level if self.indent else ""
 
     def _comma(self, level: int) -> str:
-        return "," + (self._line(level + 1) or " ")
+        return "," + (self._new_line(level + 1) or " ")
+
+
+def _has_type(expression: str, go_type: str) -> str:
+    return f'eq (printf "%T" {expression}) "{go_type}"'
