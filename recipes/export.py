@@ -20,6 +20,11 @@ class ExportArguments:
         "The type of the exported weights: f16 (the default), bf16, or a type that llama-quantize makes, such as q8_0 "
         "or q4_k_m.",
     )
+    text_only: bool = setting(
+        False,
+        "Export a vision-language model without its projector, so that it takes only text. This is refused for a model "
+        "that was fine-tuned on images.",
+    )
     llama_cpp: str | None = setting(
         None, "The folder with llama.cpp's source code. The default is $LLAMA_CPP if that is set, or else ./llama.cpp."
     )

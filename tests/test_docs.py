@@ -216,8 +216,8 @@ def test_the_walkthrough_runs_on_a_tiny_model(cli, tmp_path, monkeypatch):
     assert "<|im_end|>]]" in printed[0]
     assert "F1" in printed[2] and "prompt tokens   the same on 4" in printed[4]
     request = json.loads(steps[-1][-1])
-    with servers.ollama("ollama", Path(steps[-2][-1]).resolve(), []) as ask:
-        answer = ask(request["messages"], 12).answer
+    with servers.ollama("ollama", Path(steps[-2][-1]).resolve(), []) as client:
+        answer = client.ask(request["messages"], 12).answer
     assert (
         answer == cli("generate", "outputs/tickets", prompt=request["messages"][0]["content"], max_new_tokens=12)[:-1]
     )

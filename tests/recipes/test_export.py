@@ -137,8 +137,8 @@ def test_in_ollama_a_chat_may_start_with_an_answer(taught, cli, tmp_path):
     run = taught("qwen2_5", system_prompt="Be brief.", max_steps=1)
     cli("export", run, format="ollama", check=False, output_dir=tmp_path / "out")
     chat = [tiny.turn("assistant", "cat"), tiny.turn("user", "why")]
-    with servers.ollama("ollama", tmp_path / "out/Modelfile", []) as ask:
-        served = ask(chat, 1).prompt_ids
+    with servers.ollama("ollama", tmp_path / "out/Modelfile", []) as client:
+        served = client.ask(chat, 1).prompt_ids
     trained = [tiny.turn("system", "Be brief."), *chat]
     assert (
         served

@@ -310,13 +310,3 @@ def test_a_served_model_and_a_judge_get_the_pixels_and_no_path(serve, cli, tmp_p
         sent = (Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))) for url in urls)
         assert {np.asarray(image).tobytes() for image in sent} == expected
         assert ".png" not in repr(server.bodies)
-
-
-def test_export_makes_no_blind_model(vision_models, train, cli, tmp_path):
-    train(
-        "sft", model_name_or_path=vision_models("gemma3"), dataset_name=vision.save_rows(tmp_path, "sft"), max_steps=1
-    )
-    train("sft", model_name_or_path=tmp_path / "run", output_dir=tmp_path / "later", max_steps=1)
-    for run in ("run", "later"):
-        printed = cli("export", tmp_path / run, output_dir=tmp_path / "export", status=2)
-        assert re.search(r"\bimages\b", printed) and "recipes merge" in printed

@@ -9,18 +9,20 @@ A different prompt or a wrong stop fails the export. A different answer is only 
 which of two almost equally likely tokens is chosen.
 """
 
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
 from typing import NamedTuple
 
+from PIL import Image
 from transformers import PreTrainedTokenizerBase
 
 from recipes.data.questions import Question
 from recipes.data.types import Message, new_turn
 from recipes.inference.answers import AnswerReader
 from recipes.inference.saved_model import SavedModel
-from recipes.tools.export.servers import Ask, Reply
+from recipes.tools.export.servers import Client, Reply
 from trainers.generation import generate_ids
 from trainers.models.endings import added_token_regex
 from trainers.models.portable import JsonObject
@@ -37,6 +39,7 @@ _BUILT_IN_TOOLS = [
 _REMEDY = "Nothing was written. To export the model anyway, pass --check false."
 _MAX_CALL_TOKENS = 160
 _MAX_QUOTED_ANSWERS = 2
+_IMAGE_SIZE = (256, 64)  # A wide, low image is cut into few tiles, so it is quick to encode.
 
 
 @dataclass(frozen=True)
@@ -108,9 +111,9 @@ def expected_tool_cases(model: SavedModel, own_prompts: list[str], own_tools: li
     return cases
 
 
-def check(ask: Ask, cases: list[Case], model: SavedModel, title: str, is_quantized: bool) -> None:
+def check(client: Client, cases: list[Case], model: SavedModel, title: str, is_quantized: bool) -> None:
     """Send the cases to a server and print how it compares. Raise `RunFailure` if it serves the model wrongly."""
-    results = [_Result(case, ask(case.chat, model.args.max_new_tokens)) for case in cases if not case.tools]
+    results = [_Result(case, client.ask(case.chat, model.args.max_new_tokens)) for case in cases if not case.tools]
     wrong_prompts = [result for result in results if not result.has_same_prompt]
     different_answers = [result for result in results if not result.has_same_answer]
     stop = _judge_stop(results, is_quantized)
@@ -131,7 +134,21 @@ def check(ask: Ask, cases: list[Case], model: SavedModel, title: str, is_quantiz
 
     tool_cases = [case for case in cases if case.tools]
     if tool_cases:
-        _check_tools(ask, tool_cases, model.tokenizer)
+        _check_tools(client, tool_cases, model.tokenizer)
+
+
+def check_image(client: Client) -> None:
+    """Send the server an image, and print how many tokens it takes. Raise `RunFailure` if it doesn't reach the model.
+
+    The tokens are not compared with those of transformers, because llama.cpp resizes and tiles images in its own way.
+    """
+    png = io.BytesIO()
+    Image.new("RGB", _IMAGE_SIZE, "red").save(png, "png")
+    question = "What colour is this?"
+    image_length = client.prompt_length(question, png.getvalue()) - client.prompt_length(question)
+    if image_length <= 0:
+        raise RunFailure(f"The server leaves images out of the prompt. {_REMEDY}")
+    say(f"  image           accepted: a test image adds {image_length} tokens to the prompt")
 
 
 def _tool_case(model: SavedModel, chat: list[Message], tools: list[dict]) -> Case:
@@ -143,14 +160,14 @@ def _tool_case(model: SavedModel, chat: list[Message], tools: list[dict]) -> Cas
     return Case(chat, question.prompt_ids, answer.text, stopped=not answer.is_cut, tools=tools, calls=calls)
 
 
-def _check_tools(ask: Ask, cases: list[Case], tokenizer: PreTrainedTokenizerBase) -> None:
+def _check_tools(client: Client, cases: list[Case], tokenizer: PreTrainedTokenizerBase) -> None:
     """Print how the server's prompts and tool calls compare. Raise `RunFailure` for a wrong prompt or a lost call."""
     results = []
     for case in cases:
         # If no call is expected, only the prompt matters. A longer answer might be a malformed call, on which
         # llama-server fails.
         max_new_tokens = _MAX_CALL_TOKENS if case.calls else 1
-        results.append(_Result(case, ask(case.chat, max_new_tokens, case.tools)))
+        results.append(_Result(case, client.ask(case.chat, max_new_tokens, case.tools)))
 
     wrong_prompts = [result for result in results if not result.has_same_prompt]
     say(f"  with tools      the same prompt tokens on {len(results) - len(wrong_prompts)} of {len(results)}")

@@ -3,8 +3,9 @@
 The steps run in a staging folder, and the files move to --output_dir only once all checks have passed:
 
 1. Save the model in Hugging Face format, with its adapter merged and a chat template for the server.
-2. Convert that folder to a 16-bit GGUF file, and check it against transformers.
-3. If --quantization asks for another type, quantize the file, and check it again.
+2. For a vision-language model, convert the vision tower and its connector to a GGUF file, called the projector.
+3. Convert the language model to a 16-bit GGUF file, and check it against transformers.
+4. If --quantization asks for another type, quantize the language model's file, and check it again.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import re
 import shlex
 import shutil
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,14 +27,15 @@ from recipes.inference.settings import InferenceArguments
 from recipes.storage.files import full_disk_explained, locked, scratch
 from recipes.storage.written import WrittenFiles
 from recipes.tools.export import servers
-from recipes.tools.export.check import Case, check, expected_cases, expected_tool_cases
+from recipes.tools.export.check import Case, check, check_image, expected_cases, expected_tool_cases
+from recipes.tools.export.files import ExportedFiles
 from recipes.tools.export.model_folder import save_for_converter
-from recipes.tools.export.programs import CONVERTER, LlamaCpp, end_leftovers, run_program
+from recipes.tools.export.programs import CONVERTER, LlamaCpp, ProgramFailure, ServerFailure, end_leftovers, run_program
 from recipes.tools.export.templates import context_size, jinja_template, modelfile
 from trainers.models.endings import end_token_ids
 from trainers.models.heads import LM_HEAD
 from trainers.runtime.console import notice, say
-from trainers.runtime.errors import Refusal
+from trainers.runtime.errors import Refusal, RunFailure
 
 if TYPE_CHECKING:
     from recipes.export import ExportArguments
@@ -43,8 +46,8 @@ _HOW_TO_INSTALL = "You can install it from conda-forge or Homebrew."
 _MODELFILE = "Modelfile"
 
 
-def export(options: ExportArguments) -> None:
-    """Write the model to --output_dir as a GGUF file, with a Modelfile for Ollama, and print how to serve it."""
+def export(options: ExportArguments) -> ExportedFiles:
+    """Write the model's GGUF files to --output_dir, with a Modelfile for Ollama. Print how to serve them."""
     model = _open_model(options)
     llama_cpp = LlamaCpp(options.llama_cpp)
     exporter = _Exporter(model, options, llama_cpp)
@@ -55,13 +58,15 @@ def export(options: ExportArguments) -> None:
     with locked(staging.with_suffix(".lock"), output.folder), full_disk_explained("the export", output.folder):
         end_leftovers(staging)
         with scratch(staging):
-            files = exporter.write_files(staging)
-            output.move_in(files)
-    _print_how_to_serve([output.folder / name for name in files], exporter.name, options.format)
+            staged_files = exporter.write_files(staging)
+            output.move_in({path.name: path for path in staged_files.paths})
+    files = staged_files.in_folder(output.folder)
+    _print_how_to_serve(files, exporter.name)
+    return files
 
 
 def _open_model(options: ExportArguments) -> SavedModel:
-    """Return the model, set to compute in float32 on the CPU. Refuse reward models and image fine-tunes."""
+    """Return the model, set to compute in float32 on the CPU. Refuse one that would be useless as an export."""
     inference = instantiate(InferenceArguments, vars(options) | {"use_cpu": True, "dtype": "float32"})
     # --tools applies only to some prompts of the check, so it must not become part of every prompt.
     prompting = instantiate(AskArguments, vars(options) | {"tools": None})
@@ -72,27 +77,24 @@ def _open_model(options: ExportArguments) -> SavedModel:
             f"{model.name} is a reward model, which can't be exported for llama.cpp or Ollama. If it is an adapter, "
             "`recipes merge` turns it into a standalone model for transformers."
         )
-    if model.record.uses_images:
-        raise Refusal(
-            f"{model.name} was fine-tuned on images, but an exported model takes only text. Use `recipes merge` "
-            "instead, and serve its folder with a server that uses the model's own processor, such as vLLM or "
-            "`transformers serve`."
-        )
-    if model.source.has_towers:
-        notice("The model's vision tower (its image encoder) is not exported, so the exported model takes only text.")
+    if options.text_only and model.record.uses_images:
+        raise Refusal(f"{model.name} was fine-tuned on images, so it needs its projector. Remove --text_only.")
     return model
 
 
-def _print_how_to_serve(paths: list[Path], model_name: str, export_format: str) -> None:
-    """Print the exported files, which are the GGUF file and then any Modelfile, and the command that serves them."""
-    quoted_paths = [shlex.quote(str(path)) for path in paths]
-    if export_format == "ollama":
-        _, modelfile_path = quoted_paths
-        command = f"ollama create {model_name} --file {modelfile_path} && ollama run {model_name}"
+def _print_how_to_serve(files: ExportedFiles, model_name: str) -> None:
+    """Print the exported files, and the command that serves them."""
+    if files.modelfile:
+        command = f"ollama create {model_name} --file {_quoted(files.modelfile)} && ollama run {model_name}"
     else:
-        [gguf_path] = quoted_paths
-        command = f"llama-server --model {gguf_path}"
-    say(f"Wrote {' and '.join(quoted_paths)}. To serve the model, run:\n  {command}")
+        command = f"llama-server --model {_quoted(files.gguf)}"
+        if files.projector:
+            command += f" --mmproj {_quoted(files.projector)}"
+    say(f"Wrote {' and '.join(map(_quoted, files.paths))}. To serve the model, run:\n  {command}")
+
+
+def _quoted(path: Path) -> str:
+    return shlex.quote(str(path))
 
 
 class _Exporter:
@@ -119,24 +121,24 @@ class _Exporter:
         self.chat_template = jinja_template(model, self.needs_tools)
         self.context_length = context_size(model, options.prompt or [])
         if self.is_for_ollama:
-            self._modelfile_text(gguf_name="")  # This refuses a chat template that a Modelfile can't express.
+            self._modelfile_text(gguf_names=[])  # This refuses a chat template that a Modelfile can't express.
 
         self.server_program = self._find_server()
         if model.system_prompt:
             say("The system prompt is built into the export. It is used for requests that have no system prompt.")
 
-    def write_files(self, staging: Path) -> dict[str, Path]:
-        """Make and check the export in `staging`. Return its files by name: the GGUF file, and then any Modelfile."""
+    def write_files(self, staging: Path) -> ExportedFiles:
+        """Make and check the export in `staging`, and return its files."""
         converted_type = self.weight_type if self.weight_type in _CONVERTER_TYPES else "f16"
-        gguf = self._convert(staging, converted_type)
+        files = self._convert(staging, converted_type)
         cases = self._cases_to_check()
         self.model.release()  # This frees the model's memory for the server.
-        files = self._complete_and_check(gguf, cases, is_quantized=False)
+        files = self._complete_and_check(files, cases, is_quantized=False)
 
         if self.quantizer and self.weight_type != converted_type:
             quantized_gguf = staging / f"{self.name}-{self.weight_type}.gguf"
-            run_program([self.quantizer, gguf, quantized_gguf, self.weight_type.upper()], staging)
-            files = self._complete_and_check(quantized_gguf, cases, is_quantized=True)
+            run_program([self.quantizer, files.gguf, quantized_gguf, self.weight_type.upper()], staging)
+            files = self._complete_and_check(replace(files, gguf=quantized_gguf), cases, is_quantized=True)
         return files
 
     def _find_quantizer(self) -> str | None:
@@ -167,16 +169,19 @@ class _Exporter:
             )
         return path
 
-    def _convert(self, staging: Path, weight_type: str) -> Path:
-        """Convert the model to an f16 or bf16 GGUF file in `staging` with llama.cpp's converter, and return it."""
-        gguf = staging / f"{self.name}-{weight_type}.gguf"
+    def _convert(self, staging: Path, weight_type: str) -> ExportedFiles:
+        """Convert the model to f16 or bf16 GGUF files in `staging` with llama.cpp's converter, and return them."""
         model_folder = staging / self.name
         save_for_converter(self.model, model_folder, self.chat_template, adds_bos=bool(self.bos_ids))
 
+        # The projector comes first, because it is quick to make and its failure may end the export.
+        projector = None
+        if self.model.source.has_towers and not self.options.text_only:
+            projector = self._convert_projector(model_folder, weight_type)
+
         say("Converting the model to GGUF with llama.cpp.")
-        converter = self.llama_cpp.folder / CONVERTER
-        flags = ["--outtype", weight_type, "--outfile", str(gguf)]
-        run_program([self.llama_cpp.python, converter, model_folder, *flags], staging, HF_HUB_OFFLINE="1")
+        gguf = staging / f"{self.name}-{weight_type}.gguf"
+        self._run_converter(model_folder, gguf, weight_type)
         shutil.rmtree(model_folder)
 
         # The converter makes the server add BOS whenever the tokenizer does, even if the trained prompts have none.
@@ -184,7 +189,35 @@ class _Exporter:
         tokenizer_adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
         if tokenizer_adds_bos and not self.bos_ids:
             self._turn_off_bos(gguf, staging)
-        return gguf
+        return ExportedFiles(gguf, projector)
+
+    def _convert_projector(self, model_folder: Path, weight_type: str) -> Path | None:
+        """Convert the vision tower and its connector to a GGUF file beside `model_folder`, and return that.
+
+        If the converter can't, refuse a model that was fine-tuned on images, and return None for any other. Only trying
+        tells whether it can: it lists architectures such as LLaVA, of which it converts only some variants.
+        """
+        say("Converting the vision tower to a projector (an mmproj file) with llama.cpp.")
+        projector = model_folder.with_name(f"mmproj-{self.name}-{weight_type}.gguf")
+        try:
+            self._run_converter(model_folder, projector, weight_type, "--mmproj")
+        except ProgramFailure as failure:
+            model_type = self.model.source.config.model_type
+            cause = f"llama.cpp's converter can't make a projector for this {model_type} model ({failure.last_line})"
+            if self.model.record.uses_images:
+                raise Refusal(
+                    f"{self.model.name} was fine-tuned on images, but {cause}, so the export would take only text. "
+                    "Try a newer llama.cpp, or run `recipes merge` and serve its folder with vLLM or "
+                    "`transformers serve`."
+                ) from failure
+            notice(f"The exported model takes only text, because {cause}.")
+            return None
+        return projector
+
+    def _run_converter(self, model_folder: Path, gguf: Path, weight_type: str, *extra_flags: str) -> None:
+        converter = self.llama_cpp.folder / CONVERTER
+        flags = ["--outtype", weight_type, "--outfile", str(gguf), *extra_flags]
+        run_program([self.llama_cpp.python, converter, model_folder, *flags], gguf.parent, HF_HUB_OFFLINE="1")
 
     def _turn_off_bos(self, gguf: Path, staging: Path) -> None:
         """Edit the GGUF file's metadata, so that a server doesn't add a BOS token to each prompt."""
@@ -202,34 +235,54 @@ class _Exporter:
             cases += expected_tool_cases(self.model, own_prompts, self.tool_schemas)
         return cases
 
-    def _complete_and_check(self, gguf: Path, cases: list[Case], is_quantized: bool) -> dict[str, Path]:
-        """Write a Modelfile beside `gguf` if it is for Ollama, check it in the server if there is one, and return both.
+    def _complete_and_check(self, files: ExportedFiles, cases: list[Case], is_quantized: bool) -> ExportedFiles:
+        """Add a Modelfile if the export is for Ollama, check the files in the server if there is one, and return them.
 
-        The files are returned by name. If the server's prompts or stops differ from `cases`, `RunFailure` is raised.
+        If the server's prompts or stops differ from `cases`, or if it can't take an image, `RunFailure` is raised.
         """
-        files = {gguf.name: gguf}
         if self.is_for_ollama:
-            files[_MODELFILE] = gguf.with_name(_MODELFILE)
-            files[_MODELFILE].write_bytes(self._modelfile_text(gguf.name).encode())
+            gguf_names = [path.name for path in (files.gguf, files.projector) if path]
+            modelfile_path = files.gguf.with_name(_MODELFILE)
+            modelfile_path.write_bytes(self._modelfile_text(gguf_names).encode())
+            files = replace(files, modelfile=modelfile_path)
 
         if self.server_program:
-            title = f"{gguf.name} in {Path(self.server_program).name}"
-            with self._running_server(self.server_program, gguf) as ask_server:
-                check(ask_server, cases, self.model, title, is_quantized)
+            self._check_in_server(self.server_program, files, cases, is_quantized)
         return files
 
-    def _running_server(self, program: str, gguf: Path) -> AbstractContextManager[servers.Ask]:
-        """Return a context manager that serves `gguf` with Ollama or llama-server, and yields a function to ask it."""
-        if self.is_for_ollama:
-            return servers.ollama(program, gguf.with_name(_MODELFILE), self.bos_ids)
+    def _check_in_server(self, program: str, files: ExportedFiles, cases: list[Case], is_quantized: bool) -> None:
+        """Serve the files, compare the replies with `cases`, and send an image if there is a projector."""
+        server_name = Path(program).name
+        try:
+            with self._running_server(program, files) as client:
+                check(client, cases, self.model, f"{files.gguf.name} in {server_name}", is_quantized)
+                # Quantizing leaves the projector as it is, so it is tested only once.
+                if files.projector and not is_quantized:
+                    check_image(client)
+        except ServerFailure as failure:
+            if not files.projector:
+                raise
+            # A server may know fewer architectures than the converter. Ollama 0.24 crashes on Qwen3-VL, for example.
+            remedy = "Use --format gguf" if self.is_for_ollama else "Try a newer llama-server"
+            if not self.model.record.uses_images:
+                remedy += ", or try --text_only, which leaves the projector out"
+            raise RunFailure(
+                f"{server_name} failed to run this {self.model.source.config.model_type} model with its projector, "
+                f"so nothing was written. {remedy}.\n{failure}"
+            ) from failure
+
+    def _running_server(self, program: str, files: ExportedFiles) -> AbstractContextManager[servers.Client]:
+        """Return a context manager that serves the files with Ollama or llama-server, and yields a client for it."""
+        if files.modelfile:
+            return servers.ollama(program, files.modelfile, self.bos_ids)
         tokenizer = self.model.tokenizer
         end_token_id = end_token_ids(tokenizer)[0] if self.model.trained_as == "chat" else tokenizer.eos_token_id
-        return servers.llama_server(program, gguf, end_token_id, self.context_length)
+        return servers.llama_server(program, files, end_token_id, self.context_length)
 
-    def _modelfile_text(self, gguf_name: str) -> str:
-        """Return the Ollama Modelfile for the exported GGUF file."""
+    def _modelfile_text(self, gguf_names: list[str]) -> str:
+        """Return the Ollama Modelfile for the exported GGUF files."""
         adds_bos = bool(self.bos_ids)
-        return modelfile(self.model, gguf_name, adds_bos, self.context_length, self.needs_tools)
+        return modelfile(self.model, gguf_names, adds_bos, self.context_length, self.needs_tools)
 
 
 def _export_name(model: SavedModel) -> str:

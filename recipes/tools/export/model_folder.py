@@ -36,6 +36,22 @@ def save_for_converter(model: SavedModel, folder: Path, chat_template: str, adds
         config["eos_token"] = eos_token
         config["add_bos_token"] = adds_bos
     _keep_added_tokens_in_answers(folder, tokenizer, chat_template)
+    _limit_tiles_if_images_are_not_split(folder)
+
+
+def _limit_tiles_if_images_are_not_split(folder: Path) -> None:
+    """Edit the image processor's settings in `folder`, so that llama.cpp splits images no more than it has to.
+
+    llama.cpp ignores `do_image_splitting`, a setting of SmolVLM and Idefics3. It always scales an image to `size`, and
+    cuts that into tiles of `max_image_size`. So a model that was trained on one tile an image would get up to 17.
+    """
+    with (
+        edit_json_file(folder / "preprocessor_config.json") as image_config,
+        edit_json_file(folder / "processor_config.json") as processor_config,
+    ):
+        for settings in (image_config, processor_config.get("image_processor", {})):
+            if settings.get("do_image_splitting") is False and "max_image_size" in settings:
+                settings["size"] = settings["max_image_size"]
 
 
 def _keep_added_tokens_in_answers(folder: Path, tokenizer: PreTrainedTokenizerBase, chat_template: str) -> None:

@@ -37,6 +37,19 @@ _PID_FILE_SUFFIX = ".running.pid"
 _SERVER_VARIABLE_PREFIXES = ("LLAMA_A", "OLLAMA_")
 
 
+class ProgramFailure(RunFailure):
+    """A program ended with an error."""
+
+    def __init__(self, log: Path) -> None:
+        last_lines = _last_lines(log)
+        super().__init__(f"{log.stem} failed:\n{last_lines}")
+        self.last_line = last_lines.rpartition("\n")[2].strip()  # A Python script gives its reason here.
+
+
+class ServerFailure(RunFailure):
+    """A server didn't start, or it answered a request with an error."""
+
+
 class LlamaCpp:
     """A clone of llama.cpp, which has the converter, and may have built programs."""
 
@@ -66,7 +79,7 @@ class Server:
     log: Path
 
     def request(self, path: str, body: JsonObject | None = None) -> JsonObject:
-        """POST `body` as JSON, or without one send a GET, and return the reply. Raise `RunFailure` on an error."""
+        """POST `body` as JSON, or without one send a GET, and return the reply. Raise `ServerFailure` on errors."""
         data = None if body is None else json.dumps(body).encode()
         request = Request(self.url + path, data, {"Content-Type": "application/json"})
         opener = build_opener(ProxyHandler({}))  # A proxy from the environment couldn't reach this server.
@@ -75,17 +88,17 @@ class Server:
                 return json.loads(response.read().decode(errors="replace"))
         except OSError as error:
             reason = error.read().decode(errors="replace")[:500] if isinstance(error, HTTPError) else error
-            raise RunFailure(
+            raise ServerFailure(
                 f"{self.log.stem} failed on {path}: {reason}\nThe end of its log:\n{_last_lines(self.log)}"
             ) from error
 
 
 def run_program(command: Sequence[str | Path], folder: Path, **environment: str) -> None:
-    """Run a program to its end. If it fails, raise `RunFailure` with the last lines of its log."""
+    """Run a program to its end. If it fails, raise `ProgramFailure` with the last lines of its log."""
     with _started(command, folder, environment) as (process, log):
         exit_status = process.wait()
         if exit_status != 0:
-            raise RunFailure(f"{log.stem} failed:\n{_last_lines(log)}")
+            raise ProgramFailure(log)
 
 
 def free_port() -> int:
@@ -117,14 +130,14 @@ def end_leftovers(folder: Path) -> None:
 
 
 def _wait_until_ready(server: Server, process: psutil.Popen, health_path: str) -> None:
-    """Return once the server answers. Raise `RunFailure` if it exits first, or takes too long."""
+    """Return once the server answers. Raise `ServerFailure` if it exits first, or takes too long."""
     deadline = time.monotonic() + _TIMEOUT_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
-        with suppress(RunFailure):
+        with suppress(ServerFailure):
             server.request(health_path)
             return
         time.sleep(0.1)
-    raise RunFailure(f"{server.log.stem} didn't start:\n{_last_lines(server.log)}")
+    raise ServerFailure(f"{server.log.stem} didn't start:\n{_last_lines(server.log)}")
 
 
 @contextmanager

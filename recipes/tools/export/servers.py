@@ -1,18 +1,23 @@
 """Start llama-server or Ollama with an export, ask it as a client would, and find out which tokens the model got.
 
-with ollama("ollama", Path("/models/export/Modelfile"), bos_ids=[]) as ask:
-    reply = ask([{"role": "user", "content": "Hi"}], max_new_tokens=8)
+    with llama_server_url("llama-server", files, log_folder) as base_url:
+        client = OpenAI(base_url=base_url, api_key="none")
+
+The check uses `llama_server` and `ollama` instead, which yield a `Client` that also reports the prompt's tokens.
 """
 
+import base64
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from recipes.data.types import Message
 from recipes.inference.served_model import as_sent, served_answer
+from recipes.tools.export.files import ExportedFiles
 from recipes.tools.export.programs import HOST, Server, free_port, run_program, serving
+from recipes.tools.export.templates import DEFAULT_CONTEXT_LENGTH
 from trainers.models.portable import JsonObject
 from trainers.runtime.errors import RunFailure
 
@@ -30,26 +35,34 @@ class Reply(NamedTuple):
     calls: Sequence[JsonObject] = ()  # Each tool call has a "name" and "arguments".
 
 
-class Ask(Protocol):
-    """A function that sends a chat to a running server."""
+class Client(Protocol):
+    """Sends the check's requests to a running server."""
 
-    def __call__(self, chat: list[Message], max_new_tokens: int, tools: list[dict] | None = None) -> Reply: ...
+    def ask(self, chat: list[Message], max_new_tokens: int, tools: list[dict] | None = None) -> Reply: ...
 
-
-@contextmanager
-def llama_server(program: str, gguf: Path, end_token_id: int, context_length: int) -> Iterator[Ask]:
-    """Serve a GGUF file with llama-server during the block, and yield a function that asks it."""
-    port = free_port()
-    command: list[str | Path] = [program, "--model", gguf, "--host", HOST, "--port", str(port), "--offline", "--jinja"]
-    command += ["--ctx-size", str(context_length)]
-    command += ["--reasoning-format", "none"]  # This leaves any reasoning in the answer, as transformers does.
-    with serving(command, gguf.parent, port, "/health") as server:
-        yield partial(_ask_llama_server, server, end_token_id)
+    def prompt_length(self, text: str, png: bytes | None = None) -> int:
+        """Have the model read a user's message, with an image if one is given, and return the prompt's length."""
 
 
 @contextmanager
-def ollama(program: str, modelfile: Path, bos_ids: list[int]) -> Iterator[Ask]:
-    """Serve a Modelfile with Ollama during the block, and yield a function that asks it.
+def llama_server_url(
+    program: str, files: ExportedFiles, log_folder: Path, context_length: int = DEFAULT_CONTEXT_LENGTH
+) -> Iterator[str]:
+    """Serve an export and any projector with llama-server during the block, and yield the OpenAI API's base URL."""
+    with _running_llama_server(program, files, log_folder, context_length) as server:
+        yield f"{server.url}/v1"
+
+
+@contextmanager
+def llama_server(program: str, files: ExportedFiles, end_token_id: int, context_length: int) -> Iterator[Client]:
+    """Serve an export with llama-server during the block, and yield a client for it."""
+    with _running_llama_server(program, files, files.gguf.parent, context_length) as server:
+        yield _LlamaServerClient(server, end_token_id)
+
+
+@contextmanager
+def ollama(program: str, modelfile: Path, bos_ids: list[int]) -> Iterator[Client]:
+    """Serve a Modelfile with Ollama during the block, and yield a client for it.
 
     `bos_ids` are the tokens that Ollama adds at the start of each prompt.
     """
@@ -67,74 +80,105 @@ def ollama(program: str, modelfile: Path, bos_ids: list[int]) -> Iterator[Ask]:
     }
     with serving([program, "serve"], folder, port, "/api/version", **environment) as server:
         run_program([program, "create", _OLLAMA_MODEL_NAME, "--file", modelfile], folder, **environment)
-        yield partial(_ask_ollama, server, bos_ids)
+        yield _OllamaClient(server, bos_ids)
 
 
-def _ask_llama_server(
-    server: Server, end_token_id: int, chat: list[Message], max_new_tokens: int, tools: list[dict] | None = None
-) -> Reply:
-    """Return llama-server's reply, with the prompt's tokens and with a test of whether the end token stops it."""
-    question: JsonObject = {"messages": [as_sent(message) for message in chat]}
-    if tools:
-        question["tools"] = tools
-    prompt = server.request("/apply-template", question)["prompt"]
-    prompt_ids = server.request("/tokenize", {"content": prompt, "add_special": True})["tokens"]
-
-    body = question | {"max_tokens": max_new_tokens, "temperature": 0, "cache_prompt": False}
-    completion = server.request("/v1/chat/completions", body)
-    choice = completion["choices"][0]
-
-    # The bias makes the model write the end token at once, so a server that stops at it writes only one token.
-    forcing = {"max_tokens": 3, "logit_bias": [[end_token_id, 1000]]}
-    forced_completion = server.request("/v1/chat/completions", body | forcing)
-    return Reply(
-        prompt_ids=prompt_ids,
-        prompt_length=completion["usage"]["prompt_tokens"],
-        answer=choice["message"]["content"] or "",
-        stopped=choice["finish_reason"] != "length",
-        stops_if_forced=forced_completion["usage"]["completion_tokens"] <= 1,
-        calls=[call["function"] for call in served_answer(choice).tool_calls],
-    )
+def _running_llama_server(
+    program: str, files: ExportedFiles, log_folder: Path, context_length: int
+) -> AbstractContextManager[Server]:
+    port = free_port()
+    # The paths are made absolute, because the server runs in `log_folder`.
+    command: list[str | Path] = [program, "--model", files.gguf.resolve()]
+    if files.projector:
+        command += ["--mmproj", files.projector.resolve()]
+    command += ["--host", HOST, "--port", str(port), "--offline", "--jinja", "--ctx-size", str(context_length)]
+    command += ["--reasoning-format", "none"]  # This leaves any reasoning in the answer, as transformers does.
+    return serving(command, log_folder, port, "/health")
 
 
-def _ask_ollama(
-    server: Server, bos_ids: list[int], chat: list[Message], max_new_tokens: int, tools: list[dict] | None = None
-) -> Reply:
-    """Return Ollama's reply, with the prompt's tokens."""
-    body = _ollama_body(max_new_tokens) | {"messages": chat, "tools": tools}
-    rendered = server.request("/api/chat", body | {"_debug_render_only": True})
-    if "_debug_info" not in rendered:
-        raise RunFailure("This Ollama is too old to show its prompt. Upgrade it, or pass --check false.")
-    reply = server.request("/api/chat", body)
-    token_ids = bos_ids + _ollama_token_ids(server, rendered["_debug_info"]["rendered_template"])
+@dataclass(frozen=True)
+class _LlamaServerClient:
+    server: Server
+    end_token_id: int
 
-    prompt_length = reply.get("prompt_eval_count")
-    if prompt_length is None:
-        # Ollama breaks off an answer that keeps repeating one token, and then reports no counts.
-        prompt_length = server.request("/api/chat", body | _ollama_body(max_new_tokens=1))["prompt_eval_count"]
+    def ask(self, chat: list[Message], max_new_tokens: int, tools: list[dict] | None = None) -> Reply:
+        """Return llama-server's reply, with the prompt's tokens and with a test of whether the end token stops it."""
+        question: JsonObject = {"messages": [as_sent(message) for message in chat]}
+        if tools:
+            question["tools"] = tools
+        prompt = self.server.request("/apply-template", question)["prompt"]
+        prompt_ids = self.server.request("/tokenize", {"content": prompt, "add_special": True})["tokens"]
 
-    message = reply["message"]
-    answer = message["content"]
-    if message.get("thinking"):
-        answer = f"<think>\n{message['thinking']}</think>\n\n{answer}"
-    functions = [call["function"] for call in message.get("tool_calls", ())]
-    return Reply(
-        prompt_ids=token_ids[:prompt_length],
-        prompt_length=prompt_length,
-        answer=answer,
-        stopped=reply.get("done_reason") == "stop",
-        calls=[{"name": function["name"], "arguments": function["arguments"]} for function in functions],
-    )
+        body = question | {"max_tokens": max_new_tokens, "temperature": 0, "cache_prompt": False}
+        completion = self.server.request("/v1/chat/completions", body)
+        choice = completion["choices"][0]
+
+        # The bias makes the model write the end token at once, so a server that stops at it writes only one token.
+        forcing = {"max_tokens": 3, "logit_bias": [[self.end_token_id, 1000]]}
+        forced_completion = self.server.request("/v1/chat/completions", body | forcing)
+        return Reply(
+            prompt_ids=prompt_ids,
+            prompt_length=completion["usage"]["prompt_tokens"],
+            answer=choice["message"]["content"] or "",
+            stopped=choice["finish_reason"] != "length",
+            stops_if_forced=forced_completion["usage"]["completion_tokens"] <= 1,
+            calls=[call["function"] for call in served_answer(choice).tool_calls],
+        )
+
+    def prompt_length(self, text: str, png: bytes | None = None) -> int:
+        parts: list[JsonObject] = [{"type": "text", "text": text}]
+        if png:
+            url = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+            parts.insert(0, {"type": "image_url", "image_url": {"url": url}})
+        body = {"messages": [{"role": "user", "content": parts}], "max_tokens": 1, "temperature": 0}
+        return self.server.request("/v1/chat/completions", body)["usage"]["prompt_tokens"]
 
 
-def _ollama_token_ids(server: Server, prompt: str) -> list[int]:
-    """Return Ollama's tokens for a prompt, without BOS, and followed by those of any answer.
+@dataclass(frozen=True)
+class _OllamaClient:
+    server: Server
+    bos_ids: list[int]
 
-    Ollama has no endpoint that tokenises. Only the deprecated `context` field of /api/generate has token ids.
-    """
-    body = _ollama_body(max_new_tokens=1) | {"prompt": prompt, "template": "{{ .Prompt }}"}
-    body["options"]["stop"] = [""]  # This keeps the answer empty, so that it can't merge with the prompt's last token.
-    return server.request("/api/generate", body).get("context", [])
+    def ask(self, chat: list[Message], max_new_tokens: int, tools: list[dict] | None = None) -> Reply:
+        """Return Ollama's reply, with the prompt's tokens."""
+        body = _ollama_body(max_new_tokens) | {"messages": chat, "tools": tools}
+        rendered = self.server.request("/api/chat", body | {"_debug_render_only": True})
+        if "_debug_info" not in rendered:
+            raise RunFailure("This Ollama is too old to show its prompt. Upgrade it, or pass --check false.")
+        reply = self.server.request("/api/chat", body)
+        token_ids = self.bos_ids + self._token_ids(rendered["_debug_info"]["rendered_template"])
+
+        prompt_length = reply.get("prompt_eval_count")
+        if prompt_length is None:
+            # Ollama breaks off an answer that keeps repeating one token, and then reports no counts.
+            prompt_length = self.server.request("/api/chat", body | _ollama_body(max_new_tokens=1))["prompt_eval_count"]
+
+        message = reply["message"]
+        answer = message["content"]
+        if message.get("thinking"):
+            answer = f"<think>\n{message['thinking']}</think>\n\n{answer}"
+        functions = [call["function"] for call in message.get("tool_calls", ())]
+        return Reply(
+            prompt_ids=token_ids[:prompt_length],
+            prompt_length=prompt_length,
+            answer=answer,
+            stopped=reply.get("done_reason") == "stop",
+            calls=[{"name": function["name"], "arguments": function["arguments"]} for function in functions],
+        )
+
+    def prompt_length(self, text: str, png: bytes | None = None) -> int:
+        images = [base64.b64encode(png).decode()] if png else []
+        body = _ollama_body(max_new_tokens=1) | {"messages": [{"role": "user", "content": text, "images": images}]}
+        return self.server.request("/api/chat", body)["prompt_eval_count"]
+
+    def _token_ids(self, prompt: str) -> list[int]:
+        """Return Ollama's tokens for a prompt, without BOS, and followed by those of any answer.
+
+        Ollama has no endpoint that tokenises. Only the deprecated `context` field of /api/generate has token ids.
+        """
+        body = _ollama_body(max_new_tokens=1) | {"prompt": prompt, "template": "{{ .Prompt }}"}
+        body["options"]["stop"] = [""]  # An answer's text could merge with the prompt's last token.
+        return self.server.request("/api/generate", body).get("context", [])
 
 
 def _ollama_body(max_new_tokens: int) -> JsonObject:

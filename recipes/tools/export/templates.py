@@ -31,6 +31,10 @@ from trainers.runtime.errors import Refusal
 DEFAULT_CONTEXT_LENGTH = 4096
 _TURN_PLACEHOLDER = "ZQXturnXQZ"
 _CONTENT = "{{ .Content }}"
+# If a template takes only lists of parts, `load_tokenizer` extends it with this expression, so that it takes strings
+# too. llama.cpp's Jinja has no `dict` function, so it gets a literal instead.
+_TURN_WITH_PARTS = "dict(m, content=[{'type': 'text', 'text': m.content}])"
+_TURN_WITH_PARTS_FOR_LLAMA_CPP = "{'role': m.role, 'content': [{'type': 'text', 'text': m.content}]}"
 
 
 def context_size(model: SavedModel, prompts: list[str]) -> int:
@@ -67,10 +71,15 @@ def jinja_template(model: SavedModel, needs_tools: bool = False) -> str:
     return preamble + "{{ '' }}" + source
 
 
-def modelfile(model: SavedModel, gguf_name: str, adds_bos: bool, context_length: int, needs_tools: bool = False) -> str:
-    """Return the text of the Modelfile for Ollama. `adds_bos` says whether the server adds BOS to each prompt."""
+def modelfile(
+    model: SavedModel, gguf_names: list[str], adds_bos: bool, context_length: int, needs_tools: bool = False
+) -> str:
+    """Return the text of the Modelfile for Ollama.
+
+    `gguf_names` are the model's file and any projector. `adds_bos` says whether the server adds BOS to each prompt.
+    """
     added_by_server = model.tokenizer.bos_token if adds_bos else ""
-    lines = [f"FROM ./{gguf_name}"]
+    lines = [f"FROM ./{name}" for name in gguf_names]
     lines.append(f'TEMPLATE """{_go_template(model, added_by_server, needs_tools)}"""')
     # A system prompt that can't be written here still applies, because the template has it too.
     if model.system_prompt and _survives_modelfile_parser(model.system_prompt):
@@ -96,7 +105,7 @@ def _jinja_source(model: SavedModel, template: ChatTemplate, needs_tools: bool) 
         # llama.cpp recognises some templates by a piece of their text, and then expects that model's kind of tool call.
         # The extended template writes another kind, and the added space stops it from being recognised.
         source = source.replace("{{'", "{{ '")
-    return source
+    return source.replace(_TURN_WITH_PARTS, _TURN_WITH_PARTS_FOR_LLAMA_CPP)
 
 
 def _jinja_for_plain_prompts(model: SavedModel) -> str:
