@@ -176,7 +176,7 @@ class _OllamaClient:
 
         Ollama has no endpoint that tokenises. Only the deprecated `context` field of /api/generate has token ids.
         """
-        body = _ollama_body(max_new_tokens=1) | {"prompt": prompt, "template": "{{ .Prompt }}"}
+        body: JsonObject = _ollama_body(max_new_tokens=1) | {"prompt": prompt, "template": "{{ .Prompt }}"}
         body["options"]["stop"] = [""]  # An answer's text could merge with the prompt's last token.
         return self.server.request("/api/generate", body).get("context", [])
 
