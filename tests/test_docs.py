@@ -39,7 +39,7 @@ PAGES = {
 GUIDES = [page for page in PAGES if page.startswith("docs/guides/")]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Nothing in this repository says what their arguments may be.
-OTHER_PROGRAMS = ("echo", "hf", "source", "tensorboard", "git", "ollama", "curl", "transformers", "vllm", "export")
+OTHER_PROGRAMS = "echo hf source tensorboard git llama-server ollama curl transformers vllm export".split()
 
 
 def blocks(language, text):
