@@ -22,11 +22,11 @@ from recipes.config.commands import COMMANDS, RECIPES
 from recipes.config.flags import parse_flags
 from recipes.config.spellings import SPELLINGS
 from recipes.core.resolve import resolve_settings
-from recipes.inference.serving import servers
 from recipes.launch import launch_files
 from recipes.run import run
 from recipes.scoring.matching import is_exact_match
 from recipes.scoring.scorers import Scoring
+from recipes.tools.export import servers
 
 from support import tiny, vision
 from support.serving import needs, save_servable
@@ -39,7 +39,7 @@ PAGES = {
 GUIDES = [page for page in PAGES if page.startswith("docs/guides/")]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Nothing in this repository says what their arguments may be.
-OTHER_PROGRAMS = ("echo", "hf", "source", "tensorboard", "git", "ollama", "curl", "transformers", "vllm", "export")
+OTHER_PROGRAMS = "echo hf source tensorboard git llama-server ollama curl transformers vllm export".split()
 
 
 def blocks(language, text):
@@ -216,8 +216,8 @@ def test_the_walkthrough_runs_on_a_tiny_model(cli, tmp_path, monkeypatch):
     assert "<|im_end|>]]" in printed[0]
     assert "F1" in printed[2] and "prompt tokens   the same on 4" in printed[4]
     request = json.loads(steps[-1][-1])
-    with servers.ollama("ollama", Path(steps[-2][-1]).resolve(), []) as ask:
-        answer = ask(request["messages"], 12).answer
+    with servers.ollama("ollama", Path(steps[-2][-1]).resolve(), []) as client:
+        answer = client.ask(request["messages"], 12).answer
     assert (
         answer == cli("generate", "outputs/tickets", prompt=request["messages"][0]["content"], max_new_tokens=12)[:-1]
     )

@@ -14,10 +14,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from recipes import sft
 from recipes.config.arguments import DataArguments
 from recipes.inference.saved_model import SavedModel
-from recipes.inference.serving import programs, servers
-from recipes.inference.serving.templates import jinja_template
 from recipes.inference.settings import InferenceArguments
-from recipes.tools.export import conversion, model_folder
+from recipes.tools.export import conversion, model_folder, programs, servers
+from recipes.tools.export.templates import jinja_template
 
 from support import tiny, tools
 from support.serving import TRANSFORMERS_4, needs, save_servable
@@ -138,8 +137,8 @@ def test_in_ollama_a_chat_may_start_with_an_answer(taught, cli, tmp_path):
     run = taught("qwen2_5", system_prompt="Be brief.", max_steps=1)
     cli("export", run, format="ollama", check=False, output_dir=tmp_path / "out")
     chat = [tiny.turn("assistant", "cat"), tiny.turn("user", "why")]
-    with servers.ollama("ollama", tmp_path / "out/Modelfile", []) as ask:
-        served = ask(chat, 1).prompt_ids
+    with servers.ollama("ollama", tmp_path / "out/Modelfile", []) as client:
+        served = client.ask(chat, 1).prompt_ids
     trained = [tiny.turn("system", "Be brief."), *chat]
     assert (
         served
