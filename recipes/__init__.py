@@ -7,15 +7,15 @@ from typing import Any
 
 __version__ = "0.2.0"
 
-_COMMANDS_WITH_PYTHON_INTERFACE = ("audit", "evaluate", "generate", "sweep")
+_FUNCTIONS = {"encode": "recipes.toolkit.encode", "load": "recipes.inference.opening"}  # each with its module
 
 
 def __getattr__(name: str) -> Any:
-    """Import `encode` or a command's module when `recipes.NAME` is first used."""
+    """Import `load`, `encode` or a command's module when `recipes.NAME` is first used."""
     # These are imported on first use, so that `import recipes` doesn't wait for PyTorch.
-    if name == "encode":
-        return importlib.import_module("recipes.toolkit.encode").encode
-    if name in _COMMANDS_WITH_PYTHON_INTERFACE:
+    if name in _FUNCTIONS:
+        return getattr(importlib.import_module(_FUNCTIONS[name]), name)
+    if name in importlib.import_module("recipes.config.commands").COMMANDS:
         return importlib.import_module(f"recipes.{name}")
     raise AttributeError(name)
 

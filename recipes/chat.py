@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from recipes.config.arguments import AskArguments
+from recipes.config.arguments import PromptArguments
 from recipes.config.command import Command
 from recipes.config.values import setting
-from recipes.inference.settings import TEMPERATURE_HELP, InferenceArguments
+from recipes.inference.settings import TEMPERATURE_HELP, InferenceArguments, LabelArguments
 
 
 @dataclass
@@ -21,19 +21,21 @@ class ChatArguments:
     )
 
 
-def work(options: ChatArguments, prompting: AskArguments, inference: InferenceArguments) -> None:
+def work(
+    options: ChatArguments, prompting: PromptArguments, labels: LabelArguments, inference: InferenceArguments
+) -> None:
     """Chat with the model until the user quits."""
     # This is imported here, and not at the top of the file, so that --help doesn't wait for PyTorch.
     from recipes.tools.chat import chat
 
-    chat(options, prompting, inference)
+    chat(options, prompting, labels, inference)
 
 
 COMMAND = Command(
     usage="chat MODEL",
     summary=__doc__,
     example="chat outputs/sft",
-    classes=(ChatArguments, AskArguments, InferenceArguments),
+    classes=(ChatArguments, PromptArguments, LabelArguments, InferenceArguments),
     work=work,
     also_shown=(
         "system_prompt", "system_prompt_file", "tools", "chat_template", "chat_template_kwargs", "max_new_tokens",

@@ -12,7 +12,7 @@ from recipes.core.metrics import PERPLEXITY, Metric
 from recipes.core.recipe import Recipe
 from recipes.data.formats.documents import Documents
 from recipes.features.samples import SampleArguments, ShowSamples
-from recipes.run.lifecycle import entry_points
+from recipes.run.lifecycle import entry_points, run_function
 from trainers.runtime.errors import Refusal
 from trainers.runtime.lazy import import_on_first_use
 
@@ -98,6 +98,7 @@ RECIPE = Recipe(
     in_short_help={"from_scratch": None},
 )
 build, main = entry_points(RECIPE)
+run = run_function(RECIPE)
 
 if __name__ == "__main__":
     main()

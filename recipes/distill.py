@@ -20,7 +20,7 @@ from recipes.features.on_policy import (
     OnPolicySampling,
 )
 from recipes.features.samples import ShowSamples
-from recipes.run.lifecycle import entry_points
+from recipes.run.lifecycle import entry_points, run_function
 from trainers.runtime.errors import Refusal
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class Teacher(Hooks):
 
     def chat_template(self, settings: Settings, models: Models) -> str | None:
         """Use the teacher's chat template, since the student learns to end its answers with the teacher's end token."""
-        from recipes.task.record import TrainingRecord
+        from recipes.task.record import Task
         from trainers.models.tokenizer import load_tokenizer
 
         teacher = _find_teacher(settings, models)
@@ -64,7 +64,7 @@ class Teacher(Hooks):
         template = teacher_tokenizer.chat_template
         if not template or template == models.tokenizer.chat_template:
             return None
-        was_trained_without_template = TrainingRecord.read(teacher).prompt_format not in (None, "chat")
+        was_trained_without_template = Task.read(teacher).prompt_format not in (None, "chat")
         return None if was_trained_without_template else teacher.name
 
     def frozen_models(self, settings: Settings, models: Models) -> list[FrozenModel]:
@@ -140,6 +140,7 @@ RECIPE = Recipe(
     example_flags="--teacher_model_name_or_path outputs/sft",
 )
 build, main = entry_points(RECIPE)
+run = run_function(RECIPE)
 
 if __name__ == "__main__":
     main()

@@ -20,7 +20,7 @@ from recipes.features.reference import (
     load_reference,
 )
 from recipes.features.samples import ShowSamples
-from recipes.run.lifecycle import entry_points
+from recipes.run.lifecycle import entry_points, run_function
 
 if TYPE_CHECKING:
     from trl import DPOTrainer
@@ -110,6 +110,7 @@ RECIPE = Recipe(
     },
 )
 build, main = entry_points(RECIPE)
+run = run_function(RECIPE)
 
 if __name__ == "__main__":
     main()

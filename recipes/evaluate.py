@@ -6,7 +6,7 @@ from typing import Any
 from recipes.config.arguments import DataArguments
 from recipes.config.command import Command
 from recipes.config.values import fields_of, setting
-from recipes.inference.settings import CHOICES_HELP, InferenceArguments, ServerArguments
+from recipes.inference.settings import InferenceArguments, LabelArguments, ServerArguments
 from recipes.scoring.settings import SCORER_CHOICES, JudgeArguments
 
 
@@ -15,12 +15,12 @@ class EvaluateArguments:
     model_name_or_path: list[str] | None = setting(
         None,
         "One or more models to evaluate. Each is a hub id, a folder with a model, an adapter or a run, or the name of "
-        "a model at --base_url.",
+        "a model at --base_url. Without --dataset_name, a run is evaluated on its own eval rows, beside the model that "
+        "it started from.",
     )
     metrics: list[str] | None = setting(
         None, f"Also generate an answer to each prompt, and score it with these scorers: {SCORER_CHOICES}"
     )
-    choices: list[str] | None = setting(None, CHOICES_HELP)
     max_tool_calling_iterations: int | None = setting(
         None,
         "Run the model's calls to the functions in --tools, for up to this many rounds, and score its final answer. "
@@ -49,6 +49,7 @@ def work(
     options: EvaluateArguments,
     inference: InferenceArguments,
     data: DataArguments,
+    labels: LabelArguments,
     server: ServerArguments,
     judge: JudgeArguments,
 ) -> dict[str, Any]:
@@ -56,20 +57,20 @@ def work(
     # This is imported here, and not at the top of the file, so that --help doesn't wait for PyTorch.
     from recipes.evaluation.comparison import evaluate
 
-    return evaluate(options, inference, data, server, judge)
+    return evaluate(options, inference, data, labels, server, judge)
 
 
 COMMAND = Command(
     usage="evaluate MODEL ...",
     summary=__doc__,
-    example="evaluate HuggingFaceTB/SmolLM2-135M-Instruct outputs/sft --dataset_name test.jsonl",
-    classes=(EvaluateArguments, InferenceArguments, DataArguments, ServerArguments, JudgeArguments),
+    example="evaluate outputs/sft",
+    classes=(EvaluateArguments, InferenceArguments, DataArguments, LabelArguments, ServerArguments, JudgeArguments),
     work=work,
     also_shown=(
         "dataset_name", "dataset_eval_split", "eval_fraction", "max_eval_samples", "max_new_tokens", "max_length",
         "columns", "system_prompt", "prompt_template", "answer_columns", "chat_template", "tools", "dtype",
         "base_url", "api_key_env", "judge_model", "judge_base_url", "judge_rubric", "judge_rubric_file",
-        "system_prompt_file",
+        "system_prompt_file", "label_column", "choices", "min_probability",
     ),
     in_place_of_model="judge_grades",
 )  # fmt: skip

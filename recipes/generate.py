@@ -6,9 +6,9 @@ from typing import Any
 from recipes.config.arguments import RowArguments
 from recipes.config.command import Command
 from recipes.config.values import fields_of, setting
-from recipes.evaluation.settings import BestOfArguments
-from recipes.inference.settings import CHOICES_HELP, TEMPERATURE_HELP, InferenceArguments, ServerArguments
+from recipes.inference.settings import TEMPERATURE_HELP, InferenceArguments, LabelArguments, ServerArguments
 from recipes.scoring.settings import JudgeArguments
+from recipes.tools.generate.settings import BestOfArguments
 
 
 @dataclass
@@ -19,11 +19,13 @@ class GenerateArguments:
         "local model is prompted in the format that it was trained in.",
     )
     prompt: list[str] | None = setting(
-        None, "One or more prompts, each in quotes. To read prompts from a file, use --dataset_name instead."
+        None,
+        "One or more prompts, each in quotes. Each is put into the model's template. For a file, use --dataset_name.",
     )
-    image: list[str] | None = setting(None, "One or more image files. They are all attached to each --prompt.")
+    image: list[str] | None = setting(
+        None, "One or more image files. They are all attached to each --prompt, or to a fixed template."
+    )
     answer: list[str] | None = setting(None, "One or more answers to a single --prompt, for a reward model to score.")
-    choices: list[str] | None = setting(None, CHOICES_HELP)
     temperature: float = setting(0.0, TEMPERATURE_HELP)
     output_file: str | None = setting(
         None,
@@ -35,6 +37,7 @@ class GenerateArguments:
 def work(
     options: GenerateArguments,
     data: RowArguments,
+    labels: LabelArguments,
     best_of: BestOfArguments,
     inference: InferenceArguments,
     server: ServerArguments,
@@ -44,19 +47,22 @@ def work(
     # This is imported here, and not at the top of the file, so that --help doesn't wait for PyTorch.
     from recipes.tools.generate.answering import generate
 
-    return generate(options, data, best_of, inference, server, judge)
+    return generate(options, data, labels, best_of, inference, server, judge)
 
 
 COMMAND = Command(
     usage="generate MODEL",
     summary=__doc__,
     example='generate outputs/sft --prompt "What is 17 + 25?"',
-    classes=(GenerateArguments, RowArguments, BestOfArguments, InferenceArguments, ServerArguments, JudgeArguments),
+    classes=(
+        GenerateArguments, RowArguments, LabelArguments, BestOfArguments, InferenceArguments, ServerArguments,
+        JudgeArguments,
+    ),
     work=work,
     also_shown=(
         "dataset_name", "dataset_eval_split", "max_eval_samples", "columns", "prompt_template", "system_prompt",
         "tools", "num_samples", "reward_funcs", "keep", "min_score", "max_new_tokens", "dtype", "base_url",
-        "api_key_env", "system_prompt_file",
+        "api_key_env", "system_prompt_file", "choices", "min_probability",
     ),
 )  # fmt: skip
 SETTINGS = frozenset(fields_of(COMMAND.classes))  # the names of the settings that `run` accepts

@@ -27,7 +27,7 @@ from recipes.features.tool_loop import (
     tool_functions,
     tool_processing_class,
 )
-from recipes.run.lifecycle import entry_points
+from recipes.run.lifecycle import entry_points, run_function
 
 if TYPE_CHECKING:
     from trl import GRPOTrainer
@@ -103,6 +103,7 @@ RECIPE = Recipe(
     example_flags="--reward_funcs exact_match",
 )
 build, main = entry_points(RECIPE)
+run = run_function(RECIPE)
 
 if __name__ == "__main__":
     main()

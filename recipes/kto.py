@@ -21,7 +21,7 @@ from recipes.features.reference import (
     load_reference,
 )
 from recipes.features.samples import ShowSamples
-from recipes.run.lifecycle import entry_points
+from recipes.run.lifecycle import entry_points, run_function
 from trainers.runtime.errors import Refusal
 
 if TYPE_CHECKING:
@@ -136,6 +136,7 @@ RECIPE = Recipe(
     },
 )
 build, main = entry_points(RECIPE)
+run = run_function(RECIPE)
 
 if __name__ == "__main__":
     main()

@@ -8,7 +8,7 @@ from recipes.core.metrics import LOSS, PREFERENCE_LOSS, Metric
 from recipes.core.recipe import Recipe
 from recipes.data.formats.pairs import ScoredPairs
 from recipes.features.prompt_length import PromptArguments
-from recipes.run.lifecycle import entry_points
+from recipes.run.lifecycle import entry_points, run_function
 from trainers.models.heads import SCORE_HEAD
 
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ RECIPE = Recipe(
     },
 )
 build, main = entry_points(RECIPE)
+run = run_function(RECIPE)
 
 if __name__ == "__main__":
     main()

@@ -18,7 +18,7 @@ from recipes.features.rewards import (
     load_reward_functions,
 )
 from recipes.features.samples import ShowSamples
-from recipes.run.lifecycle import entry_points
+from recipes.run.lifecycle import entry_points, run_function
 
 if TYPE_CHECKING:
     from trl import RLOOTrainer
@@ -69,6 +69,7 @@ RECIPE = Recipe(
     example_flags="--reward_funcs exact_match",
 )
 build, main = entry_points(RECIPE)
+run = run_function(RECIPE)
 
 if __name__ == "__main__":
     main()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from recipes.config.dependents import Dependents
 from recipes.config.settings import Settings
@@ -12,9 +13,10 @@ from recipes.config.values import setting
 from recipes.core.metrics import ENTROPY, PERPLEXITY, TOKEN_ACCURACY, Metric
 from recipes.core.recipe import Recipe
 from recipes.data.formats.answers import Answers
+from recipes.features.classifier import TrainClassifier, classifier_defaults
 from recipes.features.metrics import MetricsArguments, ScoreAnswers
 from recipes.features.samples import ShowSamples
-from recipes.run.lifecycle import entry_points
+from recipes.run.lifecycle import entry_points, run_function
 from trainers.runtime.errors import Refusal
 
 if TYPE_CHECKING:
@@ -33,6 +35,12 @@ class SFTArguments(MetricsArguments):
         "If the chat template changes earlier turns, for example by removing their reasoning, train each answer in a "
         "sequence of its own. With false, a chat always stays one sequence.",
     )
+
+    @classmethod
+    def implied(cls, given: Mapping[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
+        """Return a classifier's defaults if --label_column is given, and otherwise the usual ones."""
+        defaults = super().implied(given, shared)
+        return classifier_defaults(given, defaults) if given.get("label_column") else defaults
 
     def check(self, settings: Settings) -> None:
         """Refuse --normalize_constant with another change to the loss, and --metrics if prompts are trained on."""
@@ -80,18 +88,20 @@ RECIPE = Recipe(
     arguments=SFTArguments,
     format=Answers,
     make_trainer=make_trainer,
-    hooks=(ShowSamples(), ScoreAnswers()),
+    hooks=(ShowSamples(), ScoreAnswers(), TrainClassifier()),
     learning_rates=(2e-5, 3e-4),
     metrics=(ENTROPY, PERPLEXITY, TOKEN_ACCURACY, Metric("mean_token_accuracy", "never")),
     compared_by="perplexity",
     losses=("nll", "dft", "chunked_nll"),
     dependents=(Dependents("packing", ("packing_strategy",)),),
     in_short_help={
+        "label_column": None,
         "packing": "Join short examples into rows of --max_length tokens.",
         "assistant_only_loss": "Train only on the assistant's turns (default). With false, train on the whole chat.",
     },
 )
 build, main = entry_points(RECIPE)
+run = run_function(RECIPE)
 
 if __name__ == "__main__":
     main()

@@ -46,6 +46,7 @@ PARTS = {
         "recipes.__main__",
         "recipes.audits",
         "recipes.evaluation",
+        "recipes.serving",
         "recipes.sweeps",
         "recipes.tools",
         "recipes.toolkit",
@@ -65,7 +66,7 @@ MAY_IMPORT = {
     "task": {"data", "config", "compat", "storage", *TRAINERS},
     "core": BELOW_THE_CORE,
     "inference": BELOW_THE_CORE - {"callbacks"},
-    "scoring": {"inference", *BELOW_THE_CORE} - {"callbacks"},
+    "scoring": {"inference", *BELOW_THE_CORE},
     "recipe": {"core", "scoring", *BELOW_THE_CORE},
     "tool": set(PARTS),
 }

@@ -3,7 +3,7 @@
 A language model gives sums over each row's labelled tokens:
 
     scorer = SequenceScorer(model, LM_HEAD, pad_id, batch_size=None, may_compact=True)
-    scorer(rows, labels)  # [{"tokens": 3, "log_prob": -4.2, "correct_tokens": 2, "entropy": 5.1}, ...]
+    next(scorer(rows, labels))  # [{"tokens": 3, "log_prob": -4.2, "correct_tokens": 2, "entropy": 5.1}, ...]
 """
 
 from collections.abc import Iterator, Sequence
@@ -26,6 +26,7 @@ from trainers.models.heads import LM_HEAD, Head
 from trainers.models.images import NO_IMAGES, RowImages
 from trainers.models.loading import expose_head_bias
 from trainers.runtime.console import progress
+from trainers.runtime.eval_mode import eval_mode
 from trainers.runtime.wrapping import Batch
 from trainers.tokens import compute_entropy, label_log_probs
 
@@ -35,6 +36,8 @@ _DEFAULT_BATCH_SIZE = 8
 # On the fast path, a batch may have more rows than the default, as long as it stays within both of these limits.
 _MAX_DISTINCT_TOKENS = 4096
 _MAX_PADDED_TOKENS = 65_536
+# Where attention is slower on the fast path, the rows take it only if this fraction of their tokens is shared.
+_MIN_SHARED_FRACTION = 1 / 3
 # Each result of a language model is a row's sum over this per-token field of `FusedCausalLMOutput`.
 _FIELD_BY_RESULT = {"tokens": "label_mask", "log_prob": "log_probs", "correct_tokens": "is_top1", "entropy": "entropy"}
 
@@ -43,67 +46,81 @@ class SequenceScorer:
     """Scores rows of tokens in batches, with TRL's fused head and on the fast path wherever those are exact."""
 
     def __init__(
-        self, model: PreTrainedModel | PeftModel, head: Head, pad_id: int, batch_size: int | None, may_compact: bool
+        self,
+        model: PreTrainedModel | PeftModel,
+        head: Head,
+        pad_id: int,
+        batch_size: int | None,
+        may_compact: bool,
+        may_patch: bool = True,
     ) -> None:
-        """Put the model in eval mode and patch it for scoring. `may_compact=False` rules out the fast path."""
-        self.model = model.eval()
+        """Patch the model for scoring. `may_compact=False` rules out the fast path, and `may_patch=False` any patch."""
+        self.model = model
         self.head = head
         self.pad_id = pad_id
         self.batch_size = batch_size
 
         # The fused head reads the LM head's weight directly. It would skip an adapter there, or a custom forward.
         unwrapped = unwrap_peft_model(model)
-        self._uses_fused_head = head is LM_HEAD and has_plain_head(unwrapped) and has_transformers_forward(unwrapped)
+        can_fuse_head = head is LM_HEAD and has_plain_head(unwrapped) and has_transformers_forward(unwrapped)
+        self._uses_fused_head = can_fuse_head and may_patch
         if self._uses_fused_head:
             add_fused_lm_head(unwrapped, outputs=("log_probs", "entropy", "is_top1"))
             expose_head_bias(model)
 
         needs_all_logits = head is LM_HEAD and not self._uses_fused_head
-        self._fast_path = _add_fast_path_if_suitable(model) if may_compact and not needs_all_logits else None
+        self._fast_path = None
+        if may_compact and may_patch and not needs_all_logits:
+            self._fast_path = _add_fast_path_if_exact(model)
+        # Without its GPU kernel, as in float32, the fast path pays only for a batch in which much is shared.
+        self._has_slow_attention = slowdown_reason(model, model.device, model.dtype) is not None
 
-    def __call__(
-        self, rows: Rows, labels: Rows, together: bool = False, images: RowImages = NO_IMAGES
-    ) -> list[dict[str, float]]:
-        """Return a dict of results for each row. For a reward model, that is its `score`.
+    def __call__(self, rows: Rows, labels: Rows, images: RowImages = NO_IMAGES) -> Iterator[list[dict[str, float]]]:
+        """Yield the results of one batch of rows after another, with a dict for each row.
 
-        For a language model, the results are sums over the row's labelled tokens: `tokens`, `log_prob`,
-        `correct_tokens` and `entropy`. With `together`, all rows form one batch if that runs their common prefix once.
+        For a reward model, that has the row's `score`. For a language model, it has sums over the row's labelled
+        tokens: `tokens`, `log_prob`, `correct_tokens` and `entropy`.
         """
-        batches = self._split_into_batches(rows, together, images)
-        results: list[dict[str, float]] = []
+        batches = self._split_into_batches(rows, images)
         if self.head is not LM_HEAD:
             for output in self._run_batches(rows, None, batches, images):
-                results += [{"score": score} for score in output.logits[:, 0].tolist()]
-            return results
+                yield [{"score": score} for score in output.logits[:, 0].tolist()]
+            return
 
         for output in self._run_batches(rows, labels, batches, images):
             sums_by_field = [output[field].sum(1).tolist() for field in _FIELD_BY_RESULT.values()]
-            for row_sums in zip(*sums_by_field, strict=True):
-                results.append(dict(zip(_FIELD_BY_RESULT, row_sums, strict=True)))
-        return results
+            sums_by_row = zip(*sums_by_field, strict=True)
+            yield [dict(zip(_FIELD_BY_RESULT, row_sums, strict=True)) for row_sums in sums_by_row]
 
-    def _split_into_batches(self, rows: Rows, together: bool, images: RowImages) -> list[slice]:
+    def _split_into_batches(self, rows: Rows, images: RowImages) -> list[slice]:
         """Return the slice of `rows` for each batch. Batches may be larger where the fast path shares prefixes."""
-        shares_prefixes = self._fast_path is not None and not any(images.files)
-        if shares_prefixes and together:
-            return [slice(len(rows))]
-        if shares_prefixes and not self.batch_size:
+        if self._takes_fast_path(rows) and not any(images.files) and not self.batch_size:
             return _batches_by_token_count(rows)
         size = self.batch_size or _DEFAULT_BATCH_SIZE
         return [slice(start, start + size) for start in range(0, len(rows), size)]
+
+    def _takes_fast_path(self, rows: Rows) -> bool:
+        """Return whether the fast path is available, and would be faster for these rows."""
+        if self._fast_path is None:
+            return False
+        if not self._has_slow_attention:
+            return True
+        shared_tokens = sum(common_prefix_length(list(row), list(before)) for before, row in pairwise(rows))
+        return shared_tokens >= _MIN_SHARED_FRACTION * sum(len(row) for row in rows)
 
     def _run_batches(
         self, rows: Rows, labels: Rows | None, batches: list[slice], images: RowImages
     ) -> Iterator[ModelOutput]:
         """Yield the model's output for each batch. With `labels`, the output has the form of TRL's fused head's."""
+        takes_fast_path = self._takes_fast_path(rows)
         for batch in progress(batches, "scoring"):
             row_indices = range(len(rows))[batch]
             inputs = self._model_inputs(rows[batch], images.select_rows(row_indices))
             if labels is not None and self._uses_fused_head:
                 inputs |= {"labels": self._padded(labels[batch], IGNORED_LABEL), "fused_lm_head": True}
 
-            fast_path = self._fast_path.active() if self._fast_path else nullcontext()
-            with torch.no_grad(), fast_path:
+            fast_path = self._fast_path.active(takes_fast_path) if self._fast_path else nullcontext()
+            with eval_mode(self.model), torch.no_grad(), fast_path:
                 output = self.model(**inputs)
             if labels is not None and not self._uses_fused_head:
                 output = _fused_output_from_logits(output.logits, self._padded(labels[batch], IGNORED_LABEL))
@@ -122,9 +139,9 @@ class SequenceScorer:
         return pad([torch.tensor(row) for row in rows], padding_value).to(self.model.device)
 
 
-def _add_fast_path_if_suitable(model: PreTrainedModel | PeftModel) -> ModelFastPath | None:
-    """Add the fast path to the model and return it, or return None if it would be inexact or slower for this model."""
-    if unsupported_reason(model) or slowdown_reason(model, model.device, model.dtype):
+def _add_fast_path_if_exact(model: PreTrainedModel | PeftModel) -> ModelFastPath | None:
+    """Add the fast path to the model and return it, or return None if it would be inexact for this model."""
+    if unsupported_reason(model):
         return None
     path = ModelFastPath(model)
     return None if mismatch_reason(path, model) else path

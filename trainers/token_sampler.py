@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
-from transformers import LogitsProcessor
+from transformers import LogitsProcessor, TopPLogitsWarper
 
 # Changing any of these changes the answers of every seed, including the rest of an output file that is half written.
 _ANSWERS_PER_GENERATOR = 8
@@ -35,10 +35,11 @@ class Sampling(NamedTuple):
 
     temperature: float
     draws: Sequence[Draw]  # There is one for each prompt that is answered.
+    top_p: float = 1.0  # Only the likeliest tokens that together have this probability are drawn from.
 
     def for_prompts(self, indices: Iterable[int]) -> "Sampling":
         """Return the same temperature with the draws of only the prompts at `indices`."""
-        return Sampling(self.temperature, [self.draws[index] for index in indices])
+        return self._replace(draws=[self.draws[index] for index in indices])
 
 
 def draws_for_prompt(seed: int, prompt_number: int, count: int) -> list[Draw]:
@@ -62,11 +63,12 @@ class TokenSampler(LogitsProcessor):
     from the distribution, which is also how `torch.multinomial` works.
     """
 
-    def __init__(self, temperature: float, draws: Sequence[Draw], device: torch.device) -> None:
+    def __init__(self, temperature: float, draws: Sequence[Draw], device: torch.device, top_p: float = 1.0) -> None:
         """Create a seeded random generator for each distinct pair of seed and row count among the draws."""
         self.temperature = temperature
         self.draws = draws
         self.device = device
+        self._keep_likeliest = TopPLogitsWarper(top_p) if top_p < 1 else None
         self._generators = {
             (draw.seed, draw.num_rows): torch.Generator(device).manual_seed(draw.seed) for draw in draws
         }
@@ -82,5 +84,7 @@ class TokenSampler(LogitsProcessor):
 
         # With the largest score at zero, dividing by even a tiny temperature can't overflow.
         shifted_scores = scores - scores.max(-1, keepdim=True).values
-        probs = (shifted_scores / self.temperature).softmax(-1)
-        return probs / noise
+        scaled_scores = shifted_scores / self.temperature
+        if self._keep_likeliest:
+            scaled_scores = self._keep_likeliest(input_ids, scaled_scores)
+        return scaled_scores.softmax(-1) / noise

@@ -49,13 +49,19 @@ def cross_validate(
     A row is listed if its loss is an outlier, and the model that never saw it prefers another answer.
     """
     recipe = _recipe_for(rows[0])
-    kind = _kind_of_answer(recipe, rows)
+    kind: AnswerKind = (
+        "label" if settings.get("label_column") and recipe.name == "sft" else _kind_of_answer(recipe, rows)
+    )
     train_rows = {row.listed.location: row for row in rows if row.listed.split == "train"}
 
     training_settings = {"use_peft": True, "skip_bad_rows": True} | _without(settings, _EVAL_DATA_SETTINGS)
     training_settings["eval_fraction"] = 1 / folds
     reading_settings = {name: value for name, value in training_settings.items() if name in evaluate.SETTINGS}
     reading_settings = _without(reading_settings, _TRAINING_SETTINGS)
+    # A loss must be known for every label, even one that only the held-out fold has. So answers are scored as text.
+    if reading_settings.get("label_column"):
+        reading_settings["answer_columns"] = [reading_settings["label_column"]]
+    reading_settings["label_column"] = ""
 
     losses: dict[str, float] = {}
     model_of_row: dict[str, Path] = {}

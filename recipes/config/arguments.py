@@ -43,7 +43,8 @@ class AskArguments:
     )
     tools: list[str] | None = setting(
         None,
-        "The tools for rows that list none: Python functions as FILE.py or FILE.py:NAME, or JSON schemas as FILE.json.",
+        "The tools for rows that list none: Python functions as FILE.py or FILE.py:NAME, or JSON schemas as FILE.json. "
+        'Training saves their schemas with the model. Pass "" for no tools.',
     )
     processor_kwargs: dict | None = setting(
         None, 'Settings of the image processor, such as {"do_image_splitting": false}. They are saved with the model.'
@@ -60,16 +61,9 @@ class AskArguments:
 
 
 @dataclass
-class RowArguments(AskArguments):
-    """The settings that decide which rows are read, and how."""
+class PromptArguments(AskArguments):
+    """The settings that decide how a row's columns become a prompt and an answer."""
 
-    dataset_name: str | None = setting(None, "The data: a file, a folder, a glob pattern or a dataset id on the hub.")
-    dataset_eval_split: str | None = setting(
-        None, "The split that has the eval rows. The default is validation or test, if the data has one."
-    )
-    max_eval_samples: int | None = setting(
-        None, "Use only a random sample of N eval rows. `generate` uses the first N rows.", "positive"
-    )
     columns: dict | None = setting(
         None, "Map fields to your column names, if those aren't recognised: question=frage,answer=antwort."
     )
@@ -79,7 +73,33 @@ class RowArguments(AskArguments):
     answer_columns: list[str] | None = setting(
         None, "The column that has the answer. With several columns, the answer is a JSON object of them."
     )
+    label_column: str | None = setting(
+        None,
+        "The column that has each row's label. The model is then a classifier, and always answers with a label and its "
+        'probability. Pass "" to use a classifier as a model that writes any text.',
+    )
     fetch_image_urls: bool = setting(False, "Download the images that rows name by a URL, and keep them in the cache.")
+
+    def __post_init__(self) -> None:
+        """Make --label_column the column of the answers."""
+        super().__post_init__()
+        if self.label_column:
+            if self.answer_columns not in (None, [self.label_column]):
+                raise Refusal("--label_column and --answer_columns both name the answers. Pass only one of them.")
+            self.answer_columns = [self.label_column]
+
+
+@dataclass
+class RowArguments(PromptArguments):
+    """The settings that decide which rows are read, and how."""
+
+    dataset_name: str | None = setting(None, "The data: a file, a folder, a glob pattern or a dataset id on the hub.")
+    dataset_eval_split: str | None = setting(
+        None, "The split that has the eval rows. The default is validation or test, if the data has one."
+    )
+    max_eval_samples: int | None = setting(
+        None, "Use only a random sample of N eval rows. `generate` uses the first N rows.", "positive"
+    )
     encoding: str | None = setting(None, "The encoding of text files that aren't UTF-8, such as cp1251.")
     txt_rows: Literal["lines", "files"] = setting(
         "lines", "Whether each line of a .txt file is a row (lines), or each whole file is one row (files)."
@@ -139,6 +159,8 @@ class DataArguments(RowArguments):
             raise Refusal(f"The train data is named more than once. Give only one of {' and '.join(sources)}.")
         if not 0 <= self.max_dropped_fraction <= 1:
             raise Refusal("--max_dropped_fraction must be between 0 and 1.")
+        if self.label_column and self.streaming:
+            raise Refusal("--label_column needs to read every row's label before it starts. Remove --streaming.")
         self._check_held_out_rows()
 
         if self.template_date:

@@ -18,7 +18,7 @@ from recipes.config.early_checks import refuse_missing_data_files
 from recipes.config.flags import parse_flags
 from recipes.config.given import given_settings
 from recipes.config.help import exit_if_help_is_asked, short_help
-from recipes.config.values import fields_of, instantiate
+from recipes.config.values import as_model_name, fields_of, instantiate
 from trainers.runtime.console import is_main_process, printable
 from trainers.runtime.errors import Refusal, RunFailure, Stopped
 from trainers.runtime.signals import STOP_SIGNALS
@@ -51,10 +51,14 @@ class Command:
         with command():
             self.work(*self.parse(argv))
 
-    def run(self, *models: str | os.PathLike, **settings: Any) -> Any:
+    def run(self, *models: object, **settings: Any) -> Any:
         """Run the command from Python, and return its results. The settings have the names of the flags."""
+        named = settings.pop("model_name_or_path", None)
+        if named is not None:
+            models = tuple(named) if isinstance(named, list | tuple) else (named,)
         if models:
-            settings = {"model_name_or_path": list(models)} | settings
+            names = [as_model_name(model, position) for position, model in enumerate(models, 1)]
+            settings["model_name_or_path"] = names
         return self.work(*self._make_dataclasses(settings))
 
     def parse(self, argv: Sequence[str]) -> list[Any]:

@@ -21,7 +21,12 @@ DATA_SOURCES = ("dataset_name", "datasets", "dataset_mixture")
 _PARTS_OF_A_DATA_SOURCE = ("dataset_config", "dataset_train_split", "dataset_eval_split")
 _HELD_OUT_SIZES = ("eval_fraction", "eval_rows")
 # Each pair is two ways to give one thing. A flag for either one replaces whichever of the two the config file has.
-_ALTERNATIVES = (_HELD_OUT_SIZES, ("system_prompt", "system_prompt_file"), ("judge_rubric", "judge_rubric_file"))
+_ALTERNATIVES = (
+    _HELD_OUT_SIZES,
+    ("system_prompt", "system_prompt_file"),
+    ("judge_rubric", "judge_rubric_file"),
+    ("answer_columns", "label_column"),
+)
 
 
 def given_settings(classes: tuple[type, ...], values: Mapping[str, Any], command: str) -> dict[str, Any]:

@@ -86,6 +86,16 @@ class PythonValue(str):
         return instance
 
 
+def as_model_name(model: object, position: int = 1) -> str:
+    """Return a model's path or hub id as text, and a model object as a `PythonValue`.
+
+    `position` is the model's place among a command's models, by which the names of several objects differ.
+    """
+    if isinstance(model, str | os.PathLike):
+        return os.fspath(model)
+    return PythonValue("model in memory" if position == 1 else f"model {position} in memory", model)
+
+
 def with_python_values(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings with each data set and function among them wrapped in a `PythonValue`."""
     wrapped = dict(values)

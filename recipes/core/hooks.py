@@ -32,6 +32,10 @@ class Hooks:
         """Return the other models that the run uses. Raise `Refusal` for one that doesn't suit the trained model."""
         return []
 
+    def settings_for_data(self, settings: Settings, data: Data) -> dict[str, Any]:
+        """Return values for any settings whose default depends on the data, such as the number of epochs."""
+        return {}
+
     def metrics_for(self, settings: Settings, data: Data, own: tuple[Metric, ...]) -> tuple[Metric, ...]:
         """Return the recipe's `own` metrics with any additions. Raise `Refusal` for one that the data can't give."""
         return own

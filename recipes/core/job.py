@@ -36,6 +36,8 @@ from recipes.core.batching import batching_for
 from recipes.core.metrics import Metric, objective_of
 from recipes.core.models import FrozenModel, Models
 from recipes.data.load import Data
+from recipes.task.record import Task
+from recipes.task.writing import task_of_run
 from trainers.batching.base import Batching
 from trainers.models.adapters import lora_config, refuse_half_of_tied_pair
 from trainers.models.loading import expose_head_bias, load_model
@@ -95,6 +97,10 @@ class Job:
         if isinstance(model, PeftModel):
             self.loaded_adapter.update({weight: weight.data for weight in model.parameters() if weight.requires_grad})
         return model
+
+    def task(self) -> Task:
+        """Return what the run teaches the model to do, as it is saved in recipe.json."""
+        return task_of_run(self.settings, self.models.source, self.data)
 
     def trainer_config(self, **changes: Any) -> TrainingArguments:
         """Return the trainer's `args`, with `changes` applied. It is a copy, because trainers modify theirs."""

@@ -17,6 +17,7 @@ class Metric(NamedTuple):
     is_scorer: bool = False  # The user asked for it with --metrics.
     replaces_loss: bool = False  # This metric, and not the loss, shows progress and selects the best checkpoint.
     is_evaluated: bool = True  # False for a metric that is logged only during training.
+    later_wins_ties: bool = False  # Of two evaluations with the same value, the later one's model is kept.
 
 
 LOSS = Metric("loss", higher_is_better=False)

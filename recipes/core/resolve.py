@@ -7,6 +7,7 @@ from transformers import TrainingArguments
 from transformers.integrations import get_available_reporting_integrations
 
 from recipes import __version__
+from recipes.compat.settings import UNNUMBERED_RELEASE
 from recipes.config.checks import check_together
 from recipes.config.defaults import changed_defaults, shared_defaults
 from recipes.config.dependents import effective_settings
@@ -18,6 +19,7 @@ from recipes.config.values import fields_of, instantiate
 from recipes.core.hooks import RecipeArguments
 from recipes.core.metrics import objective_of
 from recipes.core.recipe import Recipe
+from recipes.task.inheriting import inherited_settings
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 
@@ -32,13 +34,14 @@ def resolve_settings(
 
     `find_saved_run` is called with the settings that the user gave, and returns the run that they resume, if any.
     """
-    # 1. Collect what the user gave, and refuse whatever would have no effect.
+    # 1. Collect what the user gave and what the model's task implies, and refuse whatever would have no effect.
     given = given_settings(recipe.dataclasses, values, recipe.name)
+    saved_run = find_saved_run(given) if find_saved_run else None
+    given |= _settings_of_earlier_stage(recipe, given, saved_run, values.get("config"))
     given = effective_settings(recipe.dataclasses, given, _todays_defaults(recipe, given), recipe.dependents)
     _refuse_what_recipe_lacks(recipe, given)
 
     # 2. Add the defaults. A run that an earlier release started keeps the defaults that it had then.
-    saved_run = find_saved_run(given) if find_saved_run else None
     defaults = _todays_defaults(recipe, given)
     defaults |= _earlier_defaults(recipe, defaults, saved_run, values.get("config"))
     chosen = given | {name: value for name, value in defaults.items() if name not in given}
@@ -75,6 +78,29 @@ def resolve_settings(
     for hooks in recipe.hooks_for(own):
         hooks.check(settings)
     return settings
+
+
+def _settings_of_earlier_stage(
+    recipe: Recipe, given: Mapping[str, Any], saved_run: SavedRun | None, config_file: str | None
+) -> dict[str, Any]:
+    """Return the settings that the run inherits from its model's task, and name them to the user.
+
+    A run that is repeated from its run.yaml inherits nothing, since that file has all of its settings. A resumed run
+    inherits only what it did when it started.
+    """
+    if config_file and config_defaults(config_file):
+        return {}
+    if saved_run and saved_run.origin.release == UNNUMBERED_RELEASE:
+        return {}
+    inherited = inherited_settings(given, recipe.format)
+    if saved_run:
+        inherited = {name: value for name, value in inherited.items() if name not in saved_run.origin.defaults}
+    if inherited:
+        flags = ", ".join(f"--{name}" for name in inherited)
+        notice(
+            f"As in the training of {given['model_name_or_path']}, this run uses its {flags}. Pass any to change it."
+        )
+    return inherited
 
 
 def _refuse_what_recipe_lacks(recipe: Recipe, given: Mapping[str, Any]) -> None:

@@ -6,6 +6,7 @@ data.report()         # the content of data_report.json
 """
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from recipes.config.arguments import DataArguments
 from recipes.data.formats.base import Format
 from recipes.data.read.sources import Source, unused_files
 from recipes.data.rows.shapes import Recogniser
-from recipes.data.selection import PromptSplit, SplitRule, select_train_and_eval_rows
+from recipes.data.selection import PromptSplit, Selection, SplitRule, select_train_and_eval_rows
 from recipes.data.splits.base import Split
 from recipes.data.splits.cached import CachedSplit
 from recipes.data.splits.streamed import StreamedSplit
@@ -33,6 +34,20 @@ class Data:
     unused_files: dict[str, list[str]] = field(default_factory=dict)
     # The rule that holds the eval rows out of the train data. None if no rows are held out.
     prompt_split: PromptSplit | None = None
+    # Where the rows are read from. The eval rows are known even in a run that holds them out and doesn't evaluate.
+    train_rows: Selection | None = None
+    eval_rows: Selection | None = None
+
+    @cached_property
+    def first_prompt(self) -> str | None:
+        """The text of the first usable train row's prompt, or of its first user turn. None if there is no such text."""
+        examples = self.train_rows.all_examples(set()) if self.train_rows else ()
+        example = next((example for example in examples if not example.problem), None)
+        if example is None or example.is_tokenised or not example.prompt:
+            return None
+        if example.is_chat:
+            return next((turn["content"] for turn in example.prompt if turn["role"] == "user"), None)
+        return example.prompt.removeprefix(example.system)
 
     @property
     def main(self) -> Split:
@@ -119,4 +134,4 @@ def load_data(
         if rows and is_loaded:
             loaded_sources += rows.sources
     prompt_split = train_rows.split if train_rows else None
-    return Data(train_split, eval_split, files, unused_files(loaded_sources), prompt_split)
+    return Data(train_split, eval_split, files, unused_files(loaded_sources), prompt_split, train_rows, eval_rows)

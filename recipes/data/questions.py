@@ -1,6 +1,7 @@
 """Turn tokenised examples into `Question`s: the prompts that a model answers, with what is needed to score it."""
 
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from recipes.data.formats.base import IGNORED, Format, TokenSequence
@@ -30,6 +31,8 @@ class Question(NamedTuple):
         False  # The question prompts for an earlier assistant turn of its chat, and not for the last.
     )
     prompt_key: int = 0  # the row's `PromptIdentity.id`, which is equal for rows with the same prompt
+    choices: Sequence[str] = ()  # the options of a multiple-choice question
+    template_kwargs: dict[str, Any] | None = None  # the row's own arguments for the chat template
 
     @property
     def right_answer(self) -> str:
@@ -52,6 +55,8 @@ def question_from_prompt(example: Example) -> Question:
         calls=example.expected_tool_calls,
         is_earlier_turn=example.is_earlier_turn,
         prompt_key=example.prompt_identity.id,
+        choices=example.choices,
+        template_kwargs=example.row.get("chat_template_kwargs"),
     )
 
 
@@ -96,6 +101,8 @@ def question_from_record(example: Example, record: Record, format: Format) -> Qu
         tools=example.row.get("tools"),
         calls=calls,
         prompt_key=example.prompt_identity.id,
+        choices=example.choices,
+        template_kwargs=example.row.get("chat_template_kwargs"),
     )
 
 

@@ -87,7 +87,10 @@ class RowCounts:
     served_with: Counter[str] = field(default_factory=Counter)
     # The system prompt that all kept rows have. It is None before the first row, and "" once two rows differ.
     shared_system_prompt: str | None = None
-    # The kept rows by their answer. It becomes None once the answers are too many or too long to be class labels.
+    # The tools that all kept rows have. It is None before the first row, and [] once two rows differ.
+    shared_tools: list[dict[str, Any]] | None = None
+    # The kept rows by their answer. Without --label_column, it becomes None once the answers are too many or too long
+    # to be class labels.
     answers: Counter[str] | None = field(default_factory=Counter)
 
     @property
@@ -144,6 +147,12 @@ class RowCounts:
         elif self.shared_system_prompt != example.system:
             self.shared_system_prompt = ""
 
+        tools = example.row.get("tools") or []
+        if self.shared_tools is None:
+            self.shared_tools = tools
+        elif self.shared_tools != tools:
+            self.shared_tools = []
+
         self._count_answer(example, format)
         self._count_changes(example)
         self._count_tokens(example, format)
@@ -159,6 +168,9 @@ class RowCounts:
         else:
             answer = example.reference
 
+        if example.has_class_label:
+            self.answers.update([answer] if answer else [])
+            return
         self.answers[answer] += 1
         could_be_label = 0 < len(answer) <= _MAX_LABEL_CHARACTERS
         if not could_be_label or len(self.answers) > _MAX_LABELS:

@@ -15,6 +15,7 @@ from functools import cached_property
 from itertools import chain, compress, islice, repeat, zip_longest
 
 from recipes.config.arguments import DataArguments, size_to_hold_out
+from recipes.config.values import PythonValue
 from recipes.data.holding_out import HeldOutShare, PromptGroups
 from recipes.data.read.sources import Source
 from recipes.data.rows.shapes import Recogniser
@@ -59,6 +60,11 @@ class Selection:
         """The name of these rows in the data report, such as "a.jsonl + b.jsonl"."""
         label = " + ".join(source.label for source in self.sources)
         return f"{label}, held out by prompt" if self.takes_held_out else label
+
+    @property
+    def is_from_python(self) -> bool:
+        """Whether any of the rows were passed as objects, and so can't be read again by another command."""
+        return any(isinstance(source.collection.name, PythonValue) for source in self.sources)
 
     @cached_property
     def source_sizes(self) -> list[int]:

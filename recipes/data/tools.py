@@ -54,7 +54,7 @@ class _Environment(Protocol):
 
 def load_tools(names: Sequence[str] | None) -> Tools:
     """Load the values of --tools, which are either all Python functions or all JSON files of schemas."""
-    names = names or ()
+    names = [name for name in names or () if name]
     schema_files = [name for name in names if name.lower().endswith(".json") and not isinstance(name, PythonValue)]
     if not schema_files:
         functions = [function for name in names for function in _load_functions(name)]

@@ -111,6 +111,7 @@ class Example:
     is_labelled_good: bool | None = (
         None  # True if the answer is labelled good, False if bad, and None if it isn't rated.
     )
+    has_class_label: bool = False  # The answer is a classifier's label, from the column that --label_column names.
     choices: list[str] = field(default_factory=list)  # the options of a multiple-choice question
     # What scorers compare a model's answer with. If the row has a worked answer and its bare result, this is the
     # result. Otherwise it is the answer that was removed from the row.

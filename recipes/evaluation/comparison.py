@@ -11,13 +11,15 @@ from recipes.config.arguments import DataArguments
 from recipes.config.given import DATA_SOURCES
 from recipes.data.tools import load_tools
 from recipes.evaluation.evaluators import Result, column, without_missing
+from recipes.evaluation.held_out import RunRows, hold_out_as_in_training
 from recipes.evaluation.judge_check import compare_judge_with_user
 from recipes.evaluation.measure import Measurement
-from recipes.evaluation.planning import plan_evaluation
+from recipes.evaluation.planning import EvaluationPlan, plan_evaluation
 from recipes.evaluation.result_folder import ResultFolder
 from recipes.evaluation.summary import look_at_answers, tables
-from recipes.inference.served_model import open_models
-from recipes.inference.settings import InferenceArguments, ServerArguments
+from recipes.inference.model import Model
+from recipes.inference.opening import open_models
+from recipes.inference.settings import InferenceArguments, LabelArguments, ServerArguments
 from recipes.scoring.judge import Judge
 from recipes.scoring.settings import JudgeArguments
 from recipes.storage.journal import Journal
@@ -29,28 +31,39 @@ if TYPE_CHECKING:
     from recipes.evaluate import EvaluateArguments
 
 
+_SETTINGS_ABOUT_A_MODEL = ("metrics", "choices", "min_probability", "ref_model_name_or_path", "keep_train_rows")
+
+
 class _MeasuredModel(NamedTuple):
     measurement: Measurement
     results: list[Result]  # one for each row
-    usable_results: list[Result]  # the same, without the rows that a server gave no answer to
+    usable_results: list[Result]  # the same, without the rows that got no answer
 
 
 def evaluate(
     options: EvaluateArguments,
     inference: InferenceArguments,
     data: DataArguments,
+    labels: LabelArguments,
     server: ServerArguments,
     judge: JudgeArguments,
 ) -> dict[str, Any]:
     """Evaluate the models, or with --judge_grades the judge. Print the results, save them, and return them."""
-    _check_settings(options, data, server, judge)
+    _check_settings(options, data, labels, server, judge)
     if server.base_url:
         judge = judge.beside_served_model()
     if options.judge_grades:
         return compare_judge_with_user(Judge(judge), options, inference, data)
 
-    models = open_models(options.model_name_or_path or (), inference, data, server)
-    plan = plan_evaluation(models, options, judge, data.encoding)
+    names = options.model_name_or_path or []
+    if _names_data(data):
+        models = open_models(names, inference, data, labels, server)
+        hold_out_as_in_training(models)
+        plan = plan_evaluation(models, options, judge)
+    else:
+        run_rows = RunRows.of_first_run(names, data)
+        models = open_models(names, inference, run_rows.with_data_settings(data), labels, server)
+        plan = _plan_on_rows_of_run(models, run_rows, options, judge)
     header = {
         "format_version": FORMAT_VERSION,
         "dtype": plan.dtype,
@@ -68,13 +81,47 @@ def evaluate(
     return evaluation
 
 
+def _names_data(data: DataArguments) -> bool:
+    return any(getattr(data, name) for name in (*DATA_SOURCES, "eval_dataset_name"))
+
+
+def _plan_on_rows_of_run(
+    models: list[Model], run_rows: RunRows, options: EvaluateArguments, judge: JudgeArguments
+) -> EvaluationPlan:
+    """Plan to evaluate the models on a run's own eval rows. A single model is compared with the one it started from."""
+
+    def plan_for(chosen_models: list[Model]) -> EvaluationPlan:
+        run_rows.hold_out_for(chosen_models)
+        plan = plan_evaluation(chosen_models, options, judge)
+        run_rows.check_row_count(plan.measurements[-1], chosen_models[-1].data)
+        return plan
+
+    base = run_rows.model_before_training(models[0]) if len(models) == 1 else None
+    if base is None:
+        return plan_for(models)
+    try:
+        return plan_for([base, *models])
+    except Refusal as refusal_with_base:
+        # The base may be unable to read the rows, as when it has no chat template. Any other fault shows again here.
+        plan = plan_for(models)
+        notice(f"Continuing without {base.name}, which the run started from. {refusal_with_base}")
+        return plan
+
+
 def _check_settings(
-    options: EvaluateArguments, data: DataArguments, server: ServerArguments, judge: JudgeArguments
+    options: EvaluateArguments,
+    data: DataArguments,
+    labels: LabelArguments,
+    server: ServerArguments,
+    judge: JudgeArguments,
 ) -> None:
     """Refuse missing or conflicting flags, as far as that is possible without opening a model or reading the data."""
-    names_data = any(getattr(data, name) for name in (*DATA_SOURCES, "eval_dataset_name"))
-    if not names_data:
-        raise Refusal("No data set was given. Name the data to evaluate on with --dataset_name.")
+    if options.judge_grades:
+        if not _names_data(data):
+            raise Refusal("--judge_grades needs the answers that you graded. Name their file with --dataset_name.")
+        for name in _SETTINGS_ABOUT_A_MODEL:
+            if (vars(options) | vars(labels))[name]:
+                raise Refusal(f"--{name} has no effect with --judge_grades, which evaluates no model. Remove it.")
 
     if options.max_tool_calling_iterations:
         has_functions = bool(load_tools(data.tools).functions)
@@ -93,30 +140,33 @@ def _measure_and_save(
 ) -> dict[str, Any]:
     """Measure one model after the other, and return the content of evaluation.json, with the rows under "rows".
 
-    `header` has that file's entries other than "models". The result files are rewritten after each model, so that
-    a later model's failure doesn't lose the earlier results.
+    `header` has that file's entries other than "models". If a later model fails, the earlier results are saved.
     """
     entries_by_model: dict[str, Any] = {}
     rows: list[Result] = []
     first_model = None
-    for measurement in measurements:
-        name = measurement.model.name
-        measured = _measure(measurement, journal)
+    try:
+        for measurement in measurements:
+            name = measurement.model.name
+            measured = _measure(measurement, journal)
 
-        entries_by_model[name] = _summarise(measured)
-        if first_model is None:
-            first_model = measured
-        else:
-            entries_by_model[name]["difference_from_first"] = _difference_from_first(measured, first_model)
-
-        for result in measured.results:
-            rows.append({"model": name, **result, "prompt_key": f"{result['prompt_key']:016x}"})
-        evaluation = folder.save(header | {"models": entries_by_model}, rows)
-    return evaluation
+            entry = _summarise(measured)
+            if first_model is None:
+                first_model = measured
+            else:
+                entry["difference_from_first"] = _difference_from_first(measured, first_model)
+            entries_by_model[name] = entry
+            for result in measured.results:
+                rows.append({"model": name, **result, "prompt_key": f"{result['prompt_key']:016x}"})
+    except (Refusal, RunFailure):
+        if entries_by_model:
+            folder.save(header | {"models": entries_by_model}, rows)
+        raise
+    return folder.save(header | {"models": entries_by_model}, rows)
 
 
 def _measure(measurement: Measurement, journal: Journal) -> _MeasuredModel:
-    """Run one model on its rows and return the results. Raise `RunFailure` if a server answered none of the rows."""
+    """Run one model on its rows and return the results. Raise `RunFailure` if no row got an answer."""
     model = measurement.model
     model.journal = journal
     results = measurement.results()

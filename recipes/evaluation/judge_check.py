@@ -11,9 +11,10 @@ from recipes.evaluation.evaluators import PromptEvaluator
 from recipes.evaluation.measure import Measurement
 from recipes.evaluation.planning import read_and_describe_rows
 from recipes.evaluation.result_folder import ResultFolder
-from recipes.inference.served_model import ServedModel
+from recipes.inference.served import ServedModel
 from recipes.inference.settings import InferenceArguments
 from recipes.scoring.judge import Judge
+from recipes.task.record import Task
 from trainers.runtime.console import say
 from trainers.runtime.errors import Refusal
 from trainers.runtime.files import FORMAT_VERSION
@@ -58,5 +59,5 @@ def _read_rows(judge: Judge, inference: InferenceArguments, data: DataArguments)
     # An answer that the user graded 0 is needed too, so no column is read as a thumbs up or down, unless --columns
     # names one.
     data = replace(data, columns={"label": ""} | (data.columns or {}))
-    judge_model = ServedModel(str(judge.options.judge_model), inference, data, judge.endpoint, extra_body=None)
+    judge_model = ServedModel(str(judge.options.judge_model), Task(), inference, data, judge.endpoint)
     return read_and_describe_rows(judge_model, [PromptEvaluator()])

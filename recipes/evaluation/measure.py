@@ -1,12 +1,9 @@
-"""One model's results on each row of a data set, and the metrics that they add up to."""
+"""`Measurement`: one model's results on each row of a data set, and the metrics that they add up to."""
 
 import copy
 import sys
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import cached_property
-from itertools import compress
-from typing import Any
 
 import numpy as np
 
@@ -18,51 +15,69 @@ from recipes.data.report import RowCounts
 from recipes.data.rows import calls
 from recipes.data.selection import EVAL_SAMPLE_SEED, Selection, select_train_and_eval_rows
 from recipes.data.tools import load_tools
-from recipes.evaluation.evaluators import ChoiceEvaluator, Evaluator, Result, column, mean
+from recipes.evaluation.choice_evaluators import ChoiceEvaluator, LabelEvaluator
+from recipes.evaluation.evaluators import Evaluator, Result, Scores, column, mean
 from recipes.evaluation.intervals import Estimate
 from recipes.evaluation.labels import labelled, macro_f1
 from recipes.inference.answers import Answer
+from recipes.inference.local import LocalModel
 from recipes.inference.model import Model
-from recipes.inference.saved_model import SavedModel
 from recipes.inference.tool_use import answers_with_tools
 from recipes.scoring.scorers import Scoring
 from recipes.scoring.settings import JudgeArguments
 from recipes.task.train_rows import trained_locations
 from trainers.runtime.errors import Refusal
 
-# A result's other entries and the evaluators' metrics, which no scorer may be named after.
-_TAKEN = (
+# No scorer may have one of these names, since a result's other entries and the evaluators' metrics have them.
+_RESERVED_NAMES = (
     "model", "row", "prompt_key", "prompt", "reference", "answer", "reasoning", "tool_calls", "cut", "tokens",
     "log_prob", "correct_tokens", "entropy", "perplexity", "token_accuracy", "margin", "label", "gain",
     "chosen_is_longer", "chosen_is_likelier", "preference_accuracy", "probability", "choice_accuracy",
     "choice_accuracy_norm", "macro_f1", "turns", "unreadable_call", "is_earlier_turn", "expects_call", "missing",
-    "reference_log_prob",
+    "reference_log_prob", "unsure_label", "labelled", "accuracy_if_labelled",
 )  # fmt: skip
+_ROWS_TO_CHOOSE_AN_EVALUATOR = 100
 
 
 class Measurement:
-    """The rows are read at once, for the first of `evaluators` that matches them. The weights load in `results`."""
+    """Creating it reads the rows. The model's weights are loaded only when `results` is called."""
 
     def __init__(self, model: Model, evaluators: Sequence[Evaluator]) -> None:
-        self.model, self.seed = model, model.args.seed
-        self.scoring: Scoring | None = None
-        self.reference: SavedModel | None = None
-        self.labels: Sequence[str] = ()  # where they are known beforehand
-        self.tool_rounds = 0  # how often the functions of --tools may be run for an answer
-        self._earlier: list[tuple[int, Question]] = []  # what the chats ask before their last turn, with their keys
-        self.evaluator = next(filter(self._matches, evaluators[:-1]), evaluators[-1])
+        """Read the model's rows for the first of `evaluators` that suits them, or else for the last."""
+        self.model = model
+        self.seed = model.args.seed
+        self.evaluator = next((one for one in evaluators[:-1] if self._suits_rows(one)), evaluators[-1])
         self.format = model.format(self.evaluator.format)
-        self.selection, counts = self._selection(self.format), RowCounts()
-        examples = model.kept(self.selection.examples(counts.notes), self.format, counts, model.data.skip_bad_rows)
-        # Each document is cut into blocks by itself, so that it is one unit of the intervals.
-        self.rows = [(example, record) for example in examples for record in self.format.assemble(example.records)]
+        self.selection = self._select_rows(self.format)
+
+        counts = RowCounts()
+        examples = self.selection.examples(counts.notes)
+        usable = model.usable_examples(examples, self.format, counts, model.data.skip_bad_rows)
+        # Each document is split into blocks by itself, so that it counts as one observation in the intervals.
+        self.rows = [(example, record) for example in usable for record in self.format.assemble(example.records)]
         counts.examples = len(self.rows)
         counts.check(self.format, model.data.max_dropped_fraction)
+
         self.summary = counts.summary(self.selection.label, self.format)
-        self.files, self.unused_files = self.selection.files(), unused_files(self.selection.sources)
+        self.files = self.selection.files()
+        self.unused_files = unused_files(self.selection.sources)
+
+        # The planning of the evaluation sets these.
+        self.scoring: Scoring | None = None
+        self.reference: LocalModel | None = None
+        self.tool_rounds = 0  # how often the functions of --tools may be run for one answer
+        self._earlier_turns: list[Question] = []  # what the chats ask before their last turn
+
+    @property
+    def labels(self) -> Sequence[str]:
+        """The labels that every answer is one of, or () if the answers are free text."""
+        return self.model.labels
+
+    # Choosing the rows.
 
     @property
     def locations(self) -> set[str]:
+        """The file and line of each row."""
         return {example.location for example, _ in self.rows}
 
     def trained_locations(self, fingerprints: np.ndarray) -> set[str]:
@@ -71,22 +86,53 @@ class Measurement:
         With --eval_fraction its train side is searched too, since another model may be evaluated on those rows.
         """
         model = self.model
-        examples = [example for example, _ in self.rows]
         selections = [self.selection] if self.selection.split else []
-        if model.record.prompt_template not in (None, model.data.prompt_template):  # it may have used other columns
+        if model.task.prompt_template not in (None, model.prompt_template):
+            # The user's template may have other columns than the one by which the train rows were recorded.
             as_trained = copy.copy(model)
-            as_trained.data = replace(model.data, prompt_template=model.record.prompt_template)
-            selections.append(replace(self.selection, recogniser=as_trained.recogniser_as_trained(self.format)))
+            as_trained.data = replace(model.data, prompt_template=model.task.prompt_template)
+            recogniser = as_trained.recogniser(self.format, keeps_raw_prompts=True)
+            selections.append(replace(self.selection, recogniser=recogniser))
+
+        examples = [example for example, _ in self.rows]
         for selection in selections:
-            whole = replace(selection, split=None, limit=None) if selection.can_read_in_advance else selection
-            examples += [example for example in whole.examples(set()) if not example.problem]
-        return trained_locations(examples, fingerprints, model.record.system_prompt or "")
+            all_rows = replace(selection, split=None, limit=None) if selection.can_read_in_advance else selection
+            examples += [example for example in all_rows.examples(set()) if not example.problem]
+        return trained_locations(examples, fingerprints, model.task.system_prompt or "")
 
     def leave_out(self, locations: Collection[str]) -> None:
         self.rows = [(example, record) for example, record in self.rows if example.location not in locations]
 
+    def _suits_rows(self, evaluator: Evaluator) -> bool:
+        """Return whether an evaluator suits the first rows of the data."""
+        try:
+            rows = self._select_rows(self.model.format(evaluator.format))
+            first_rows = replace(rows, limit=_ROWS_TO_CHOOSE_AN_EVALUATOR, split=None, sample_seed=None)
+            return evaluator.matches_rows(list(first_rows.examples(set())))
+        except Refusal:  # --columns may name a field of another format. Any other fault shows again with the last one.
+            return False
+
+    def _select_rows(self, format: Format) -> Selection:
+        """Return the data's eval rows if it has any, and otherwise all of its rows."""
+        model = self.model
+        args = model.data
+        recogniser = model.recogniser(format, keeps_raw_prompts=True)
+        train_rows, eval_rows = select_train_and_eval_rows(
+            args, recogniser, model.split_seed, finds_eval_split=True, split_rule=model.split_rule
+        )
+        rows = eval_rows or train_rows
+        if not rows:
+            raise Refusal("There are no rows to evaluate on. Name the data with --dataset_name.")
+
+        if args.max_eval_samples and args.sample_rows == "random":
+            rows = replace(rows, sample_seed=EVAL_SAMPLE_SEED)
+        limits = [limit for limit in (args.max_eval_samples, rows.limit) if limit]
+        return replace(rows, limit=min(limits, default=None))
+
+    # Measuring.
+
     def questions(self) -> dict[int, Question]:
-        """By the row's index."""
+        """Return the question of each row that has a right answer or none, by the row's index."""
         return {
             index: question_from_record(example, record, self.format)
             for index, (example, record) in enumerate(self.rows)
@@ -94,128 +140,169 @@ class Measurement:
         }
 
     def plan_scoring(self, names: Sequence[str], judge: JudgeArguments) -> None:
-        model, questions = self.model, list(self.questions().values())
-        for index, question in self.questions().items() if calls.SCORER in names else ():
-            example = self.rows[index][0]
-            turns = model.kept(calls.earlier_turns(example, question.prompt), self._prompts, RowCounts(), skips=True)
-            self._earlier += [(example.prompt_identity.id, question_from_prompt(turn)) for turn in turns]
-        questions += [question for _, question in self._earlier]
-        args = replace(model.args, model_revision=None, max_length=None)
-        has_functions = bool(load_tools(model.data.tools).functions)
-        self.scoring = Scoring(
-            names, questions, model.tokenizer, args, model.data.cache_dir, judge=judge, has_tool_functions=has_functions
-        )
-        self.scoring.check(_TAKEN)
+        """Load the scorers that --metrics names, and check them against the rows."""
+        model = self.model
+        questions = self.questions()
+        if calls.SCORER in names:  # It also scores the tool calls before a chat's last turn.
+            self._earlier_turns = self._questions_of_earlier_turns(questions)
 
-    @cached_property
-    def _prompts(self) -> Format:
-        return self.model.format(Prompts, sys.maxsize)
+        self.scoring = Scoring(
+            names,
+            [*questions.values(), *self._earlier_turns],
+            model.tokenizer,
+            replace(model.args, model_revision=None, max_length=None),  # These two are not meant for a reward model.
+            model.data.cache_dir,
+            judge=judge,
+            has_tool_functions=bool(load_tools(model.data.tools).functions),
+        )
+        accuracy_names = [self.evaluator.accuracy_name] if isinstance(self.evaluator, ChoiceEvaluator) else []
+        self.scoring.check([*_RESERVED_NAMES, *accuracy_names])
 
     def results(self) -> list[Result]:
-        model, format, records = self.model, self.format, [record for _, record in self.rows]
-        has_likelihoods = isinstance(model, SavedModel) and not format.model_writes_answers
-        nothing: list[Any] = [[] for _ in records]
-        scores = model.scores(format, records) if has_likelihoods else nothing  # type: ignore[attr-defined]
-        questions = self.questions() if self.scoring or isinstance(self.evaluator, ChoiceEvaluator) else {}
-        questions |= {index: question for index, (_, question) in enumerate(self._earlier, len(records))}
-        answers, judged = self._answers(list(questions.values()))
-        model.release()  # to make room for a reference or a reward model
-        baselines = self.reference.scores(format, records) if self.reference else nothing
-        results = [
-            {"row": example.location, "prompt_key": example.prompt_identity.id}
-            | self.evaluator.measure(record, own, baseline)
-            for (example, record), own, baseline in zip(self.rows, scores, baselines, strict=True)
-        ]
-        results += [{"row": one.location, "prompt_key": key, "is_earlier_turn": True} for key, one in self._earlier]
-        if self.scoring:
-            self.scoring.use_journal(model.journal)
-            scored = self.scoring.scores(answers)
-            judged = [one | other for one, other in zip(judged, scored, strict=True)]
-        for (index, question), answer, found in zip(questions.items(), answers, judged, strict=True):
-            asked = {"prompt": question.prompt, "reference": question.right_answer}
-            results[index] |= asked | ({"expects_call": True} if question.calls else {}) | answer.to_json() | found
+        """Run the model and the scorers. Return a result for each row, and then for each earlier turn of a chat."""
+        model = self.model
+        scores = self._likelihoods(model)
+        questions = self._questions_to_answer()
+        answers = self._answer(list(questions.values()))
+        model.release()  # A reference model or a reward model may need the memory.
+        reference_scores = self._likelihoods(self.reference)
+
+        results = []
+        for (example, record), own, reference in zip(self.rows, scores, reference_scores, strict=True):
+            measured = self.evaluator.measure(record, own, reference)
+            results.append({"row": example.location, "prompt_key": example.prompt_identity.id} | measured)
+        for question in self._earlier_turns:
+            results.append({"row": question.location, "prompt_key": question.prompt_key, "is_earlier_turn": True})
+
+        answer_scores = self._score(answers)
+        for (index, question), answer, scored in zip(questions.items(), answers, answer_scores, strict=True):
+            results[index] |= self._result_of_answer(question, answer) | scored
         return results
 
+    def _questions_of_earlier_turns(self, questions: dict[int, Question]) -> list[Question]:
+        """Return a question for each assistant turn before the last one of the rows' chats."""
+        prompts = self.model.format(Prompts, sys.maxsize)
+        earlier = []
+        for index, question in questions.items():
+            example, _ = self.rows[index]
+            turns = self.model.tokenise(calls.earlier_turns(example, question.prompt), prompts)
+            earlier += [question_from_prompt(turn) for turn in turns if not turn.problem]
+        return earlier
+
+    def _likelihoods(self, model: Model | None) -> Sequence[Scores]:
+        """Return a model's scores of each row's sequences. They are empty if the model or the rows have none."""
+        if not isinstance(model, LocalModel) or self.format.model_writes_answers:
+            return [[] for _ in self.rows]
+        model.journal = self.model.journal
+        return model.scores(self.format, [record for _, record in self.rows])
+
+    def _questions_to_answer(self) -> dict[int, Question]:
+        """Return the questions whose answers are needed, by the index of their result."""
+        needs_answers = self.scoring or isinstance(self.evaluator, ChoiceEvaluator)
+        questions = self.questions() if needs_answers else {}
+        return questions | dict(enumerate(self._earlier_turns, len(self.rows)))
+
+    def _answer(self, questions: list[Question]) -> list[Answer]:
+        """Return the model's last answer to each question, after running its tool calls if that is asked for."""
+        if not questions:
+            return []
+        functions = load_tools(self.model.data.tools).functions
+        return answers_with_tools(questions, functions, self.tool_rounds, self._answer_once)
+
+    def _answer_once(self, questions: list[Question]) -> list[Answer]:
+        """Return an answer to each question. If tools' results have filled the context, that is empty and truncated."""
+        model = self.model
+        questions = [model.with_tokens(question) for question in questions]
+        answerable = [question for question in questions if model.has_room_for_answer(question)]
+        answers = iter(model.answer(model.queries(answerable)))
+        no_room = Answer("", "", is_cut=True)
+        return [next(answers) if model.has_room_for_answer(question) else no_room for question in questions]
+
+    def _score(self, answers: list[Answer]) -> list[dict[str, float]]:
+        if self.scoring is None:
+            return [{} for _ in answers]
+        self.scoring.use_journal(self.model.journal)
+        return self.scoring.scores(answers)
+
+    def _result_of_answer(self, question: Question, answer: Answer) -> Result:
+        """Return the entries of a result that show a question and its answer, and say whether a choice is right."""
+        result: Result = {"prompt": question.prompt, "reference": question.right_answer}
+        if question.calls:
+            result["expects_call"] = True
+        result |= answer.to_json()
+        if isinstance(self.evaluator, ChoiceEvaluator) and not answer.missing:
+            result |= self.evaluator.judge(question, answer)
+        return result
+
+    # Adding up.
+
     def metrics(self, results: list[Result]) -> dict[str, Estimate]:
-        found = self.evaluator.metrics(last_turns(results), self.seed) | self._label_metrics(results)
-        for name in self.scoring.metrics if self.scoring else ():
-            scored = [result for result in results if name in result]
+        """Return the evaluator's metrics, the macro-F1 if the answers are labels, and each scorer's mean."""
+        metrics = self._own_metrics(last_turns(results))
+        for name in self._scorer_metrics:
+            scored = _with_entry(results, name)
             if scored:
-                found[name] = mean(scored, name, self.seed)
-        return found
+                metrics[name] = mean(scored, name, self.seed)
+        return metrics
 
-    def differences(self, results: list[Result], other: "Measurement", theirs: list[Result]) -> dict[str, Estimate]:
-        """From another model's results, over the rows that both have."""
-        found: dict[str, Estimate] = {}
-        mine, others = _paired(last_turns(results), last_turns(theirs))
-        if mine:
-            own = self.evaluator.metrics(mine, self.seed) | self._label_metrics(mine)
-            base = other.evaluator.metrics(others, self.seed) | other._label_metrics(others)
-            paired = (name for name in own if name in base and len(own[name].pulls) == len(base[name].pulls))
-            found = {name: own[name].minus(base[name], self.seed) for name in paired}
-        for name in self.scoring.metrics if self.scoring else ():  # a scorer may not apply to every answer
-            mine, others = _paired(*([result for result in side if name in result] for side in (results, theirs)))
-            if mine:
-                found[name] = mean(mine, name, self.seed).minus(mean(others, name, self.seed), self.seed)
-        return found
+    def differences(
+        self, results: list[Result], other: "Measurement", other_results: list[Result]
+    ) -> dict[str, Estimate]:
+        """Return each metric minus another model's, on the rows that both have results for."""
+        differences = {}
+        ours, theirs = _on_common_rows(last_turns(results), last_turns(other_results))
+        if ours:
+            their_metrics = other._own_metrics(theirs)
+            for name, estimate in self._own_metrics(ours).items():
+                if name in their_metrics and len(estimate.pulls) == len(their_metrics[name].pulls):
+                    differences[name] = estimate.minus(their_metrics[name], self.seed)
 
-    def _answers(self, questions: list[Question]) -> tuple[list[Answer], list[Result]]:
-        """With what the evaluator makes of each."""
-        if not isinstance(self.evaluator, ChoiceEvaluator):
-            functions = load_tools(self.model.data.tools).functions
-            answers = answers_with_tools(questions, functions, self.tool_rounds, self._ask) if questions else []
-            return answers, [{} for _ in questions]
-        chosen = self.model.choose([example for example, _ in self.rows], self.evaluator.labels)
-        judged = [self.evaluator.judged(*pair) for pair in zip(chosen, questions, strict=True)]
-        return [Answer(one.text, one.text, is_cut=one.is_cut, missing=one.missing) for one in chosen], judged
-
-    def _ask(self, questions: list[Question]) -> list[Answer]:
-        """A chat that tools have made too long for the model has no answer."""
-        questions = list(map(self.model.with_tokens, questions))
-        fits = [len(question.prompt_ids) < getattr(self.model, "positions", sys.maxsize) for question in questions]
-        answers = iter(self.model.answers(list(compress(questions, fits))))
-        return [next(answers) if has_room else Answer("", "", is_cut=True) for has_room in fits]
-
-    def _label_metrics(self, results: list[Result]) -> dict[str, Estimate]:
-        answered = self.with_labels(results)
-        pairs = labelled(column(answered, "answer"), column(answered, "reference"), self.labels)
-        return {"macro_f1": macro_f1(pairs, column(answered, "prompt_key"))} if pairs else {}
+        for name in self._scorer_metrics:  # A scorer may not apply to every answer.
+            ours, theirs = _on_common_rows(_with_entry(results, name), _with_entry(other_results, name))
+            if ours:
+                differences[name] = mean(ours, name, self.seed).minus(mean(theirs, name, self.seed), self.seed)
+        return differences
 
     def with_labels(self, results: list[Result]) -> list[Result]:
-        """Those whose answers may be labels. A row's own choices are none."""
-        if isinstance(self.evaluator, ChoiceEvaluator) and not self.evaluator.labels:
-            return []
-        if any("expects_call" in result or calls.SCORER in result for result in results):
+        """Return the results whose answers may be labels. A question's own choices and tool calls are none."""
+        has_own_choices = isinstance(self.evaluator, ChoiceEvaluator) and not isinstance(self.evaluator, LabelEvaluator)
+        has_tool_calls = any("expects_call" in result or calls.SCORER in result for result in results)
+        if has_own_choices or has_tool_calls:
             return []
         return [result for result in results if result.get("reference", "").strip()]
 
-    def _matches(self, evaluator: Evaluator) -> bool:
-        try:
-            rows = self._selection(self.model.format(evaluator.format))
-            start = replace(rows, limit=100, split=None, sample_seed=None)
-            return evaluator.matches_rows(list(start.examples(set())))
-        except Refusal:  # --columns may name a field of another format; any other fault shows again with the last
-            return False
+    @property
+    def _scorer_metrics(self) -> list[str]:
+        return self.scoring.metrics if self.scoring else []
 
-    def _selection(self, format: Format) -> Selection:
-        """The eval rows if there are any, and otherwise the data set itself."""
-        args = self.model.data
-        recogniser = self.model.recogniser_as_trained(format)
-        train, held = select_train_and_eval_rows(args, recogniser, self.model.split_seed, True, self.model.split_rule)
-        chosen = held or train
-        if not chosen:
-            raise Refusal("Name the data with --dataset_name.")
-        if args.max_eval_samples and args.sample_rows == "random":
-            chosen = replace(chosen, sample_seed=EVAL_SAMPLE_SEED)
-        return replace(chosen, limit=min(filter(None, (args.max_eval_samples, chosen.limit)), default=None))
+    def _own_metrics(self, results: list[Result]) -> dict[str, Estimate]:
+        """Return the metrics that need no scorer."""
+        metrics = self.evaluator.metrics(results, self.seed)
+        answered = self.with_labels(results)
+        label_pairs = labelled(column(answered, "answer"), column(answered, "reference"), self.labels)
+        if label_pairs:
+            metrics["macro_f1"] = macro_f1(label_pairs, column(answered, "prompt_key"))
+        return metrics
 
 
 def last_turns(results: list[Result]) -> list[Result]:
+    """Return the results of the rows themselves, without those of their chats' earlier turns."""
     return [result for result in results if "is_earlier_turn" not in result]
 
 
-def _paired(first: list[Result], second: list[Result]) -> list[list[Result]]:
-    """Each side's results for the rows that both have, with the same keys: a prompt has another in another format."""
-    common = set(column(first, "row"))
-    keys = {result["row"]: result["prompt_key"] for result in second if result["row"] in common}
-    return [[r | {"prompt_key": keys[r["row"]]} for r in side if r["row"] in keys] for side in (first, second)]
+def _with_entry(results: list[Result], name: str) -> list[Result]:
+    return [result for result in results if name in result]
+
+
+def _on_common_rows(first: list[Result], second: list[Result]) -> tuple[list[Result], list[Result]]:
+    """Return both models' results for the rows that both have.
+
+    Both get the second's prompt keys, since a row has another key in another model's prompt format.
+    """
+    first_rows = set(column(first, "row"))
+    key_by_row = {result["row"]: result["prompt_key"] for result in second if result["row"] in first_rows}
+
+    def rekeyed(results: list[Result]) -> list[Result]:
+        return [result | {"prompt_key": key_by_row[result["row"]]} for result in results if result["row"] in key_by_row]
+
+    return rekeyed(first), rekeyed(second)

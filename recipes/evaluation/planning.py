@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from recipes.config.commands import RECIPES
 from recipes.data.report import format_data_report
+from recipes.evaluation.choice_evaluators import CHOICE_ACCURACY, ChoiceEvaluator, LabelEvaluator
 from recipes.evaluation.evaluators import (
-    ChoiceEvaluator,
     DocumentEvaluator,
     Evaluator,
-    LabelEvaluator,
     PairEvaluator,
     PromptEvaluator,
     RewardModelEvaluator,
+    ThumbsEvaluator,
 )
-from recipes.evaluation.held_out import hold_out_as_in_training
+from recipes.evaluation.held_out import train_fingerprints
 from recipes.evaluation.measure import Measurement
-from recipes.inference.choices import read_labels
+from recipes.evaluation.references import open_reference
+from recipes.inference.labels import LabelSet
+from recipes.inference.local import LocalModel, use_same_dtype
 from recipes.inference.model import Model
-from recipes.inference.saved_model import SavedModel
-from recipes.inference.served_model import ServedModel
-from recipes.scoring.settings import JudgeArguments
-from recipes.task.record import TrainingRecord
+from recipes.inference.opening import check_labels
+from recipes.inference.served import ServedModel
+from recipes.scoring.settings import LABEL_ACCURACY, JudgeArguments
 from trainers.runtime.console import notice, say
 from trainers.runtime.errors import Refusal
 
@@ -45,32 +45,26 @@ class EvaluationPlan(NamedTuple):
     train_rows: TrainRows
 
 
-def plan_evaluation(
-    models: list[Model], options: EvaluateArguments, judge: JudgeArguments, encoding: str | None
-) -> EvaluationPlan:
-    """Give the models comparable settings, read each one's rows, and set up its scorers and its reference model.
-
-    `encoding` is that of the labels' file, if --choices names one.
-    """
-    _share_column_settings(models)
-    hold_out_as_in_training(models)
+def plan_evaluation(models: list[Model], options: EvaluateArguments, judge: JudgeArguments) -> EvaluationPlan:
+    """Give the models comparable settings, read each one's rows, and set up its scorers and its reference model."""
+    _share_task(models)
     _warn_of_different_system_prompts(models)
-    local_models = [model for model in models if isinstance(model, SavedModel)]
+    local_models = [model for model in models if isinstance(model, LocalModel)]
     _use_same_block_length(local_models)
-    dtype = _use_same_dtype(local_models)
+    dtype = use_same_dtype(local_models)
 
-    labels = read_labels(options.choices, encoding) if options.choices else None
     measurements = []
     for model in models:
-        candidates = _candidate_evaluators(model, models, labels, has_scorers=bool(options.metrics))
-        measurements.append(read_and_describe_rows(model, candidates))
+        candidates = _candidate_evaluators(model, models, has_scorers=bool(options.metrics))
+        measurement = read_and_describe_rows(model, candidates)
+        _settle_labels(measurement)
+        measurements.append(measurement)
     train_rows = _leave_out_train_rows(measurements, options.keep_train_rows)
 
     for measurement in measurements:
         _check_rows_can_be_scored(measurement, options)
         _set_up_scorers(measurement, options, judge)
         _set_up_reference_model(measurement, options.ref_model_name_or_path)
-        measurement.labels = labels or _labels_from_training(models)
     return EvaluationPlan(measurements, dtype, train_rows)
 
 
@@ -85,77 +79,57 @@ def read_and_describe_rows(model: Model, candidates: list[Evaluator]) -> Measure
 # Making the models comparable.
 
 
-def _share_column_settings(models: list[Model]) -> None:
-    """Make each model use the --prompt_template and --answer_columns that it was trained with.
+def _share_task(models: list[Model]) -> None:
+    """Have each model that has no task of its own, such as the base, borrow that of the first model that has one.
 
-    A model that was trained with neither, such as the base model, uses those of the first model that has any.
+    A model that was trained without a template or named columns borrows those too, since it couldn't read the rows.
     """
-    records = [model.record for model in models if _has_column_settings(model.record)]
-    if not records:
-        return
+    with_columns = [model.task for model in models if model.task.has_column_settings]
+    trained = [model.task for model in models if model.task.recipe]
     for model in models:
-        record = model.record if _has_column_settings(model.record) else records[0]
-        model.use_columns_of(record, needs_answers=True, finds_eval_split=True)
-
-
-def _has_column_settings(record: TrainingRecord) -> bool:
-    return bool(record.prompt_template or record.answer_columns)
+        if with_columns and not model.task.has_column_settings:
+            model.borrow_task(with_columns[0])
+        elif trained and not (model.task.recipe or model.task.has_column_settings):
+            model.borrow_task(trained[0])
 
 
 def _warn_of_different_system_prompts(models: list[Model]) -> None:
-    system_prompts = {model.system_prompt for model in models}
+    # `recipes serve` adds a model's system prompt by itself, and doesn't show it.
+    system_prompts = {model.system_prompt for model in models if isinstance(model, LocalModel) or model.system_prompt}
     if len(system_prompts) > 1:
         notice(
-            "The models get different system prompts: each gets the one that it was trained with, or none. Pass "
+            "The models get different system prompts: each gets the one that it was trained with. Pass "
             "--system_prompt to give them all the same one."
         )
 
 
-def _use_same_block_length(models: list[SavedModel]) -> None:
+def _use_same_block_length(models: list[LocalModel]) -> None:
     """Split documents into blocks of the longest length that any model uses, as far as each one's context allows."""
     longest = max((model.block_length for model in models), default=0)
     for model in models:
         model.block_length = min(longest, model.positions)
 
 
-def _use_same_dtype(models: list[SavedModel]) -> str | None:
-    """Make all models compute in one precision, and return it, or None if there are no models.
-
-    Without --dtype, that is float32 if every model fits in memory that way, since half precision changes a long
-    answer's log-probability by about one nat.
-    """
-    if not models:
-        return None
-    for model in models:
-        model.pick_dtype(wants_exact=True)
-
-    lower_precisions = [model.options.dtype for model in models if model.options.dtype != "float32"]
-    dtype = lower_precisions[0] if lower_precisions else "float32"
-    for model in models:
-        model.options.dtype = dtype
-    return dtype
-
-
 # Choosing the evaluator and the rows.
 
 
-def _candidate_evaluators(
-    model: Model, all_models: list[Model], labels: list[str] | None, has_scorers: bool
-) -> list[Evaluator]:
+def _candidate_evaluators(model: Model, all_models: list[Model], has_scorers: bool) -> list[Evaluator]:
     """Return the evaluators that could measure `model`, in order of preference. The first that fits the rows is used.
 
-    `labels` are those of --choices, and `has_scorers` says whether --metrics was given.
+    `has_scorers` says whether --metrics was given.
     """
     if not model.writes_text:
         return [RewardModelEvaluator()]
-    if labels:
-        return [ChoiceEvaluator(labels)]
+    if model.labels or model.data.label_column:
+        accuracy_name = CHOICE_ACCURACY if model.given_labels else LABEL_ACCURACY
+        by_labels = LabelEvaluator(accuracy_name, may_abstain=bool(model.min_probability))
+        return [PromptEvaluator(), by_labels] if has_scorers else [by_labels]
     if isinstance(model, ServedModel):  # A server returns no log-probabilities, which the other evaluators need.
         return [ChoiceEvaluator(), PromptEvaluator()]
 
     candidates: list[Evaluator] = [ChoiceEvaluator()]
     if any(_was_trained_on_thumbs(other) for other in all_models):
-        candidates.append(LabelEvaluator())
+        candidates.append(ThumbsEvaluator())
     candidates += [PairEvaluator(), DocumentEvaluator()]
     if has_scorers:
         candidates.append(PromptEvaluator())
@@ -165,11 +139,21 @@ def _candidate_evaluators(
 
 def _was_trained_on_thumbs(model: Model) -> bool:
     """Return whether the model's recipe trains on answers that are labelled with a thumbs up or down, as KTO does."""
-    recipe_name = model.record.recipe
+    recipe_name = model.task.recipe
     if recipe_name not in RECIPES:
         return False
     recipe = importlib.import_module(f"recipes.{recipe_name}").RECIPE
-    return recipe.format == LabelEvaluator.format
+    return recipe.format == ThumbsEvaluator.format
+
+
+def _settle_labels(measurement: Measurement) -> None:
+    """Give the evaluator the model's labels. With --label_column, a model that has none gets those in the rows."""
+    model = measurement.model
+    if model.data.label_column and model.writes_text and not model.labels:
+        model.given_labels = tuple(sorted({example.reference for example, _ in measurement.rows} - {""}))
+    check_labels(model)
+    if isinstance(measurement.evaluator, LabelEvaluator):
+        measurement.evaluator.labels = LabelSet(model.labels)
 
 
 def _leave_out_train_rows(measurements: list[Measurement], keep_train_rows: bool) -> TrainRows:
@@ -206,10 +190,10 @@ def _find_train_rows(measurements: list[Measurement], all_rows: set[str]) -> dic
     train_rows_by_model = {}
     for measurement in measurements:
         model = measurement.model
-        fingerprints = model.train_fingerprints()
+        fingerprints = train_fingerprints(model)
         if fingerprints is not None:
             train_rows_by_model[model.name] = all_rows & measurement.trained_locations(fingerprints)
-        elif model.record.recipe:
+        elif model.task.recipe:
             notice(
                 f"{model.name} has no record of the rows that it was trained on. If any of them are in this data set, "
                 "they are scored like the other rows."
@@ -221,13 +205,13 @@ def _find_train_rows(measurements: list[Measurement], all_rows: set[str]) -> dic
 
 
 def _check_rows_can_be_scored(measurement: Measurement, options: EvaluateArguments) -> None:
-    """Refuse --metrics and --choices if the model or its rows don't suit them, and a served model with no scorer."""
+    """Refuse --metrics if the model or its rows don't suit it, and a served model with no scorer."""
     model = measurement.model
     can_answer_rows = model.writes_text and measurement.format.has_prompts
-    if (options.metrics or options.choices) and not can_answer_rows:
+    if options.metrics and not can_answer_rows:
         raise Refusal(
-            "--metrics and --choices need a language model, and rows that have a prompt and an answer. Remove these "
-            "flags to evaluate a reward model, or to evaluate on documents."
+            "--metrics needs a language model, and rows that have a prompt and an answer. Remove that flag "
+            "to evaluate a reward model, or to evaluate on documents."
         )
 
     if isinstance(measurement.evaluator, ChoiceEvaluator):
@@ -251,20 +235,12 @@ def _set_up_scorers(measurement: Measurement, options: EvaluateArguments, judge:
 def _set_up_reference_model(measurement: Measurement, ref_model_name: str | None) -> None:
     """Give a local model its reference, if it is measured on preferences: `ref_model_name`, or else its run's own."""
     model = measurement.model
-    if not isinstance(model, SavedModel):
+    if not isinstance(model, LocalModel):
         return
     if measurement.evaluator.uses_reference:
-        measurement.reference = model.reference(ref_model_name)
+        measurement.reference = open_reference(model, ref_model_name)
     elif ref_model_name:
         raise Refusal(
             "--ref_model_name_or_path has no effect here. It applies only when a language model is evaluated on "
             "preference data. Remove it."
         )
-
-
-def _labels_from_training(models: list[Model]) -> Sequence[str]:
-    """Return the labels of the first model that was trained as a classifier, or () if none was."""
-    for model in models:
-        if model.record.labels:
-            return model.record.labels
-    return ()

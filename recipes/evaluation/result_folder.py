@@ -35,8 +35,18 @@ class ResultFolder:
         return open_journal(self._files.private / _JOURNAL_FILE, self.path)
 
     def save(self, summary: dict[str, Any], rows: list[Result]) -> dict[str, Any]:
-        """Write evaluation.json and evaluation_rows.jsonl, and return `summary` with `rows` added under "rows"."""
+        """Write evaluation.json and evaluation_rows.jsonl, and return `summary` with `rows` added under "rows".
+
+        The files of an earlier evaluation with other results are moved to a numbered folder, such as kept-1.
+        """
+        contents = {
+            _SUMMARY_FILE: json.dumps(summary, indent=2) + "\n",
+            _ROWS_FILE: "".join(json.dumps(row) + "\n" for row in rows),
+        }
         with full_disk_explained("the results", self.path):
-            self._files.write_json(_SUMMARY_FILE, summary)
-            self._files.write(_ROWS_FILE, "".join(json.dumps(row) + "\n" for row in rows))
+            earlier = [name for name in contents if (self.path / name).is_file()]
+            if any((self.path / name).read_bytes() != contents[name].encode() for name in earlier):
+                self._files.set_aside(earlier, "they are the results of another evaluation")
+            for name, content in contents.items():
+                self._files.write(name, content)
         return summary | {"rows": rows}

@@ -4,6 +4,7 @@ from typing import Any
 
 from recipes.data.rows import calls
 from recipes.data.tools import load_tools
+from recipes.evaluation.choice_evaluators import ChoiceEvaluator
 from recipes.evaluation.evaluators import Result, column, without_missing
 from recipes.evaluation.intervals import LEAST_PROMPTS
 from recipes.evaluation.labels import describe_labels, label_reports
@@ -16,7 +17,7 @@ _WORST_ROWS_SHOWN = 3
 # The counts under the table of metrics, by their keys in an entry.
 _COUNT_TITLES = {
     "prompts": "prompts",
-    "answers_missing": "left out, as the server gave no answer",
+    "answers_missing": "left out, as they got no answer",
     "answers_cut": "answers cut at --max_new_tokens",
     "answers_empty": "empty answers",
 }
@@ -35,7 +36,10 @@ def look_at_answers(measurement: Measurement, results: list[Result]) -> Entry:
         return {}
 
     metrics = measurement.scoring.metrics if measurement.scoring else []
-    _show_worst_rows(name, answered, metrics[0] if metrics else "choice_accuracy")
+    if metrics:
+        _show_worst_rows(name, answered, metrics[0])
+    elif isinstance(measurement.evaluator, ChoiceEvaluator):
+        _show_worst_rows(name, answered, measurement.evaluator.accuracy_name)
     entry: Entry = {
         "answers_missing": missing_count,
         "answers_cut": sum("cut" in result for result in answered),
@@ -56,7 +60,7 @@ def look_at_answers(measurement: Measurement, results: list[Result]) -> Entry:
 
 
 def _is_empty(result: Result) -> bool:
-    return not result["answer"].strip() and "tool_calls" not in result
+    return not (result["answer"].strip() or "tool_calls" in result or "unsure_label" in result)
 
 
 def _count_unscored(answered: list[Result], metrics: list[str]) -> dict[str, int]:

@@ -13,9 +13,8 @@ from recipes.core.metrics import Metric
 from recipes.data.questions import Question
 from recipes.data.rows import calls
 from recipes.data.tools import load_tools
-from recipes.data.types import images_in
 from recipes.features.samples import SampleArguments
-from recipes.scoring.settings import SCORER_CHOICES, JudgeArguments
+from recipes.scoring.settings import LABEL_ACCURACY, SCORER_CHOICES, JudgeArguments
 from trainers.runtime.errors import Refusal
 
 if TYPE_CHECKING:
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
     from recipes.core.job import Job
     from recipes.data.load import Data
     from recipes.data.splits.base import Split
+    from recipes.scoring.base import Scorer
     from recipes.scoring.scorers import Scoring
 
 _DEFAULT_MAX_NEW_TOKENS = 256
@@ -69,8 +69,8 @@ class ScoreAnswers(Hooks):
     settings_group = MetricsArguments
 
     def metrics_for(self, settings: Settings, data: Data, own: tuple[Metric, ...]) -> tuple[Metric, ...]:
-        """Return the recipe's `own` metrics, followed by those of the --metrics scorers."""
-        if not (settings.own.metrics and data.eval):
+        """Return the recipe's `own` metrics, followed by a classifier's accuracy and the --metrics."""
+        if not (_scores_answers(settings) and data.eval):
             return own
         scoring = _load_eval_scorers(settings, data, data.eval)
         scoring.check([*_TRAINER_METRICS, *(metric.name for metric in own)])
@@ -78,28 +78,39 @@ class ScoreAnswers(Hooks):
         added = []
         for name, higher_is_better in scoring.higher_is_better.items():
             is_detail = "/" in name  # such as field_accuracy/date, which gets no curve of its own
-            added.append(Metric(name, "table" if is_detail else "curve", higher_is_better, is_scorer=True))
+            metric = Metric(name, "table" if is_detail else "curve", higher_is_better, is_scorer=True)
+            # An accuracy on few rows often ties. The later model has then seen more, and is surer of its labels.
+            is_label_accuracy = bool(settings.data.label_column) and name == LABEL_ACCURACY
+            added.append(metric._replace(later_wins_ties=is_label_accuracy))
         return (*own, *added)
 
     def callbacks(self, job: Job) -> list[TrainerCallback]:
-        """Return the callback that answers and scores the eval prompts, if --metrics asks for that."""
-        from callbacks.samples import AnswersCallback
-
+        """Return the callback that answers and scores the eval prompts, for --metrics or a classifier."""
         settings = job.settings
-        if not (settings.own.metrics and job.data.eval):
+        if not (_scores_answers(settings) and job.data.eval):
             return []
-        scoring = _load_eval_scorers(settings, job.data, job.data.eval)
-        prompts = [question.prompt_ids for question in scoring.questions]
-        images = job.data.eval.format.images(images_in(question.prompt) for question in scoring.questions)
+        from recipes.scoring.during_training import AnswersCallback
 
-        callback = AnswersCallback(prompts, scoring.by_metric, _max_new_tokens(settings), images)
-        callback.prompt_keys = [question.prompt_key for question in scoring.questions]
+        task = job.task()
+        labels = tuple(task.labels or ()) if task.is_classifier else ()
+        scoring = _load_eval_scorers(settings, job.data, job.data.eval, labels)
+        callback = AnswersCallback(scoring, job.data.eval.format, _max_new_tokens(settings), labels)
         callback.chooses_own_batch_size = "per_device_eval_batch_size" not in settings.given
         return [callback]
 
 
+def _scores_answers(settings: Settings) -> bool:
+    return bool(settings.own.metrics or settings.data.label_column)
+
+
 def load_scorers(
-    flag: str, names: Sequence[str], questions: list[Question], max_new_tokens: int, settings: Settings, data: Data
+    flag: str,
+    names: Sequence[str],
+    questions: list[Question],
+    max_new_tokens: int,
+    settings: Settings,
+    data: Data,
+    first_scorer: Scorer | None = None,
 ) -> Scoring:
     """Load the scorers that a flag names, ready to score answers to these questions."""
     from recipes.scoring.scorers import Scoring, scorer_options
@@ -118,16 +129,20 @@ def load_scorers(
         flag=flag,
         judge=settings.own,
         has_tool_functions=bool(load_tools(settings.data.tools).functions),
+        first_scorer=first_scorer,
     )
 
 
-def _load_eval_scorers(settings: Settings, data: Data, split: Split) -> Scoring:
-    """Load the --metrics scorers, together with the questions of the eval `split` that they score."""
-    names = settings.own.metrics
+def _load_eval_scorers(settings: Settings, data: Data, split: Split, labels: Sequence[str] = ()) -> Scoring:
+    """Load the --metrics scorers and a classifier's accuracy, with the questions of the eval `split`."""
+    from recipes.scoring.built_in import LabelAccuracy
+
+    names = settings.own.metrics or []
     questions = split.questions
     if calls.SCORER in names:  # It also scores the tool calls before a chat's last turn.
         questions = questions + split.earlier_questions
-    return load_scorers("--metrics", names, questions, _max_new_tokens(settings), settings, data)
+    accuracy = LabelAccuracy(labels) if settings.data.label_column else None
+    return load_scorers("--metrics", names, questions, _max_new_tokens(settings), settings, data, accuracy)
 
 
 def _max_new_tokens(settings: Settings) -> int:

@@ -10,10 +10,6 @@ from recipes.config.extra_body import EXTRA_BODY_HELP, check_extra_body
 from recipes.config.values import setting
 from trainers.runtime.errors import Refusal
 
-CHOICES_HELP = (
-    "Restrict each answer to these labels, and report its probability. Give two or more labels, a file with one label "
-    "on each line, or the run folder of a classifier."
-)
 MODEL_REVISION_HELP = "The model's branch, tag or commit on the Hugging Face Hub."
 TRUST_REMOTE_CODE_HELP = "Allow the Python code that comes with the model to run."
 TEMPERATURE_HELP = "Sample answers at this temperature. The default, 0, means greedy decoding."
@@ -33,8 +29,9 @@ class InferenceArguments:
     use_cpu: bool = setting(False, "Run the model on the CPU, even if there is a GPU.")
     max_length: int | None = setting(
         None,
-        "Truncate rows to this number of tokens. The default is the model's context length. Documents are instead "
-        "split into blocks of this length: by default 1024, or the training's --max_length if that is greater.",
+        "The most tokens in a row, by default the model's context length. A longer prompt gets no answer, and a longer "
+        "answer that is only scored is truncated. Documents are split into blocks of this length: by default 1024, or "
+        "the training's --max_length if that is greater.",
         "positive",
     )
     max_new_tokens: int = setting(256, "The maximum number of tokens in a generated answer (default: 256).", "positive")
@@ -54,6 +51,22 @@ class InferenceArguments:
         In half precision, a sampled answer depends on the other rows in its batch, so it would not be reproducible.
         """
         return self.per_device_eval_batch_size or _DEFAULT_FIXED_BATCH_SIZE
+
+
+@dataclass
+class LabelArguments:
+    choices: list[str] | None = setting(
+        None,
+        "Restrict each answer to these labels, and report its probability. Give two or more labels, a .txt file with "
+        "one on each line, or the run folder of a classifier. By default, a classifier uses its own labels.",
+    )
+    min_probability: float | None = setting(
+        None, "Leave a row unlabelled if its likeliest label has a lower probability than this, such as 0.8."
+    )
+
+    def __post_init__(self) -> None:
+        if self.min_probability is not None and not 0 <= self.min_probability <= 1:
+            raise Refusal(f"--min_probability must be between 0 and 1, such as 0.8, but is {self.min_probability:g}.")
 
 
 @dataclass

@@ -51,8 +51,9 @@ class SaveBestAndStopEarly(TrainerCallback):
     Trainer itself keeps a best model only if its step is one that is saved anyway.
     """
 
-    def __init__(self, patience: int | None) -> None:
+    def __init__(self, patience: int | None, metrics: Sequence[Metric]) -> None:
         self.patience = patience
+        self._metrics_where_later_wins = {metric.name for metric in metrics if metric.later_wins_ties}
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         """Stop at once if the restored evaluations have already used up the patience."""
@@ -64,7 +65,17 @@ class SaveBestAndStopEarly(TrainerCallback):
         is_new_best = state.global_step > 0 and _evaluations_since_best(args, state) == 0
         if is_new_best:
             control.should_save = True
+        elif self._wins_tie(args, state):
+            control.should_save = True
+            state.best_metric = None  # Trainer then takes this evaluation as the best so far.
         self._stop_if_out_of_patience(args, state, control)
+
+    def _wins_tie(self, args: TrainingArguments, state: TrainerState) -> bool:
+        """Return whether this evaluation of a run in progress equals the best, by a metric where the later one wins."""
+        if _without_eval_prefix(args.metric_for_best_model) not in self._metrics_where_later_wins:
+            return False
+        score = _scores_by_step(state, args.metric_for_best_model).get(state.global_step)
+        return score is not None and score == state.best_metric
 
     def _stop_if_out_of_patience(self, args: TrainingArguments, state: TrainerState, control: TrainerControl) -> None:
         has_steps_left = state.global_step < state.max_steps

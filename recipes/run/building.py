@@ -42,7 +42,7 @@ def _callbacks_for_settings(trainer: Trainer, job: Job) -> list[TrainerCallback]
     settings = job.settings
     callbacks: list[TrainerCallback] = []
     if settings.training.load_best_model_at_end:
-        callbacks.append(SaveBestAndStopEarly(settings.run.early_stopping_patience))
+        callbacks.append(SaveBestAndStopEarly(settings.run.early_stopping_patience, job.metrics))
     if isinstance(job.data.train, WindowedSplit):  # It draws other windows of its documents in each epoch.
         callbacks.append(AnnounceEpoch(job.data.train.start_epoch))
     if settings.run.dump_evaluations and job.data.eval:

@@ -21,7 +21,6 @@ from recipes.core.job import Job
 from recipes.run.best import describe_kept_model, step_of_kept_model
 from recipes.run.progress import comparison_rows
 from recipes.run.public import with_paths_shortened
-from recipes.task.record import remembered_system_prompt
 from trainers.models.heads import SCORE_HEAD
 from trainers.runtime.console import printable
 
@@ -57,7 +56,7 @@ def write_card(
 
     model_name = args.hub_model_id or Path(args.output_dir).resolve().name
     template_kwargs = job.data.main.counts.thinking_kwargs | (settings.data.chat_template_kwargs or {})
-    system_prompt = remembered_system_prompt(settings, job.data.main)
+    system_prompt = job.task().system_prompt
     system_prompt_literal = json.dumps(system_prompt, ensure_ascii=False) if system_prompt else None
     command = _reproduce_command(job)
     text_in_code_blocks = f"{model_name} {command} {template_kwargs} {system_prompt_literal}"

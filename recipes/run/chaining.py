@@ -5,7 +5,6 @@ The adapter may grow, by a higher rank, more layers or new tokens, but it can't 
 """
 
 import copy
-import json
 import shlex
 from collections.abc import Iterable
 from typing import Any
@@ -15,8 +14,7 @@ from peft import LoraConfig, PeftConfig, get_peft_model
 from transformers import PreTrainedModel
 
 from recipes.config.settings import Settings
-from recipes.data.splits.base import Split
-from recipes.task.record import QUANTIZATION_SETTINGS, TrainingRecord, base_model_arguments, remembered_system_prompt
+from recipes.task.record import QUANTIZATION_SETTINGS, Task, base_model_arguments
 from trainers.models.adapters import SCORE_HEADS, add_trainable_tokens
 from trainers.models.heads import LM_HEAD
 from trainers.models.source import ModelSource
@@ -72,7 +70,7 @@ def continue_adapter(
     return settings, new_config
 
 
-def notice_other_system_prompts(settings: Settings, frozen: Iterable[ModelSource | None], split: Split) -> None:
+def notice_other_system_prompts(task: Task, frozen: Iterable[ModelSource | None]) -> None:
     """Warn of each frozen language model, such as a teacher, that was trained with another system prompt.
 
     A frozen model gets this run's prompts as they are, without the system prompt that it was trained with.
@@ -80,41 +78,37 @@ def notice_other_system_prompts(settings: Settings, frozen: Iterable[ModelSource
     for source in frozen:
         if source is None or source.head is not LM_HEAD:
             continue
-        its_system_prompt = TrainingRecord.read(source).system_prompt
-        if its_system_prompt and its_system_prompt != remembered_system_prompt(settings, split):
+        its_system_prompt = Task.read(source).system_prompt
+        if its_system_prompt and its_system_prompt != task.system_prompt:
             notice(
                 f"{source.name} was trained with a system prompt that this run's rows don't have. Continuing anyway. "
                 "To add that system prompt to the rows, pass its text with --system_prompt."
             )
 
 
-def notice_other_format(settings: Settings, source: ModelSource, split: Split) -> None:
-    """Warn if this run's prompts have another form than those that the model was trained on in its earlier stage."""
-    record = TrainingRecord.read(source)
-    if record.chat_template_kwargs and settings.data.chat_template_kwargs is None:
-        kwargs = shlex.quote(json.dumps(record.chat_template_kwargs))
+def notice_other_task(settings: Settings, source: ModelSource, task: Task) -> None:
+    """Warn of what the model's earlier stage was trained with, and this run's `task` doesn't keep."""
+    earlier = Task.read(source)
+    if earlier.prompt_template and not task.prompt_template and settings.data.prompt_template is None:
         notice(
-            f"{source.name} was trained with --chat_template_kwargs {kwargs}. This run continues without those "
-            "arguments. Pass that flag again to keep the model's prompts the same."
+            f"{source.name} was trained with --prompt_template {shlex.quote(earlier.prompt_template)}, but this run's "
+            "rows have neither those columns nor that form. Continuing anyway. The new model won't have the template."
         )
-    if not split.format.has_prompts:
-        return
-
-    if record.system_prompt and not remembered_system_prompt(settings, split):
+    if earlier.is_classifier and not task.is_classifier and settings.data.label_column is None:
         notice(
-            f"{source.name} remembers the system prompt that it was trained with, but the model from this run won't. "
-            "Continuing anyway. To keep the system prompt, add it to this run's rows with --system_prompt."
+            f"{source.name} is a classifier, but this run has no label column {earlier.label_column}. Continuing "
+            "anyway. To keep the new model a classifier, name its labels' column with --label_column."
         )
     if settings.data.chat_template != "auto":  # The user has chosen the form.
         return
 
-    uses_chat_template = split.counts.prompt_format == "chat"
-    if record.prompt_format == "chat" and not uses_chat_template:
+    uses_chat_template = task.prompt_format == "chat"
+    if earlier.prompt_format == "chat" and not uses_chat_template:
         notice(
             f"{source.name} was trained on chats, but this run's rows stay raw text. Continuing anyway. To format the "
             "rows as chats, pass --chat_template tokenizer."
         )
-    elif record.prompt_format == "question" and uses_chat_template:
+    elif earlier.prompt_format == "question" and uses_chat_template:
         notice(
             f"{source.name} was trained without a chat template, but this run's rows are formatted with one. "
             "Continuing anyway. To train without the template, pass --chat_template none."

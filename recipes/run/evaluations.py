@@ -14,7 +14,7 @@ import torch
 from datasets import Dataset
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from callbacks.samples import AnswersCallback
+from callbacks.scored_answers import ScoredAnswersCallback
 from recipes.storage.written import WrittenFiles
 from trainers.runtime.files import FORMAT_VERSION
 from trainers.runtime.wrapping import wrap_method
@@ -51,7 +51,7 @@ class EvaluationDump(TrainerCallback):
         """Write each metric's sums and counts for the eval prompts to step-N.json."""
         metrics = {}
         for source in (self.trainer, *self.trainer.callback_handler.callbacks):
-            if isinstance(source, AnswersCallback):  # It generates answers to its own list of prompts.
+            if isinstance(source, ScoredAnswersCallback):  # It generates answers to its own list of prompts.
                 prompt_keys = list(source.prompt_keys)
                 values_by_metric = source.scores
             else:

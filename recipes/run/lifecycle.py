@@ -5,6 +5,7 @@ It is safe to kill a run at any point and to start the same command again.
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -40,6 +41,7 @@ def run(recipe: Recipe, settings: Mapping[str, Any] | None = None, /, **override
     # These import PyTorch and TRL, which takes seconds. At the top of the file they would delay --help.
     from recipes.core.resolve import resolve_settings
     from recipes.run.building import load_trainer
+    from recipes.run.closing import say_result_and_next_commands
     from recipes.run.delivery import merge_if_asked, push_if_asked, read_metrics
     from recipes.run.evaluate_only import evaluate_only
     from recipes.run.failures import failures_explained, remove_partial_files_on_error
@@ -72,10 +74,7 @@ def run(recipe: Recipe, settings: Mapping[str, Any] | None = None, /, **override
         if start.state.finished:
             say(f"The run in {folder.path} is already finished, so there is nothing to train.")
             if job.data.eval:
-                say(
-                    "Its metrics are from the eval data that the run had when it finished. To measure other data, use "
-                    "`recipes evaluate`."
-                )
+                say("Its metrics are from the eval data that the run had when it finished.")
         else:
             with failures_explained(folder), remove_partial_files_on_error(folder):
                 # 3. Trainer: the recipe's factory loads the weights and builds TRL's trainer.
@@ -97,6 +96,7 @@ def run(recipe: Recipe, settings: Mapping[str, Any] | None = None, /, **override
         merge_if_asked(job, folder)
         push_if_asked(publisher, folder)
         metrics = read_metrics(folder)
+    say_result_and_next_commands(job, metrics)
 
     if late_signal:
         raise FinishedDespiteSignal(128 + late_signal)
@@ -106,6 +106,18 @@ def run(recipe: Recipe, settings: Mapping[str, Any] | None = None, /, **override
 def entry_points(recipe: Recipe) -> tuple[Callable[..., Trainer], Callable[..., None]]:
     """Return the functions `build` and `main` of a recipe's module."""
     return partial(build_trainer, recipe), partial(run_command, recipe)
+
+
+def run_function(recipe: Recipe) -> Callable[..., dict[str, Any]]:
+    """Return the function `run` of a recipe's module, which takes the model first, as the other commands' does."""
+
+    def run_recipe(model: str | os.PathLike | None = None, /, **settings: Any) -> dict[str, Any]:
+        """Do all that the recipe's command does, and return the metrics. The settings have the names of the flags."""
+        if model is not None:
+            settings = {"model_name_or_path": model} | settings
+        return run(recipe, settings)
+
+    return run_recipe
 
 
 def run_command(recipe: Recipe, argv: Sequence[str] | None = None) -> None:
@@ -128,7 +140,7 @@ def build_trainer(recipe: Recipe, settings: Mapping[str, Any] | None = None, /, 
     resolved = resolve_settings(recipe, values)
     for name in _SETTINGS_OF_A_WHOLE_RUN:
         if resolved.given.get(name):
-            raise Refusal(f"{name} has no effect on the trainer that build() returns. Use recipes.run.run instead.")
+            raise Refusal(f"{name} has no effect on the trainer that build() returns. Use run() instead.")
 
     job = plan_job(recipe, resolved, callbacks)
     if job.why_no_fast_path and resolved.run.compact != "off":  # `run` prints this in its header.

@@ -27,7 +27,8 @@ from recipes.run.folder import CHECKPOINT_FILES, RunFolder
 from recipes.run.progress import Progress
 from recipes.run.trackers import Trackers
 from recipes.run.vllm import loading_into_vllm
-from recipes.task.record import uses_tools, write_record
+from recipes.task.in_memory import BuiltModel, remember_built_model
+from recipes.task.writing import write_fingerprints, write_task
 from trainers.compact.path import unwrap_peft_model
 from trainers.image_features import encode_images_once
 from trainers.images import collate_images
@@ -157,7 +158,7 @@ def _patch_training_loop(trainer: Trainer) -> None:
 
 
 def _patch_saving(trainer: Trainer, job: Job) -> None:
-    """Make the trainer save whole weights without duplicates, the training record and the right tokenizer."""
+    """Make the trainer save whole weights without duplicates, the task and the right tokenizer."""
     # A sharded run would save only shards, which `from_pretrained` can't load.
     saving.gather_sharded_weights(trainer)
 
@@ -168,7 +169,11 @@ def _patch_saving(trainer: Trainer, job: Job) -> None:
     frozen_weights = {}
     if trainer.args.should_save:
         frozen_weights = {role: (source, source.identity()) for role, source in job.frozen_sources.items()}
-    saving.complete_saved_model(trainer, partial(_write_training_record, job, frozen_weights))
+    saving.complete_saved_model(trainer, partial(_write_task_files, job, frozen_weights))
+
+    # `recipes.load(trainer.model)` must know that too, although the model has no folder.
+    built = BuiltModel(job.models.source, job.models.tokenizer, job.task, job.data.main)
+    remember_built_model(trainer.accelerator.unwrap_model(trainer.model), built)
 
     # The saved chat template must be the one that the rows were rendered with.
     saving.save_with_tokenizer(trainer, partial(_tokenizer_to_save, trainer, job))
@@ -189,9 +194,10 @@ def _add_callbacks(trainer: Trainer, callbacks: Sequence[TrainerCallback]) -> No
             trainer.add_callback(callback)
 
 
-def _write_training_record(job: Job, frozen_weights: dict[str, tuple[ModelSource, str]], folder: Path) -> None:
+def _write_task_files(job: Job, frozen_weights: dict[str, tuple[ModelSource, str]], folder: Path) -> None:
     """Write recipe.json, and the files of the image processor, beside a saved model."""
-    write_record(folder, job.settings, job.models.source, job.data.main, frozen_weights)
+    write_task(folder, job.task(), frozen_weights)
+    write_fingerprints(folder, job.models.source, job.data.main)
     copy_processor(job.models.source, folder)
     if job.data.main.format.processor:
         job.data.main.format.processor.save_settings(folder)
@@ -201,7 +207,7 @@ def _tokenizer_to_save(trainer: Trainer, job: Job) -> PreTrainedTokenizerBase | 
     """Return the tokenizer to save in place of the trainer's `processing_class`, or None to save that."""
     tokenizer = job.models.tokenizer
     # This is decided at each save, because a stream may show only later that its rows have tools.
-    if tokenizer.chat_template and uses_tools(job.models.source, job.data.main):
+    if tokenizer.chat_template and job.task().uses_tools:
         return with_tool_support(tokenizer)
     if isinstance(trainer.processing_class, ProcessorMixin):  # `copy_processor` copies the processor's own files.
         return tokenizer

@@ -27,7 +27,7 @@ from recipes.run.capacity import (
     tokens_in_longest_batch,
     why_no_fast_path,
 )
-from recipes.run.chaining import notice_other_format, notice_other_system_prompts
+from recipes.run.chaining import notice_other_system_prompts, notice_other_task
 from recipes.run.model_checks import (
     refuse_unexpected_weights,
     refuse_unfit_for_images,
@@ -39,6 +39,8 @@ from recipes.run.plan_models import find_frozen_models, find_trained_model, plan
 from recipes.run.split import split_of_run, without_needless_hold_out_like
 from recipes.run.unshardable import refuse_unshardable
 from recipes.run.vllm import refuse_unfit_for_vllm, with_vllm_length
+from recipes.task.record import Task
+from recipes.task.writing import task_of_run
 from trainers.batching.samplers import data_seed
 from trainers.models.images import Processor
 from trainers.models.towers import tower_names
@@ -83,14 +85,19 @@ def plan_job(recipe: Recipe, settings: Settings, callbacks: Sequence[TrainerCall
     # The data, and the metrics that it allows.
     data = _load_data(settings, format)
     _check_that_data_is_complete(settings, data)
+    for hook in hooks:
+        settings = settings.with_chosen(**hook.settings_for_data(settings, data))
     metrics = _list_metrics(recipe, settings, data, hooks)
     settings = without_needless_hold_out_like(settings, data.prompt_split)
     settings = with_greater_is_better(settings, metrics)
 
     # Whether the data and the models suit each other.
     refuse_unfit_for_images(settings, models, data)
-    notice_other_format(settings, models.source, data.main)
-    notice_other_system_prompts(settings, frozen_sources, data.main)
+    if format.has_prompts:
+        task = task_of_run(settings, models.source, data)
+        _refuse_classifier_with_one_label(task)
+        notice_other_task(settings, models.source, task)
+        notice_other_system_prompts(task, frozen_sources)
     if data.main.counts.prompt_format == "chat":
         with_new_tokens = with_untrained_chat_tokens(settings, models, skeleton)
         if with_new_tokens is not models:
@@ -182,6 +189,14 @@ def _check_that_data_is_complete(settings: Settings, data: Data) -> None:
     if settings.run.hold_out_like and data.prompt_split is None:
         notice(
             "--hold_out_like has no effect without --eval_fraction or --eval_rows. Continuing without holding out rows."
+        )
+
+
+def _refuse_classifier_with_one_label(task: Task) -> None:
+    if task.label_column and len(task.labels or ()) < 2:
+        raise Refusal(
+            f"A classifier needs at least two labels, but --label_column {task.label_column} has only "
+            f"{', '.join(task.labels or ()) or 'empty cells'}. Check the column's name, or add rows with other labels."
         )
 
 

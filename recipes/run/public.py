@@ -34,6 +34,8 @@ _PUBLIC_RECORD_KEYS = (
     "format_version", "release", "recipe", "prompt_format", "max_length", "thinking_kwargs", "template_date",
     "held_out_seed", "uses_tools", "base", "base_weights",
 )  # fmt: skip
+# These are never paths, even if they look like one.
+_RECORD_KEYS_WITHOUT_PATHS = ("prompt_template", "labels", "tools", "end_tokens")
 _PUBLIC_IDENTITY_KEYS = ("train data", "--dtype", "--template_date")  # Planning a resumed run needs their real values.
 
 
@@ -169,7 +171,7 @@ def _redact_training_record(record: dict[str, Any], policy: SharingPolicy) -> di
     """Return recipe.json with only the entries that the policy allows to be shared."""
     if policy.shares_private_text:
         redacted = with_paths_shortened(record)
-        for key in ("prompt_template", "labels"):  # These are never paths, even if they look like one.
+        for key in _RECORD_KEYS_WITHOUT_PATHS:
             if key in record:
                 redacted[key] = record[key]
     else:

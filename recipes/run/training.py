@@ -14,7 +14,7 @@ from typing import Any
 from transformers import Trainer
 
 from callbacks.guards import DivergenceGuard, StopOnSignal
-from callbacks.samples import AnswersCallback
+from callbacks.scored_answers import ScoredAnswersCallback
 from recipes.core.job import Job
 from recipes.run.best import SetEarlierEvaluationsAside, describe_kept_model, warning_if_worse_than_best
 from recipes.run.card import write_card
@@ -32,6 +32,7 @@ from recipes.run.trackers import Outcome, Trackers
 from recipes.run.weights import count_trained_values, weights_problem
 from recipes.storage.files import read_fingerprints
 from recipes.storage.written import name_beside_input
+from recipes.task.eval_data import store_eval_data
 from recipes.task.held_out_rows import held_out_file, store_split
 from trainers.runtime.console import is_main_process, notice, say
 from trainers.runtime.errors import RunFailure
@@ -154,6 +155,7 @@ class Attempt:
         if not self.start.checkpoint:  # Any list of held-out rows is from a run that this one replaces.
             held_out_file(folder.path).unlink(missing_ok=True)
         store_split(folder.path, job.data.prompt_split)
+        store_eval_data(folder.path, job.settings, job.models.source, job.data)
         folder.write_state(self.start.state)
 
         run_yaml = job.settings.to_yaml(starting_weights(self.start.state.identity))
@@ -226,9 +228,9 @@ class Attempt:
             **data_position,
         }
 
-    def _scoring_callbacks(self) -> list[AnswersCallback]:
+    def _scoring_callbacks(self) -> list[ScoredAnswersCallback]:
         callbacks = self.trainer.callback_handler.callbacks
-        return [callback for callback in callbacks if isinstance(callback, AnswersCallback)]
+        return [callback for callback in callbacks if isinstance(callback, ScoredAnswersCallback)]
 
     def _let_scorers_fail_after_saving(self) -> None:
         """Keep a scorer's failure in the last evaluation from costing the model, unless it selects which is saved."""
@@ -275,13 +277,10 @@ class Attempt:
                 "--merge_adapter to update it."
             )
 
-    def _keep_unscored_answers(self, callback: AnswersCallback) -> str:
+    def _keep_unscored_answers(self, callback: ScoredAnswersCallback) -> str:
         """Save the answers that a scorer failed on in the last evaluation, and return the error message."""
         folder = self.folder
-        decode = self.job.models.tokenizer.decode
-        lines = []
-        for prompt_ids, (answer_ids, _) in zip(callback.prompts, callback.answers, strict=True):
-            lines.append(json.dumps({"prompt": decode(prompt_ids), "answer": decode(answer_ids)}) + "\n")
+        lines = [json.dumps(row) + "\n" for row in callback.prompts_and_answers]
         folder.files.write(_UNSCORED_ANSWERS, "".join(lines))
 
         remedy = "Score it with `recipes evaluate`."

@@ -8,8 +8,10 @@ from recipes.data.questions import Question
 from recipes.data.render.tools import with_tool_support
 from recipes.data.rows import calls
 from recipes.inference.answers import Answer
+from recipes.inference.labels import LabelSet
 from recipes.scoring.base import Context, Scorer, Scores, without_reasoning
 from recipes.scoring.matching import is_exact_match, is_valid_json, json_fields, right_fields
+from recipes.scoring.settings import LABEL_ACCURACY
 from recipes.scoring.tool_calls import ERRORS, call_error
 from trainers.runtime.errors import Refusal
 
@@ -45,6 +47,19 @@ class ExactMatch(Scorer):
         if not reference.strip():
             return {}
         return {self.name: is_exact_match(answer, reference)}
+
+
+class LabelAccuracy(Scorer):
+    """1 if a classifier's answer is the row's label. Labels are compared as they are, and never as numbers or words."""
+
+    name = LABEL_ACCURACY
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        self._labels = LabelSet(labels)
+
+    def score(self, answer: str, reference: str) -> Scores:
+        right_label = self._labels.find(reference)
+        return {self.name: right_label is not None and right_label == self._labels.find(answer)}
 
 
 class ToolCallMatch(Scorer):

@@ -14,7 +14,7 @@ from recipes.data.formats.pairs import ScoredAnswers
 from recipes.data.questions import Question
 from recipes.data.types import Example, Record, Row, images_in, new_turn
 from recipes.inference.answers import Answer
-from recipes.inference.saved_model import SavedModel
+from recipes.inference.local import LocalModel
 from recipes.inference.settings import InferenceArguments
 from recipes.scoring.base import Context, Scorer, Scores
 from trainers.models.heads import SCORE_HEAD
@@ -29,7 +29,7 @@ class RewardModel(Scorer):
 
     def __init__(self, name: str, args: InferenceArguments, cache_dir: str | None) -> None:
         """Open the reward model without loading its weights. Raise `Refusal` unless it gives a single score."""
-        self.model = SavedModel(name, args, DataArguments(cache_dir=cache_dir))
+        self.model = LocalModel.open(name, args, DataArguments(cache_dir=cache_dir))
         source = self.model.source
         self.name = re.sub(r"[^\w.-]", "_", Path(source.name).name)  # It becomes the name of a metric.
         if source.head is not SCORE_HEAD:
@@ -45,7 +45,7 @@ class RewardModel(Scorer):
 
     def identity(self) -> str:
         """Return a text that identifies the reward model's weights."""
-        return self.model.source.identity()
+        return self.model.identity()
 
     def check(self, questions: Sequence[Question]) -> None:
         """Tokenise the first question, so that a row that the reward model can't read is refused early."""

@@ -8,7 +8,8 @@ from transformers import PreTrainedTokenizerBase
 from recipes.data.formats.rollouts import stored_question
 from recipes.data.questions import Question
 from recipes.data.types import Record
-from recipes.inference.answers import Answer, AnswerReader, with_calls
+from recipes.inference.answer_reader import AnswerReader
+from recipes.inference.answers import Answer, with_calls
 from recipes.scoring.arguments import Completion
 from recipes.scoring.base import PER_ANSWER_CONTEXT, Context, Scorer, Scores
 from trainers.runtime.errors import RunFailure

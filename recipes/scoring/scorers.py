@@ -14,7 +14,7 @@ from recipes.config.values import PythonValue
 from recipes.data.questions import Question
 from recipes.data.render.tools import has_tool_turns
 from recipes.data.types import images_in
-from recipes.inference.answers import Answer, AnswerReader
+from recipes.inference.answers import Answer
 from recipes.inference.settings import InferenceArguments
 from recipes.scoring.base import Context, Scorer, Scores
 from recipes.scoring.built_in import ExactMatch, FieldAccuracy, JsonValid, ToolCallMatch
@@ -23,7 +23,6 @@ from recipes.scoring.judge import Judge
 from recipes.scoring.reward_model import RewardModel
 from recipes.scoring.settings import SCORER_CHOICES, JudgeArguments
 from recipes.storage.journal import Journal
-from trainers.generation import GeneratedAnswer
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal, RunFailure
 from trainers.runtime.processes import preserve_random_state
@@ -48,8 +47,12 @@ class Scoring:
         flag: str = "--metrics",
         judge: JudgeArguments | None = None,
         has_tool_functions: bool = False,
+        first_scorer: Scorer | None = None,
     ) -> None:
-        """`flag` is the flag that gave the `names`, for messages. `tokenizer` is None for a served model."""
+        """`flag` is the flag that gave the `names`, for messages. `tokenizer` is None for a served model.
+
+        `first_scorer` comes before the named ones.
+        """
         if not questions:
             raise Refusal(
                 f"{flag} needs eval rows that have a prompt and a right answer. Add such rows, or remove {flag}."
@@ -61,6 +64,8 @@ class Scoring:
             Judge(judge) if judge and name == Judge.name else _load_scorer(name, tokenizer, args, cache_dir)
             for name in names
         ]
+        if first_scorer:
+            self.scorers.insert(0, first_scorer)
 
         self.metrics: list[str] = []
         self.higher_is_better: dict[str, bool] = {}
@@ -109,13 +114,8 @@ class Scoring:
                 scorer.release()  # Training may need the memory.
         return all_scores
 
-    def by_metric(self, drawn: Sequence[GeneratedAnswer], state: TrainerState) -> dict[str, list[float]]:
-        """Score answers generated during training. Return each metric's values, with NaN where it has none."""
-        reader = AnswerReader(self.tokenizer)
-        answers = [
-            reader.read(question, ids, is_truncated)
-            for question, (ids, is_truncated) in zip(self.questions, drawn, strict=True)
-        ]
+    def by_metric(self, answers: Sequence[Answer], state: TrainerState) -> dict[str, list[float]]:
+        """Score the answers of a model in training. Return each metric's values, with NaN where it has none."""
         all_scores = self.scores(answers, {"trainer_state": state})
         for name in self.metrics:
             if not any(name in scores for scores in all_scores):

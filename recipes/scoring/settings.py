@@ -9,6 +9,7 @@ from recipes.config.values import setting
 from trainers.runtime.errors import Refusal
 
 JUDGE = "judge"  # the name of the scorer that asks a served model
+LABEL_ACCURACY = "accuracy"  # the name of the metric that every classifier has
 SCORER_CHOICES = (
     "exact_match, json_valid, field_accuracy, tool_call_match, judge, a function of trl.rewards, FILE.py:FUNCTION, "
     "module.function, or a reward model."

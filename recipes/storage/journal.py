@@ -13,6 +13,7 @@ from typing import Any
 from recipes.storage.files import full_disk_explained, locked
 from trainers.runtime.console import notice
 from trainers.runtime.errors import RunFailure
+from trainers.runtime.files import write_atomically
 
 
 class Journal:
@@ -24,10 +25,12 @@ class Journal:
         # Set this to keep the file although the command ends normally, because a rerun would retry missing answers.
         self.is_needed_again = False
         self.entries: dict[str, Any] = _read_entries(path) if path and path.is_file() else {}
+        self._used_keys: set[str] = set()
 
     def saved_answers(self, keys: list[str]) -> dict[str, Any]:
         """Return the answers that an earlier attempt saved for any of these keys, and tell the user how many."""
         saved = {key: self.entries[key] for key in keys if key in self.entries}
+        self._used_keys.update(saved)
         if saved:
             notice(
                 f"{len(saved):,} answers are reused from an earlier attempt that didn't finish. Only missing answers "
@@ -39,11 +42,22 @@ class Journal:
         """Append answers to the file and flush them to disk, for a later attempt. `self.entries` is left unchanged."""
         if not self.path:
             return
+        self._used_keys.update(entries)
         with full_disk_explained("the answers", self.path.parent), self.path.open("a") as file:
             # The newline comes first, to end any partial line that a killed process left.
             file.write("\n" + json.dumps(entries))
             file.flush()
             os.fsync(file.fileno())
+
+    def remove_used_answers(self) -> None:
+        """Remove this job's answers from the file. Those of another job, which was stopped, are kept for that job."""
+        if not self.path:
+            return
+        of_other_jobs = {key: answer for key, answer in self.entries.items() if key not in self._used_keys}
+        if of_other_jobs:
+            write_atomically(self.path, json.dumps(of_other_jobs).encode())
+        else:
+            self.path.unlink(missing_ok=True)
 
 
 def _read_entries(path: Path) -> dict[str, Any]:
@@ -59,7 +73,7 @@ def _read_entries(path: Path) -> dict[str, Any]:
 def open_journal(path: Path, output: Path) -> Iterator[Journal]:
     """Open the journal at `path` for the job that writes `output`, and lock other jobs out of it.
 
-    The file is kept if the block fails. It is deleted once the work is done, because its answers could go out of date:
+    The answers are kept if the block fails. They are removed once the work is done, because they could go out of date:
     a server may later serve a different model under the same name.
     """
     with locked(path.with_suffix(".lock"), output):
@@ -73,4 +87,4 @@ def open_journal(path: Path, output: Path) -> Iterator[Journal]:
                 f"{error} The answers so far are kept, and will be reused if you run the same command again."
             ) from error
         if not journal.is_needed_again:
-            path.unlink(missing_ok=True)
+            journal.remove_used_answers()

@@ -1,7 +1,6 @@
 """Write an output file that the user names with a flag, such as --output_file.
 
-`OutputFile` writes the file all at once. `AppendedFile` adds to it as the work goes on, and resumes after an
-interruption. `csv_lines` makes the content of a CSV file.
+`OutputFile` writes the file all at once. `csv_lines` makes the content of a CSV file.
 """
 
 import csv
@@ -10,23 +9,17 @@ import io
 import json
 import math
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from recipes.storage.escaping import ESCAPED_COLUMN, escape
-from recipes.storage.files import full_disk_explained, locked, refusing_if_unwritable
+from recipes.storage.files import locked, refusing_if_unwritable
 from recipes.storage.written import WrittenFiles
 from trainers.runtime.errors import Refusal
-from trainers.runtime.files import FORMAT_VERSION, flush_to_disk, read_versioned, write_json
 
-# These complete the notice "FILE was moved to kept-1, because ...".
-_FROM_OTHER_WORK = "it was edited, or was made with another model, scorer, setting or data set"
-_HAS_MISSING_ANSWERS = "it lacks the answers that the server broke off"
+# This completes the notice "FILE was moved to kept-1, because ...".
+_FROM_OTHER_WORK = "it has other results, which may have taken hours or cost money"
 
 _BYTES_TO_RECOGNISE_OUTPUT = 64
 _BYTE_ORDER_MARK = "\ufeff"
@@ -102,14 +95,11 @@ class OutputFile:
         """Write the lines to a temporary file and move it into place. First set aside an output that must be kept."""
         target = Path(os.path.realpath(self.path))
         files = WrittenFiles(target.parent)
-        progress_file = _progress_file(target)
-        with locked(progress_file.with_suffix(".lock"), self.path), files.writing(target.name) as temporary:
+        lock_file = files.private / f"{target.name}.writing.lock"
+        with locked(lock_file, self.path), files.writing(target.name) as temporary:
             _write_lines(temporary, lines)
-
-            was_appended_to = progress_file.exists()  # An `AppendedFile` wrote it, which may have taken hours.
-            if was_appended_to or (self.keeps_earlier and _exists_with_other_content(target, temporary)):
+            if self.keeps_earlier and _exists_with_other_content(target, temporary):
                 files.set_aside([target.name], _FROM_OTHER_WORK)
-                progress_file.unlink(missing_ok=True)
 
 
 def _write_lines(path: Path, lines: Iterable[str]) -> None:
@@ -119,118 +109,6 @@ def _write_lines(path: Path, lines: Iterable[str]) -> None:
 
 def _exists_with_other_content(path: Path, other: Path) -> bool:
     return path.exists() and not filecmp.cmp(other, path, shallow=False)
-
-
-def _progress_file(path: Path) -> Path:
-    """Return the file in which an `AppendedFile` records how much of the output `path` has been written."""
-    return WrittenFiles(path.parent).private / f"{path.name}.progress.json"
-
-
-class AppendedFile:
-    """An output file that grows batch by batch, and that the same command resumes after an interruption.
-
-    Each batch is recorded in a progress file before it is appended. So a half-written batch can be told from an edit
-    by the user, and can be completed.
-    """
-
-    def __init__(self, path: Path, identity: str, imports: str) -> None:
-        """Describe the work that fills the file. An existing file is resumed only if both digests are the same.
-
-        `identity` is a digest of the model, the data, the scorers and the settings. `imports` is a digest of the
-        modules that the scorers import.
-        """
-        self.path = path.resolve()
-        self.identity = identity
-        self.imports = imports
-        self.done = 0  # This many prompts are finished.
-        self.outcomes = Counter[str]()
-        # Set this if rows are missing that a retry may get. The same command then starts the file again.
-        self.has_gaps = False
-
-        self._files = WrittenFiles(self.path.parent)
-        self._progress_file = _progress_file(self.path)
-        self._size = 0
-        self._digest = xxhash.xxh3_128()
-        self._why_not_resumed = _FROM_OTHER_WORK
-
-    @contextmanager
-    def opened(self) -> Iterator[None]:
-        """Lock the file for the block, and resume it or start it empty. Call `add` only inside the block."""
-        lock_file = self._progress_file.with_suffix(".lock")
-        with locked(lock_file, self.path), full_disk_explained("rows", self.path.parent):
-            with refusing_if_unwritable(self.path):
-                if not self._try_to_resume():
-                    self._start_empty_file()
-            try:
-                yield
-            finally:
-                self._files.record(self.path.name)
-
-    def add(self, text: str, done: int, outcomes: Counter[str]) -> None:
-        """Append one batch's text, after recording it in the progress file.
-
-        `done` is the total number of prompts that are finished with this batch. `outcomes` counts only this batch's.
-        """
-        self.done = done
-        self.outcomes = self.outcomes + outcomes
-        progress = {
-            "format_version": FORMAT_VERSION,
-            "identity": self.identity,
-            "done": done,
-            "outcomes": self.outcomes,
-            "imports": self.imports,
-            "size": self._size,  # The size and the digest describe the file before this batch.
-            "digest": self._digest.hexdigest(),
-            "added": text,
-            "has_gaps": self.has_gaps,
-        }
-        write_json(self._progress_file, progress)
-        self._append(text.encode())
-
-    def _append(self, content: bytes) -> None:
-        """Append bytes to the file, flush them to disk, and update the file's running size and digest."""
-        with self.path.open("ab") as file:
-            file.write(content)
-        flush_to_disk(self.path)
-        self._size += len(content)
-        self._digest.update(content)
-
-    def _start_empty_file(self) -> None:
-        """Create the output as an empty file. Any earlier content is set aside, as it may have taken hours to make."""
-        if self.path.is_file() and self.path.stat().st_size > 0:
-            self._files.set_aside([self.path.name], self._why_not_resumed)
-        self._files.make_room(self.path.name)
-        self.path.touch()
-
-    def _try_to_resume(self) -> bool:
-        """Restore the progress of an earlier attempt and finish writing its last batch. Return whether that worked.
-
-        It works only if that attempt did the same work, left no gaps, and its file hasn't been edited since.
-        """
-        try:
-            progress = read_versioned(self._progress_file)
-            content = self.path.read_bytes()
-            earlier_batches = content[: progress["size"]]
-            written_part_of_last_batch = content[progress["size"] :]
-            last_batch = progress["added"].encode()
-        except (OSError, KeyError, UnicodeError, json.JSONDecodeError):
-            return False
-
-        has_same_earlier_batches = xxhash.xxh3_128_hexdigest(earlier_batches) == progress["digest"]
-        is_unedited = has_same_earlier_batches and last_batch.startswith(written_part_of_last_batch)
-        is_same_work = progress["identity"] == self.identity and progress.get("imports", self.imports) == self.imports
-        if not (is_unedited and is_same_work):
-            return False
-        if progress.get("has_gaps"):
-            self._why_not_resumed = _HAS_MISSING_ANSWERS
-            return False
-
-        self.done = progress["done"]
-        self.outcomes = Counter(progress["outcomes"])
-        self._size = len(content)
-        self._digest.update(content)
-        self._append(last_batch[len(written_part_of_last_batch) :])
-        return True
 
 
 def csv_lines(rows: list[dict[str, Any]], first_columns: Iterable[str] = ()) -> Iterator[str]:

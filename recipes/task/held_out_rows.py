@@ -31,7 +31,7 @@ from recipes.data.selection import PromptSplit, Selection
 from recipes.data.types import Example
 from recipes.storage.files import STATE_FILE, read_record, read_run_fingerprints
 from recipes.storage.written import WrittenFiles, settings_file
-from recipes.task.record import TrainingRecord
+from recipes.task.record import Task
 from recipes.task.train_rows import trained_locations
 from trainers.runtime.errors import Refusal
 from trainers.runtime.files import FORMAT_VERSION, read_versioned, write_json
@@ -49,12 +49,12 @@ class ListedSplit(PromptSplit):
         """Return a split that lists the rows which `split` holds out, or `split` itself for a large stream."""
         if not split.rows.can_read_in_advance:
             return split
-        row_hashes = {_row_hash(example) for example in split.held_out_examples()}
+        row_hashes = {row_hash(example) for example in split.held_out_examples()}
         return cls(split.rows, split.share, row_hashes)
 
     def is_held_out(self, example: Example) -> bool:
         """Return whether the row's hash is in the list of held-out rows."""
-        return _row_hash(example) in self.row_hashes
+        return row_hash(example) in self.row_hashes
 
     def identity(self) -> list[str]:
         """Add nothing to a stream's checkpoints. They have the data and the share already, which decide the list."""
@@ -85,11 +85,11 @@ def without_trained_rows(split: PromptSplit, fingerprints: np.ndarray) -> Prompt
             f"The run has already trained on all rows that {split.share.flag} would hold out. Name separate eval data "
             "with --eval_dataset_name instead."
         )
-    untrained_hashes = {_row_hash(example) for example in held_out if example.location not in trained}
+    untrained_hashes = {row_hash(example) for example in held_out if example.location not in trained}
     return ListedSplit(rows, split.share, untrained_hashes)
 
 
-def _row_hash(example: Example) -> str:
+def row_hash(example: Example) -> str:
     """Return a 64-bit hex hash of a row's columns as they were read, which is the same for every recipe and model."""
     return json_digest(example.columns)[:16]
 
@@ -176,22 +176,20 @@ class TrainedRun:
         return cls(release, settings, train_report.get("prompt_format"), folder)
 
     @classmethod
-    def from_training_record(
-        cls, record: TrainingRecord, fingerprints: np.ndarray | None, given: dict[str, Any]
-    ) -> "TrainedRun":
+    def from_task(cls, task: Task, fingerprints: np.ndarray | None, given: dict[str, Any]) -> "TrainedRun":
         """Describe the run that trained a model from the model's recipe.json, when the run's folder isn't available.
 
         That is the case for a model that was copied, or that comes from the hub. recipe.json doesn't say which share
         was held out, so `given`, the data settings of the current command, supplies the rest.
         """
         settings = given | {
-            "recipe": record.recipe,
-            "data_seed": record.held_out_seed,
-            "prompt_template": record.prompt_template,
-            "system_prompt": record.system_prompt,
+            "recipe": task.recipe,
+            "data_seed": task.held_out_seed,
+            "prompt_template": task.prompt_template,
+            "system_prompt": task.system_prompt,
             "system_prompt_file": None,
         }
-        return cls(record.release, settings, record.prompt_format, fingerprints=fingerprints)
+        return cls(task.release, settings, task.prompt_format, fingerprints=fingerprints)
 
     @property
     def seed(self) -> int:
@@ -252,6 +250,7 @@ class TrainedRun:
             columns=current.given_columns | (settings.get("columns") or {}),
             prompt_template=settings.get("prompt_template"),
             answer_columns=settings.get("answer_columns"),
+            label_column=settings.get("label_column"),
             system_prompt=settings.get("system_prompt"),
             system_prompt_file=system_prompt_file if file_still_exists else None,
             fetch_image_urls=bool(settings.get("fetch_image_urls")),

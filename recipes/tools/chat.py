@@ -4,27 +4,24 @@ from __future__ import annotations
 
 import io
 import itertools
+import json
 import signal
 import sys
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import torch
-from transformers import TextStreamer
-
-from recipes.config.arguments import AskArguments
+from recipes.config.arguments import PromptArguments
 from recipes.data.questions import Question
 from recipes.data.read.hub import cache_folder
 from recipes.data.read.images import ImageFinder
 from recipes.data.tools import load_tools
-from recipes.data.types import IMAGE_PLACEHOLDER, BadRow, Message, images_in, new_turn
+from recipes.data.types import IMAGE_PLACEHOLDER, BadRow, Message, Row, new_turn
 from recipes.inference.answers import Answer
-from recipes.inference.saved_model import SavedModel
-from recipes.inference.settings import InferenceArguments
+from recipes.inference.local import LocalModel, use_same_dtype
+from recipes.inference.opening import check_labels, open_models
+from recipes.inference.queries import Listener, Query
+from recipes.inference.settings import InferenceArguments, LabelArguments, ServerArguments
 from recipes.inference.tool_use import answers_with_tools
-from trainers.models.generation_config import all_end_token_ids
-from trainers.models.heads import LM_HEAD
 from trainers.models.image_files import ImageFile, UnreadableImage
 from trainers.runtime.console import has_undecoded_bytes, notice, printable, say
 from trainers.runtime.errors import Refusal
@@ -38,9 +35,11 @@ _HELP = (
 )
 
 
-def chat(options: ChatArguments, prompting: AskArguments, inference: InferenceArguments) -> None:
+def chat(
+    options: ChatArguments, prompting: PromptArguments, labels: LabelArguments, inference: InferenceArguments
+) -> None:
     """Load the model, and answer the user's messages until /exit or the end of the input."""
-    model = _open_model(options, prompting, inference)
+    model = _open_model(options, prompting, labels, inference)
     is_terminal = sys.stdin.isatty()
     _prepare_stdin(is_terminal)
     _ = model.model  # This loads the weights, so that the first answer doesn't have to wait for them.
@@ -67,21 +66,29 @@ def chat(options: ChatArguments, prompting: AskArguments, inference: InferenceAr
             notice(str(error))
 
 
-def _open_model(options: ChatArguments, prompting: AskArguments, inference: InferenceArguments) -> SavedModel:
+def _open_model(
+    options: ChatArguments, prompting: PromptArguments, labels: LabelArguments, inference: InferenceArguments
+) -> LocalModel:
     """Return the model without loading its weights, after checking that it can chat with these settings."""
-    model = SavedModel(options.model_name_or_path, inference, prompting)
-    if model.source.head is not LM_HEAD:
+    [model] = open_models([options.model_name_or_path], inference, prompting, labels, ServerArguments())
+    assert isinstance(model, LocalModel)
+    if not model.writes_text:
         raise Refusal(f"{model.name} is a reward model, so it can't chat. Use `recipes generate` to score answers.")
-    if options.temperature < 0:
-        raise Refusal("--temperature can't be negative. Pass 0 for greedy answers, or a higher number to sample.")
+    check_labels(model)
+    model.decoding(options.temperature)  # This refuses a negative temperature.
+    use_same_dtype([model])
+    model.is_long_lived = True
 
-    model.pick_dtype(wants_exact=False)
-    if model.trained_as != "chat":
-        notice(f"{model.name} was not trained on chats, so it answers each message without seeing the earlier ones.")
+    if not _sees_history(model):
+        notice(f"{model.name} was trained on single prompts, so it answers each message without the earlier ones.")
     model.notice_missing_tools()
     # Making a trial prompt refuses tools that can't be shown to this model now, instead of at every message.
     model.prompt_ids([new_turn("user", "Hi")])
     return model
+
+
+def _sees_history(model: LocalModel) -> bool:
+    return model.trained_as == "chat" and not model.labels
 
 
 def _prepare_stdin(is_terminal: bool) -> None:
@@ -112,7 +119,7 @@ def _read_message(is_terminal: bool) -> str:
 class _Conversation:
     """The state of a chat: its history, and the images that are waiting for the user's next message."""
 
-    def __init__(self, model: SavedModel, options: ChatArguments) -> None:
+    def __init__(self, model: LocalModel, options: ChatArguments) -> None:
         self.model = model
         self.options = options
         self.history: list[Message] = []
@@ -142,61 +149,76 @@ class _Conversation:
     def _answer(self, user_turn: Message) -> None:
         """Print the model's answer to a new turn, running any tool calls on the way, and add it all to the history."""
         model = self.model
-        turns, prompt_ids = _fit_into_context([*self.history, user_turn], model)
+        turns, question = _fit_into_context([*self.history, user_turn], model)
         tools = load_tools(model.data.tools)
-        question = Question(
-            location="", prompt=turns, prompt_ids=prompt_ids, reference="", columns={}, tools=tools.schemas or None
-        )
 
         max_rounds = self.options.max_tool_calling_iterations
-        generate = partial(self._stream_answer, turns)
-        [answer] = answers_with_tools([question], tools.functions, max_rounds, generate, _print_tool_result)
+        [answer] = answers_with_tools([question], tools.functions, max_rounds, self._stream_answer, _print_tool_result)
         if tools.functions and (answer.tool_calls or answer.has_unreadable_call):
             notice(
                 f"The model's last tool call was not run, because it reached the limit of {max_rounds} rounds. Raise "
                 "--max_tool_calling_iterations to allow more."
             )
 
-        if model.trained_as == "chat":  # Any other model sees only the current message, so it needs no history.
+        if _sees_history(model):
             self.history = [*turns, *answer.turns, answer.message()]
 
-    def _stream_answer(self, turns: list[Message], questions: list[Question]) -> list[Answer]:
-        """Generate and print one answer. `answers_with_tools` calls this for each round, with a single question.
-
-        `turns` is the chat up to the user's latest message, without this answer's tool calls and their results.
-        """
+    def _stream_answer(self, questions: list[Question]) -> list[Answer]:
+        """Generate and print one answer. `answers_with_tools` calls this for each round, with a single question."""
         model = self.model
         [question] = questions
         question = model.with_tokens(question)
-        if len(question.prompt_ids) >= model.positions:
+        if not model.has_room_for_answer(question):
             raise Refusal(
                 "The tools' results fill the model's context and leave no room for an answer. Your message is not "
                 "kept in the history."
             )
-        if model.trained_as != "chat" and not images_in(turns):
-            # A prompt that is text makes the answer be read as plain text, and not as a turn of the chat template.
-            question = question._replace(prompt=turns[-1]["content"])
-        return model.answers([question], self.options.temperature, next(self._answer_numbers), _AnswerPrinter(model))
+        decoding = model.decoding(self.options.temperature)
+        return model.answer([Query(question, decoding, next(self._answer_numbers), listener=_AnswerPrinter())])
 
 
-class _AnswerPrinter(TextStreamer):
-    """Prints an answer while it is being generated, without its end token and with control characters escaped."""
+class _AnswerPrinter(Listener):
+    """Prints an answer while it is being written, with control characters escaped and any reasoning in <think> tags."""
 
-    def __init__(self, model: SavedModel) -> None:
-        super().__init__(model.tokenizer, skip_prompt=True)
-        self._end_token_ids = all_end_token_ids(model.model.generation_config, model.tokenizer)
+    wants_text = True
 
-    def put(self, value: torch.Tensor) -> None:
-        """Take the prompt's token ids in the first call and one new token in each later call. Skip an end token."""
-        if self.next_tokens_are_prompt or value.item() not in self._end_token_ids:
-            super().put(value)
+    def __init__(self) -> None:
+        self._is_in_reasoning = False
 
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        """Print the next piece of the answer at once, made safe for the terminal."""
-        print(printable(text), end="\n" if stream_end else "", flush=True)
+    def on_text(self, reasoning: str, content: str) -> None:
+        if reasoning and not self._is_in_reasoning:
+            self._print("<think>\n")
+            self._is_in_reasoning = True
+        self._print(reasoning)
+        if content:
+            self._end_reasoning()
+        self._print(content)
+
+    def on_answer(self, answer: Answer) -> None:
+        """End the line, after a label's probability or the tool calls."""
+        self._end_reasoning()
+        choice = answer.choice
+        if choice and choice.unsure_label:
+            self._print(f"(no label: the likeliest, {choice.unsure_label}, has only {choice.probability:.3f})")
+        elif choice:
+            self._print(f" ({choice.probability:.3f})")
+        elif answer.missing:
+            self._print(f"(no answer: {answer.missing})")
+
+        calls = [json.dumps(call["function"], ensure_ascii=False) for call in answer.tool_calls]
+        separator = "\n" if calls and answer.content else ""
+        self._print(separator + "\n".join(calls) + "\n")
+
+    def _end_reasoning(self) -> None:
+        if self._is_in_reasoning:
+            self._print("\n</think>\n")
+            self._is_in_reasoning = False
+
+    def _print(self, text: str) -> None:
+        print(printable(text), end="", flush=True)
 
 
-def _find_image(path: str, model: SavedModel) -> ImageFile:
+def _find_image(path: str, model: LocalModel) -> ImageFile:
     """Return the local image file that /image names, after checking that the model's processor accepts it."""
     if model.processor is None:
         raise Refusal(f"{model.name} takes only text, so no image can be attached.")
@@ -217,25 +239,26 @@ def _user_turn(text: str, images: list[ImageFile]) -> Message:
     return new_turn("user", text) | {"image_files": images}
 
 
-def _fit_into_context(turns: list[Message], model: SavedModel) -> tuple[list[Message], list[int]]:
-    """Drop the oldest exchanges until the model has room to answer, and return the remaining turns and their token ids.
+def _fit_into_context(turns: list[Message], model: LocalModel) -> tuple[list[Message], Question]:
+    """Drop the oldest exchanges until the model has room to answer, and return the remaining turns and their question.
 
     Raise `Refusal` if even the last turn alone is too long.
     """
-    room_for_answer = min(model.args.max_new_tokens, model.positions // 2)
-    max_prompt_length = model.positions - room_for_answer
-    prompt_ids = model.prompt_ids(turns)
-    while len(prompt_ids) > max_prompt_length:
+    context_length = model.args.max_length or model.positions
+    room_for_answer = min(model.args.max_new_tokens, context_length // 2)
+    max_prompt_length = context_length - room_for_answer
+    while True:
+        question = model.read_chat(Row("Your message", {"messages": turns}), max_length=sys.maxsize)
+        if len(question.prompt_ids) <= max_prompt_length:
+            return turns, question
         if len(turns) == 1:
             raise Refusal(
-                f"Your message was skipped, because it makes a prompt of {len(prompt_ids):,} tokens, and the model "
-                f"only has room for {max_prompt_length:,}. Send a shorter message."
+                f"Your message was skipped, because it makes a prompt of {len(question.prompt_ids):,} tokens, and the "
+                f"model only has room for {max_prompt_length:,}. Send a shorter message."
             )
         notice("The chat is too long for the model's context, so its oldest message and answer are forgotten.")
         second_user_turn = next(index for index in range(1, len(turns)) if turns[index]["role"] == "user")
         turns = turns[second_user_turn:]
-        prompt_ids = model.prompt_ids(turns)
-    return turns, prompt_ids
 
 
 def _print_tool_result(call: dict[str, Any] | None, result: str) -> None:

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from recipes import sft
 from recipes.config.arguments import DataArguments
-from recipes.inference.saved_model import SavedModel
+from recipes.inference.local import LocalModel
 from recipes.inference.settings import InferenceArguments
 from recipes.tools.export import conversion, model_folder, programs, servers
 from recipes.tools.export.templates import jinja_template
@@ -170,7 +170,7 @@ def test_the_next_export_ends_what_a_killed_one_started(tmp_path):
 def test_the_exported_template_writes_the_trained_prompt_without_being_told(family, settings, tmp_path):
     base = save_servable(tmp_path / "base", family)
     sft.build(settings("sft", model_name_or_path=base, system_prompt=SYSTEM, max_length=512)).save_model()
-    model = SavedModel(str(tmp_path / "run"), InferenceArguments(), DataArguments(dataset_name="-"))
+    model = LocalModel.open(str(tmp_path / "run"), InferenceArguments(), DataArguments(dataset_name="-"))
     for chat in ([tiny.turn("user", "why")], [tiny.turn("system", "Mine."), tiny.turn("user", "why")]):
         served = model.tokenizer.apply_chat_template(
             chat, chat_template=jinja_template(model), add_generation_prompt=True

@@ -27,6 +27,14 @@ def fast_decoding_forward(layer: lora.LoraLayer | torch.nn.Module) -> Callable[[
     return partial(_decoding_forward, layer.base_layer, down, up, layer.scaling[adapter])
 
 
+def use_fast_decoding_forwards(model: torch.nn.Module) -> None:
+    """Give each plain LoRA layer the faster forward for good. The adapter must never be trained or switched again."""
+    for layer in model.modules():
+        forward = fast_decoding_forward(layer)
+        if forward:
+            vars(layer)["forward"] = forward
+
+
 def fast_training_forward(layer: lora.LoraLayer) -> Callable[..., torch.Tensor] | None:
     """Return a faster forward for `layer` during training, or None if it isn't a plain LoRA layer.
 

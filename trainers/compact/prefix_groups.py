@@ -23,15 +23,16 @@ class _Candidate(NamedTuple):
     min_saved_tokens: int  # What a longer prefix must save to be worth its cost.
 
 
-def prefix_lengths(prompts: Sequence[TokenIds], decoding_cost: int) -> list[int]:
+def prefix_lengths(prompts: Sequence[TokenIds], decoding_cost: int, cached_length: int = 0) -> list[int]:
     """Return, for each prompt, the length of the prefix to run once for its whole group, or 0 if it shares none.
 
-    `decoding_cost` is the cost of decoding one more batch, expressed as a number of prompt tokens.
+    `decoding_cost` is the cost of decoding one more batch, expressed as a number of prompt tokens. All prompts start
+    with the same `cached_length` tokens, which cost nothing to share, whereas a longer prefix must run them again.
     """
     if not prompts:
         return []
-    lengths = [0] * len(prompts)
-    candidates = [_Candidate(list(range(len(prompts))), 0, _MIN_SAVED_TOKENS)]
+    lengths = [cached_length] * len(prompts)
+    candidates = [_Candidate(list(range(len(prompts))), cached_length, _MIN_SAVED_TOKENS + cached_length)]
     while candidates:
         members, prefix_length, min_saved_tokens = candidates.pop()
         # A prompt's last token is never shared, since `generate` needs a token to start from.

@@ -34,8 +34,8 @@ _UNLIMITED_WINDOW = 1 << 30
 _ExtraInputs = Callable[[torch.Tensor, dict[str, Any]], dict[str, object]]
 
 
-class _KeysAndValues(NamedTuple):
-    """A prefix's keys and values in one layer. Both are (key heads, tokens, head_dim)."""
+class KeysAndValues(NamedTuple):
+    """Some tokens' keys and values in one layer. Both are (key heads, tokens, head_dim)."""
 
     keys: torch.Tensor
     values: torch.Tensor
@@ -44,7 +44,7 @@ class _KeysAndValues(NamedTuple):
 class _PrefixInputs(NamedTuple):
     """What the attention layers of one forward pass need, to attend to a prefix that isn't among the pass's inputs."""
 
-    states_by_layer: dict[int, _KeysAndValues]
+    states_by_layer: dict[int, KeysAndValues]
     key_positions: torch.Tensor  # (rows, the prefix's tokens + all of the row's own tokens so far)
     query_positions: torch.Tensor  # (rows, the tokens of this pass)
     masks: dict[tuple[int | None, int], torch.Tensor]  # Layers with the same window and cache length share a mask.
@@ -58,16 +58,16 @@ class Prefix:
         self.ids = list(ids)
         self.backbone = unwrap_peft_model(model).base_model
         # These are recorded as attention receives them, because a cache may hold only some, or hold them compressed.
-        self.states_by_layer: dict[int, _KeysAndValues] = {}
+        self.states_by_layer: dict[int, KeysAndValues] = {}
 
         input_ids = torch.tensor([self.ids], device=model.device)
-        recording = self._replaced_attention(_RECORDING_ATTENTION, lambda *_: {"prefix": self.states_by_layer})
+        recording = replaced_attention(self.backbone, _RECORDING_ATTENTION, lambda *_: {"prefix": self.states_by_layer})
         with only_generation_fields(model), recording:
             model.generate(input_ids=input_ids, attention_mask=torch.ones_like(input_ids), max_new_tokens=1)
 
     def prepended_to_each_row(self) -> AbstractContextManager[None]:
         """Return a context in which the model treats every row of its input as the continuation of this prefix."""
-        return self._replaced_attention(_PREFIX_ATTENTION, self._inputs_after_prefix)
+        return replaced_attention(self.backbone, _PREFIX_ATTENTION, self._inputs_after_prefix)
 
     def _inputs_after_prefix(self, input_ids: torch.Tensor, kwargs: dict[str, Any]) -> dict[str, object]:
         """Return the extra inputs of a pass that continues the prefix: shifted positions, and the prefix's states."""
@@ -88,25 +88,26 @@ class Prefix:
         prefix = _PrefixInputs(self.states_by_layer, key_positions.int(), query_positions.int(), masks={})
         return {"position_ids": query_positions, "prefix": prefix}
 
-    @contextmanager
-    def _replaced_attention(self, implementation: str, extra_inputs: _ExtraInputs) -> Iterator[None]:
-        """Inside the block, run each forward of the backbone with this attention implementation and `extra_inputs`."""
-        config = self.backbone.config.get_text_config()
-        original_attention = config._attn_implementation
 
-        def before_forward(_: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-            config._attn_implementation = implementation
-            input_ids = args[0] if args else kwargs["input_ids"]
-            return args, kwargs | extra_inputs(input_ids, kwargs)
+@contextmanager
+def replaced_attention(backbone: PreTrainedModel, implementation: str, extra_inputs: _ExtraInputs) -> Iterator[None]:
+    """Inside the block, run each forward of the backbone with this attention implementation and `extra_inputs`."""
+    config = backbone.config.get_text_config()
+    original_attention = config._attn_implementation
 
-        def after_forward(*_: object) -> None:
-            config._attn_implementation = original_attention
+    def before_forward(_: torch.nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        config._attn_implementation = implementation
+        input_ids = args[0] if args else kwargs["input_ids"]
+        return args, kwargs | extra_inputs(input_ids, kwargs)
 
-        with (
-            self.backbone.register_forward_pre_hook(before_forward, with_kwargs=True),
-            self.backbone.register_forward_hook(after_forward, always_call=True),
-        ):
-            yield
+    def after_forward(*_: object) -> None:
+        config._attn_implementation = original_attention
+
+    with (
+        backbone.register_forward_pre_hook(before_forward, with_kwargs=True),
+        backbone.register_forward_hook(after_forward, always_call=True),
+    ):
+        yield
 
 
 def can_share_prefix(model: PreTrainedModel) -> bool:
@@ -157,12 +158,12 @@ def _recording_attention(
     key: torch.Tensor,
     value: torch.Tensor,
     attention_mask: None,
-    prefix: dict[int, _KeysAndValues],
+    prefix: dict[int, KeysAndValues],
     scaling: float | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
     """Compute ordinary causal attention over one unpadded row, and store the layer's keys and values in `prefix`."""
-    prefix[module.layer_idx] = _KeysAndValues(key[0].contiguous(), value[0].contiguous())
+    prefix[module.layer_idx] = KeysAndValues(key[0].contiguous(), value[0].contiguous())
 
     length = key.shape[2]
     window = kwargs.get("sliding_window")
@@ -227,7 +228,7 @@ def _attend_with_copies_of_prefix(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    prefix: _KeysAndValues,
+    prefix: KeysAndValues,
     mask: torch.Tensor,
     scale: float,
 ) -> torch.Tensor:
@@ -250,7 +251,7 @@ def _attend_without_copying_prefix(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    prefix: _KeysAndValues,
+    prefix: KeysAndValues,
     mask: torch.Tensor,
     scale: float,
 ) -> torch.Tensor:

@@ -12,7 +12,7 @@ from trainers.runtime.errors import RunFailure
 from trainers.runtime.files import digest_files
 
 # Other formats are not allowed, because Pillow would run Ghostscript for some of them.
-_ALLOWED_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+ALLOWED_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 # `ImageOps.exif_transpose` isn't used, because it also rewrites the other tags, and fails if one has the wrong type.
 _ALREADY_UPRIGHT = 1
@@ -73,7 +73,7 @@ def _decode(path: str) -> Image.Image:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # Pillow warns about each damaged metadata tag.
         warnings.simplefilter("error", Image.DecompressionBombWarning)
-        with Image.open(path, formats=_ALLOWED_FORMATS) as image:
+        with Image.open(path, formats=ALLOWED_FORMATS) as image:
             return _convert_to_rgb(_turn_upright(image), path)
 
 

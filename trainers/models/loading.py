@@ -7,6 +7,7 @@ model = load_model(source, ModelConfig(), tokenizer)
 
 import copy
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from trainers.models.adapters import mark_untied, merge_adapter, with_saved_adap
 from trainers.models.generation_config import all_end_token_ids, read_generation_config
 from trainers.models.heads import LM_HEAD, SCORE_HEAD, Head
 from trainers.models.new_tokens import reset_spare_rows
+from trainers.models.sharing import SharedBases
 from trainers.models.source import ModelSource
 from trainers.models.tokenizer import count_saved_tokens
 from trainers.models.towers import tower_names
@@ -39,6 +41,7 @@ def load_model(
     grown_adapter: PeftConfig | None = None,
     unties_head: bool = False,
     needs_head: bool = False,
+    bases: SharedBases | None = None,
     **init_kwargs: Any,
 ) -> PreTrainedModel | PeftModel:
     """Load the model that `source` names, with an embedding for each of the tokenizer's tokens.
@@ -52,6 +55,7 @@ def load_model(
         grown_adapter: A config with a higher rank, more layers or more tokens, to load the saved adapter into.
         unties_head: Give an LM head that is tied to the embeddings its own copy of their weights.
         needs_head: Refuse a checkpoint that has no score head, instead of adding a random one.
+        bases: Where the base model's weights are kept, to share them with other adapters that are not trained further.
         init_kwargs: Passed on to `from_pretrained`, or with `fresh_weights` to `from_config`.
     """
     init_kwargs |= {"dtype": options.dtype, "trust_remote_code": source.trust_remote_code}
@@ -61,7 +65,9 @@ def load_model(
         model = source.auto_class(head).from_config(copy.deepcopy(source.config), **init_kwargs)
         known_tokens = len(tokenizer)
     else:
-        model = _load_pretrained(source, options, head, device, needs_head, init_kwargs)
+        load = partial(_load_pretrained, source, options, head, device, needs_head, init_kwargs)
+        key = repr((source.base, source.base_revision, source.has_towers, head, options, device))
+        model = bases.copy_of(key, load) if bases else load()
         known_tokens = count_saved_tokens(source) or len(tokenizer)
 
     # A new token either takes a spare row of the embeddings, or gets a new row that resizing initialises.

@@ -89,11 +89,11 @@ class ModelSource:
 
     def file(self, filename: str) -> str | None:
         """Return the local path of one of the model's files, downloading it if needed, or None if it doesn't exist."""
-        return _find_file(self.name, filename, self.revision, self.cache_dir)
+        return find_file(self.name, filename, self.revision, self.cache_dir)
 
     def base_file(self, filename: str, may_download: bool = True) -> str | None:
         """Return the local path of one of the base model's files, or None if it isn't available."""
-        return _find_file(self.base, filename, self.base_revision, self.cache_dir, local_files_only=not may_download)
+        return find_file(self.base, filename, self.base_revision, self.cache_dir, local_files_only=not may_download)
 
     def copy_file(self, filename: str, folder: Path) -> None:
         """Copy a file of the model, or else of its base model, into a folder. Do nothing if neither has the file."""
@@ -136,7 +136,7 @@ def find_model(
     if path.is_dir():
         # The path is made absolute, because an adapter records its base and must find it from any working directory.
         name = str(path.resolve())
-        _refuse_unfinished_run(Path(name))
+        _refuse_folder_without_model(Path(name))
     elif name.startswith(("/", "./", "../", "~")) or path.exists():
         raise Refusal(f"The model path {name} is not a folder. Give the folder of a model, or a model's id on the hub.")
 
@@ -144,7 +144,7 @@ def find_model(
     base_revision = revision
     adapter = None
     try:
-        if _find_file(name, "adapter_config.json", revision, cache_dir):
+        if find_file(name, "adapter_config.json", revision, cache_dir):
             adapter = PeftConfig.from_pretrained(name, revision=revision, cache_dir=cache_dir)
             base = adapter.base_model_name_or_path
             base_revision = adapter.revision
@@ -166,7 +166,7 @@ def find_model(
             "model."
         )
     source = ModelSource(name, revision, base, base_revision, config, adapter, trust_remote_code, cache_dir)
-    return _with_towers_if_any(source)
+    return with_towers_if_any(source)
 
 
 def quick_digest(folder: Path) -> str | None:
@@ -179,13 +179,19 @@ def quick_digest(folder: Path) -> str | None:
     return digest_files(_config_and_weight_files(folder), samples=_QUICK_DIGEST_SAMPLES)
 
 
-def _refuse_unfinished_run(folder: Path) -> None:
-    """Refuse a run folder that has checkpoints but no final model."""
-    if not any(folder.glob("*config.json")) and any(folder.glob("checkpoint-*")):
+def _refuse_folder_without_model(folder: Path) -> None:
+    """Refuse a folder that has no model's config, such as that of a run which isn't finished."""
+    if any(folder.glob("*config.json")):
+        return
+    if any(folder.glob("checkpoint-*")):
         raise Refusal(
             f"The run in {folder} isn't finished, so it has no final model yet. Resume it by running its command "
             "again, or use one of its checkpoint folders as the model."
         )
+    raise Refusal(
+        f"The folder {folder} has no config.json or adapter_config.json, so it holds no model that transformers can "
+        "load. Name the folder of a run, a checkpoint or a merged model."
+    )
 
 
 def _is_absolute_path(base: str | None) -> bool:
@@ -229,7 +235,7 @@ def _opening_refusal(error: Exception, name: str, base: str | None, is_adapter: 
     )
 
 
-def _with_towers_if_any(source: ModelSource) -> ModelSource:
+def with_towers_if_any(source: ModelSource) -> ModelSource:
     """Return the source with `has_towers` set, if it is a multimodal model that is to be loaded with its encoders."""
     config = source.config
     is_multimodal = config.get_text_config() is not config and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -251,7 +257,7 @@ def _has_all_adapted_layers(source: ModelSource) -> bool:
     return all(name.partition(".lora_")[0] in model_layers for name in weight_names if ".lora_" in name)
 
 
-def _find_file(name: str, filename: str, revision: str | None, cache_dir: str | None, **options: bool) -> str | None:
+def find_file(name: str, filename: str, revision: str | None, cache_dir: str | None, **options: bool) -> str | None:
     """Return the local path of a file of the folder or hub model `name`, or None if it has no such file."""
     return cached_file(
         name, filename, revision=revision, cache_dir=cache_dir, _raise_exceptions_for_missing_entries=False, **options

@@ -152,6 +152,15 @@ def has_shardable_storage(options: ModelConfig) -> bool:
 # What generation needs.
 
 
+def cache_bytes_per_token(model: PreTrainedModel) -> float:
+    """Return the memory that one token's keys and values take in all layers together."""
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    key_value_heads = getattr(config, "num_key_value_heads", None) or heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return model.dtype.itemsize * 2 * config.num_hidden_layers * key_value_heads * head_size
+
+
 def generation_bytes_per_row(model: PreTrainedModel, shared: int, prompt: int, answer: int) -> float:
     """Return a rough estimate of the memory that one row of a batch needs in `generate`.
 
@@ -161,13 +170,11 @@ def generation_bytes_per_row(model: PreTrainedModel, shared: int, prompt: int, a
     config = model.config.get_text_config()
     hidden_size = config.hidden_size
     heads = getattr(config, "num_attention_heads", 1)
-    key_value_heads = getattr(config, "num_key_value_heads", None) or heads
     head_size = getattr(config, "head_dim", None) or hidden_size // heads
     attention_size = heads * head_size
     unshared = prompt - shared
 
-    cached_numbers_per_token = 2 * config.num_hidden_layers * attention_size * key_value_heads / heads
-    cache = (unshared + answer) * cached_numbers_per_token
+    cache_bytes = (unshared + answer) * cache_bytes_per_token(model)
 
     # One layer at a time holds its activations, a copy of the shared keys and values, and at worst all its scores.
     activations = unshared * 16 * hidden_size
@@ -176,7 +183,7 @@ def generation_bytes_per_row(model: PreTrainedModel, shared: int, prompt: int, a
     one_layer = activations + keys_and_values + attention_scores
 
     logit_bytes = 16 * config.vocab_size
-    return model.dtype.itemsize * (cache + one_layer) + logit_bytes
+    return cache_bytes + model.dtype.itemsize * one_layer + logit_bytes
 
 
 # What is available.

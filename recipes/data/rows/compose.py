@@ -8,6 +8,7 @@ row                                   {"Subject": "Refund", "Body": "Charged twi
 import difflib
 import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -22,13 +23,18 @@ _PART = re.compile(r"""\{(\{[^{}"\n]+\})\}|\{([^{}"\n]*[^{}"\s][^{}"\n]*)\}|\\([
 
 class Composer:
     def __init__(
-        self, template: str | None = None, answer_columns: list[str] | None = None, unwraps: bool = False
+        self,
+        template: str | None = None,
+        answer_columns: list[str] | None = None,
+        unwraps: bool = False,
+        answer_is_label: bool = False,
     ) -> None:
-        """With `unwraps`, an answer that is a list of one value is that value."""
+        """With `unwraps`, an answer that is a list of one value is that value. A label loses its surrounding spaces."""
         self.unwraps = unwraps
+        self.answer_is_label = answer_is_label
         self.template, self.answer_columns = template, answer_columns or []
         self.prompt_columns = [match[2] for match in _PART.finditer(template or "") if match[2]]
-        if template is not None and not self.prompt_columns and IMAGE_PLACEHOLDER not in template:
+        if template and not self.prompt_columns and IMAGE_PLACEHOLDER not in template:
             raise Refusal(
                 f"--prompt_template names no column. Write each in braces, as in {{Subject}}, or an "
                 f"{IMAGE_PLACEHOLDER}."
@@ -62,8 +68,56 @@ class Composer:
             is_one_value = isinstance(answer, list) and len(answer) == 1 and not isinstance(answer[0], dict | list)
             if self.unwraps and is_one_value:
                 answer = answer[0]
-            made[ANSWER_COLUMN] = _text(answer, self.answer_columns[0])
+            text = _text(answer, self.answer_columns[0])
+            made[ANSWER_COLUMN] = text.strip() if self.answer_is_label else text
         return made
+
+    def has_written(self, prompt: str) -> bool:
+        """Return whether a prompt has the template's form: its fixed text in the same order, with any values."""
+        start, *later_parts = self.fixed_parts()
+        if not later_parts:
+            return prompt.strip() == start.strip()
+        *middle_parts, end = later_parts
+        start = start.lstrip()
+        end = end.rstrip()
+
+        rest = prompt.lstrip()
+        if not rest.startswith(start):
+            return False
+        rest = rest.removeprefix(start)
+        for part in filter(None, middle_parts):
+            _, found, rest = rest.partition(part)
+            if not found:
+                return False
+        return rest.rstrip().endswith(end)
+
+    def around(self, text: str) -> str | None:
+        """Return the template with `text` as the value of its column, or None unless it has exactly one column.
+
+        If the template has places for images, they replace those in the text. It then needs no column for a prompt
+        that is only images.
+        """
+        template = self.template or ""
+        if IMAGE_PLACEHOLDER in template:
+            text = text.replace(IMAGE_PLACEHOLDER, "")
+        values = dict.fromkeys(self.prompt_columns, text)
+        has_place_for_text = len(values) == 1 or not (values or text.strip())
+        if not has_place_for_text:
+            return None
+        return _PART.sub(lambda match: _filled(match, values), template)
+
+    def fixed_parts(self) -> list[str]:
+        """Return the template's own text before, between and after its columns."""
+        separator = "\0"  # A flag's value can't contain this character.
+        values = dict.fromkeys(self.prompt_columns, separator)
+        return _PART.sub(lambda match: _filled(match, values), self.template or "").split(separator)
+
+
+def has_column(row: Mapping[str, Any], name: str) -> bool:
+    """Return whether a row has the column that a flag names, in any case and spacing, or that holds a dotted path."""
+    present = {normalised_column_name(column) for column in row}
+    holder, _, _ = name.partition(".")
+    return normalised_column_name(name) in present or normalised_column_name(holder) in present
 
 
 def _cell(row: dict[str, Any], name: str, flag: str) -> Any:

@@ -66,10 +66,21 @@ FIELDS = {
 _MAIN = ("prompt", "completion", "messages", "chosen", "rejected", "text", "input_ids", *ANSWER_ID_COLUMNS)
 
 
+def field_named(name: str) -> str | None:
+    """Return the field that a name on the left of --columns stands for, such as "prompt" for "question", or None."""
+    if name in ("image", "images"):
+        return "images"
+    if name in FIELDS or name in WINNER_FIELDS:
+        return name
+    return next((field for field, names in FIELDS.items() if name in names), None)
+
+
 class Recogniser:
     def __init__(self, format: Format, args: RowArguments, chat_template: str | None = None) -> None:
         self.format, self.system_prompt = format, args.system_text or ""
-        self.composer = Composer(args.prompt_template, args.answer_columns, format.model_writes_answers)
+        self.composer = Composer(
+            args.prompt_template, args.answer_columns, format.model_writes_answers, bool(args.label_column)
+        )
         chat_template = chat_template or args.chat_template
         self.given_columns = args.columns or {}
         columns = dict(self.given_columns)
@@ -86,7 +97,7 @@ class Recogniser:
             if name in WINNER_FIELDS:
                 self.winner_columns[name] = normalised_column_name(column)
                 continue
-            field = name if name in FIELDS else next((f for f in FIELDS if name in FIELDS[f]), None)
+            field = field_named(name)
             if field is None:
                 known = ", ".join([*FIELDS, "images", *WINNER_FIELDS])
                 raise Refusal(f"--columns: {name!r} is not a field. Write FIELD=YOUR_COLUMN, with {known}.")
@@ -101,11 +112,11 @@ class Recogniser:
         }
         # What goes through the template: nothing, rows with roles, those and question-like columns, or everything.
         has_template = bool(format.tokenizer.chat_template)
-        self._takes_chats = chat_template != "none" and has_template
+        self.takes_chats = chat_template != "none" and has_template
         by_choice = {"none": "never", "messages": "roles", "auto": "questions" if has_template else "roles"}
         self.templating = by_choice.get(chat_template, "always")
         self.tools = format.running_tools or load_tools(args.tools).schemas
-        if self.tools and not (self._takes_chats and format.has_prompts):
+        if self.tools and not (self.takes_chats and format.has_prompts):
             remedy = "Pass --chat_template chatml, zephyr or a Jinja file" if format.has_prompts else "Use sft"
             raise Refusal(f"Tools are shown to a model in a chat, and these rows can't become chats. {remedy}.")
         if self.tools:
@@ -117,9 +128,8 @@ class Recogniser:
         if not self.format.has_prompts and (args.prompt_template or args.system_text):
             raise Refusal("Documents have no prompts. Leave --prompt_template and --system_prompt out, or use sft.")
         if args.answer_columns and (self.format.is_pair or not self.format.has_prompts):
-            raise Refusal(
-                f"--answer_columns gives one answer, and this needs {self.format.required_fields}. Use --columns."
-            )
+            flag = "--label_column" if args.label_column else "--answer_columns"
+            raise Refusal(f"{flag} gives one answer, and this needs {self.format.required_fields}. Use --columns.")
         columns = {"prompt": PROMPT_COLUMN, "input": ""} if args.prompt_template else {}
         return columns | ({"completion": ANSWER_COLUMN} if args.answer_columns else {})
 
@@ -129,7 +139,8 @@ class Recogniser:
         later = [self.system_prompt, self.composer.template, self.composer.answer_columns]
         tools = [[self.tools, bool(self.format.running_tools)]] if self.tools else []
         images = [] if self.images.named is None else [{"images": self.images.named}]
-        return [*how, *([later] if any(later) else []), *tools, *images]
+        labels = ["answers are labels"] if self.composer.answer_is_label else []
+        return [*how, *([later] if any(later) else []), *tools, *images, *labels]
 
     def is_known(self, column: str) -> bool:
         return normalised_column_name(column) in self._known
@@ -192,6 +203,7 @@ class Recogniser:
         else:
             example = self._with_text(example, values, found, bool(images))
         self.images.place(example, image_columns, images, source.folder)
+        example.has_class_label = self.composer.answer_is_label
         example.prompt_identity = identify(example, self.composer.prompt_values(source_columns))
         is_verdict = self.format.label_is_verdict or bool(self.columns.get("label"))
         example.is_labelled_good = read_verdict(example, is_verdict, self.given_columns)
@@ -369,7 +381,7 @@ class Recogniser:
             if len(chats) == 2 and all(chats):
                 answers = chats
         has_roles = has_images or any(isinstance(value, list) for value in (prompt, *answers))
-        if has_roles and not self._takes_chats:
+        if has_roles and not self.takes_chats:
             cause = "--chat_template is none" if self.templating == "never" else "the model has no chat template"
             raise Refusal(f"The rows are chats, and {cause}. Pass --chat_template chatml, zephyr or a Jinja file.")
         if not has_roles and not (prompt and self.templating in ("always", "questions" if is_question else "")):

@@ -164,6 +164,8 @@ class StreamedSplit(Split, IterableDataset):
         if position.counts.shared_system_prompt:
             # The system prompt may be private. On resuming, it is taken from the stream's first rows instead.
             counts["shared_system_prompt"] = None
+        if position.counts.shared_tools:  # So may the tools.
+            counts["shared_tools"] = None
 
         stream_state = {
             "examples": position.examples,
@@ -182,6 +184,8 @@ class StreamedSplit(Split, IterableDataset):
         counts = RowCounts.from_json(stored["tally"])
         if counts.shared_system_prompt is None:  # `state_dict` doesn't store it.
             counts.shared_system_prompt = self.counts.shared_system_prompt
+        if counts.shared_tools is None:
+            counts.shared_tools = self.counts.shared_tools
         position = Position(
             examples=stored["examples"],
             pass_number=stored["pass_number"],

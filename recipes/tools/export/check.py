@@ -20,8 +20,8 @@ from transformers import PreTrainedTokenizerBase
 
 from recipes.data.questions import Question
 from recipes.data.types import Message, new_turn
-from recipes.inference.answers import AnswerReader
-from recipes.inference.saved_model import SavedModel
+from recipes.inference.answer_reader import AnswerReader
+from recipes.inference.local import LocalModel
 from recipes.tools.export.servers import Client, Reply
 from trainers.generation import generate_ids
 from trainers.models.endings import added_token_regex
@@ -80,7 +80,7 @@ class _StopVerdict(NamedTuple):
     description: str
 
 
-def expected_cases(model: SavedModel, own_prompts: list[str]) -> list[Case]:
+def expected_cases(model: LocalModel, own_prompts: list[str]) -> list[Case]:
     """Return a case for each of the user's prompts and the built-in ones.
 
     The first prompt is used twice more: with another system prompt, and after an earlier exchange.
@@ -98,7 +98,7 @@ def expected_cases(model: SavedModel, own_prompts: list[str]) -> list[Case]:
     return cases
 
 
-def expected_tool_cases(model: SavedModel, own_prompts: list[str], own_tools: list[dict]) -> list[Case]:
+def expected_tool_cases(model: LocalModel, own_prompts: list[str], own_tools: list[dict]) -> list[Case]:
     """Return cases with tools: a question, the same after a call and its result, and the user's prompts and tools."""
     question = new_turn("user", "What is the weather in Lisbon?")
     function = {"name": "get_weather", "arguments": {"city": "Lisbon"}}
@@ -111,7 +111,7 @@ def expected_tool_cases(model: SavedModel, own_prompts: list[str], own_tools: li
     return cases
 
 
-def check(client: Client, cases: list[Case], model: SavedModel, title: str, is_quantized: bool) -> None:
+def check(client: Client, cases: list[Case], model: LocalModel, title: str, is_quantized: bool) -> None:
     """Send the cases to a server and print how it compares. Raise `RunFailure` if it serves the model wrongly."""
     results = [_Result(case, client.ask(case.chat, model.args.max_new_tokens)) for case in cases if not case.tools]
     wrong_prompts = [result for result in results if not result.has_same_prompt]
@@ -151,7 +151,7 @@ def check_image(client: Client) -> None:
     say(f"  image           accepted: a test image adds {image_length} tokens to the prompt")
 
 
-def _tool_case(model: SavedModel, chat: list[Message], tools: list[dict]) -> Case:
+def _tool_case(model: LocalModel, chat: list[Message], tools: list[dict]) -> Case:
     """Return the case for a chat with tools, with any calls that the model makes in transformers."""
     question = model.with_tokens(Question("", chat, [], "", {}, tools))
     [generated] = generate_ids(model.model, model.tokenizer, [question.prompt_ids], _MAX_CALL_TOKENS, 1)

@@ -22,7 +22,7 @@ from recipes.config.arguments import AskArguments
 from recipes.config.values import instantiate
 from recipes.data.tools import load_tools
 from recipes.data.types import new_turn
-from recipes.inference.saved_model import SavedModel
+from recipes.inference.local import LocalModel
 from recipes.inference.settings import InferenceArguments
 from recipes.storage.files import full_disk_explained, locked, scratch
 from recipes.storage.written import WrittenFiles
@@ -65,19 +65,19 @@ def export(options: ExportArguments) -> ExportedFiles:
     return files
 
 
-def _open_model(options: ExportArguments) -> SavedModel:
+def _open_model(options: ExportArguments) -> LocalModel:
     """Return the model, set to compute in float32 on the CPU. Refuse one that would be useless as an export."""
     inference = instantiate(InferenceArguments, vars(options) | {"use_cpu": True, "dtype": "float32"})
     # --tools applies only to some prompts of the check, so it must not become part of every prompt.
     prompting = instantiate(AskArguments, vars(options) | {"tools": None})
-    model = SavedModel(options.model_name_or_path, inference, prompting)
+    model = LocalModel.open(options.model_name_or_path, inference, prompting)
 
     if model.source.head is not LM_HEAD:
         raise Refusal(
             f"{model.name} is a reward model, which can't be exported for llama.cpp or Ollama. If it is an adapter, "
             "`recipes merge` turns it into a standalone model for transformers."
         )
-    if options.text_only and model.record.uses_images:
+    if options.text_only and model.task.uses_images:
         raise Refusal(f"{model.name} was fine-tuned on images, so it needs its projector. Remove --text_only.")
     return model
 
@@ -100,7 +100,7 @@ def _quoted(path: Path) -> str:
 class _Exporter:
     """Makes and checks the files of one export."""
 
-    def __init__(self, model: SavedModel, options: ExportArguments, llama_cpp: LlamaCpp) -> None:
+    def __init__(self, model: LocalModel, options: ExportArguments, llama_cpp: LlamaCpp) -> None:
         """Find the programs and make the chat template, so that an impossible export is refused before any work."""
         self.model = model
         self.options = options
@@ -116,7 +116,7 @@ class _Exporter:
         self.tool_schemas = load_tools(options.tools).schemas
         if self.tool_schemas and not is_chat_model:
             raise Refusal(f"{model.name} was not trained on chats, so it can't be given tools. Remove --tools.")
-        self.needs_tools = bool(self.tool_schemas) or (model.record.uses_tools and is_chat_model)
+        self.needs_tools = bool(self.tool_schemas) or (model.task.uses_tools and is_chat_model)
 
         self.chat_template = jinja_template(model, self.needs_tools)
         self.context_length = context_size(model, options.prompt or [])
@@ -204,7 +204,7 @@ class _Exporter:
         except ProgramFailure as failure:
             model_type = self.model.source.config.model_type
             cause = f"llama.cpp's converter can't make a projector for this {model_type} model ({failure.last_line})"
-            if self.model.record.uses_images:
+            if self.model.task.uses_images:
                 raise Refusal(
                     f"{self.model.name} was fine-tuned on images, but {cause}, so the export would take only text. "
                     "Try a newer llama.cpp, or run `recipes merge` and serve its folder with vLLM or "
@@ -264,7 +264,7 @@ class _Exporter:
                 raise
             # A server may know fewer architectures than the converter. Ollama 0.24 crashes on Qwen3-VL, for example.
             remedy = "Use --format gguf" if self.is_for_ollama else "Try a newer llama-server"
-            if not self.model.record.uses_images:
+            if not self.model.task.uses_images:
                 remedy += ", or try --text_only, which leaves the projector out"
             raise RunFailure(
                 f"{server_name} failed to run this {self.model.source.config.model_type} model with its projector, "
@@ -285,13 +285,13 @@ class _Exporter:
         return modelfile(self.model, gguf_names, adds_bos, self.context_length, self.needs_tools)
 
 
-def _export_name(model: SavedModel) -> str:
+def _export_name(model: LocalModel) -> str:
     """Return a name for the GGUF file and the Ollama model, of lower-case letters, digits and hyphens."""
     folder_name = Path(model.source.name).name.lower()
     return re.sub(r"[^a-z0-9]+", "-", folder_name).strip("-") or "model"
 
 
-def _bos_ids_for_server(model: SavedModel) -> list[int]:
+def _bos_ids_for_server(model: LocalModel) -> list[int]:
     """Return [the BOS token's id] if the server should add that token to each prompt, and otherwise [].
 
     A server adds BOS either always or never, whatever the template writes. It should if both the tokenizer's own

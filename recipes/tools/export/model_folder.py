@@ -4,7 +4,7 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from recipes.inference.saved_model import SavedModel
+from recipes.inference.local import LocalModel
 from recipes.storage.files import RECORD_FILES
 from recipes.task.record import base_model_arguments
 from trainers.models.endings import stop_tokens
@@ -13,7 +13,7 @@ from trainers.models.portable import edit_json_file
 from trainers.runtime.console import say
 
 
-def save_for_converter(model: SavedModel, folder: Path, chat_template: str, adds_bos: bool) -> None:
+def save_for_converter(model: LocalModel, folder: Path, chat_template: str, adds_bos: bool) -> None:
     """Save the model with any adapter merged in, and with a tokenizer that makes a server prompt it as in training.
 
     `chat_template` is the Jinja template for the server, and `adds_bos` says whether the server should add a BOS token.

@@ -16,7 +16,7 @@ from itertools import pairwise
 
 from recipes.data.render.tools import call_opening, with_tool_support
 from recipes.data.types import Message, new_turn
-from recipes.inference.saved_model import SavedModel
+from recipes.inference.local import LocalModel
 from recipes.tools.export.go_template import JsonField, JsonWriter, if_else, literal
 from trainers.runtime.errors import Refusal
 
@@ -59,7 +59,7 @@ class _Layout:
     before_arguments: str  # This stands between a call's name and its arguments.
 
 
-def tool_chat_template(model: SavedModel, has_system: bool, added_by_server: str) -> str | None:
+def tool_chat_template(model: LocalModel, has_system: bool, added_by_server: str) -> str | None:
     """Return the Go template for chats with tools, or None if the model doesn't write its tools and calls as JSON.
 
     `added_by_server` is the BOS token if Ollama adds that to each prompt, and otherwise "".
@@ -97,7 +97,7 @@ def tool_chat_template(model: SavedModel, has_system: bool, added_by_server: str
     return '{{ $before := "start" }}{{ range .Messages }}' + turn + "{{ end }}" + item("end", "")
 
 
-def call_start_hint(model: SavedModel) -> str:
+def call_start_hint(model: LocalModel) -> str:
     """Return a piece of template that writes nothing, but shows Ollama how the model starts a tool call.
 
     To find the calls in an answer, Ollama looks for the first text that its template has under `if .ToolCalls`.
@@ -111,7 +111,7 @@ def literal_with_system_prompt(text: str) -> str:
     return "{{ $.System }}".join(literal(piece) for piece in text.split(SYSTEM_PLACEHOLDER))
 
 
-def _find_layout(model: SavedModel, has_system: bool) -> _Layout | None:
+def _find_layout(model: LocalModel, has_system: bool) -> _Layout | None:
     """Render the sample chats and collect their gaps. Return None if an item of a required chat isn't found."""
     layout = _Layout(gaps={}, before_arguments="")
     for chat in (*_REQUIRED_CHATS, *_OPTIONAL_CHATS):
@@ -135,7 +135,7 @@ def _find_layout(model: SavedModel, has_system: bool) -> _Layout | None:
     return layout
 
 
-def _render(model: SavedModel, chat: str, has_system: bool, tools: list[dict]) -> str:
+def _render(model: LocalModel, chat: str, has_system: bool, tools: list[dict]) -> str:
     """Return the prompt for a sample chat such as "user call result", or "" if the chat template refuses it."""
     turns = [new_turn("system", SYSTEM_PLACEHOLDER)] if has_system else []
     turns += [_TURNS[name] for name in chat.split()]
@@ -145,7 +145,7 @@ def _render(model: SavedModel, chat: str, has_system: bool, tools: list[dict]) -
         return ""
 
 
-def _result_content(model: SavedModel) -> str:
+def _result_content(model: LocalModel) -> str:
     """Return the source that writes a tool's result, escaped as in a JSON string if the model's template does that."""
     chat = [_TURNS["user"], _TURNS["call"], _TURNS["result"] | {"content": 'ZQX"'}]
     escapes_quotes = 'ZQX\\"' in model.prompt_text(chat, [_TOOL])
@@ -155,7 +155,7 @@ def _result_content(model: SavedModel) -> str:
     return '{{ $text := printf "%q" .Content }}{{ slice $text 1 (len (slice $text 1)) }}'
 
 
-def _opening_with_tool_loop(model: SavedModel, sample_opening: str, has_system: bool) -> str | None:
+def _opening_with_tool_loop(model: LocalModel, sample_opening: str, has_system: bool) -> str | None:
     """Return the source that writes `sample_opening`, with a loop over the request's tools in place of the sample tool.
 
     Return None if the text doesn't have that tool as JSON.

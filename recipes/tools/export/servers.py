@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from recipes.data.types import Message
-from recipes.inference.served_model import as_sent, served_answer
+from recipes.inference.client.messages import openai_message
+from recipes.inference.client.replies import read_reply
 from recipes.tools.export.files import ExportedFiles
 from recipes.tools.export.programs import HOST, Server, free_port, run_program, serving
 from recipes.tools.export.templates import DEFAULT_CONTEXT_LENGTH
@@ -103,7 +104,7 @@ class _LlamaServerClient:
 
     def ask(self, chat: list[Message], max_new_tokens: int, tools: list[dict] | None = None) -> Reply:
         """Return llama-server's reply, with the prompt's tokens and with a test of whether the end token stops it."""
-        question: JsonObject = {"messages": [as_sent(message) for message in chat]}
+        question: JsonObject = {"messages": [openai_message(message) for message in chat]}
         if tools:
             question["tools"] = tools
         prompt = self.server.request("/apply-template", question)["prompt"]
@@ -122,7 +123,7 @@ class _LlamaServerClient:
             answer=choice["message"]["content"] or "",
             stopped=choice["finish_reason"] != "length",
             stops_if_forced=forced_completion["usage"]["completion_tokens"] <= 1,
-            calls=[call["function"] for call in served_answer(choice).tool_calls],
+            calls=[call["function"] for call in read_reply(choice).tool_calls],
         )
 
     def prompt_length(self, text: str, png: bytes | None = None) -> int:

@@ -16,7 +16,7 @@ from recipes.data.formats.prompts import Prompts
 from recipes.data.render.template import ChatTemplate
 from recipes.data.render.tools import PROBE_TOOLS, split_tool_preamble, template_supports_tools
 from recipes.data.types import new_turn
-from recipes.inference.saved_model import SavedModel
+from recipes.inference.local import LocalModel
 from recipes.tools.export.go_template import if_else
 from recipes.tools.export.ollama_tools import (
     SYSTEM_PLACEHOLDER,
@@ -37,7 +37,7 @@ _TURN_WITH_PARTS = "dict(m, content=[{'type': 'text', 'text': m.content}])"
 _TURN_WITH_PARTS_FOR_LLAMA_CPP = "{'role': m.role, 'content': [{'type': 'text', 'text': m.content}]}"
 
 
-def context_size(model: SavedModel, prompts: list[str]) -> int:
+def context_size(model: LocalModel, prompts: list[str]) -> int:
     """Return the context length to serve with: the default, plus the longest prompt if that takes much of it."""
     # The prompt "a" measures the system prompt, which comes with every request.
     longest = max(len(model.prompt_ids([new_turn("user", text)])) for text in ("a", *prompts))
@@ -46,7 +46,7 @@ def context_size(model: SavedModel, prompts: list[str]) -> int:
     return min(longest + DEFAULT_CONTEXT_LENGTH, model.positions)
 
 
-def jinja_template(model: SavedModel, needs_tools: bool = False) -> str:
+def jinja_template(model: LocalModel, needs_tools: bool = False) -> str:
     """Return the template for llama.cpp, with the system prompt, the template arguments and the date built in."""
     if model.trained_as != "chat":
         return _jinja_for_plain_prompts(model)
@@ -72,7 +72,7 @@ def jinja_template(model: SavedModel, needs_tools: bool = False) -> str:
 
 
 def modelfile(
-    model: SavedModel, gguf_names: list[str], adds_bos: bool, context_length: int, needs_tools: bool = False
+    model: LocalModel, gguf_names: list[str], adds_bos: bool, context_length: int, needs_tools: bool = False
 ) -> str:
     """Return the text of the Modelfile for Ollama.
 
@@ -93,7 +93,7 @@ def modelfile(
     return "\n".join(lines) + "\n"
 
 
-def _jinja_source(model: SavedModel, template: ChatTemplate, needs_tools: bool) -> str:
+def _jinja_source(model: LocalModel, template: ChatTemplate, needs_tools: bool) -> str:
     """Return the model's own chat template as a single Jinja source, extended for tools if it needs that."""
     source = template.source(has_tool_turns=needs_tools)
     has_several_templates = isinstance(model.tokenizer.chat_template, dict)
@@ -108,7 +108,7 @@ def _jinja_source(model: SavedModel, template: ChatTemplate, needs_tools: bool) 
     return source.replace(_TURN_WITH_PARTS, _TURN_WITH_PARTS_FOR_LLAMA_CPP)
 
 
-def _jinja_for_plain_prompts(model: SavedModel) -> str:
+def _jinja_for_plain_prompts(model: LocalModel) -> str:
     """Return the template for a model that wasn't trained on chats. It writes the system prompt and the last turn."""
     default_opening, ending = _texts_around_turns(model, turn_count=1, has_system=False)
     prompt_with_system = _render_placeholders(model, turn_count=1, has_system=True)
@@ -123,7 +123,7 @@ def _jinja_literal(value: object) -> str:
     return "none" if value is None else json.dumps(value, ensure_ascii=False)
 
 
-def _go_template(model: SavedModel, added_by_server: str, needs_tools: bool) -> str:
+def _go_template(model: LocalModel, added_by_server: str, needs_tools: bool) -> str:
     """Return Ollama's template. It supports tools if it can, and is refused if it can't and `needs_tools` is set."""
     without_tools = if_else(
         ".System",
@@ -146,7 +146,7 @@ def _go_template(model: SavedModel, added_by_server: str, needs_tools: bool) -> 
     return without_tools
 
 
-def _go_chat_template(model: SavedModel, has_system: bool, added_by_server: str) -> str:
+def _go_chat_template(model: LocalModel, has_system: bool, added_by_server: str) -> str:
     """Return the Go template for chats without tools, either for requests with a system prompt or for those without."""
     text = literal_with_system_prompt
 
@@ -191,7 +191,7 @@ def _survives_modelfile_parser(text: str) -> bool:
     return has_plain_ends and is_printable and '"""' not in text
 
 
-def _render_placeholders(model: SavedModel, turn_count: int, has_system: bool) -> str:
+def _render_placeholders(model: LocalModel, turn_count: int, has_system: bool) -> str:
     """Return the prompt for a chat of placeholders, in which the user and the assistant take turns."""
     chat = [new_turn("system", SYSTEM_PLACEHOLDER)] if has_system else []
     for index in range(turn_count):
@@ -199,7 +199,7 @@ def _render_placeholders(model: SavedModel, turn_count: int, has_system: bool) -
     return model.prompt_text(chat)
 
 
-def _texts_around_turns(model: SavedModel, turn_count: int, has_system: bool) -> list[str]:
+def _texts_around_turns(model: LocalModel, turn_count: int, has_system: bool) -> list[str]:
     """Return what the model's template writes before each of that many turns, and then what it writes after them."""
     texts = _render_placeholders(model, turn_count, has_system).split(_TURN_PLACEHOLDER)
     if len(texts) != turn_count + 1:
@@ -207,7 +207,7 @@ def _texts_around_turns(model: SavedModel, turn_count: int, has_system: bool) ->
     return texts
 
 
-def _text_before_first_answer(model: SavedModel, has_system: bool) -> str | None:
+def _text_before_first_answer(model: LocalModel, has_system: bool) -> str | None:
     """Return how a chat opens if its first turn is an answer, or None if the model's template doesn't allow that."""
     chat = [new_turn("system", SYSTEM_PLACEHOLDER)] if has_system else []
     chat += [new_turn("assistant", _TURN_PLACEHOLDER), new_turn("user", _TURN_PLACEHOLDER)]

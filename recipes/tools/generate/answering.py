@@ -3,44 +3,38 @@
 A result is a dict. Its keys depend on the model and the flags:
 
     a language model    {"row": "in.jsonl, line 1", "prompt": ..., "answer": "42"}
-    with --choices      {"row": ..., "prompt": ..., "answer": "billing", "probability": 0.93}
+    a classifier        {"row": ..., "prompt": ..., "answer": "billing", "probability": 0.93}
     a reward model      {"row": ..., "prompt": ..., "answer": "42", "cut": None, "score": 1.7}
+    an unusable row     {"row": ..., "prompt": "", "answer": "", "missing": "empty prompt"}
 
-With --num_samples, --reward_funcs or --keep, sampling.py makes the results instead.
+With --num_samples, --reward_funcs or --keep, best_of_n.py makes the results instead.
 """
 
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from recipes.config.arguments import RowArguments
 from recipes.config.hardware import device_type
 from recipes.data.encode import json_digest
-from recipes.data.formats.base import Format
-from recipes.data.formats.pairs import ScoredAnswers
-from recipes.data.formats.prompts import Prompts
-from recipes.data.questions import question_from_prompt
 from recipes.data.read.hub import cache_folder
 from recipes.data.rows import calls
 from recipes.data.types import Example
-from recipes.evaluation.best_of_n import BestOf
-from recipes.evaluation.settings import BestOfArguments
-from recipes.inference.choices import read_labels
-from recipes.inference.model import Choice, Model
-from recipes.inference.saved_model import SavedModel
-from recipes.inference.served_model import open_models
-from recipes.inference.settings import InferenceArguments, ServerArguments
+from recipes.inference.local import LocalModel
+from recipes.inference.model import Model, Result
+from recipes.inference.opening import check_labels, open_models
+from recipes.inference.settings import InferenceArguments, LabelArguments, ServerArguments
 from recipes.scoring.settings import JudgeArguments
 from recipes.storage.journal import Journal, open_journal
 from recipes.storage.outputs import OutputFile
 from recipes.storage.written import WrittenFiles
+from recipes.tools.generate.best_of_n import best_of_n, sampling_temperature
 from recipes.tools.generate.checks import check_settings
 from recipes.tools.generate.inputs import open_data_set, read_input, with_earlier_turns
-from recipes.tools.generate.results import Result, open_output_file, print_results, write_results
-from recipes.tools.generate.sampling import sample_answers, sampling_temperature
-from trainers.runtime.console import notice
+from recipes.tools.generate.results import open_output_file, print_results, write_results
+from recipes.tools.generate.settings import BestOfArguments
+from trainers.runtime.console import notice, say
 
 if TYPE_CHECKING:
     from recipes.generate import GenerateArguments
@@ -49,6 +43,7 @@ if TYPE_CHECKING:
 def generate(
     options: GenerateArguments,
     data: RowArguments,
+    labels: LabelArguments,
     best_of: BestOfArguments,
     inference: InferenceArguments,
     server: ServerArguments,
@@ -59,61 +54,49 @@ def generate(
     judge.check_judge(scorer_names, has_served_model=bool(server.base_url))
     if server.base_url:
         judge = judge.beside_served_model()
-    if not scorer_names:
-        # Only a scorer needs to know whether a row's own answer is labelled good, so no column is read as that label.
-        data = replace(data, columns=(data.columns or {}) | {"label": ""})
 
-    [model] = open_models([options.model_name_or_path], inference, data, server)
+    [model] = open_models([options.model_name_or_path], inference, data, labels, server)
     check_settings(options, data, best_of, is_reward_model=not model.writes_text)
-    if data.dataset_name:
-        model.use_columns_of(model.record, needs_answers=bool(scorer_names), finds_eval_split=False)
-    if isinstance(model, SavedModel):
-        is_sampling = bool(options.temperature) or best_of.num_samples > 1
-        _choose_dtype(model, inference, is_sampling)
+    check_labels(model)
+    temperature = sampling_temperature(options.temperature, best_of.num_samples)
+    if isinstance(model, LocalModel):
+        _choose_dtype(model, is_sampling=bool(temperature))
 
     source = open_data_set(data)
     output = open_output_file(options.output_file, source, is_best_of_n=best_of.is_requested)
-    row_format = _row_format(model)
-    examples, input_columns = read_input(model, row_format, source, options)
+    examples, input_columns = read_input(model, source, options, needs_answers=bool(scorer_names))
     model.notice_missing_tools(examples)
     if calls.SCORER in scorer_names:
-        examples = with_earlier_turns(model, row_format, examples)
+        examples = with_earlier_turns(model, examples)
 
     with _answers_journal(model, examples, output) as journal:
         model.journal = journal
         if best_of.is_requested:
-            temperature = sampling_temperature(options.temperature, best_of.num_samples)
-            return sample_answers(BestOf(model, examples, best_of, temperature, judge), output)
-
-        if model.writes_text:
-            results_by_row = [[result] for result in _answer_rows(model, examples, options)]
+            results = best_of_n(model, examples, best_of, temperature, judge, output)
         else:
-            results_by_row = _score_answers(model, row_format, examples)
-        if output:
-            write_results(output, results_by_row, input_columns)
+            model_results = model.results(examples, temperature)
+            results_by_row = [_rows_of_output(*pair) for pair in zip(examples, model_results, strict=True)]
+            results = [result for row_results in results_by_row for result in row_results]
+            if output:
+                write_results(output, results_by_row, input_columns)
+            print_results(results)
+        _keep_journal_if_answers_broke_off(model)
 
-    results = [result for row_results in results_by_row for result in row_results]
-    print_results(results)
+    if output and output.path.is_file():  # Any other output, such as a pipe, may be the console itself.
+        say(f"Saved to {output.path}")
     return results
 
 
-def _choose_dtype(model: SavedModel, inference: InferenceArguments, is_sampling: bool) -> None:
+def _choose_dtype(model: LocalModel, is_sampling: bool) -> None:
     """Set the model's precision unless --dtype gives it, and tell the user if the choice is not float32.
 
-    Greedy answers use float32 if it fits in memory, since in half precision they change with the rest of the batch.
+    Greedy answers and scores use float32 if it fits in memory, since in half precision they change with the batch.
     """
-    model.pick_dtype(wants_exact=model.writes_text and not is_sampling)
-    if model.options.dtype != "float32" and not inference.dtype:
-        device = device_type(inference.use_cpu)
+    model.pick_dtype(wants_exact=not is_sampling)
+    was_chosen_here = model.may_be_patched and not model.args.dtype
+    if was_chosen_here and model.options.dtype != "float32":
+        device = device_type(model.args.use_cpu)
         notice(f"The model is computing in {model.options.dtype} on {device}. Pass --dtype to use another precision.")
-
-
-def _row_format(model: Model) -> Format:
-    """Return the format to read rows in: answers for a reward model to score, or prompts for any other model."""
-    if not model.writes_text:
-        return model.format(ScoredAnswers)
-    context_length = model.positions if isinstance(model, SavedModel) else None
-    return model.format(Prompts, context_length)
 
 
 def _answers_journal(
@@ -133,60 +116,20 @@ def _answers_journal(
     return open_journal(journal_path, journal_path)
 
 
-def _answer_rows(model: Model, examples: list[Example], options: GenerateArguments) -> list[Result]:
-    """Return a result for each example, with the language model's answer.
-
-    The answer is selected from the labels of --choices, or else from the row's own choices if every row has some and
-    there is no --temperature. Otherwise it is generated freely.
-    """
-    labels = read_labels(options.choices, model.data.encoding) if options.choices else None
-    all_rows_have_choices = bool(examples) and all(example.choices for example in examples)
-    if labels or (all_rows_have_choices and not options.temperature):
-        answers = _select_choices(model, examples, labels)
-    else:
-        questions = [question_from_prompt(example) for example in examples]
-        answers = [answer.to_json() for answer in model.answers(questions, options.temperature)]
-
-    return [
-        {"row": example.location, "prompt": example.prompt, **answer}
-        for example, answer in zip(examples, answers, strict=True)
-    ]
+def _rows_of_output(example: Example, result: Result) -> list[Result]:
+    """Return what is written for one input row. That is one result, or a reward model's two for a preference pair."""
+    asked = {"row": example.location, "prompt": example.prompt}
+    if "rejected_score" not in result:
+        return [asked | result]
+    chosen = {name: result[name] for name in ("answer", "cut", "score")}
+    rejected = chosen | {"answer": result["rejected"], "score": result["rejected_score"]}
+    return [asked | chosen, asked | rejected]
 
 
-def _select_choices(model: Model, examples: list[Example], labels: list[str] | None) -> list[Result]:
-    """Have the model select one of `labels`, or else of each row's own choices, and return each answer's fields."""
-    answers = [_choice_fields(choice) for choice in model.choose(examples, labels)]
-    unmatched_count = sum(not answer["answer"] and "missing" not in answer for answer in answers)
-    if unmatched_count:
+def _keep_journal_if_answers_broke_off(model: Model) -> None:
+    if model.has_broken_off_answers():
+        model.journal.is_needed_again = True
         notice(
-            f"{unmatched_count:,} of the server's replies match none of the choices, so the answers for those rows "
-            "are left empty."
+            "Some answers are missing, because the server failed to finish them on every try. Run the same command "
+            "again to request only the missing answers."
         )
-    return answers
-
-
-def _choice_fields(choice: Choice) -> Result:
-    """Return a result's fields for a selected choice: "answer", and if they apply "cut", "missing", "probability"."""
-    fields: Result = {"answer": choice.text.strip()}
-    if choice.is_cut:
-        fields["cut"] = True
-    if choice.missing:
-        fields["missing"] = choice.missing
-    if choice.probability is not None:
-        fields["probability"] = choice.probability
-    return fields
-
-
-def _score_answers(model: Model, row_format: Format, examples: list[Example]) -> list[list[Result]]:
-    """Score each example's own answers with a reward model. Return, for each example, a result for each answer."""
-    assert isinstance(model, SavedModel)  # A served model is never a reward model.
-    scores_by_row = model.scores(row_format, [example.records[0] for example in examples])
-
-    results_by_row = []
-    for example, scores in zip(examples, scores_by_row, strict=True):
-        row_results = [
-            {"row": example.location, "prompt": example.prompt, "answer": answer, "cut": example.truncation, **score}
-            for answer, score in zip(example.answers, scores, strict=False)
-        ]
-        results_by_row.append(row_results)
-    return results_by_row

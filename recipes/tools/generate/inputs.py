@@ -1,6 +1,6 @@
 """Read the input of `recipes generate`, from --dataset_name or from --prompt.
 
-Training may skip a row that it can't use. Here every row must get a result, so such a row is refused.
+Every row gets a result. One that can't be used gets an empty answer with the reason, and the others are answered.
 """
 
 from __future__ import annotations
@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from recipes.config.arguments import RowArguments
 from recipes.config.values import instantiate
-from recipes.data.formats.base import Format
+from recipes.data.formats.prompts import Prompts
 from recipes.data.read.images import is_image_content
 from recipes.data.read.options import ReadOptions
 from recipes.data.read.sources import Source, find_collection, unused_files
-from recipes.data.report import RowCounts
 from recipes.data.rows import calls
-from recipes.data.rows.shapes import Recogniser
-from recipes.data.types import Example, Message, Row, new_turn
+from recipes.data.rows.compose import Composer
+from recipes.data.types import BadRow, Example, Row
 from recipes.inference.model import Model
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
@@ -30,7 +29,7 @@ _MAX_UNUSED_FILES_SHOWN = 10
 
 
 class Input(NamedTuple):
-    examples: list[Example]  # one for each row, ready for the model
+    examples: list[Example]  # one for each row, ready for the model unless it has a `problem`
     columns: list[Columns]  # each row as it was read, for copying to a CSV output file
 
 
@@ -49,49 +48,39 @@ def open_data_set(data: RowArguments) -> Source | None:
     return source
 
 
-def read_input(model: Model, row_format: Format, source: Source | None, options: GenerateArguments) -> Input:
-    """Read the rows of `source`, or of --prompt if there is none, and prepare them for the model.
+def read_input(model: Model, source: Source | None, options: GenerateArguments, needs_answers: bool) -> Input:
+    """Read the rows of `source`, or of --prompt and --image if there is none, and prepare them for the model.
 
-    Raise `Refusal` if any row can't be used.
+    `needs_answers` also reads each row's right answer, for a scorer. Raise `Refusal` if no row can be used.
     """
-    recogniser = model.recogniser(row_format)
-    prompt_column = model.prompt_column
-    counts = RowCounts()
-    if source:
-        rows = _rows_of_data_set(source, recogniser, model.data.max_eval_samples, counts.notes)
-    else:
-        rows = _rows_of_flags(options, prompt_column)
-    columns = [_with_image_placeholders(row.fields) for row in rows if isinstance(row.fields, dict)]
-
-    uses_column_flags = recogniser.composer.is_used  # --prompt_template or --answer_columns
-    if row_format.model_writes_answers and not uses_column_flags:
-        _treat_plain_text_as_prompts(rows, prompt_column)
-    examples = list(model.kept(recogniser.examples(rows, set()), row_format, counts, skips=True))
-
-    _refuse_unusable_rows(counts, columns)
+    rows = _rows_of_data_set(source, model) if source else _rows_of_flags(options, model)
     if not rows:
         notice(f"{model.data.dataset_name} has no rows, so there are no results.")
+    examples = model.read_rows(rows, needs_answers)
+    columns = [_with_image_placeholders(row.fields) if isinstance(row.fields, dict) else {} for row in rows]
+    _report_unusable_rows(examples, columns)
     return Input(examples, columns)
 
 
-def with_earlier_turns(model: Model, row_format: Format, examples: list[Example]) -> list[Example]:
+def with_earlier_turns(model: Model, examples: list[Example]) -> list[Example]:
     """Return the examples, each preceded by one for every earlier turn of its chat that has tool calls to check.
 
     The scorer `tool_call_match` scores each turn at which the model has to decide on a call, and not only the last.
     """
-    all_turns = []
+    all_turns: list[Example] = []
     for example in examples:
-        all_turns += calls.earlier_turns(example, example.prompt)
+        if not example.problem:
+            all_turns += model.tokenise(calls.earlier_turns(example, example.prompt), model.format(Prompts))
         all_turns.append(example)
-    return list(model.kept(all_turns, row_format, RowCounts(), skips=False))
+    return all_turns
 
 
-def _rows_of_data_set(source: Source, recogniser: Recogniser, max_rows: int | None, notes: set[str]) -> list[Row]:
-    """Return the first `max_rows` rows, or all for None.
-
-    `notes` holds remarks about the data for the user. Reading the rows adds to it, and all of them are then printed.
-    """
-    rows = list(islice(source.rows(notes, recogniser.is_known), max_rows))
+def _rows_of_data_set(source: Source, model: Model) -> list[Row]:
+    """Return the first --max_eval_samples rows, or all of them, and print any remarks about how they were read."""
+    max_rows = model.data.max_eval_samples
+    notes: set[str] = set()
+    is_known_column = model.recogniser(model.format(Prompts)).is_known
+    rows = list(islice(source.rows(notes, is_known_column), max_rows))
     if len(rows) == max_rows:
         notes.add(f"only the first {len(rows):,} rows are read, because of --max_eval_samples")
     for note in sorted(notes):
@@ -99,19 +88,18 @@ def _rows_of_data_set(source: Source, recogniser: Recogniser, max_rows: int | No
     return rows
 
 
-def _rows_of_flags(options: GenerateArguments, prompt_column: str) -> list[Row]:
+def _rows_of_flags(options: GenerateArguments, model: Model) -> list[Row]:
     """Return a row for each --prompt, with any --image attached. For a reward model, return one for each --answer."""
-    rows = []
-    for text in options.prompt or ():
-        prompt: str | list[Message] = text
-        if options.image:
-            prompt = [new_turn("user", text) | {"images": options.image}]
-
-        if options.answer:
-            rows += [Row("--prompt", {prompt_column: prompt, "completion": answer}) for answer in options.answer]
-        else:
-            rows.append(Row("--prompt", {prompt_column: prompt}))
-    return rows
+    if not options.prompt:
+        template = model.prompt_template
+        if not template or Composer(template).prompt_columns:
+            raise Refusal(f"--image needs a --prompt, because {model.name} wasn't trained with one fixed prompt.")
+        return [Row("--image", {"images": options.image})]
+    if options.answer:
+        [text] = options.prompt
+        asked = model.text_row(text, options.image) if options.image else {model.prompt_column: text}
+        return [Row("--prompt", asked | {"completion": answer}) for answer in options.answer]
+    return [Row("--prompt", model.text_row(text, options.image or ())) for text in options.prompt]
 
 
 def _with_image_placeholders(columns: Columns) -> Columns:
@@ -119,26 +107,21 @@ def _with_image_placeholders(columns: Columns) -> Columns:
     return {name: "(image)" if is_image_content(value) else value for name, value in columns.items()}
 
 
-def _treat_plain_text_as_prompts(rows: list[Row], prompt_column: str) -> None:
-    """In each row whose only column is "text", such as a line of a .txt file, rename it to `prompt_column`."""
-    for row in rows:
-        if isinstance(row.fields, dict) and row.fields.keys() == {"text"}:
-            row.fields[prompt_column] = row.fields.pop("text")
-
-
-def _refuse_unusable_rows(counts: RowCounts, columns: list[Columns]) -> None:
-    """If `counts` has a bad or dropped row, raise `Refusal` with the first one's location, the reason and a remedy."""
-    if counts.first_bad_row:
-        raise Refusal(counts.first_bad_row)
-    if not counts.dropped:
+def _report_unusable_rows(examples: list[Example], columns: list[Columns]) -> None:
+    """Tell the user how many rows can't be answered. If that is all of them, raise `Refusal` with the first reason."""
+    unusable = [example for example in examples if example.problem]
+    if not unusable:
+        return
+    first = f"{unusable[0].location}: {unusable[0].problem}."
+    if len(unusable) < len(examples):
+        notice(
+            f"{len(unusable):,} of {len(examples):,} rows can't be used. They get an empty answer, with the reason "
+            f"under `missing`. The first is {first}"
+        )
         return
 
-    reason, dropped_rows = next(iter(counts.dropped.items()))
-    if reason == "too long":
-        remedy = "Raise --max_length."
-    elif reason == "empty prompt" and any(row.get("text") for row in columns):
-        remedy = 'If the column `text` holds the prompt, pass --prompt_template "{text}".'
-    else:
-        remedy = "Correct or remove the row."
-    location = dropped_rows["examples"][0]
-    raise Refusal(f"{location}: {reason}. This row can't be skipped, because every row must get a result. {remedy}")
+    if isinstance(unusable[0].problem, BadRow):
+        raise Refusal(first)
+    if any(row.get("text") for row in columns) and not unusable[0].prompt:
+        raise Refusal(f'{first} If the column `text` holds the prompt, pass --prompt_template "{{text}}".')
+    raise Refusal(f"{first} No row can be answered. Correct the prompts, or raise --max_length if you have set it.")

@@ -1,17 +1,15 @@
 """Write the results of `recipes generate` to --output_file, and print them."""
 
 import json
-from typing import Any
 
 from recipes.data.read.cells import UnreadableCell
 from recipes.data.read.sources import Source
 from recipes.data.types import normalised_column_name
+from recipes.inference.model import Result
 from recipes.storage.outputs import OutputFile, csv_lines
 from recipes.tools.generate.inputs import Columns
 from trainers.runtime.console import gist, notice, say
 from trainers.runtime.errors import Refusal
-
-Result = dict[str, Any]  # one answer or score, as it is written to a JSON Lines file
 
 
 def open_output_file(name: str | None, source: Source | None, is_best_of_n: bool) -> OutputFile | None:
@@ -64,14 +62,21 @@ def _csv_row(input_columns: Columns, result: Result) -> Columns:
 
 
 def print_results(results: list[Result]) -> None:
-    """Print each answer or reward model's score, and then warnings about unreadable tool calls and truncation."""
+    """Print each answer or reward model's score, and then warnings about answers that may not be usable."""
     for result in results:
         if "score" in result:
             say(f"{result['score']:+.4f}  {gist(result['answer'])}")
         elif len(results) == 1:
             say("\n".join(_answer_lines(result)))
         else:
-            say("\n".join([f"> {gist(result['prompt'])}", *_answer_lines(result), ""]))
+            say("\n".join([f"> {gist(result['prompt'] or result['row'])}", *_answer_lines(result), ""]))
+
+    unmatched_count = sum(result.get("probability", 0) is None and not result["answer"] for result in results)
+    if unmatched_count:
+        notice(
+            f"{unmatched_count:,} of the server's replies match none of the choices, so the answers for those rows "
+            "are left empty."
+        )
 
     unreadable_count = sum("unreadable_call" in result for result in results)
     if unreadable_count:
@@ -94,7 +99,9 @@ def _answer_lines(result: Result) -> list[str]:
     lines = []
     if "reasoning" in result:
         lines.append(f"<think>\n{result['reasoning']}\n</think>")
-    if result.get("probability"):
+    if "unsure_label" in result:
+        lines.append(f"(no label: the likeliest, {result['unsure_label']}, has only {result['probability']:.3f})")
+    elif result.get("probability"):
         lines.append(f"{result['answer']} ({result['probability']:.3f})")
     elif result["answer"]:
         lines.append(result["answer"])

@@ -6,7 +6,7 @@ import torch
 from recipes import dpo
 from recipes.config import hardware
 from recipes.config.arguments import DataArguments
-from recipes.inference import saved_model
+from recipes.inference import local
 
 from support import tiny
 
@@ -61,11 +61,9 @@ def test_qlora_adapters_are_fp32_and_carry_over_unrounded(train, settings, tmp_p
     ],
 )
 def test_a_saved_model_gets_a_precision_that_fits_the_gpu(wants_exact, free, given, expected, models, monkeypatch):
-    monkeypatch.setattr(saved_model, "device_type", lambda _: "cuda")
-    monkeypatch.setattr(saved_model, "available_bytes", lambda _: free)
+    monkeypatch.setattr(local, "device_type", lambda _: "cuda")
+    monkeypatch.setattr(local, "available_bytes", lambda _: free)
     monkeypatch.setattr(hardware, "has_fast_bf16", lambda _: False)
-    model = saved_model.SavedModel(
-        models(), saved_model.InferenceArguments(dtype=given), DataArguments(dataset_name="rows")
-    )
+    model = local.LocalModel.open(models(), local.InferenceArguments(dtype=given), DataArguments(dataset_name="rows"))
     model.pick_dtype(wants_exact)
     assert model.options.dtype == expected

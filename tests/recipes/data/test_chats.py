@@ -245,7 +245,7 @@ def test_the_model_is_asked_as_it_was_trained(given, train, cli, models, data, t
     made, asked = AutoTokenizer.from_pretrained(tmp_path / "run"), []
     assert made.chat_template == templates.source("qwen3_5_think")
     monkeypatch.setattr(
-        "recipes.inference.saved_model.generate_ids",
+        "recipes.inference.answerer.generate_ids",
         lambda *args, **_: asked.append(args[2][0]) or [([], False)] * len(args[2]),
     )
     cli("generate", tmp_path / "run", prompt="why")

@@ -9,7 +9,7 @@ from recipes.data.encode import encode_chunk
 from recipes.data.formats.answers import Answers
 from recipes.data.questions import Question, split_at_last_answer
 from recipes.data.types import Example
-from recipes.inference.answers import AnswerReader
+from recipes.inference.answer_reader import AnswerReader
 from trainers import Refusal, RunFailure, generation
 
 from support import templates, tiny

@@ -2,11 +2,10 @@
 
 import json
 import os
-import re
 
 import pytest
 
-from recipes.storage.outputs import AppendedFile
+from recipes.storage.journal import Journal
 
 from support import tiny
 
@@ -14,11 +13,6 @@ SCORER = """
 def cats(completions, worth, **_):
     return [points * one[0]["content"].count("cat") for one, points in zip(completions, worth)]
 """
-
-
-def progress_in(printed):
-    """Return each number of finished prompts that `generate` printed, beginning with any that it resumed from."""
-    return [int(count) for count in re.findall(r"(\d+) of 18", printed)]
 
 
 @pytest.fixture
@@ -58,24 +52,23 @@ def test_the_best_and_the_pairs_are_those_of_all_samples_and_train(sample, token
     assert len(tokens(tmp_path / "pairs.jsonl", "dpo")) == len(pairs) and f"\n  {len(pairs)} prompts" in printed
 
 
-def test_it_goes_on_from_half_a_line_and_never_over_an_edit(sample, tmp_path, monkeypatch):
+def test_a_stopped_job_samples_only_the_rest_and_never_writes_over_an_edit(sample, tmp_path, monkeypatch):
     sample("whole.jsonl")
-    append = AppendedFile._append
+    add, saved = Journal.add, []
 
-    def stopped(self, content):
-        append(self, content[:50] if self.done == 16 else content)
-        if self.done == 16:
+    def stopped_at_the_third_batch(self, entries):
+        if len(saved) == 2:
             raise SystemExit(143)
+        saved.append(len(entries))
+        add(self, entries)
 
     with monkeypatch.context() as patch:
-        patch.setattr(AppendedFile, "_append", stopped)
+        patch.setattr(Journal, "add", stopped_at_the_third_batch)
         sample("out.jsonl", status=143)
-    assert progress_in(sample("out.jsonl")) == [16, 18]
+    assert saved == [8, 8] and "16 answers" in sample("out.jsonl")
     whole = (tmp_path / "whole.jsonl").read_text()
     assert whole == (tmp_path / "out.jsonl").read_text()
-    (tmp_path / "mine.py").write_text(SCORER + "# changed")
-    printed = sample("out.jsonl")
-    assert progress_in(printed) == [8, 16, 18] and str(tmp_path / "kept-1") in printed
+    assert str(tmp_path / "kept-1") in sample("out.jsonl", seed=1)
     assert (tmp_path / "kept-1/out.jsonl").read_text() == whole
     (tmp_path / "out.jsonl").write_text(whole + "mine\n")
     sample("out.jsonl")

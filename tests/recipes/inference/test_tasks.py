@@ -18,7 +18,7 @@ from transformers import TrainerCallback
 
 from recipes import dpo, sft
 from recipes.evaluation.labels import label_reports
-from recipes.inference.saved_model import SavedModel
+from recipes.inference.local import LocalModel
 from recipes.run import run
 from trainers import Refusal
 
@@ -63,13 +63,13 @@ def tickets(tmp_path):
 @pytest.fixture
 def prompts(monkeypatch):
     """The text of each prompt that a saved model is asked."""
-    asked, answers = [], SavedModel.answers
+    asked, answer = [], LocalModel.answer
 
-    def noted(self, questions, *args, **options):
-        asked.extend(self.tokenizer.decode(question.prompt_ids) for question in questions)
-        return answers(self, questions, *args, **options)
+    def noted(self, queries):
+        asked.extend(self.tokenizer.decode(query.question.prompt_ids) for query in queries)
+        return answer(self, queries)
 
-    monkeypatch.setattr(SavedModel, "answers", noted)
+    monkeypatch.setattr(LocalModel, "answer", noted)
     return asked
 
 

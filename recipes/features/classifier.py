@@ -1,0 +1,82 @@
+"""`--label_column`: train a classifier, with defaults that learn from a few hundred rows.
+
+Some rows are held out, the accuracy on them is measured after each epoch, and the best epoch's model is kept.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from recipes.config.arguments import DataArguments, size_to_hold_out
+from recipes.config.defaults import shared_defaults
+from recipes.config.settings import Settings
+from recipes.config.values import instantiate
+from recipes.core.hooks import Hooks
+from recipes.scoring.settings import LABEL_ACCURACY
+from trainers.runtime.errors import Refusal
+
+if TYPE_CHECKING:
+    from recipes.data.load import Data
+
+# docs/results.md has the measurements behind these defaults.
+_HELD_OUT_FRACTION = 0.15
+_FULL_LEARNING_RATE = 1e-4
+_LORA_LEARNING_RATE = 1e-3
+_WARMUP_FRACTION = 0.05
+# A small data set gets the most epochs. A larger one gets as many as it takes to train on this many rows.
+_MOST_EPOCHS = 8
+_FEWEST_EPOCHS = 2
+_ROWS_IN_ALL_EPOCHS = 8000
+
+
+def classifier_defaults(given: Mapping[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
+    """Return the defaults of a run with --label_column, for a user who gave these settings. `shared` has all others."""
+    defaults = shared | {"learning_rate": _LORA_LEARNING_RATE if given.get("use_peft") else _FULL_LEARNING_RATE}
+    defaults["warmup_steps"] = _WARMUP_FRACTION  # Trainer takes a number below 1 as a fraction of the steps.
+
+    is_evaluation_off = given.get("do_eval") is False or given.get("eval_strategy") == "no"
+    if is_evaluation_off or given.get("do_train") is False:
+        return defaults
+    if not _has_eval_data(given):
+        defaults["eval_fraction"] = _HELD_OUT_FRACTION
+
+    implied: dict[str, Any] = {}
+    if given.get("load_best_model_at_end", given.get("save_strategy") != "no"):
+        implied |= {"load_best_model_at_end": True, "metric_for_best_model": LABEL_ACCURACY}
+    has_own_schedule = given.keys() & {"eval_steps", "save_steps"} or given.get("save_strategy") == "steps"
+    if not has_own_schedule:
+        implied["eval_strategy"] = "epoch"
+    return defaults | shared_defaults(implied | dict(given)) | implied
+
+
+def _has_eval_data(given: Mapping[str, Any]) -> bool:
+    """Return whether the settings name eval data or hold some out, or the data set has an eval split of its own."""
+    from recipes.data.source_settings import find_eval_sources, find_train_sources
+
+    if size_to_hold_out(given):
+        return True
+    args = instantiate(DataArguments, given)
+    return bool(find_eval_sources(args, find_train_sources(args), finds_eval_split=True))
+
+
+class TrainClassifier(Hooks):
+    """Chooses a classifier's number of epochs. `ScoreAnswers` measures its accuracy."""
+
+    def check(self, settings: Settings) -> None:
+        """Refuse to train a classifier's prompts, since its answers could not be told from them."""
+        args = settings.training
+        if settings.data.label_column and False in (args.assistant_only_loss, args.completion_only_loss):
+            raise Refusal(
+                "With --label_column, only the labels are trained on. Remove --assistant_only_loss false and "
+                "--completion_only_loss false."
+            )
+
+    def settings_for_data(self, settings: Settings, data: Data) -> dict[str, Any]:
+        """Return a number of epochs that suits the number of train rows, unless the user has set the run's length."""
+        has_own_length = settings.given.keys() & {"num_train_epochs", "max_steps"}
+        if has_own_length or not (settings.data.label_column and data.train):
+            return {}
+        epochs = math.ceil(_ROWS_IN_ALL_EPOCHS / data.train.counts.kept)
+        return {"num_train_epochs": float(min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS))}
