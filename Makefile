@@ -7,10 +7,10 @@ PYTEST := $(BIN)/python -m pytest --quiet --numprocesses 2
 
 install: .venv/installed
 
-# Only what training needs.
+# Only what training and `recipes serve` need.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(PIP_INSTALL) .
+	$(PIP_INSTALL) ".[serve]"
 	touch $@
 
 # The test tools, the linters, and the experiment trackers that the tests use.

@@ -17,6 +17,7 @@ COMMANDS = RECIPES | {
     "evaluate": "measure and compare models on a data set",
     "generate": "answer a file of prompts, or score answers with a reward model",
     "chat": "talk to a model in the terminal",
+    "serve": "answer HTTP requests with a model, through OpenAI's API and /predict",
     "audit": "find duplicates, leaks and likely wrong labels in a data set",
     "sweep": "train with several values of some settings, and find the best run",
     "merge": "merge a LoRA adapter into its base, to get a standalone model",
