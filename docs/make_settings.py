@@ -10,13 +10,13 @@ from pathlib import Path
 
 from transformers import TrainingArguments
 
-from recipes.config.arguments import AskArguments, DataArguments, RowArguments, RunArguments
+from recipes.config.arguments import AskArguments, DataArguments, PromptArguments, RowArguments, RunArguments
 from recipes.config.commands import COMMANDS, RECIPES
 from recipes.config.defaults import shared_defaults
 from recipes.config.model_arguments import ModelArguments
 from recipes.config.values import defaults_of, fields_of
 from recipes.core.recipe import Recipe
-from recipes.inference.settings import InferenceArguments
+from recipes.inference.settings import InferenceArguments, LabelArguments
 
 PAGE = Path(__file__).parent / "reference" / "settings.md"
 INTRODUCTION = """\
@@ -31,10 +31,12 @@ document. An empty default means that the setting is unset. [Some defaults](defa
 SHARED_GROUPS: dict[type, str] = {
     ModelArguments: "Model",
     AskArguments: "Prompts",
+    PromptArguments: "Columns",
     RowArguments: "Rows",
     DataArguments: "Data sets",
     RunArguments: "Run",
     InferenceArguments: "Inference",
+    LabelArguments: "Labels",
 }
 
 

@@ -116,10 +116,13 @@ def load_data(
         args, Recogniser(format, args), seed, finds_eval_split, split_rule
     )
 
-    # The eval split is loaded first, so that a train stream can look out for the eval prompts as it is read.
+    # Rows that can't be used are never held out. If all are such, only the train split's error says what is wrong.
+    if train_rows and trains and train_rows.split and not streams:
+        train_split = CachedSplit(train_rows, train_format, args, seed, workers)
+    # Otherwise the eval split is loaded first, so that a train stream can look out for the eval prompts as it is read.
     if eval_rows and evaluates:
         eval_split = CachedSplit(eval_rows, eval_format, args, seed, workers)
-    if train_rows and trains:
+    if train_rows and trains and train_split is None:
         if streams:
             eval_prompts = set(map(int, eval_split.prompt_hashes)) if eval_split else set()
             train_split = StreamedSplit(train_rows, train_format, args, eval_prompts)

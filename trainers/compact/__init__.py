@@ -38,4 +38,6 @@ Generation:
     prefixes.py       runs a prefix once for all the different prompts that start with it
     prefix_groups.py  chooses the prefixes that are worth running once
     ended_rows.py     stops running the rows of a batch whose answers have ended
+    trees.py          runs each token once when many short texts, such as labels, may follow a prompt
+    float32_attention.py   keeps attention's memory linear in float32 on a GPU
 """

@@ -8,6 +8,7 @@
     adapters.py            LoRA: the config of a new adapter, loading a saved adapter, and merging one in memory
     new_tokens.py          the initial embeddings of tokens that a chat template adds
     untrained.py           the turn markers that a base model has in its vocabulary, but was never trained on
+    sharing.py             one copy of a base model's weights, for several adapters
     generation_config.py   which of the model's own generation settings apply
     towers.py              the image and audio encoders of a multimodal model
     images.py              a vision-language model's processor, which turns images into tokens and pixel values
@@ -77,6 +78,11 @@ After a model has loaded:
 23. `keep_freed_memory` (trainers/runtime/memory.py) raises glibc's mmap and trim thresholds for the whole process when
     the fast path starts on a CPU. The kernel would otherwise zero the memory for the activations again at each step.
 
+    A model that is loaded only to answer (recipes/inference/local.py) gets three more changes. Its task's end tokens
+    are added to `eos_token_id`. `use_fast_decoding_forwards` (trainers/compact/lora.py) gives its LoRA layers a forward
+    with fewer calls. In float32 on a GPU, `avoid_quadratic_attention` (trainers/compact/float32_attention.py) switches
+    its `_attn_implementation`.
+
 While a model generates (`generate_ids` in trainers/generation.py, and TRL's sampling). These are undone afterwards:
 
 24. `generate_ids` puts the model into eval mode, so that dropout is off.
@@ -88,7 +94,7 @@ While a model generates (`generate_ids` in trainers/generation.py, and TRL's sam
     Where they also share its keys and values, it switches the config's `_attn_implementation`, and gives linear and
     LoRA layers a `forward` that is faster for a few rows.
 28. `Prefix` (trainers/compact/prefixes.py) hooks the backbone and switches `_attn_implementation`, so that a prefix
-    which many prompts share runs once. Both modules register their attention functions with transformers'
-    `AttentionInterface` when they are imported, and those stay registered.
+    which many prompts share runs once. `TokenTrees` (trainers/compact/trees.py) does the same to score labels. These
+    modules register their attention functions with transformers' `AttentionInterface`, and those stay registered.
 29. `ended_rows_dropped` (trainers/compact/decoding.py) hooks the model, so that rows whose answer has ended aren't run.
 """

@@ -60,7 +60,8 @@ class Composer:
             texts = {name: _text(_cell(row, name, PROMPT_COLUMN), name) for name in self.prompt_columns}
             is_empty = IMAGE_PLACEHOLDER not in self.template and not any(text.strip() for text in texts.values())
             made[PROMPT_COLUMN] = "" if is_empty else _PART.sub(lambda match: _filled(match, texts), self.template)
-        values = {name: _cell(row, name, ANSWER_COLUMN) for name in self.answer_columns}
+        answer_flag = "label_column" if self.answer_is_label else ANSWER_COLUMN
+        values = {name: _cell(row, name, answer_flag) for name in self.answer_columns}
         if len(values) > 1 and any(_text(item, name).strip() for name, item in values.items()):
             made[ANSWER_COLUMN] = _text(values, ANSWER_COLUMN)
         elif values:
