@@ -10,7 +10,9 @@ from recipes.inference.settings import TRUST_REMOTE_CODE_HELP
 
 @dataclass
 class MergeArguments:
-    model_name_or_path: str = setting("", "The adapter to merge: a run folder, a checkpoint, or an adapter's hub id.")
+    model_name_or_path: str = setting(
+        "", "The adapter to merge: a run folder, a checkpoint, an adapter's hub id, or a sweep's folder."
+    )
     output_dir: str = setting("", "The folder for the merged model. It must be new or empty.")
     dtype: Literal["float32", "bfloat16", "float16"] = setting(
         "float32", "The precision to save the merged weights in: float32 (the default, and exact), bfloat16 or float16."

@@ -20,7 +20,8 @@ Example:
 Settings:
   --grid                    The values to try. Each combination is one trial (default: four learning rates).
   --output_dir              The folder for the trials, sweep.json, curves.png and best/. Run again to resume.
-  --metric_for_best_model   The metric that ranks the trials (default: the first of --metrics, or the recipe's own).
+  --metric_for_best_model   The metric that ranks the trials (default: a classifier's accuracy, the first of --metrics,
+                            or the recipe's own).
   --dry_run                 Check and list the combinations, without training.
   --trial                   Train only the trial with this number, counting from 0. This is for Slurm job arrays.
 

@@ -119,7 +119,7 @@ def _train_fold(recipe: Recipe, settings: dict[str, Any], fold: int, folder: Pat
     output_dir = folder / f"fold-{fold}"
     if fold > 1:  # If a later release resumes the audit, it must split the rows as the first fold did.
         settings = settings | {"hold_out_like": folder / "fold-1"}
-    run(recipe, settings, eval_fold=fold, do_train=True, do_eval=False, output_dir=output_dir)
+    run(recipe, settings, part_of=folder, eval_fold=fold, do_train=True, do_eval=False, output_dir=output_dir)
     return output_dir
 
 

@@ -16,6 +16,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -68,6 +69,7 @@ class Job:
     activation_checkpointing: bool = False
     peak_bytes: float = 0  # the estimated memory of one process
     callbacks: Sequence[TrainerCallback] = ()  # those that the user passed from Python
+    part_of: Path | None = None  # the folder of the sweep or audit that this run belongs to
     # The values of a saved adapter's parameters, as they were loaded. TRL may round them to half precision.
     loaded_adapter: dict[torch.nn.Parameter, torch.Tensor] = field(default_factory=dict)
 

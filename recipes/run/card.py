@@ -1,11 +1,10 @@
 """Write a run's model card, README.md, and the plot of its training curves.
 
-The card has the results, the data, a Python snippet that uses the model and a command that reproduces the run. It has
+The card has the results, the data, Python snippets that use the model and a command that reproduces the run. It has
 no training rows, secrets or local paths. `public_card.py` removes more from the copy that goes to a public repository.
 """
 
 import json
-import re
 import shlex
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -19,9 +18,10 @@ from transformers import TrainerState
 
 from recipes.core.job import Job
 from recipes.run.best import describe_kept_model, step_of_kept_model
+from recipes.run.card_parts import backtick_fence, inline_code, is_hub_id, labels_section, usage_section
 from recipes.run.progress import comparison_rows
 from recipes.run.public import with_paths_shortened
-from trainers.models.heads import SCORE_HEAD
+from recipes.storage.files import RECORD_FILE
 from trainers.runtime.console import printable
 
 _TEMPLATE = Path(__file__).with_name("card_template.md")
@@ -54,12 +54,10 @@ def write_card(
     args = settings.training
     source = job.models.source
 
-    model_name = args.hub_model_id or Path(args.output_dir).resolve().name
-    template_kwargs = job.data.main.counts.thinking_kwargs | (settings.data.chat_template_kwargs or {})
-    system_prompt = job.task().system_prompt
-    system_prompt_literal = json.dumps(system_prompt, ensure_ascii=False) if system_prompt else None
+    task = job.task()
+    title, folder_name = title_and_folder_name(job)
     command = _reproduce_command(job)
-    text_in_code_blocks = f"{model_name} {command} {template_kwargs} {system_prompt_literal}"
+    images = bool(report["train"].get("images"))
     has_curves = _draw_curves(job, state.log_history, step_of_kept_model(args, state), folder / "curves.png")
 
     card = ModelCard.from_template(
@@ -67,25 +65,49 @@ def write_card(
         template_str=_TEMPLATE.read_text(encoding="utf-8"),
         settings=settings,
         model=settings.model,
-        source=source,
+        task=task,
         report=report,
-        title=_inline_code(model_name.rpartition("/")[2]),
+        title=inline_code(title),
         steps=f"{state.global_step:,}",
-        starting_model=_inline_code(with_paths_shortened(settings.model.model_name_or_path)),
+        starting_model=inline_code(with_paths_shortened(settings.model.model_name_or_path)),
         which_model_is_kept=describe_kept_model(args, state),
         result_rows=comparison_rows(job, before, after) if after else [],
         has_curves=has_curves,
         data_rows=[_data_table_row(split, report[split]) for split in ("train", "eval") if split in report],
-        fence=_backtick_fence(text_in_code_blocks, shortest=3),
-        name_literal=json.dumps(model_name),
-        system_prompt_literal=system_prompt_literal,
-        is_reward_model=job.models.head is SCORE_HEAD,
-        auto_class=source.auto_class(job.models.head).__name__,
-        template_kwargs=template_kwargs,
+        labels=labels_section(task),
+        accuracy=_describe_accuracy(job, after) if task.is_classifier else None,
+        usage=usage_section(task, args.hub_model_id or folder_name, source, job.models.head, settings.model, images),
+        fence=backtick_fence(command, shortest=3),
         command=command,
         versions=", ".join(f"{library} {version(library)}" for library in _LIBRARIES),
     )
     (folder / "README.md").write_text(printable(str(card)), encoding="utf-8")
+
+
+def title_and_folder_name(job: Job) -> tuple[str, str]:
+    """Return the title of the run's card, and the name by which its snippets find the run's folder.
+
+    A run that is part of a larger job has that job's name as its title. The folder of a sweep's trial, for example, is
+    named after its settings, which say nothing about the model.
+    """
+    args = job.settings.training
+    title = Path(args.output_dir).resolve().name
+    folder_name = title
+    if job.part_of:
+        title = job.part_of.resolve().name
+        folder_name = f"{title}/{folder_name}"
+    if args.hub_model_id:
+        title = args.hub_model_id.rpartition("/")[2]
+    return title, folder_name
+
+
+def _describe_accuracy(job: Job, metrics: dict[str, Any]) -> str | None:
+    """Return a sentence with a classifier's accuracy, or None if that wasn't measured."""
+    accuracy = metrics.get("eval_accuracy")
+    if accuracy is None or not job.data.eval:
+        return None
+    rows = "held-out rows" if job.data.prompt_split else "eval rows"
+    return f"Its accuracy is **{accuracy:.1%}** on {job.data.eval.counts.kept:,} {rows}."
 
 
 def _hub_metadata(job: Job) -> ModelCardData:
@@ -93,25 +115,20 @@ def _hub_metadata(job: Job) -> ModelCardData:
     settings = job.settings
     base_model = job.models.source.base
     dataset = settings.data.dataset_name
-    starts_from_hub_weights = _is_hub_id(base_model) and not settings.loading.from_scratch
+    starts_from_hub_weights = is_hub_id(base_model) and not settings.loading.from_scratch
     return ModelCardData(
         base_model=base_model if starts_from_hub_weights else None,
-        datasets=[dataset] if dataset and _is_hub_id(dataset) else None,
+        datasets=[dataset] if dataset and is_hub_id(dataset) else None,
         library_name="peft" if settings.model.use_peft else "transformers",
         pipeline_tag="image-text-to-text" if job.data.has_images else job.models.head.pipeline_tag,
         tags=["finetune-recipes", "trl", settings.recipe],
     )
 
 
-def _is_hub_id(name: str) -> bool:
-    """Return whether the name has the form NAME or OWNER/NAME, and is not a local file or folder."""
-    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not Path(name).exists()
-
-
 def _data_table_row(split: str, split_report: dict[str, Any]) -> list[str]:
     """Return the cells for one split in the card's data table: its source, and its counts of rows."""
     source_names = [with_paths_shortened(name) for name in split_report["source"].split(" + ")]
-    source_cell = _inline_code(" + ".join(source_names)).replace("|", "\\|")  # A bare | would end the cell.
+    source_cell = inline_code(" + ".join(source_names)).replace("|", "\\|")  # A bare | would end the cell.
     return [
         split,
         source_cell,
@@ -134,6 +151,8 @@ def _reproduce_command(job: Job) -> str:
     if job.settings.data.system_text:
         # The card has the system prompt only in its Python snippet, so that there is one place to redact it.
         values |= {"system_prompt": None, "system_prompt_file": "system_prompt.txt"}
+    if _inherits_tools(job):  # The command inherits them again, and without its folder that file would not be found.
+        del values["tools"]
 
     lines = [_launch_command(job.settings.recipe, job.settings.training.world_size)]
     for name, value in values.items():
@@ -142,6 +161,15 @@ def _reproduce_command(job: Job) -> str:
         if not (is_irrelevant or is_unset):
             lines.append(f"--{name} {_shell_words(value)}")
     return " \\\n  ".join(lines)
+
+
+def _inherits_tools(job: Job) -> bool:
+    """Return whether the run's --tools is only the recipe.json of the model that it started from."""
+    tools = job.settings.data.tools or []
+    if len(tools) != 1 or not isinstance(tools[0], str):
+        return False
+    task_file = job.models.source.file(RECORD_FILE)
+    return task_file is not None and Path(tools[0]).resolve() == Path(task_file).resolve()
 
 
 def _launch_command(recipe_name: str, process_count: int) -> str:
@@ -203,17 +231,3 @@ def _draw_curve(axes: Axes, value_by_step: dict[int, float], title: str, colour:
     axes.locator_params(axis="x", integer=True)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.3)
-
-
-def _backtick_fence(text: str, shortest: int) -> str:
-    """Return at least `shortest` backticks, and more than `text` has in a row, so `text` can't end a Markdown fence."""
-    longest_in_text = max((len(backticks) for backticks in re.findall("`+", text)), default=0)
-    return "`" * max(shortest, longest_in_text + 1)
-
-
-def _inline_code(text: str) -> str:
-    """Return the text as a Markdown code span on one line, so that nothing in it is read as markup."""
-    text = " ".join(text.split())
-    fence = _backtick_fence(text, shortest=1)
-    padding = " " if "`" in text else ""  # A backtick at either end of the text would otherwise join the fence.
-    return f"{fence}{padding}{text}{padding}{fence}"

@@ -4,6 +4,8 @@ import json
 from typing import Any
 
 from recipes.core.job import Job
+from recipes.run.card import title_and_folder_name
+from recipes.run.card_merged import write_merged_card
 from recipes.run.folder import MERGED_FOLDER, RunFolder, RunState
 from recipes.run.hub import Publisher, push_result
 from recipes.run.weights import weights_problem
@@ -47,6 +49,8 @@ def _merge(job: Job, folder: RunFolder) -> None:
     adapter = job.models.find(str(folder.path))
     with full_disk_explained("the merged model", folder.path), scratch(folder.staging), zero3_init_disabled():
         comparison = write_merged(adapter, folder.staging, job.settings.model, RECORD_FILES)
+        title, folder_name = title_and_folder_name(job)
+        write_merged_card(folder.staging, adapter, title, f"{folder_name}/{MERGED_FOLDER}")
         folder.move_model_into_place(MERGED_FOLDER)
     folder.update_state(results=sorted({*state.results, MERGED_FOLDER}))
     say(f"Merged into {merged_folder}. {comparison}")

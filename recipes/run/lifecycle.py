@@ -9,7 +9,9 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from recipes.config.command import answer_without_imports, command
@@ -31,12 +33,17 @@ class FinishedDespiteSignal(SystemExit):
     """A signal came after the last step. The run has finished, and a program that has more to do should stop now."""
 
 
-def run(recipe: Recipe, settings: Mapping[str, Any] | None = None, /, **overrides: Any) -> dict[str, Any]:
+def run(
+    recipe: Recipe, settings: Mapping[str, Any] | None = None, /, *, part_of: Path | None = None, **overrides: Any
+) -> dict[str, Any]:
     """Do all that the recipe's command does, and return the metrics. The settings have the names of the flags.
 
     Data may also be a list of rows, a DataFrame or a Dataset, and a scorer may be a function. `callbacks` are added to
     the trainer. Raises `trainers.Refusal` for settings or data that can't be used, and `trainers.RunFailure` if the
     run can't continue. After a signal, raises `SystemExit` once a checkpoint or the result is saved.
+
+    `part_of` is the folder of a larger job, such as a sweep, that has this run as a subfolder. The model card is then
+    titled after that folder, and it is left to the caller to print the result and the next commands.
     """
     # These import PyTorch and TRL, which takes seconds. At the top of the file they would delay --help.
     from recipes.core.resolve import resolve_settings
@@ -71,6 +78,7 @@ def run(recipe: Recipe, settings: Mapping[str, Any] | None = None, /, **override
     with folder.claimed():  # No other run can use the folder meanwhile.
         # The folder is looked at before the weights are loaded, since it may hold another run, or this one finished.
         job, start, publisher = find_start(recipe, values, job, folder)
+        job = replace(job, part_of=Path(part_of) if part_of else None)
         if start.state.finished:
             say(f"The run in {folder.path} is already finished, so there is nothing to train.")
             if job.data.eval:
@@ -96,7 +104,8 @@ def run(recipe: Recipe, settings: Mapping[str, Any] | None = None, /, **override
         merge_if_asked(job, folder)
         push_if_asked(publisher, folder)
         metrics = read_metrics(folder)
-    say_result_and_next_commands(job, metrics)
+    if not part_of:
+        say_result_and_next_commands(job, metrics)
 
     if late_signal:
         raise FinishedDespiteSignal(128 + late_signal)

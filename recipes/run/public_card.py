@@ -1,8 +1,8 @@
 """Remove the user's private text from a model card before it is pushed to the hub.
 
 The card is edited line by line, and isn't rendered again, so that whatever the user has added to it is kept. The
-patterns here therefore depend on the wording of card_template.md. They must also keep matching the cards that earlier
-releases wrote, since `recipes push` uploads those too.
+patterns here therefore depend on the wording of the templates, card_*.md. They must also keep matching the cards that
+earlier releases wrote, since `recipes push` uploads those too.
 """
 
 import ast
@@ -11,11 +11,17 @@ import shlex
 
 from huggingface_hub import ModelCard
 
-# Parts of the Python snippet.
+# All that stands between these two lines is private. If the second has been deleted, the rest of the card is.
+PRIVATE_START = "<!-- private: a public repository doesn't get this part -->"
+PRIVATE_END = "<!-- end of the private part -->"
+_PRIVATE_PART = re.compile(rf"(?ms)^{re.escape(PRIVATE_START)}.*?(^{re.escape(PRIVATE_END)}\n*|\Z)")
+
+# Parts of the Python snippets.
+_EXAMPLE_LINE = re.compile(r"(?m)^(?P<variable>example_row|example_prompt) = .*$")
 _SYSTEM_PROMPT_LINE = re.compile(r"(?m)^system_prompt = .*$")
 _MODEL_NAME_ASSIGNMENT = re.compile(r"(?m)^name = .*(?=  # the hub id)")
 _CHAT_TEMPLATE_KWARGS = re.compile(r", \*\*\{.*\}(?=\)\.to)")
-# The title may be the output folder's name. Like the snippet's comment with the prompt template, it starts with "# ".
+# The title may be the output folder's name. Earlier releases put the prompt template into a comment in the snippet.
 _TITLE_OR_PROMPT_TEMPLATE_LINE = re.compile(r"(?m)^# (`.*`|Its prompts were written as: .*)\n")
 
 # The base model in the opening sentence, and the data in a row of the data table.
@@ -42,7 +48,10 @@ def redact_card(card: str, repo_id: str, shares_private_text: bool, shares_syste
         return card
 
     hub_ids = _hub_ids_in_metadata(card)
+    # The command comes first, because a prompt template in it may have lines that look like any of the other parts.
     card = _COMMAND_BLOCK.sub(lambda match: _redact_command(match, hub_ids), card)
+    card = _PRIVATE_PART.sub("", card)
+    card = _EXAMPLE_LINE.sub(r'\g<variable> = "Your prompt"', card)
     card = _TITLE_OR_PROMPT_TEMPLATE_LINE.sub("", card)
     card = _MODEL_NAME_ASSIGNMENT.sub(f'name = "{repo_id}"', card)
     card = _BASE_MODEL_NAME.sub(lambda match: _redact_local_name(match, hub_ids), card)

@@ -46,7 +46,10 @@ def _inspect(job: Job, folder: RunFolder) -> tuple[ResumePoint, Publisher | None
 
     if not args.push_to_hub:
         return start, None
-    publisher = Publisher(args, job.settings.run, folder, hub_state_for_any_repository(start.state.hub))
+    hub_state = hub_state_for_any_repository(start.state.hub)
+    if job.task().system_prompt_is_private:  # An earlier stage may have withheld the same text. No file says so yet.
+        hub_state["system_prompt"] = False
+    publisher = Publisher(args, job.settings.run, folder, hub_state)
     if _is_pushed_already(start, publisher):
         return start, None
     return _connect_to_hub(start, publisher, job, folder), publisher

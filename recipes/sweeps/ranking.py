@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from recipes.sweeps.grid import value_as_text
-from recipes.sweeps.trials import Trial
+from recipes.sweeps.trials import Trial, have_same_eval_tokens
 from recipes.toolkit import gist, paired_interval, table
 
 Entry = dict[str, Any]  # a trial's entry in sweep.json. It has a "score" only if the trial finished with a finite one.
@@ -14,13 +14,14 @@ Entry = dict[str, Any]  # a trial's entry in sweep.json. It has a "score" only i
 
 def rank(trials: list[Trial], metric: str, higher_is_better: bool) -> list[Entry]:
     """Return the trials' entries with the best first, and those without a score last."""
-    # Scorers such as exact_match often give a tie, which the recipe's own metric then decides.
+    # Scorers such as exact_match often give a tie, which the recipe's own metric then decides, if it is comparable.
+    breaks_ties = have_same_eval_tokens(trials)
     tie_breaker = trials[0].recipe.compared_by
     tie_breaker_is_higher = trials[0].plan["metrics"].get(tie_breaker, {}).get("higher_is_better", False)
 
     def sort_key(entry: Entry) -> tuple[float, float]:
         score = _lowest_first(entry["score"], higher_is_better) if "score" in entry else math.inf
-        tie_value = entry.get("metrics", {}).get(f"eval_{tie_breaker}", 0)
+        tie_value = entry.get("metrics", {}).get(f"eval_{tie_breaker}", 0) if breaks_ties else 0
         return score, _lowest_first(tie_value, tie_breaker_is_higher)
 
     ranked = sorted(((_entry(trial, metric), trial) for trial in trials), key=lambda pair: sort_key(pair[0]))

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from recipes.sweeps import ranking
 from recipes.sweeps.curves import draw_curves
 from recipes.sweeps.grid import Grid, typed_grid
 from recipes.sweeps.processes import train_in_processes, visible_gpus
-from recipes.sweeps.trials import Trial, combinations, dry_run, plan_trial, silenced
+from recipes.sweeps.trials import Trial, combinations, dry_run, have_same_eval_tokens, plan_trial, silenced
 from recipes.toolkit import Recipe, WrittenFiles, given_settings, notice, say, size_to_hold_out
 from trainers import Refusal, RunFailure
 
@@ -61,6 +62,7 @@ def sweep(
     if for_best_trial.get("push_to_hub") or for_best_trial.get("merge_adapter"):
         best = next(trial for trial in trials if trial.name == summary["best"])
         best.run(**for_best_trial)
+    _say_result_and_next_commands(summary, folder)
     return summary
 
 
@@ -137,15 +139,29 @@ def _ranking_metric(recipe: Recipe, trial: Trial, grid: Grid) -> tuple[str, bool
 def _check_that_trials_are_comparable(trials: list[Trial], metric: str, keeps_finished: bool) -> None:
     """Refuse trials whose scores can't be compared. With `keeps_finished`, also check those trained earlier."""
     for trial in trials:
-        if trial.plan["eval_digest"] != trials[0].plan["eval_digest"]:
-            raise Refusal(
-                f"{trials[0].name} and {trial.name} would be evaluated on different tokens, so their scores can't be "
-                "compared. Run one sweep for each value of the setting that changes the eval data, and compare their "
-                "best runs with `recipes evaluate`. To compare seeds, name the eval data instead of using "
-                "--eval_fraction."
-            )
+        _check_same_eval_data(trials[0], trial, metric)
         if keeps_finished and trial.outcome.get("status") == "finished":
             _check_finished_trial(trial, metric)
+
+
+def _check_same_eval_data(first: Trial, other: Trial, metric: str) -> None:
+    """Refuse two trials unless they have the same eval tokens, or `metric` scores their answers to the same rows."""
+    if have_same_eval_tokens([first, other]):
+        return
+    is_scorer = first.plan["metrics"].get(metric, {}).get("is_scorer")
+    if not is_scorer:
+        raise Refusal(
+            f"{first.name} and {other.name} would be evaluated on different tokens, so their {metric} can't be "
+            "compared. To compare tokenizers or prompts, rank by a scorer of the answers: pass --metrics exact_match, "
+            "for example, and no other --metric_for_best_model. To compare seeds, name the eval data instead of using "
+            "--eval_fraction."
+        )
+    if first.plan["eval_rows_digest"] != other.plan["eval_rows_digest"]:
+        raise Refusal(
+            f"{first.name} and {other.name} would be evaluated on different rows or right answers, so their {metric} "
+            "can't be compared. Name the eval data instead of using --eval_fraction, and choose a --max_length that "
+            "drops no eval rows. Or run one sweep for each, and compare their best runs with `recipes evaluate`."
+        )
 
 
 def _check_finished_trial(trial: Trial, metric: str) -> None:
@@ -205,6 +221,8 @@ def _summarise(trials: list[Trial], metric: str, higher_is_better: bool, folder:
 
     metrics = trials[0].plan["metrics"]
     other_metrics = [name for name, details in metrics.items() if details["shown"] == "curve" and name != metric]
+    if not have_same_eval_tokens(trials):  # Side by side, the other metrics would invite a false comparison.
+        other_metrics = [name for name in other_metrics if metrics[name]["is_scorer"]]
     say("\n" + "\n".join([ranking.as_table(entries, metric, other_metrics), *cautions]))
     earlier_trials = {path.parent.name for path in folder.glob("*=*/trial.json")} - {trial.name for trial in trials}
     if earlier_trials:
@@ -218,6 +236,22 @@ def _summarise(trials: list[Trial], metric: str, higher_is_better: bool, folder:
     _link_to_best(files, folder, best)
     say(f"\n{folder / 'best'} is {best}. The curves are in {folder / 'curves.png'}")
     return summary
+
+
+def _say_result_and_next_commands(summary: dict[str, Any], folder: Path) -> None:
+    """Print the best trial's score, and the commands that use its model. They take the sweep's folder for it."""
+    best = summary["trials"][0]
+    say(f"\nResult: {summary['metric']} {best['score']:.3f}, with {best['name']}.")
+
+    name = shlex.quote(str(folder))
+    commands = {
+        f"recipes evaluate {name} --dataset_name FILE": "measure the best run on rows that didn't choose it",
+        f"recipes serve {name}": "answer HTTP requests with it",
+    }
+    width = max(len(command) for command in commands)
+    say("Next:")
+    for command, purpose in commands.items():
+        say(f"  {command.ljust(width)}   # {purpose}")
 
 
 def _link_to_best(files: WrittenFiles, folder: Path, best: str) -> None:

@@ -62,14 +62,14 @@ class Trial:
         """Whether it has finished, or has diverged with these same settings. Any other failure is worth a retry."""
         outcome = self.outcome
         if outcome.get("status") == "diverged":
-            return outcome["settings"] == _digest(self.plan)
+            return outcome["settings"] == _digest_of_plan(self.plan)
         return outcome.get("status") == "finished"
 
     def record_outcome(self, status: Status, error: str | None = None) -> None:
         """Write trial.json, with how the trial ended and digests of its settings and its evaluation."""
         outcome = {
             "format_version": 2,
-            "settings": _digest(self.plan),
+            "settings": _digest_of_plan(self.plan),
             "steps": self.plan["steps"],
             "measured": self.evaluation_digest,
             "status": status,
@@ -84,7 +84,7 @@ class Trial:
     def run(self, **changes: Any) -> dict[str, Any]:
         """Run the recipe in the trial's folder, with any changes to its settings, and return the metrics."""
         folders = {"output_dir": self.folder, "dump_evaluations": self.folder / "evaluations"}
-        return run(self.recipe, self.settings | folders | changes)
+        return run(self.recipe, self.settings | folders | changes, part_of=self.folder.parent)
 
     def train(self, overwrites: bool) -> None:
         """Train the trial and record how that ends. An error is printed and recorded, and only a signal is raised."""
@@ -112,6 +112,11 @@ class Trial:
         (self.folder.parent / _REFERENCE_FOLDER).mkdir(exist_ok=True)
         link.unlink(missing_ok=True)  # It may be a broken link.
         link.symlink_to(Path("..", _REFERENCE_FOLDER), target_is_directory=True)
+
+
+def have_same_eval_tokens(trials: list[Trial]) -> bool:
+    """Return whether metrics that are computed from tokens, such as perplexity, can be compared between the trials."""
+    return len({trial.plan["eval_digest"] for trial in trials}) == 1
 
 
 def combinations(recipe: Recipe, settings: dict[str, Any], grid: Grid) -> list[dict[str, Any]]:
@@ -163,9 +168,14 @@ def _folder_of_trial(sweep_folder: Path, name: str, plan: dict[str, Any]) -> Pat
 
     # If a setting has been added to the grid, the earlier trials may have had one of its values as their default.
     for earlier_folder in sorted(sweep_folder.glob("*=*")):
-        if _read_outcome(earlier_folder).get("settings") == _digest(plan):
+        if _read_outcome(earlier_folder).get("settings") == _digest_of_plan(plan):
             return earlier_folder
     return folder
+
+
+def _digest_of_plan(plan: dict[str, Any]) -> str:
+    """Return a digest of a dry run's result. It omits an entry that the digests of earlier releases didn't have."""
+    return _digest({name: value for name, value in plan.items() if name != "eval_rows_digest"})
 
 
 def _digest(value: object) -> str:

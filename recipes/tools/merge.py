@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from recipes.inference.names import best_run_if_sweep
+from recipes.run.card_merged import write_merged_card
 from recipes.storage.files import RECORD_FILES, full_disk_explained, locked, refusing_if_unwritable, scratch
 from recipes.task.record import base_model_arguments
 from trainers.models.merging import write_merged
@@ -25,13 +27,14 @@ if TYPE_CHECKING:
 def merge(options: MergeArguments) -> None:
     """Merge the adapter into its base model, save that to --output_dir, and print how closely their outputs agree."""
     destination = _destination_folder(options.output_dir)
-    source = find_model(options.model_name_or_path, trust_remote_code=options.trust_remote_code)
+    source = find_model(best_run_if_sweep(options.model_name_or_path), trust_remote_code=options.trust_remote_code)
 
     staging = destination.with_name(f".{destination.name}.merging")
     with _temporary_lock(staging.with_name(f"{staging.name}.lock"), destination):
         _refuse_unless_new_or_empty(destination)
         with full_disk_explained("the merged model", destination.parent), scratch(staging):
             accuracy_sentence = write_merged(source, staging, base_model_arguments(source), RECORD_FILES, options.dtype)
+            write_merged_card(staging, source, title=destination.name, name=destination.name)
             flush_to_disk(staging)
             with refusing_if_unwritable(destination):
                 staging.replace(destination)  # This fails if files were put into the destination in the meantime.

@@ -221,7 +221,9 @@ def test_a_model_finds_wrong_labels_and_folds_resume(settings, tokens, capsys, t
     assert found["losses"][f"{path}, line 1"] == pytest.approx(-log_prob, rel=1e-4) and len(found["losses"]) == 120
     capsys.readouterr()
     assert audit.run(**options) == found
-    assert capsys.readouterr().out.count("there is nothing to train") == 2
+    printed = capsys.readouterr().out
+    assert printed.count("there is nothing to train") == 2
+    assert "recipes serve" not in printed  # A fold's model is not for the user.
 
 
 @pytest.mark.slow

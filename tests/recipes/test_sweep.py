@@ -10,6 +10,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, TrainerCallback
 
+import recipes
 from recipes import sweep
 from recipes.evaluation import intervals
 from recipes.sweeps import processes, ranking, sweeping
@@ -325,3 +326,62 @@ def test_a_grid_replaces_a_configs_data_file_that_is_gone(cli, values, data, tmp
     (tmp_path / "c.yaml").write_text("dataset_name: gone.jsonl")
     flags = values(dataset_name=None, config=tmp_path / "c.yaml", dry_run=True)
     assert "22 read" in cli("sweep", "sft", "--grid", f"dataset_name={data['sft'] / 'train.jsonl'}", **flags)
+
+
+@pytest.mark.slow
+def test_models_with_other_tokenizers_are_ranked_by_a_scorer_and_by_nothing_else(values, models, capsys):
+    grid = {"model_name_or_path": [models(), models(style="pieces")]}
+    options = values(model_name_or_path=None, max_steps=1)
+    scored = options | {"metrics": "exact_match", "max_new_tokens": 1}
+    for refused in (options, scored | {"metric_for_best_model": "perplexity"}):
+        with pytest.raises(Refusal, match=r"perplexity.*--metrics exact_match"):
+            sweep.run("sft", grid, **refused)
+
+    for order in (grid["model_name_or_path"], grid["model_name_or_path"][::-1]):
+        capsys.readouterr()
+        found = sweep.run("sft", {"model_name_or_path": order}, **scored)
+        best, other = found["trials"]
+        assert found["metric"] == "exact_match" and best["score"] == other["score"]
+        assert best["values"]["model_name_or_path"] == order[0]  # Perplexity doesn't break the tie.
+        assert other["difference_from_best"]["low"] is not None
+        assert "perplexity" not in capsys.readouterr().out.partition("difference from the best")[2]
+
+
+@pytest.mark.slow
+def test_a_scorer_cant_rank_trials_with_other_rows_or_right_answers(values):
+    scored = {"metrics": "exact_match", "dry_run": True}
+    with pytest.raises(Refusal, match=r"seed=1.*seed=2.*--eval_fraction"):
+        sweep.run("sft", {"seed": [1, 2]}, **values(eval_dataset_name=None, eval_fraction=0.3, **scored))
+    with pytest.raises(Refusal, match=r"answer_columns=answer.*answer_columns=question"):
+        sweep.run("sft", {"answer_columns": ["answer", "question"]}, **values(prompt_template="{question}", **scored))
+    assert len(sweep.run("sft", {"system_prompt": ["red", "blue"]}, **values(**scored))["trials"]) == 2
+
+
+@pytest.mark.slow
+def test_a_classifiers_sweep_is_ranked_by_accuracy_and_its_folder_means_its_best_run(
+    values, cli, capsys, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    rows = [{"Body": f"{pet} {number}", "Team": pet} for number in range(20) for pet in ("cat", "dog")]
+    task = {"prompt_template": "Ticket: {Body}", "label_column": "Team", "use_peft": True, "merge_adapter": True}
+    data = {"dataset_name": tiny.write_rows(tmp_path / "pets.jsonl", rows), "eval_dataset_name": None}
+    found = sweep.run("sft", RATES, **values(output_dir="pets", **task, **data))
+    best, other = found["trials"]
+    assert found["metric"] == "accuracy" and best["score"] == best["metrics"]["eval_accuracy"] >= other["score"]
+
+    printed = capsys.readouterr().out
+    assert printed.count("Result:") == printed.count("Next:") == 1
+    assert printed.splitlines()[-1].split()[:3] == ["recipes", "serve", "pets"]
+    for folder in (f"pets/{best['name']}", f"pets/{best['name']}/merged"):
+        card = Path(folder, "README.md").read_text()
+        assert "\n# `pets`\n" in card and f'name = "{folder}"' in card
+
+    cli("evaluate", "pets", output_dir="evaluation")
+    *_, evaluated = tiny.read_json("evaluation/evaluation.json")["models"].values()
+    assert evaluated["metrics"]["accuracy"]["value"] == pytest.approx(best["score"])
+    [expected] = recipes.load("pets/best").predict(["cat"])
+    assert recipes.load("pets").predict(["cat"]) == [expected]
+    cli("generate", "pets", prompt="cat", output_file="answers.jsonl")
+    assert tiny.read_rows("answers.jsonl")[0]["probability"] == pytest.approx(expected["probability"])
+    cli("merge", "pets", output_dir="merged")
+    tiny.assert_same_weights("merged", "pets/best/merged")
