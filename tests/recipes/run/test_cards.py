@@ -131,7 +131,7 @@ def test_a_public_repository_gets_none_of_the_texts_in_recipe_json(tmp_path):
         end_tokens=["ZQ_end"],
     )
     write_task(tmp_path, task, {})
-    files = {name: tmp_path / "recipe.json" for name in ("recipe.json", "checkpoint-1/recipe.json")}
+    files = dict.fromkeys(("recipe.json", "checkpoint-1/recipe.json"), tmp_path / "recipe.json")
     policy = SharingPolicy(is_public=True, shares_private_text=False, shares_system_prompt=False)
     uploads = redact_files(files, tmp_path / "scratch", policy, "me/model")
     assert [b"ZQ_" in path.read_bytes() for path in uploads.values()] == [False, False]
