@@ -19,6 +19,7 @@ from trainers.compact.path import unwrap_peft_model
 from trainers.models.towers import tower_names
 
 _MAX_CACHE_BYTES = 128 << 20
+_MAX_CACHE_ENTRIES = 2048  # For small features, an entry takes far more memory than its tensors do.
 _UNUSED_OUTPUTS = {"last_hidden_state", "hidden_states"}  # The language model doesn't read these outputs of a tower.
 
 _ImageInputs = dict[str, torch.Tensor]  # `pixel_values`, and any other tensors that describe the same images.
@@ -106,7 +107,7 @@ class _FeatureCache:
     def _evict_least_recently_used(self) -> None:
         """Remove the oldest entries until the cache is within its size limit."""
         total_bytes = sum(entry.num_bytes for entry in self.entries.values())
-        while total_bytes > _MAX_CACHE_BYTES:
+        while total_bytes > _MAX_CACHE_BYTES or len(self.entries) > _MAX_CACHE_ENTRIES:
             oldest_key = next(iter(self.entries))
             total_bytes -= self.entries.pop(oldest_key).num_bytes
 

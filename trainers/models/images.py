@@ -28,6 +28,7 @@ from trainers.runtime.errors import Refusal
 
 # Some models are told which tokens belong to an image, in an input with one of these names.
 _TOKEN_TYPE_INPUTS = ("token_type_ids", "mm_token_type_ids")
+_MAX_CACHED_SIZES = 1024  # A server may get images of new sizes for as long as it runs.
 
 
 class Processor:
@@ -94,6 +95,8 @@ class Processor:
         """
         image = open_image(file)
         if image.size not in self._expansions_by_image_size:
+            if len(self._expansions_by_image_size) >= _MAX_CACHED_SIZES:
+                self._expansions_by_image_size.clear()
             self._expansions_by_image_size[image.size] = self._compute_expansion(image, file["path"])
         return self._expansions_by_image_size[image.size]
 

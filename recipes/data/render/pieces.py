@@ -13,6 +13,8 @@ from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
+import xxhash
+
 from recipes.data.render.reasoning import reasoning_and_text
 from recipes.data.render.tokenise import Text
 from recipes.data.types import IMAGE_PLACEHOLDER, BadRow, Example, Message, is_trained
@@ -96,7 +98,8 @@ def _chat_structure(example: Example, side: int) -> str:
     settings = {name: bool(value) if name == "tools" else value for name, value in example.template_kwargs.items()}
     message_lists = [example.prompt, *example.answers]
     structures = [[_message_structure(message) for message in messages] for messages in message_lists]
-    return repr([side, settings, structures])
+    # A server's clients decide how long the settings and the chat are, so only a hash of them is kept.
+    return xxhash.xxh3_128_hexdigest(repr([side, settings, structures]).encode())
 
 
 def _message_structure(message: Message) -> list[str | bool | int]:
