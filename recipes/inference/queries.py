@@ -66,10 +66,12 @@ class Delivery:
         self._markers = [*markers, *query.decoding.stop]
         self._sent_reasoning = ""
         self._sent_content = ""
+        self._reasoning_is_in_content = False
 
     def send_so_far(self, reasoning: str, content: str) -> None:
         """Send what is new in an unfinished answer, except for an end that the next tokens may still change."""
-        self._send(self._settled_part(reasoning), self._settled_part(self._before_stop(content)))
+        reasoning, content = self._as_begun(reasoning, self._before_stop(content))
+        self._send(self._settled_part(reasoning), self._settled_part(content))
 
     def finish(self, answer: Answer) -> Answer:
         """Apply the query's stop texts and --min_probability to an answer, deliver it, and return it."""
@@ -82,9 +84,19 @@ class Delivery:
             answer = answer._replace(text="", content="", choice=choice._replace(unsure_label=answer.content))
 
         if self._listener.wants_text:
-            self._send(answer.reasoning or "", answer.content)
+            self._send(*self._as_begun(answer.reasoning or "", answer.content))
         self._listener.on_answer(answer)
         return answer
+
+    def _as_begun(self, reasoning: str, content: str) -> tuple[str, str]:
+        """Return the reasoning and the content in a form that continues what has been sent.
+
+        Reasoning without an opening tag looks like content until its closing tag comes. What has been sent can't be
+        taken back, so such an answer is continued as the model wrote it, with the tag in the content.
+        """
+        if self._sent_content and not self._sent_reasoning and reasoning.startswith(self._sent_content.lstrip()):
+            self._reasoning_is_in_content = True
+        return ("", f"{reasoning}</think>{content}") if self._reasoning_is_in_content else (reasoning, content)
 
     def _send(self, reasoning: str, content: str) -> None:
         new_reasoning = _continuation(self._sent_reasoning, reasoning)

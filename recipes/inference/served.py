@@ -64,7 +64,11 @@ class ServedModel(Model):
 
     @property
     def gives_probabilities(self) -> bool:  # type: ignore[override]
-        """Whether the server is `recipes serve`. No other scores labels, which needs more than its API can do."""
+        """Only `recipes serve` scores labels, which needs more than OpenAI's API can do."""
+        return self._is_recipes_serve
+
+    @property
+    def _is_recipes_serve(self) -> bool:
         return TASK_FIELD in (self.endpoint.models() or {}).get(self.name_at_server, {})
 
     @property
@@ -138,19 +142,22 @@ class ServedModel(Model):
         return replies
 
     def _send_once(self, request: Request, query: Query, delivery: Delivery) -> Reply | Missing:
-        """Send one request without retries. If the query's listener wants text in pieces, stream the reply to it."""
+        """Send one request without retries, and pass the reply to the query's listener in pieces if it wants them."""
         listener = query.listener
-        if listener is None or not listener.wants_text or query.choices:
+        # Only a stream can be closed once the listener is cancelled, so free text is streamed in any case. Tool calls
+        # are streamed only on demand, since not every server can do that.
+        if listener is None or query.choices or (query.question.tools and not listener.wants_text):
             return self.endpoint.ask_once(request)
         reasoning = ""
         text = ""
 
         def on_delta(delta: dict[str, Any]) -> bool:
             nonlocal reasoning, text
-            reasoning += delta.get("reasoning_content") or delta.get("reasoning") or ""
-            text += delta.get("content") or ""
-            so_far = Answer.from_text(text)
-            delivery.send_so_far(reasoning or so_far.reasoning or "", so_far.content)
+            if listener.wants_text:
+                reasoning += delta.get("reasoning_content") or delta.get("reasoning") or ""
+                text += delta.get("content") or ""
+                so_far = Answer.from_text(text)
+                delivery.send_so_far(reasoning or so_far.reasoning or "", so_far.content)
             return not listener.is_cancelled
 
         return self.endpoint.ask_once(request, on_delta)
@@ -207,6 +214,8 @@ class ServedModel(Model):
         decoding = query.decoding
         fields = {"model": self.name_at_server} | chat_fields(_turns(question), question.tools)
         fields |= {"max_tokens": decoding.max_new_tokens, "temperature": decoding.temperature}
+        if self.task.tools and not question.tools and self._is_recipes_serve:
+            fields["tools"] = []  # That server would otherwise offer the tools of the model's training.
         if decoding.top_p < 1:
             fields["top_p"] = decoding.top_p
         if decoding.stop:
