@@ -17,7 +17,6 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 
 from recipes.inference.answers import Answer
-from recipes.inference.model import unanswered_result
 from recipes.inference.served import TASK_FIELD
 from recipes.serving.chat_replies import ChatReply, checked_answer
 from recipes.serving.errors import ApiError
@@ -26,6 +25,7 @@ from recipes.serving.guard import Guard
 from recipes.serving.reading import Deployment, RequestReader, find_deployment
 from recipes.serving.settings import Limits
 from recipes.serving.workers import Worker
+from trainers.runtime.console import printable
 
 _ROUTES = "GET /health, GET /v1/models, POST /v1/chat/completions and POST /predict"
 
@@ -101,7 +101,8 @@ def create_app(deployments: Sequence[Deployment], worker: Worker, limits: Limits
 
         results = []
         for index, example in enumerate(work.examples):
-            outcome = unanswered_result(example) if example.problem else outcomes[index]
+            # The reason may quote half of a character from the row, which UTF-8 can't hold.
+            outcome = Answer.none(printable(str(example.problem))) if example.problem else outcomes[index]
             results.append(outcome.to_json() if isinstance(outcome, Answer) else outcome)
         return JSONResponse({"results": results})
 

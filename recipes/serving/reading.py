@@ -8,12 +8,13 @@ import base64
 import inspect
 import io
 import json
+import re
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from PIL import Image
 from transformers import PreTrainedTokenizerBase
@@ -26,6 +27,7 @@ from recipes.data.render.template import unused_template_arguments
 from recipes.data.types import BadRow, Example, Row
 from recipes.inference.model import Model, count_tool_calls
 from recipes.inference.queries import Decoding, Query
+from recipes.inference.served import ServedModel
 from recipes.serving.chat_request import ChatRequest, parse_chat_request, parse_predict_request
 from recipes.serving.errors import ApiError
 from recipes.serving.settings import Limits
@@ -35,6 +37,8 @@ from trainers.runtime.files import digest_files
 
 # Under one of these names, a value would reach transformers' own function, or replace what the template is given.
 _RESERVED_TEMPLATE_ARGUMENTS = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters}
+_LOWEST_TEMPERATURE = 1e-5  # As in vLLM, a lower one means greedy. Near zero, dividing by it gives NaN in float32.
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -119,11 +123,14 @@ class RequestReader:
     def _parse_json(self, body: bytes) -> dict[str, Any]:
         """Return the body's JSON object. Refuse one with too much text at once, before any of it is tokenised."""
         try:
-            content = parse_json(body.decode("utf-8-sig"))
+            text = body.decode("utf-8-sig")
+            content = parse_json(text)
         except UnicodeDecodeError:
             raise ApiError(400, "The body is not valid UTF-8.", "invalid_json") from None
         except BadRow as problem:
             raise ApiError(400, f"The body can't be read: {problem}.", "invalid_json") from None
+        if "NaN" in text or "Infinity" in text:  # A data file may have these, and its NaN is read as a missing value.
+            json.loads(text, parse_constant=_refuse_constant, strict=False)
         if not isinstance(content, dict):
             raise ApiError(400, "The body must be a JSON object.", "invalid_json")
         _check_characters(_count_characters_outside_images(content), self._limits)
@@ -135,14 +142,18 @@ class RequestReader:
         for param in ("max_tokens", "max_completion_tokens"):
             _check_limit(getattr(request, param) or 0, self._limits.max_tokens_limit, param, param)
 
-        decoding = model.decoding(request.temperature)
+        is_greedy = request.temperature < _LOWEST_TEMPERATURE
+        decoding = model.decoding(0.0 if is_greedy else request.temperature)
         if request.structured_outputs:
             labels = tuple(dict.fromkeys(label.strip() for label in request.structured_outputs.choice))
+            if "" in labels:
+                raise ApiError(400, "One of the choices is blank. Remove it.", "invalid_value", "structured_outputs")
+            _check_characters(sum(map(len, labels)), self._limits)  # They may look like data URLs, which were left out.
             decoding = replace(decoding, labels=labels)
         return replace(
             decoding,
             max_new_tokens=request.max_completion_tokens or request.max_tokens or decoding.max_new_tokens,
-            top_p=request.top_p if request.temperature else 1.0,
+            top_p=1.0 if is_greedy else request.top_p,
             seed=secrets.randbits(32) if request.seed is None else request.seed,
             stop=request.stop_texts,
         )
@@ -165,6 +176,10 @@ def find_deployment(deployments: Sequence[Deployment], name: str | None) -> Depl
 def _row(location: str, fields: Mapping[str, Any]) -> Row:
     """Return a row that has no folder, so that no value of it is ever looked for as a local file."""
     return Row(location, fields_or_bad_row(dict(fields)), folder=None)
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ApiError(400, f"The body has {name}, which is not valid JSON. Write a missing value as null.", "invalid_json")
 
 
 def _check_limit(value: int, limit: int, param: str | None, what: str) -> None:
@@ -205,8 +220,16 @@ class _UntrustedRows:
         if example.is_tokenised:
             raise Refusal(f"{example.location} has token ids. Send the prompt as text.")
         # A data URL that stands where text belongs has become part of the prompt, so the text is counted once more.
-        self._characters += len(json.dumps(example.row, ensure_ascii=False, default=str))
+        text = json.dumps([example.row, example.choices], ensure_ascii=False, default=str)
+        self._characters += len(text)
         _check_characters(self._characters, self._limits)
+        if _LONE_SURROGATE.search(text):  # The body had none, but a list or an object that is given as text may.
+            raise Refusal(f"{example.location} has half of a Unicode character, as an escape. Remove it.")
+
+        # A server behind this one might run a tool of another type itself, or connect to an address in it.
+        is_forwarded = isinstance(self.model, ServedModel)
+        if is_forwarded and not all("function" in tool for tool in example.source_tools):
+            raise Refusal(f'{example.location} has a built-in tool. This server takes only those of type "function".')
 
         for name, value in example.row.get("chat_template_kwargs", {}).items():
             if not self._may_pass_to_template(name, value):

@@ -48,7 +48,7 @@ def serve(
     # The port is taken first, so that one which is in use is reported before the weights are loaded.
     with closing(_bound_socket(listening)) as listener:
         open_all = partial(open_models, names, inference, prompting, labels, backend, all_are_served=True)
-        deployments = _deploy(open_all)
+        deployments = deploy(open_all)
         worker: Worker = Forwarder(backend.max_concurrency) if backend.base_url else Batcher()
         with closing(worker):
             app = create_app(deployments, worker, limits, listening.key())
@@ -81,7 +81,7 @@ def _bound_socket(listening: ListenArguments) -> socket.socket:
     return listener
 
 
-def _deploy(open_all: Callable[[], list[Model]]) -> list[Deployment]:
+def deploy(open_all: Callable[[], list[Model]]) -> list[Deployment]:
     """Open the models, and make each ready to answer at once."""
     models = open_all()
     _check_label_settings(models)
