@@ -9,7 +9,7 @@ A model whose task is unknown is asked in the first way, and in the second only 
 """
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -113,7 +113,11 @@ class ServedModel(Model):
             index for index, query in enumerate(queries) if self._needs_choices_listed(query, answers.get(index))
         ]
         requests = [self._request_with_choices_listed(queries[index]) for index in to_list]
-        for index, reply in zip(to_list, self._send(requests, to_list, queries, deliveries), strict=True):
+
+        def spares() -> list[Request]:  # If those few are all refused, these show whether their rows are at fault.
+            return [self._request_with_choices_listed(query) for query in queries if query.choices]
+
+        for index, reply in zip(to_list, self._send(requests, to_list, queries, deliveries, spares), strict=True):
             answer = _read(reply, queries[index])
             answers[index] = answer._replace(content=str(json_object(answer.content).get("answer", answer.content)))
 
@@ -124,11 +128,16 @@ class ServedModel(Model):
         return finished
 
     def _send(
-        self, requests: list[Request], indices: list[int], queries: Sequence[Query], deliveries: list[Delivery]
+        self,
+        requests: list[Request],
+        indices: list[int],
+        queries: Sequence[Query],
+        deliveries: list[Delivery],
+        spares: Callable[[], Iterable[Request]] = tuple,
     ) -> list[Reply | Missing]:
         """Return the reply to each request. `indices` has the index of each one's query and delivery."""
         if not self.asks_only_once:
-            return self.endpoint.complete(requests, self.journal) if requests else []
+            return self.endpoint.complete(requests, self.journal, spares) if requests else []
         replies = []
         for request, index in zip(requests, indices, strict=True):
             reply = self._send_once(request, queries[index], deliveries[index])

@@ -181,7 +181,10 @@ class Endpoint:
             return len(json.dumps(request.fields, default=str))
 
         refused_rows = {reply.location for reply in replies.values() if isinstance(reply, Missing)}
-        answered = [self._last_answered] if self._last_answered else []
+        # An answered request tells nothing about a JSON schema that it didn't have.
+        last = self._last_answered
+        lacks_schema = last and "response_format" in requests[0].fields and "response_format" not in last.fields
+        answered = [last] if last and not lacks_schema else []
         others = [request for request in requests if request.location not in refused_rows]
         refused = [request for request in requests if request.location in refused_rows]
         return [*answered, *trial_rows(others, length), *trial_rows(refused, length)]

@@ -147,13 +147,27 @@ def test_the_released_journal_is_used_but_not_a_failure_in_it(serve, cli, tmp_pa
 @pytest.mark.parametrize("field", ["temperature", "response_format", "max_tokens"])
 def test_only_the_field_that_is_refused_is_changed_whatever_the_wording(field, serve, rows):
     def reply(body):
-        return error(400, "nein") if field in body or number_in(body) == 0 else right(body)
+        if field in body or number_in(body) == 0:
+            return error(400, "nein")
+        has_labels_listed = '"cat"' in body["messages"][-1]["content"]
+        return right(body) if has_labels_listed else "Let me see."
 
     server = serve(reply)
     found = generate.run("big", base_url=server.url, dataset_name=rows, choices=["cat", "dog"])
     assert [row["answer"] for row in found] == ["", *(row["answer"] for row in ROWS[1:])]
     expected = {"model", "messages", "temperature", "response_format", "max_tokens"} - {field}
     assert server.bodies[-1].keys() == expected | ({"max_completion_tokens"} if field == "max_tokens" else set())
+
+
+def test_a_row_that_is_refused_only_with_the_labels_listed_costs_no_other_row(serve, rows):
+    def reply(body):
+        if number_in(body) != 0:
+            return right(body)
+        return TOO_LONG if '"cat"' in body["messages"][-1]["content"] else "Let me see."
+
+    found = generate.run("big", base_url=serve(reply).url, dataset_name=rows, choices=["cat", "dog"])
+    assert [row["answer"] for row in found] == ["", *(row["answer"] for row in ROWS[1:])]
+    assert "missing" in found[0]
 
 
 @pytest.mark.slow
