@@ -4,7 +4,7 @@ That release appended each batch of prompts to the file, after recording the bat
 """
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -21,10 +21,10 @@ class FinishedPart(NamedTuple):
     outcomes: Mapping[str, int] = MappingProxyType({})  # their number by what became of them
 
 
-def finished_part(output: Path, identity: Callable[[], tuple[str, str]]) -> FinishedPart:
+def finished_part(output: Path, identity: tuple[str, str]) -> FinishedPart:
     """Return what an earlier release has finished of this job. That is nothing if its file has been edited since.
 
-    `identity` returns the digests of the job and of its scorers' imports. It is called only if there is such a file.
+    `identity` has the digests of the job and of its scorers' imports.
     """
     try:
         progress = read_versioned(_progress_file(output))
@@ -37,7 +37,7 @@ def finished_part(output: Path, identity: Callable[[], tuple[str, str]]) -> Fini
 
     has_same_earlier_batches = xxhash.xxh3_128_hexdigest(earlier_batches) == progress["digest"]
     is_unedited = has_same_earlier_batches and last_batch.startswith(written_part_of_last_batch)
-    job_digest, imports_digest = identity()
+    job_digest, imports_digest = identity
     is_same_job = progress["identity"] == job_digest and progress.get("imports", imports_digest) == imports_digest
     if not (is_unedited and is_same_job) or progress.get("has_gaps"):
         return FinishedPart()

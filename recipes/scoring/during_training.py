@@ -40,7 +40,9 @@ class AnswersCallback(ScoredAnswersCallback[Answer]):
         # This is made anew at each evaluation, since what it caches belongs to the present weights.
         answerer = Answerer(lambda: model, self._answer_format, max_positions(model), batch_sizes)
         answerer.prefixes = PrefixCache(model, max_prefixes=1)
-        return answerer.answer([Query(self._scoring.questions[index], self._decoding) for index in indices])
+        # The scorers get a written answer, even to a row that has choices of its own.
+        questions = [self._scoring.questions[index]._replace(choices=()) for index in indices]
+        return answerer.answer([Query(question, self._decoding) for question in questions])
 
     def score(self, answers: Sequence[Answer], state: TrainerState) -> dict[str, list[float]]:
         return self._scoring.by_metric(answers, state)

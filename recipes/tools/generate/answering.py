@@ -80,10 +80,9 @@ def generate(
             if output:
                 write_results(output, results_by_row, input_columns)
             print_results(results)
+            if output and output.path.is_file():  # Any other output, such as a pipe, may be the console itself.
+                say(f"Saved to {output.path}")
         _keep_journal_if_answers_broke_off(model)
-
-    if output and output.path.is_file():  # Any other output, such as a pipe, may be the console itself.
-        say(f"Saved to {output.path}")
     return results
 
 

@@ -5,7 +5,8 @@ The answers are saved in the journal as they come, like any others, so an interr
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from recipes.compat.best_of_n import FinishedPart, finished_part, forget_progress
@@ -22,6 +23,7 @@ from recipes.scoring.rewards import comparable_scores
 from recipes.scoring.scorers import Scoring
 from recipes.scoring.settings import JudgeArguments
 from recipes.storage.outputs import OutputFile
+from recipes.tools.generate.finished_job import outcomes_of_finished_job, record_finished_job
 from recipes.tools.generate.settings import BestOfArguments
 from trainers.runtime.console import progress, say
 
@@ -56,11 +58,23 @@ def best_of_n(
     output: OutputFile | None,
 ) -> list[Result]:
     """Sample and score answers to all prompts, write or print the rows that --keep selects, and return those rows."""
-    questions = [question_from_prompt(example) for example in examples if not example.problem]
+    # The answers are written freely, even if a row has choices and its one answer is greedy.
+    questions = [question_from_prompt(example)._replace(choices=()) for example in examples if not example.problem]
     scorers = _load_scorers(model, questions, options, judge)
+
+    file = output.path if output and (output.path.is_file() or not output.path.exists()) else None  # and not a pipe
+    job = ""
     finished = FinishedPart()
-    if output:
-        finished = finished_part(output.path, lambda: _identity(model, questions, scorers, options, temperature))
+    if file:
+        identity = _identity(model, questions, scorers, options, temperature)
+        asked = [(example.row.get("chat_template_kwargs"), str(example.problem)) for example in examples]
+        job = json_digest([identity, asked, model.labels, model.min_probability])
+        earlier_outcomes = outcomes_of_finished_job(file, job)
+        if earlier_outcomes is not None:
+            say(f"All {len(examples):,} prompts are done already.")
+            _print_outcomes(file, earlier_outcomes)
+            return [json.loads(line) for line in file.read_bytes().splitlines()]
+        finished = finished_part(file, identity)
     if finished.prompts:
         say(f"Resuming: {finished.prompts:,} of {len(questions):,} prompts are done already.")
 
@@ -78,12 +92,20 @@ def best_of_n(
     lines = [json.dumps(row, ensure_ascii=False) for row in rows]
     if output:
         output.write(line + "\n" for line in lines)
-        forget_progress(output.path)
     elif lines:
         say("\n".join(lines))
-    if output and output.path.is_file():
-        say("\n".join(f"  {count:,} prompts {outcome}" for outcome, count in outcomes.items()))
+    if file:
+        if not model.has_broken_off_answers():
+            record_finished_job(file, job, outcomes)
+        forget_progress(file)
+        _print_outcomes(file, outcomes)
     return rows
+
+
+def _print_outcomes(file: Path, outcomes: Mapping[str, int]) -> None:
+    say(f"Saved to {file}")
+    for outcome, count in outcomes.items():
+        say(f"  {count:,} prompts {outcome}")
 
 
 def _load_scorers(
@@ -209,7 +231,7 @@ def _as_completion(example: Example, sample: _Sample) -> Any:
 def _identity(
     model: Model, questions: list[Question], scorers: list[Scorer], options: BestOfArguments, temperature: float
 ) -> tuple[str, str]:
-    """Return the two digests under which an earlier release recorded its progress: of the job, and of the imports."""
+    """Return the digests of the job and of its scorers' imports. Release 0.1.0 recorded its progress under these."""
     scorer_identities = [scorer.identity() for scorer in scorers]
     asked: list[object] = []
     for question in questions:

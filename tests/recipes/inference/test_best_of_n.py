@@ -4,10 +4,13 @@ import json
 import os
 
 import pytest
+from transformers import AutoTokenizer
 
+from recipes import generate
 from recipes.storage.journal import Journal
 
 from support import tiny
+from support.scripted import script_answers
 
 SCORER = """
 def cats(completions, worth, **_):
@@ -110,3 +113,27 @@ def test_an_answer_too_long_for_the_reward_model_has_no_score(trained, cli, mode
     unread = [row for row in rows if "run" not in row["scores"]]
     assert 0 < len(unread) < 24 and unread == [row for row in rows if row["score"] is None]
     assert f"{len(unread)} of 24" in printed
+
+
+def test_a_finished_job_is_sampled_again_only_if_it_or_its_file_has_changed(serve, tmp_path):
+    server, path = serve(lambda _: "cat"), tmp_path / "out.jsonl"
+
+    def requests(**changes):
+        server.bodies.clear()
+        rows = generate.run("big", base_url=server.url, prompt="why", num_samples=2, output_file=path, **changes)
+        assert rows == tiny.read_rows(path)
+        return len(server.bodies)
+
+    assert [requests(), requests()] == [2, 0]
+    path.write_text(path.read_text().replace("cat", "dog"))
+    assert [requests(), requests(choices=["cat", "dog"]), requests(choices=["cat", "dog"])] == [2, 2, 0]
+
+
+def test_scorers_get_a_written_answer_to_a_row_with_choices(models, train, tmp_path, monkeypatch):
+    script_answers(monkeypatch, AutoTokenizer.from_pretrained(models()), lambda _: "bird")
+    rows = tiny.write_rows(tmp_path / "a.jsonl", [{"question": "why", "choices": ["cat", "dog"], "answer": 0}])
+    (tmp_path / "mine.py").write_text("def birds(completions):\n    return ['bird' in str(one) for one in completions]")
+    scorer = f"{tmp_path}/mine.py:birds"
+    assert generate.run(models(), dataset_name=rows, reward_funcs=scorer)[0]["score"] == 1
+    train("sft", eval_dataset_name=rows, metrics=scorer, max_steps=1)
+    assert tiny.logged(tmp_path / "run", "eval_birds")[-1] == 1
