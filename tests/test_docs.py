@@ -22,6 +22,7 @@ from recipes.config.commands import COMMANDS, RECIPES
 from recipes.config.flags import parse_flags
 from recipes.config.spellings import SPELLINGS
 from recipes.core.resolve import resolve_settings
+from recipes.inference.answers import Answer
 from recipes.launch import launch_files
 from recipes.run import run
 from recipes.scoring.matching import is_exact_match
@@ -266,7 +267,7 @@ def test_the_documented_scorer_works(settings, monkeypatch):
 
     def with_one_wrong_answer(scoring, _, state):  # a tiny model gets none right
         right = [f"This is for {question.reference.title()}." for question in scoring.questions]
-        return by_metric(scoring, [(scoring.tokenizer.encode(text), False) for text in ("No idea.", *right[1:])], state)
+        return by_metric(scoring, [Answer.from_text(text) for text in ("No idea.", *right[1:])], state)
 
     monkeypatch.setattr(Scoring, "by_metric", with_one_wrong_answer)
     exec(blocks("python", PAGES["docs/reference/metrics.md"])[0], namespace := {})

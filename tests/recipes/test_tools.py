@@ -12,6 +12,7 @@ from recipes import evaluate, generate
 from recipes.data.render.tools import template_supports_tools, with_tool_support
 
 from support import templates, tiny, tools
+from support.scripted import script_answers
 from support.stand_in_server import completion
 from support.tools import call, calling, log
 
@@ -35,19 +36,9 @@ def functions(tmp_path):
 
 
 @pytest.fixture
-def says(monkeypatch):
+def says(monkeypatch, model):
     """Has each local model answer with `reply(prompt)`. Returns the prompts that it gets."""
-
-    def script(reply):
-        def generated(model, tokenizer, prompts, *_):
-            asked.extend(texts := tokenizer.batch_decode(prompts))
-            return [(tokenizer.encode(reply(text)), False) for text in texts]
-
-        asked = []
-        monkeypatch.setattr("trainers.generation._generate_batch", generated)
-        return asked
-
-    return script
+    return lambda reply: script_answers(monkeypatch, AutoTokenizer.from_pretrained(model), reply)
 
 
 @pytest.fixture
@@ -217,7 +208,7 @@ def test_best_of_n_keeps_the_right_calls_of_a_log(says, model, tmp_path):
 @pytest.fixture
 def chat(cli, says, model, functions, monkeypatch):
     def run(first, tools=functions, **options):
-        asked = says(lambda prompt: "Done." if len(asked) > 1 and "forever" not in first else first)
+        asked = says(lambda prompt: "Done." if asked and "forever" not in first else first)
         monkeypatch.setattr(sys, "stdin", io.StringIO("why\n"))
         return cli("chat", model, tools=tools, **options), asked
 

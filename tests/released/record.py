@@ -173,16 +173,18 @@ def record_defaults():
 
 def record_best_of_n():
     """Record a best-of-n `generate`, both complete and stopped after its first batch. Return its command."""
-    from recipes.evaluation.best_of_n import BestOf
+    from recipes.storage.journal import Journal
 
-    def stopped_after_one(work, start=0):
-        yield next(batches(work, start))
+    add = Journal.add
+
+    def stopped_after_one(journal, answers):
+        add(journal, answers)
         raise SystemExit(143)
 
-    batches, command = BestOf.batches, ["generate", "finished/sft-lora", *tiny.flags(BEST_OF_N)]
+    command = ["generate", "finished/sft-lora", *tiny.flags(BEST_OF_N)]
     Path("sampled").mkdir()
     main([*command, "--output_file", "sampled/whole.jsonl"])
-    with patch.object(BestOf, "batches", stopped_after_one), suppress(SystemExit):
+    with patch.object(Journal, "add", stopped_after_one), suppress(SystemExit):
         main([*command, "--output_file", "sampled/half.jsonl"])
     return command
 

@@ -39,6 +39,9 @@ def test_a_run_is_evaluated_on_the_rows_that_it_held_out(name, stored, monkeypat
     run = f"finished/{name}"
     found = evaluate.run(run, "me/base", **HELD_OUT[name], output_dir="now")
     assert rows_of(run, found) == rows_of("me/base", found) == rows_then(name)
+    if name == "sft-classifier":  # The release measured its answers as text, which now has to be asked for.
+        assert "accuracy" in found["models"][run]["metrics"]
+        found = evaluate.run(run, **HELD_OUT[name], label_column="", output_dir="as text")
     then = tiny.read_json("evaluated", name, "evaluation.json")["models"][run]["metrics"]
     for metric, estimate in then.items():
         assert found["models"][run]["metrics"][metric]["value"] == pytest.approx(estimate["value"], rel=1e-4)

@@ -40,6 +40,7 @@ FEATURE_RUNS = [
 ]
 # With the exit status of a new run from the same flags.
 EARLIER_DEFAULTS = {"sft-sampled": 0, "sft-long": 2, "dpo-long": 2}
+ADDED_TO_THE_TASK = ("end_tokens", "tools", "uses_images")  # A resumed run's recipe.json gains these.
 ROUNDING = 2e-5  # the runs were recorded on another CPU; a step moves a weight by up to 1e-2
 SIGNATURES = {
     **{f"recipes.{recipe}.build": "settings overrides" for recipe in RECIPES},
@@ -86,6 +87,10 @@ def test_a_stopped_run_resumes_to_the_releases_weights(name, stored, rewards_as_
     for file in ("recipe.json", "data_report.json"):
         now, then = (tiny.read_json(state, name, file) for state in ("stopped", "finished"))
         assert now.pop("release", "0.1.0") == "0.1.0"
+        if file == "recipe.json":
+            now = {key: value for key, value in now.items() if key in then or key not in ADDED_TO_THE_TASK}
+            if "base_weights" in then:  # Without a value it is now left out, which reads the same.
+                now.setdefault("base_weights", None)
         assert without_wording(now) == without_wording(then) | {"format_version": 3}
 
 

@@ -17,6 +17,7 @@ from recipes.data.types import Example
 from recipes.run import plan
 
 from support import templates, tiny
+from support.scripted import script_answers
 from support.tiny import turn
 
 THINKS = [
@@ -242,16 +243,13 @@ def test_no_token_joins_a_prompts_end_to_its_answer(style, split_chats):
 def test_the_model_is_asked_as_it_was_trained(given, train, cli, models, data, tmp_path, monkeypatch):
     model = models(**templates.shipped("qwen3_5_think"))
     train("sft", model_name_or_path=model, chat_template_kwargs=given, max_steps=1)
-    made, asked = AutoTokenizer.from_pretrained(tmp_path / "run"), []
+    made = AutoTokenizer.from_pretrained(tmp_path / "run")
     assert made.chat_template == templates.source("qwen3_5_think")
-    monkeypatch.setattr(
-        "recipes.inference.answerer.generate_ids",
-        lambda *args, **_: asked.append(args[2][0]) or [([], False)] * len(args[2]),
-    )
+    asked = script_answers(monkeypatch, made, lambda _: "")
     cli("generate", tmp_path / "run", prompt="why")
     cli("evaluate", tmp_path / "run", dataset_name=data["sft"], metrics="exact_match", output_dir=tmp_path / "e")
     cli("generate", tmp_path / "run", prompt="why", chat_template_kwargs={"enable_thinking": not given})
-    assert [made.decode(ids).endswith("<think>\n") for ids in asked] == [bool(given), bool(given), not given]
+    assert [prompt.endswith("<think>\n") for prompt in asked] == [bool(given)] * (1 + 7) + [not given]
     assert f"**{ {'enable_thinking': bool(given)} }" in (tmp_path / "run/README.md").read_text()
 
 

@@ -13,6 +13,7 @@ import pytest
 
 from recipes import sft
 from recipes.data import encode
+from recipes.inference.answers import Answer
 
 from support import tiny
 
@@ -218,9 +219,8 @@ def test_exact_match_gets_whole_references_from_rows_that_were_cut(settings, tmp
     trainer = sft.build(
         settings("sft", eval_dataset_name=path, max_length=32, cut_long_rows=True, metrics="exact_match")
     )
-    assert trainer.callback_handler.callbacks[0].judge([(MADE.encode("42"), False)], trainer.state) == {
-        "exact_match": [1]
-    }
+    callback = trainer.callback_handler.callbacks[0]
+    assert callback.score([Answer.from_text("42")], trainer.state) == {"exact_match": [1]}
 
 
 @pytest.mark.parametrize("streaming", [False, True])

@@ -141,7 +141,10 @@ def test_a_served_model_is_held_to_the_choices(serve, tmp_path):
     options = {"base_url": server.url, "choices": tmp_path / "labels.txt", "output_dir": tmp_path}
     metrics = evaluate.run("big", dataset_name=TICKETS, **options)["models"]["big"]["metrics"]
     assert (metrics["choice_accuracy"]["value"], metrics["macro_f1"]["value"]) == pytest.approx((1 / 3, 0.5 / 3))
-    assert server.bodies[0]["response_format"]["json_schema"]["schema"]["properties"]["answer"]["enum"] == LABELS
+    as_they_are, with_labels_listed = server.bodies[: len(TICKETS)], server.bodies[len(TICKETS) :]
+    assert not any("response_format" in body for body in as_they_are)
+    schemas = [body["response_format"]["json_schema"]["schema"] for body in with_labels_listed]
+    assert [schema["properties"]["answer"]["enum"] for schema in schemas] == [LABELS] * len(TICKETS)
     server.reply = lambda _: json.dumps({"answer": "banana"})
     assert generate.run("big", base_url=server.url, prompt="why", choices=LABELS)[0]["answer"] == ""
 

@@ -8,10 +8,9 @@ from datetime import date
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import torch
 import trl
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationMixin
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 from trl.chat_template_utils import add_response_schema
 
 from recipes import evaluate, generate, grpo, rloo, sft
@@ -22,6 +21,7 @@ from recipes.run import run
 from recipes.scoring.arguments import CompletionWriter
 
 from support import templates, tiny, tools, vision
+from support.scripted import script_answers
 from support.stand_in_server import completion
 from support.tiny import turn
 
@@ -92,17 +92,10 @@ def scripted(models, monkeypatch, tmp_path):
         tokenizer = AutoTokenizer.from_pretrained(folder, eos_token=END_TOKENS[family], pad_token="<unk>")
         (add_response_schema(tokenizer) if parses else tokenizer).save_pretrained(folder)
 
-        unscripted = GenerationMixin.generate
+        def reply(prompt):  # This is None for the made-up tokens on which the fast paths check themselves.
+            return next((text for word, text in SCRIPT.items() if word in prompt), None)
 
-        def generate_by_script(model, input_ids, **options):
-            prompts = tokenizer.batch_decode(input_ids)
-            texts = [next((text for word, text in SCRIPT.items() if word in prompt), None) for prompt in prompts]
-            if None in texts:  # The fast paths check themselves on made-up tokens.
-                return unscripted(model, input_ids, **options)
-            answers = [torch.tensor([*tokenizer.encode(text), tokenizer.eos_token_id][:LONGEST]) for text in texts]
-            return torch.cat([input_ids, trl.trainer.utils.pad(answers, tokenizer.pad_token_id)], 1)
-
-        monkeypatch.setattr(GenerationMixin, "generate", generate_by_script)
+        script_answers(monkeypatch, tokenizer, reply)
         return str(folder)
 
     return make

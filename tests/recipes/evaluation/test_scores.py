@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+from transformers import AutoTokenizer
 
 from recipes import evaluate, generate
 from recipes.data.encode import encode_chunk
@@ -14,6 +15,7 @@ from trainers import Refusal, RunFailure, generation
 
 from support import templates, tiny
 from support.processes import spawn
+from support.scripted import script_answers
 from support.stand_in_hub import WRITE_TOKEN
 from support.tiny import turn
 
@@ -55,13 +57,11 @@ def thinker(models, monkeypatch):
     """A model of that family that writes THOUGHT, as far as --max_new_tokens lets it."""
 
     def make(name):
-        _, ids = as_trained(tiny.tokenizer(**templates.shipped(name)), THOUGHT)
-        monkeypatch.setattr(
-            generation,
-            "_generate_batch",
-            lambda _, __, prompts, images, most, *___: [(ids[:most], most <= len(ids))] * len(prompts),
-        )
-        return models(**templates.shipped(name))
+        made = tiny.tokenizer(**templates.shipped(name))
+        _, ids = as_trained(made, THOUGHT)
+        folder = models(**templates.shipped(name))
+        script_answers(monkeypatch, AutoTokenizer.from_pretrained(folder), lambda _: ids)
+        return folder
 
     return make
 

@@ -56,9 +56,10 @@ def test_a_hub_id_is_served_only_if_the_server_lists_it(serve, hub, models, opti
     assert "perplexity" in local["metrics"] and served["metrics"]["exact_match"]["value"] == 1
 
 
-def test_a_folder_or_a_mistyped_name_is_not_sent_to_the_server(serve, models, options, cli):
-    server = serve(right)
-    assert "--base_url" in cli("evaluate", models(), base_url=server.url, status=2, **options)
+def test_a_folder_that_the_server_lacks_or_a_mistyped_name_is_not_sent_to_it(serve, models, options, cli):
+    server = serve(right, models=("big", "small"))
+    printed = cli("evaluate", models(), base_url=server.url, status=2, **options)
+    assert "--base_url" in printed and models() in printed
     assert "bgi" in cli("evaluate", "big", "bgi", base_url=server.url, status=2, **options)
     assert not server.bodies
 
