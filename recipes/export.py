@@ -1,4 +1,4 @@
-"""Convert a model or an adapter to GGUF for llama.cpp or Ollama, and check that it behaves the same in that server."""
+"""Convert a model or an adapter to GGUF for llama.cpp or Ollama, check it there, and score it beside the original."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,6 +6,8 @@ from typing import Literal
 from recipes.config.command import Command
 from recipes.config.values import setting
 from recipes.inference.settings import MODEL_REVISION_HELP, TRUST_REMOTE_CODE_HELP
+from recipes.scoring.settings import JUDGE
+from trainers.runtime.errors import Refusal
 
 
 @dataclass
@@ -49,8 +51,35 @@ class ExportArguments:
     max_new_tokens: int = setting(
         32, "The maximum number of tokens in each answer that --check compares (default: 32).", "positive"
     )
+    score: bool | None = setting(
+        None,
+        "Score the export in llama-server on the run's held-out rows, beside the original model. By default, this is "
+        "done unless --check is false.",
+    )
+    metrics: list[str] | None = setting(
+        None,
+        "The scorers for --score: any that `evaluate` takes, except the judge. By default, they are the built-in ones "
+        "among the run's own --metrics, or else exact_match. A classifier is always scored by its accuracy.",
+    )
+    max_eval_samples: int = setting(200, "Score at most this many of the held-out rows (default: 200).", "positive")
+    eval_max_new_tokens: int = setting(
+        256, "The maximum number of tokens in each answer that is scored (default: 256).", "positive"
+    )
     model_revision: str | None = setting(None, MODEL_REVISION_HELP)
     trust_remote_code: bool = setting(False, TRUST_REMOTE_CODE_HELP)
+
+    def __post_init__(self) -> None:
+        if self.metrics and not self.wants_scores:
+            raise Refusal("--metrics has no effect, because the export isn't scored. Pass --score true, or remove it.")
+        if JUDGE in (self.metrics or ()):
+            raise Refusal(
+                "`export` can't use the judge. Remove it from --metrics. To have the export judged, serve it, and run "
+                "`recipes evaluate` with --base_url."
+            )
+
+    @property
+    def wants_scores(self) -> bool:
+        return self.check if self.score is None else self.score
 
 
 def work(options: ExportArguments) -> None:

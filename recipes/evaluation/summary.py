@@ -127,12 +127,17 @@ def tables(models: dict[str, Entry]) -> str:
     """Return a table of the models' metrics, a table of their differences from the first model, and a legend."""
     first, *others = models
     parts = [table([*_metric_rows(models, "metrics"), *_count_rows(list(models.values()))])]
-    if others:
-        other_models = {name: models[name] for name in others}
-        differences = table(_metric_rows(other_models, "difference_from_first", sign="+"))
+    if any(models[name]["difference_from_first"] for name in others):
+        differences = differences_table({name: models[name]["difference_from_first"] for name in others})
         parts.append(f"The difference from {first}, on the same rows:\n{differences}")
     parts.append(_legend(list(models.values())))
     return "\n\n".join(parts)
+
+
+def differences_table(differences_by_model: dict[str, dict[str, Any]]) -> str:
+    """Return a table with a column for each model, of its metrics' signed differences from some other model."""
+    entries = {name: {"differences": differences} for name, differences in differences_by_model.items()}
+    return table(_metric_rows(entries, "differences", sign="+"))
 
 
 def _metric_rows(models: dict[str, Entry], key: str, sign: str = "") -> list[list[str]]:

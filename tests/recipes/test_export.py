@@ -19,7 +19,7 @@ from recipes.tools.export import conversion, model_folder, programs, servers
 from recipes.tools.export.templates import jinja_template
 
 from support import tiny, tools
-from support.serving import TRANSFORMERS_4, needs, save_servable
+from support.serving import TRANSFORMERS_4, needs, save_servable, save_servable_gemma3
 
 SYSTEM = 'Say "{{ 7*7 }}" or {% raw %} é,\nthen """stop""" \\n'
 SERVERS = {"gguf": "llama-server", "ollama": "ollama"}
@@ -68,7 +68,7 @@ def test_a_server_gives_the_trained_prompt_and_answer_and_stops(format, family, 
     printed = cli("export", run, format=format, prompt=list(TAUGHT), quantization="q8_0", output_dir=tmp_path / "out")
     assert counts_in_check(printed, "prompt") == [6, 6] and saw_the_stop(printed), printed
     assert "'why'" not in printed and "'how'" not in printed  # The check quotes each prompt whose answer differs.
-    files = {"run-q8_0.gguf", ".recipes", *(["Modelfile"] if format == "ollama" else [])}
+    files = {"run-q8_0.gguf", "recipe.json", ".recipes", *(["Modelfile"] if format == "ollama" else [])}
     assert set(os.listdir(tmp_path / "out")) == files
     assert not [child for child in psutil.Process().children() if child.name() in SERVERS.values()]
 
@@ -144,6 +144,16 @@ def test_in_ollama_a_chat_may_start_with_an_answer(taught, cli, tmp_path):
         served
         == AutoTokenizer.from_pretrained(run).apply_chat_template(trained, add_generation_prompt=True)["input_ids"]
     )
+
+
+@pytest.mark.slow
+@needs("llama-server")
+def test_a_fully_fine_tuned_gemma_3_gets_the_sentencepiece_file_of_its_first_base(train, cli, tmp_path):
+    base = save_servable_gemma3(tmp_path / "base")
+    train("sft", model_name_or_path=base, output_dir=tmp_path / "first", max_steps=1, max_length=400)
+    train("sft", model_name_or_path=tmp_path / "first", max_steps=1, max_length=400)
+    printed = cli("export", tmp_path / "run", max_new_tokens=2, score=False, output_dir=tmp_path / "out")
+    assert counts_in_check(printed, "prompt") == [4]
 
 
 def test_what_is_missing_is_named_with_the_way_to_get_it(cli, models, tmp_path, monkeypatch):

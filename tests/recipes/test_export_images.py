@@ -74,7 +74,7 @@ def test_llama_server_tells_images_apart_as_the_run_was_taught(taught, cli, tmp_
     printed = cli("export", run, quantization="q8_0", max_new_tokens=2, output_dir="out")
     files = ExportedFiles(Path("out/run-q8_0.gguf"), projector=Path("out/mmproj-run-f16.gguf"))
     assert f"llama-server --model {files.gguf} --mmproj {files.projector}" in printed
-    assert set(os.listdir("out")) == {files.gguf.name, files.projector.name, ".recipes"}
+    assert set(os.listdir("out")) == {files.gguf.name, files.projector.name, "recipe.json", ".recipes"}
 
     with servers.llama_server_url("llama-server", files, log_folder=run) as base_url:
         answers = {colour: answer_about(tmp_path / f"{colour}.png", base_url) for colour in ANSWER_BY_COLOUR}
@@ -143,4 +143,4 @@ def test_another_model_may_be_exported_without_a_projector(text_only, without_pr
     printed = cli("export", save_servable_vlm(tmp_path / "base"), text_only=text_only, **without_projectors)
     assert ("Model Tiny is not supported" in printed) != text_only
     assert "--mmproj" not in printed
-    assert set(os.listdir(tmp_path / "out")) == {"base-f16.gguf", ".recipes"}
+    assert set(os.listdir(tmp_path / "out")) == {"base-f16.gguf", "recipe.json", ".recipes"}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoTokenizer,
+    Gemma3TextConfig,
     Idefics3Config,
     LlamaConfig,
     PreTrainedTokenizerFast,
@@ -56,6 +59,30 @@ def save_servable(folder, family=None, added=(), **overrides):
     config = LlamaConfig(**shape, vocab_size=len(made), rope_parameters={"rope_theta": 777.0}, initializer_range=0.1)
     with tiny.own_seed(0):
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    made.save_pretrained(folder)
+    return folder
+
+
+def save_servable_gemma3(folder):
+    """Save a tiny Gemma 3, whose tokenizer the converter can read only from SentencePiece's own file."""
+    import sentencepiece
+
+    folder.mkdir()
+    draw = random.Random(0)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=(tiny.sentence(draw) for _ in range(200)), model_prefix=folder / "tokenizer",
+        model_type="bpe", vocab_size=300, hard_vocab_limit=False, byte_fallback=True, add_dummy_prefix=False,
+        normalization_rule_name="identity", remove_extra_whitespaces=False, minloglevel=2,
+        pad_id=0, eos_id=1, bos_id=2, unk_id=3, eos_piece="<eos>", bos_piece="<bos>",
+        control_symbols=["<mask>", "<start_of_turn>", "<end_of_turn>"],
+    )  # fmt: skip
+    shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 32}
+    config = Gemma3TextConfig(**shape, num_attention_heads=2, num_key_value_heads=1, vocab_size=320)
+    with tiny.own_seed(0):
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    made = AutoTokenizer.from_pretrained(folder, add_bos_token=True)
+    made.add_tokens(["<start_of_turn>", "<end_of_turn>"], special_tokens=True)
+    made.chat_template = templates.shipped("gemma3")["template"]
     made.save_pretrained(folder)
     return folder
 

@@ -57,7 +57,9 @@ _LONGEST_REASON = 300  # characters
 class Endpoint:
     """The client for one model. Each model needs its own, because it learns which fields that model refuses."""
 
-    def __init__(self, base_url: str, api_key_env: str | None, concurrency: int, flags: str = "--") -> None:
+    def __init__(
+        self, base_url: str, api_key_env: str | None, concurrency: int, flags: str = "--", may_use_proxy: bool = True
+    ) -> None:
         """Check the address and the key. `flags` is how their flags start in messages, such as "--judge_"."""
         import openai  # This takes a second.
 
@@ -79,7 +81,9 @@ class Endpoint:
         self._key = _read_key(api_key_env, is_default_host, flags)
         hidden = [] if is_default_host else [name for name in os.environ if name.startswith("OPENAI_")]
         with _without_variables(hidden):  # `with_options` reads the environment again.
-            http_client = openai.DefaultHttpxClient(follow_redirects=False, event_hooks={"response": [correct_status]})
+            http_client = openai.DefaultHttpxClient(
+                follow_redirects=False, event_hooks={"response": [correct_status]}, trust_env=may_use_proxy
+            )
             self._client = openai.OpenAI(
                 base_url=self.base_url, api_key=self._key or "none", max_retries=_RETRIES, http_client=http_client
             )

@@ -6,6 +6,8 @@ The steps run in a staging folder, and the files move to --output_dir only once 
 2. For a vision-language model, convert the vision tower and its connector to a GGUF file, called the projector.
 3. Convert the language model to a 16-bit GGUF file, and check it against transformers.
 4. If --quantization asks for another type, quantize the language model's file, and check it again.
+
+The export is scored only after that, so nothing that goes wrong in scoring can lose it.
 """
 
 from __future__ import annotations
@@ -23,14 +25,18 @@ from recipes.config.values import instantiate
 from recipes.data.tools import load_tools
 from recipes.data.types import new_turn
 from recipes.inference.local import LocalModel
+from recipes.inference.names import has_model_config
 from recipes.inference.settings import InferenceArguments
-from recipes.storage.files import full_disk_explained, locked, scratch
+from recipes.storage.files import RECORD_FILE, full_disk_explained, locked, scratch
 from recipes.storage.written import WrittenFiles
+from recipes.task.record import Task
+from recipes.task.writing import write_task
 from recipes.tools.export import servers
 from recipes.tools.export.check import Case, check, check_image, expected_cases, expected_tool_cases
 from recipes.tools.export.files import ExportedFiles
 from recipes.tools.export.model_folder import save_for_converter
 from recipes.tools.export.programs import CONVERTER, LlamaCpp, ProgramFailure, ServerFailure, end_leftovers, run_program
+from recipes.tools.export.scores import ExportScorer
 from recipes.tools.export.templates import context_size, jinja_template, modelfile
 from trainers.models.endings import end_token_ids
 from trainers.models.heads import LM_HEAD
@@ -44,13 +50,18 @@ _CONVERTER_TYPES = ("f16", "bf16")  # These are written by the converter itself,
 _WEIGHT_TYPE = re.compile(r"b?f16|f32|[it]?q\d\w*|mxfp4\w*")  # such as bf16, q8_0, iq4_xs or mxfp4_moe
 _HOW_TO_INSTALL = "You can install it from conda-forge or Homebrew."
 _MODELFILE = "Modelfile"
+_LLAMA_SERVER_URL = "http://127.0.0.1:8080/v1"  # This is llama-server's default address.
 
 
 def export(options: ExportArguments) -> ExportedFiles:
-    """Write the model's GGUF files to --output_dir, with a Modelfile for Ollama. Print how to serve them."""
+    """Write the GGUF files to --output_dir, with its task and any Modelfile. Score them, and print how to serve."""
     model = _open_model(options)
     llama_cpp = LlamaCpp(options.llama_cpp)
     exporter = _Exporter(model, options, llama_cpp)
+    task = _task_of_export(model)
+    scorer = None
+    if options.wants_scores:
+        scorer = ExportScorer.for_model(model, options, llama_cpp.program("llama-server"))
 
     input_files = [options.system_prompt_file] if options.system_prompt_file else []
     output = WrittenFiles(Path(options.output_dir or "outputs/export").expanduser(), input_files)
@@ -58,10 +69,18 @@ def export(options: ExportArguments) -> ExportedFiles:
     with locked(staging.with_suffix(".lock"), output.folder), full_disk_explained("the export", output.folder):
         end_leftovers(staging)
         with scratch(staging):
-            staged_files = exporter.write_files(staging)
+            *unquantized, staged_files = exporter.write_files(staging)
+            output.discard(staged_files.scores_name)  # Those are the scores of a file that is about to be replaced.
             output.move_in({path.name: path for path in staged_files.paths})
-    files = staged_files.in_folder(output.folder)
-    _print_how_to_serve(files, exporter.name)
+            has_task = _save_task(task, output, staging)
+            files = staged_files.in_folder(output.folder)
+            say(f"Wrote {' and '.join(map(_quoted, files.paths))}.")
+
+            if scorer:
+                # The projector has been moved, and it is the same for both files.
+                exports = [*(replace(staged, projector=files.projector) for staged in unquantized), files]
+                _score(scorer, exports, task, output, staging)
+    _print_how_to_serve(files, exporter.name, task if has_task else Task())
     return files
 
 
@@ -69,7 +88,7 @@ def _open_model(options: ExportArguments) -> LocalModel:
     """Return the model, set to compute in float32 on the CPU. Refuse one that would be useless as an export."""
     inference = instantiate(InferenceArguments, vars(options) | {"use_cpu": True, "dtype": "float32"})
     # --tools applies only to some prompts of the check, so it must not become part of every prompt.
-    prompting = instantiate(AskArguments, vars(options) | {"tools": None})
+    prompting = instantiate(AskArguments, vars(options) | {"tools": None, "max_eval_samples": None})
     model = LocalModel.open(options.model_name_or_path, inference, prompting)
 
     if model.source.head is not LM_HEAD:
@@ -82,15 +101,69 @@ def _open_model(options: ExportArguments) -> LocalModel:
     return model
 
 
-def _print_how_to_serve(files: ExportedFiles, model_name: str) -> None:
-    """Print the exported files, and the command that serves them."""
+def _task_of_export(model: LocalModel) -> Task:
+    """Return the model's task, with the system prompt and the template arguments that are built into the export."""
+    task = model.task
+    system_prompt = model.system_prompt or None
+    return replace(
+        task,
+        system_prompt=system_prompt,
+        system_prompt_is_private=task.system_prompt_is_private and system_prompt == task.system_prompt,
+        chat_template_kwargs=task.chat_template_kwargs | (model.data.chat_template_kwargs or {}),
+        # An export needs no other model, and the name of one may be a local path.
+        base={},
+        base_weights=None,
+        reference=None,
+        reference_revision=None,
+        reference_weights=None,
+    )
+
+
+def _save_task(task: Task, output: WrittenFiles, staging: Path) -> bool:
+    """Write the export's recipe.json, unless the folder holds a model that has its own. Return whether it was."""
+    if has_model_config(str(output.folder)):
+        notice(
+            f"{output.folder} also holds a model for transformers, so the export gets no {RECORD_FILE} of its own. To "
+            "use the export with `recipes serve` or `recipes evaluate`, give it an --output_dir of its own."
+        )
+        return False
+    write_task(staging, task, frozen={})
+    output.move_in({RECORD_FILE: staging / RECORD_FILE})
+    return True
+
+
+def _score(scorer: ExportScorer, exports: list[ExportedFiles], task: Task, output: WrittenFiles, staging: Path) -> None:
+    """Score the files, and save the scores beside the last of them, which is the export. Only report any failure."""
+    try:
+        output.write_json(exports[-1].scores_name, scorer.score(exports, task, log_folder=staging))
+    except Exception as error:  # It may be anything, such as a lack of memory or a fault in the user's own scorer.
+        reason = error if isinstance(error, Refusal | RunFailure) else repr(error)
+        notice(f"The export is complete, but scoring it failed. {reason}")
+
+
+def _print_how_to_serve(files: ExportedFiles, model_name: str, task: Task) -> None:
+    """Print the command that serves the files, and for a task that the server can't apply, the one that does."""
+    llama_server = f"llama-server --model {_quoted(files.gguf)}"
+    if files.projector:
+        llama_server += f" --mmproj {_quoted(files.projector)}"
     if files.modelfile:
-        command = f"ollama create {model_name} --file {_quoted(files.modelfile)} && ollama run {model_name}"
+        ollama = f"ollama create {model_name} --file {_quoted(files.modelfile)} && ollama run {model_name}"
+        say(f"To serve the model, run:\n  {ollama}")
     else:
-        command = f"llama-server --model {_quoted(files.gguf)}"
-        if files.projector:
-            command += f" --mmproj {_quoted(files.projector)}"
-    say(f"Wrote {' and '.join(map(_quoted, files.paths))}. To serve the model, run:\n  {command}")
+        say(f"To serve the model, run:\n  {llama_server}")
+
+    if not (task.prompt_template or task.is_classifier):
+        return
+    lacking = "labels" if task.is_classifier else "prompt template"
+    if task.is_classifier and task.prompt_template:
+        lacking = "prompt template and labels"
+    recipes_serve = f"recipes serve {_quoted(files.gguf.parent)} --base_url {_LLAMA_SERVER_URL}"
+    if files.modelfile:  # Ollama takes no grammar, so only llama-server can be held to the labels.
+        say(f"Ollama doesn't know the model's {lacking}. To ask it as it was trained, run both of these instead:")
+        say(f"  {llama_server}\n  {recipes_serve}")
+    else:
+        say(f"llama-server doesn't know the model's {lacking}. To ask it as it was trained, also run:")
+        say(f"  {recipes_serve}")
 
 
 def _quoted(path: Path) -> str:
@@ -127,19 +200,19 @@ class _Exporter:
         if model.system_prompt:
             say("The system prompt is built into the export. It is used for requests that have no system prompt.")
 
-    def write_files(self, staging: Path) -> ExportedFiles:
-        """Make and check the export in `staging`, and return its files."""
+    def write_files(self, staging: Path) -> list[ExportedFiles]:
+        """Make and check the export in `staging`. Return the 16-bit files, and then any quantized ones."""
         converted_type = self.weight_type if self.weight_type in _CONVERTER_TYPES else "f16"
         files = self._convert(staging, converted_type)
         cases = self._cases_to_check()
         self.model.release()  # This frees the model's memory for the server.
-        files = self._complete_and_check(files, cases, is_quantized=False)
+        exports = [self._complete_and_check(files, cases, is_quantized=False)]
 
         if self.quantizer and self.weight_type != converted_type:
             quantized_gguf = staging / f"{self.name}-{self.weight_type}.gguf"
             run_program([self.quantizer, files.gguf, quantized_gguf, self.weight_type.upper()], staging)
-            files = self._complete_and_check(replace(files, gguf=quantized_gguf), cases, is_quantized=True)
-        return files
+            exports.append(self._complete_and_check(replace(files, gguf=quantized_gguf), cases, is_quantized=True))
+        return exports
 
     def _find_quantizer(self) -> str | None:
         """Return the path of llama-quantize, or None. Refuse a --quantization that is unknown or can't be made."""

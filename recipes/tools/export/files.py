@@ -14,6 +14,11 @@ class ExportedFiles:
     def paths(self) -> list[Path]:
         return [path for path in (self.gguf, self.projector, self.modelfile) if path]
 
+    @property
+    def scores_name(self) -> str:
+        """The name of the file with this export's scores. A folder may hold several quantizations of one model."""
+        return f"{self.gguf.stem}.scores.json"
+
     def in_folder(self, folder: Path) -> "ExportedFiles":
         """Return the paths that these files have once they are moved to `folder`."""
         return ExportedFiles(

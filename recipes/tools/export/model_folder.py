@@ -1,16 +1,22 @@
 """Save the Hugging Face model folder that llama.cpp's converter turns into a GGUF file."""
 
+import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
 from recipes.inference.local import LocalModel
 from recipes.storage.files import RECORD_FILES
+from recipes.task.held_out_rows import TrainedRun
 from recipes.task.record import base_model_arguments
 from trainers.models.endings import stop_tokens
 from trainers.models.merging import save_standalone, write_merged
 from trainers.models.portable import edit_json_file
+from trainers.models.source import ModelSource, find_file
 from trainers.runtime.console import say
+
+_SENTENCEPIECE_FILE = "tokenizer.model"
 
 
 def save_for_converter(model: LocalModel, folder: Path, chat_template: str, adds_bos: bool) -> None:
@@ -25,8 +31,10 @@ def save_for_converter(model: LocalModel, folder: Path, chat_template: str, adds
         say(f"Merged the adapter into its base model. {accuracy_sentence}")
     else:
         save_standalone(model.model, tokenizer, source, folder, RECORD_FILES)
-    # transformers doesn't save SentencePiece's own file, and without it, such a tokenizer is converted inexactly.
-    source.copy_file("tokenizer.model", folder)
+    # Without SentencePiece's own file, such a tokenizer is converted inexactly, or as Gemma 3's, not at all.
+    sentencepiece_file = _find_sentencepiece_file(source)
+    if sentencepiece_file:
+        shutil.copyfile(sentencepiece_file, folder / _SENTENCEPIECE_FILE)
 
     (folder / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
     # A server stops at the EOS token, so for a chat model, that must be the token that ends a turn.
@@ -37,6 +45,26 @@ def save_for_converter(model: LocalModel, folder: Path, chat_template: str, adds
         config["add_bos_token"] = adds_bos
     _keep_added_tokens_in_answers(folder, tokenizer, chat_template)
     _limit_tiles_if_images_are_not_split(folder)
+
+
+def _find_sentencepiece_file(source: ModelSource) -> str | None:
+    """Return the path of the model's tokenizer.model, or None if it has none.
+
+    transformers doesn't save that file. So for a trained model, it is taken from the model that the run started from,
+    through any earlier stages.
+    """
+    path = source.file(_SENTENCEPIECE_FILE) or source.base_file(_SENTENCEPIECE_FILE)
+    name = source.base
+    visited = set()
+    while not path and name not in visited:
+        visited.add(name)
+        run = TrainedRun.find(name)
+        if run is None:
+            break
+        name = str(Path(run.settings["model_name_or_path"]).expanduser())
+        with suppress(OSError, ValueError):  # That model may have been removed since.
+            path = find_file(name, _SENTENCEPIECE_FILE, run.settings.get("model_revision"), source.cache_dir)
+    return path
 
 
 def _limit_tiles_if_images_are_not_split(folder: Path) -> None:

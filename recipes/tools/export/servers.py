@@ -94,7 +94,8 @@ def _running_llama_server(
         command += ["--mmproj", files.projector.resolve()]
     command += ["--host", HOST, "--port", str(port), "--offline", "--jinja", "--ctx-size", str(context_length)]
     command += ["--reasoning-format", "none"]  # This leaves any reasoning in the answer, as transformers does.
-    return serving(command, log_folder, port, "/health")
+    # By default, the server keeps up to 8 GiB of earlier prompts in memory. An older one ignores this variable.
+    return serving(command, log_folder, port, "/health", LLAMA_ARG_CACHE_RAM="0")
 
 
 @dataclass(frozen=True)
