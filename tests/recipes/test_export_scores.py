@@ -75,7 +75,8 @@ def recipes_serve(folder, base_url, *flags):
     command = [sys.executable, "-m", "recipes", "serve", folder, "--base_url", base_url, "--port", "0", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
-            yield re.search(r"http://[\d.]+:\d+", process.stdout.readline())[0]
+            announcement = next(line for line in process.stdout if line.startswith("Serving"))
+            yield re.search(r"http://[\d.]+:\d+", announcement)[0]
         finally:
             process.terminate()
 
@@ -124,7 +125,8 @@ def test_an_export_into_the_run_folder_leaves_the_runs_task(trained, without_lla
 def test_a_model_that_cannot_be_scored_is_exported(
     fault, named, classifier, without_llama_cpp, cli, tmp_path, monkeypatch
 ):
-    run = classifier(max_steps=1, eval_fraction=0 if fault == "no rows" else 0.3)
+    without_rows = {"eval_fraction": None, "label_column": None, "answer_columns": "Kind"}
+    run = classifier(max_steps=1, **without_rows if fault == "no rows" else {})
     if fault == "gone":
         (tmp_path / "tickets.jsonl").unlink()
     if fault == "changed":
@@ -229,6 +231,7 @@ def test_free_text_is_scored_by_the_runs_built_in_metrics_or_the_given_ones(clas
 @needs("llama-server")
 @pytest.mark.parametrize("recipe", ["dpo", "kto", "grpo"])
 def test_the_rows_of_other_recipes_are_scored(recipe, train, cli, tmp_path):
+    """These nearly random models also write invalid UTF-8 for some rows, on which llama-server fails."""
     train(recipe, model_name_or_path=save_servable(tmp_path / "base", "qwen2_5"), max_steps=1, max_length=None)
     options = {"check": False, "score": True, "eval_max_new_tokens": 1, "output_dir": tmp_path / "out"}
     printed = cli("export", tmp_path / "run", **options)
@@ -271,7 +274,7 @@ def test_a_classifier_behind_llama_server_is_asked_as_it_was_trained(classifier,
             model = recipes.load(out, base_url=base_url, choices=[f"{label}1", f"{label}2"])
             assert model.predict(rows[:1])[0]["answer"][:-1] == label
 
-        with recipes_serve(out, base_url, "--max_rows", "3") as url:
+        with recipes_serve(out, base_url) as url:
             front = programs.Server(url, tmp_path / "llama-server.log")
             results = front.request("/predict", {"rows": rows})["results"]
             assert [(result["answer"], result["probability"]) for result in results] == [(one, None) for one in labels]

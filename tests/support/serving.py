@@ -76,7 +76,8 @@ def save_servable_gemma3(folder):
         pad_id=0, eos_id=1, bos_id=2, unk_id=3, eos_piece="<eos>", bos_piece="<bos>",
         control_symbols=["<mask>", "<start_of_turn>", "<end_of_turn>"],
     )  # fmt: skip
-    shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 32}
+    # llama-server crashes without a layer of full attention, which is every sixth.
+    shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 6, "head_dim": 32}
     config = Gemma3TextConfig(**shape, num_attention_heads=2, num_key_value_heads=1, vocab_size=320)
     with tiny.own_seed(0):
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)

@@ -41,7 +41,7 @@ from recipes.tools.export.files import ExportedFiles
 from recipes.tools.export.programs import HOST
 from recipes.tools.export.servers import llama_server_url
 from recipes.tools.export.templates import DEFAULT_CONTEXT_LENGTH
-from trainers.runtime.console import notice, say
+from trainers.runtime.console import notice, progress, say
 from trainers.runtime.errors import Refusal, RunFailure
 from trainers.runtime.files import FORMAT_VERSION
 
@@ -216,15 +216,24 @@ class _ExportedModel(ServedModel):
         # This endpoint gets no request. The real one's port is known only once the server runs.
         super().__init__(server.files.gguf.name, task, args, data, _local_endpoint(f"http://{HOST}:0"))
         self._server = server
+        self.asks_only_once = True  # A greedy answer would fail in the same way again.
 
     def answer(self, queries: Sequence[Query]) -> list[Answer]:
+        """Send one request at a time, because the server's rounding depends on which of them share a batch."""
         with llama_server_url(*self._server) as base_url:
             self.endpoint = _local_endpoint(base_url)
-            return super().answer(queries)
+            return [self._answer_or_none(query) for query in progress(queries, "Scoring")]
+
+    def _answer_or_none(self, query: Query) -> Answer:
+        """Return a missing answer if the server fails on this row, as it does when a model writes invalid UTF-8."""
+        try:
+            return super().answer([query])[0]
+        except RunFailure as failure:
+            # The message goes on with advice about a flag that `export` doesn't have.
+            return Answer.none(str(failure).partition(". Run the command again")[0])
 
 
 def _local_endpoint(base_url: str) -> Endpoint:
-    # Requests go one at a time, because the server's rounding depends on which of them share a batch.
     return Endpoint(base_url, api_key_env=None, concurrency=1, may_use_proxy=False)
 
 
@@ -257,9 +266,13 @@ def _measure(measurement: Measurement) -> _Scored:
     """Run a model on its rows. Raise `RunFailure` if none got an answer."""
     results = measurement.results()
     answered = without_missing(results)
+    reasons = [result["missing"] for result in results if "missing" in result]
+    name = measurement.model.name
     if not answered:
-        raise RunFailure(f"{measurement.model.name} gave no answer to any row: {results[0]['missing']}.")
-    return _Scored(measurement, answered, len(results) - len(answered))
+        raise RunFailure(f"{name} gave no answer to any row. The first reason was: {reasons[0]}")
+    if reasons:
+        notice(f"{name} gave no answer to {len(reasons):,} rows, which are left out. The first reason: {reasons[0]}")
+    return _Scored(measurement, answered, len(reasons))
 
 
 def _entry(scored: _Scored) -> Entry:
