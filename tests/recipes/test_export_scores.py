@@ -4,16 +4,18 @@ import os
 import re
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 from openai import BadRequestError, NotFoundError, OpenAI
 
 import recipes
+from recipes.inference.client.endpoint import Endpoint
 from recipes.inference.served import ServedModel
 from recipes.task.record import Task
 from recipes.tools.export import programs, scores, servers
 from recipes.tools.export.files import ExportedFiles
+from trainers.runtime.errors import RunFailure
 
 from support import tiny
 from support.serving import needs, save_servable
@@ -153,6 +155,21 @@ def test_a_failure_in_scoring_keeps_the_export(classifier, without_llama_cpp, cl
     assert set(os.listdir(tmp_path / "out")) == {"run-f16.gguf", "recipe.json", ".recipes"}
 
 
+def test_a_row_that_the_server_fails_on_is_left_out(classifier, without_llama_cpp, cli, tmp_path, monkeypatch):
+    def fail_on_cats(_, request):
+        if request.fields["messages"][-1]["content"].endswith("cat"):
+            raise RunFailure("HTTP 500")
+        return {"message": {"content": LABEL_BY_WORD["dog"]}, "finish_reason": "stop"}
+
+    run = classifier(max_steps=1)
+    monkeypatch.setattr(programs.LlamaCpp, "program", lambda _, name: name)
+    monkeypatch.setattr(scores, "llama_server_url", lambda *_: nullcontext("http://127.0.0.1:0"))
+    monkeypatch.setattr(Endpoint, "ask_once", fail_on_cats)
+    assert "HTTP 500" in cli("export", run, score=True, **without_llama_cpp)
+    exported = tiny.read_json(tmp_path, "out/run-f16.scores.json")["models"]["run-f16.gguf"]
+    assert 0 < exported["answers_missing"] == 27 - exported["prompts"]
+
+
 def test_wrong_metrics_are_refused_before_any_work(classifier, without_llama_cpp, cli, tmp_path, monkeypatch):
     run = classifier(max_steps=1)
     monkeypatch.setattr(programs.LlamaCpp, "program", lambda _, name: name)
@@ -231,8 +248,10 @@ def test_free_text_is_scored_by_the_runs_built_in_metrics_or_the_given_ones(clas
 @needs("llama-server")
 @pytest.mark.parametrize("recipe", ["dpo", "kto", "grpo"])
 def test_the_rows_of_other_recipes_are_scored(recipe, train, cli, tmp_path):
-    """These nearly random models also write invalid UTF-8 for some rows, on which llama-server fails."""
-    train(recipe, model_name_or_path=save_servable(tmp_path / "base", "qwen2_5"), max_steps=1, max_length=None)
+    # An untrained model writes invalid UTF-8, on which llama-server fails.
+    first_stage = {"max_steps": 12, "learning_rate": 1e-2, "max_length": None, "output_dir": tmp_path / "first"}
+    train("sft", model_name_or_path=save_servable(tmp_path / "base", "qwen2_5"), **first_stage)
+    train(recipe, model_name_or_path=tmp_path / "first", max_steps=1, max_length=None)
     options = {"check": False, "score": True, "eval_max_new_tokens": 1, "output_dir": tmp_path / "out"}
     printed = cli("export", tmp_path / "run", **options)
     assert "same_answer" in printed, printed
