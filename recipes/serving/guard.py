@@ -16,8 +16,9 @@ from fastapi import Request
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from recipes.config.loopback import is_loopback
 from recipes.serving.errors import ApiError, internal_error
-from recipes.serving.settings import Limits, is_loopback
+from recipes.serving.settings import Limits
 from trainers.runtime.console import say
 
 _HEALTH_PATH = "/health"  # A load balancer that has no key may ask for this.

@@ -1,9 +1,9 @@
 """The flags of `recipes serve` alone. This module imports no heavy library, so that --help is quick."""
 
-import ipaddress
 import os
 from dataclasses import dataclass
 
+from recipes.config.loopback import is_loopback
 from recipes.config.values import setting
 from trainers.runtime.errors import Refusal
 
@@ -55,13 +55,3 @@ class Limits:
     max_queue: int = setting(
         128, "The most requests that may be waiting or running. A further one gets a 429 (default: 128).", "positive"
     )
-
-
-def is_loopback(host: str) -> bool:
-    """Return whether a host's name or address, without a port, can only mean this machine."""
-    if host.lower() == "localhost":
-        return True
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False

@@ -18,6 +18,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
+from recipes.config.loopback import is_loopback
 from recipes.data.encode import json_digest
 from recipes.inference.client.batch import Batch
 from recipes.inference.client.images import ImagePart, has_images, replace_images
@@ -57,9 +58,7 @@ _LONGEST_REASON = 300  # characters
 class Endpoint:
     """The client for one model. Each model needs its own, because it learns which fields that model refuses."""
 
-    def __init__(
-        self, base_url: str, api_key_env: str | None, concurrency: int, flags: str = "--", may_use_proxy: bool = True
-    ) -> None:
+    def __init__(self, base_url: str, api_key_env: str | None, concurrency: int, flags: str = "--") -> None:
         """Check the address and the key. `flags` is how their flags start in messages, such as "--judge_"."""
         import openai  # This takes a second.
 
@@ -82,7 +81,9 @@ class Endpoint:
         hidden = [] if is_default_host else [name for name in os.environ if name.startswith("OPENAI_")]
         with _without_variables(hidden):  # `with_options` reads the environment again.
             http_client = openai.DefaultHttpxClient(
-                follow_redirects=False, event_hooks={"response": [correct_status]}, trust_env=may_use_proxy
+                follow_redirects=False,
+                event_hooks={"response": [correct_status]},
+                trust_env=not _is_local_http(base_url),
             )
             self._client = openai.OpenAI(
                 base_url=self.base_url, api_key=self._key or "none", max_retries=_RETRIES, http_client=http_client
@@ -414,6 +415,12 @@ def _without_variables(names: list[str]) -> Iterator[None]:
         yield
     finally:
         os.environ.update(removed)
+
+
+def _is_local_http(url: str) -> bool:
+    """Return whether this is a plain server on this machine. A proxy couldn't reach it, and mustn't get the rows."""
+    parts = urlsplit(url)
+    return parts.scheme == "http" and is_loopback(parts.hostname or "")
 
 
 def _origin(url: str) -> tuple[str, str, int] | None:

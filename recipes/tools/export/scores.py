@@ -234,7 +234,7 @@ class _ExportedModel(ServedModel):
 
 
 def _local_endpoint(base_url: str) -> Endpoint:
-    return Endpoint(base_url, api_key_env=None, concurrency=1, may_use_proxy=False)
+    return Endpoint(base_url, api_key_env=None, concurrency=1)
 
 
 def _eval_rows_of(model: LocalModel) -> RunRows:
