@@ -30,6 +30,7 @@ from recipes.scoring.scorers import Scoring
 from recipes.tools.export import servers
 
 from support import tiny, vision
+from support.http_serving import served_by_command
 from support.serving import needs, save_servable
 
 ROOT = Path(__file__).parent.parent
@@ -85,6 +86,7 @@ def table_rows(page, header):
 @pytest.mark.parametrize("words", list(filter(is_checkable, commands_on(*PAGES))), ids=" ".join)
 def test_commands_parse(words, monkeypatch):
     monkeypatch.chdir(ROOT)
+    monkeypatch.setenv("SERVE_KEY", "a key")  # The guide to serve exports this.
     scripts = (word for word in words if re.fullmatch(r"(benchmarks|docs|examples)/\w+\.py", word))
     script = None if words[0] == "recipes" else next(scripts, None)
     if words[0] == "make":
@@ -213,15 +215,20 @@ def test_the_walkthrough_runs_on_a_tiny_model(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("Subject: Parcel lost\n"))
     base = str(save_servable(tmp_path / "base", "qwen2_5"))
     steps = [[base if word == MODEL else word for word in words] for words in commands_on("docs/guides/walkthrough.md")]
-    printed = [cli(*words[1:]) for words in steps if words[0] == "recipes"]
+    printed = [cli(*words[1:]) for words in steps if words[0] == "recipes" and words[1] != "serve"]
     assert "<|im_end|>]]" in printed[0]
     assert "F1" in printed[2] and "prompt tokens   the same on 4" in printed[4]
-    request = json.loads(steps[-1][-1])
+
+    rows_request, ollama_request = (json.loads(words[-1]) for words in steps if words[0] == "curl")
+    [served_models] = (words[2:] for words in steps if words[:2] == ["recipes", "serve"])
+    with served_by_command(*served_models) as server:
+        [result] = server.predict(rows_request["rows"])
+    assert result["answer"] in ("account", "billing", "bug", "feature", "shipping")
+
     with servers.ollama("ollama", Path(steps[-2][-1]).resolve(), []) as client:
-        answer = client.ask(request["messages"], 12).answer
-    assert (
-        answer == cli("generate", "outputs/tickets", prompt=request["messages"][0]["content"], max_new_tokens=12)[:-1]
-    )
+        answer = client.ask(ollama_request["messages"], 12).answer
+    prompt = ollama_request["messages"][0]["content"]
+    assert answer == cli("generate", "outputs/tickets", prompt=prompt, label_column="", max_new_tokens=12)[:-1]
 
 
 @pytest.mark.slow
