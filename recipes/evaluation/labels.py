@@ -148,10 +148,12 @@ def label_reports(
     references: Sequence[str],
     known: Sequence[str] = (),
     probabilities: Sequence[float | None] = (),
+    likeliest_labels: Sequence[str] = (),
 ) -> dict[str, Report]:
     """Return a report for the whole answer, or one for each field of JSON references, or {} if there are no labels.
 
     `probabilities` has the model's confidence in each answer. It is used only if every row has one.
+    `likeliest_labels` are what that confidence is in, if --min_probability has left some answers empty.
     """
     json_references = [json_fields(Answer.from_text(reference).content) for reference in references]
     if not known and all(json_references):
@@ -160,10 +162,11 @@ def label_reports(
     pairs = labelled(answers, references, known)
     if not pairs:
         return {}
-    return {_WHOLE_ANSWER: _report(pairs, probabilities)}
+    likeliest_pairs = labelled(likeliest_labels, references, known) if likeliest_labels else pairs
+    return {_WHOLE_ANSWER: _report(pairs) | _report_on_confidence(likeliest_pairs or pairs, probabilities)}
 
 
-def _report(pairs: list[Pair], probabilities: Sequence[float | None] = ()) -> Report:
+def _report(pairs: list[Pair]) -> Report:
     pair_counts = Counter(pairs)
     right_counts = Counter(right for right, _ in pairs)
     given_counts = Counter(given for _, given in pairs)
@@ -186,15 +189,16 @@ def _report(pairs: list[Pair], probabilities: Sequence[float | None] = ()) -> Re
         "macro_f1": macro_f1(pairs, range(len(pairs))).value,
         "commonest_label": {"label": commonest_label, "accuracy": commonest_rows / len(pairs)},
         "no_label": given_counts[_NO_LABEL],
-        **_report_on_confidence(is_right, probabilities),
+        "surest": {},
     }
 
 
-def _report_on_confidence(is_right: np.ndarray, probabilities: Sequence[float | None]) -> Report:
+def _report_on_confidence(pairs: list[Pair], probabilities: Sequence[float | None]) -> Report:
     """Return the accuracy on the most confident rows as `surest`, and their lowest probability as `surest_from`."""
     if not probabilities or None in probabilities:
-        return {"surest": {}}
+        return {}
 
+    is_right = np.array([right == given for right, given in pairs])
     most_confident_first = np.argsort(-np.array(probabilities), kind="stable")
     accuracies = {}
     lowest_probabilities = {}

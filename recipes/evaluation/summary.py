@@ -114,7 +114,10 @@ def _show_labels(measurement: Measurement, results: list[Result]) -> dict[str, A
     """Print and return the reports by label. There are none unless the task is a classification."""
     rows = measurement.with_labels(results)
     probabilities = [result.get("probability") for result in rows]
-    reports = label_reports(column(rows, "answer"), column(rows, "reference"), measurement.labels, probabilities)
+    likeliest_labels = [result.get("unsure_label") or result["answer"] for result in rows]
+    reports = label_reports(
+        column(rows, "answer"), column(rows, "reference"), measurement.labels, probabilities, likeliest_labels
+    )
     if reports:
         say(f"\n{measurement.model.name}: by label\n{describe_labels(reports)}")
     return reports

@@ -5,7 +5,6 @@ Some rows are held out, the accuracy on them is measured after each epoch, and t
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -27,8 +26,8 @@ _LORA_LEARNING_RATE = 1e-3
 _WARMUP_FRACTION = 0.05
 # A small data set gets the most epochs. A larger one gets as many as it takes to train on this many rows.
 _MOST_EPOCHS = 8
-_FEWEST_EPOCHS = 2
-_ROWS_IN_ALL_EPOCHS = 8000
+_FEWEST_EPOCHS = 3
+_ROWS_IN_ALL_EPOCHS = 4000
 
 
 def classifier_defaults(given: Mapping[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
@@ -78,5 +77,5 @@ class TrainClassifier(Hooks):
         has_own_length = settings.given.keys() & {"num_train_epochs", "max_steps"}
         if has_own_length or not (settings.data.label_column and data.train):
             return {}
-        epochs = math.ceil(_ROWS_IN_ALL_EPOCHS / data.train.counts.kept)
+        epochs = round(_ROWS_IN_ALL_EPOCHS / data.train.counts.kept)
         return {"num_train_epochs": float(min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS))}

@@ -94,6 +94,8 @@ class Model:
 
         Tool calls are returned, and not run. Without `tools`, the model is shown those that it was trained with.
         """
+        if isinstance(messages, str):
+            raise Refusal('chat takes a list of messages, such as [{"role": "user", "content": "Hello"}].')
         [row] = read_python_data(PythonValue(FROM_PYTHON, [{"messages": messages, "tools": tools}]))
         question = self.read_chat(row._replace(location="The chat"), offers_tools=tools != [])
         decoding = self.decoding(temperature)
@@ -282,6 +284,8 @@ class Model:
             raise BadRow("the last of the messages must be the user's, or a tool's result")
 
         has_images = any(turn.get(key) for turn in turns for key in (IMAGE_PARTS, "images", "image_files"))
+        if turns[-1]["role"] == "user" and not (has_images or turns[-1]["content"].strip()):
+            raise BadRow("the user's last message is empty")
         if self.trained_as == "chat" or has_images or row.fields.get("tools"):
             return row.fields
         system_prompt = turns[0]["content"] if turns[0]["role"] == "system" else ""

@@ -2,6 +2,7 @@
 
 A resumed run keeps the rows that it has held out so far. A new run holds out the same rows as the run that
 --hold_out_like names, or else as the run that trained its model. Any other run splits the data by its own seed.
+A classifier never holds out a prompt that an earlier stage has trained its model on.
 """
 
 from collections import Counter
@@ -12,8 +13,9 @@ from recipes.config.settings import Settings
 from recipes.data.holding_out import HeldOutShare
 from recipes.data.selection import PromptSplit, Selection
 from recipes.run.folder import RunFolder
-from recipes.storage.files import read_run_fingerprints
+from recipes.storage.files import read_fingerprints, read_run_fingerprints
 from recipes.task.held_out_rows import ListedSplit, TrainedRun, split_key, stored_split, without_trained_rows
+from recipes.task.train_rows import trained_locations
 from trainers.batching.samplers import data_seed
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
@@ -23,7 +25,11 @@ def split_of_run(settings: Settings, rows: Selection, share: HeldOutShare) -> Pr
     """Return the split that says which of `rows` the run holds out for evaluation."""
     if settings.saved_settings:
         return _split_of_resumed_run(settings, rows, share)
-    return _split_of_new_run(settings, rows, share)
+    split = _split_of_new_run(settings, rows, share)
+    must_have_these_rows = settings.run.hold_out_like or share.fold
+    if must_have_these_rows or not rows.can_read_in_advance:
+        return split
+    return _checked_against_earlier_stages(settings, split)
 
 
 def without_needless_hold_out_like(settings: Settings, split: PromptSplit | None) -> Settings:
@@ -90,6 +96,33 @@ def _split_of_new_run(settings: Settings, rows: Selection, share: HeldOutShare) 
         or _split_of_earlier_stage(settings, rows, share)
         or PromptSplit(rows, share)
     )
+
+
+def _checked_against_earlier_stages(settings: Settings, split: PromptSplit) -> PromptSplit:
+    """Return a classifier's split without the prompts that its model was trained on. For other runs, report those.
+
+    Another run may teach something new about the same prompts, as dpo does after sft, so its split stays as it is.
+    """
+    model = settings.model.model_name_or_path
+    fingerprints = read_fingerprints(Path(model).expanduser())
+    if len(fingerprints) == 0:
+        return split
+    held_out = list(split.held_out_examples())
+    trained = trained_locations(held_out, fingerprints, split.rows.recogniser.system_prompt)
+    if not trained:
+        return split
+
+    finding = f"{model} was trained on the prompts of {len(trained):,} of the {len(held_out):,} rows to hold out."
+    if not settings.data.label_column:
+        notice(f"{finding} So the eval metrics may be better than on new prompts.")
+        return split
+    if len(trained) == len(held_out):
+        raise Refusal(
+            f"{finding} So they can't measure its accuracy. Name rows that it hasn't seen with --eval_dataset_name, or "
+            "pass --eval_strategy no."
+        )
+    notice(f"{finding} Those rows are trained on again, and only the others are held out.")
+    return without_trained_rows(split, fingerprints)
 
 
 def _split_of_named_run(settings: Settings, rows: Selection, share: HeldOutShare) -> PromptSplit | None:

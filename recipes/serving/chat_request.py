@@ -91,6 +91,9 @@ def parse_predict_request(body: dict[str, Any]) -> PredictRequest:
     try:
         return PredictRequest.model_validate(_without_nulls(body))
     except ValidationError as error:
+        if error.errors()[0]["loc"][0] == "rows":
+            message = 'The field rows needs a list of objects or of strings, as in {"rows": [{"Body": "Hello"}]}.'
+            raise ApiError(400, message, "invalid_value", "rows") from None
         raise _as_api_error(error) from None
 
 

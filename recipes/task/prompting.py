@@ -14,10 +14,10 @@ from typing import Any
 
 from recipes.config.arguments import RowArguments
 from recipes.data.formats.base import Format
-from recipes.data.rows.compose import Composer
+from recipes.data.rows.compose import Composer, has_column
 from recipes.data.rows.messages import as_messages, as_text_or_messages
-from recipes.data.rows.shapes import Recogniser
-from recipes.data.types import BadRow, Example, Message, Row
+from recipes.data.rows.shapes import Recogniser, field_named
+from recipes.data.types import BadRow, Example, Message, Row, normalised_column_name
 from recipes.task.record import Task
 from trainers.runtime.console import notice
 
@@ -64,8 +64,11 @@ class TaskRecogniser(Recogniser):
         if settings == self._settings:
             return super()._example(row, notes)
 
-        [example] = self._recogniser_for(settings).examples([row], notes)
         lacks_template_columns = "prompt_template" in self._settings and "prompt_template" not in settings
+        if lacks_template_columns and self._has_column_only_for_template(row.fields):
+            return super()._example(row, notes)  # Its problem names the column that is missing.
+
+        [example] = self._recogniser_for(settings).examples([row], notes)
         has_no_known_shape = not example.shape or example.shape == "text"
         if lacks_template_columns and example.problem and has_no_known_shape:
             # The row's likeliest fault is a misspelt column, and this message names the one that is missing.
@@ -77,6 +80,11 @@ class TaskRecogniser(Recogniser):
         if self.composer.prompt_columns:
             return False
         return any(isinstance(fields.get(name), list) for name in ("messages", "prompt"))
+
+    def _has_column_only_for_template(self, fields: dict[str, Any]) -> bool:
+        """Return whether a row has one of the template's columns, and would lose its text in any other reading."""
+        own_names = [name for name in self.composer.prompt_columns if not field_named(normalised_column_name(name))]
+        return any(has_column(fields, name) for name in own_names)
 
     def _recogniser_for(self, settings: dict[str, Any]) -> Recogniser:
         """Return a recogniser for rows to which only these of the task's settings apply."""
@@ -138,7 +146,7 @@ def _fill(template: Composer, text: str) -> str:
     if template.template not in _reported_templates:
         _reported_templates.add(template.template)
         notice(
-            f"The model was trained on prompts of the form {template.template!r}, and a prompt has neither that form "
+            f'The model was trained on prompts of the form "{template.template}", and a prompt has neither that form '
             "nor those columns. Such prompts are passed on as they are, and may get worse answers."
         )
     return text

@@ -295,6 +295,8 @@ def test_public_functions_keep_their_parameters(name):
     module, _, attribute = name.rpartition(".")
     parameters = list(inspect.signature(getattr(importlib.import_module(module), attribute)).parameters.values())
     released = SIGNATURES[name].split()
+    # A new keyword-only parameter stands before **overrides, and changes no call that worked.
+    parameters.sort(key=lambda parameter: parameter.kind is parameter.KEYWORD_ONLY and parameter.name not in released)
     assert [parameter.name for parameter in parameters[: len(released)]] == released
     assert all(parameter.default is not parameter.empty for parameter in parameters[len(released) :])
 

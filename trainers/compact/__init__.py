@@ -39,5 +39,6 @@ Generation:
     prefix_groups.py  chooses the prefixes that are worth running once
     ended_rows.py     stops running the rows of a batch whose answers have ended
     trees.py          runs each token once when many short texts, such as labels, may follow a prompt
+    cpu_linear.py     runs the float32 linear layers of those trees with oneDNN
     float32_attention.py   keeps attention's memory linear in float32 on a GPU
 """

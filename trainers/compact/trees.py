@@ -18,6 +18,7 @@ import torch
 from transformers import AttentionInterface, PreTrainedModel
 
 from trainers.compact.attention import AttentionLayer, check_attention_is_supported
+from trainers.compact.cpu_linear import faster_linear_layers
 from trainers.compact.path import unwrap_peft_model
 from trainers.compact.prefixes import KeysAndValues, Prefix, replaced_attention
 
@@ -28,6 +29,7 @@ _TILE_TOKENS = 16
 _MAX_VALUES = 1 << 26
 _MAX_TOKENS_ON_CPU = 1024
 _MAX_TOKENS_ON_GPU = 8192
+_LOGIT_ROWS_ON_CPU = 16  # The softmax of so few rows stays in the cache, which makes it four times as fast.
 # This is the score of a key that can't be seen. It is finite, so that a query which sees no key doesn't give NaN.
 _HIDDEN_SCORE = -1e30
 
@@ -119,7 +121,10 @@ class TokenTrees:
         kept = torch.tensor([slot - slots.start for slot in slots_with_logits] or [0], device=device)
 
         backbone = unwrap_peft_model(self._model).base_model
-        with replaced_attention(backbone, _TREE_ATTENTION, lambda *_: {"tree_pass": inputs}):
+        with (
+            replaced_attention(backbone, _TREE_ATTENTION, lambda *_: {"tree_pass": inputs}),
+            faster_linear_layers(device, self._model.dtype),
+        ):
             output = self._model(
                 input_ids=input_ids, position_ids=inputs.positions[None], use_cache=False, logits_to_keep=kept
             )
@@ -183,9 +188,16 @@ class TokenTrees:
 
 def select_log_probs(logits: torch.Tensor, ids_by_row: Sequence[Sequence[int]]) -> list[list[float]]:
     """Return, for each row of `logits`, the log-probabilities of that row's ids."""
-    rows = [row for row, ids in enumerate(ids_by_row) for _ in ids]
-    columns = [token_id for ids in ids_by_row for token_id in ids]
-    values = iter(logits.log_softmax(-1, dtype=torch.float32)[rows, columns].tolist())
+    rows_at_a_time = _LOGIT_ROWS_ON_CPU if logits.device.type == "cpu" else max(len(ids_by_row), 1)
+    selected: list[float] = []
+    for start in range(0, len(ids_by_row), rows_at_a_time):
+        some_ids = ids_by_row[start : start + rows_at_a_time]
+        rows = [row for row, ids in enumerate(some_ids) for _ in ids]
+        columns = [token_id for ids in some_ids for token_id in ids]
+        log_probs = logits[start : start + rows_at_a_time].log_softmax(-1, dtype=torch.float32)
+        selected += log_probs[rows, columns].tolist()
+
+    values = iter(selected)
     return [[next(values) for _ in ids] for ids in ids_by_row]
 
 
@@ -258,11 +270,23 @@ def _attend_to_prefix(
     query: torch.Tensor, prefix: KeysAndValues, positions: torch.Tensor, window: int | None
 ) -> _Attended:
     """Attend to the one copy of the prefix's keys. `query` is (key heads, tokens, group, head_dim)."""
+    if query.device.type == "cpu" and not window and prefix.keys.shape == prefix.values.shape:
+        return _attend_with_fused_cpu_kernel(query, prefix)
+
     is_visible = None
     if window:
         prefix_positions = torch.arange(prefix.keys.shape[1], device=positions.device)
         is_visible = positions[:, None] - prefix_positions < window
     return _attend(query, prefix.keys, prefix.values, is_visible)
+
+
+def _attend_with_fused_cpu_kernel(query: torch.Tensor, states: KeysAndValues) -> _Attended:
+    """Attend to all of the keys with the kernel behind SDPA, which also returns the `log_weight` that SDPA drops."""
+    output, log_weight = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        query.flatten(1, 2)[None], states.keys.float()[None], states.values.float()[None], scale=1.0
+    )
+    tokens_and_group = query.shape[1:3]
+    return _Attended(output[0].unflatten(1, tokens_and_group), log_weight[0].unflatten(1, tokens_and_group)[..., None])
 
 
 def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, is_visible: torch.Tensor | None) -> _Attended:

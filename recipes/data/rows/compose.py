@@ -8,7 +8,7 @@ row                                   {"Subject": "Refund", "Body": "Charged twi
 import difflib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -57,11 +57,11 @@ class Composer:
         """`row`, with the two new columns in place of those that they are made from."""
         made = {name: item for name, item in row.items() if normalised_column_name(name) not in self.names}
         if self.template:
-            texts = {name: _text(_cell(row, name, PROMPT_COLUMN), name) for name in self.prompt_columns}
+            texts = {name: _text(_cell(row, name, PROMPT_COLUMN, self.names), name) for name in self.prompt_columns}
             is_empty = IMAGE_PLACEHOLDER not in self.template and not any(text.strip() for text in texts.values())
             made[PROMPT_COLUMN] = "" if is_empty else _PART.sub(lambda match: _filled(match, texts), self.template)
         answer_flag = "label_column" if self.answer_is_label else ANSWER_COLUMN
-        values = {name: _cell(row, name, answer_flag) for name in self.answer_columns}
+        values = {name: _cell(row, name, answer_flag, self.names) for name in self.answer_columns}
         if len(values) > 1 and any(_text(item, name).strip() for name, item in values.items()):
             made[ANSWER_COLUMN] = _text(values, ANSWER_COLUMN)
         elif values:
@@ -121,8 +121,11 @@ def has_column(row: Mapping[str, Any], name: str) -> bool:
     return normalised_column_name(name) in present or normalised_column_name(holder) in present
 
 
-def _cell(row: dict[str, Any], name: str, flag: str) -> Any:
-    """Return the value that a flag names: a column in any case and spacing, or a dotted path inside one."""
+def _cell(row: dict[str, Any], name: str, flag: str, names_in_use: Collection[str] = ()) -> Any:
+    """Return the value that a flag names: a column in any case and spacing, or a dotted path inside one.
+
+    If it is missing, the message suggests another column, but none of `names_in_use`.
+    """
     if name in row:
         return row[name]
     spellings = {normalised_column_name(column): column for column in row}
@@ -131,7 +134,7 @@ def _cell(row: dict[str, Any], name: str, flag: str) -> Any:
     column, *path = name.split(".")
     if path and normalised_column_name(column) in spellings:
         return _inside(row[spellings[normalised_column_name(column)]], path, name)
-    nearest = difflib.get_close_matches(normalised_column_name(name), spellings, 1, 0)
+    nearest = difflib.get_close_matches(normalised_column_name(name), spellings.keys() - set(names_in_use), 1, 0)
     suggestion = f"Did you mean {spellings[nearest[0]]}? " if nearest else ""
     raise BadRow(f"field {name}, which --{flag} names, is missing. {suggestion}The columns are: {', '.join(row)}")
 

@@ -257,6 +257,8 @@ class Recogniser:
         if self.system_prompt and example.system not in ("", self.system_prompt):
             where = f"column {found['system']}" if "system" in found else "their messages"
             notes.add(f"rows with a system prompt of their own, in {where}, keep it in place of --system_prompt")
+        elif self.composer.template and "system" in found and "system" not in self.columns and example.system:
+            notes.add(f"the column {found['system']} is each row's system prompt; --columns system= leaves it out")
         is_raw = isinstance(example.prompt, str) and example.prompt.strip()
         if is_raw and self.templating == "questions" and self.format.has_prompts:
             notes.add(

@@ -247,3 +247,39 @@ def test_a_served_classifier_is_asked_as_it_was_trained_and_only_a_label_counts(
     assert server.bodies[0]["structured_outputs"] == {"choice": sorted(LABEL_BY_WORD.values())}
     with pytest.raises(Refusal, match="--min_probability"):
         recipes.load(run, base_url=server.url, min_probability=0.5)
+
+
+def test_a_later_stage_never_holds_out_rows_that_its_model_was_trained_on(run, models, tmp_path, capsys):
+    data = write_table(tmp_path / "more.csv", ROWS)
+    recipes.sft.run(run, dataset_name=data, eval_fraction=0.5, max_steps=1, output_dir=tmp_path / "second")
+    assert "on 6 held-out rows" in capsys.readouterr().out  # These are the first stage's. It trained on the other 14.
+    recipes.evaluate.run(tmp_path / "second", output_dir=tmp_path / "scores")
+    assert "left out" not in capsys.readouterr().out
+
+    recipes.sft.run(models(), dataset_name=data, eval_strategy="no", max_steps=1, output_dir=tmp_path / "all", **FLAGS)
+    with pytest.raises(Refusal, match="trained on the prompts of 6 of the 6 rows"):
+        planned(tmp_path / "all", dataset_name=data)
+
+
+def test_a_row_with_only_some_of_the_templates_columns_is_refused(models, tmp_path):
+    data = write_table(tmp_path / "rows.csv", [row | {"Subject": "red"} for row in ROWS])
+    flags = FLAGS | {"prompt_template": "{Subject}: {Body}", "max_steps": 1, "eval_strategy": "no"}
+    recipes.sft.run(models(), dataset_name=data, output_dir=tmp_path / "run", **flags)
+    with pytest.raises(Refusal, match=r"field Body, .* is missing\. Did you mean Question\?"):
+        recipes.load(tmp_path / "run").predict([{"Subject": "red", "Question": "green"}])
+
+
+@pytest.mark.parametrize(("messages", "named"), [("red", "list of messages"), ([tiny.turn("user", " ")], "is empty")])
+def test_a_chat_without_a_question_gets_no_label(messages, named, run):
+    with pytest.raises(Refusal, match=named):
+        recipes.load(run).chat(messages)
+
+
+def test_a_threshold_does_not_change_the_accuracy_on_the_most_confident_rows(run, tmp_path, capsys):
+    def confidence_lines(**flags):
+        recipes.evaluate.run(run, output_dir=tmp_path / str(len(flags)), **flags)
+        return [line for line in capsys.readouterr().out.splitlines() if "most confident rows" in line]
+
+    lines = confidence_lines()
+    assert len(lines) == 4 and not lines[-1].endswith("0.000")
+    assert confidence_lines(min_probability=0.9999) == lines
