@@ -279,7 +279,7 @@ def test_a_killed_or_failed_merge_leaves_nothing_after_the_next(train, cli, sett
         assert statuses == [1] and "MB" in printed and "Traceback" not in printed
         cli(command, **options)
     assert os.listdir(tmp_path / "out") == ["merged"]
-    assert sorted(os.listdir(tmp_path / "run/.recipes")) == ["lock", "written", "written.json"]
+    assert sorted(os.listdir(tmp_path / "run/.recipes")) == ["eval_data.json", "lock", "written", "written.json"]
     tiny.assert_same_weights(tmp_path / "run/merged", tmp_path / "out/merged")
 
 
