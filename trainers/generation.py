@@ -198,6 +198,9 @@ def _generate_batch(
     collector = _AnswerCollector(list(prompts), max_new_tokens, end_token_ids, stop_strings, watcher)
 
     with ExitStack() as stack:
+        head = model.get_output_embeddings()
+        if head is not None:
+            stack.enter_context(head.register_forward_pre_hook(_with_contiguous_input))
         if sampling and not any(images.files):
             stack.enter_context(shared_prompts(unwrap_peft_model(model)))
         if prefix:
@@ -273,3 +276,11 @@ class _AnswerCollector(StoppingCriteria):
         if ended_by_watcher is None and len(ids) >= self._max_new_tokens:
             return ids, True
         return ended_by_watcher
+
+
+def _with_contiguous_input(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    """Give the LM head each prompt's last position as one block of memory, and not as a slice of all positions.
+
+    For a slice, PyTorch multiplies row by row, and in bf16 on a CPU it copies the head's weights once for each row.
+    """
+    return tuple(tensor.contiguous() for tensor in inputs)
