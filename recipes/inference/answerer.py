@@ -88,7 +88,7 @@ class Answerer:
             indices = to_choose[start : start + _ROWS_CHOSEN_AT_A_TIME]
             answers |= zip(indices, self._choose([queries[index] for index in indices], resuming), strict=True)
         for indices in to_generate.values():
-            answers |= zip(indices, self._generate([queries[index] for index in indices], resuming), strict=True)
+            answers |= zip(indices, self._write_answers([queries[index] for index in indices], resuming), strict=True)
         return [answers[index] for index in range(len(queries))]
 
     def _images(self, queries: Sequence[Query]) -> RowImages:
@@ -96,7 +96,7 @@ class Answerer:
 
     # Free text.
 
-    def _generate(self, queries: list[Query], resuming: Resuming | None) -> list[Answer]:
+    def _write_answers(self, queries: list[Query], resuming: Resuming | None) -> list[Answer]:
         """Generate the answers to queries that have the same temperature and top_p."""
         progress = _Progress(resuming, [_generation_key(query, resuming) for query in queries] if resuming else [])
         writer = _AnswerWriter(queries, self._reader)

@@ -60,7 +60,8 @@ def _refuse_saved_adapters_with_tokens(sources: list[ModelSource], sharding: Sha
         if getattr(source.adapter, "trainable_token_indices", None):
             raise Refusal(
                 f"{sharding.name} can't shard the adapter {source.name}, because it holds the embeddings of a chat "
-                "template's new tokens. Merge it first with `recipes merge`, or use zero2.yaml or ddp.yaml."
+                "template's new tokens. Merge it first with `recipes merge`, pass --use_peft false to train all "
+                "weights, or use zero2.yaml or ddp.yaml."
             )
 
 

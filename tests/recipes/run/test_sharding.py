@@ -161,7 +161,7 @@ def test_an_adapter_with_new_tokens_goes_on_in_full_or_merged(name, sharded, tra
     first = trained("sft", "sft", model_name_or_path=base, chat_template="chatml", use_peft=True, merge_adapter=True)
     assert "recipes merge" in sharded(name, "dpo", 2, model_name_or_path=first, use_peft=True)
     sharded(name, "dpo", model_name_or_path=first / "merged", use_peft=True, output_dir=tmp_path / "lora")
-    sharded(name, "dpo", model_name_or_path=first)
+    sharded(name, "dpo", model_name_or_path=first, use_peft=False)
 
 
 @pytest.mark.slow
