@@ -14,8 +14,15 @@ from recipes.data.holding_out import HeldOutShare
 from recipes.data.selection import PromptSplit, Selection
 from recipes.run.folder import RunFolder
 from recipes.storage.files import read_fingerprints, read_run_fingerprints
-from recipes.task.held_out_rows import ListedSplit, TrainedRun, split_key, stored_split, without_trained_rows
-from recipes.task.train_rows import trained_locations
+from recipes.task.held_out_rows import (
+    ListedSplit,
+    TrainedRun,
+    holding_out_only,
+    partition_held_out_rows,
+    split_key,
+    stored_split,
+    without_trained_rows,
+)
 from trainers.batching.samplers import data_seed
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
@@ -107,22 +114,22 @@ def _checked_against_earlier_stages(settings: Settings, split: PromptSplit) -> P
     fingerprints = read_fingerprints(Path(model).expanduser())
     if len(fingerprints) == 0:
         return split
-    held_out = list(split.held_out_examples())
-    trained = trained_locations(held_out, fingerprints, split.rows.recogniser.system_prompt)
+    trained, untrained = partition_held_out_rows(split, fingerprints)
     if not trained:
         return split
 
-    finding = f"{model} was trained on the prompts of {len(trained):,} of the {len(held_out):,} rows to hold out."
+    held_out_count = len(trained) + len(untrained)
+    finding = f"{model} was trained on the prompts of {len(trained):,} of the {held_out_count:,} rows to hold out."
     if not settings.data.label_column:
         notice(f"{finding} So the eval metrics may be better than on new prompts.")
         return split
-    if len(trained) == len(held_out):
+    if not untrained:
         raise Refusal(
             f"{finding} So they can't measure its accuracy. Name rows that it hasn't seen with --eval_dataset_name, or "
             "pass --eval_strategy no."
         )
     notice(f"{finding} Those rows are trained on again, and only the others are held out.")
-    return without_trained_rows(split, fingerprints)
+    return holding_out_only(split, untrained)
 
 
 def _split_of_named_run(settings: Settings, rows: Selection, share: HeldOutShare) -> PromptSplit | None:

@@ -65,28 +65,42 @@ class ListedSplit(PromptSplit):
         return json_digest(sorted(self.row_hashes))
 
 
+def partition_held_out_rows(split: PromptSplit, fingerprints: np.ndarray) -> tuple[list[Example], list[Example]]:
+    """Return the held-out rows whose prompts a model was trained on, and the other held-out rows.
+
+    `fingerprints` are the hashes of that model's train prompts.
+    """
+    held_out = list(split.held_out_examples())
+    locations = trained_locations(held_out, fingerprints, split.rows.recogniser.system_prompt)
+    trained = [example for example in held_out if example.location in locations]
+    untrained = [example for example in held_out if example.location not in locations]
+    return trained, untrained
+
+
+def holding_out_only(split: PromptSplit, examples: list[Example]) -> ListedSplit:
+    """Return a split of the same data that holds out just these rows."""
+    return ListedSplit(split.rows, split.share, {row_hash(example) for example in examples})
+
+
 def without_trained_rows(split: PromptSplit, fingerprints: np.ndarray) -> PromptSplit:
     """Return a split that holds out the same rows, except those whose prompts a model was trained on.
 
     `fingerprints` are the hashes of those prompts. If no held-out row has one, `split` itself is returned. Raise
     `Refusal` if all of them have.
     """
-    rows = split.rows
     # In a stream that can't be counted, a row's own hash decides whether it is held out. So no row can change sides.
-    if not rows.can_read_in_advance:
+    if not split.rows.can_read_in_advance:
         return split
 
-    held_out = list(split.held_out_examples())
-    trained = trained_locations(held_out, fingerprints, rows.recogniser.system_prompt)
+    trained, untrained = partition_held_out_rows(split, fingerprints)
     if not trained:
         return split
-    if len(trained) == len(held_out):
+    if not untrained:
         raise Refusal(
             f"The run has already trained on all rows that {split.share.flag} would hold out. Name separate eval data "
             "with --eval_dataset_name instead."
         )
-    untrained_hashes = {row_hash(example) for example in held_out if example.location not in trained}
-    return ListedSplit(rows, split.share, untrained_hashes)
+    return holding_out_only(split, untrained)
 
 
 def row_hash(example: Example) -> str:
