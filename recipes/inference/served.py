@@ -73,7 +73,7 @@ class ServedModel(Model):
 
     @property
     def _can_be_held_to_labels(self) -> bool:
-        """Whether the model gives a fitting label without seeing a list of them."""
+        """Whether the prompt need not list the labels: the model was trained on them, or its server scores them."""
         return self._has_own_labels or self.gives_probabilities
 
     def has_broken_off_answers(self) -> bool:

@@ -22,7 +22,7 @@ def say_result_and_next_commands(job: Job, metrics: dict[str, Any]) -> None:
 
 
 def _describe_result(job: Job, metrics: dict[str, Any]) -> str | None:
-    """Return the value of the metric that says most about the model, or None if the stored metrics are gone."""
+    """Return the main metric in words, such as "accuracy 0.910 on 24 held-out rows.", or None if there is none."""
     scorers = [metric.name for metric in job.metrics if metric.is_scorer]
     with_curves = [metric.name for metric in job.metrics if metric.shown == "curve"]
     for name in (*scorers, *with_curves, objective_of(job.metrics).name):

@@ -20,7 +20,7 @@ _FIELDS_THAT_MAKE_TOKENS = ("tokenizer", "vocab_size", "processor", "chat_templa
 
 
 class AnswersCallback(ScoredAnswersCallback[Answer]):
-    """Has the model in training answer the questions of `scoring`, greedily or with one of `labels`."""
+    """At each evaluation in training, answers the eval prompts for the scorers: greedily, or with a label."""
 
     def __init__(self, scoring: Scoring, format: Format, max_new_tokens: int, labels: tuple[str, ...]) -> None:
         """`format` is the run's kind of row, from which the tokenizer and the chat template's settings are taken."""

@@ -33,7 +33,7 @@ class _OneDnnLinear(TorchFunctionMode):
 
 
 def _linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """Return what `F.linear` does."""
+    """Compute `F.linear` with oneDNN, or in the usual way if the layer or the input is too small to gain from that."""
     is_plain_weight = type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.dtype == torch.float32
     tokens = inputs.reshape(-1, inputs.shape[-1])
     if not is_plain_weight or weight.numel() < _FEWEST_WEIGHTS or len(tokens) < _TOKEN_MULTIPLE:

@@ -70,7 +70,7 @@ def sent_names(chat: Sequence[Message], tools: Sequence[dict] | None) -> dict[st
 
 
 def _allowed_name(name: str, taken: set[str]) -> str:
-    """Return the name in the characters and the length that the API allows, with a number if that is taken."""
+    """Return a tool's name as OpenAI's API accepts it, such as math_add for math.add, or math_add_2 if that's taken."""
     stem = re.sub(r"[^A-Za-z0-9_-]", "_", name)
     candidate = stem[:_LONGEST_TOOL_NAME]
     numbers = count(2)
