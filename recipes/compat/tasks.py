@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from recipes.compat.settings import UNNUMBERED_RELEASE
-from recipes.storage.files import STATE_FILE
+from recipes.storage.files import run_folder_of
 from recipes.storage.written import settings_file
 
 
@@ -30,9 +30,8 @@ def current_task(stored: dict[str, Any], model_folder: Path) -> dict[str, Any]:
 
 def _settings_of_run(model_folder: Path) -> dict[str, Any]:
     """Return the run.yaml of the run that a model, checkpoint or merged model belongs to, or {} if there is none."""
-    for folder in (model_folder, model_folder.parent):
-        if (folder / STATE_FILE).is_file():
-            with suppress(OSError, yaml.YAMLError, TypeError, ValueError):
-                return dict(yaml.safe_load(settings_file(folder).read_bytes()))
-            break
+    run_folder = run_folder_of(model_folder)
+    if run_folder:
+        with suppress(OSError, yaml.YAMLError, TypeError, ValueError):
+            return dict(yaml.safe_load(settings_file(run_folder).read_bytes()))
     return {}

@@ -19,6 +19,7 @@ from recipes.data.formats.base import Format
 from recipes.data.questions import Question
 from recipes.data.types import BadRow, Example, Message
 from recipes.inference.answers import Answer, Choice, Usage
+from recipes.inference.client.connection import RequestFailure
 from recipes.inference.client.endpoint import Endpoint
 from recipes.inference.client.messages import chat_fields
 from recipes.inference.client.replies import Missing, Reply, json_object, read_reply
@@ -29,7 +30,6 @@ from recipes.inference.queries import Delivery, Query
 from recipes.inference.settings import InferenceArguments
 from recipes.task.record import Task
 from trainers.models.image_files import UnreadableImage, open_image
-from trainers.runtime.errors import RunFailure
 
 TASK_FIELD = "finetune_recipes_task"  # `recipes serve` lists each model's task under this name.
 
@@ -142,13 +142,10 @@ class ServedModel(Model):
         """Return the reply to each request. `indices` has the index of each one's query and delivery."""
         if not self.asks_only_once:
             return self.endpoint.complete(requests, self.journal, spares) if requests else []
-        replies = []
-        for request, index in zip(requests, indices, strict=True):
-            reply = self._send_once(request, queries[index], deliveries[index])
-            if isinstance(reply, Missing) and reply.is_server_failure:
-                raise RunFailure(f"The server of {self.name_at_server} broke off its answer: {reply.reason}.")
-            replies.append(reply)
-        return replies
+        return [
+            self._send_once(request, queries[index], deliveries[index])
+            for request, index in zip(requests, indices, strict=True)
+        ]
 
     def _send_once(self, request: Request, query: Query, delivery: Delivery) -> Reply | Missing:
         """Send one request without retries, and pass the reply to the query's listener in pieces if it wants them."""
@@ -185,9 +182,9 @@ class ServedModel(Model):
             return answer
         choice = answer.choice or Choice()
         if query.decoding.min_probability and choice.probability is None:
-            raise RunFailure(
-                f"--min_probability needs each label's probability, and the server of {self.name} gave none. Remove "
-                "that flag, or use the model without --base_url."
+            raise RequestFailure(
+                f"--min_probability needs each label's probability, and the server of {self.name} gave none",
+                "Remove that flag, or use the model without --base_url.",
             )
         label = LabelSet(query.choices).find(answer.content) or ""
         return Answer(answer.text, label.strip(), is_cut=answer.is_cut, choice=choice, usage=answer.usage)

@@ -30,13 +30,12 @@ from recipes.run.hub_files import FILES_THAT_STEER_LOADING, includes_weights, pu
 from recipes.run.public import SharingPolicy, redact_files
 from recipes.run.retries import is_transient, with_retries
 from recipes.run.weights import weights_problem
-from recipes.storage.files import RECORD_FILE, read_record, scratch
+from recipes.storage.files import scratch
+from recipes.task.privacy import withheld_text, withheld_text_of_model
 from trainers.runtime.console import notice, say
 from trainers.runtime.errors import Refusal, RunFailure, describe_hub_error, http_status
 
 LAST_CHECKPOINT = "last-checkpoint"  # The folder in the repository that `--hub_strategy checkpoint` pushes to.
-# The kinds of text that the user can withhold from the hub, each with the key by which recipe.json records that.
-_WITHHOLDABLE_TEXT = {"private_text": "text_is_private", "system_prompt": "system_prompt_is_private"}
 
 
 class HubSettings(Protocol):
@@ -95,7 +94,7 @@ class Publisher:
             "pushed_files": self._pushed_files,
             "private": self.private,
             "must_be_private": self.must_be_private,
-            **_withheld_text(self._text_permissions),
+            **withheld_text(self._text_permissions),
         }
 
     def check_can_push(self, model_files: Collection[str]) -> None:
@@ -323,7 +322,7 @@ def hub_state_for_any_repository(hub_state: dict[str, Any]) -> dict[str, Any]:
 
     That is which text the user has withheld, and which files the run has pushed.
     """
-    return _withheld_text(hub_state) | {"pushed_files": hub_state.get("pushed_files", {})}
+    return withheld_text(hub_state) | {"pushed_files": hub_state.get("pushed_files", {})}
 
 
 def refuse_public_logs(args: TrainingArguments) -> None:
@@ -377,26 +376,12 @@ def _text_permissions(privacy: PrivacySettings, folder: RunFolder, earlier_state
     This command's flags decide first. Without a flag, text stays withheld if the run's state or the model's recipe.json
     says that it was withheld before.
     """
-    permissions = _withheld_text(earlier_state)
-
-    record = read_record(folder.path / RECORD_FILE)
-    for kind, record_key in _WITHHOLDABLE_TEXT.items():
-        if record.get(record_key):
-            permissions[kind] = False
-
+    permissions = withheld_text(earlier_state) | withheld_text_of_model(folder.path)
     if privacy.push_private_text is not None:
         permissions["private_text"] = privacy.push_private_text
     if privacy.push_system_prompt is not None:
         permissions["system_prompt"] = privacy.push_system_prompt
     return permissions
-
-
-def _withheld_text(permissions: dict[str, Any]) -> dict[str, bool]:
-    """Return the entries of `permissions` that forbid pushing a kind of text, such as {"system_prompt": False}.
-
-    Only these are remembered for later pushes. A permission to push text applies to one command.
-    """
-    return {kind: False for kind in _WITHHOLDABLE_TEXT if permissions.get(kind) is False}
 
 
 def _newest_checkpoint_folder(repository_files: list[str]) -> str | None:

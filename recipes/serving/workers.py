@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol
 
 from recipes.data.types import Example
+from recipes.inference.client.connection import RequestFailure
 from recipes.inference.model import Model, Result
 from recipes.inference.queries import Listener, Query
 from recipes.serving.errors import ApiError, internal_error
 from trainers.runtime.console import notice
-from trainers.runtime.errors import RunFailure
 
 _MAX_BATCH_SIZE = 32
 # A batch starts once no job has arrived for the first time, and at the latest after the second.
@@ -150,7 +150,7 @@ def _answer(batch: list[Job]) -> None:
 
 
 def _as_api_error(error: Exception) -> ApiError:
-    if type(error) is not RunFailure:
+    if not isinstance(error, RequestFailure):
         return internal_error(error)
     # The reason is not logged, since the other server may have quoted the prompt in it.
     notice("The server at --base_url didn't answer a request, which gets a 502 with the reason.")

@@ -38,6 +38,17 @@ def read_record(path: str | Path | None) -> dict[str, Any]:
         ) from None
 
 
+def run_folder_of(model_folder: Path) -> Path | None:
+    """Return the run's folder for that folder itself, one of its checkpoints or its merged model. Otherwise None."""
+    if not model_folder.is_dir():
+        return None
+    model_folder = model_folder.resolve()
+    for folder in (model_folder, model_folder.parent):
+        if (folder / STATE_FILE).is_file():
+            return folder
+    return None
+
+
 def read_fingerprints(folder: Path) -> np.ndarray:
     """Return the hashes of the prompts that the model in `folder` was trained on, or an empty array if it has none."""
     path = folder / FINGERPRINTS_FILE

@@ -29,7 +29,7 @@ from recipes.data.holding_out import HeldOutShare
 from recipes.data.rows.shapes import Recogniser
 from recipes.data.selection import PromptSplit, Selection
 from recipes.data.types import Example
-from recipes.storage.files import STATE_FILE, read_record, read_run_fingerprints
+from recipes.storage.files import read_record, read_run_fingerprints, run_folder_of
 from recipes.storage.written import WrittenFiles, settings_file
 from recipes.task.record import Task
 from recipes.task.train_rows import trained_locations
@@ -176,7 +176,7 @@ class TrainedRun:
 
         Return None if the path belongs to no run, or if the run's settings or state are missing.
         """
-        folder = _run_folder_of(Path(name).expanduser().resolve())
+        folder = run_folder_of(Path(name).expanduser())
         if folder is None or not settings_file(folder).is_file():
             return None
         try:
@@ -294,13 +294,3 @@ class TrainedRun:
             return True
         examples = (example for example in rows.all_examples(set()) if not example.problem)
         return bool(trained_locations(examples, fingerprints, rows.recogniser.system_prompt))
-
-
-def _run_folder_of(path: Path) -> Path | None:
-    """Return the folder `path` if it is a run's folder, or its parent if that is one. Otherwise return None."""
-    if not path.is_dir():
-        return None
-    for folder in (path, path.parent):
-        if (folder / STATE_FILE).is_file():
-            return folder
-    return None

@@ -17,6 +17,7 @@ from recipes.config.values import instantiate
 from recipes.data.rows.compose import Composer, has_column
 from recipes.data.rows.shapes import field_named
 from recipes.storage.files import RECORD_FILE, read_record
+from recipes.task.privacy import as_record_entries, withheld_text_of_model
 from trainers.models.source import ModelSource
 from trainers.runtime.errors import Refusal
 
@@ -80,7 +81,8 @@ class Task:
         stored = read_record(path)
         if not (path and stored):
             return cls()
-        return instantiate(cls, current_task(stored, Path(path).parent))
+        folder = Path(path).parent
+        return instantiate(cls, current_task(stored, folder) | as_record_entries(withheld_text_of_model(folder)))
 
     @classmethod
     def from_server(cls, shown: Mapping[str, Any]) -> "Task":

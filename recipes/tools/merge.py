@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from recipes.inference.names import best_run_if_sweep
 from recipes.run.card_merged import write_merged_card
 from recipes.storage.files import RECORD_FILES, full_disk_explained, locked, refusing_if_unwritable, scratch
+from recipes.task.privacy import record_withheld_text, withheld_text_of_model
 from recipes.task.record import base_model_arguments
 from trainers.models.merging import write_merged
 from trainers.models.source import find_model
@@ -34,6 +35,7 @@ def merge(options: MergeArguments) -> None:
         _refuse_unless_new_or_empty(destination)
         with full_disk_explained("the merged model", destination.parent), scratch(staging):
             accuracy_sentence = write_merged(source, staging, base_model_arguments(source), RECORD_FILES, options.dtype)
+            record_withheld_text(staging, withheld_text_of_model(Path(source.name)))
             write_merged_card(staging, source, title=destination.name, name=destination.name)
             flush_to_disk(staging)
             with refusing_if_unwritable(destination):

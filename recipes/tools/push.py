@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from callbacks.checkpoints import MANIFEST
 from recipes.run.folder import MERGED_FOLDER, RunFolder, RunState
 from recipes.run.hub import Publisher, hub_state_for_any_repository, push_result
-from recipes.storage.files import RECORD_FILE, STATE_FILE
+from recipes.storage.files import RECORD_FILE, STATE_FILE, refusing_if_unwritable
+from recipes.task.privacy import record_withheld_text, withheld_text
 from trainers.runtime.errors import Refusal
 
 if TYPE_CHECKING:
@@ -64,14 +65,21 @@ def _push_merged_model(options: PushArguments, folder: RunFolder, file_names: li
     path = folder.path.resolve()
     parent_run = RunFolder(path.parent)
     run_state = parent_run.state() if path.name == MERGED_FOLDER else None
+    pushed_files = run_state.hub.get("pushed_files", {}) if run_state else {}
+    publisher = Publisher(options, options, folder, {"pushed_files": pushed_files})
+    # This is stored before the upload, so that a retry without the flags withholds the same text.
+    withheld = withheld_text(publisher.hub_state)
     if run_state is None:
-        _upload_merged_files(Publisher(options, options, folder, {}), folder, file_names)
+        with refusing_if_unwritable(folder.path):
+            record_withheld_text(folder.path, withheld)
+        _upload_merged_files(publisher, folder, file_names)
         return
 
-    publisher = Publisher(options, options, folder, {"pushed_files": run_state.hub.get("pushed_files", {})})
     with parent_run.claimed():
+        run_hub_state = run_state.hub | withheld
+        parent_run.update_state(hub=run_hub_state)
         _upload_merged_files(publisher, folder, file_names)
-        parent_run.update_state(hub=run_state.hub | {"pushed_files": publisher.hub_state["pushed_files"]})
+        parent_run.update_state(hub=run_hub_state | {"pushed_files": publisher.hub_state["pushed_files"]})
 
 
 def _upload_merged_files(publisher: Publisher, folder: RunFolder, file_names: list[str]) -> None:

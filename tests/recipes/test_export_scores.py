@@ -10,12 +10,12 @@ import pytest
 from openai import BadRequestError, NotFoundError, OpenAI
 
 import recipes
+from recipes.inference.client.connection import RequestFailure
 from recipes.inference.client.endpoint import Endpoint
 from recipes.inference.served import ServedModel
 from recipes.task.record import Task
 from recipes.tools.export import programs, scores, servers
 from recipes.tools.export.files import ExportedFiles
-from trainers.runtime.errors import RunFailure
 
 from support import tiny
 from support.serving import needs, save_servable
@@ -158,14 +158,16 @@ def test_a_failure_in_scoring_keeps_the_export(classifier, without_llama_cpp, cl
 def test_a_row_that_the_server_fails_on_is_left_out(classifier, without_llama_cpp, cli, tmp_path, monkeypatch):
     def fail_on_cats(_, request):
         if request.fields["messages"][-1]["content"].endswith("cat"):
-            raise RunFailure("HTTP 500")
+            raise RequestFailure("HTTP 500", "Lower --max_concurrency.")
         return {"message": {"content": LABEL_BY_WORD["dog"]}, "finish_reason": "stop"}
 
     run = classifier(max_steps=1)
     monkeypatch.setattr(programs.LlamaCpp, "program", lambda _, name: name)
     monkeypatch.setattr(scores, "llama_server_url", lambda *_: nullcontext("http://127.0.0.1:0"))
     monkeypatch.setattr(Endpoint, "ask_once", fail_on_cats)
-    assert "HTTP 500" in cli("export", run, score=True, **without_llama_cpp)
+    printed = cli("export", run, score=True, **without_llama_cpp)
+    assert "HTTP 500" in printed
+    assert "--max_concurrency" not in printed  # `export` has no such flag.
     exported = tiny.read_json(tmp_path, "out/run-f16.scores.json")["models"]["run-f16.gguf"]
     assert 0 < exported["answers_missing"] == 27 - exported["prompts"]
 

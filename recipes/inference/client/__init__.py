@@ -6,6 +6,6 @@
     [reply] = endpoint.complete([request], journal)
     answer = read_reply(reply, question)
 
-`messages`, `images` and `requests` write a request. `endpoint` sends it, with `batch` for many at a time. `replies` and
-`streams` read what comes back.
+`messages`, `images` and `requests` write a request. `connection` sends one, and `endpoint` many, with `batch` for the
+threads. `replies` and `streams` read what comes back.
 """

@@ -24,6 +24,7 @@ from recipes.evaluation.held_out import RunRows, train_fingerprints
 from recipes.evaluation.measure import Measurement, last_turns
 from recipes.evaluation.summary import Entry, differences_table, tables
 from recipes.inference.answers import Answer
+from recipes.inference.client.connection import RequestFailure
 from recipes.inference.client.endpoint import Endpoint
 from recipes.inference.labels import LabelSet
 from recipes.inference.local import LocalModel, use_same_dtype
@@ -228,9 +229,8 @@ class _ExportedModel(ServedModel):
         """Return a missing answer if the server fails on this row, as it does when a model writes invalid UTF-8."""
         try:
             return super().answer([query])[0]
-        except RunFailure as failure:
-            # The message goes on with advice about a flag that `export` doesn't have.
-            return Answer.none(str(failure).partition(". Run the command again")[0])
+        except RequestFailure as failure:
+            return Answer.none(failure.problem)
 
 
 def _local_endpoint(base_url: str) -> Endpoint:

@@ -104,6 +104,32 @@ def test_a_later_push_asks_too_and_only_a_flag_includes_the_text(planted, hub, t
     assert leaks(hub, tmp_path) >= {"ZQ_template", "ZQ_column", "ZQ_base"}
 
 
+@pytest.mark.parametrize("first_pushed", ["ZQ_output", "ZQ_output/merged"])
+def test_text_that_a_push_withholds_stays_out_of_all_that_is_made_from_the_run(
+    first_pushed, planted, hub, train, cli, tmp_path
+):
+    options = planted("sft")
+    train("sft", use_peft=True, merge_adapter=True, max_steps=1, **options)
+    cli("push", first_pushed, hub_model_id="me/first", hub_token=WRITE_TOKEN, push_private_text=False)
+
+    cli("merge", "ZQ_output", output_dir="standalone")
+    rows = {name: options[name] for name in ("dataset_name", "skip_bad_rows")}
+    train("sft", model_name_or_path="ZQ_output", output_dir="later_stage", max_steps=1, **rows)
+    for number, folder in enumerate(("ZQ_output", "ZQ_output/merged", "standalone", "later_stage")):
+        cli("push", folder, hub_model_id=f"me/model-{number}", hub_token=WRITE_TOKEN)
+        assert hub.private[f"me/model-{number}"]
+        assert leaks(hub, tmp_path) == set(), folder
+
+
+def test_a_merged_model_outside_its_run_remembers_what_a_push_withheld(planted, hub, train, cli, tmp_path):
+    train("sft", use_peft=True, max_steps=1, **planted("sft"))
+    cli("merge", "ZQ_output", output_dir="standalone")
+    cli("push", "standalone", hub_model_id="me/first", hub_token=WRITE_TOKEN, push_system_prompt=False)
+    cli("push", "standalone", hub_model_id="me/second", hub_token=WRITE_TOKEN)
+    assert "ZQ_system" not in leaks(hub, tmp_path)
+    assert "ZQ_template" in leaks(hub, tmp_path)
+
+
 def test_a_private_repository_gets_the_prompts_until_it_is_made_public(planted, hub, train, tmp_path):
     options = planted("sft") | PUSH
     train("sft", max_steps=1, **options)
