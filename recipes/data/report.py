@@ -1,7 +1,7 @@
 """The data report, which says how many rows were kept, truncated or dropped, and why.
 
 `RowCounts` counts the rows of one split while they are tokenised. Its `summary` becomes that split's entry in
-data_report.json, and `describe` turns the whole report into text for the console.
+data_report.json, and `format_data_report` turns the whole report into text for the console.
 """
 
 import json
@@ -92,6 +92,7 @@ class RowCounts:
     # The kept rows by their answer. Without --label_column, it becomes None once the answers are too many or too long
     # to be class labels.
     answers: Counter[str] | None = field(default_factory=Counter)
+    has_class_labels: bool = False  # The answers come from --label_column.
 
     @property
     def answer_labels(self) -> list[str] | None:
@@ -169,6 +170,7 @@ class RowCounts:
             answer = example.reference
 
         if example.has_class_label:
+            self.has_class_labels = True
             self.answers.update([answer] if answer else [])
             return
         self.answers[answer] += 1
@@ -270,6 +272,8 @@ class RowCounts:
         }
         if self.labels:
             summary["labels"] = dict(sorted(self.labels.items()))
+        if self.has_class_labels and self.answers:
+            summary["class_labels"] = dict(self.answers.most_common())
         if self.left_out:
             summary["left_out"] = self.left_out
         if self.adapted:

@@ -11,9 +11,11 @@ The report may have been stored by an earlier release, so entries that not every
 from typing import Any, TypedDict
 
 from recipes.data.reasons import explain
+from trainers.runtime.console import gist
 
 _MAX_LOCATIONS_SHOWN = 3
 _MAX_FILES_SHOWN = 10
+_LABELS_SHOWN_AT_EACH_END = 3
 
 
 class CountedRows(TypedDict):
@@ -34,6 +36,8 @@ def split_lines(split_name: str, summary: dict[str, Any]) -> list[str]:
     if summary.get("labels"):
         label_counts = [f"{count:,} {label}" for label, count in summary["labels"].items()]
         lines.append(_line("labels", ", ".join(label_counts)))
+    if summary.get("class_labels"):
+        lines.append(_class_labels_line(summary["class_labels"]))
     if summary.get("images"):
         lines.append(_images_line(summary["images"]))
 
@@ -89,6 +93,15 @@ def _tokens_line(summary: dict[str, Any]) -> str:
         total = f"{summary['tokens']:,} in prompts"
     lengths = ", ".join(f"{name} {length:,}" for name, length in summary["length_percentiles"].items())
     return _line("tokens", f"{total}; tokens per row: {lengths}")
+
+
+def _class_labels_line(rows_by_label: dict[str, int]) -> str:
+    """Return the line with a classifier's commonest and rarest labels. A misspelt label shows among the rarest."""
+    labels = sorted(rows_by_label, key=lambda label: (-rows_by_label[label], label))
+    shown = [f"{gist(label)} ({rows_by_label[label]:,})" for label in labels]
+    if len(shown) > 2 * _LABELS_SHOWN_AT_EACH_END + 1:
+        shown = [*shown[:_LABELS_SHOWN_AT_EACH_END], "...", *shown[-_LABELS_SHOWN_AT_EACH_END:]]
+    return _line("labels", f"{len(labels):,}, with their rows: {', '.join(shown)}")
 
 
 def _images_line(images: dict[str, int]) -> str:

@@ -59,6 +59,16 @@ def planned(model, **settings):
     return recipes.sft.run(model, dry_run=True, output_dir="never-written", **settings)["settings"]
 
 
+def test_the_data_report_shows_the_commonest_and_the_rarest_labels(models, cli, tmp_path):
+    labels = [f"label {number}" for number in range(2, 10) for _ in range(number)] + ["Label 9"]
+    rows = [{"Body": f"row {index}", "Category": label} for index, label in enumerate(labels)]
+    data = write_table(tmp_path / "tickets.csv", rows)
+    printed = cli(
+        "sft", models(), dataset_name=data, dry_run=True, eval_strategy="no", output_dir=tmp_path / "run", **FLAGS
+    )
+    assert "label 9 (9), label 8 (8), label 7 (7), ..., label 3 (3), label 2 (2), Label 9 (1)" in printed
+
+
 def test_the_defaults_hold_rows_out_and_keep_the_most_accurate_epoch(models, finished, tmp_path):
     settings = planned(models(), dataset_name=finished / "tickets.csv", **FLAGS)
     expected = {"eval_fraction": 0.15, "eval_strategy": "epoch", "metric_for_best_model": "accuracy"}
