@@ -32,8 +32,8 @@ class Hooks:
         """Return the other models that the run uses. Raise `Refusal` for one that doesn't suit the trained model."""
         return []
 
-    def settings_for_data(self, settings: Settings, data: Data) -> dict[str, Any]:
-        """Return values for any settings whose default depends on the data, such as the number of epochs."""
+    def choose_settings(self, settings: Settings, models: Models, data: Data) -> dict[str, Any]:
+        """Return values for settings whose default depends on the model or the data, such as the number of epochs."""
         return {}
 
     def metrics_for(self, settings: Settings, data: Data, own: tuple[Metric, ...]) -> tuple[Metric, ...]:

@@ -17,12 +17,15 @@ from recipes.scoring.settings import LABEL_ACCURACY
 from trainers.runtime.errors import Refusal
 
 if TYPE_CHECKING:
+    from recipes.core.models import Models
     from recipes.data.load import Data
 
 # docs/results.md has the measurements behind these defaults.
-_HELD_OUT_FRACTION = 0.15
+_HELD_OUT_FRACTION = 0.1
 _FULL_LEARNING_RATE = 1e-4
-_LORA_LEARNING_RATE = 1e-3
+_LORA_LEARNING_RATE = 2e-3
+# The same step of each weight changes a wider layer's output more. So above this hidden size, the rate is lowered.
+_WIDEST_MODEL_AT_FULL_RATE = 1024
 _WARMUP_FRACTION = 0.05
 # A small data set gets the most epochs. A larger one gets as many as it takes to train on this many rows.
 _MOST_EPOCHS = 8
@@ -61,7 +64,7 @@ def _has_eval_data(given: Mapping[str, Any]) -> bool:
 
 
 class TrainClassifier(Hooks):
-    """Chooses a classifier's number of epochs. `ScoreAnswers` measures its accuracy."""
+    """Chooses a classifier's number of epochs and its learning rate. `ScoreAnswers` measures its accuracy."""
 
     def check(self, settings: Settings) -> None:
         """Refuse to train a classifier's prompts, since its answers could not be told from them."""
@@ -72,10 +75,19 @@ class TrainClassifier(Hooks):
                 "--completion_only_loss false."
             )
 
-    def settings_for_data(self, settings: Settings, data: Data) -> dict[str, Any]:
-        """Return a number of epochs that suits the number of train rows, unless the user has set the run's length."""
-        has_own_length = settings.given.keys() & {"num_train_epochs", "max_steps"}
-        if has_own_length or not (settings.data.label_column and data.train):
+    def choose_settings(self, settings: Settings, models: Models, data: Data) -> dict[str, Any]:
+        """Return epochs that suit the data's size and a rate that suits the model's, unless the user has set them."""
+        if not (settings.data.label_column and data.train):
             return {}
-        epochs = round(_ROWS_IN_ALL_EPOCHS / data.train.counts.kept)
-        return {"num_train_epochs": float(min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS))}
+        chosen = {}
+
+        has_own_length = settings.given.keys() & {"num_train_epochs", "max_steps"}
+        if not has_own_length:
+            epochs = round(_ROWS_IN_ALL_EPOCHS / data.train.counts.kept)
+            chosen["num_train_epochs"] = float(min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS))
+
+        width = models.source.config.get_text_config().hidden_size
+        if "learning_rate" not in settings.given and width > _WIDEST_MODEL_AT_FULL_RATE:
+            learning_rate = settings.training.learning_rate * _WIDEST_MODEL_AT_FULL_RATE / width
+            chosen["learning_rate"] = float(f"{learning_rate:.2g}")  # Two digits are easier to read and to pass on.
+        return chosen

@@ -86,7 +86,7 @@ def plan_job(recipe: Recipe, settings: Settings, callbacks: Sequence[TrainerCall
     data = _load_data(settings, format)
     _check_that_data_is_complete(settings, data)
     for hook in hooks:
-        settings = settings.with_chosen(**hook.settings_for_data(settings, data))
+        settings = settings.with_chosen(**hook.choose_settings(settings, models, data))
     metrics = _list_metrics(recipe, settings, data, hooks)
     settings = without_needless_hold_out_like(settings, data.prompt_split)
     settings = with_greater_is_better(settings, metrics)

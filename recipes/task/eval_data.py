@@ -2,7 +2,7 @@
 
 They are in .recipes/eval_data.json, which is never pushed, merged or exported, since it names the user's files:
 
-    {"settings": {"dataset_name": "/data/tickets.csv", "eval_fraction": 0.15}, "digests": [DIGEST_OF_EACH_FILE, ...],
+    {"settings": {"dataset_name": "/data/tickets.csv", "eval_fraction": 0.1}, "digests": [DIGEST_OF_EACH_FILE, ...],
      "held_out_rows": [HASH_OF_A_ROWS_COLUMNS, ...], "started_from": {"name": "Qwen/Qwen3-0.6B", "revision": "c189..."}}
 
 `held_out_rows` is null if the run had separate eval data.

@@ -71,7 +71,7 @@ def test_the_data_report_shows_the_commonest_and_the_rarest_labels(models, cli, 
 
 def test_the_defaults_hold_rows_out_and_keep_the_most_accurate_epoch(models, finished, tmp_path):
     settings = planned(models(), dataset_name=finished / "tickets.csv", **FLAGS)
-    expected = {"eval_fraction": 0.15, "eval_strategy": "epoch", "metric_for_best_model": "accuracy"}
+    expected = {"eval_fraction": 0.1, "eval_strategy": "epoch", "metric_for_best_model": "accuracy"}
     assert expected.items() <= settings.items() and settings["load_best_model_at_end"]
     without_labels = planned(
         models(), dataset_name=ROWS, prompt_template=TEMPLATE, answer_columns="Category", use_peft=True
@@ -88,6 +88,21 @@ def test_the_defaults_hold_rows_out_and_keep_the_most_accurate_epoch(models, fin
 )  # fmt: skip
 def test_a_users_own_schedule_wins_over_those_defaults(flags, models):
     assert flags.items() <= planned(models(), dataset_name=ROWS, **FLAGS, **flags).items()
+
+
+def test_a_wide_model_gets_a_lower_learning_rate_and_keeps_it(models, finished, tmp_path):
+    wide = models(hidden_size=2048, num_hidden_layers=1)
+    flags = FLAGS | {"dataset_name": finished / "tickets.csv", "eval_strategy": "no"}
+    assert planned(models(), **flags)["learning_rate"] == 2e-3
+    assert planned(wide, learning_rate=2e-3, **flags)["learning_rate"] == 2e-3
+
+    # The second run resumes the first, and the third repeats it.
+    flags |= {"warmup_steps": 0, "lr_scheduler_type": "constant", "logging_steps": 1}
+    for max_steps in (1, 2):
+        recipes.sft.run(wide, output_dir=tmp_path / "run", max_steps=max_steps, **flags)
+    recipes.sft.run(config=tmp_path / "run/run.yaml", output_dir=tmp_path / "again")
+    for folder in ("run", "again"):
+        assert tiny.logged(tmp_path / folder, "learning_rate") == [1e-3, 1e-3]
 
 
 def test_of_equally_accurate_epochs_the_last_is_kept(run):
@@ -262,7 +277,7 @@ def test_a_served_classifier_is_asked_as_it_was_trained_and_only_a_label_counts(
 def test_a_later_stage_never_holds_out_rows_that_its_model_was_trained_on(run, models, tmp_path, capsys):
     data = write_table(tmp_path / "more.csv", ROWS)
     recipes.sft.run(run, dataset_name=data, eval_fraction=0.5, max_steps=1, output_dir=tmp_path / "second")
-    assert "on 6 held-out rows" in capsys.readouterr().out  # These are the first stage's. It trained on the other 14.
+    assert "on 4 held-out rows" in capsys.readouterr().out  # These are the first stage's. It trained on the other 16.
     recipes.evaluate.run(tmp_path / "second", output_dir=tmp_path / "scores")
     assert "left out" not in capsys.readouterr().out
 
