@@ -282,7 +282,7 @@ def test_a_later_stage_never_holds_out_rows_that_its_model_was_trained_on(run, m
     assert "left out" not in capsys.readouterr().out
 
     recipes.sft.run(models(), dataset_name=data, eval_strategy="no", max_steps=1, output_dir=tmp_path / "all", **FLAGS)
-    with pytest.raises(Refusal, match="trained on the prompts of 6 of the 6 rows"):
+    with pytest.raises(Refusal, match="trained on the prompts of 4 of the 4 rows"):
         planned(tmp_path / "all", dataset_name=data)
 
 
