@@ -37,7 +37,7 @@ def work(
     if not all(importlib.util.find_spec(name) for name in ("fastapi", "uvicorn")):
         raise Refusal(
             "`recipes serve` needs FastAPI and uvicorn, which are in this package's `serve` extra. In your clone of "
-            'the repository, run: pip install ".[serve]"'
+            'the repository, run: pip install -e ".[serve]"'
         )
     # This is imported here, and not at the top of the file, so that --help doesn't wait for PyTorch.
     from recipes.serving.server import serve

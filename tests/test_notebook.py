@@ -39,6 +39,10 @@ def test_the_notebook_runs_from_a_dataframe_to_predictions(hub, models, tmp_path
     notebook.cells.append(nbformat.v4.new_code_cell("print(predictions.to_json(orient='records'))"))
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
 
+    # Trainer's own display for notebooks, an HTML bar, would repeat the run's progress.
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert not any("<progress" in output.get("data", {}).get("text/html", "") for output in outputs)
+
     predictions = json.loads(notebook.cells[-1].outputs[0].text)
     labels = tiny.read_json(tmp_path, "outputs/tickets-notebook/recipe.json")["labels"]
     assert "billing" in labels

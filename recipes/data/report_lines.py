@@ -98,10 +98,10 @@ def _tokens_line(summary: dict[str, Any]) -> str:
 def _class_labels_line(rows_by_label: dict[str, int]) -> str:
     """Return the line with a classifier's commonest and rarest labels. A misspelt label shows among the rarest."""
     labels = sorted(rows_by_label, key=lambda label: (-rows_by_label[label], label))
-    shown = [f"{gist(label)} ({rows_by_label[label]:,})" for label in labels]
+    shown = [f"{gist(label)} ({_count_of(rows_by_label[label], 'row')})" for label in labels]
     if len(shown) > 2 * _LABELS_SHOWN_AT_EACH_END + 1:
         shown = [*shown[:_LABELS_SHOWN_AT_EACH_END], "...", *shown[-_LABELS_SHOWN_AT_EACH_END:]]
-    return _line("labels", f"{len(labels):,}, with their rows: {', '.join(shown)}")
+    return _line("labels", f"{len(labels):,} in all: {', '.join(shown)}")
 
 
 def _images_line(images: dict[str, int]) -> str:

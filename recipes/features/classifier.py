@@ -6,6 +6,7 @@ Some rows are held out, the accuracy on them is measured after each epoch, and t
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 from recipes.config.arguments import DataArguments, size_to_hold_out
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
 
 # docs/results.md has the measurements behind these defaults.
 _HELD_OUT_FRACTION = 0.1
+# A tenth of a small data set would be too few rows to choose an epoch, or to give an accuracy an interval.
+_HELD_OUT_FRACTION_OF_SMALL_DATA = 0.2
+_MOST_ROWS_OF_SMALL_DATA = 250
 _FULL_LEARNING_RATE = 1e-4
 _LORA_LEARNING_RATE = 2e-3
 # The same step of each weight changes a wider layer's output more. So above this hidden size, the rate is lowered.
@@ -42,7 +46,7 @@ def classifier_defaults(given: Mapping[str, Any], shared: dict[str, Any]) -> dic
     if is_evaluation_off or given.get("do_train") is False:
         return defaults
     if not _has_eval_data(given):
-        defaults["eval_fraction"] = _HELD_OUT_FRACTION
+        defaults["eval_fraction"] = _HELD_OUT_FRACTION_OF_SMALL_DATA if _has_few_rows(given) else _HELD_OUT_FRACTION
 
     implied: dict[str, Any] = {}
     if given.get("load_best_model_at_end", given.get("save_strategy") != "no"):
@@ -61,6 +65,19 @@ def _has_eval_data(given: Mapping[str, Any]) -> bool:
         return True
     args = instantiate(DataArguments, given)
     return bool(find_eval_sources(args, find_train_sources(args), finds_eval_split=True))
+
+
+def _has_few_rows(given: Mapping[str, Any]) -> bool:
+    """Return whether the train data is small. Only its start is read."""
+    from recipes.data.source_settings import find_train_sources
+
+    args = instantiate(DataArguments, given)
+    sources = find_train_sources(args)
+    rows = chain.from_iterable(source.rows(set(), lambda column: column == args.label_column) for source in sources)
+    try:
+        return len(list(islice(rows, _MOST_ROWS_OF_SMALL_DATA + 1))) <= _MOST_ROWS_OF_SMALL_DATA
+    except Refusal:  # What is wrong with the data is reported when the run reads all of it.
+        return False
 
 
 class TrainClassifier(Hooks):

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from accelerate import PartialState
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 
 from recipes.config.settings import Settings
 from recipes.core.job import Job
@@ -173,7 +174,8 @@ class Progress(ProgressCallback):
         metric_names = [metric.name for metric in job.metrics if metric.shown != "never"]
         self._printed_names = list(dict.fromkeys(["loss", "grad_norm", "learning_rate", *metric_names]))
         self._has_bars = shows_bars() and not job.settings.training.disable_tqdm
-        trainer.remove_callback(PrinterCallback if trainer.args.disable_tqdm else ProgressCallback)
+        # In a notebook, the default is not `ProgressCallback`, but a callback that draws an HTML table.
+        trainer.remove_callback(PrinterCallback if trainer.args.disable_tqdm else DEFAULT_PROGRESS_CALLBACK)
         trainer.add_callback(self)
 
     def watch_training_steps(self, trainer: Trainer) -> None:

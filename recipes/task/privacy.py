@@ -33,8 +33,8 @@ def withheld_text_of_model(model_folder: Path) -> dict[str, bool]:
         return withheld
     try:
         hub_state = read_record(run_folder / STATE_FILE).get("hub") or {}
-    except ValueError:  # The state is damaged. The model can still be used without it.
-        return withheld
+    except ValueError:  # The state is damaged, and may have withheld any text.
+        return dict.fromkeys(RECORD_KEY_BY_KIND, False)
     return withheld | withheld_text(hub_state)
 
 

@@ -55,7 +55,8 @@ def task_of_run(settings: Settings, source: ModelSource, data: Data) -> Task:
         labels=labels_of_run(settings, earlier, data),
         held_out_seed=seed if has_own_held_out_seed else None,
         system_prompt_is_private=bool(system_prompt) and _keeps_system_prompt_private(settings, earlier, system_prompt),
-        text_is_private=_keeps_text_private(settings, earlier),
+        # A flag that allows the push applies only to its own command, so it doesn't lift an earlier stage's ban.
+        text_is_private=earlier.text_is_private or settings.run.push_private_text is False,
     )
     if settings.model.use_peft:
         base = {name: getattr(settings.model, name) for name in ("dtype", *QUANTIZATION_SETTINGS)}
@@ -111,16 +112,8 @@ def write_fingerprints(folder: Path, source: ModelSource, split: Split) -> None:
 
 def _keeps_system_prompt_private(settings: Settings, earlier: Task, system_prompt: str | None) -> bool:
     """Return whether the user has forbidden pushing this system prompt, now or in the stage that it comes from."""
-    if settings.run.push_system_prompt is not None:
-        return not settings.run.push_system_prompt
-    return earlier.system_prompt_is_private and system_prompt == earlier.system_prompt
-
-
-def _keeps_text_private(settings: Settings, earlier: Task) -> bool:
-    """Return whether the user has forbidden pushing private text, now or in the stage whose text this one inherits."""
-    if settings.run.push_private_text is not None:
-        return not settings.run.push_private_text
-    return earlier.text_is_private
+    was_withheld = earlier.system_prompt_is_private and system_prompt == earlier.system_prompt
+    return was_withheld or settings.run.push_system_prompt is False
 
 
 def _has_prompts_in_earlier_form(settings: Settings, earlier: Task, data: Data) -> bool:

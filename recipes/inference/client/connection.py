@@ -48,11 +48,11 @@ _LONGEST_REASON = 300  # characters
 
 
 class RequestFailure(RunFailure):
-    """A server has failed to answer a request."""
+    """A server has failed to answer a request. `problem` says what happened, and `remedy` which flags may help."""
 
     def __init__(self, problem: str, remedy: str) -> None:
         super().__init__(problem, remedy)
-        self.problem = problem  # A command that doesn't have the flags which the remedy names shows only this.
+        self.problem = problem
         self.remedy = remedy
 
     def __str__(self) -> str:
@@ -116,7 +116,7 @@ class Connection:
     # One request.
 
     def ask_once(self, request: Request, on_delta: OnDelta | None = None) -> Reply | Missing:
-        """Return the reply to one request, or `Missing` if it is refused. Raise `RunFailure` if the server fails.
+        """Return one request's reply, or `Missing` if it is refused. Raise `RequestFailure` if the server fails.
 
         This is for a long-lived process, and may be called from many threads. It doesn't retry, print or store
         anything. With `on_delta` the reply is streamed, and that function gets each chunk's delta. If it returns False,
@@ -151,7 +151,7 @@ class Connection:
         return self._read_response(request, self._post(self._client, request, body))
 
     def _post(self, client: OpenAI, request: Request, body: dict[str, Any], stream: bool = False) -> Response:
-        """Send the body, and return the response whatever its status. Raise `RunFailure` if there is none."""
+        """Send the body, and return the response whatever its status. Raise `RequestFailure` if there is none."""
         import openai
 
         other_fields = {name: value for name, value in body.items() if name not in ("model", "messages")}
@@ -168,7 +168,7 @@ class Connection:
             raise self._failure(request, self._printable(error), http_status(error)) from None
 
     def _read_response(self, request: Request, response: Response) -> Reply | Missing:
-        """Return a finished reply, or `Missing` if this row may be at fault. Raise `RunFailure` for anything else."""
+        """Return a finished reply, or `Missing` if this row may be at fault. Otherwise raise `RequestFailure`."""
         status = response.status_code
         reply = first_choice(json_body(response))
         if reply and is_finished(reply) and status == 200:
@@ -199,7 +199,7 @@ class Connection:
         return Missing(request.location, self._printable(why_unfinished(reply)), status)
 
     def _deltas(self, request: Request, response: Response, streamed: StreamedReply) -> Iterator[dict[str, Any]]:
-        """Add each chunk to `streamed`, and yield its delta. Raise `RunFailure` if the stream breaks or is invalid."""
+        """Add each chunk to `streamed`, and yield its delta. Raise `RequestFailure` for a broken stream."""
         import openai
 
         try:
@@ -219,7 +219,7 @@ class Connection:
         return self._failure_of_row(request.fields["model"], request.location, reason, status)
 
     def _failure_of_row(self, model: str, location: str, reason: str, status: int | None) -> RequestFailure:
-        """Return what went wrong, with the remedy that suits the HTTP status. That is None if there is no status."""
+        """Return the error for a row, with the remedy that suits the HTTP `status`, which is None if there was none."""
         if status in (401, FORBIDDEN):
             reason = f"HTTP {status}"  # The server's own reason may quote parts of the key.
             remedy = f"Put its key into an environment variable, and name that with {self._flags}api_key_env."

@@ -64,7 +64,7 @@ class LlamaCpp:
         python_of_clone = self.folder / ".venv" / "bin" / "python"
         self.python = str(python_of_clone) if python_of_clone.is_file() else sys.executable
         if self.python == sys.executable and not find_spec("sentencepiece"):
-            raise Refusal('llama.cpp\'s converter needs sentencepiece. Install the extra: pip install ".[export]".')
+            raise Refusal('llama.cpp\'s converter needs sentencepiece. Install the extra: pip install -e ".[export]".')
 
     def program(self, name: str) -> str | None:
         """Return the path of a program in the clone's build folder or on the PATH, or None if it is in neither."""

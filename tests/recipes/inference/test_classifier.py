@@ -66,12 +66,13 @@ def test_the_data_report_shows_the_commonest_and_the_rarest_labels(models, cli, 
     printed = cli(
         "sft", models(), dataset_name=data, dry_run=True, eval_strategy="no", output_dir=tmp_path / "run", **FLAGS
     )
-    assert "label 9 (9), label 8 (8), label 7 (7), ..., label 3 (3), label 2 (2), Label 9 (1)" in printed
+    assert "label 9 (9 rows), label 8 (8 rows), label 7 (7 rows), ..., label 3" in printed
+    assert "label 2 (2 rows), Label 9 (1 row)" in printed
 
 
 def test_the_defaults_hold_rows_out_and_keep_the_most_accurate_epoch(models, finished, tmp_path):
     settings = planned(models(), dataset_name=finished / "tickets.csv", **FLAGS)
-    expected = {"eval_fraction": 0.1, "eval_strategy": "epoch", "metric_for_best_model": "accuracy"}
+    expected = {"eval_fraction": 0.2, "eval_strategy": "epoch", "metric_for_best_model": "accuracy"}
     assert expected.items() <= settings.items() and settings["load_best_model_at_end"]
     without_labels = planned(
         models(), dataset_name=ROWS, prompt_template=TEMPLATE, answer_columns="Category", use_peft=True
@@ -88,6 +89,13 @@ def test_the_defaults_hold_rows_out_and_keep_the_most_accurate_epoch(models, fin
 )  # fmt: skip
 def test_a_users_own_schedule_wins_over_those_defaults(flags, models):
     assert flags.items() <= planned(models(), dataset_name=ROWS, **FLAGS, **flags).items()
+
+
+@pytest.mark.parametrize(("row_count", "fraction"), [(250, 0.2), (251, 0.1)])
+def test_a_smaller_share_of_more_rows_is_held_out(row_count, fraction, models, tmp_path):
+    rows = [{"Body": f"row {index}", "Category": ("Yes", "No")[index % 2]} for index in range(row_count)]
+    for data in (rows, write_table(tmp_path / "rows.csv", rows)):
+        assert planned(models(), dataset_name=data, **FLAGS)["eval_fraction"] == fraction
 
 
 def test_a_wide_model_gets_a_lower_learning_rate_and_keeps_it(models, finished, tmp_path):
@@ -277,12 +285,12 @@ def test_a_served_classifier_is_asked_as_it_was_trained_and_only_a_label_counts(
 def test_a_later_stage_never_holds_out_rows_that_its_model_was_trained_on(run, models, tmp_path, capsys):
     data = write_table(tmp_path / "more.csv", ROWS)
     recipes.sft.run(run, dataset_name=data, eval_fraction=0.5, max_steps=1, output_dir=tmp_path / "second")
-    assert "on 4 held-out rows" in capsys.readouterr().out  # These are the first stage's. It trained on the other 16.
+    assert "on 8 held-out rows" in capsys.readouterr().out  # These are the first stage's. It trained on the other 12.
     recipes.evaluate.run(tmp_path / "second", output_dir=tmp_path / "scores")
     assert "left out" not in capsys.readouterr().out
 
     recipes.sft.run(models(), dataset_name=data, eval_strategy="no", max_steps=1, output_dir=tmp_path / "all", **FLAGS)
-    with pytest.raises(Refusal, match="trained on the prompts of 4 of the 4 rows"):
+    with pytest.raises(Refusal, match="trained on the prompts of 8 of the 8 rows"):
         planned(tmp_path / "all", dataset_name=data)
 
 

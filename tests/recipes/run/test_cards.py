@@ -74,7 +74,7 @@ def test_the_cards_of_a_classifier_and_its_merges_ask_it_as_it_was_trained(chat_
     train("sft", merge_adapter=True, chat_template=chat_template, **classifier)
     cli("merge", "ZQ_output", output_dir="full")
     accuracy = tiny.read_json("ZQ_output/eval_results.json")["eval_accuracy"]
-    assert f"**{accuracy:.1%}** on 3 held-out rows" in Path("ZQ_output/README.md").read_text()
+    assert f"**{accuracy:.1%}** on 4 held-out rows" in Path("ZQ_output/README.md").read_text()
 
     for folder, title in {"ZQ_output": "ZQ_output", "ZQ_output/merged": "ZQ_output", "full": "full"}.items():
         card = ModelCard.load(Path(folder, "README.md"))

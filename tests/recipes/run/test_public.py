@@ -115,7 +115,14 @@ def test_text_that_a_push_withholds_stays_out_of_all_that_is_made_from_the_run(
     cli("merge", "ZQ_output", output_dir="standalone")
     rows = {name: options[name] for name in ("dataset_name", "skip_bad_rows")}
     train("sft", model_name_or_path="ZQ_output", output_dir="later_stage", max_steps=1, **rows)
-    for number, folder in enumerate(("ZQ_output", "ZQ_output/merged", "standalone", "later_stage")):
+    # A value of true applies only to its own command.
+    train("sft", model_name_or_path="ZQ_output", output_dir="allowed", max_steps=1, push_private_text=True, **rows)
+    damaged = shutil.copytree("ZQ_output", tmp_path / "damaged")
+    (damaged / "run_state.json").write_text("{")
+    cli("merge", damaged, output_dir="of_damaged")
+
+    folders = ("ZQ_output", "ZQ_output/merged", "standalone", "later_stage", "allowed", "of_damaged")
+    for number, folder in enumerate(folders):
         cli("push", folder, hub_model_id=f"me/model-{number}", hub_token=WRITE_TOKEN)
         assert hub.private[f"me/model-{number}"]
         assert leaks(hub, tmp_path) == set(), folder
