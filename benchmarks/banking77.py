@@ -4,7 +4,11 @@ regression.
     pip install scikit-learn
     python benchmarks/banking77.py data/banking77 data/banking77_small
 
-The sample has ten train rows and five test rows for each label, and is written to the second folder.
+These files are written to the second folder:
+
+    train.csv, test.csv   ten and five rows for each label
+    tuning.csv            16 other train rows for each label, to compare settings without looking at the test rows
+    system_prompt.txt     lists the labels, for benchmarks/serving.py
 """
 
 import sys
@@ -19,9 +23,9 @@ from recipes.evaluation.intervals import mean
 from recipes.evaluation.labels import macro_f1
 
 
-def write_sample(source_file: Path, sample_file: Path, rows_per_label: int) -> pd.DataFrame:
+def write_sample(rows: pd.DataFrame, sample_file: Path, rows_per_label: int, seed: int = 0) -> pd.DataFrame:
     """Write a seeded sample that has the same number of rows for each label, and return it."""
-    sample = pd.read_csv(source_file).groupby("category").sample(rows_per_label, random_state=0)
+    sample = rows.groupby("category").sample(rows_per_label, random_state=seed)
     sample.to_csv(sample_file, index=False)
     return sample
 
@@ -45,8 +49,15 @@ def main() -> None:
     source = Path(sys.argv[1])
     folder = Path(sys.argv[2])
     folder.mkdir(parents=True, exist_ok=True)
-    train = write_sample(source / "train.csv", folder / "train.csv", rows_per_label=10)
-    test = write_sample(source / "test.csv", folder / "test.csv", rows_per_label=5)
+    all_train_rows = pd.read_csv(source / "train.csv")
+    train = write_sample(all_train_rows, folder / "train.csv", rows_per_label=10)
+    test = write_sample(pd.read_csv(source / "test.csv"), folder / "test.csv", rows_per_label=5)
+    unused_rows = all_train_rows[~all_train_rows.text.isin(train.text)]
+    write_sample(unused_rows, folder / "tuning.csv", rows_per_label=16, seed=5)
+
+    labels = ", ".join(sorted(set(train.category)))
+    system_prompt = f"Classify the customer's question. Answer with one of these labels: {labels}."
+    (folder / "system_prompt.txt").write_text(system_prompt, encoding="utf-8")
 
     word_features = TfidfVectorizer(sublinear_tf=True)
     character_features = TfidfVectorizer(sublinear_tf=True, analyzer="char_wb", ngram_range=(2, 5))

@@ -4,6 +4,7 @@ import signal
 import socket
 from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -50,18 +51,34 @@ def serve(
         open_all = partial(open_models, names, inference, prompting, labels, backend, all_are_served=True)
         deployments = deploy(open_all)
         worker: Worker = Forwarder(backend.max_concurrency) if backend.base_url else Batcher()
-        with closing(worker):
-            app = create_app(deployments, worker, limits, listening.key())
-            # uvicorn's own log would show each request's path and query, in which a client may have put a key.
-            config = uvicorn.Config(app, access_log=False, log_level="error", server_header=False, ws="none")
-            listener.listen(config.backlog)
-            _say_how_to_ask(deployments, listener)
-            try:
-                uvicorn.Server(config).run([listener])
-            except Stopped as stop:  # uvicorn raises the signal again once all requests have been answered.
-                if stop.code not in _EXIT_STATUS_AFTER_SIGNAL:
-                    raise
+        app = create_app(deployments, worker, limits, listening.key())
+        # uvicorn's own log would show each request's path and query, in which a client may have put a key.
+        config = uvicorn.Config(app, access_log=False, log_level="error", server_header=False, ws="none")
+        listener.listen(config.backlog)
+        _say_how_to_ask(deployments, listener)
+        try:
+            answer_requests(uvicorn.Server(config), listener, worker)
+        except Stopped as stop:  # uvicorn raises the signal again once all requests have been answered.
+            if stop.code not in _EXIT_STATUS_AFTER_SIGNAL:
+                raise
     say("The server has stopped.")
+
+
+def answer_requests(server: uvicorn.Server, listener: socket.socket, worker: Worker) -> None:
+    """Run the worker on this thread and the HTTP server on another, until a signal comes or the server exits.
+
+    The models must run on the thread that loaded them. A second thread would start its own OpenMP threads, and with
+    more of those than cores, OpenMP puts them to sleep between operations. On a CPU that costs a third of the speed.
+    """
+    with server.capture_signals(), ThreadPoolExecutor(1, "http") as http_thread:
+        serving = http_thread.submit(server.run, [listener])
+        serving.add_done_callback(lambda _: worker.stop())
+        try:
+            worker.run()
+        finally:  # If the worker has crashed, no request would ever be answered.
+            server.should_exit = True
+            server.force_exit = True
+        serving.result()
 
 
 def _bound_socket(listening: ListenArguments) -> socket.socket:

@@ -49,19 +49,20 @@ class Worker(Protocol):
     def submit(self, jobs: Sequence[Job]) -> None:
         """Add jobs to those that are waiting, and return at once. Each job's ticket gets its outcome."""
 
-    def close(self) -> None:
-        """Drop the jobs that are waiting, and wait for those that are running."""
+    def run(self) -> None:
+        """Answer jobs until `stop` is called. Then finish the jobs that are running, and drop the others."""
+
+    def stop(self) -> None:
+        """Make `run` return. Call this from another thread."""
 
 
 class Batcher:
-    """Runs all local models on one thread. The jobs that are waiting when a batch ends form the next batch."""
+    """Runs all local models on the thread that calls `run`. The jobs that wait when a batch ends form the next."""
 
     def __init__(self) -> None:
         self._waiting: list[Job] = []  # The oldest comes first.
-        self._is_closed = False
+        self._is_stopped = False
         self._changed = threading.Condition()
-        self._thread = threading.Thread(target=self._work, name="batcher", daemon=True)
-        self._thread.start()
 
     def submit(self, jobs: Sequence[Job]) -> None:
         with self._changed:
@@ -69,20 +70,19 @@ class Batcher:
             self._waiting = [job for job in (*self._waiting, *jobs) if not job.ticket.is_cancelled]
             self._changed.notify()
 
-    def close(self) -> None:
-        with self._changed:
-            self._is_closed = True
-            self._changed.notify()
-        self._thread.join()
-
-    def _work(self) -> None:
-        while not self._is_closed:
+    def run(self) -> None:
+        while not self._is_stopped:
             _run(self._next_batch())
+
+    def stop(self) -> None:
+        with self._changed:
+            self._is_stopped = True
+            self._changed.notify()
 
     def _next_batch(self) -> list[Job]:
         """Wait for jobs, and return the oldest together with those that can share its batch."""
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._is_closed)
+            self._changed.wait_for(lambda: self._waiting or self._is_stopped)
             deadline = time.monotonic() + _MAX_SECONDS_TO_GATHER
             while len(self._waiting) < _MAX_BATCH_SIZE and time.monotonic() < deadline:
                 has_new_arrival = self._changed.wait(_SECONDS_WITHOUT_ARRIVALS)
@@ -108,13 +108,18 @@ class Forwarder:
 
     def __init__(self, concurrency: int) -> None:
         self._pool = ThreadPoolExecutor(concurrency, "forwarder")
+        self._stopped = threading.Event()
 
     def submit(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
             self._pool.submit(_run, [job])
 
-    def close(self) -> None:
+    def run(self) -> None:
+        self._stopped.wait()
         self._pool.shutdown(cancel_futures=True)
+
+    def stop(self) -> None:
+        self._stopped.set()
 
 
 def _run(batch: list[Job]) -> None:

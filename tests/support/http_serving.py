@@ -25,7 +25,7 @@ from recipes.inference.opening import open_models
 from recipes.inference.settings import InferenceArguments, LabelArguments, ServerArguments
 from recipes.serve import ServePromptArguments
 from recipes.serving.app import create_app
-from recipes.serving.server import deploy
+from recipes.serving.server import answer_requests, deploy
 from recipes.serving.settings import Limits
 from recipes.serving.workers import Batcher, Forwarder
 
@@ -164,8 +164,8 @@ def served_in_process(*models, key="", **settings):
     worker.submit = submit_and_note
     app = create_app(deployments, worker, instantiate(Limits, settings), key)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, ws="none"))
-    with closing(worker), socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=answer_requests, args=(server, listener, worker), daemon=True)
         thread.start()
         try:
             with closing(Client(listener.getsockname()[1], key)) as client:
