@@ -106,8 +106,9 @@ def test_commands_parse(words, monkeypatch):
         assert name in COMMANDS
         module = importlib.import_module(f"recipes.{name}")
         if name in RECIPES:
-            # A classifier's defaults look for an eval split, and some commands' data isn't in the repository.
+            # A classifier's defaults look at the data, and some commands' data isn't in the repository.
             monkeypatch.setattr("recipes.features.classifier._has_eval_data", lambda _: False)
+            monkeypatch.setattr("recipes.features.classifier._has_few_rows", lambda _: False)
             resolve_settings(module.RECIPE, parse_flags(module.RECIPE.dataclasses, flags, "") | {"dry_run": True})
         elif name in ("audit", "sweep"):
             recorder = Mock()
