@@ -107,8 +107,7 @@ def test_commands_parse(words, monkeypatch):
         module = importlib.import_module(f"recipes.{name}")
         if name in RECIPES:
             # A classifier's defaults look at the data, and some commands' data isn't in the repository.
-            monkeypatch.setattr("recipes.features.classifier._has_eval_data", lambda _: False)
-            monkeypatch.setattr("recipes.features.classifier._has_few_rows", lambda _: False)
+            monkeypatch.setattr("recipes.features.classifier._default_eval_fraction", lambda _: 0.1)
             resolve_settings(module.RECIPE, parse_flags(module.RECIPE.dataclasses, flags, "") | {"dry_run": True})
         elif name in ("audit", "sweep"):
             recorder = Mock()

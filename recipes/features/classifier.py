@@ -45,8 +45,9 @@ def classifier_defaults(given: Mapping[str, Any], shared: dict[str, Any]) -> dic
     is_evaluation_off = given.get("do_eval") is False or given.get("eval_strategy") == "no"
     if is_evaluation_off or given.get("do_train") is False:
         return defaults
-    if not _has_eval_data(given):
-        defaults["eval_fraction"] = _HELD_OUT_FRACTION_OF_SMALL_DATA if _has_few_rows(given) else _HELD_OUT_FRACTION
+    eval_fraction = _default_eval_fraction(given)
+    if eval_fraction:
+        defaults["eval_fraction"] = eval_fraction
 
     implied: dict[str, Any] = {}
     if given.get("load_best_model_at_end", given.get("save_strategy") != "no"):
@@ -57,27 +58,24 @@ def classifier_defaults(given: Mapping[str, Any], shared: dict[str, Any]) -> dic
     return defaults | shared_defaults(implied | dict(given)) | implied
 
 
-def _has_eval_data(given: Mapping[str, Any]) -> bool:
-    """Return whether the settings name eval data or hold some out, or the data set has an eval split of its own."""
+def _default_eval_fraction(given: Mapping[str, Any]) -> float | None:
+    """Return the share of the train rows to hold out, or None if the settings or the data set supply eval rows."""
     from recipes.data.source_settings import find_eval_sources, find_train_sources
 
     if size_to_hold_out(given):
-        return True
-    args = instantiate(DataArguments, given)
-    return bool(find_eval_sources(args, find_train_sources(args), finds_eval_split=True))
-
-
-def _has_few_rows(given: Mapping[str, Any]) -> bool:
-    """Return whether the train data is small. Only its start is read."""
-    from recipes.data.source_settings import find_train_sources
-
+        return None
     args = instantiate(DataArguments, given)
     sources = find_train_sources(args)
+    if find_eval_sources(args, sources, finds_eval_split=True):
+        return None
+
     rows = chain.from_iterable(source.rows(set(), lambda column: column == args.label_column) for source in sources)
     try:
-        return len(list(islice(rows, _MOST_ROWS_OF_SMALL_DATA + 1))) <= _MOST_ROWS_OF_SMALL_DATA
+        first_rows = list(islice(rows, _MOST_ROWS_OF_SMALL_DATA + 1))
     except Refusal:  # What is wrong with the data is reported when the run reads all of it.
-        return False
+        return _HELD_OUT_FRACTION
+    is_small = len(first_rows) <= _MOST_ROWS_OF_SMALL_DATA
+    return _HELD_OUT_FRACTION_OF_SMALL_DATA if is_small else _HELD_OUT_FRACTION
 
 
 class TrainClassifier(Hooks):

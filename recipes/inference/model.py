@@ -364,7 +364,7 @@ class Model:
 
 
 def unanswered_result(example: Example) -> Result:
-    """Return the result of a row that can't be used, such as a blank one: an empty answer, and why under `missing`."""
+    """Return what `predict` gives for an unusable row, such as a blank one: {"answer": "", "missing": REASON}."""
     return Answer.none(str(example.problem)).to_json()
 
 

@@ -12,7 +12,6 @@ if this run pushed that very file earlier. If someone else's file would be loade
 """
 
 import json
-import os
 import re
 import shlex
 from collections.abc import Collection
@@ -21,8 +20,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile, get_token
-from huggingface_hub.errors import RepositoryNotFoundError
-from transformers import TrainingArguments
 
 from callbacks.checkpoints import MANIFEST, checkpoint_step
 from recipes.run.folder import RunFolder, RunState
@@ -242,7 +239,7 @@ class Publisher:
         """
         is_public = not with_retries(self._api.repo_info, self.repo_id).private
         if is_public and self.must_be_private:
-            raise _public_repository_refusal(self.repo_id, "--hub_model_id")
+            raise public_repository_refusal(self.repo_id, "--hub_model_id")
 
         shares_private_text = self._text_permissions.get("private_text", not is_public)
         shares_system_prompt = self._text_permissions.get("system_prompt", shares_private_text)
@@ -325,45 +322,7 @@ def hub_state_for_any_repository(hub_state: dict[str, Any]) -> dict[str, Any]:
     return withheld_text(hub_state) | {"pushed_files": hub_state.get("pushed_files", {})}
 
 
-def refuse_public_logs(args: TrainingArguments) -> None:
-    """Raise `Refusal` if trackio's logs or TRL's logged completions would go to an existing public repository.
-
-    These libraries create a new Space or dataset as private when told to, but write to an existing one even if it is
-    public. `--hub_private_repo false` allows that.
-    """
-    if args.hub_private_repo is False:
-        return
-
-    space_id = args.trackio_space_id
-    if not space_id and "trackio" in args.report_to:
-        space_id = os.environ.get("TRACKIO_SPACE_ID")
-    if space_id:
-        _refuse_if_public(space_id, "space", "--trackio_space_id")
-
-    completions_repo_id = getattr(args, "log_completions_hub_repo", None)  # Only some recipes have this setting.
-    if completions_repo_id:
-        _refuse_if_public(completions_repo_id, "dataset", "--log_completions_hub_repo")
-
-
-def _refuse_if_public(repo_id: str, repo_type: str, flag: str) -> None:
-    """Raise `Refusal` if the repository that `flag` names exists and is public."""
-    try:
-        if "/" not in repo_id:
-            user_name = with_retries(HfApi().whoami)["name"]
-            repo_id = f"{user_name}/{repo_id}"
-        is_private = with_retries(HfApi().repo_info, repo_id, repo_type=repo_type).private
-    except RepositoryNotFoundError:
-        return
-    except Exception as error:
-        raise RunFailure(
-            f"Can't check whether the hub repository {repo_id}, which would get this run's logs, is public: "
-            f"{describe_hub_error(error)}."
-        ) from None
-    if not is_private:
-        raise _public_repository_refusal(repo_id, flag)
-
-
-def _public_repository_refusal(repo_id: str, flag: str) -> Refusal:
+def public_repository_refusal(repo_id: str, flag: str) -> Refusal:
     return Refusal(
         f"The hub repository {repo_id} already exists and is public, but this run may write only to a private one. "
         f"Make it private, choose another {flag}, or pass --hub_private_repo false to allow a public one."

@@ -8,8 +8,9 @@ from recipes.core.job import Job
 from recipes.core.recipe import Recipe
 from recipes.core.resolve import resolve_settings
 from recipes.run.folder import RunFolder
-from recipes.run.hub import Publisher, hub_state_for_any_repository, pending_upload_message, refuse_public_logs
+from recipes.run.hub import Publisher, hub_state_for_any_repository, pending_upload_message
 from recipes.run.plan import plan_job
+from recipes.run.public_logs import refuse_public_logs
 from recipes.run.push_size import expected_model_files
 from recipes.run.resume import ResumePoint, find_resume_point, find_saved_run, resume_from_hub
 from recipes.task.held_out_rows import store_split

@@ -65,7 +65,7 @@ def serve(
 
 
 def answer_requests(server: uvicorn.Server, listener: socket.socket, worker: Worker) -> None:
-    """Run the worker on this thread and the HTTP server on another, until a signal comes or the server exits.
+    """Serve requests until SIGTERM or Ctrl-C. The models run on this thread, and the HTTP server on another.
 
     The models must run on the thread that loaded them. A second thread would start its own OpenMP threads, and with
     more of those than cores, OpenMP puts them to sleep between operations. On a CPU that costs a third of the speed.

@@ -53,7 +53,7 @@ class Worker(Protocol):
         """Answer jobs until `stop` is called. Then finish the jobs that are running, and drop the others."""
 
     def stop(self) -> None:
-        """Make `run` return. Call this from another thread."""
+        """Tell the worker to take no more jobs. `run` blocks its own thread, so another thread calls this."""
 
 
 class Batcher:

@@ -151,7 +151,10 @@ class Connection:
         return self._read_response(request, self._post(self._client, request, body))
 
     def _post(self, client: OpenAI, request: Request, body: dict[str, Any], stream: bool = False) -> Response:
-        """Send the body, and return the response whatever its status. Raise `RequestFailure` if there is none."""
+        """Post a chat completion, and return the HTTP response even if it has an error status.
+
+        Raise `RequestFailure` if no response arrives, as when the server isn't running.
+        """
         import openai
 
         other_fields = {name: value for name, value in body.items() if name not in ("model", "messages")}
@@ -168,7 +171,11 @@ class Connection:
             raise self._failure(request, self._printable(error), http_status(error)) from None
 
     def _read_response(self, request: Request, response: Response) -> Reply | Missing:
-        """Return a finished reply, or `Missing` if this row may be at fault. Otherwise raise `RequestFailure`."""
+        """Return the chat completion in an HTTP response.
+
+        If the server has refused this request, such as for its length, or has broken its answer off, return `Missing`
+        with the reason. Raise `RequestFailure` for an error that any request would get, such as a wrong key.
+        """
         status = response.status_code
         reply = first_choice(json_body(response))
         if reply and is_finished(reply) and status == 200:
@@ -256,7 +263,11 @@ def _as_delta(reply: Reply) -> dict[str, Any]:
 
 
 def _read_key(api_key_env: str | None, is_default_host: bool, flags: str) -> str:
-    """Return the key in the named variable, or else OPENAI_API_KEY for the host that it was set for, or else ""."""
+    """Return the API key to send, or "" to send none.
+
+    It is in the environment variable that `api_key_env` names. Without that, OPENAI_API_KEY is used, but only for
+    OpenAI's own host or that of OPENAI_BASE_URL, so that the key never reaches another server.
+    """
     if not api_key_env and not is_default_host:
         return ""
     variable = api_key_env or "OPENAI_API_KEY"
@@ -285,7 +296,7 @@ def _is_local_http(url: str) -> bool:
 
 
 def _origin(url: str) -> tuple[str, str, int] | None:
-    """Return an HTTP address's scheme, host and port. Return None if it is invalid, or may contain a secret."""
+    """Return a URL's scheme, host and port, or None if it isn't HTTP(S), or has a user name, password or query."""
     try:
         parts = urlsplit(url)
         port = parts.port
