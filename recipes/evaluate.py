@@ -68,8 +68,8 @@ COMMAND = Command(
     work=work,
     also_shown=(
         "dataset_name", "dataset_eval_split", "eval_fraction", "max_eval_samples", "max_new_tokens", "max_length",
-        "columns", "system_prompt", "prompt_template", "answer_columns", "chat_template", "tools", "dtype",
-        "base_url", "api_key_env", "judge_model", "judge_base_url", "judge_rubric", "judge_rubric_file",
+        "columns", "map", "system_prompt", "prompt_template", "answer_columns", "chat_template", "tools",
+        "dtype", "base_url", "api_key_env", "judge_model", "judge_base_url", "judge_rubric", "judge_rubric_file",
         "system_prompt_file", "label_column", "choices", "min_probability",
     ),
     in_place_of_model="judge_grades",

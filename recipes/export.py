@@ -56,6 +56,7 @@ class ExportArguments:
         "Score the export in llama-server on the run's held-out rows, beside the original model. By default, this is "
         "done unless --check is false.",
     )
+    map: str | None = setting(None, "The --map function of the run's training, which --score needs to read its rows.")
     metrics: list[str] | None = setting(
         None,
         "The scorers for --score: any that `evaluate` takes, except the judge. By default, they are the built-in ones "

@@ -60,9 +60,9 @@ COMMAND = Command(
     ),
     work=work,
     also_shown=(
-        "dataset_name", "dataset_eval_split", "max_eval_samples", "columns", "prompt_template", "system_prompt",
-        "tools", "num_samples", "reward_funcs", "keep", "min_score", "max_new_tokens", "dtype", "base_url",
-        "api_key_env", "system_prompt_file", "choices", "min_probability",
+        "dataset_name", "dataset_eval_split", "max_eval_samples", "columns", "map", "prompt_template",
+        "system_prompt", "tools", "num_samples", "reward_funcs", "keep", "min_score", "max_new_tokens", "dtype",
+        "base_url", "api_key_env", "system_prompt_file", "choices", "min_probability",
     ),
 )  # fmt: skip
 SETTINGS = frozenset(fields_of(COMMAND.classes))  # the names of the settings that `run` accepts

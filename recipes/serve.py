@@ -3,7 +3,7 @@
 import importlib.util
 from dataclasses import dataclass
 
-from recipes.config.arguments import AskArguments
+from recipes.config.arguments import MAP_HELP, AskArguments
 from recipes.config.command import Command
 from recipes.config.values import setting
 from recipes.inference.settings import InferenceArguments, LabelArguments, ServerArguments
@@ -23,6 +23,7 @@ class ServeArguments(ListenArguments):
 @dataclass
 class ServePromptArguments(AskArguments):
     label_column: str | None = setting(None, 'Pass "" to serve a classifier as a model that writes any text.')
+    map: str | None = setting(None, f"For the rows that are sent to /predict. {MAP_HELP}")
 
 
 def work(

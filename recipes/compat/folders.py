@@ -19,7 +19,12 @@ from typing import Any
 import yaml
 
 from callbacks.checkpoints import MANIFEST, checkpoints_in, read_manifest
-from recipes.compat.settings import UNNUMBERED_RELEASE, VERSION_1_DEFAULTS, VERSION_1_DISTILL_DEFAULTS
+from recipes.compat.settings import (
+    UNNUMBERED_RELEASE,
+    VERSION_1_DEFAULTS,
+    VERSION_1_DISTILL_DEFAULTS,
+    VERSION_2_DEFAULTS,
+)
 from recipes.storage.files import LOCK_FILE, STATE_FILE, find_file_damage, locked
 from recipes.storage.written import WrittenFiles, settings_file
 from trainers.runtime.files import FORMAT_VERSION, checksum, read_versioned, write_json
@@ -202,6 +207,7 @@ def _defaults_used(identity: dict[str, Any], started_by: str, run: Path) -> dict
         if name in used:
             defaults[name] = used[name]
 
+    defaults |= VERSION_2_DEFAULTS
     if started_by != _THIRD_RELEASE:
         defaults |= VERSION_1_DEFAULTS
         if identity.get("recipe") == "distill":

@@ -16,7 +16,7 @@ import xxhash
 from recipes.compat.folders import stored_data_report
 from recipes.compat.settings import UNNUMBERED_RELEASE
 from recipes.data.holding_out import HeldOutShare
-from recipes.data.rows.messages import as_truth
+from recipes.data.rows.values import as_truth
 from recipes.data.selection import PromptSplit, Selection
 from recipes.data.types import Example, normalised_column_name, text_with_image_digests
 from trainers.runtime.errors import Refusal
@@ -65,9 +65,7 @@ class FirstTurnSplit(PromptSplit):
         train_report = report.get("train", {})
         run_dropped_bad_rows = _LABELLED_BAD in train_report.get("dropped", ())
         # Did the run drop rows for their label, while `--columns label=` ignores that column in this reading?
-        self._run_dropped_rows_that_are_usable = (
-            run_dropped_bad_rows and rows.recogniser.given_columns.get("label") == ""
-        )
+        self._run_dropped_rows_that_are_usable = run_dropped_bad_rows and rows.recogniser.named.given.get("label") == ""
         # Or did the run keep rows that are labelled bad? A report on a sample can't tell, as it may have had none.
         report_covers_all_rows = bool(train_report) and not settings.get("max_train_samples")
         self._run_kept_rows_labelled_bad = report_covers_all_rows and not run_dropped_bad_rows

@@ -12,6 +12,7 @@ from trainers.runtime.files import read_versioned
 UNNUMBERED_RELEASE = "0.1.0"  # The three releases before 0.2.0 all had this number.
 # Format version 1 didn't store the defaults that a run used, and these defaults have changed since.
 VERSION_1_DEFAULTS = {"sample_rows": "first", "cut_long_rows": True}
+VERSION_2_DEFAULTS = {"txt_rows": "lines"}  # Nor did version 2 store all the defaults of its data settings.
 VERSION_1_DISTILL_DEFAULTS = {"beta": 1.0}
 
 
@@ -29,6 +30,8 @@ def current_run_yaml(stored: dict[str, Any], path: Path) -> dict[str, Any]:
         values["defaults"] = VERSION_1_DEFAULTS
         if values.get("recipe") == "distill":
             values = VERSION_1_DISTILL_DEFAULTS | {"chat_template": "auto"} | values
+
+    values["defaults"] = VERSION_2_DEFAULTS | (values.get("defaults") or {})
 
     _rename_ambiguous_settings(values)
     with suppress(OSError, ValueError, KeyError):  # The file may have been copied out of its run's folder.

@@ -6,6 +6,7 @@ All other flags are the fields of TRL's `ModelConfig`, of the trainer's config, 
 import codecs
 import io
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import date
@@ -22,6 +23,10 @@ PUSH_PRIVATE_TEXT = (
     "repository."
 )
 PUSH_SYSTEM_PROMPT = "Upload the system prompt with the model. The default is the value of --push_private_text."
+MAP_HELP = (
+    "Your own function, as FILE.py:FUNCTION. It gets each row as a dict, and returns a row, a list of rows, or None "
+    "to drop it."
+)
 _SANITY_CHECK_ROWS = 50
 
 
@@ -64,8 +69,11 @@ class AskArguments:
 class PromptArguments(AskArguments):
     """The settings that decide how a row's columns become a prompt and an answer."""
 
+    map: str | None = setting(None, MAP_HELP)
     columns: dict | None = setting(
-        None, "Map fields to your column names, if those aren't recognised: question=frage,answer=antwort."
+        None,
+        "Name your columns, if they aren't recognised: question=frage,answer=antwort. A dotted path reaches inside a "
+        "column, as in question=ticket.text.",
     )
     prompt_template: str | None = setting(
         None, 'Build each prompt from the row\'s columns, such as "Subject: {Subject}\\n{Body}".'
@@ -78,11 +86,16 @@ class PromptArguments(AskArguments):
         "The column that has each row's label. The model is then a classifier, and always answers with a label and its "
         'probability. Pass "" to use a classifier as a model that writes any text.',
     )
+    image_dir: str | None = setting(
+        None, "The folder at which the paths of the rows' images start. The default is the data file's folder."
+    )
     fetch_image_urls: bool = setting(False, "Download the images that rows name by a URL, and keep them in the cache.")
 
     def __post_init__(self) -> None:
-        """Make --label_column the column of the answers."""
+        """Make --label_column the column of the answers, and refuse an --image_dir that doesn't exist."""
         super().__post_init__()
+        if self.image_dir and not os.path.isdir(os.path.expanduser(self.image_dir)):
+            raise Refusal(f"--image_dir {self.image_dir}: no such folder.")
         if self.label_column:
             if self.answer_columns not in (None, [self.label_column]):
                 raise Refusal("--label_column and --answer_columns both name the answers. Pass only one of them.")
@@ -101,9 +114,12 @@ class RowArguments(PromptArguments):
         None, "Use only a random sample of N eval rows. `generate` uses the first N rows.", "positive"
     )
     encoding: str | None = setting(None, "The encoding of text files that aren't UTF-8, such as cp1251.")
-    txt_rows: Literal["lines", "files"] = setting(
-        "lines", "Whether each line of a .txt file is a row (lines), or each whole file is one row (files)."
+    txt_rows: Literal["auto", "lines", "files"] = setting(
+        "auto",
+        "Whether each line of a .txt file is a row (lines), or each whole file is one row (files). By default, a .txt "
+        "file is one row if it is among other documents.",
     )
+    column_names: list[str] | None = setting(None, "The names of the columns of a CSV or Excel file without a header.")
     table_quotes: Literal["auto", "csv", "text"] = setting(
         "auto", 'Whether a " in a CSV or TSV file quotes a cell (csv), or is an ordinary character (text).'
     )

@@ -1,4 +1,4 @@
-"""Load and call the user's own Python code: a scorer, a tool or an environment."""
+"""Load and call the user's own Python code: a scorer, a tool, an environment or the function of --map."""
 
 import asyncio
 import importlib
@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from recipes.config.values import PythonValue
 from trainers.runtime.errors import Refusal, Stopped
 
 
@@ -18,7 +19,9 @@ def load_module(name: str) -> ModuleType:
     try:
         if name.endswith(".py"):
             path = Path(name).expanduser().resolve()
-            return _run_file_as_module(path, path.read_bytes())
+            module = _run_file_as_module(path, path.read_bytes())
+            sys.modules[module.__name__] = module  # A file of the same name in another folder may have been run since.
+            return module
         return _import_from_working_directory(name)
     except Stopped:  # a signal
         raise
@@ -32,6 +35,16 @@ def load_callable(module: str, name: str, kind: str = "function") -> Callable:
     if not callable(found):
         raise Refusal(f"{module} has no {kind} {name}.")
     return found
+
+
+def load_function(name: str, flag: str) -> Callable:
+    """Return the function that a flag names as FILE.py:FUNCTION or module:FUNCTION, or that was passed from Python."""
+    if isinstance(name, PythonValue):
+        return name.value
+    module, _, function_name = name.rpartition(":")
+    if not (module and function_name.isidentifier()):
+        raise Refusal(f"{flag} takes FILE.py:FUNCTION, but got {name}.")
+    return load_callable(module, function_name)
 
 
 def awaited(result: Any) -> Any:

@@ -11,8 +11,12 @@ CSV = (".csv", ".tsv")
 ARROW = (".arrow", ".feather")
 PLAIN_TEXT = (".txt", ".text")
 MARKDOWN = (".md", ".markdown")
+HTML = (".html", ".htm")
+CONVERTED_DOCUMENTS = (".pdf", ".docx", *HTML)
+DOCUMENTS = (*PLAIN_TEXT, *MARKDOWN, *CONVERTED_DOCUMENTS)  # Files of all other formats have rows with fields.
+TABLES = (*CSV, ".xlsx")
 IMAGES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".heic")
-FORMATS = (*JSON, *CSV, ".xlsx", ".parquet", *ARROW, *PLAIN_TEXT, *MARKDOWN)
+FORMATS = (*JSON, *TABLES, ".parquet", *ARROW, *DOCUMENTS)
 _COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zip")
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 

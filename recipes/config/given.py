@@ -99,12 +99,19 @@ def _without_replaced_data(config: dict[str, Any], flags: dict[str, Any]) -> dic
     if not (replaced and flags_name_data):
         return config
 
-    notice(f"The data on the command line replaces the config file's {replaced[0]} and its split names.")
     held_out_size = (config.get("dataset_mixture") or {}).get("test_split_size")
     config = _without(config, (*DATA_SOURCES, *_PARTS_OF_A_DATA_SOURCE))
+    message = f"The data on the command line replaces the config file's {replaced[0]} and its split names."
+
+    # The size was chosen for the other data, so it is kept only if the run would otherwise have nothing to evaluate on.
+    merged = config | flags
+    asks_to_evaluate = merged.get("do_eval") or merged.get("eval_steps") or merged.get("eval_strategy", "no") != "no"
     flags_name_eval_data = flags.keys() & {"eval_dataset_name", "dataset_eval_split", *_HELD_OUT_SIZES}
-    if held_out_size and not flags_name_eval_data:
-        config |= held_out_setting(held_out_size)
+    if held_out_size and asks_to_evaluate and not flags_name_eval_data:
+        [(name, size)] = held_out_setting(held_out_size).items()
+        config[name] = size
+        message += f" The run is to be evaluated, so the mixture's test_split_size still applies, as --{name} {size}."
+    notice(message)
     return config
 
 

@@ -20,6 +20,7 @@ TRAINING_FLAGS: dict[str, Descriptions] = {
         "eval_fraction": None,
         "dataset_train_split": None,
         "columns": None,
+        "map": None,
         "chat_template": None,
         "prompt_template": None,
         "answer_columns": None,

@@ -20,7 +20,7 @@ _RULES_BY_FIELD: dict[dataclasses.Field, tuple[Rule, ...]] = {}
 
 FROM_PYTHON = "rows from Python"  # what run.yaml and messages show in place of the name of such data
 _SETTINGS_THAT_TAKE_ROWS = ("dataset_name", "eval_dataset_name")
-_SETTINGS_THAT_TAKE_FUNCTIONS = ("metrics", "reward_funcs", "tools", "environment")
+SETTINGS_THAT_TAKE_FUNCTIONS = ("metrics", "reward_funcs", "tools", "environment", "map")
 
 
 def setting(default: Any, description: str, *rules: Rule) -> Any:
@@ -102,9 +102,9 @@ def with_python_values(values: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in values.items():
         if name in _SETTINGS_THAT_TAKE_ROWS and not isinstance(value, str | os.PathLike | None):
             wrapped[name] = PythonValue(FROM_PYTHON, value)
-        elif name in _SETTINGS_THAT_TAKE_FUNCTIONS and isinstance(value, list | tuple):
+        elif name in SETTINGS_THAT_TAKE_FUNCTIONS and isinstance(value, list | tuple):
             wrapped[name] = [_wrap_if_callable(item) for item in value]
-        elif name in _SETTINGS_THAT_TAKE_FUNCTIONS:
+        elif name in SETTINGS_THAT_TAKE_FUNCTIONS:
             wrapped[name] = _wrap_if_callable(value)
     return wrapped
 

@@ -15,7 +15,7 @@ from recipes.config.given import config_defaults, given_settings
 from recipes.config.hardware import device_type, pick_precision, refuse_unavailable
 from recipes.config.origin import Origin, SavedRun
 from recipes.config.settings import Settings
-from recipes.config.values import fields_of, instantiate
+from recipes.config.values import SETTINGS_THAT_TAKE_FUNCTIONS, fields_of, instantiate
 from recipes.core.hooks import RecipeArguments
 from recipes.core.metrics import objective_of
 from recipes.core.recipe import Recipe
@@ -153,7 +153,8 @@ def _earlier_defaults(
         earlier |= changed_defaults(saved_run.origin.defaults, todays_defaults, recipe.dataclasses)
     if not _can_truncate_rows(recipe):
         earlier.pop("cut_long_rows", None)
-    return earlier
+    # No default names a function. The run's folder may be someone else's, and must not be able to make code run.
+    return {name: value for name, value in earlier.items() if name not in SETTINGS_THAT_TAKE_FUNCTIONS}
 
 
 def _merge_chat_template_path(values: dict[str, Any]) -> None:

@@ -19,7 +19,7 @@ from recipes.data.formats.labelled import Labelled
 from recipes.data.formats.pairs import Pairs
 from recipes.data.formats.prompts import Prompts
 from recipes.data.read.sources import unused_files
-from recipes.data.rows.shapes import Recogniser
+from recipes.data.rows.recogniser import Recogniser
 from recipes.data.selection import Selection, select_train_and_eval_rows
 from recipes.data.types import BadRow, Example
 from trainers.runtime.console import notice

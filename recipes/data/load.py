@@ -14,7 +14,7 @@ import numpy as np
 from recipes.config.arguments import DataArguments
 from recipes.data.formats.base import Format
 from recipes.data.read.sources import Source, unused_files
-from recipes.data.rows.shapes import Recogniser
+from recipes.data.rows.recogniser import Recogniser
 from recipes.data.selection import PromptSplit, Selection, SplitRule, select_train_and_eval_rows
 from recipes.data.splits.base import Split
 from recipes.data.splits.cached import CachedSplit

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from recipes.data.formats.base import IGNORED, Format, TokenSequence
-from recipes.data.rows.calls import expected_calls
+from recipes.data.rows.expected_calls import expected_calls
 from recipes.data.types import Example, Message, Record, is_trained
 
 # A document has no prompt, so at most this many of its first tokens are used as one.

@@ -7,6 +7,21 @@ explanation instead. Each explanation contains its key's words, so that a user c
 BAD_ROW = "bad row"
 TOO_LONG = "too long"
 TOO_LONG_WITH_IMAGES = "too long with their images"
+LEFT_OUT_BY_MAP = "left out by --map"
+UNLABELLED = "unlabelled"
+LOGGED_FAILURE = "failed call"
+LOGGED_REFUSAL = "refused answer"
+LOGGED_CUT = "cut answer"
+
+# In any recipe, rows that are dropped for these reasons don't count towards --max_dropped_fraction, since the user or
+# the data itself says that they are not to be used. Each comes with the advice for when no other row is left.
+INTENDED_DROPS = {
+    LEFT_OUT_BY_MAP: "Check that the function returns its row",
+    UNLABELLED: "Choose a split that has labels",
+    LOGGED_FAILURE: "Check that the logs have the responses too",
+    LOGGED_REFUSAL: "Use logs of calls that were answered",
+    LOGGED_CUT: "Use logs of calls that had a higher limit of tokens",
+}
 
 _EXPLANATIONS = {
     # Why a row was dropped.
@@ -22,6 +37,11 @@ _EXPLANATIONS = {
     "equal sides": "the chosen and the rejected answer are the same (equal sides)",
     "no winner": "the pair has no winner, as its verdict is a tie or is empty",
     "labelled bad": "the answer is labelled bad",
+    LEFT_OUT_BY_MAP: "the row was left out by --map, whose function returned nothing for it",
+    UNLABELLED: "the row is unlabelled, as its class is -1",
+    LOGGED_FAILURE: "the log has a failed call, which got an error or no complete response",
+    LOGGED_REFUSAL: "the log has a refused answer, or one that a content filter stopped",
+    LOGGED_CUT: "the log has a cut answer, which stopped before its end, as at the limit of tokens",
     # How a row was truncated.
     "end cut": "the end of the row was truncated to fit --max_length (end cut)",
     "start cut": "the start of the row was truncated to fit --max_length (start cut)",

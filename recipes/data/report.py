@@ -12,7 +12,7 @@ from itertools import accumulate
 from typing import Any
 
 from recipes.data.formats.base import IGNORED, Format, TruncatingFormat
-from recipes.data.reasons import BAD_ROW, TOO_LONG, TOO_LONG_WITH_IMAGES
+from recipes.data.reasons import BAD_ROW, INTENDED_DROPS, TOO_LONG, TOO_LONG_WITH_IMAGES
 from recipes.data.report_lines import RowsByReason, reason_lines, shared_prompts_line, split_lines, unread_files_line
 from recipes.data.types import BadRow, Example
 from trainers.runtime.errors import Refusal
@@ -37,6 +37,14 @@ def format_data_report(report: dict[str, Any]) -> str:
     if report.get("shared_prompts"):
         lines.append(shared_prompts_line(report["shared_prompts"]))
     return "\n".join(lines)
+
+
+def describe_bad_row(example: Example) -> str:
+    """Return a bad row's location and problem as sentences. If its columns could be read, a function can mend them."""
+    description = f"{example.location}: {example.problem}."
+    if example.columns and "--map" not in str(example.problem):
+        description += " To convert such rows with a function of your own, pass --map FILE.py:FUNCTION."
+    return description
 
 
 def looks_like_class_labels(answers: Counter[str]) -> bool:
@@ -118,7 +126,7 @@ class RowCounts:
         problem = example.problem
         is_bad_row = isinstance(problem, BadRow)
         if is_bad_row and not skip_bad_rows:
-            raise Refusal(f"{example.location}: {problem}. To skip such rows, pass --skip_bad_rows.")
+            raise Refusal(f"{describe_bad_row(example)} To skip such rows, pass --skip_bad_rows.")
         if is_bad_row and not self.first_bad_row:
             self.first_bad_row = f"{example.location}: {problem}."
 
@@ -216,14 +224,16 @@ class RowCounts:
                 "--eval_fraction."
             )
 
+        intended_drops = INTENDED_DROPS | format.intended_drops
         lost_rows = self.read - self.kept
         if self.kept:
-            lost_rows -= sum(rows["count"] for reason, rows in self.dropped.items() if reason in format.intended_drops)
+            lost_rows -= sum(rows["count"] for reason, rows in self.dropped.items() if reason in intended_drops)
             if lost_rows <= max_dropped_fraction * self.read:
                 return
 
-        most_common_reason = max(self.dropped, key=lambda reason: self.dropped[reason]["count"])
-        advice = f"{self._how_to_keep_rows(most_common_reason, format)}."
+        reasons = [reason for reason in self.dropped if reason not in intended_drops] or list(self.dropped)
+        most_common_reason = max(reasons, key=lambda reason: self.dropped[reason]["count"])
+        advice = f"{intended_drops.get(most_common_reason) or self._how_to_keep_rows(most_common_reason, format)}."
         if self.kept:
             sufficient_fraction = math.ceil(100 * lost_rows / self.read) / 100
             advice += f" To continue without these rows, pass --max_dropped_fraction {sufficient_fraction:g}."
@@ -232,8 +242,6 @@ class RowCounts:
 
     def _how_to_keep_rows(self, reason: str, format: Format) -> str:
         """Return advice on keeping the rows that are dropped for this reason, without a final full stop."""
-        if reason in format.intended_drops:
-            return format.intended_drops[reason]
         if reason == BAD_ROW:
             return f"The first bad row is {self.first_bad_row} Correct the bad rows"
         if reason == TOO_LONG_WITH_IMAGES:

@@ -18,8 +18,7 @@ from recipes.config.arguments import DataArguments, size_to_hold_out
 from recipes.config.values import PythonValue
 from recipes.data.holding_out import HeldOutShare, PromptGroups
 from recipes.data.read.sources import Source
-from recipes.data.rows.shapes import Recogniser
-from recipes.data.rows.winners import WINNER_FIELDS
+from recipes.data.rows.recogniser import Recogniser
 from recipes.data.source_settings import find_eval_sources, find_train_sources
 from recipes.data.types import Example, Row
 from trainers.models.image_files import ImageFile
@@ -97,9 +96,11 @@ class Selection:
     def _how_rows_are_read(self) -> list[object]:
         """Return the part of `identity` that has the settings for recognising a row's columns."""
         settings = [*self.recogniser.identity(), self.streaming]
-        has_custom_winner_columns = set(self.recogniser.winner_columns.values()) != set(WINNER_FIELDS)
-        if has_custom_winner_columns:
-            settings.append(self.recogniser.winner_columns)
+        if self.recogniser.renames_winner_columns:
+            settings.append(self.recogniser.named.winner_fields)
+        row_map = self.sources[0].row_map
+        if row_map:
+            settings.append({"map": row_map.source_hash})
         return settings
 
     def _which_rows_are_chosen(self) -> list[object]:
@@ -187,7 +188,9 @@ class Selection:
         Remarks for the data report are added to `notes`.
         """
         source = self.sources[index]
-        rows = source.rows(notes, self.recogniser.is_known)
+        # A limit or a share is of the rows that --map returns. Without either, those that it leaves out are counted.
+        uses_all_rows = not self.limit and source.fraction is None and source.weight in (None, 1)
+        rows = source.rows(notes, self.recogniser.is_known, lists_left_out=uses_all_rows)
 
         if source.fraction is None:
             weight = source.weight
@@ -325,10 +328,10 @@ def _use_chats_if_rows_have_images(rows: Selection) -> None:
     Only a chat can show an image, and a model should be prompted in the same way for all rows.
     """
     recogniser = rows.recogniser
-    may_leave_prompts_plain = recogniser.templating == "questions"
+    may_leave_prompts_plain = recogniser.prompting.templating == "questions"
     if not (recogniser.format.processor and may_leave_prompts_plain):
         return
     row_limit = _ROWS_TO_FIND_IMAGES if rows.streaming else None
     examples = islice(rows.all_examples(set()), row_limit)
     if any(example.images for example in examples if not example.problem):
-        recogniser.templating = "always"
+        recogniser.prompting.templating = "always"

@@ -14,6 +14,7 @@ from typing import Any
 from recipes.config.arguments import DataArguments
 from recipes.config.values import instantiate
 from recipes.data.read.folders import EVAL_SPLITS
+from recipes.data.read.mapping import RowMap
 from recipes.data.read.options import ReadOptions
 from recipes.data.read.sources import Collection, Source, find_collection
 from trainers.runtime.errors import Refusal
@@ -134,5 +135,6 @@ def _new_source(collection: Collection, split: str, args: DataArguments, **mixtu
         download=not args.streaming,
         cache_dir=args.cache_dir,
         options=instantiate(ReadOptions, vars(args)),
+        row_map=RowMap.named(args.map),
         **mixture_options,
     )

@@ -30,7 +30,7 @@ from typing import Any, NamedTuple, Protocol
 
 from recipes.config.code import awaited, described, load_callable, load_module, without_exit
 from recipes.config.values import PythonValue
-from recipes.data.rows.messages import as_tools
+from recipes.data.rows.tool_calls import as_tools
 from recipes.data.types import BadRow
 from trainers.runtime.errors import Refusal, RunFailure, Stopped
 

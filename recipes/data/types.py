@@ -9,6 +9,7 @@ An `Example` keeps three forms of its row:
 
 import re
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import xxhash
@@ -18,6 +19,7 @@ from trainers.models.image_files import ImageFile
 
 # Marks the place of an image in a message's text. The message has one such mark for each of its `image_files`.
 IMAGE_PLACEHOLDER = "<image>"
+Columns = dict[str, Any]  # the values of one row, by the names of their columns
 Message = dict[str, Any]  # one turn of a chat, such as {"role": "user", "content": "Hi"}
 Record = dict[str, Any]  # the token columns of one training example, such as {"input_ids": [...], "labels": [...]}
 
@@ -48,7 +50,8 @@ class Row(NamedTuple):
     """A row as a file reader gives it."""
 
     location: str  # such as "train.jsonl, line 3"
-    fields: dict[str, Any] | BadRow  # the row's values by column, or the reason why it couldn't be read
+    # The row's values by column, or the reason why it couldn't be read. It is a `Dropped` if --map has left it out.
+    fields: Columns | BadRow | Dropped
     folder: str | None = "."  # The row's relative paths start here. None for a row from the hub.
 
 
@@ -59,6 +62,7 @@ class Shape(NamedTuple):
     optional: tuple[str, ...] = ()
 
 
+@lru_cache(maxsize=1024)  # It is called several times for each column of each row.
 def normalised_column_name(column: str) -> str:
     """Return a column's name in the form in which names are compared: " Final-Answer" becomes "final_answer"."""
     name = column.strip(_BYTE_ORDER_MARK_AND_ZERO_WIDTH_SPACE).strip().lower()

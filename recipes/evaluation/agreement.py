@@ -12,8 +12,9 @@ import numpy as np
 import pandas as pd
 
 from recipes.data.questions import question_from_prompt
-from recipes.data.rows.messages import as_number, as_text, as_truth
-from recipes.data.types import BadRow, Example, normalised_column_name
+from recipes.data.rows.columns import cell
+from recipes.data.rows.values import as_number, as_text, as_truth
+from recipes.data.types import BadRow, Example
 from recipes.inference.answers import Answer
 from recipes.scoring.judge import Judge
 from trainers.runtime.console import table
@@ -126,9 +127,8 @@ def _users_grade(example: Example, column: str) -> float | None:
 
 
 def _value_in_column(example: Example, column: str) -> object:
-    """Return the row's value in the column, whose name may be spelled differently there. Return None without one."""
-    wanted = normalised_column_name(column)
-    for name, value in example.columns.items():
-        if normalised_column_name(name) == wanted:
-            return value
-    return None
+    """Return the row's value in a column or at a dotted path, or None if it has none there."""
+    try:
+        return cell(example.columns, column, "judge_grades")
+    except BadRow:
+        return None

@@ -48,6 +48,7 @@ class RunRows(NamedTuple):
             eval_data = find_eval_data(run) if run else None
             if run and eval_data:
                 eval_data.check_unchanged(run)
+                eval_data.check_map(run, data.map)
                 return cls(run, eval_data)
         raise Refusal(
             "No data set was given, and no model is the folder of a run that had eval rows. Name the data to evaluate "

@@ -12,8 +12,9 @@ from recipes.data.formats.prompts import Prompts
 from recipes.data.questions import Question, last_target_record, question_from_prompt, question_from_record
 from recipes.data.read.sources import unused_files
 from recipes.data.report import RowCounts
-from recipes.data.rows import calls
+from recipes.data.rows import expected_calls
 from recipes.data.selection import EVAL_SAMPLE_SEED, Selection, select_train_and_eval_rows
+from recipes.data.source_settings import find_eval_sources, find_train_sources
 from recipes.data.tools import load_tools
 from recipes.evaluation.choice_evaluators import ChoiceEvaluator, LabelEvaluator
 from recipes.evaluation.evaluators import Evaluator, Result, Scores, column, mean
@@ -46,6 +47,10 @@ class Measurement:
         """Read the model's rows for the first of `evaluators` that suits them, or else for the last."""
         self.model = model
         self.seed = model.args.seed
+        if model.task.map:
+            train_sources = find_train_sources(model.data)
+            for source in find_eval_sources(model.data, train_sources, finds_eval_split=True) or train_sources:
+                model.refuse_if_map_is_missing(source.first_row_before_map())
         self.evaluator = next((one for one in evaluators[:-1] if self._suits_rows(one)), evaluators[-1])
         self.format = model.format(self.evaluator.format)
         self.selection = self._select_rows(self.format)
@@ -143,7 +148,7 @@ class Measurement:
         """Load the scorers that --metrics names, and check them against the rows."""
         model = self.model
         questions = self.questions()
-        if calls.SCORER in names:  # It also scores the tool calls before a chat's last turn.
+        if expected_calls.SCORER in names:  # It also scores the tool calls before a chat's last turn.
             self._earlier_turns = self._questions_of_earlier_turns(questions)
 
         self.scoring = Scoring(
@@ -185,7 +190,7 @@ class Measurement:
         earlier = []
         for index, question in questions.items():
             example, _ = self.rows[index]
-            turns = self.model.tokenise(calls.earlier_turns(example, question.prompt), prompts)
+            turns = self.model.tokenise(expected_calls.earlier_turns(example, question.prompt), prompts)
             earlier += [question_from_prompt(turn) for turn in turns if not turn.problem]
         return earlier
 
@@ -266,7 +271,7 @@ class Measurement:
     def with_labels(self, results: list[Result]) -> list[Result]:
         """Return the results whose answers may be labels. A question's own choices and tool calls are none."""
         has_own_choices = isinstance(self.evaluator, ChoiceEvaluator) and not isinstance(self.evaluator, LabelEvaluator)
-        has_tool_calls = any("expects_call" in result or calls.SCORER in result for result in results)
+        has_tool_calls = any("expects_call" in result or expected_calls.SCORER in result for result in results)
         if has_own_choices or has_tool_calls:
             return []
         return [result for result in results if result.get("reference", "").strip()]

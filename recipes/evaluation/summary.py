@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from recipes.data.rows import calls
+from recipes.data.rows import expected_calls
 from recipes.data.tools import load_tools
 from recipes.evaluation.choice_evaluators import ChoiceEvaluator
 from recipes.evaluation.evaluators import Result, column, without_missing
@@ -47,7 +47,7 @@ def look_at_answers(measurement: Measurement, results: list[Result]) -> Entry:
         "unscored": _count_unscored(answered, metrics),
     }
 
-    scored_on_calls = [result for result in answered if calls.SCORER in result]
+    scored_on_calls = [result for result in answered if expected_calls.SCORER in result]
     if scored_on_calls:
         entry["never_calling"] = _show_score_of_never_calling(name, scored_on_calls)
     elif not measurement.tool_rounds:
@@ -69,7 +69,7 @@ def _count_unscored(answered: list[Result], metrics: list[str]) -> dict[str, int
     for metric in metrics:
         if "/" in metric:  # This is one part of a scorer's result, such as one JSON field's accuracy.
             continue
-        if metric == calls.SCORER:  # This one scores only the turns where a tool could be called.
+        if metric == expected_calls.SCORER:  # This one scores only the turns where a tool could be called.
             counts[metric] = 0
         else:
             counts[metric] = sum(metric not in result for result in last_turns(answered))
@@ -99,7 +99,7 @@ def _show_worst_rows(name: str, answered: list[Result], metric: str) -> None:
 def _show_score_of_never_calling(name: str, scored: list[Result]) -> float:
     """Print and return the score of a model that never calls a tool, which is the baseline to beat."""
     score = sum("expects_call" not in result for result in scored) / len(scored)
-    say(f"\n{name}: {calls.SCORER} is over {len(scored):,} turns. Never calling a tool gets {score:.3f}.")
+    say(f"\n{name}: {expected_calls.SCORER} is over {len(scored):,} turns. Never calling a tool gets {score:.3f}.")
     return score
 
 

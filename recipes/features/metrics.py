@@ -11,7 +11,7 @@ from recipes.config.values import setting
 from recipes.core.hooks import Hooks
 from recipes.core.metrics import Metric
 from recipes.data.questions import Question
-from recipes.data.rows import calls
+from recipes.data.rows import expected_calls
 from recipes.data.tools import load_tools
 from recipes.features.samples import SampleArguments
 from recipes.scoring.settings import LABEL_ACCURACY, SCORER_CHOICES, JudgeArguments
@@ -139,7 +139,7 @@ def _load_eval_scorers(settings: Settings, data: Data, split: Split, labels: Seq
 
     names = settings.own.metrics or []
     questions = split.questions
-    if calls.SCORER in names:  # It also scores the tool calls before a chat's last turn.
+    if expected_calls.SCORER in names:  # It also scores the tool calls before a chat's last turn.
         questions = questions + split.earlier_questions
     accuracy = LabelAccuracy(labels) if settings.data.label_column else None
     return load_scorers("--metrics", names, questions, _max_new_tokens(settings), settings, data, accuracy)

@@ -16,12 +16,14 @@ from recipes.data.formats.pairs import ScoredAnswers
 from recipes.data.formats.prompts import Prompts
 from recipes.data.questions import Question, question_from_prompt
 from recipes.data.read.images import ImageFinder
+from recipes.data.read.mapping import RowMap
 from recipes.data.read.objects import read_python_data
 from recipes.data.report import RowCounts
-from recipes.data.rows.compose import Composer, has_column
-from recipes.data.rows.dialects import IMAGE_PARTS
+from recipes.data.rows.columns import has_column
+from recipes.data.rows.compose import Composer
+from recipes.data.rows.message_parts import IMAGE_PARTS
 from recipes.data.rows.messages import as_messages
-from recipes.data.rows.shapes import Recogniser
+from recipes.data.rows.recogniser import Recogniser
 from recipes.data.selection import PromptSplit, SplitRule
 from recipes.data.types import BadRow, Example, Message, Row, new_turn
 from recipes.inference.answers import Answer
@@ -30,6 +32,7 @@ from recipes.inference.settings import InferenceArguments
 from recipes.storage.journal import Journal
 from recipes.task.prompting import TaskRecogniser
 from recipes.task.record import Task
+from recipes.task.run_map import refuse_rows_that_need_map
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal, RunFailure
 
@@ -61,6 +64,7 @@ class Model:
         self.args = args
         self.data = instantiate(DataArguments, vars(prompting))
 
+        self.row_map = RowMap.named(self.data.map)
         self.given_labels: tuple[str, ...] = ()  # those of --choices
         self.min_probability: float | None = None
         self.journal = Journal()  # A command sets one that has a file, to be able to resume.
@@ -199,11 +203,23 @@ class Model:
         data = replace(self.data, prompt_template=None, columns=None, answer_columns=None, label_column=None)
         recogniser = TaskRecogniser(task, format, data, self._chat_template_setting(False), rows_are_chats=True)
         if not offers_tools:
-            recogniser.tools = []
+            recogniser.prompting.tools = []
         [example] = self._recognise_and_tokenise([row._replace(fields=fields)], recogniser, guard)
         if example.problem:
             raise Refusal(f"{row.location}: {example.problem}.")
         return question_from_prompt(example)
+
+    def mapped(self, row: Row) -> Row:
+        """Return a caller's row as the user's --map converts it. A prompt that was typed is no such row."""
+        if self.row_map:
+            return self.row_map.apply_one_to_one(row)
+        self.refuse_if_map_is_missing(row.fields if isinstance(row.fields, dict) else None)
+        return row
+
+    def refuse_if_map_is_missing(self, columns: Mapping[str, Any] | None) -> None:
+        """Raise `Refusal` if a row needs the --map function of the model's training, and the user has given none."""
+        if self.data.map is None:
+            refuse_rows_that_need_map(self.task, self.name, columns)
 
     def text_row(self, text: str, images: Sequence[str] = ()) -> dict[str, Any]:
         """Return the row for a prompt that the user typed, with the paths of any images."""
@@ -261,9 +277,13 @@ class Model:
         if isinstance(rows, str | Mapping):
             raise Refusal("predict takes a list of rows, and returns a list of results. Put a single row into a list.")
         is_table = hasattr(rows, "itertuples") or hasattr(rows, "column_names")  # a DataFrame or a Dataset
+        typed_prompts = set()
         if not is_table:
+            rows = list(rows)
+            typed_prompts = {index for index, row in enumerate(rows) if isinstance(row, str)}
             rows = [self.text_row(row) if isinstance(row, str) else row for row in rows]
-        return read_python_data(PythonValue(FROM_PYTHON, rows))
+        read_rows = enumerate(read_python_data(PythonValue(FROM_PYTHON, rows)))
+        return (row if index in typed_prompts else self.mapped(row) for index, row in read_rows)
 
     def _with_lone_text_as_prompt(self, row: Row) -> Row:
         """Return a row whose only column is "text", such as a line of a .txt file, with that text as its prompt."""
@@ -277,7 +297,7 @@ class Model:
 
     def _fields_of_chat(self, row: Row) -> dict[str, Any]:
         """Return the columns for a chat. A model that wasn't trained on chats gets only the last message of it."""
-        if isinstance(row.fields, BadRow):
+        if not isinstance(row.fields, dict):
             raise row.fields
         turns = as_messages(row.fields.get("messages"), "messages")
         if not turns or turns[-1]["role"] not in ("user", "tool"):

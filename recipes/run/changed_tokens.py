@@ -22,6 +22,7 @@ from recipes.config.values import defaults_of
 from recipes.core.job import Job
 from recipes.data.encode import json_digest
 from recipes.data.read.sources import find_collection
+from recipes.run.identity import MAP_SOURCE
 from recipes.storage.written import settings_file
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
@@ -31,10 +32,10 @@ from trainers.runtime.files import digest_files
 # rows, or a later release may demand them for files that an earlier release read without them.
 _DATA_SETTINGS_THAT_MAY_DIFFER = (
     "cache_dir", "template_date", "dataset_eval_split", "eval_dataset_name", "eval_dataset_config", "max_eval_samples",
-    "skip_bad_rows", "max_dropped_fraction", "encoding", "table_quotes",
+    "skip_bad_rows", "max_dropped_fraction", "encoding", "table_quotes", "image_dir",
 )  # fmt: skip
 # A later release may likewise demand that --columns says which column holds one of these fields.
-_FIELDS_THAT_MAY_NEED_A_COLUMN = ("label", "text", "images", "choices")
+_FIELDS_THAT_MAY_NEED_A_COLUMN = ("label", "text", "images", "choices", "clips", "verbatim", "completion")
 
 
 class AcceptedIdentity(NamedTuple):
@@ -57,6 +58,8 @@ def accept_changed_tokens(stored: dict[str, Any], run_folder: Path, job: Job) ->
     identity = stored["identity"]
     release = stored["release"]
     current_digest = job.data.main.digest
+    if job.settings.run.resume_with_changed_data:
+        identity = {name: value for name, value in identity.items() if name != MAP_SOURCE}
     if identity["train data"] == current_digest:
         return AcceptedIdentity(identity, explanation=None)
 

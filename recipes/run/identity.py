@@ -41,6 +41,7 @@ MAY_CHANGE = (
 )  # fmt: skip
 # An identity has this key if the scheduler in another program's checkpoint overrides --learning_rate.
 RATE_IN_FORCE = "learning rate in force"
+MAP_SOURCE = "map function"  # the key of the hash of its source code, if the run has --map
 # This package's run and data settings may change when a run resumes, except for these.
 _OWN_FIXED_SETTINGS = {"shuffle_buffer_size", "compact", "template_date", "early_stopping_patience", "processor_kwargs"}
 # A change in these entries of an identity affects only rounding, so the run resumes with a notice.
@@ -59,6 +60,8 @@ def identity_of(job: Job) -> dict[str, Any]:
     for hooks in job.hooks:
         identity.update(hooks.identity(job))
     identity["train data"] = job.data.main.digest
+    if job.data.train_rows and job.data.train_rows.sources[0].row_map:
+        identity[MAP_SOURCE] = job.data.train_rows.sources[0].row_map.source_hash
     identity["processes"] = args.world_size
     identity["device"] = args.device.type
     identity["sharding"] = checkpoint_kind(args)
@@ -106,13 +109,15 @@ def refuse_if_different(
     for name in changed:
         if name == "train data":  # Its digests would mean nothing to the user.
             differences.append("train data: its tokens differ")
+        elif name == MAP_SOURCE:
+            differences.append("--map: the source code of its function differs")
         elif name not in rounding_only:
             differences.append(f"{name}: was {saved[name]}, is now {current[name]}")
     if total_steps < reached_step:
         differences.append(f"steps: it has reached step {reached_step}, and would now end at step {total_steps}")
 
     if differences:
-        only_data_differs = "train data" in changed and len(differences) == 1
+        only_data_differs = len(differences) == len({"train data", MAP_SOURCE}.intersection(changed))
         raise Refusal(_different_run_message(location, differences, only_data_differs))
     if rounding_only:
         notice(

@@ -18,22 +18,24 @@ import pickle
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from recipes.config.origin import Origin, SavedRun
+from recipes.config.yaml_files import read_yaml
 from recipes.core.job import Job
 from recipes.run.changed_tokens import accept_changed_tokens, data_digest, has_other_eval_data, with_current_stream
 from recipes.run.checkpoints import checkpoint_problem, read_run_manifest
 from recipes.run.folder import RunFolder, RunState
 from recipes.run.hub import Publisher
-from recipes.run.identity import RATE_IN_FORCE, identity_of, origin_of, refuse_if_different
+from recipes.run.identity import MAP_SOURCE, RATE_IN_FORCE, identity_of, origin_of, refuse_if_different
 from recipes.run.outputs import refuse_replacing_inputs
 from recipes.run.resume_finished import needs_no_more_training
 from recipes.run.resume_notices import notice_if_inexact, notice_new_length, notice_release_changes
 from recipes.storage.files import scratch
 from recipes.task.held_out_rows import split_key
+from recipes.task.run_map import map_remedy
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 
@@ -66,6 +68,8 @@ def find_saved_run(given: Mapping[str, Any]) -> SavedRun | None:
     stored = _stored_description(given)
     if not stored:
         return None
+    if MAP_SOURCE in stored["identity"] and given.get("map") is None:
+        _refuse_missing_map(RunFolder(given.get("output_dir") or ""))
     fixed_settings = {name.removeprefix("--"): value for name, value in stored["identity"].items()}
     return SavedRun(fixed_settings, Origin(**stored["origin"]))
 
@@ -189,6 +193,16 @@ def _stored_description(given: Mapping[str, Any]) -> dict[str, Any]:
     if checkpoints:
         return read_run_manifest(checkpoints[-1])
     return {}
+
+
+def _refuse_missing_map(folder: RunFolder) -> NoReturn:
+    """Refuse to resume a run that has a --map function without that flag, and name it if the folder's run.yaml does."""
+    run_yaml = folder.settings_file()
+    name = read_yaml(run_yaml).get("map") if run_yaml.is_file() else None
+    raise Refusal(
+        f"The run to resume was trained on rows that a function had converted. "
+        f"{map_remedy(name or 'FILE.py:FUNCTION')} To start another run, choose a new --output_dir."
+    )
 
 
 def _state_for_attempt(

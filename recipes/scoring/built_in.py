@@ -6,7 +6,7 @@ from transformers import PreTrainedTokenizerBase
 
 from recipes.data.questions import Question
 from recipes.data.render.tools import with_tool_support
-from recipes.data.rows import calls
+from recipes.data.rows import expected_calls
 from recipes.inference.answers import Answer
 from recipes.inference.labels import LabelSet
 from recipes.scoring.base import Context, Scorer, Scores, without_reasoning
@@ -65,7 +65,7 @@ class LabelAccuracy(Scorer):
 class ToolCallMatch(Scorer):
     """1 if the answer makes exactly the right tool calls. Each kind of error is also a metric of its own."""
 
-    name = calls.SCORER
+    name = expected_calls.SCORER
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase | None) -> None:
         self.tokenizer = tokenizer

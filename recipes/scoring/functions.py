@@ -2,17 +2,14 @@
 
 import copy
 import inspect
-import sys
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from pathlib import Path
-from pickle import PicklingError
 from typing import Any
 
-from datasets.fingerprint import Hasher
 from transformers import PreTrainedTokenizerBase, TrainerState
 
 from recipes.config.code import awaited, described
+from recipes.config.code_identity import code_hashes, imports_hash
 from recipes.data.encode import json_digest
 from recipes.data.questions import Question
 from recipes.data.types import new_turn
@@ -20,10 +17,7 @@ from recipes.inference.answers import Answer
 from recipes.scoring.arguments import CompletionWriter, columns_of, parsed_completion, prompts_of
 from recipes.scoring.base import PER_ANSWER_CONTEXT, Context, Scorer, Scores, without_reasoning
 from recipes.scoring.final_answers import boxed_reference
-from recipes.scoring.imports import imported_files
-from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal, RunFailure, Stopped
-from trainers.runtime.files import digest_files
 
 _TRIAL_ANSWER = "It is 1."  # to try a function on a row that has no answer of its own
 _LARGEST_SCORE = 1e100
@@ -58,35 +52,13 @@ class Function(Scorer):
         self._column_names = dict.fromkeys(name for question in questions for name in question.columns)
         self._writer = CompletionWriter(self.tokenizer, has_tool_functions)
 
-    @property
-    def _source_file(self) -> Path | None:
-        """The file that defines the function, or None if changes to that file must not stop a run from resuming.
-
-        TRL's files change with each upgrade, and the main script changes whenever a setting in it does.
-        """
-        module_name = getattr(self._unwrapped, "__module__", None) or ""
-        if module_name == "__main__" or module_name.startswith("trl."):
-            return None
-        file = getattr(sys.modules.get(module_name), "__file__", None)
-        return Path(file) if file and Path(file).is_file() else None
-
     def imports(self) -> str:
         """Return a hash of the user's modules that the function's file imports, or "" if it has no file."""
-        file = self._source_file
-        return digest_files(imported_files(file))[:_HASH_LENGTH] if file else ""
+        return imports_hash(self.function)[:_HASH_LENGTH]
 
     def identity(self) -> str:
-        """Return the function's name with a hash of its whole file, since it may call other functions there."""
-        file = self._source_file
-        hashes = [digest_files([file])] if file else []
-        if self.is_from_python:  # It may be a closure or a partial, whose values aren't in any file.
-            try:
-                hashes.append(Hasher.hash(self.function))
-            except (TypeError, PicklingError):
-                notice(
-                    f"The function {self.name} refers to an object that can't be hashed. The function is used anyway, "
-                    "but a resumed run won't notice if that object changes."
-                )
+        """Return the function's name with a hash of its code."""
+        hashes = code_hashes(self.function, self.name, self.is_from_python)
         return f"{self.name} ({json_digest(hashes)[:_HASH_LENGTH]})"
 
     def check(self, questions: Sequence[Question]) -> None:

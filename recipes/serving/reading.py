@@ -31,6 +31,7 @@ from recipes.inference.served import ServedModel
 from recipes.serving.chat_request import ChatRequest, parse_chat_request, parse_predict_request
 from recipes.serving.errors import ApiError
 from recipes.serving.settings import Limits
+from recipes.task.run_map import needs_map
 from trainers.models.image_files import ALLOWED_FORMATS, ImageFile, UnreadableImage, open_image
 from trainers.runtime.errors import Refusal
 from trainers.runtime.files import digest_files
@@ -104,10 +105,9 @@ class RequestReader:
         reader = deployment.reader
         _check_limit(len(request.rows), self._limits.max_rows, "rows", "The number of rows")
 
-        all_fields = [reader.text_row(row) if isinstance(row, str) else row for row in request.rows]
-        rows = [_row(f"rows[{index}]", fields) for index, fields in enumerate(all_fields)]
         self._guard.model = reader
         try:
+            rows = [_row_to_predict(f"rows[{index}]", row, reader) for index, row in enumerate(request.rows)]
             examples = reader.read_rows(rows, guard=self._guard)
         except Refusal as refusal:
             raise ApiError(400, str(refusal), "invalid_value", "rows") from None
@@ -171,6 +171,17 @@ def find_deployment(deployments: Sequence[Deployment], name: str | None) -> Depl
     if name is None:
         raise ApiError(400, f"The request names no model. Set model to one of: {listed}.", "invalid_value", "model")
     raise ApiError(404, f"This server has no such model. It has: {listed}.", "model_not_found", "model")
+
+
+def _row_to_predict(location: str, row: str | Mapping[str, Any], model: Model) -> Row:
+    """Return one of the rows that were sent to /predict, converted by any --map unless it is a text."""
+    if isinstance(row, str):
+        return _row(location, model.text_row(row))
+    if model.data.map is None and needs_map(model.task, row):  # The usual message would show the client a local path.
+        raise Refusal(
+            f"{location} needs the --map function of the model's training, and the server was started without it."
+        )
+    return model.mapped(_row(location, row))
 
 
 def _row(location: str, fields: Mapping[str, Any]) -> Row:

@@ -10,9 +10,10 @@ They are in .recipes/eval_data.json, which is never pushed, merged or exported, 
 
 import glob
 import os
+import shlex
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,11 @@ from recipes.config.arguments import DataArguments, size_to_hold_out
 from recipes.config.settings import Settings
 from recipes.config.values import FROM_PYTHON, instantiate
 from recipes.data.load import Data
+from recipes.data.read.sources import Source
 from recipes.data.source_settings import find_eval_sources, find_train_sources
 from recipes.storage.written import WrittenFiles
 from recipes.task.held_out_rows import TrainedRun, row_hash
+from recipes.task.run_map import map_remedy, stored_map_name
 from trainers.models.source import ModelSource
 from trainers.runtime.errors import Refusal
 from trainers.runtime.files import FORMAT_VERSION, read_versioned, write_json
@@ -33,10 +36,10 @@ _LOCATING_SETTINGS = (
     "dataset_name", "dataset_config", "dataset_train_split", "datasets", "dataset_mixture", "eval_dataset_name",
     "eval_dataset_config", "dataset_eval_split", "eval_fraction", "eval_rows", "eval_fold", "max_eval_samples",
     "sample_rows", "streaming", "encoding", "txt_rows", "table_quotes", "skip_bad_rows", "max_dropped_fraction",
-    "fetch_image_urls",
+    "fetch_image_urls", "image_dir", "column_names",
 )  # fmt: skip
 # In these settings, and in a mixture's parts, a text under one of these keys may be a local path.
-_KEYS_OF_PATHS = ("dataset_name", "eval_dataset_name", "path", "id", "data_files")
+_KEYS_OF_PATHS = ("dataset_name", "eval_dataset_name", "image_dir", "path", "id", "data_files")
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,22 @@ class EvalData:
     started_from: dict[str, Any] | None  # the model before training. None if that had random weights.
     # For a run of an earlier release, the number of eval rows that it read. Only that can show a change in its data.
     row_count: int | None = None
+    map: str | None = None  # The run's --map is not among the settings, since only the user's own flag may run code.
+    mapped_digests: list[str | None] | None = None  # of the rows that this function returned
+
+    def check_map(self, run: TrainedRun, given_map: str | None) -> None:
+        """Raise `Refusal` unless --map is given exactly if the run had one, and returns the rows that it did then."""
+        if self.map and not given_map:
+            raise Refusal(f"The rows of the run in {run.folder} were converted by a function. {map_remedy(self.map)}")
+        if not given_map:
+            return
+        digests = [source.mapped_rows_digest() for source in _eval_sources({**self.settings, "map": given_map})]
+        if digests != self.mapped_digests:
+            as_then = f"Pass --map {shlex.quote(self.map)} as it was then" if self.map else "Remove --map"
+            raise Refusal(
+                f"This --map gives other rows than the run in {run.folder} had, so its eval rows can't be found. "
+                f"{as_then}, or name the data to evaluate on with --dataset_name."
+            )
 
     def check_unchanged(self, run: TrainedRun) -> None:
         """Raise `Refusal` if the data is gone or has changed, since the rows would not be the run's own."""
@@ -87,6 +106,9 @@ def store_eval_data(run_folder: Path, settings: Settings, source: ModelSource, d
         held_out_rows = sorted({row_hash(example) for example in rows.split.held_out_examples()})
     started_from = None if settings.loading.from_scratch else {"name": source.name, "revision": source.commit()}
     record = EvalData(_locating_settings(vars(settings.data)), rows.file_digests(), held_out_rows, started_from)
+    if settings.data.map:
+        mapped_digests = [source.mapped_rows_digest() for source in rows.sources]
+        record = replace(record, map=stored_map_name(settings.data.map), mapped_digests=mapped_digests)
     path.parent.mkdir(exist_ok=True)
     write_json(path, {"format_version": FORMAT_VERSION} | asdict(record))
 
@@ -96,7 +118,10 @@ def find_eval_data(run: TrainedRun) -> EvalData | None:
     if run.folder is None:
         return None
     with suppress(OSError, ValueError, TypeError):
-        return instantiate(EvalData, read_versioned(_eval_data_file(run.folder)))
+        stored = instantiate(EvalData, read_versioned(_eval_data_file(run.folder)))
+        # The folder may be someone else's, and must not be able to set a flag that runs code.
+        settings = {name: value for name, value in dict(stored.settings).items() if name in _LOCATING_SETTINGS}
+        return replace(stored, settings=settings)
 
     # An earlier release wrote no such file. Its run.yaml names the data, from the folder that it was started in.
     eval_report = stored_data_report(run.folder).get("eval")
@@ -144,11 +169,16 @@ def _with_absolute_paths(value: Any, is_path: bool) -> Any:
     return str(value)  # Rows from Python are stored by their name alone.
 
 
-def _files_and_digests(settings: Mapping[str, Any]) -> tuple[list[str], list[str]]:
-    """Return the names and the digests of the files that the eval rows are read from now."""
+def _eval_sources(settings: Mapping[str, Any]) -> list[Source]:
+    """Return the sources that the eval rows are read from now."""
     args = instantiate(DataArguments, settings)
     sources = find_train_sources(args)
-    if not size_to_hold_out(settings):
-        sources = find_eval_sources(args, sources, finds_eval_split=True)
+    return sources if size_to_hold_out(settings) else find_eval_sources(args, sources, finds_eval_split=True)
+
+
+def _files_and_digests(settings: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """Return the names and the digests of the files that the eval rows are read from now."""
+    sources = _eval_sources(settings)
     files = [file for source in sources for file in source.labels()]
-    return files or [str(args.dataset_name)], [digest for source in sources for digest in source.file_digests()]
+    digests = [digest for source in sources for digest in source.file_digests()]
+    return files or [str(settings.get("dataset_name"))], digests

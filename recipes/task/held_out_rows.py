@@ -26,7 +26,7 @@ from recipes.data.encode import json_digest
 from recipes.data.formats.answers import Answers
 from recipes.data.formats.base import Format, for_any_model
 from recipes.data.holding_out import HeldOutShare
-from recipes.data.rows.shapes import Recogniser
+from recipes.data.rows.recogniser import Recogniser
 from recipes.data.selection import PromptSplit, Selection
 from recipes.data.types import Example
 from recipes.storage.files import read_record, read_run_fingerprints, run_folder_of
@@ -71,7 +71,7 @@ def partition_held_out_rows(split: PromptSplit, fingerprints: np.ndarray) -> tup
     `fingerprints` are the hashes of that model's train prompts.
     """
     held_out = list(split.held_out_examples())
-    locations = trained_locations(held_out, fingerprints, split.rows.recogniser.system_prompt)
+    locations = trained_locations(held_out, fingerprints, split.rows.recogniser.prompting.system_prompt)
     trained = [example for example in held_out if example.location in locations]
     untrained = [example for example in held_out if example.location not in locations]
     return trained, untrained
@@ -119,7 +119,8 @@ def held_out_file(run_folder: Path) -> Path:
 def split_key(rows: Selection, share: HeldOutShare) -> str:
     """Return a digest of the data, and of the size and fold that are held out of it. It doesn't include the seed."""
     source_identities = [source.identity() for source in rows.sources]
-    return json_digest([source_identities, share.size, share.fold or 1])
+    mapped_digests = [source.mapped_rows_digest() for source in rows.sources if source.row_map]
+    return json_digest([source_identities, share.size, share.fold or 1, *mapped_digests])
 
 
 def stored_split(run_folder: Path, rows: Selection, share: HeldOutShare) -> ListedSplit | None:
@@ -261,12 +262,13 @@ class TrainedRun:
         system_prompt_file = settings.get("system_prompt_file")
         file_still_exists = system_prompt_file and os.path.isfile(os.path.expanduser(system_prompt_file))
         arguments = RowArguments(
-            columns=current.given_columns | (settings.get("columns") or {}),
+            columns=current.named.given | (settings.get("columns") or {}),
             prompt_template=settings.get("prompt_template"),
             answer_columns=settings.get("answer_columns"),
             label_column=settings.get("label_column"),
             system_prompt=settings.get("system_prompt"),
             system_prompt_file=system_prompt_file if file_still_exists else None,
+            image_dir=current.images.finder.image_dir,
             fetch_image_urls=bool(settings.get("fetch_image_urls")),
         )
         format = for_any_model(self._format_class(), settings.get("dataset_text_field"))
@@ -293,4 +295,4 @@ class TrainedRun:
         if fingerprints is None or len(fingerprints) == 0 or not rows.can_read_in_advance:
             return True
         examples = (example for example in rows.all_examples(set()) if not example.problem)
-        return bool(trained_locations(examples, fingerprints, rows.recogniser.system_prompt))
+        return bool(trained_locations(examples, fingerprints, rows.recogniser.prompting.system_prompt))

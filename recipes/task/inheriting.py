@@ -13,12 +13,14 @@ from typing import Any
 from recipes.config.arguments import DataArguments
 from recipes.config.values import instantiate
 from recipes.data.formats.base import Format
+from recipes.data.rows.columns import possible_columns
 from recipes.data.rows.compose import Composer
-from recipes.data.rows.shapes import FIELDS, field_named
+from recipes.data.rows.shapes import FIELDS, SHAPELESS_FIELDS, field_named
 from recipes.data.source_settings import find_train_sources
 from recipes.data.types import normalised_column_name
 from recipes.storage.files import RECORD_FILE
 from recipes.task.record import QUANTIZATION_SETTINGS, Task
+from recipes.task.run_map import refuse_rows_that_need_map
 from trainers.models.source import find_file
 from trainers.runtime.errors import Refusal
 
@@ -32,6 +34,9 @@ def inherited_settings(given: Mapping[str, Any], format: type[Format]) -> dict[s
     if task_file is None:
         return {}
     task = Task.from_file(task_file)
+
+    if task.map and given.get("map") is None:
+        refuse_rows_that_need_map(task, given["model_name_or_path"], _first_row(task, given))
 
     inherited = _adapter_settings(task, given)
     if format.has_prompts:
@@ -98,7 +103,7 @@ def _column_settings(task: Task, given: Mapping[str, Any], format: type[Format])
     settings = task.column_settings(given, row, needs_answers=not format.is_pair)
 
     # A field of another recipe's rows, such as `margin`, would make every row of this recipe unknown.
-    fields = {field for shape in format.shapes for field in (*shape.required, *shape.optional)} | {"images"}
+    fields = {field for shape in format.shapes for field in (*shape.required, *shape.optional)} | set(SHAPELESS_FIELDS)
     given_columns = given.get("columns") or {}
     columns = settings.pop("columns", {})
     columns = {name: column for name, column in columns.items() if name in given_columns or field_named(name) in fields}
@@ -116,7 +121,8 @@ def _column_settings(task: Task, given: Mapping[str, Any], format: type[Format])
 def _first_row(task: Task, given: Mapping[str, Any]) -> dict[str, Any] | None:
     """Return the columns of the first readable train row, or None if there is no such row."""
     composer = Composer(task.prompt_template, task.answer_columns)
-    known_names = {*composer.names, *map(normalised_column_name, task.columns.values())}
+    names_in_task = [*composer.prompt_columns, *composer.answer_columns, *task.columns.values()]
+    known_names = {column for name in names_in_task for column in possible_columns(name)}
     known_names.update(name for names in FIELDS.values() for name in names)
 
     def is_known(column: str) -> bool:

@@ -14,10 +14,13 @@ from typing import Any
 
 from recipes.config.arguments import RowArguments
 from recipes.data.formats.base import Format
-from recipes.data.rows.compose import Composer, has_column
+from recipes.data.rows.columns import has_column
+from recipes.data.rows.compose import Composer
 from recipes.data.rows.messages import as_messages, as_text_or_messages
-from recipes.data.rows.shapes import Recogniser, field_named
-from recipes.data.types import BadRow, Example, Message, Row, normalised_column_name
+from recipes.data.rows.recogniser import Recogniser
+from recipes.data.rows.shapes import Fields, field_named
+from recipes.data.rows.sides import Sides
+from recipes.data.types import Example, Message, Row, normalised_column_name
 from recipes.task.record import Task
 from trainers.runtime.console import notice
 
@@ -47,14 +50,14 @@ class TaskRecogniser(Recogniser):
         super().__init__(format, replace(args, **self._settings), chat_template)
 
         if format.has_prompts and args.system_text is None:
-            self.system_prompt = task.system_prompt or ""
-        if self._task.tools and args.tools is None and self.takes_chats:
-            self.tools = self._task.tools
-            self.templating = "always"
+            self.prompting.system_prompt = task.system_prompt or ""
+        if self._task.tools and args.tools is None and self.prompting.takes_chats:
+            self.prompting.tools = self._task.tools
+            self.prompting.templating = "always"
         self._for_other_columns: dict[str, Recogniser] = {}
 
     def _example(self, row: Row, notes: set[str]) -> Example:
-        if isinstance(row.fields, BadRow) or not self._settings:
+        if not isinstance(row.fields, dict) or not self._settings:
             return super()._example(row, notes)
         if self._rows_are_chats:
             return next(self._recogniser_for({}).examples([row], notes))
@@ -77,13 +80,15 @@ class TaskRecogniser(Recogniser):
 
     def _has_own_prompt(self, fields: dict[str, Any]) -> bool:
         """Return whether a row brings a prompt, although the template names no column and so would fit any row."""
-        if self.composer.prompt_columns:
+        if self.named.composer.prompt_columns:
             return False
         return any(isinstance(fields.get(name), list) for name in ("messages", "prompt"))
 
     def _has_column_only_for_template(self, fields: dict[str, Any]) -> bool:
         """Return whether a row has one of the template's columns, and would lose its text in any other reading."""
-        own_names = [name for name in self.composer.prompt_columns if not field_named(normalised_column_name(name))]
+        own_names = [
+            name for name in self.named.composer.prompt_columns if not field_named(normalised_column_name(name))
+        ]
         return any(has_column(fields, name) for name in own_names)
 
     def _recogniser_for(self, settings: dict[str, Any]) -> Recogniser:
@@ -96,9 +101,7 @@ class TaskRecogniser(Recogniser):
 
         recogniser = self._for_other_columns[key]
         # Callers may change these after this object has been made.
-        recogniser.system_prompt = self.system_prompt
-        recogniser.tools = self.tools
-        recogniser.templating = self.templating
+        recogniser.prompting = self.prompting
         recogniser.images.finder = self.images.finder
         return recogniser
 
@@ -112,17 +115,17 @@ class _TemplateFiller(Recogniser):
         if self._template:
             self.asks_questions = True  # So it was in training, where the template wrote every prompt.
 
-    def _with_text(self, example: Example, values: dict[str, Any], found: dict[str, str], has_images: bool) -> Example:
-        if self._template and "messages" in found:
-            turns = as_messages(values["messages"], found["messages"])
-            values = values | {"messages": _fill_user_turns(self._template, turns)}
-        elif self._template and "prompt" in found:
-            prompt = as_text_or_messages(values["prompt"], found["prompt"])
+    def _read_sides(self, fields: Fields, has_images: bool) -> Sides:
+        if self._template and "messages" in fields:
+            turns = fields.read("messages", as_messages)
+            fields = fields.with_value("messages", _fill_user_turns(self._template, turns))
+        elif self._template and "prompt" in fields:
+            prompt = fields.read("prompt", as_text_or_messages)
             if isinstance(prompt, list):
-                values = values | {"prompt": _fill_user_turns(self._template, prompt)}
+                fields = fields.with_value("prompt", _fill_user_turns(self._template, prompt))
             elif prompt.strip() or has_images:
-                values = values | {"prompt": _fill(self._template, prompt)}
-        return super()._with_text(example, values, found, has_images)
+                fields = fields.with_value("prompt", _fill(self._template, prompt))
+        return super()._read_sides(fields, has_images)
 
 
 def _fill_user_turns(template: Composer, turns: list[Message]) -> list[Message]:

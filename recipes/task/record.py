@@ -14,7 +14,8 @@ from typing import Any
 from recipes.compat.tasks import current_task
 from recipes.config.model_arguments import ModelArguments
 from recipes.config.values import instantiate
-from recipes.data.rows.compose import Composer, has_column
+from recipes.data.rows.columns import has_column
+from recipes.data.rows.compose import Composer
 from recipes.data.rows.shapes import field_named
 from recipes.storage.files import RECORD_FILE, read_record
 from recipes.task.privacy import as_record_entries, withheld_text_of_model
@@ -35,6 +36,8 @@ class Task:
     recipe: str | None = None  # such as "sft"
 
     # How a row becomes a prompt and an answer.
+    map: str | None = None  # the value of --map. It is only ever shown to the user, and never run (run_map.py).
+    map_columns: list[str] = field(default_factory=list)  # the columns of the first row that this function got
     prompt_template: str | None = None
     columns: dict[str, str] = field(default_factory=dict)  # as --columns gave them
     answer_columns: list[str] | None = None
@@ -132,7 +135,7 @@ class Task:
             if [self.label_column] == self.answer_columns and given.get("label_column") is None:
                 settings["label_column"] = self.label_column
 
-        # The images of a row may be in several columns, which are joined by "+".
+        # The images or the choices of a row may be in several columns, which are joined by "+".
         columns = {
             name: column
             for name, column in self.columns.items()

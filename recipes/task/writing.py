@@ -14,6 +14,7 @@ from recipes.data.rows.compose import Composer
 from recipes.data.splits.base import Split
 from recipes.storage.files import FINGERPRINTS_FILE, RECORD_FILE, read_fingerprints
 from recipes.task.record import QUANTIZATION_SETTINGS, Task
+from recipes.task.run_map import stored_map_name
 from trainers.batching.samplers import data_seed
 from trainers.models.endings import end_token_ids
 from trainers.models.source import ModelSource
@@ -37,6 +38,8 @@ def task_of_run(settings: Settings, source: ModelSource, data: Data) -> Task:
     task = Task(
         release=settings.origin.release,
         recipe=settings.recipe,
+        map=stored_map_name(settings.data.map),
+        map_columns=_columns_before_map(data),
         prompt_template=settings.data.prompt_template or None,
         columns=settings.data.columns or {},
         answer_columns=settings.data.answer_columns,
@@ -108,6 +111,13 @@ def write_fingerprints(folder: Path, source: ModelSource, split: Split) -> None:
     of_this_stage = np.asarray(split.fingerprints, _LITTLE_ENDIAN_UINT64)
     of_earlier_stages = read_fingerprints(Path(source.name))
     np.unique(np.concatenate([of_this_stage, of_earlier_stages])).tofile(folder / FINGERPRINTS_FILE)
+
+
+def _columns_before_map(data: Data) -> list[str]:
+    """Return the columns that the function of --map gets in the first row of each data set, or [] without --map."""
+    sources = data.train_rows.sources if data.train_rows else []
+    first_rows = [source.first_row_before_map() or {} for source in sources if source.row_map]
+    return list(dict.fromkeys(column for row in first_rows for column in row))
 
 
 def _keeps_system_prompt_private(settings: Settings, earlier: Task, system_prompt: str | None) -> bool:

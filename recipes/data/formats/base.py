@@ -24,7 +24,7 @@ import pyarrow as pa
 
 from recipes.data.render.renderer import Renderer
 from recipes.data.render.tokenise import Text, Tokens
-from recipes.data.rows.sides import with_whole_answers
+from recipes.data.rows.messages import from_transcript
 from recipes.data.types import Example, Record, Shape
 from trainers.models.image_files import ImageFile
 
@@ -122,6 +122,11 @@ class Format:
     def token_limit(self) -> int:
         """`max_length`, or a number that no row reaches if there is none."""
         return self.max_length or _NO_LIMIT
+
+    @property
+    def is_for_any_model(self) -> bool:
+        """Whether the tokenizer and the processor are stand-ins, since there is no model or it is behind a server."""
+        return self.vocab_size == 0
 
     @property
     def sequences_per_record(self) -> int:
@@ -252,6 +257,15 @@ class TruncatingFormat(Format):
         if not self.cut_long_rows:
             settings["cut_long_rows"] = False
         return settings
+
+
+def with_whole_answers(example: Example) -> Example:
+    """Return a pair of transcripts with the words that both last answers start with moved from the prompt to them."""
+    if not (isinstance(example.prompt, str) and from_transcript(example.prompt)):
+        return example
+    _, _, opening = example.prompt.rpartition("Assistant:")
+    answers = [opening + answer for answer in example.answers]
+    return example.with_prompt_and_answers(example.prompt.removesuffix(opening), answers)
 
 
 def for_any_model(kind: type[Format], text_column: str | None = None) -> Format:

@@ -13,11 +13,18 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from recipes.data.formats.base import CHAT_FIELDS, IDS, PAIR, PAIR_AFTER_CHAT, TOKENISED_PAIR, TokenSequence
+from recipes.data.formats.base import (
+    CHAT_FIELDS,
+    IDS,
+    PAIR,
+    PAIR_AFTER_CHAT,
+    TOKENISED_PAIR,
+    TokenSequence,
+    with_whole_answers,
+)
 from recipes.data.formats.completions import Completions, answer_sequence
 from recipes.data.formats.verdicts import not_a_verdict
 from recipes.data.render.tokenise import Tokens
-from recipes.data.rows.sides import with_whole_answers
 from recipes.data.types import Example, Record, Shape
 from trainers.runtime.console import notice
 

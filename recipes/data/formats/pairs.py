@@ -15,7 +15,7 @@ import pyarrow as pa
 from recipes.data.formats.base import IDS, PAIR, PAIR_AFTER_CHAT, TOKENISED_PAIR, Format, TokenSequence
 from recipes.data.formats.completions import Completions, answer_sequence
 from recipes.data.render.tokenise import Text, Tokens
-from recipes.data.rows.messages import as_number
+from recipes.data.rows.values import as_number
 from recipes.data.types import Example, Record, Shape
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from recipes.data.formats.base import CHAT_FIELDS, IDS, IGNORED, Format, TokenSequence
 from recipes.data.formats.verdicts import LABELLED_SHAPES
 from recipes.data.render.tokenise import Text, Tokens
-from recipes.data.rows.calls import expected_calls
+from recipes.data.rows.expected_calls import expected_calls
 from recipes.data.types import Dropped, Example, Record, Shape
 
 

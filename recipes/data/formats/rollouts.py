@@ -22,7 +22,7 @@ from recipes.data.render.images import with_content_parts
 from recipes.data.render.template import SPECIAL_TOKEN_TEXT_REMARK
 from recipes.data.render.tokenise import Text, Tokens
 from recipes.data.render.tools import tokenizer_for_tool_loop
-from recipes.data.rows import calls
+from recipes.data.rows import expected_calls
 from recipes.data.tools import environment_tools, load_environment, load_tools, schemas_of
 from recipes.data.types import Dropped, Example, Message, Record
 from trainers.models.image_files import open_image
@@ -74,7 +74,7 @@ class Rollouts(Prompts):
 
     @property
     def _rewards_tool_calls(self) -> bool:
-        return calls.SCORER in self.reward_funcs
+        return expected_calls.SCORER in self.reward_funcs
 
     def token_settings(self) -> dict[str, Any]:
         """Return the settings that affect the tokens, including whether tool calls are the only reward."""
@@ -152,7 +152,7 @@ class Rollouts(Prompts):
         """Return the prompts that a row gives. If tool calls are rewarded, each assistant turn in a chat gives one."""
         if not self._rewards_tool_calls:
             return [example]
-        prompts = list(calls.earlier_turns(example, example.prompt))
+        prompts = list(expected_calls.earlier_turns(example, example.prompt))
         last_turn_is_scored = example.expected_tool_calls is not None or len(self.reward_funcs) > 1
         if last_turn_is_scored or not prompts:
             prompts.append(example)

@@ -10,11 +10,11 @@ A bad answer is not trained on by sft, and is not used as a reference by the sco
 | `label`, with any other value                        | no verdict, and not used                            |
 """
 
-import shlex
 from collections.abc import Mapping
 
 from recipes.data.formats.base import Format
-from recipes.data.rows.messages import as_text, as_truth
+from recipes.data.rows.remedies import columns_flag
+from recipes.data.rows.values import as_text, as_truth
 from recipes.data.types import BadRow, Example, Shape, normalised_column_name
 from trainers.runtime.errors import Refusal
 
@@ -48,8 +48,8 @@ def read_verdict(example: Example, is_settled: bool, given_columns: Mapping[str,
         return verdict
     raise Refusal(
         f"{example.location}: field {column} is {value}, which could be a rating of the answer or the number of a "
-        f"class. If 0 or -1 marks a bad answer, pass {_columns_flag(given_columns, column)}. If it is a class, or "
-        f"means anything else, pass {_columns_flag(given_columns, '')} to use all answers."
+        f"class. If 0 or -1 marks a bad answer, pass {columns_flag(given_columns, label=column)}. If it is a class, or "
+        f"means anything else, pass {columns_flag(given_columns, label='')} to use all answers."
     )
 
 
@@ -59,9 +59,3 @@ def not_a_verdict(value: object, column: str) -> BadRow:
     return BadRow(
         f"field {column} is {text[:40]!r}. Write true or 1 for a good answer, and false, 0 or -1 for a bad one"
     )
-
-
-def _columns_flag(given_columns: Mapping[str, str], label_column: str) -> str:
-    """Return the user's --columns flag with `label` mapped to this column, ready to paste into a shell."""
-    columns = {**given_columns, "label": label_column}
-    return "--columns " + shlex.quote(",".join(f"{field}={column}" for field, column in columns.items()))

@@ -6,14 +6,16 @@ from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from datasets import Dataset, Features, Image
+from datasets import Audio, Dataset, Features, Image, Video
 
+from recipes.data.read.class_labels import columns_with_classes, with_class_numbers
 from recipes.data.read.options import MAX_ROW_CHARACTERS, TOO_LARGE, fields_or_bad_row, without_null_keys
 from recipes.data.read.text import open_bytes
 from recipes.data.types import BadRow, Row
 from trainers.runtime.errors import Refusal
 
 _MAX_ROW_BYTES = 8 * MAX_ROW_CHARACTERS  # A character or a number takes at most 8 bytes.
+_MEDIA = (Image, Audio, Video)
 _FEATHER_SIGNATURE = b"ARROW1"
 
 # Parquet stores a value only once if many rows repeat it, so the file doesn't show how large a batch will be in memory.
@@ -47,29 +49,29 @@ def read_arrow(path: str, name: str) -> Iterator[Row]:
         yield from _numbered_rows(_arrow_tables(file, is_feather), name)
 
 
-def without_image_decoding(dataset: Dataset) -> Dataset:
-    """Return the data set with image columns that give each file's bytes and path, in place of a PIL image.
+def without_media_decoding(dataset: Dataset) -> Dataset:
+    """Return the data set with columns of images, audio and video that give each file's bytes and path, undecoded.
 
     Decoding would also open any path or URL that a row names. The given data set is not changed.
     """
-    if "Image(" not in repr(dataset.features):
+    if not any(f"{kind.__name__}(" in repr(dataset.features) for kind in _MEDIA):
         return dataset
     dataset = dataset.with_format(None)  # This makes a copy.
-    _disable_image_decoding(dataset.info.features)
+    _disable_decoding(dataset.info.features)
     # `Features` works out which columns need decoding when it is created.
     dataset.info.features = Features(dataset.info.features)
     return dataset
 
 
-def _disable_image_decoding(feature: object) -> None:
-    """Set `decode = False` on a `datasets` feature that is an `Image`, or on every `Image` nested in it."""
-    if isinstance(feature, Image):
+def _disable_decoding(feature: object) -> None:
+    """Set `decode = False` on a `datasets` feature for images, audio or video, or on every such one nested in it."""
+    if isinstance(feature, _MEDIA):
         feature.decode = False
     elif isinstance(feature, dict):
         for nested_feature in feature.values():
-            _disable_image_decoding(nested_feature)
+            _disable_decoding(nested_feature)
     elif hasattr(feature, "feature"):  # It is one of the list types.
-        _disable_image_decoding(feature.feature)
+        _disable_decoding(feature.feature)
 
 
 def _arrow_tables(file: IO[bytes], is_feather: bool) -> Iterable[pa.Table]:
@@ -146,8 +148,10 @@ def _table_as_dicts(table: pa.Table) -> Iterator[dict[str, Any] | BadRow]:
 
     table.validate(full=True)  # Otherwise the wrong offsets in a damaged file would be followed blindly.
     # The conversion goes through `datasets`, because only that library can decode its own column types.
-    dataset = without_image_decoding(Dataset(table, fingerprint="batch"))
+    dataset = without_media_decoding(Dataset(table, fingerprint="batch"))
     columns = dataset[:]
+    for name, feature in columns_with_classes(dataset.features).items():
+        columns[name] = [with_class_numbers(value, feature) for value in columns[name]]
     for values in zip(*columns.values(), strict=True):
         fields = dict(zip(columns, map(without_null_keys, values), strict=True))
         yield fields_or_bad_row(fields)

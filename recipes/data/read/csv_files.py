@@ -54,7 +54,7 @@ def read_csv(file: TextFile, is_known_column: IsKnownColumn) -> Iterator[Row]:
         delimiter = _detect_delimiter(first_lines, file.name, is_known_column)
 
     first_rows = _split_each_line(first_lines, delimiter)
-    header_index = find_header(first_rows, is_known_column).row_index
+    header_index = 0 if file.options.column_names else find_header(first_rows, is_known_column).row_index
     check_rows_above_header(first_rows, header_index, file, "line")
 
     # A file that was typed as `a, b` has that space in its header too. In any other file, a leading space is text.

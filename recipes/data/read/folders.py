@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from recipes.config.data_files import FORMATS, IMAGES, MARKDOWN, PLAIN_TEXT, file_format
+from recipes.config.data_files import CONVERTED_DOCUMENTS, DOCUMENTS, FORMATS, IMAGES, MARKDOWN, file_format
 from recipes.data.read.hub import CACHE_NAME
 from recipes.storage.files import RECORD_FILE, STATE_FILE
 from recipes.storage.written import WrittenFiles
@@ -21,9 +21,7 @@ from trainers.runtime.errors import Refusal
 EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 UnusedReasons = dict[str, str]  # Maps a file's path to the reason why it is not read.
 
-# A document is a file of free text. Files of all other formats have rows with fields.
-_DOCUMENT_FORMATS = (*PLAIN_TEXT, *MARKDOWN)
-_ROW_FORMATS = set(FORMATS) - set(_DOCUMENT_FORMATS)
+_ROW_FORMATS = set(FORMATS) - set(DOCUMENTS)
 
 _SPLIT_WORD = re.compile(rf"(?<![a-z])(?P<split>train|{'|'.join(EVAL_SPLITS)})(ing)?(?![a-z])")
 _EVAL_SUFFIX = re.compile(rf"[\W_]({'|'.join(EVAL_SPLITS)})(?=\.)", re.IGNORECASE)  # As in corpus_test.txt.
@@ -45,8 +43,12 @@ def files_by_split(folder: Path) -> tuple[dict[str, list[str]], UnusedReasons]:
     files = list(_walk(folder, Path(), {folder.resolve()}, unused))
     if any(file_format(file.name) in _ROW_FORMATS for file in files):
         # Images are read if a row refers to them, so they are not reported as unused.
-        files = [file for file in files if file.suffix.lower() not in IMAGES]
+        files = [file for file in files if not is_image(file)]
     data_files = _select_data_files(folder, files, unused)
+    if not data_files:  # In a folder that has only images, each image is a row.
+        data_files = [file for file in files if is_image(file)]
+        for file in data_files:
+            del unused[str(folder / file)]
 
     splits: dict[str, list[str]] = {}
     reasons = {str(folder / file): "its name gives no split, while other files are named train" for file in files}
@@ -61,6 +63,24 @@ def _one_split_per_file(folder: Path, data_files: list[Path]) -> dict[str, list[
     if len(data_files) >= _MANY_FILES:
         return {}
     return {_without_extensions(file.name): [str(folder / file)] for file in data_files}
+
+
+def is_image(file: str | Path) -> bool:
+    return Path(file).suffix.lower() in IMAGES
+
+
+def class_of_image(image: Path, data_folder: Path) -> str | None:
+    """Return the name of the subfolder that an image is in, unless that is the data's own folder or a split's."""
+    is_in_split_folder = bool(_SPLIT_WORD.fullmatch(image.parent.name.lower()))
+    return None if image.parent == data_folder or is_in_split_folder else image.parent.name
+
+
+def is_among_documents(file: str, files_of_split: list[str]) -> bool:
+    """Return whether a file is one of several documents, and is not named for a split, as train-001.txt is."""
+    name = Path(Path(file).name)
+    if _SPLIT_WORD.search(str(name).lower()) and _is_named_only_for_split(name):
+        return False
+    return any(other != file and file_format(other) in DOCUMENTS for other in files_of_split)
 
 
 def is_run_folder(folder: Path) -> bool:
@@ -145,6 +165,8 @@ def _select_data_files(folder: Path, files: list[Path], unused: UnusedReasons) -
             unused[str(folder / file)] = "not in a supported file format"
         elif is_markdown and has_row_files:
             unused[str(folder / file)] = "Markdown in a folder with other data files, so taken for documentation"
+        elif extension in CONVERTED_DOCUMENTS and has_row_files:
+            unused[str(folder / file)] = "a document in a folder with other data files, so taken for documentation"
         # Among other Markdown documents, README.md is one more document.
         elif _DOCUMENTATION_NAME.match(file.name) and not (is_markdown and has_markdown_data):
             unused[str(folder / file)] = "documentation about the data"
@@ -160,7 +182,11 @@ def _group_by_split(data_files: list[Path]) -> dict[str, list[Path]]:
     """
     files_by_kind = defaultdict(list)
     for file in data_files:
-        kind = "documents" if _is_document(file) else file_format(file.name)
+        kind = file_format(file.name)
+        if _is_document(file):
+            kind = "documents"
+        elif is_image(file):
+            kind = "images"
         files_by_kind[kind].append(file)
     split_of_file: dict[Path, str] = {}
     for kind, files in files_by_kind.items():
@@ -245,7 +271,7 @@ def _is_document_named_for_its_subject(path: Path) -> bool:
 
 
 def _is_document(file: Path) -> bool:
-    return file_format(file.name) in _DOCUMENT_FORMATS
+    return file_format(file.name) in DOCUMENTS
 
 
 def _without_extensions(name: str) -> str:

@@ -5,8 +5,11 @@ are written to the cache.
 """
 
 import base64
+import glob
 import os
 import re
+import shlex
+import unicodedata
 import urllib.request
 from contextlib import suppress
 from functools import cache
@@ -22,9 +25,9 @@ from trainers.models.image_files import ImageFile
 from trainers.runtime.errors import Refusal, RunFailure
 from trainers.runtime.files import digest_files, write_atomically
 
-# `datasets`, transformers, OpenAI, Anthropic, Gemini and Bedrock put an image under these keys, often in nested dicts.
+# `datasets`, transformers, LLaMA-Factory and the providers' APIs put an image under these keys, often in nested dicts.
 _BYTES_KEYS = ("bytes", "data", "base64")
-_IMAGE_KEYS = (*_BYTES_KEYS, "image", "image_url", "source", "inlineData", "inline_data", "url", "path")
+_IMAGE_KEYS = (*_BYTES_KEYS, "image", "image_url", "source", "inlineData", "inline_data", "url", "path", "value")
 # The first bytes of a PNG, JPEG, GIF, WebP, BMP, TIFF (two forms) or AVIF file.
 _FILE_SIGNATURE = re.compile(
     rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*|....ftypavif", re.DOTALL
@@ -34,6 +37,7 @@ _BASE64_IMAGE_STARTS = ("data:image/", "iVBORw0KGg", "/9j/")  # A data URL, a PN
 _BARE_BASE64 = re.compile(r"[A-Za-z0-9+/\s]{80,}=*")
 _MAX_PATH_CHARACTERS = 4096
 _MAX_QUOTED_CHARACTERS = 200  # Messages show at most this much of a URL or name.
+_MAX_FOLDERS_SEARCHED = 50
 _MAX_DOWNLOAD_MB = 100
 _MAX_DOWNLOAD_BYTES = _MAX_DOWNLOAD_MB << 20
 
@@ -84,13 +88,10 @@ def has_image_extension(value: object) -> bool:
     return without_query.endswith(IMAGES)
 
 
-def is_file(value: object, folder: str | None) -> bool:
-    """Return whether a field's value is the path of an existing file. A list's first item decides.
-
-    A relative path starts at `folder`. Rows from the hub have no folder, and never name a local file.
-    """
+def is_url(value: object) -> bool:
+    """Return whether a field's value is a web address. A list's first item decides."""
     value = _unwrap_first(value)
-    return isinstance(value, str) and folder is not None and os.path.isfile(_local_path(value, folder))
+    return isinstance(value, str) and value.startswith(("http://", "https://"))
 
 
 def _first_image_key(wrapper: dict) -> str | None:
@@ -112,34 +113,78 @@ def _unwrap_first(value: object) -> object:
 
 
 def _local_path(name: str, folder: str) -> Path:
-    """Return the path for a file name or file:// URL in a row. A relative name starts at `folder`."""
-    name = name.strip().removeprefix("file://")
-    return Path(folder, os.path.expanduser(name))
+    """Return the path for a file name or file:// URL in a row. A relative name starts at `folder`.
+
+    Windows writes backslashes in paths, and macOS writes an accent apart from its letter. The row and the file may
+    come from different systems, so the first spelling that exists is taken.
+    """
+    name = os.path.expanduser(name.strip().removeprefix("file://"))
+    with_slashes = name.replace("\\", "/")
+    spellings = (name, with_slashes, *(unicodedata.normalize(form, with_slashes) for form in ("NFC", "NFD")))
+    paths = [Path(folder, spelling) for spelling in dict.fromkeys(spellings)]
+    return next((path for path in paths if os.path.isfile(path)), paths[0])
+
+
+def _nearby_folders(folder: str) -> list[str]:
+    """Return the folder's subfolders, and those of a few of them. These are searched for an image that is missing."""
+    subfolders = sorted(glob.glob("*/", root_dir=folder or None))[:_MAX_FOLDERS_SEARCHED]
+    deeper = [
+        inner for name in subfolders for inner in sorted(glob.glob(f"{glob.escape(name)}*/", root_dir=folder or None))
+    ]
+    return [os.path.normpath(os.path.join(folder, name)) for name in (subfolders + deeper)[:_MAX_FOLDERS_SEARCHED]]
 
 
 class ImageFinder:
-    """Turns an image's path, URL or bytes into a local file. `may_fetch` says whether URLs may be downloaded."""
+    """Turns an image's path, URL or bytes into a local file.
 
-    def __init__(self, cache: Path, may_fetch: bool) -> None:
+    Each method takes the `folder` of the row's file, at which a relative path starts unless there is an `image_dir`.
+    Rows from the hub have no folder, and must not be able to name any local file outside `image_dir`.
+    """
+
+    image_dir: str | None = None
+
+    def __init__(self, cache: Path, may_fetch: bool, image_dir: str | None = None) -> None:
+        """`may_fetch` says whether URLs may be downloaded."""
         self.image_cache = cache / "images"
         self.may_fetch = may_fetch
+        self.image_dir = os.path.expanduser(image_dir) if image_dir else None
+
+    def exists(self, value: object, folder: str | None) -> bool:
+        """Return whether a field's value is the path of an existing file. A list's first item decides."""
+        name = _unwrap_first(value)
+        path = self._path(name, folder) if isinstance(name, str) else None
+        return path is not None and os.path.isfile(path)
+
+    def other_folder_with(self, value: object, folder: str | None) -> str | None:
+        """Return a subfolder of the data's in which a missing image's path does lead to a file, or None."""
+        name = _unwrap_first(value)
+        if folder is None or not isinstance(name, str) or self.exists(name, folder):
+            return None
+        return next((other for other in _nearby_folders(folder) if os.path.isfile(_local_path(name, other))), None)
+
+    def _path(self, name: str, folder: str | None) -> Path | None:
+        """Return the path that a row's name for an image stands for, or None if the row may not name that path."""
+        if folder is not None:
+            return _local_path(name, self.image_dir or folder)
+        if self.image_dir is None:
+            return None
+        path = _local_path(name, self.image_dir)
+        return path if Path(os.path.abspath(path)).is_relative_to(os.path.abspath(self.image_dir)) else None
 
     def file(self, value: str | bytes, folder: str | None) -> ImageFile:
-        """Return the path and digest of the local file for an image's path, URL or bytes, or raise `BadRow`.
-
-        A relative path starts at `folder`. Rows from the hub have no folder, and must not be able to name local files.
-        """
+        """Return the path and digest of the local file for an image's path, URL or bytes, or raise `BadRow`."""
+        path: Path | None
         if isinstance(value, bytes):
             path = self._write_to_cache(xxhash.xxh3_128_hexdigest(value), value)
-        elif value.startswith(("http://", "https://")):
+        elif is_url(value):
             path = self._download(value)
-        elif folder is None:
-            raise BadRow(
-                f"the image {value[:_MAX_QUOTED_CHARACTERS]} is given as a path, which can't be used in a row from the "
-                "hub. Download the data set, and pass its folder instead"
-            )
         else:
-            path = _local_path(value, folder)
+            path = self._path(value, folder)
+        if path is None:
+            raise BadRow(
+                f"the image {value[:_MAX_QUOTED_CHARACTERS]!s} is given as a path, which in a row from the hub must "
+                "lie inside --image_dir. Download the images, and pass their folder as --image_dir FOLDER"
+            )
 
         with suppress(OSError, ValueError):  # The text may be too long for a path, or contain a zero byte.
             if path.is_file():
@@ -149,9 +194,11 @@ class ImageFinder:
         # Ollama's format gives images as base64 without any prefix.
         if isinstance(value, str) and _BARE_BASE64.fullmatch(value):
             return self.file(_decode_base64(value), folder)
+        start = "--image_dir" if self.image_dir else "the folder of the data file"
+        other_folder = self.other_folder_with(value, folder)
         raise BadRow(
-            f"there is no image file {str(path)[:_MAX_PATH_CHARACTERS]}. A relative path starts at the folder of the "
-            "data file"
+            f"there is no image file {str(path)[:_MAX_PATH_CHARACTERS]}. A relative path starts at {start}. To start "
+            f"at another folder, pass --image_dir {shlex.quote(other_folder) if other_folder else 'FOLDER'}"
         )
 
     def _download(self, url: str) -> Path:

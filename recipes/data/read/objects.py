@@ -14,7 +14,8 @@ from datasets import Dataset, Image
 from PIL.Image import Image as PILImage
 
 from recipes.config.values import PythonValue
-from recipes.data.read.arrow_files import without_image_decoding
+from recipes.data.read.arrow_files import without_media_decoding
+from recipes.data.read.class_labels import columns_with_classes, with_class_numbers
 from recipes.data.read.folders import EVAL_SPLITS
 from recipes.data.read.json_files import parse_json_line
 from recipes.data.read.options import without_null_keys
@@ -49,8 +50,10 @@ def python_data_by_split(data: PythonValue) -> dict[str, list[str]]:
 
 def read_python_data(data: PythonValue) -> Iterator[Row]:
     """Yield the rows of one split that was passed from Python."""
+    class_columns = _columns_with_classes(data)
     for number, line in enumerate(_as_json_lines(data.value), 1):
-        yield from parse_json_line(line, f"{data}, row {number}")
+        for row in parse_json_line(line, f"{data}, row {number}"):
+            yield row._replace(fields=with_class_numbers(row.fields, class_columns)) if class_columns else row
 
 
 def digest_python_data(data: PythonValue) -> str:
@@ -58,7 +61,13 @@ def digest_python_data(data: PythonValue) -> str:
     digest = xxhash.xxh3_128()
     for line in _as_json_lines(data.value):
         digest.update(line.encode())
+    for feature in _columns_with_classes(data).values():  # They have the classes' names.
+        digest.update(repr(feature).encode())
     return digest.hexdigest()
+
+
+def _columns_with_classes(data: PythonValue) -> dict[str, Any]:
+    return columns_with_classes(data.value.features) if isinstance(data.value, Dataset) else {}
 
 
 def _as_json_lines(data: list | tuple | pd.DataFrame | Dataset) -> Iterator[str]:
@@ -68,17 +77,17 @@ def _as_json_lines(data: list | tuple | pd.DataFrame | Dataset) -> Iterator[str]
         column_names = [str(name) for name in data.columns]
         rows = (dict(zip(column_names, values, strict=True)) for values in data.itertuples(index=False))
     elif isinstance(data, Dataset):
-        dataset = without_image_decoding(data.with_format(None))
+        dataset = without_media_decoding(data.with_format(None))
         rows = ({name: without_null_keys(value) for name, value in row.items()} for row in dataset)
     else:
         rows = data
 
     for row in rows:
         fields = {"text": row} if isinstance(row, str) else row
-        yield json.dumps(fields, default=_to_json_value)
+        yield json.dumps(fields, default=to_json_value)
 
 
-def _to_json_value(value: object) -> Any:
+def to_json_value(value: object) -> Any:
     """Return a replacement for a value that `json.dumps` can't serialise."""
     if isinstance(value, PILImage):
         return Image().encode_example(value)

@@ -18,8 +18,9 @@ class ReadOptions:
     """The flags that change how a file is read. Each field has the name of its flag."""
 
     encoding: str | None = None
-    txt_rows: str = "lines"
+    txt_rows: str = "auto"  # `Source` replaces "auto" by its choice for each file.
     table_quotes: str = "auto"
+    column_names: list[str] | None = None
     skip_bad_rows: bool = False
 
     def identity(self) -> list[str]:
@@ -30,7 +31,7 @@ class ReadOptions:
         """
         values = [self.encoding, self.txt_rows, self.table_quotes]
         defaults = ("lines", "auto")
-        return [value for value in values if value and value not in defaults]
+        return [value for value in values if value and value not in defaults] + (self.column_names or [])
 
 
 def fields_or_bad_row(fields: Fields) -> Fields | BadRow:

@@ -7,7 +7,17 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from recipes.config.data_files import ARROW, CSV, FORMATS, JSON, MARKDOWN, PLAIN_TEXT, file_format
+from recipes.config.data_files import (
+    ARROW,
+    CONVERTED_DOCUMENTS,
+    CSV,
+    FORMATS,
+    JSON,
+    MARKDOWN,
+    PLAIN_TEXT,
+    TABLES,
+    file_format,
+)
 from recipes.data.read.csv_files import read_csv
 from recipes.data.read.json_files import read_json
 from recipes.data.read.options import MAX_ROW_CHARACTERS, TOO_LARGE, ReadOptions
@@ -43,6 +53,8 @@ def read_file(
 def _read_by_extension(file: TextFile, is_known_column: IsKnownColumn) -> Iterator[Row]:
     """Return the file's rows from the reader for its format. Readers that need a slow import are imported here."""
     extension = file_format(file.path)
+    if file.options.column_names and extension not in TABLES:
+        raise Refusal(f"--column_names is for CSV and Excel files, and {file.name} is neither. Remove that flag.")
     if extension in JSON:
         return read_json(file)
     if extension in CSV:
@@ -51,6 +63,10 @@ def _read_by_extension(file: TextFile, is_known_column: IsKnownColumn) -> Iterat
         return iter([_read_as_one_row(file)])
     if extension in PLAIN_TEXT:
         return _read_one_row_per_line(file)
+    if extension in CONVERTED_DOCUMENTS:
+        from recipes.data.read.documents import read_document
+
+        return iter([read_document(file)])
     if extension == ".xlsx":
         from recipes.data.read.workbooks import read_xlsx
 

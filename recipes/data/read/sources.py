@@ -10,19 +10,31 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from recipes.config.data_files import FORMATS, refuse_missing_data
+import xxhash
+
+from recipes.config.data_files import FORMATS, PLAIN_TEXT, TABLES, file_format, refuse_missing_data
 from recipes.config.values import FROM_PYTHON, PythonValue
 from recipes.data.read import hub
-from recipes.data.read.folders import UnusedReasons, files_by_split, is_run_folder, refuse_ambiguous_names
+from recipes.data.read.batches import with_batch_jobs_joined
+from recipes.data.read.folders import (
+    UnusedReasons,
+    class_of_image,
+    files_by_split,
+    is_among_documents,
+    is_image,
+    is_run_folder,
+    refuse_ambiguous_names,
+)
+from recipes.data.read.mapping import RowMap, is_left_out_by_map
 from recipes.data.read.options import TOO_LARGE, ReadOptions
 from recipes.data.read.readers import read_file
 from recipes.data.read.tables import IsKnownColumn
-from recipes.data.types import BadRow, Row
+from recipes.data.types import BadRow, Columns, Row
 from trainers.runtime.errors import Refusal
 from trainers.runtime.files import digest_files
 
@@ -89,6 +101,7 @@ class Source:
     download: bool = True  # False with --streaming.
     cache_dir: str | None = None
     options: ReadOptions = field(default_factory=ReadOptions)
+    row_map: RowMap | None = None  # the function of --map
     keep_columns: list[str] | None = None
     weight: float | None = None  # In a mixture, the share of this source's own rows that is used.
     fraction: float | None = None  # In a mixture, the share of all rows that comes from this source.
@@ -115,8 +128,47 @@ class Source:
         are_local = all(os.path.isfile(path) for path in paths)
         return are_local and sum(os.path.getsize(path) for path in paths) < _MAX_BYTES_TO_READ_IN_ADVANCE
 
-    def rows(self, notes: set[str], is_known_column: IsKnownColumn) -> Iterator[Row]:
-        """Yield the rows, with only `keep_columns` if that is set. Remarks for the data report are added to `notes`."""
+    def rows(self, notes: set[str], is_known_column: IsKnownColumn, lists_left_out: bool = False) -> Iterator[Row]:
+        """Yield the rows as --map returns them, if it is given. Remarks for the data report are added to `notes`.
+
+        With `lists_left_out`, each row for which the function returns nothing is yielded as dropped, to be counted.
+        """
+        if self.row_map is None:
+            yield from self._rows_of_files(notes, is_known_column)
+            return
+        is_table = any(file_format(file) in TABLES for file in self._files())
+        for row in self.row_map.apply(self.rows_before_map(notes), is_table):
+            if lists_left_out or not is_left_out_by_map(row):
+                yield row
+            else:
+                notes.add("the rows for which --map returns nothing are left out first, and are not counted")
+
+    def rows_before_map(self, notes: set[str]) -> Iterator[Row]:
+        """Return the rows as --map gets them. Remarks for the data report are added to `notes`."""
+        # The function may use columns of any name, so a table's header can't be found by its names.
+        return self._rows_of_files(notes, lambda column: False)
+
+    def first_row_before_map(self) -> Columns | None:
+        """Return the columns of the first row that can be read, or None if there is none."""
+        return next((row.fields for row in self.rows_before_map(set()) if isinstance(row.fields, dict)), None)
+
+    def mapped_rows_digest(self) -> str | None:
+        """Return a digest of all rows that --map returns, or None without --map.
+
+        Unlike a hash of the function's source, it also covers any other file that the function reads. For a stream
+        that can't be read in advance, that hash is all there is.
+        """
+        if self.row_map is None:
+            return None
+        if not self.can_read_in_advance:
+            return self.row_map.source_hash
+        digest = xxhash.xxh3_128()
+        for row in self.rows(set(), lambda column: False, lists_left_out=True):
+            digest.update(ascii(row.fields).encode())
+        return digest.hexdigest()
+
+    def _rows_of_files(self, notes: set[str], is_known_column: IsKnownColumn) -> Iterator[Row]:
+        """Yield the rows of the split's slices, with only `keep_columns` if that is set."""
         for files, row_slice in self._parts:
             row_count = sys.maxsize
             if row_slice.needs_row_count:
@@ -127,7 +179,7 @@ class Source:
                     # Other bad rows are reported later. This can't wait, since the next rows may be just as large.
                     if str(row.fields) == TOO_LARGE and not self.options.skip_bad_rows:
                         raise Refusal(f"{row.location}: {TOO_LARGE}.")
-                elif self.keep_columns:
+                elif self.keep_columns and isinstance(row.fields, dict):
                     kept_fields = {name: row.fields[name] for name in self.keep_columns if name in row.fields}
                     row = row._replace(fields=kept_fields)
                 yield row
@@ -138,7 +190,10 @@ class Source:
         for files, row_slice in self._parts:
             digests = [self._file_digest(file) for file in files]
             parts.append((digests, *row_slice.bounds))
-        return [parts, self.keep_columns, self.weight, self.fraction, *self.options.identity()]
+        identity = [parts, self.keep_columns, self.weight, self.fraction, *self.options.identity()]
+        if self.options.txt_rows == "auto" and any(self._is_one_document(file) for file in self._files()):
+            identity.append("text files among documents")
+        return identity
 
     def file_digests(self) -> list[str]:
         """Return a digest of each file that the split is read from."""
@@ -169,20 +224,39 @@ class Source:
         return [file for part in self._parts for file in part.files]
 
     def _read_files(self, files: list[str], notes: set[str], is_known_column: IsKnownColumn) -> Iterator[Row]:
-        """Yield all rows of the files, each with the folder at which its relative image paths start.
+        """Return all rows of the files. Remarks for the data report are added to `notes`."""
+        return with_batch_jobs_joined(row for file in files for row in self._read_file(file, notes, is_known_column))
 
-        Remarks for the data report are added to `notes`.
-        """
-        for file in files:
-            if isinstance(file, PythonValue):
-                from recipes.data.read.objects import read_python_data
+    def _read_file(self, file: str, notes: set[str], is_known_column: IsKnownColumn) -> Iterator[Row]:
+        """Yield the rows of one file, each with the folder at which its relative image paths start."""
+        if isinstance(file, PythonValue):
+            from recipes.data.read.objects import read_python_data
 
-                yield from read_python_data(file)
-                continue
-            path = hub.path_to_read(file, self.download, self.cache_dir)
-            folder = None if "://" in file else os.path.dirname(file)
-            for row in read_file(path, hub.display_name(file), notes, is_known_column, self.options):
-                yield Row(row.location, row.fields, folder)
+            yield from read_python_data(file)
+            return
+        folder = None if "://" in file else os.path.dirname(file)
+        if folder is not None and is_image(file):
+            yield Row(file, self._columns_of_image(Path(file)), folder)
+            return
+
+        options = self.options
+        if options.txt_rows == "auto" and self._is_one_document(file):
+            options = replace(options, txt_rows="files")
+            notes.add("each .txt file among the documents is one row. For a row on each line, pass --txt_rows lines")
+        path = hub.path_to_read(file, self.download, self.cache_dir)
+        for row in read_file(path, hub.display_name(file), notes, is_known_column, options):
+            yield Row(row.location, row.fields, folder)
+
+    def _is_one_document(self, file: str) -> bool:
+        """Return whether a file is a .txt that is one row by default. On the hub, each line is, as in `datasets`."""
+        if file_format(file) not in PLAIN_TEXT or "://" in file:
+            return False
+        return any(is_among_documents(file, part.files) for part in self._parts)
+
+    def _columns_of_image(self, image: Path) -> Columns:
+        """Return the row for an image file. Its label is the name of its subfolder, as in an `imagefolder`."""
+        label = class_of_image(image, Path(self.collection.name).expanduser())
+        return {"image": image.name, "label": label} if label else {"image": image.name}
 
     def _file_digest(self, file: str) -> str:
         """Return a string that changes when the file's content changes: a hash, or the address of a hub file."""

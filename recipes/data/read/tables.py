@@ -133,9 +133,10 @@ def rows_below_header(
     """Take the first row that isn't blank as the header, and yield the later rows with their cells by column name.
 
     Blank rows are skipped. If files were joined, the header may come again with its columns in another order, and
-    then applies to the rows below it.
+    then applies to the rows below it. With --column_names, the table needs no header.
     """
-    header: _Header | None = None
+    given_names = file.options.column_names
+    header = _Header(given_names, previous=None) if given_names else None
     has_noted_repeat = False
     for number, cells in rows:
         location = f"{file.name}, {row_word} {number}"

@@ -198,7 +198,7 @@ class TextFile:
         if obvious is None or requested.startswith(obvious):
             self._note_unless_utf8(requested)
             return requested
-        self._add_note(f"{self.name} is {obvious.upper()}, so --encoding was not applied to it")
+        self.add_note(f"{self.name} is {obvious.upper()}, so --encoding was not applied to it")
         return obvious
 
     def _note_unless_utf8(self, encoding: str) -> None:
@@ -206,9 +206,9 @@ class TextFile:
         if encoding.startswith("utf-8"):
             return
         display_name = "Windows-1252" if encoding == WINDOWS_1252 else encoding.upper()
-        self._add_note(f"{self.name} was read as {display_name}; if that is wrong, set --encoding")
+        self.add_note(f"{self.name} was read as {display_name}; if that is wrong, set --encoding")
 
-    def _add_note(self, note: str) -> None:
+    def add_note(self, note: str) -> None:
         """Add a remark for the data report, unless there are too many already."""
         if len(self.notes) < _MAX_NOTES:
             self.notes.add(note)

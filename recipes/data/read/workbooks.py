@@ -70,13 +70,14 @@ def _read_data_sheet(
     first_rows_by_sheet = {sheet: list(islice(_text_rows(sheet), HEADER_SEARCH_ROWS)) for sheet in workbook.worksheets}
     sheet = _sheet_with_known_columns(first_rows_by_sheet, file.name, is_known_column) or workbook.active
     first_rows = first_rows_by_sheet[sheet]
-    header_index = find_header(first_rows, is_known_column).row_index
+    given_names = file.options.column_names
+    header_index = 0 if given_names else find_header(first_rows, is_known_column).row_index
     check_rows_above_header(first_rows, header_index, file, "row")
 
-    header_cells = first_rows[header_index] if first_rows else []
+    header_cells = given_names or (first_rows[header_index] if first_rows else [])
     known_columns = [column for column, name in enumerate(header_cells, 1) if is_known_column(name)]
     rows = islice(enumerate(_text_rows(sheet), 1), header_index, None)
-    header_row = islice(rows, 1)
+    header_row = islice(rows, 0 if given_names else 1)
     data_rows = _with_problems_marked(rows, sheet, known_columns, needs_recalculation)
 
     _note_other_sheets(workbook, sheet, file)

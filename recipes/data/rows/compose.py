@@ -5,23 +5,32 @@ row                                   {"Subject": "Refund", "Body": "Charged twi
 --answer_columns Team Urgent           {"Team": "billing", "Urgent": "no"}
 """
 
-import difflib
-import json
 import re
-from collections.abc import Collection, Mapping
-from contextlib import suppress
-from typing import Any
 
-from recipes.data.rows.messages import as_structure, as_text
-from recipes.data.types import IMAGE_PLACEHOLDER, BadRow, normalised_column_name
+from recipes.data.read.class_labels import ClassNumber
+from recipes.data.reasons import UNLABELLED
+from recipes.data.rows.columns import cell
+from recipes.data.rows.messages import are_messages
+from recipes.data.rows.values import as_text_or_json
+from recipes.data.types import IMAGE_PLACEHOLDER, Columns, Dropped, normalised_column_name
 from trainers.runtime.errors import Refusal
 
-PROMPT_COLUMN, ANSWER_COLUMN = "prompt_template", "answer_columns"
+# The names of the two columns that are made. They are those of their flags, since messages show them.
+PROMPT_COLUMN = "prompt_template"
+ANSWER_COLUMN = "answer_columns"
+
 # A brace that holds no name is text, as in a JSON example.
-_PART = re.compile(r"""\{(\{[^{}"\n]+\})\}|\{([^{}"\n]*[^{}"\s][^{}"\n]*)\}|\\([nt\\])""")
+_PART = re.compile(
+    r"""\{(?P<doubled>\{[^{}"\n]+\})\}"""
+    r"""|\{(?P<column>[^{}"\n]*[^{}"\s][^{}"\n]*)\}"""
+    r"|\\(?P<escaped>[nt\\])"  # A shell leaves \n as it is typed.
+)
+_ESCAPED_CHARACTERS = {"n": "\n", "t": "\t", "\\": "\\"}
 
 
 class Composer:
+    """Applies --prompt_template and --answer_columns."""
+
     def __init__(
         self,
         template: str | None = None,
@@ -30,48 +39,65 @@ class Composer:
         answer_is_label: bool = False,
     ) -> None:
         """With `unwraps`, an answer that is a list of one value is that value. A label loses its surrounding spaces."""
+        self.template = template
+        self.answer_columns = answer_columns or []
         self.unwraps = unwraps
         self.answer_is_label = answer_is_label
-        self.template, self.answer_columns = template, answer_columns or []
-        self.prompt_columns = [match[2] for match in _PART.finditer(template or "") if match[2]]
+        self.prompt_columns = [match["column"] for match in _PART.finditer(template or "") if match["column"]]
         if template and not self.prompt_columns and IMAGE_PLACEHOLDER not in template:
             raise Refusal(
                 f"--prompt_template names no column. Write each in braces, as in {{Subject}}, or an "
                 f"{IMAGE_PLACEHOLDER}."
             )
-        self.names = {normalised_column_name(name) for name in (*self.prompt_columns, *self.answer_columns)}
-        self.holders = {name.partition(".")[0] for name in self.names}  # the columns, for names such as `a.b`
+        self._names_in_use = {normalised_column_name(name) for name in (*self.prompt_columns, *self.answer_columns)}
 
     @property
     def is_used(self) -> bool:
         return bool(self.template or self.answer_columns)
 
-    def prompt_values(self, row: dict[str, Any]) -> list[str] | None:
+    def composed(self, row: Columns) -> Columns:
+        """Return the new columns: the prompt if there is a template, and the answer if there are answer columns."""
+        columns: Columns = {}
+        if self.template:
+            columns[PROMPT_COLUMN] = self._prompt(self.template, row)
+        if self.answer_columns:
+            columns[ANSWER_COLUMN] = self._answer(row)
+        return columns
+
+    def prompt_values(self, row: Columns) -> list[str] | None:
         """Return the cells that the template puts into the prompt, or None if there is no template."""
         if not self.template:
             return None
-        names = dict.fromkeys(self.prompt_columns)
-        return [_text(_cell(row, name, PROMPT_COLUMN), name) for name in names]
+        return list(self._prompt_texts(row).values())
 
-    def composed(self, row: dict[str, Any]) -> dict[str, Any]:
-        """`row`, with the two new columns in place of those that they are made from."""
-        made = {name: item for name, item in row.items() if normalised_column_name(name) not in self.names}
-        if self.template:
-            texts = {name: _text(_cell(row, name, PROMPT_COLUMN, self.names), name) for name in self.prompt_columns}
-            is_empty = IMAGE_PLACEHOLDER not in self.template and not any(text.strip() for text in texts.values())
-            made[PROMPT_COLUMN] = "" if is_empty else _PART.sub(lambda match: _filled(match, texts), self.template)
-        answer_flag = "label_column" if self.answer_is_label else ANSWER_COLUMN
-        values = {name: _cell(row, name, answer_flag, self.names) for name in self.answer_columns}
-        if len(values) > 1 and any(_text(item, name).strip() for name, item in values.items()):
-            made[ANSWER_COLUMN] = _text(values, ANSWER_COLUMN)
-        elif values:
-            answer = values[self.answer_columns[0]]
-            is_one_value = isinstance(answer, list) and len(answer) == 1 and not isinstance(answer[0], dict | list)
-            if self.unwraps and is_one_value:
-                answer = answer[0]
-            text = _text(answer, self.answer_columns[0])
-            made[ANSWER_COLUMN] = text.strip() if self.answer_is_label else text
-        return made
+    def _prompt_texts(self, row: Columns) -> dict[str, str]:
+        cells = {name: cell(row, name, PROMPT_COLUMN, self._names_in_use) for name in self.prompt_columns}
+        return {name: as_text_or_json(value, name) for name, value in cells.items()}
+
+    def _prompt(self, template: str, row: Columns) -> str:
+        """Return the filled-in template, or "" if the row gives it nothing."""
+        texts = self._prompt_texts(row)
+        has_content = IMAGE_PLACEHOLDER in template or any(text.strip() for text in texts.values())
+        return _fill(template, texts) if has_content else ""
+
+    def _answer(self, row: Columns) -> object:
+        """Return the answer's text, which for several columns is a JSON object. Messages are returned as they are."""
+        flag = "label_column" if self.answer_is_label else ANSWER_COLUMN
+        values = {name: cell(row, name, flag, self._names_in_use) for name in self.answer_columns}
+        if any(isinstance(value, ClassNumber) and not value.name for value in values.values()):
+            raise Dropped(UNLABELLED)
+        if len(values) > 1 and any(as_text_or_json(value, name).strip() for name, value in values.items()):
+            return as_text_or_json(values, ANSWER_COLUMN)
+
+        column = self.answer_columns[0]
+        answer = values[column]
+        if are_messages(answer):
+            return answer
+        is_one_value = isinstance(answer, list) and len(answer) == 1 and not isinstance(answer[0], dict | list)
+        if self.unwraps and is_one_value:
+            answer = answer[0]
+        text = as_text_or_json(answer, column)
+        return text.strip() if self.answer_is_label else text
 
     def has_written(self, prompt: str) -> bool:
         """Return whether a prompt has the template's form: its fixed text in the same order, with any values."""
@@ -105,61 +131,21 @@ class Composer:
         has_place_for_text = len(values) == 1 or not (values or text.strip())
         if not has_place_for_text:
             return None
-        return _PART.sub(lambda match: _filled(match, values), template)
+        return _fill(template, values)
 
     def fixed_parts(self) -> list[str]:
         """Return the template's own text before, between and after its columns."""
         separator = "\0"  # A flag's value can't contain this character.
         values = dict.fromkeys(self.prompt_columns, separator)
-        return _PART.sub(lambda match: _filled(match, values), self.template or "").split(separator)
+        return _fill(self.template or "", values).split(separator)
 
 
-def has_column(row: Mapping[str, Any], name: str) -> bool:
-    """Return whether a row has the column that a flag names, in any case and spacing, or that holds a dotted path."""
-    present = {normalised_column_name(column) for column in row}
-    holder, _, _ = name.partition(".")
-    return normalised_column_name(name) in present or normalised_column_name(holder) in present
+def _fill(template: str, texts: dict[str, str]) -> str:
+    """Return the template with each column's text in place of its name. Braces in those texts stay as they are."""
 
+    def replacement(match: re.Match[str]) -> str:
+        if match["column"]:
+            return texts[match["column"]]
+        return match["doubled"] or _ESCAPED_CHARACTERS[match["escaped"]]
 
-def _cell(row: dict[str, Any], name: str, flag: str, names_in_use: Collection[str] = ()) -> Any:
-    """Return the value that a flag names: a column in any case and spacing, or a dotted path inside one.
-
-    If it is missing, the message suggests another column, but none of `names_in_use`.
-    """
-    if name in row:
-        return row[name]
-    spellings = {normalised_column_name(column): column for column in row}
-    if normalised_column_name(name) in spellings:
-        return row[spellings[normalised_column_name(name)]]
-    column, *path = name.split(".")
-    if path and normalised_column_name(column) in spellings:
-        return _inside(row[spellings[normalised_column_name(column)]], path, name)
-    nearest = difflib.get_close_matches(normalised_column_name(name), spellings.keys() - set(names_in_use), 1, 0)
-    suggestion = f"Did you mean {spellings[nearest[0]]}? " if nearest else ""
-    raise BadRow(f"field {name}, which --{flag} names, is missing. {suggestion}The columns are: {', '.join(row)}")
-
-
-def _inside(value: Any, path: list[str], name: str) -> Any:
-    """By an object's keys and a list's indices, as in reward_model.ground_truth or answers.0."""
-    with suppress(BadRow):  # a table holds it as JSON text
-        value = as_structure(value, name)
-    for key in path:
-        try:
-            value = value[int(key)] if isinstance(value, list) else value[key]
-        except (LookupError, TypeError, ValueError):
-            keys = f" Its keys are: {', '.join(value)}" if isinstance(value, dict) else " Correct the name or the row"
-            raise BadRow(f"field {name} is missing: what holds it has no {key}.{keys}") from None
-    return value
-
-
-def _filled(match: re.Match, texts: dict[str, str]) -> str:
-    doubled, name, escaped = match.groups()
-    if name:
-        return texts[name]
-    return doubled or {"n": "\n", "t": "\t", "\\": "\\"}[escaped]  # a shell leaves \n as it is typed
-
-
-def _text(value: Any, field: str) -> str:
-    return (
-        json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list) else as_text(value, field)
-    )
+    return _PART.sub(replacement, template)

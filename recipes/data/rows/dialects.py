@@ -1,134 +1,102 @@
-"""How other tools write the same things. A new shape is an entry here.
+"""Translate the rows of other training tools and services. Any rarer form is left to the user's --map.
 
-{"contents": [{"role": "model", "parts": [{"text": "Hi"}]}]}
-{"messages": [{"role": "assistant", "content": "Hi"}]}
+{"contents": [{"role": "model", "parts": [{"text": "Hi"}]}]}        {"messages": [{"role": "model", "parts": ...}]}
 """
 
-import json
-import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from recipes.data.types import IMAGE_PLACEHOLDER
-
-Fields = dict[str, Any]
-
-ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call", "tool_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
-}
-IMAGE_PARTS = "image_parts"  # of a message, until its images have been found
-CONTENT_KEYS = ("content", "value", "parts")
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-# A turn isn't trained where one of the first is false or 0, or one of the second is true.
-TRAINED_KEYS = (
-    "weight", "train", "training", "trainable", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask",
-)  # fmt: skip
-MASKED_KEYS = ("mask", "masked")
-TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant):")  # hh-rlhf
-
-
-def _result(content: Any, name: str | None = None, call_id: str | None = None) -> Fields:
-    result: Fields = {"name": name, "tool_call_id": call_id}
-    if isinstance(content, list):
-        images = [part for part in content if part.get("type") == "image" or "image" in part]
-        texts = (
-            IMAGE_PLACEHOLDER if part in images else _json_text(part.get("text", part.get("json", part)))
-            for part in content
-        )
-        content, result[IMAGE_PARTS] = "".join(texts), images or None
-    return {"result": {"role": "tool", "content": _json_text(content)} | result}
-
-
-def _call(name: str, arguments: Any, call_id: str | None = None) -> Fields:
-    return {"call": {"id": call_id, "function": {"name": name, "arguments": arguments or {}}}}
-
-
-def _image(part: Fields) -> Fields:
-    return {"text": IMAGE_PLACEHOLDER + part.get("text", ""), "image": part}
-
-
-def _json_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-# The parts of a message's content, by their `type` or else their key. Each gives one kind of piece.
-PARTS: dict[str, Callable[[Fields], Fields]] = {
-    "text": lambda part: {"reasoning" if part.get("thought") else "text": part.get("text", part.get("value"))},
-    **dict.fromkeys(("image", "image_url", "input_image", "inlineData", "inline_data"), _image),
-    # LLaMA-Factory
-    "reasoning": lambda part: {"reasoning": part.get("value", part.get("text"))},
-    "tool_call": lambda part: {"call": part["value"]},
-    # Gemini
-    "functionCall": lambda part: _call(part["functionCall"]["name"], part["functionCall"].get("args")),
-    "functionResponse": lambda part: _result(part["functionResponse"]["response"], part["functionResponse"]["name"]),
-    "function_call": lambda part: PARTS["functionCall"]({"functionCall": part["function_call"]}),
-    "function_response": lambda part: PARTS["functionResponse"]({"functionResponse": part["function_response"]}),
-    # Bedrock
-    "toolUse": lambda part: _call(*map(part["toolUse"].get, ("name", "input", "toolUseId"))),
-    "toolResult": lambda part: _result(part["toolResult"]["content"], call_id=part["toolResult"].get("toolUseId")),
-    "reasoningContent": lambda part: {"reasoning": part["reasoningContent"]["reasoningText"]["text"]},
-    # Anthropic
-    "thinking": lambda part: {"reasoning": part["thinking"]},
-    "tool_use": lambda part: _call(part["name"], part.get("input"), part.get("id")),
-    "tool_result": lambda part: _result(part.get("content", ""), call_id=part.get("tool_use_id")),
-}
-
-
-def tool_definitions(tool: Fields) -> list[Fields] | None:
-    """The functions in an entry of Gemini's, Bedrock's or Anthropic's tools."""
-    declared = tool.get("functionDeclarations") or tool.get("function_declarations")
-    if declared:
-        return declared
-    spec = tool.get("toolSpec", tool)
-    schema = spec.get("inputSchema", spec.get("input_schema"))
-    if schema is None:
-        return None
-    named = {key: spec[key] for key in ("name", "description") if key in spec}
-    return [named | {"parameters": schema.get("json", schema)}]
+from recipes.data.rows.shapes import FIELDS, ShapeFinder
+from recipes.data.rows.values import MALFORMED, is_blank, parsed_if_structure, without_nulls
+from recipes.data.types import Columns, new_turn
 
 
 class Dialect(NamedTuple):
-    columns: tuple[str, ...]  # a row that has them all is converted, and loses them
-    convert: Callable[..., Fields]  # from their values
-    only_if_unknown: bool = False  # a recipe that takes the row as it is does so
+    columns: tuple[str, ...]  # A row that has all of these is translated, and loses them.
+    translate: Callable[..., Columns]  # takes their values, and returns the columns that replace them
+    only_if_unknown: bool = False  # A recipe that can use the row as it is does so.
 
 
-def _openai_pair(request: Fields, chosen: Any, rejected: Any) -> Fields:
-    return {"messages": request["messages"], "tools": request.get("tools"), "chosen": chosen, "rejected": rejected}
+def translated(row: Columns, shapes: ShapeFinder) -> Columns:
+    """Return the row with the columns of every dialect that it fits replaced by TRL's."""
+    for dialect in _DIALECTS:
+        if not _applies(dialect, row, shapes):
+            continue
+        try:
+            new_columns = dialect.translate(*(_structure_or_text(row[name], name) for name in dialect.columns))
+        except MALFORMED:
+            continue  # Only the columns' names are alike. The message about an unknown shape lists them.
+
+        others = {name: value for name, value in row.items() if name not in dialect.columns}
+        # A table of mixed shapes has nulls in other shapes' columns, and those must not replace the new values.
+        kept = {name: value for name, value in others.items() if value is not None or name not in new_columns}
+        row = without_nulls(new_columns) | kept
+    return row
 
 
-def _pair(chosen: Any, rejected: Any) -> Fields:
+def _applies(dialect: Dialect, row: Columns, shapes: ShapeFinder) -> bool:
+    for name in dialect.columns:
+        if is_blank(row.get(name)):
+            return False
+        has_meaning_from_user = name not in FIELDS and name.lower() in shapes.named_columns.values()
+        if has_meaning_from_user:
+            return False
+    return not (dialect.only_if_unknown and shapes.find(row))
+
+
+def _structure_or_text(value: object, column: str) -> object:
+    """Return the list or object that a table's cell spells. A response stays text, since an answer may be JSON."""
+    if isinstance(value, str) and value.startswith(("[{", "{")) and "response" not in column:
+        return parsed_if_structure(value)
+    return value
+
+
+def _pair(chosen: object, rejected: object) -> Columns:
     return {"chosen": chosen, "rejected": rejected}
 
 
-def _swift_pair(messages: list, rejected: Any) -> Fields:
+def _openai_pair(request: Columns, chosen: object, rejected: object) -> Columns:
+    return {"messages": request["messages"], "tools": request.get("tools")} | _pair(chosen, rejected)
+
+
+def _openai_functions(messages: list, functions: list) -> Columns:
+    return {"messages": messages, "tools": [{"function": function} for function in functions]}
+
+
+def _gemini_chat(contents: list) -> Columns:
+    return {"messages": [{"role": "user"} | turn for turn in contents]}
+
+
+def _gemini_pair(completions: list[Columns]) -> Columns:
+    by_score = {completion["score"]: completion["completion"] for completion in completions}
+    return _pair(chosen=by_score[1], rejected=by_score[0])
+
+
+def _bedrock_pair(messages: list) -> Columns:
+    prompt = messages[:-1]
+    last_turn = messages[-1]
+    by_label = {
+        answer["preferenceLabel"]: new_turn("assistant", answer["content"]) for answer in last_turn["candidates"]
+    }
+    return {"messages": prompt} | _pair(chosen=by_label["preferred"], rejected=by_label["non-preferred"])
+
+
+def _swift_pair(messages: list, rejected: Any) -> Columns:
     if isinstance(rejected, list) and len(rejected) == 1 and isinstance(rejected[0], str):
         rejected = rejected[0]
-    return {"messages": messages[:-1], "chosen": messages[-1:], "rejected": rejected}
+    return {"messages": messages[:-1]} | _pair(chosen=messages[-1:], rejected=rejected)
 
 
-def _gemini_pair(completions: list[Fields]) -> Fields:
-    by_score = {completion["score"]: completion["completion"] for completion in completions}
-    return _pair(by_score[1], by_score[0])
+def _exchanges_as_chat(exchanges: list[Columns]) -> Columns:
+    return {"messages": [new_turn(role, exchange[role]) for exchange in exchanges for role in ("user", "assistant")]}
 
 
-def _bedrock_pair(messages: list) -> Fields:
-    sides = {
-        answer["preferenceLabel"]: {"role": "assistant", "content": answer["content"]}
-        for answer in messages[-1]["candidates"]
-    }
-    return {"messages": messages[:-1]} | _pair(sides["preferred"], sides["non-preferred"])
-
-
-DIALECTS = (
-    # OpenAI
+_DIALECTS = (
+    # OpenAI's fine-tuning files
     Dialect(("input", "preferred_output", "non_preferred_output"), _openai_pair),
-    Dialect(("messages", "functions"), lambda chat, old: {"messages": chat, "tools": [{"function": f} for f in old]}),
+    Dialect(("messages", "functions"), _openai_functions),
     # Gemini
-    Dialect(("contents",), lambda chat: {"messages": [{"role": "user"} | turn for turn in chat]}, only_if_unknown=True),
+    Dialect(("contents",), _gemini_chat, only_if_unknown=True),
     Dialect(("completions",), _gemini_pair),
     Dialect(("systemInstruction",), lambda system: {"system": system}),
     Dialect(("system_instruction",), lambda system: {"system": system}),
@@ -141,4 +109,7 @@ DIALECTS = (
     Dialect(("response", "rejected_response"), _pair, only_if_unknown=True),
     # LLaMA-Factory
     Dialect(("chosen_messages", "rejected_messages"), _pair),
+    # The Cauldron and FineVision: [{"user": ..., "assistant": ...}, ...]
+    Dialect(("texts",), _exchanges_as_chat, only_if_unknown=True),
 )
+DIALECT_COLUMNS = frozenset(name.lower() for dialect in _DIALECTS for name in dialect.columns)

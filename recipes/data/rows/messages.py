@@ -1,250 +1,207 @@
-"""Read a field as text, or as chat messages in the form that transformers takes."""
+"""Read a cell as chat messages, in the form that transformers takes.
 
-import ast
-import math
+{"from": "gpt", "value": [{"type": "text", "text": "Hi"}]}        {"role": "assistant", "content": "Hi"}
+"""
+
 import re
 from contextlib import suppress
 from typing import Any
 
-from recipes.data.read.json_files import SpelledFloat, parse_json
-from recipes.data.read.options import fields_or_bad_row, without_null_keys
-from recipes.data.rows import dialects
-from recipes.data.types import BadRow, Message, is_trained
+from recipes.data.rows.message_parts import IMAGE_PARTS, read_part
+from recipes.data.rows.tool_calls import as_call
+from recipes.data.rows.values import as_structure, as_text, as_truth, parsed_if_structure
+from recipes.data.types import BadRow, Message, is_trained, new_turn
 
-_TRUTHS = dict.fromkeys(("true", "1", "+1", "1.0"), True) | dict.fromkeys(("false", "0", "-1", "0.0", "-1.0"), False)
-_JSON_MESSAGES = ('[{"role"', '[{"content"', '[{"from"')
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
+}
+_CONTENT_KEYS = ("content", "value", "parts")
+_CALL_KEYS = ("tool_calls", "function_call")
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+# A turn isn't trained if one of these is false or 0.
+_TRAINED_KEYS = (
+    "weight", "train", "training", "trainable", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask",
+)  # fmt: skip
+_MASKED_KEYS = ("mask", "masked")  # Nor is it if one of these is true.
+
+_STARTS_OF_JSON_MESSAGES = ('[{"role"', '[{"content"', '[{"from"')
 _PRINTED_MESSAGES = re.compile(r"""\s*[\[{].*?["'](role|from)["']\s*:""", re.DOTALL)
-# pandas prints NumPy's arrays without commas, and nested ones as calls. Strings are matched so as to skip them.
-_PRINTED_ARRAYS = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')|(\})\s+(?=\{)|array\(|,\s*dtype=\w+\)""")
-_TAGGED = re.compile(r"\s*<(\w+)>(.*)</\1>\s*", re.DOTALL)
-MALFORMED = (AttributeError, LookupError, TypeError)
-
-
-def as_text(value: Any, field: str) -> str:
-    """A bare number or boolean as it was spelled, and null as nothing."""
-    if isinstance(value, str):
-        return value
-    if isinstance(value, SpelledFloat):
-        return value.spelling
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, dict | list | bytes):
-        raise BadRow(f"field {field} holds a {type(value).__name__} where text is expected. Write it as a string")
-    return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def as_number(value: Any, field: str) -> float:
-    """An empty cell is zero."""
-    text = as_text(value, field).strip()
-    with suppress(ValueError):
-        number = float(text or 0)
-        if math.isfinite(number):
-            return number
-    raise BadRow(f"field {field} is {text[:40]!r}, which is not a number. Write it as 0.5")
-
-
-def as_truth(value: Any, field: str) -> bool | None:
-    """True or 1; false, 0 or -1; and None for anything else."""
-    return None if isinstance(value, list | dict) else _TRUTHS.get(as_text(value, field).strip().lower())
-
-
-def as_structure(value: Any, field: str) -> Any:
-    """A list or an object, which a table can only hold as JSON text, or as Python prints it."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return parse_json(value) if value.strip() else None
-    except BadRow as error:
-        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            literal = _PRINTED_ARRAYS.sub(lambda match: match[1] or ("}," if match[2] else ""), value.strip())
-            printed = ast.literal_eval(literal)
-            if isinstance(printed, list | dict):
-                problem = fields_or_bad_row({field: printed})
-                if isinstance(problem, BadRow):
-                    raise problem from None
-                return without_null_keys(printed)
-        raise BadRow(f"field {field}: {error}") from None
-
-
-def as_text_or_messages(value: Any, field: str) -> str | list[Message]:
-    if isinstance(value, str) and value.startswith(_JSON_MESSAGES):
-        return as_messages(value, field)
-    return as_messages(value, field) if isinstance(value, list | dict) else as_text(value, field)
-
-
-def as_printed_messages(text: str, field: str) -> list[Message] | None:
-    """The messages that a table's cell holds, if it is nothing but those."""
-    with suppress(BadRow):
-        if _PRINTED_MESSAGES.match(text):
-            return as_messages(text, field)
-    return None
-
-
-def as_system_text(value: Any, field: str) -> str:
-    if isinstance(value, str) and value.startswith(("[{'text':", '[{"text":')):
-        with suppress(BadRow):
-            value = as_structure(value, field)
-    if isinstance(value, dict):
-        value = _first(dict(value), dialects.CONTENT_KEYS)
-    if isinstance(value, list):  # each part is a paragraph
-        return "\n\n".join(as_text(_part(part, field).get("text"), field) for part in value)
-    return as_text(value, field)
+_TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant):")  # as in hh-rlhf
+_TAGGED_TEXT = re.compile(r"\s*<(?P<tag>\w+)>(?P<text>.*)</(?P=tag)>\s*", re.DOTALL)
 
 
 def as_messages(value: Any, field: str) -> list[Message]:
+    """Return a list of messages, a single message, or the text of either, as a list of messages."""
     value = as_structure(value, field) or []
     if not isinstance(value, list | dict):
         raise BadRow(f"field {field} is not a list of messages. Give each a role and a content")
+
     messages: list[Message] = []
     for index, item in enumerate([value] if isinstance(value, dict) else value):
-        new = _messages(item, f"{field}[{index}]")
-        # ms-swift gives each call of a turn, and the text before them, a message of its own.
-        if (
-            item.get("role") == "tool_call"
-            and messages
-            and messages[-1]["role"] == "assistant"
-            and is_trained(messages[-1]) == is_trained(new[0])
-        ):
-            messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", ()), *new[0].get("tool_calls", ())]
+        new_messages = _read_message(item, f"{field}[{index}]")
+        # ms-swift gives each call of a turn, and the text before the calls, a message of its own.
+        if item.get("role") == "tool_call" and _can_join(messages, new_messages[0]):
+            calls = [*messages[-1].get("tool_calls", ()), *new_messages[0].get("tool_calls", ())]
+            messages[-1]["tool_calls"] = calls
         else:
-            messages += new
+            messages += new_messages
     return messages
 
 
-def from_transcript(text: str) -> list[Message] | None:
-    """Turns that open with "Human:" and "Assistant:", as messages."""
-    before, *turns = dialects.TRANSCRIPT_TURN.split(text)
-    if before or turns[:1] != ["Human"] or turns[-2] != "Assistant":
+def as_text_or_messages(value: Any, field: str) -> str | list[Message]:
+    """Return messages for a list, an object, or a text that starts as a JSON list of messages, and else text."""
+    is_json_messages = isinstance(value, str) and value.startswith(_STARTS_OF_JSON_MESSAGES)
+    if is_json_messages or isinstance(value, list | dict):
+        return as_messages(value, field)
+    return as_text(value, field)
+
+
+def as_printed_messages(text: str) -> list[Message] | None:
+    """Return the messages that a text spells in JSON or as Python prints them, or None if it is anything else."""
+    if _PRINTED_MESSAGES.match(text):
+        with suppress(BadRow):
+            return as_messages(text, "")
+    return None
+
+
+def role_of(item: object) -> str | None:
+    """Return the role of a value that is a message, with a known role and a content. Otherwise return None."""
+    if not (isinstance(item, dict) and item.keys() & {*_CONTENT_KEYS, *_CALL_KEYS}):
         return None
-    pairs = zip(turns[::2], turns[1::2], strict=True)
-    return [{"role": dialects.ROLES[speaker.lower()], "content": content.strip()} for speaker, content in pairs]
+    return ROLES.get(_speaker(item))
 
 
-def as_tools(value: Any, field: str) -> list[dict] | None:
-    """Return the tools with each function as {"type": "function", "function": ...}, as in OpenAI's API."""
-    tools = as_structure(value, field) or []
-    tools = [as_structure(tool, field) for tool in tools] if isinstance(tools, list) else tools
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise BadRow(f"field {field} is not a list of tools. Give each as a JSON object")
-    found: list[dict] = []
-    for tool in tools:
-        try:
-            found += map(_as_tool, dialects.tool_definitions(tool) or [tool])
-        except MALFORMED:
-            raise BadRow(f"field {field} has a tool that can't be read. Give it a name and parameters") from None
-    return found or None
+def are_messages(value: object) -> bool:
+    """Return whether a value is one message, or a list of nothing but messages."""
+    items = value if isinstance(value, list) else [value]
+    return bool(items) and all(map(role_of, items))
 
 
-def without_template_text(messages: list[Message], template: str) -> list[Message]:
-    """Some data sets have typed the tags that the template puts around a tool's result."""
-    bare = []
+def as_system_text(value: Any, field: str) -> str:
+    """Return a system prompt that is a text, a message, or a list of parts. Each part is a paragraph."""
+    if isinstance(value, str) and value.startswith(("[{'text':", '[{"text":')):
+        value = parsed_if_structure(value)
+    if isinstance(value, dict):
+        value = _pop_first(dict(value), _CONTENT_KEYS)
+    if isinstance(value, list):
+        return "\n\n".join(as_text(read_part(part, field).get("text"), field) for part in value)
+    return as_text(value, field)
+
+
+def as_history(value: Any, field: str) -> list[Message]:
+    """Return Alpaca's `history`, a list of [question, answer] pairs, as messages."""
+    pairs = as_structure(value, field) or []
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise BadRow(f"field {field} is not a list of [question, answer] pairs. Write it as one")
+    turns = []
+    for question, answer in pairs:
+        turns.append(new_turn("user", as_text(question, field)))
+        turns.append(new_turn("assistant", as_text(answer, field)))
+    return turns
+
+
+def from_transcript(text: str) -> list[Message] | None:
+    """Return the messages of a text whose turns open with "Human:" and "Assistant:", or None for any other text."""
+    before, *speakers_and_texts = _TRANSCRIPT_TURN.split(text)
+    speakers = speakers_and_texts[::2]
+    texts = speakers_and_texts[1::2]
+    if before or speakers[:1] != ["Human"] or speakers[-1] != "Assistant":
+        return None
+    return [new_turn(ROLES[speaker.lower()], text.strip()) for speaker, text in zip(speakers, texts, strict=True)]
+
+
+def without_template_text(messages: list[Message], chat_template: str) -> list[Message]:
+    """Return the messages without any typed tags around a tool's result that the chat template adds by itself."""
+    bare_messages = []
     for message in messages:
-        tagged = _TAGGED.fullmatch(message["content"]) if message["role"] == "tool" else None
-        bare.append(message | {"content": tagged[2].strip()} if tagged and f"<{tagged[1]}>" in template else message)
-    return bare
+        tagged = _TAGGED_TEXT.fullmatch(message["content"]) if message["role"] == "tool" else None
+        if tagged and f"<{tagged['tag']}>" in chat_template:
+            message = message | {"content": tagged["text"].strip()}
+        bare_messages.append(message)
+    return bare_messages
 
 
-def lists_tools(system: str, tools: list[dict]) -> bool:
-    names = (re.escape(str(tool.get("function", tool).get("name"))) for tool in tools)
-    return all(re.search(rf"""["']name["']\s*:\s*["']{name}["']""", system) for name in names)
+def _can_join(earlier_messages: list[Message], call: Message) -> bool:
+    """Return whether a tool call belongs to the message before it."""
+    if not earlier_messages or earlier_messages[-1]["role"] != "assistant":
+        return False
+    return is_trained(earlier_messages[-1]) == is_trained(call)
 
 
-def _messages(item: Any, field: str) -> list[Message]:
-    """One message, after those of any tool results that it holds."""
+def _speaker(item: dict[str, Any]) -> str:
+    return str(item.get("role") or item.get("from") or "").strip().lower()
+
+
+def _checked_role(item: object, field: str) -> str:
+    """Return a message's role as transformers names it. Raise `BadRow` if the value is no usable message."""
     if not isinstance(item, dict):
         raise BadRow(f"field {field} is not a message. Give it a role and a content")
-    speaker = str(item.get("role") or item.get("from") or "").strip().lower()
+    speaker = _speaker(item)
     if not speaker:
         raise BadRow(f"field {field} has no role. Its keys are {', '.join(map(str, item)) or 'none'}")
-    role = dialects.ROLES.get(speaker)
+    role = ROLES.get(speaker)
     if role is None:
         raise BadRow(f"field {field} has the role {speaker!r}. Use system, user, assistant or tool")
-    if not item.keys() & {*dialects.CONTENT_KEYS, "tool_calls", "function_call"} and role != "assistant":
+    if role != "assistant" and not item.keys() & {*_CONTENT_KEYS, *_CALL_KEYS}:
         raise BadRow(f"field {field} has no content. Its keys are {', '.join(map(str, item))}")
+    return role
+
+
+def _read_message(item: Any, field: str) -> list[Message]:
+    """Return one message, after a message for each tool result that is among its parts."""
+    role = _checked_role(item, field)
     message = {key: value for key, value in item.items() if value is not None and key != "from"}
-    content = _first(message, dialects.CONTENT_KEYS)
-    reasoning = as_text(_first(message, dialects.REASONING_KEYS), f"{field}.reasoning_content")
-    calls = _listed(as_structure(message.pop("tool_calls", None), f"{field}.tool_calls"))
+    content = _pop_first(message, _CONTENT_KEYS)
+    reasoning = as_text(_pop_first(message, _REASONING_KEYS), f"{field}.reasoning_content")
+
+    calls = _as_list(as_structure(message.pop("tool_calls", None), f"{field}.tool_calls"))
     if "function_call" in message:
-        calls = _listed(as_structure(message.pop("function_call"), field))
-    elif speaker in ("function_call", "tool_call"):
-        calls, content = _listed(as_structure(content, field)), None
-    results = []
+        calls = _as_list(as_structure(message.pop("function_call"), field))
+    elif _speaker(item) in ("function_call", "tool_call"):
+        calls = _as_list(as_structure(content, field))
+        content = None
+
+    tool_results = []
     if isinstance(content, list):
-        parts = [_part(part, field) for part in content]
+        parts = [read_part(part, field) for part in content]
         content = "".join(as_text(part.get("text"), field) for part in parts)
         reasoning += "".join(as_text(part.get("reasoning"), field) for part in parts)
         calls += [as_structure(part["call"], field) for part in parts if "call" in part]
+        tool_results = [part["result"] for part in parts if "result" in part]
         images = [part["image"] for part in parts if "image" in part]
-        message |= {dialects.IMAGE_PARTS: images} if images else {}
-        results = [_without_nulls(part["result"]) for part in parts if "result" in part]
-    message |= {"role": role, "content": as_text(content, f"{field}.content")}
+        if images:
+            message[IMAGE_PARTS] = images
+
+    message["role"] = role
+    message["content"] = as_text(content, f"{field}.content")
     if reasoning.strip():
         message["reasoning_content"] = reasoning
     if calls:
-        message["tool_calls"] = [_call(call, field) for call in calls]
+        message["tool_calls"] = [as_call(call, field) for call in calls]
     if _is_marked_untrained(message):
         message["weight"] = 0
-    return results if results and not message["content"] else [*results, message]
+
+    has_only_tool_results = tool_results and not message["content"]
+    return tool_results if has_only_tool_results else [*tool_results, message]
 
 
-def _first(message: Message, keys: tuple[str, ...]) -> Any:
-    """Takes all those keys out."""
-    return next(iter([message.pop(key) for key in keys if key in message]), None)
+def _pop_first(message: Message, keys: tuple[str, ...]) -> Any:
+    """Remove all these keys from the message, and return the value of the first that it had, or None."""
+    values = [message.pop(key) for key in keys if key in message]
+    return values[0] if values else None
 
 
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list) else [value] if value else []
-
-
-def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if value is not None}
-
-
-def _part(part: Any, field: str) -> dict[str, Any]:
-    if not isinstance(part, dict):
-        return {"text": part}
-    part = _without_nulls(part)
-    names = ["image"] if part.get("image") else [str(part.get("type")), *part]
-    kind = next((name for name in names if name in dialects.PARTS), None)
-    if kind is None:
-        kind = part.get("type") or ", ".join(map(str, part))
-        raise BadRow(f"field {field} has a part of type {kind}. Only text and images can be used: remove it")
-    try:
-        return dialects.PARTS[kind](part)
-    except MALFORMED:
-        raise BadRow(f"field {field} has a {kind} part that isn't whole. Complete it, or remove it") from None
-
-
-def _call(call: Any, field: str) -> dict[str, Any]:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not function.get("name"):
-        raise BadRow(f"field {field} has a tool call without a name. Give each call a name and arguments")
-    arguments = function.get("arguments")
-    if isinstance(arguments, str):
-        with suppress(BadRow):  # some tools take plain text
-            parsed = parse_json(arguments.strip() or "{}")
-            if isinstance(parsed, dict):
-                function = function | {"arguments": parsed}
-    return _as_function(_without_nulls(call) | {"function": function} if "function" in call else function)
-
-
-def _as_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    if "function" in tool:
-        return _as_function(tool)
-    if "name" not in tool or tool.get("type", "function") != "function":
-        return tool  # it is built into a server, as {"type": "web_search"} is
-    return _as_function({key: value for key, value in tool.items() if key != "type"})
-
-
-def _as_function(item: dict[str, Any]) -> dict[str, Any]:
-    if "function" not in item:
-        return {"type": "function", "function": item}
-    return item if "type" in item else {"type": "function"} | item
+def _as_list(value: object) -> list[Any]:
+    if isinstance(value, list):
+        return list(value)
+    return [value] if value else []
 
 
 def _is_marked_untrained(message: Message) -> bool:
-    for key in dialects.TRAINED_KEYS:
+    for key in _TRAINED_KEYS:
         if key in message and as_truth(message[key], key) is False:
             return True
-    return any(as_truth(message[key], key) is True for key in dialects.MASKED_KEYS if key in message)
+    return any(as_truth(message[key], key) is True for key in _MASKED_KEYS if key in message)

@@ -1,87 +1,153 @@
-"""Where a row's prompt ends and its answers begin, and the reasons to drop a row."""
+"""`Sides`: a row's prompt and its answers, each read as text or as messages, before they are joined into TRL's row."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from recipes.data.rows.messages import as_structure, as_text, from_transcript
-from recipes.data.types import ANSWER_ID_COLUMNS, BadRow, Dropped, Example, Message, is_trained, new_turn
+from recipes.data.rows.compose import PROMPT_COLUMN
+from recipes.data.rows.messages import (
+    as_history,
+    as_messages,
+    as_printed_messages,
+    as_system_text,
+    as_text_or_messages,
+    from_transcript,
+)
+from recipes.data.rows.prompting import Prompting
+from recipes.data.rows.remedies import columns_flag
+from recipes.data.rows.shapes import Fields
+from recipes.data.rows.tool_calls import as_tools, calls_in, name_of
+from recipes.data.rows.values import as_text, as_text_or_json
+from recipes.data.types import BadRow, Message, normalised_column_name
+
+Side = str | list[Message]
+ANSWER_FIELDS = ("completion", "text", "chosen", "rejected")
 
 
-def history_turns(pairs: Any) -> list[Message]:
-    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        raise BadRow("field history is not a list of [question, answer] pairs. Write it as one")
-    return [
-        new_turn(role, as_text(text, "history"))
-        for pair in pairs
-        for role, text in zip(("user", "assistant"), pair, strict=True)
-    ]
+@dataclass
+class Sides:
+    prompt: Any  # a `Side`. It is "" for a document, and for a pair whose answers each start with the prompt.
+    answers: list[Any]  # one `Side`, or a pair's two. A chat that has its answers in it has none.
+    own_system_prompt: str  # from the row's `system` column
+    system_prompt: str  # that one, or else the one from the settings
+    history: list[Message]  # Alpaca's earlier turns
+    fields_read_as_text: list[str]  # those of the prompt and the answers, unless the user has asked for their text
+
+    @property
+    def has_roles(self) -> bool:
+        return any(isinstance(side, list) for side in (self.prompt, *self.answers))
 
 
-def split_chat(prompt: list[Message], answers: list[list[Message]]) -> tuple[list[Message], list[list[Message]]]:
-    """Move the boundary to where the answers begin: the first assistant turn, or for a pair the first difference."""
-    if not answers:
-        prompt, answers = [], [prompt]
-    elif (prompt or len(answers) == 1) and not any(a and a[0]["role"] in ("system", "user") for a in answers):
-        return prompt, answers
-    # From here the answers are whole chats, which repeat any prompt.
-    first = answers[0]
-    if len(answers) == 1:
-        start = next((index for index, message in enumerate(first) if message["role"] == "assistant"), len(first))
-    else:
-        shortest = min(map(len, answers))
-        start = next((index for index in range(shortest) if first[index] != answers[1][index]), max(shortest - 1, 0))
-    if all(message["role"] == "system" for message in prompt):
-        return prompt + first[:start], [answer[start:] for answer in answers]
-    return first[:start], [answer[start:] for answer in answers]
+class SideReader:
+    """Reads the sides of one row."""
+
+    def __init__(
+        self, fields: Fields, prompting: Prompting, verbatim_columns: set[str], answer_is_optional: bool
+    ) -> None:
+        """`verbatim_columns` stay text, whatever they spell. An optional answer is only a reference for scorers."""
+        self._fields = fields
+        self._prompting = prompting
+        self._verbatim_columns = verbatim_columns
+        self._answer_is_optional = answer_is_optional
+
+    def sides(self) -> Sides:
+        """Return the row's prompt, its answers, and what comes before the prompt."""
+        fields = self._fields
+        answers = {field: self._answer(field) for field in ANSWER_FIELDS if field in fields}
+        prompt = self._prompt()
+        answers = self._with_printed_messages(prompt, answers)
+        fields_read_as_text = self._fields_read_as_text({"prompt": prompt, "input": "", **answers})
+        is_only_a_prompt = not answers and "messages" not in fields
+        answer_list: list[Side] = [""] if is_only_a_prompt else list(answers.values())
+
+        own_system_prompt = fields.read_optional("system", as_system_text)
+        system_prompt = own_system_prompt
+        if not own_system_prompt.strip() and self._prompting.system_prompt:
+            system_prompt = self._prompting.system_prompt
+        history = fields.read_optional("history", as_history)
+        prompt = self._with_input(prompt, history)
+
+        if not prompt and self._prompting.templating == "always":
+            answer_list = _as_chats_if_transcripts(answer_list)
+        return Sides(prompt, answer_list, own_system_prompt, system_prompt, history, fields_read_as_text)
+
+    def _fields_read_as_text(self, sides: dict[str, Side]) -> list[str]:
+        """Return the fields that have become text without the user's word for it. A template is such a word."""
+        return [
+            field
+            for field, side in sides.items()
+            if field in self._fields
+            and isinstance(side, str)
+            and not self._is_verbatim(field)
+            and self._fields.columns[field] != PROMPT_COLUMN
+        ]
+
+    def _is_verbatim(self, field: str) -> bool:
+        return field in self._fields and normalised_column_name(self._fields.columns[field]) in self._verbatim_columns
+
+    def _text_or_messages(self, field: str) -> Side:
+        return self._fields.read(field, as_text_or_json if self._is_verbatim(field) else as_text_or_messages)
+
+    def _prompt(self) -> Side:
+        if "messages" in self._fields:
+            return self._fields.read("messages", as_messages)
+        prompt = self._text_or_messages("prompt")
+        if isinstance(prompt, str) and not self._is_verbatim("prompt"):
+            return as_printed_messages(prompt) or prompt
+        return prompt
+
+    def _answer(self, field: str) -> Side:
+        """Return one answer. If it consists of calls to the row's tools, it is an assistant's turn that makes them."""
+        calls = [] if self._is_verbatim(field) or field == "text" else calls_in(self._fields.value(field))
+        if calls and self._offers_tools_for(calls):
+            return as_messages({"role": "assistant", "tool_calls": calls}, self._fields.columns[field])
+        if calls:  # They are refused as text, with a remedy for either meaning.
+            return self._fields.read(field, as_text_or_json)
+        try:
+            return self._text_or_messages(field)
+        except BadRow as problem:
+            if field == "completion" and self._answer_is_optional:
+                flag = columns_flag(self._fields.given, completion="")
+                raise BadRow(f"{problem}, or leave the column to your scorers with {flag}") from None
+            raise
+
+    def _offers_tools_for(self, calls: list[dict[str, Any]]) -> bool:
+        """Return whether any of the calls is to a tool that the row or the settings list."""
+        tools = self._fields.read_optional("tools", as_tools) or self._prompting.tools
+        return not set(map(name_of, calls)).isdisjoint(map(name_of, tools))
+
+    def _with_printed_messages(self, prompt: Side, answers: dict[str, Side]) -> dict[str, Side]:
+        """Return the answers, with those that spell messages read as such, if the rest of the row is a chat too."""
+        is_chat = isinstance(prompt, list)
+        if "text" in answers or not (is_chat or len(answers) == 2):
+            return answers
+
+        printed: dict[str, Side] = {}
+        for field, answer in answers.items():
+            if isinstance(answer, list):
+                printed[field] = answer
+            elif not self._is_verbatim(field):
+                printed[field] = as_printed_messages(answer) or answer
+        are_all_messages = all(isinstance(printed.get(field), list) for field in answers)
+        return answers | printed if is_chat or are_all_messages else answers
+
+    def _with_input(self, prompt: Side, history: list[Message]) -> Side:
+        """Return the prompt followed by Alpaca's `input`. Neither that nor `history` can be added to messages."""
+        fields = self._fields
+        extra = fields.read_optional("input", as_text)
+        if isinstance(prompt, list) and (extra.strip() or history):
+            field = "input" if extra.strip() else "history"
+            raise BadRow(
+                f"field {fields.columns[field]} can't be joined to a prompt of messages. Put its text into them. "
+                f"{fields.how_to_leave_out(field)}"
+            )
+        if not extra.strip():
+            return prompt
+        return f"{prompt}\n\n{extra}" if prompt else extra
 
 
-def with_whole_answers(example: Example) -> Example:
-    """Where two transcripts' last answers open alike, that opening belongs to the answers and not to the prompt."""
-    if not (isinstance(example.prompt, str) and from_transcript(example.prompt)):
-        return example
-    opening = example.prompt.rpartition("Assistant:")[2]
-    return example.with_prompt_and_answers(
-        example.prompt.removesuffix(opening), [opening + answer for answer in example.answers]
-    )
-
-
-def tokenised_row(values: dict[str, Any], found: dict[str, str]) -> dict[str, list[int]]:
-    def ids(field: str) -> list[int]:
-        value = as_structure(values.get(field), found.get(field, field)) or []
-        if not isinstance(value, list) or not set(map(type, value)) <= {int, bool}:
-            raise BadRow(f"field {found[field]} is not a list of whole numbers. Write it as one")
-        if "input_ids" in found and field != "input_ids" and len(value) != len(tokens):
-            raise BadRow(f"field {found[field]} has {len(value)} items and input_ids {len(tokens)}. Make them equal")
-        return value
-
-    if "input_ids" not in found:
-        return {"prompt_ids": ids("prompt_ids")} | {field: ids(field) for field in ANSWER_ID_COLUMNS if field in found}
-    tokens = ids("input_ids")
-    labels = ids("labels") if "labels" in found else tokens
-    for mask in ("completion_mask", "assistant_masks"):
-        if mask in found:
-            labels = [label if bit else -100 for label, bit in zip(labels, ids(mask), strict=True)]
-    if "attention_mask" in found:
-        real = ids("attention_mask")
-        tokens, labels = ([item for item, bit in zip(row, real, strict=True) if bit] for row in (tokens, labels))
-    return {"input_ids": tokens, "labels": labels}
-
-
-def drop_if_empty(example: Example, has_prompt: bool) -> None:
-    if example.is_chat:
-        replies = [[message for message in answer if message["role"] == "assistant"] for answer in example.answers]
-        if not all(replies):
-            raise Dropped("no assistant turn")
-        if not all(any(map(is_trained, turns)) for turns in replies):
-            raise Dropped("nothing to train on")
-        if any(not reply["content"].strip() and "tool_calls" not in reply for turns in replies for reply in turns):
-            raise Dropped("empty answer")
-        if not example.prompt or (
-            has_prompt and not any(m["content"].strip() for m in example.prompt if m["role"] != "system")
-        ):
-            raise Dropped("empty prompt")
-    elif not all(answer if example.is_tokenised else answer.strip() for answer in example.answers):
-        raise Dropped("empty answer" if has_prompt or len(example.answers) == 2 else "empty text")
-    elif has_prompt and not example.prompt.strip():
-        raise Dropped("empty prompt")
-    if len(example.answers) == 2 and example.answers[0] == example.answers[1]:
-        raise Dropped("equal sides")
+def _as_chats_if_transcripts(answers: list[Side]) -> list[Side]:
+    """Return a pair's answers as chats if both are transcripts with "Human:" and "Assistant:", or else unchanged."""
+    chats = [from_transcript(answer) for answer in answers if isinstance(answer, str)]
+    if len(chats) == 2 and all(chats):
+        return [chat for chat in chats if chat]
+    return answers

@@ -20,6 +20,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from importlib.metadata import version
+from importlib.util import find_spec
 from itertools import chain, islice
 from pathlib import Path
 
@@ -37,7 +38,7 @@ from recipes.data.formats.prompts import Prompts
 from recipes.data.questions import Question, last_target_record, question_from_prompt, question_from_record
 from recipes.data.read.hub import cache_folder
 from recipes.data.report import RowCounts
-from recipes.data.rows.calls import earlier_turns
+from recipes.data.rows.expected_calls import earlier_turns
 from recipes.data.selection import Selection
 from recipes.data.splits.base import Split, pack_in_memory, token_identity
 from recipes.data.splits.cache import CacheEntry
@@ -50,7 +51,7 @@ _ROWS_PACKED_TOGETHER = 1000  # as in TRL
 # The digest of the tokens depends on this number, and checkpoints store that digest. So it must never change.
 _RECORDS_PER_ARROW_BATCH = 256
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000  # more Python objects than a chunk of chats has
-_LIBRARIES_THAT_AFFECT_TOKENS = ("transformers", "tokenizers", "trl", "openpyxl", "chardet")
+_LIBRARIES_THAT_AFFECT_TOKENS = ("transformers", "tokenizers", "trl", "openpyxl", "chardet", "markitdown")
 
 
 class CachedSplit(Split):
@@ -182,6 +183,7 @@ class CachedSplit(Split):
             selection.split.cache_key() if selection.split else None,
             getattr(format, "is_retokenised_by_trl", False),  # Only some formats have this field.
             [source.options for source in selection.sources],
+            [source.mapped_rows_digest() for source in selection.sources],
         ]
         return json_digest([selection.identity(), file_names, settings, self._images_digest, bool(format.processor)])
 
@@ -289,7 +291,7 @@ def _code_key(format_class: type[Format]) -> str:
     trainers_folder = recipes_folder.with_name("trainers")
     source_files = sorted([*recipes_folder.rglob("*.py"), *trainers_folder.rglob("*.py")])
     source_files.append(Path(inspect.getfile(format_class)))
-    library_versions = [version(name) for name in _LIBRARIES_THAT_AFFECT_TOKENS]
+    library_versions = [version(name) for name in _LIBRARIES_THAT_AFFECT_TOKENS if find_spec(name)]
     return json_digest([digest_files(source_files), library_versions])[:12]
 
 

@@ -279,7 +279,8 @@ class StreamedSplit(Split, IterableDataset):
         else:
             records = self._tokenise(chunk, Position())
 
-        if position.counts.read >= _MIN_ROWS_TO_CHECK_DROPS:
+        # Some row is usable, as the stream has found when it was opened. But --map may leave out all of the first.
+        if position.counts.kept and position.counts.read >= _MIN_ROWS_TO_CHECK_DROPS:
             position.counts.check(self.format, self._args.max_dropped_fraction)
         if not records:
             return []

@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from recipes.data.questions import Question
+from recipes.data.rows.logs import COMPLETE, CUT, FILTERED
 from recipes.data.types import Message
 from recipes.inference.answers import Answer, with_calls
 from recipes.inference.client.messages import sent_names
@@ -21,10 +22,6 @@ from recipes.inference.client.messages import sent_names
 if TYPE_CHECKING:
     from httpx2 import Response
 
-# OpenAI's names, and those that TGI, Together, Mistral and gateways to Claude use for the same endings.
-COMPLETE = ("stop", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence", "end_turn", "tool_use")
-CUT = ("length", "max_tokens", "model_length")
-FILTERED = "content_filter"
 UNAVAILABLE = 503
 
 

@@ -81,7 +81,7 @@ class ExportScorer:
         row_count = run_rows.eval_data.row_count
         limit = None if row_count and row_count <= options.max_eval_samples else options.max_eval_samples
         # `model.data` has the system prompt and the template arguments that are built into the export.
-        data = run_rows.with_data_settings(replace(model.data, max_eval_samples=limit))
+        data = run_rows.with_data_settings(replace(model.data, max_eval_samples=limit, map=options.map))
         inference = InferenceArguments(
             trust_remote_code=options.trust_remote_code, max_new_tokens=options.eval_max_new_tokens
         )
@@ -103,6 +103,7 @@ class ExportScorer:
         """Return a scorer, or say why the export can't be scored and return None. Refuse only a wrong --metrics."""
         try:
             run_rows = _eval_rows_of(model)
+            run_rows.eval_data.check_map(run_rows.run, options.map)
             if not server_program:
                 raise Refusal("The llama-server program is not on the PATH.")
             scorer = cls(model, options, run_rows, server_program)

@@ -19,7 +19,7 @@ from recipes.config.arguments import RowArguments
 from recipes.config.hardware import device_type
 from recipes.data.encode import json_digest
 from recipes.data.read.hub import cache_folder
-from recipes.data.rows import calls
+from recipes.data.rows import expected_calls
 from recipes.data.types import Example
 from recipes.inference.local import LocalModel
 from recipes.inference.model import Model, Result
@@ -66,7 +66,7 @@ def generate(
     output = open_output_file(options.output_file, source, is_best_of_n=best_of.is_requested)
     examples, input_columns = read_input(model, source, options, needs_answers=bool(scorer_names))
     model.notice_missing_tools(examples)
-    if calls.SCORER in scorer_names:
+    if expected_calls.SCORER in scorer_names:
         examples = with_earlier_turns(model, examples)
 
     with _answers_journal(model, examples, output) as journal:

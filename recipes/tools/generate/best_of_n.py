@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from recipes.compat.best_of_n import FinishedPart, finished_part, forget_progress
 from recipes.data.encode import json_digest
 from recipes.data.questions import Question, question_from_prompt
-from recipes.data.rows import calls
+from recipes.data.rows import expected_calls
 from recipes.data.tools import load_tools
 from recipes.data.types import Example
 from recipes.inference.answers import Answer
@@ -237,7 +237,7 @@ def _identity(
     for question in questions:
         fields = (question.location, question.prompt, question.prompt_ids, question.reference, question.columns)
         asked.append((*fields, question.tools) if question.tools else fields)
-    if calls.SCORER in scorer_identities:
+    if expected_calls.SCORER in scorer_identities:
         asked.append([question.calls for question in questions])
 
     dtype = model.options.dtype if isinstance(model, LocalModel) else None

@@ -6,17 +6,19 @@ Every row gets a result. One that can't be used gets an empty answer with the re
 from __future__ import annotations
 
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from recipes.config.arguments import RowArguments
 from recipes.config.values import instantiate
 from recipes.data.formats.prompts import Prompts
 from recipes.data.read.images import is_image_content
+from recipes.data.read.mapping import RowMap
 from recipes.data.read.options import ReadOptions
 from recipes.data.read.sources import Source, find_collection, unused_files
-from recipes.data.rows import calls
+from recipes.data.report import describe_bad_row
+from recipes.data.rows import expected_calls
 from recipes.data.rows.compose import Composer
-from recipes.data.types import BadRow, Example, Row
+from recipes.data.types import BadRow, Columns, Example, Row
 from recipes.inference.model import Model
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
@@ -24,7 +26,6 @@ from trainers.runtime.errors import Refusal
 if TYPE_CHECKING:
     from recipes.generate import GenerateArguments
 
-Columns = dict[str, Any]  # one input row's values, by column name
 _MAX_UNUSED_FILES_SHOWN = 10
 
 
@@ -36,10 +37,12 @@ class Input(NamedTuple):
 def open_data_set(data: RowArguments) -> Source | None:
     """Return the source of rows that --dataset_name names, or None without that flag. Report files that it skips."""
     if not data.dataset_name:
+        if data.map:
+            raise Refusal("--map converts the rows of --dataset_name, and not a --prompt. Remove --map.")
         return None
     read_options = instantiate(ReadOptions, vars(data))
     split = data.dataset_eval_split or "train"
-    source = Source(find_collection(data.dataset_name), split, options=read_options)
+    source = Source(find_collection(data.dataset_name), split, options=read_options, row_map=RowMap.named(data.map))
     for reason, files in unused_files([source]).items():
         notice(
             f"These files of the data set are not read ({reason}): {', '.join(files[:_MAX_UNUSED_FILES_SHOWN])}. "
@@ -70,7 +73,7 @@ def with_earlier_turns(model: Model, examples: list[Example]) -> list[Example]:
     all_turns: list[Example] = []
     for example in examples:
         if not example.problem:
-            all_turns += model.tokenise(calls.earlier_turns(example, example.prompt), model.format(Prompts))
+            all_turns += model.tokenise(expected_calls.earlier_turns(example, example.prompt), model.format(Prompts))
         all_turns.append(example)
     return all_turns
 
@@ -81,6 +84,7 @@ def _rows_of_data_set(source: Source, model: Model) -> list[Row]:
     notes: set[str] = set()
     is_known_column = model.recogniser(model.format(Prompts)).is_known
     rows = list(islice(source.rows(notes, is_known_column), max_rows))
+    model.refuse_if_map_is_missing(next((row.fields for row in rows if isinstance(row.fields, dict)), None))
     if len(rows) == max_rows:
         notes.add(f"only the first {len(rows):,} rows are read, because of --max_eval_samples")
     for note in sorted(notes):
@@ -121,7 +125,7 @@ def _report_unusable_rows(examples: list[Example], columns: list[Columns]) -> No
         return
 
     if isinstance(unusable[0].problem, BadRow):
-        raise Refusal(first)
+        raise Refusal(describe_bad_row(unusable[0]))
     if any(row.get("text") for row in columns) and not unusable[0].prompt:
         raise Refusal(f'{first} If the column `text` holds the prompt, pass --prompt_template "{{text}}".')
     raise Refusal(f"{first} No row can be answered. Correct the prompts, or raise --max_length if you have set it.")

@@ -4,10 +4,9 @@ import json
 
 from recipes.data.read.cells import UnreadableCell
 from recipes.data.read.sources import Source
-from recipes.data.types import normalised_column_name
+from recipes.data.types import Columns, normalised_column_name
 from recipes.inference.model import Result
 from recipes.storage.outputs import OutputFile, csv_lines
-from recipes.tools.generate.inputs import Columns
 from trainers.runtime.console import gist, notice, say
 from trainers.runtime.errors import Refusal
 

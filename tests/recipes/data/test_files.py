@@ -26,7 +26,7 @@ from recipes.data.read.options import MAX_ROW_CHARACTERS, ReadOptions
 from recipes.data.read.readers import read_file
 from recipes.data.read.sources import Source, find_collection
 from recipes.data.render import tokenise
-from recipes.data.rows.messages import as_structure
+from recipes.data.rows.values import as_structure
 from recipes.data.types import BadRow
 from trainers import Refusal
 

@@ -20,7 +20,7 @@ from recipes.data.encode import encode_chunk
 from recipes.data.formats.answers import Answers
 from recipes.data.formats.labelled import Labelled
 from recipes.data.formats.pairs import Pairs
-from recipes.data.rows.shapes import Recogniser
+from recipes.data.rows.recogniser import Recogniser
 from recipes.data.types import Row
 from trainers.models.endings import end_token_ids
 

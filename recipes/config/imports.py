@@ -1,4 +1,4 @@
-"""Find the user's modules that a scorer's file imports, so that a resumed run notices a change to them.
+"""Find the user's modules that a function's file imports, so that a resumed run notices a change to them.
 
 The standard library's `modulefinder` would do this, but it fails on folders without an __init__.py.
 """

@@ -1,0 +1,231 @@
+"""Read a logged call to OpenAI's API: a request and its response in one row. Only the logged answer is trained.
+
+    {"request": {"messages": [...], "tools": [...]}, "response": {"choices": [{"message": {...}, ...}]}}
+    {"prompt": [...], "completion": [{...}], "tools": [...]}
+
+The request is in a column `request`, `body` or `input`, or its fields are the row's own. So is the response, in a
+column `response` or `output`. Both are of Chat Completions or of the Responses API, and may be JSON text.
+"""
+
+from typing import Any, NamedTuple
+
+from recipes.data.reasons import LOGGED_CUT, LOGGED_FAILURE, LOGGED_REFUSAL
+from recipes.data.rows.messages import are_messages, as_messages, role_of
+from recipes.data.rows.responses_api import is_response, messages_of_output, messages_of_request
+from recipes.data.rows.values import MALFORMED, is_blank, parsed_if_structure, without_nulls
+from recipes.data.types import BadRow, Columns, Dropped, Message, new_turn, normalised_column_name
+
+# The values of `finish_reason`, as OpenAI, TGI, Together, Mistral and gateways to Claude name them.
+COMPLETE = ("stop", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence", "end_turn", "tool_use")
+CUT = ("length", "max_tokens", "model_length")
+FILTERED = "content_filter"
+
+_REQUEST_COLUMNS = ("request", "body", "input")
+_RESPONSE_COLUMNS = ("response", "output")
+# A row with one of these has a prompt or an answer of its own, and keeps a request or a response only as its source.
+_OWN_PROMPT_COLUMNS = ("prompt", "question", "instruction")
+_OWN_ANSWER_COLUMNS = ("completion", "chosen")
+# These keys of a request or a response have the names of other fields.
+_KEYS_THAT_ARE_NO_FIELDS = ("input", "instructions", "text", "conversation", "choices", "output", "functions")
+_KEYS_OF_AN_ANSWER = ("role", "content", "reasoning_content", "reasoning", "tool_calls", "function_call", "audio")
+
+
+class _Found(NamedTuple):
+    """A request or a response."""
+
+    body: Any
+    column: str | None  # None if its fields are the row's own.
+
+
+def without_log_format(row: Columns, reads_answer: bool, needs_answer: bool, notes: set[str]) -> Columns:
+    """Return a logged call as a prompt and a completion, and any other row unchanged.
+
+    Raise `Dropped` if the call failed, or if its answer was refused or truncated. `reads_answer` is False if the user
+    has named another column for the answer. With `needs_answer`, a chat with an empty `response` is a failed call.
+    """
+    spellings = {normalised_column_name(name): name for name in row}
+    cells = {name: row[column] for name, column in spellings.items()}
+    request = _wrapped_request(cells)
+    response = _find_response(cells, request is not None, needs_answer) if reads_answer else None
+    if request is None and response is None:
+        return row
+
+    try:
+        answer = _logged_answer(response.body, notes) if response else None
+        new_columns = _prompt_and_completion(request.body if request else cells, response, answer)
+    except MALFORMED:
+        raise BadRow("the row looks like a logged call to OpenAI's API, but lacks a part of one. Complete it") from None
+
+    replaced = {*_KEYS_THAT_ARE_NO_FIELDS, "messages", *new_columns}
+    replaced |= {found.column for found in (request, response) if found and found.column}
+    if "prompt" not in new_columns and "messages" not in new_columns:  # The row's own columns hold the prompt.
+        replaced -= {"input", "text"}
+    if answer is not None:
+        notes.add("the rows are logged calls, so only the logged answer counts, and earlier turns are its prompt")
+    return new_columns | {column: row[column] for name, column in spellings.items() if name not in replaced}
+
+
+# Finding the request and the response.
+
+
+def _wrapped_request(cells: Columns) -> _Found | None:
+    """Return the request that one of the row's columns holds, or None."""
+    for column in _REQUEST_COLUMNS:
+        body = parsed_if_structure(cells.get(column))
+        if not isinstance(body, dict):
+            continue
+        body = parsed_if_structure(body.get("body", body))  # A log of HTTP calls has the headers beside it.
+        if _is_request(body) and not _has_any(cells, (*_OWN_PROMPT_COLUMNS, "messages")):
+            return _Found(body, column)
+    return None
+
+
+def _is_request(body: object) -> bool:
+    if not isinstance(body, dict):
+        return False
+    is_for_responses_api = "input" in body and bool(body.keys() & {"model", "instructions", "tools"})
+    return isinstance(body.get("messages"), list) or is_for_responses_api
+
+
+def _find_response(cells: Columns, has_wrapped_request: bool, needs_answer: bool) -> _Found | None:
+    """Return the row's response, or None if it has none that can be told from an ordinary row's answer."""
+    found = _api_response(cells)
+    column = next((name for name in _RESPONSE_COLUMNS if name in cells), None)
+    has_error = isinstance(parsed_if_structure(cells.get("error")), dict)
+    if found is None and column is None and not has_error:
+        return None
+    if _has_any(cells, _OWN_ANSWER_COLUMNS) or _ends_with_answer(cells.get("messages")):
+        return None
+    if found:
+        return found
+
+    value = cells[column] if column else None
+    if has_wrapped_request:  # Then it may also be the bare answer, as tracing tools log it.
+        return _Found(None if has_error else value, column)
+    is_call = _has_any(cells, ("messages", "custom_id"))
+    is_failure = has_error or needs_answer or not is_blank(cells.get("error"))
+    if is_call and is_blank(value) and is_failure:
+        return _Found(None, column)
+    return None
+
+
+def _api_response(cells: Columns) -> _Found | None:
+    """Return the chat completion, the Response or the HTTP error that a column holds, or that the row itself is."""
+    for column in _RESPONSE_COLUMNS:
+        body = parsed_if_structure(cells.get(column))
+        if not isinstance(body, dict):
+            continue
+        if "status_code" in body and "body" in body:  # as in the result of a Batch job
+            is_success = body["status_code"] == 200
+            return _Found(parsed_if_structure(body["body"]) if is_success else None, column)
+        is_error = body.keys() == {"error"} and isinstance(body["error"], dict) and "message" in body["error"]
+        if _is_chat_completion(body) or is_response(body) or (is_error and not _has_any(cells, _OWN_PROMPT_COLUMNS)):
+            return _Found(body, column)
+
+    if cells.keys().isdisjoint(("choices", "output")):
+        return None
+    body = cells | {key: parsed_if_structure(cells.get(key)) for key in ("choices", "output", "incomplete_details")}
+    return _Found(body, None) if _is_chat_completion(body) or is_response(body) else None
+
+
+def _is_chat_completion(body: dict[str, Any]) -> bool:
+    choices = body.get("choices")
+    if not isinstance(choices, list):
+        return False
+    has_message = bool(choices) and isinstance(choices[0], dict) and "message" in choices[0]
+    return has_message or body.get("object") == "chat.completion"
+
+
+def _has_any(cells: Columns, columns: tuple[str, ...]) -> bool:
+    return any(not is_blank(cells.get(column)) for column in columns)
+
+
+def _ends_with_answer(messages: object) -> bool:
+    messages = parsed_if_structure(messages)
+    return isinstance(messages, list) and bool(messages) and role_of(messages[-1]) == "assistant"
+
+
+# Reading them.
+
+
+def _logged_answer(body: Any, notes: set[str]) -> list[Message]:
+    """Return the turns of a response's answer. Raise `Dropped` if it has no complete one."""
+    if is_blank(body):
+        raise Dropped(LOGGED_FAILURE)
+    parsed = parsed_if_structure(body)
+    if are_messages(parsed):
+        return [_answer_turn(message) for message in (parsed if isinstance(parsed, list) else [parsed])]
+    if isinstance(body, str) and not _is_stream(body, parsed):
+        return [new_turn("assistant", body)]
+
+    if isinstance(body, dict) and body.get("error"):
+        raise Dropped(LOGGED_FAILURE)
+    if isinstance(body, dict) and is_response(body):
+        return messages_of_output(body, notes)
+    if isinstance(body, dict) and _is_chat_completion(body):
+        return [_answer_of_chat_completion(body, notes)]
+    raise BadRow(
+        "the logged response is not a chat completion, a Response, a message or a text. If it was streamed, join its "
+        "pieces into one message"
+    )
+
+
+def _is_stream(text: str, parsed: object) -> bool:
+    """Return whether a logged text is the raw events or chunks of a streamed response, and not an answer."""
+    first = parsed[0] if isinstance(parsed, list) and parsed else parsed
+    return text.startswith(("data: {", "event: response.")) or (isinstance(first, dict) and "choices" in first)
+
+
+def _answer_of_chat_completion(completion: dict[str, Any], notes: set[str]) -> Message:
+    if not completion["choices"]:
+        raise Dropped(LOGGED_FAILURE)
+    choice, *other_choices = completion["choices"]
+    if other_choices:
+        notes.add("of a logged response with several choices, only the first is used")
+
+    finish_reason = choice.get("finish_reason", "stop")  # Some logs leave it out. A null means that it broke off.
+    if finish_reason in CUT:
+        raise Dropped(LOGGED_CUT)
+    if finish_reason == FILTERED:
+        raise Dropped(LOGGED_REFUSAL)
+    if finish_reason not in COMPLETE:
+        raise Dropped(LOGGED_FAILURE)
+    return _answer_turn({"role": "assistant"} | choice["message"])
+
+
+def _answer_turn(message: Message) -> Message:
+    """Return a logged message without what only describes it, such as its annotations."""
+    if message.get("refusal"):
+        raise Dropped(LOGGED_REFUSAL)
+    [turn, *_] = as_messages(message, "response")
+    return {key: value for key, value in turn.items() if key in (*_KEYS_OF_AN_ANSWER, "tool_call_id", "name")}
+
+
+def _prompt_and_completion(request: Columns, response: _Found | None, answer: list[Message] | None) -> Columns:
+    """Return the columns for a request and its answer. Without an answer, the request is a chat that is still open."""
+    # A Response repeats these parts of its request, and a log may keep them only there.
+    if response and isinstance(response.body, dict) and is_response(response.body):
+        request = without_nulls(response.body) | without_nulls(request)
+
+    if not is_blank(request.get("messages")):
+        messages = request["messages"]
+    elif "input" in request and not _has_any(request, ("question", "instruction")):
+        messages = messages_of_request(request)
+    elif "custom_id" in request and not _has_any(request, _OWN_PROMPT_COLUMNS):
+        raise BadRow(
+            "the row is a result of a Batch job, and no request has its custom_id. Pass the folder that has both the "
+            "job's input file and its output file"
+        )
+    else:
+        return {"completion": answer}
+
+    columns = {"messages": messages} if answer is None else {"prompt": as_messages(messages, "messages")}
+    return without_nulls(columns | {"completion": answer, "tools": _tools_of(request)})
+
+
+def _tools_of(request: Columns) -> list[Any] | None:
+    """Return a request's tools, without the nulls that the `openai` package writes for what wasn't set."""
+    tools = parsed_if_structure(request.get("tools")) or parsed_if_structure(request.get("functions"))
+    if not isinstance(tools, list):
+        return tools or None
+    return [without_nulls(tool) if isinstance(tool, dict) else tool for tool in tools]

@@ -1,0 +1,248 @@
+"""Refuse a row that can be read, but would be trained as something other than what it says.
+
+    a chat's last question has no answer, and a column beside it may hold one     the answer would be left out
+    the answer is a letter, and the choices are in no field                       "B" would be learnt by heart
+    the row shows a video or an audio clip                                        the text alone would be trained
+    a text is the JSON of messages or of tool calls                               its braces would be trained
+
+Each message names the flag for either meaning. images.py does the same for pictures.
+"""
+
+import re
+import shlex
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from string import ascii_uppercase
+
+from recipes.data.rows.choices import as_choices, has_choices
+from recipes.data.rows.columns import has_column, key_to_replace, python_lookup
+from recipes.data.rows.compose import ANSWER_COLUMN
+from recipes.data.rows.messages import are_messages
+from recipes.data.rows.named_columns import NamedColumns
+from recipes.data.rows.remedies import columns_flag, map_advice
+from recipes.data.rows.shapes import Fields
+from recipes.data.rows.sides import Side, Sides
+from recipes.data.rows.tool_calls import calls_in
+from recipes.data.rows.values import is_blank, parsed_if_structure
+from recipes.data.types import BadRow, Columns, Example, Message
+
+_ANSWER_WORDS = {
+    "answer", "answers", "assistant", "chosen", "completion", "generation", "output", "reply", "response", "solution",
+    "target",
+}  # fmt: skip
+_CHOICE_WORDS = {"options", "choices", "endings", "candidates"}
+_CLIP_WORDS = {"video", "videos", "audio", "audios", "clip", "clips", "speech", "sound"}
+_CLIP_KEYS_OF_A_TURN = ("video", "videos", "audio", "audios")
+_CLIP_PLACEHOLDER = re.compile(r"<(video|audio)>\n?")
+_CLIP_FILE = re.compile(
+    r"data:(audio|video)/|[^\n]*\.(mp4|mov|avi|mkv|webm|m4v|mpe?g|wav|mp3|flac|ogg|opus|m4a|aac)(\?\S*)?$",
+    re.IGNORECASE,
+)
+_KEYS_THAT_LEAD_TO_MESSAGES = ("messages", "conversations", "conversation", "choices", "message", "tool_calls")
+_SEVERAL_WORDS = re.compile(r"[^\W\d]\S*\s+\S*[^\W\d]")
+
+
+@lru_cache(maxsize=1024)
+def _words(column: str) -> tuple[str, ...]:
+    """Return the words of a column's name in lower case, such as "model" and "answer" for "modelAnswer"."""
+    return tuple(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column).lower()))
+
+
+# A chat without its last answer.
+
+
+def refuse_unanswered_chat(example: Example, fields: Fields, named: NamedColumns) -> None:
+    """Raise `BadRow` if a chat ends without an answer, and a column that isn't used may hold that answer."""
+    if "messages" not in fields or "completion" in named.fields or len(example.answers) != 1:
+        return
+    turns = [*example.prompt, *example.answers[0]]
+    if not turns or turns[-1]["role"] == "assistant":
+        return
+
+    unused = {name: value for name, value in fields.unused.items() if not is_blank(value)}
+    named_as_answers = [name for name in unused if _ANSWER_WORDS.intersection(_words(name))]
+    candidates = named_as_answers or [name for name, value in unused.items() if _looks_like_answer(value)]
+    if candidates:
+        column = candidates[0]
+        raise BadRow(
+            f"the chat in field {fields.columns['messages']} ends without an answer, and field {column} may hold it. "
+            f"To train on that answer, pass {columns_flag(named.given, completion=column)}. If no column holds one, "
+            f"pass {columns_flag(named.given, completion='')}"
+        )
+
+
+def _looks_like_answer(value: object) -> bool:
+    """Return whether a cell holds a message or several words, as an id, a date or a tag doesn't."""
+    return are_messages(value) or (isinstance(value, str) and bool(_SEVERAL_WORDS.search(value)))
+
+
+# Choices that the model would never see.
+
+
+def refuse_unseen_choices(source: Columns, fields: Fields, sides: Sides, named: NamedColumns) -> None:
+    """Raise `BadRow` if the answer is the letter or the index of a choice that is neither shown nor trained."""
+    if "completion" not in fields or "choices" in fields or "choices" in named.fields:
+        return
+    answer = sides.answers[0]
+    if not isinstance(answer, str) or len(answer.strip()) != 1:
+        return
+    answer = answer.strip().upper()
+    prompt = _text_of(sides.prompt)
+
+    for name, texts in _possible_choices(source, fields, answer):
+        if all(text.strip() in prompt for text in texts):
+            continue
+        message = (
+            f"the answer {answer} seems to pick one of the choices in {name}, but the model would never see them. To "
+            f"train on the text of the right choice, pass {columns_flag(named.given, choices=name)}."
+        )
+        if "+" in name and "prompt" in fields and not named.composer.template:
+            template = _template_with_choices(fields.columns["prompt"], name.split("+"))
+            message += f" To list the choices in the prompt, pass --prompt_template {shlex.quote(template)}."
+        raise BadRow(f"{message} If they are no choices, pass {columns_flag(named.given, choices='')}")
+
+
+def _possible_choices(source: Columns, fields: Fields, answer: str) -> Iterator[tuple[str, list[str]]]:
+    """Yield each set of choices that the answer could pick from: its name for --columns, and the choices' texts."""
+    others = {name: value for name, value in source.items() if name not in fields.columns.values()}
+
+    # The columns A, B, C and D, or option_a, option_b and so on.
+    column_by_letter = {_words(name)[-1].upper(): name for name in others if _words(name)}
+    letter_columns = []
+    for letter in ascii_uppercase:
+        if letter not in column_by_letter:
+            break
+        letter_columns.append(column_by_letter[letter])
+    if len(letter_columns) > 1 and answer in ascii_uppercase[: len(letter_columns)]:
+        yield "+".join(letter_columns), [str(others[column] or "") for column in letter_columns]
+
+    for name, value in _with_inner_values(others):
+        if not has_choices(value):
+            continue
+        choices = as_choices(value, name)
+        # Many rows have some list beside a small number, so an index counts only with a name such as "options".
+        is_index = answer.isdecimal() and _CHOICE_WORDS.intersection(_words(name))
+        if answer in choices.names or is_index:
+            yield name, choices.texts
+
+
+def _with_inner_values(columns: Columns) -> Iterator[tuple[str, object]]:
+    """Yield the name and the value of each column, and the path and the value of each entry of an object in one."""
+    for name, value in columns.items():
+        value = parsed_if_structure(value)
+        yield name, value
+        if isinstance(value, dict):
+            yield from ((f"{name}.{key}", inner) for key, inner in value.items())
+
+
+def _template_with_choices(prompt_column: str, choice_columns: list[str]) -> str:
+    lines = [f"{letter}. {{{column}}}" for letter, column in zip(ascii_uppercase, choice_columns, strict=False)]
+    return "\\n".join([f"{{{prompt_column}}}", *lines])
+
+
+# Video and audio.
+
+
+def refuse_clips(fields: Fields, sides: Sides, named: NamedColumns) -> None:
+    """Raise `BadRow` if a prompt comes with a video or an audio clip, since only text and images can be trained."""
+    if not sides.prompt:
+        return
+    holders = [f"a turn's {key}" for turn in _turns_of(sides) for key in _CLIP_KEYS_OF_A_TURN if turn.get(key)]
+
+    unused = fields.unused
+    marks_a_clip = bool(unused) and bool(_CLIP_PLACEHOLDER.search(_text_of(sides.prompt)))
+    for name, value in unused.items():
+        is_named_as_clip = bool(value) and bool(_CLIP_WORDS.intersection(_words(name)))
+        if not (is_named_as_clip or marks_a_clip):
+            continue
+        # Each of the three signs may be chance, such as an HTML tag or the name of a transcript's source. Two are not.
+        if (is_named_as_clip and marks_a_clip) or _is_clip(value):
+            holders.append(f"field {name}")
+
+    if holders:
+        raise BadRow(
+            f"{holders[0]} holds video or audio, which can't be trained. For the text alone, pass "
+            f"{columns_flag(named.given, clips='')}"
+        )
+
+
+def without_clips(sides: Sides) -> Sides:
+    """Return the sides without the marks for a video or an audio clip in the user's text."""
+    if isinstance(sides.prompt, str):
+        return replace(sides, prompt=_CLIP_PLACEHOLDER.sub("", sides.prompt))
+    prompt = []
+    for turn in sides.prompt:
+        turn = {key: value for key, value in turn.items() if key not in _CLIP_KEYS_OF_A_TURN}
+        if turn["role"] == "user":
+            turn["content"] = _CLIP_PLACEHOLDER.sub("", turn["content"])
+        prompt.append(turn)
+    return replace(sides, prompt=prompt)
+
+
+def _is_clip(value: object) -> bool:
+    """Return whether a cell names a video or an audio file, or holds one as `datasets` stores it."""
+    value = parsed_if_structure(value)
+    if isinstance(value, list):
+        return bool(value) and _is_clip(value[0])
+    if isinstance(value, dict):
+        return bool(value.keys() & {"bytes", "array"}) or _is_clip(value.get("path") or value.get("url"))
+    return isinstance(value, bytes) or (isinstance(value, str) and bool(_CLIP_FILE.match(value.strip())))
+
+
+# Messages and tool calls as text.
+
+
+def refuse_messages_as_text(source: Columns, fields: Fields, sides: Sides, named: NamedColumns) -> None:
+    """Raise `BadRow` if a prompt or an answer that would be trained as text is the JSON of messages or tool calls."""
+    for field in sides.fields_read_as_text:
+        found = _find_messages_or_calls(parsed_if_structure(fields.value(field)))
+        if found is None or (field in ("prompt", "input") and calls_in(found[1])):
+            continue
+
+        path, value = found
+        name = named.name_of(fields.columns[field])
+        what = "messages" if are_messages(value) else "tool calls"
+        verbatim = "+".join([*(named.verbatim or ()), name])
+        message = (
+            f"field {name} holds {what}, which would be trained as text with their braces and quotes. If that is "
+            f"meant, pass {columns_flag(named.given, verbatim=verbatim)}"
+        )
+        remedy = _how_to_read_as_messages(source, fields, field, name, path, what)
+        raise BadRow(f"{message}. To train on them as {what}, {remedy}" if remedy else message)
+
+
+def _find_messages_or_calls(value: object, path: str = "") -> tuple[str, object] | None:
+    """Return the dotted path to the messages or the tool calls that a value is or wraps, and those. Or return None."""
+    if are_messages(value) or calls_in(value):
+        return path, value
+    if isinstance(value, list) and value and path:
+        return _find_messages_or_calls(value[0], f"{path}.0")
+    if isinstance(value, dict):
+        for key in _KEYS_THAT_LEAD_TO_MESSAGES:
+            found = _find_messages_or_calls(value[key], f"{path}.{key}") if key in value else None
+            if found:
+                return found
+    return None
+
+
+def _how_to_read_as_messages(source: Columns, fields: Fields, field: str, name: str, path: str, what: str) -> str:
+    """Return the remedy by which a column's messages or calls are read as such, or "" if there is none."""
+    if field == "input" or not has_column(source, name):
+        return ""
+    if field == "text":
+        return f"pass {columns_flag(fields.given, text='', messages=name + path)}" if what == "messages" else ""
+    if field == "prompt" or (path and what == "messages" and fields.columns[field] != ANSWER_COLUMN):
+        return f"pass {columns_flag(fields.given, **{field: name + path})}"
+
+    lookup = python_lookup(source, name + path, parses_result=True)
+    turn = lookup.code if what == "messages" else f"{{'role': 'assistant', 'tool_calls': {lookup.code}}}"
+    return map_advice(f"row | {{{key_to_replace(source, name)!r}: {turn}}}", lookup.module)
+
+
+def _turns_of(sides: Sides) -> list[Message]:
+    return [turn for side in (sides.prompt, *sides.answers) if isinstance(side, list) for turn in side]
+
+
+def _text_of(side: Side) -> str:
+    return side if isinstance(side, str) else "\n".join(turn["content"] for turn in side)
