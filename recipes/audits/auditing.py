@@ -1,18 +1,23 @@
 """Run an audit's checks, write their findings to audit.csv with the most serious first, and print a summary."""
 
+import json
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from recipes.audits.cleaning import write_clean_copy
 from recipes.audits.contradictions import contradicting_answers, contradicting_pairs
 from recipes.audits.length_bias import length_bias
+from recipes.audits.own_columns import names_beside, without_file_content
 from recipes.audits.repeats import repeated_rows
 from recipes.audits.rows import MOST_SERIOUS_FIRST, UNUSABLE, Finding, Row, answers_are_labels
 from recipes.audits.settings import AuditSettings
 from recipes.audits.typos import label_typos
-from recipes.toolkit import ListedRow, WrittenFiles, csv_lines, gist, printable, read_rows, say, table
+from recipes.toolkit import DataCopy, ListedRow, WrittenFiles, csv_lines, gist, printable, read_rows, say, table
 from trainers import Refusal
 
 COLUMNS = ("file", "line", "item", "problem", "detail", "other_row", "prompt", "answer", "rejected", "suggestion")
@@ -24,7 +29,9 @@ _LOCATION = re.compile(r"(?P<file>.*?), (?:line|row) (?P<line>\d+)(?:,? \(?(?P<i
 
 def audit(settings: AuditSettings) -> dict[str, Any]:
     """Do all that `recipes audit` does, and return what `recipes.audit.run` returns."""
-    input_files, listed_rows = read_rows(**settings.values, label_is_verdict=settings.label_is_verdict)
+    reading_settings = settings.values | {"label_is_verdict": settings.label_is_verdict}
+    copy = None if settings.clean_file is None else _open_copy(settings.clean_file, reading_settings, settings.folder)
+    input_files, listed_rows = read_rows(**reading_settings)
     all_rows = _distinct_rows(listed_rows)
     if not all_rows:
         raise Refusal("The data has no rows. Check the file and the name of the split.")
@@ -37,6 +44,10 @@ def audit(settings: AuditSettings) -> dict[str, Any]:
 
     findings, remarks = check_without_model(rows)
     findings += [Finding(row, UNUSABLE, row.listed.problem) for row in all_rows if row.listed.problem]
+    findings.sort(key=_most_serious_first)
+    # No model has a say in what is removed, so the copy doesn't wait for the folds.
+    removed, copy_summary = write_clean_copy(copy, all_rows, findings, settings.values) if copy else ({}, "")
+
     losses: dict[str, float] = {}
     if settings.folds:
         from recipes.audits.folds import cross_validate  # It imports PyTorch.
@@ -44,16 +55,18 @@ def audit(settings: AuditSettings) -> dict[str, Any]:
         if not rows[0].answers:
             raise Refusal("--folds scores answers, but the rows have none. Name their column with --answer_columns.")
         unlikely, losses = cross_validate(rows, settings.values, settings.folds, settings.folder)
-        findings += unlikely
+        findings = sorted(findings + unlikely, key=_most_serious_first)
         remarks.append(f"{len(losses):,} rows were scored by a model that never saw them. That model can be wrong too.")
 
-    findings.sort(key=lambda finding: (MOST_SERIOUS_FIRST.index(finding.problem), -finding.weight))
-    lines = [_csv_line(finding) for finding in findings]
+    own_names = names_beside(COLUMNS, (name for finding in findings for name in finding.row.listed.source_columns))
+    lines = [_csv_line(finding) | _own_cells(finding.row, own_names) for finding in findings]
     _write_csv(files, lines, settings.folder)
     counts = dict(Counter(finding.problem for finding in findings))
     _print_summary(all_rows, findings, counts, remarks)
     say(f"Saved to {settings.folder / _FILE}")
-    return {"findings": lines, "counts": counts, "remarks": remarks, "losses": losses}
+    if copy:
+        say(copy_summary)
+    return {"findings": lines, "counts": counts, "remarks": remarks, "losses": losses, "removed": removed}
 
 
 def check_without_model(rows: list[Row]) -> tuple[list[Finding], list[str]]:
@@ -77,6 +90,21 @@ def check_without_model(rows: list[Row]) -> tuple[list[Finding], list[str]]:
         remark = f"{len(contradictions):,} prompts have several answers. That is usual in this data, so none is listed."
         return findings, [remark]
     return findings + [finding for found in contradictions for finding in found], []
+
+
+def _open_copy(name: str, settings: dict[str, Any], folder: Path) -> DataCopy:
+    """Return the file that --write_clean names, or raise `Refusal`. It may be in the audit's `folder`."""
+    path = Path(os.path.realpath(os.path.expanduser(name)))
+    if path == (folder / _FILE).resolve():
+        raise Refusal(f"--write_clean names {name}, which is where the findings go. Choose another file name.")
+    if path.parent == folder.resolve():
+        with suppress(OSError):  # `DataCopy` reports a folder that is missing.
+            folder.mkdir(parents=True, exist_ok=True)
+    return DataCopy("--write_clean", name, settings)
+
+
+def _most_serious_first(finding: Finding) -> tuple[int, float]:
+    return MOST_SERIOUS_FIRST.index(finding.problem), -finding.weight
 
 
 def _distinct_rows(listed_rows: Iterable[ListedRow]) -> list[Row]:
@@ -103,10 +131,18 @@ def _csv_line(finding: Finding) -> dict[str, Any]:
     }
 
 
+def _own_cells(row: Row, names: dict[str, str]) -> dict[str, Any]:
+    """Return the row's own columns, under the `names` that they have in audit.csv."""
+    return {names[column]: without_file_content(value) for column, value in row.listed.source_columns.items()}
+
+
 def _write_csv(files: WrittenFiles, lines: list[dict[str, Any]], folder: Path) -> None:
     """Write audit.csv, with each text shortened to one printable line."""
 
     def as_cell(value: object) -> object:
+        value = getattr(value, "spelling", value)  # A JSON file's number 1.10 may be a version or an id.
+        if isinstance(value, list | dict):
+            value = json.dumps(value, ensure_ascii=False, default=str)
         return printable(gist(value, _LONGEST_CELL)) if isinstance(value, str) else value
 
     shortened = [{column: as_cell(value) for column, value in line.items()} for line in lines]

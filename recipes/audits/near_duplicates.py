@@ -31,12 +31,9 @@ def near_duplicates(rows: list[Row]) -> Iterator[tuple[Row, Row, float]]:
 
     for number, row in enumerate(rows):
         parts = _word_pairs_of_parts(row, boilerplate)
-        # A row is looked up by its prompt, or if that is very short, by its prompt and answers together.
-        lookup_pairs = parts[0] if len(parts[0]) >= _LEAST_PAIRS else set().union(*parts) - boilerplate
-        if len(lookup_pairs) < _LEAST_PAIRS:
+        signature = _signature(parts, boilerplate)
+        if signature is None:
             continue
-        signature = RMinHash(_HASHES, 0)
-        signature.update(list(lookup_pairs))
         candidates = sorted(index.query(signature))
 
         best_similarity = 0.0
@@ -54,6 +51,39 @@ def near_duplicates(rows: list[Row]) -> Iterator[tuple[Row, Row, float]]:
             yield row, most_similar, best_similarity
         elif len(candidates) < _MOST_CANDIDATES:  # Many rows about one passage would slow every search down.
             index.insert(number, signature)
+
+
+def rows_near_eval_rows(rows: list[Row], eval_rows: list[Row]) -> Iterator[Row]:
+    """Yield each train row in `rows` that nearly repeats one of `eval_rows`. `near_duplicates` finds only the best."""
+    boilerplate = _boilerplate(rows)
+    eval_parts = [_word_pairs_of_parts(row, boilerplate) for row in eval_rows]
+    index = RMinHashLSH(_SIMILAR, _HASHES, _BANDS)
+    for number, parts in enumerate(eval_parts):
+        signature = _signature(parts, boilerplate)
+        if signature is not None:
+            index.insert(number, signature)
+
+    for row in rows:
+        parts = _word_pairs_of_parts(row, boilerplate)
+        signature = _signature(parts, boilerplate)
+        if row.listed.split != "train" or signature is None:
+            continue
+        for number in sorted(index.query(signature))[:_MOST_CANDIDATES]:
+            is_comparable = eval_rows[number].context == row.context and eval_rows[number].label == row.label
+            if is_comparable and _similarity(eval_parts[number], parts, is_across_splits=True) >= _SIMILAR:
+                yield row
+                break
+
+
+def _signature(parts: list[WordPairs], boilerplate: WordPairs) -> RMinHash | None:
+    """Return the hash by which a row with these word pairs is looked up, or None if the row is too short."""
+    # A row is looked up by its prompt, or if that is very short, by its prompt and answers together.
+    lookup_pairs = parts[0] if len(parts[0]) >= _LEAST_PAIRS else set().union(*parts) - boilerplate
+    if len(lookup_pairs) < _LEAST_PAIRS:
+        return None
+    signature = RMinHash(_HASHES, 0)
+    signature.update(list(lookup_pairs))
+    return signature
 
 
 def _boilerplate(rows: list[Row]) -> WordPairs:

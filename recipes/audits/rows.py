@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from recipes.audits.own_columns import without_file_content
 from recipes.toolkit import ListedRow
 
 # The values of the column `problem` in audit.csv.
@@ -53,7 +54,8 @@ class Row:
     def from_listed(cls, listed: ListedRow) -> "Row":
         """Return a listed row as the texts that audits compare: its context, its question and its answers."""
         if listed.problem:  # It may have been understood only in part, so its columns are shown as they were read.
-            return cls(listed, "", json.dumps(listed.columns, ensure_ascii=False, default=str), ())
+            columns = without_file_content(listed.columns)
+            return cls(listed, "", json.dumps(columns, ensure_ascii=False, default=str), ())
 
         prompt, answers = _prompt_and_answers(listed.row)
         system_turns = []

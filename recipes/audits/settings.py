@@ -17,6 +17,7 @@ class AuditArguments:
     model_name_or_path: str | None = None
     folds: int | None = None
     output_dir: str | None = None
+    write_clean: str | None = None
     # These are settings of the trainer's config that also affect how rows are read.
     seed: int = 42
     data_seed: int | None = None
@@ -27,6 +28,7 @@ class AuditSettings(NamedTuple):
     values: dict[str, Any]  # the settings for reading the rows, and with folds for training on them
     folds: int | None
     folder: Path
+    clean_file: str | None  # where to write a copy of the data without duplicates, leaks and unusable rows
     label_is_verdict: bool  # A `label` of 1 or 0 means a good or a bad answer, because the config is one of kto.
 
 
@@ -52,12 +54,13 @@ def resolve_audit_settings(flags: dict[str, Any]) -> AuditSettings:
     values = _convert_flags(flags)
     folds = values.pop("folds", None)
     folder = Path(values.pop("output_dir", "outputs/audit")).expanduser()
+    clean_file = values.pop("write_clean", None)
     _check(values, folds)
     if not config_file:
-        return AuditSettings(values, folds, folder, label_is_verdict=False)
+        return AuditSettings(values, folds, folder, clean_file, label_is_verdict=False)
 
     recipe, data_settings = _read_data_settings(config_file, flags)
-    return AuditSettings(data_settings | values, folds, folder, recipe.format.label_is_verdict)
+    return AuditSettings(data_settings | values, folds, folder, clean_file, recipe.format.label_is_verdict)
 
 
 def _classes_with_training() -> tuple[type, ...]:

@@ -41,6 +41,9 @@ class ListedRow(NamedTuple):
     prompt_id: int
     # For a chat, the `prompt_id` that it would have if it ended at each of the user's earlier turns.
     earlier_prompt_ids: list[int]
+    # The row of the file that this row was made from. A copy of the data keeps or omits that row as a whole.
+    source_location: str
+    source_columns: dict[str, Any]
 
 
 def read_rows(**settings: Any) -> tuple[list[str], Iterator[ListedRow]]:
@@ -49,11 +52,7 @@ def read_rows(**settings: Any) -> tuple[list[str], Iterator[ListedRow]]:
     `settings` have the names of the flags. Those that aren't about data are ignored, and so are limits on the number
     of rows.
     """
-    without_row_limits = {"max_train_samples": None, "sanity_check": False}
-    args = instantiate(DataArguments, with_python_values(settings) | without_row_limits)
-    format_class = _detect_format(args, settings)
-    selections = _select_splits(format_class, args, settings)
-
+    selections = select_rows(**settings)
     sources = [source for selection in selections.values() for source in selection.sources]
     for reason, unread in unused_files(sources).items():
         notice(
@@ -62,6 +61,13 @@ def read_rows(**settings: Any) -> tuple[list[str], Iterator[ListedRow]]:
 
     files = [file for selection in selections.values() for file in selection.files()]
     return files, _listed_rows(selections)
+
+
+def select_rows(**settings: Any) -> dict[str, Selection]:
+    """Return the rows that `read_rows` lists: those under "train", and under "eval" if there are any."""
+    without_row_limits = {"max_train_samples": None, "sanity_check": False}
+    args = instantiate(DataArguments, with_python_values(settings) | without_row_limits)
+    return _select_splits(_detect_format(args, settings), args, settings)
 
 
 def _detect_format(args: DataArguments, settings: Mapping[str, Any]) -> type[Format]:
@@ -125,4 +131,6 @@ def _as_listed_row(split: str, example: Example) -> ListedRow:
         problem=str(example.problem) if example.problem else None,
         prompt_id=example.prompt_identity.id,
         earlier_prompt_ids=example.prompt_identity.earlier_ids,
+        source_location=example.location,
+        source_columns=example.columns,
     )

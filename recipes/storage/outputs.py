@@ -10,6 +10,7 @@ import json
 import math
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +34,10 @@ class OutputFile:
     ) -> None:
         """Check that the file `name`, which was given as `flag`, may be written. Raise `Refusal` if not.
 
-        An earlier output is recognised by its first JSON key being one of `first_keys`. `inputs` are the command's data
-        files, which are never replaced. With `keeps_earlier`, an earlier output with different content is moved to a
-        `kept-N` folder and not overwritten, since it may have taken hours or cost money.
+        An earlier output is recognised by its first JSON key being one of `first_keys`, or if there are none, by the
+        record of what this package wrote. `inputs` are the command's data files, which are never replaced. With
+        `keeps_earlier`, an earlier output with different content is moved to a `kept-N` folder and not overwritten,
+        since it may have taken hours or cost money.
         """
         self.flag = flag
         self.path = Path(name).expanduser()
@@ -75,29 +77,34 @@ class OutputFile:
                 # This is a pipe, the terminal, or an empty file that was created for this output. None is replaced.
                 _write_lines(self.path, lines)
             else:
-                self._write_through_temporary_file(lines)
+                with self.writing() as temporary:
+                    _write_lines(temporary, lines)
         except OSError as error:
             raise Refusal(f"Can't write {self.path}, which {self.flag} names: {error.strerror}.") from error
 
     def _is_empty_or_earlier_output(self, first_keys: tuple[str, ...]) -> bool:
         """Return whether the existing file is empty, starts with one of these JSON keys, or is a CSV file written here.
 
-        A CSV file counts only if this package wrote it, and it hasn't been edited since.
+        A CSV file, or any file if there are no keys, counts only if this package wrote it and it is unchanged.
         """
         with refusing_if_unwritable(self.path), self.path.open("rb") as file:
             start = file.read(_BYTES_TO_RECOGNISE_OUTPUT)
         expected_starts = tuple(f'{{"{key}": '.encode() for key in first_keys)
         if not start or start.startswith(expected_starts):
             return True
-        return self.is_table and WrittenFiles(self.path.parent).is_own(self.path.name)
+        has_no_known_start = self.is_table or not first_keys
+        return has_no_known_start and WrittenFiles(self.path.parent).is_own(self.path.name)
 
-    def _write_through_temporary_file(self, lines: Iterable[str]) -> None:
-        """Write the lines to a temporary file and move it into place. First set aside an output that must be kept."""
+    @contextmanager
+    def writing(self) -> Iterator[Path]:
+        """Yield a temporary file to write, then move it into place. First set aside an output that must be kept."""
         target = Path(os.path.realpath(self.path))
         files = WrittenFiles(target.parent)
         lock_file = files.private / f"{target.name}.writing.lock"
         with locked(lock_file, self.path), files.writing(target.name) as temporary:
-            _write_lines(temporary, lines)
+            yield temporary
+            if target.is_file() and target.stat().st_size == 0:
+                target.unlink()  # An empty file isn't worth setting aside.
             if self.keeps_earlier and _exists_with_other_content(target, temporary):
                 files.set_aside([target.name], _FROM_OTHER_WORK)
 

@@ -14,12 +14,14 @@ from trainers.runtime.console import gist, notice, printable, say, table
 from trainers.runtime.lazy import import_on_first_use
 
 if TYPE_CHECKING:
+    from recipes.data.copies.copying import DataCopy
     from recipes.data.listing import ListedRow, read_rows
     from recipes.evaluation.paired_runs import paired_interval
 
 __all__ = [
     "RECIPES",
     "DataArguments",
+    "DataCopy",
     "ListedRow",
     "Recipe",
     "WrittenFiles",
@@ -40,6 +42,7 @@ __all__ = [
 
 __getattr__ = import_on_first_use(
     {
+        "DataCopy": "recipes.data.copies.copying:DataCopy",
         "ListedRow": "recipes.data.listing:ListedRow",
         "paired_interval": "recipes.evaluation.paired_runs:paired_interval",
         "read_rows": "recipes.data.listing:read_rows",
