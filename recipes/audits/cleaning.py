@@ -10,6 +10,10 @@ from trainers import Refusal
 
 LEAK = "leak"  # The reason for removing a train row that gives an eval row away.
 _LABELLED_BAD = "labelled bad"  # sft drops such a row, but it is good data for kto.
+_HELD_OUT_ANEW = (
+    "Training on the copy chooses its held-out rows anew, so a few may again be close to a train row. To rule that "
+    "out, keep the eval rows in a file of their own."
+)
 _FEW_ROWS = 10  # So few unusable rows are no sign of a missing flag, however small the data is.
 
 
@@ -38,7 +42,10 @@ def write_clean_copy(
     kept_rows = {id(row) for row in copied_rows if row.listed.source_location not in removed}
     still_there = Counter(finding.problem for finding in findings if id(finding.row) in kept_rows)
     del still_there[IN_TRAIN]  # The row is held out, and it is the train rows like it that were removed.
-    return by_reason, _summary(f"{copy.path} has {row_count:,} rows.", by_reason, still_there)
+    summary = _summary(f"{copy.path} has {row_count:,} rows.", by_reason, still_there)
+    if is_held_out and by_reason[LEAK]:
+        summary += f"\n{_HELD_OUT_ANEW}"
+    return by_reason, summary
 
 
 def _unusable_rows(rows: list[Row]) -> list[Row]:

@@ -5,6 +5,7 @@ import gzip
 import json
 import os
 import random
+import re
 import zipfile
 from pathlib import Path
 
@@ -245,6 +246,15 @@ def test_a_copy_without_rows_is_refused(cli):
     assert not Path("c.jsonl").exists()
 
 
+@pytest.mark.slow
+def test_a_row_that_the_model_of_the_folds_cannot_score_stays(settings):
+    rows = [*tiny.rows("sft", 20), {"question": text(random.Random(0), 500), "answer": "Too long"}]
+    options = settings("sft", dataset_name=write_jsonl("rows.jsonl", [*rows, rows[0]]), max_steps=1, max_length=128)
+    found = audit.run(**options, folds=2, write_clean="clean.jsonl")
+    assert found["counts"]["unusable"] == 1
+    assert tiny.read_rows("clean.jsonl") == rows
+
+
 # The format of the copy
 
 
@@ -340,6 +350,27 @@ def test_a_workbook_keeps_its_sheets_types_and_formats(cli):
     assert list(tickets.values)[1:] == [("q", "a", None), ("r", 7, 0.5), ("s", "c", None)]
     assert (tickets["A3"].hyperlink.target, str(tickets.merged_cells)) == ("https://example.com/5", "C3:C4")
     assert [row["answer"] for row in columns_in("clean.xlsx")] == ["a", "007", "c"]
+
+
+def test_a_formula_is_replaced_by_its_result(cli):
+    workbook = openpyxl.Workbook()
+    for values in (["question", "answer"], ["q", "a"], ["q", "a"], ["r", "=LEN(A4)"]):
+        workbook.active.append(values)
+    workbook.save("uncomputed.xlsx")
+    with zipfile.ZipFile("uncomputed.xlsx") as source, zipfile.ZipFile("rows.xlsx", "w") as computed:
+        for name in source.namelist():
+            computed.writestr(name, re.sub(rb"<v ?/>|<v></v>", b"<v>1</v>", source.read(name)))
+
+    assert "formulas" in cli("audit", dataset_name="rows.xlsx", write_clean="clean.xlsx")
+    assert list(openpyxl.load_workbook("clean.xlsx").active.values)[1:] == [("q", "a"), ("r", 1)]
+
+
+def test_a_copy_that_would_be_read_differently_is_not_written(cli):
+    # Only the duplicate's doubled quote shows that the last two lines are one row.
+    Path("rows.csv").write_text('question,answer\nq,5" wide\nq,"5"" wide"\nr,"one\ntwo,three"\n')
+    assert "--table_quotes" in cli("audit", status=2, dataset_name="rows.csv", write_clean="clean.csv")
+    assert not Path("clean.csv").exists()
+    cli("audit", dataset_name="rows.csv", write_clean="clean.csv", table_quotes="csv")
 
 
 # What is refused
