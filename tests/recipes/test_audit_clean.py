@@ -408,6 +408,13 @@ def test_what_cannot_be_copied_is_refused_before_the_audit(flags, named, refused
     assert not Path(flags["write_clean"]).exists()
 
 
+def test_the_two_files_of_a_batch_job_are_refused(refused):
+    write_jsonl("job/input.jsonl", [{"custom_id": "r1", "body": {"messages": [tiny.turn("user", "Why?")]}}])
+    response = {"status_code": 200, "body": {"choices": [{"message": tiny.turn("assistant", "Because.")}]}}
+    write_jsonl("job/output.jsonl", [{"id": "b1", "custom_id": "r1", "response": response, "error": None}])
+    assert "custom_id" in refused(dataset_name="job", write_clean="clean.jsonl")
+
+
 def test_rows_from_python_are_refused():
     with pytest.raises(Refusal, match="--write_clean"):
         audit.run(dataset_name=TICKETS, write_clean="clean.jsonl")

@@ -77,11 +77,20 @@ def find_originals(source: Source, is_known_column: IsKnownColumn, copy: Path) -
                 f"{row.location} is a whole document, not a row of a file. Remove the documents that audit.csv lists "
                 "yourself."
             )
+        if len(originals) > 1 and _is_batch_result(row):
+            raise CannotCopy(
+                "each row of a Batch job is spread over a file of requests and a file of results. Remove the requests "
+                "that audit.csv lists, and their results, by their custom_id."
+            )
         _check_image_paths(row, copy_folder)
         item = int(match["item"]) if match["item"] else None
         inner_rows = tuple(map(int, re.findall(r"\d+", match["inner_rows"])))
         originals[match["file"]].places[row.location] = Place(int(match["line"]), item, inner_rows)
     return [original for original in originals.values() if original.places]
+
+
+def _is_batch_result(row: Row) -> bool:
+    return isinstance(row.fields, dict) and row.fields.keys() >= {"custom_id", "response", "error"}
 
 
 def _check_formats(names: list[str], copy: Path) -> None:
