@@ -18,10 +18,12 @@ from recipes.data.formats.base import Format, for_any_model
 from recipes.data.formats.labelled import Labelled
 from recipes.data.formats.pairs import Pairs
 from recipes.data.formats.prompts import Prompts
+from recipes.data.read.mapping import location_before_map
 from recipes.data.read.sources import unused_files
+from recipes.data.reasons import LEFT_OUT_BY_MAP
 from recipes.data.rows.recogniser import Recogniser
 from recipes.data.selection import Selection, select_train_and_eval_rows
-from recipes.data.types import BadRow, Example
+from recipes.data.types import BadRow, Columns, Example
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 
@@ -41,7 +43,8 @@ class ListedRow(NamedTuple):
     prompt_id: int
     # For a chat, the `prompt_id` that it would have if it ended at each of the user's earlier turns.
     earlier_prompt_ids: list[int]
-    # The row of the file that this row was made from. A copy of the data keeps or omits that row as a whole.
+    # The row of the file that --map has made this row from, or else this row.
+    # A copy of the data keeps or omits that row as a whole.
     source_location: str
     source_columns: dict[str, Any]
 
@@ -112,14 +115,23 @@ def _select_splits(
 
 
 def _listed_rows(selections: dict[str, Selection]) -> Iterator[ListedRow]:
-    """Yield every row of every split as a `ListedRow`. Remarks for the data report are discarded."""
+    """Yield every row of every split that --map doesn't leave out. Remarks for the data report are discarded."""
     for split, selection in selections.items():
+        columns_before_map = _columns_before_map(selection)
         for example in selection.examples(set()):
-            yield _as_listed_row(split, example)
+            if str(example.problem) != LEFT_OUT_BY_MAP:
+                yield _as_listed_row(split, example, columns_before_map)
 
 
-def _as_listed_row(split: str, example: Example) -> ListedRow:
+def _columns_before_map(selection: Selection) -> dict[str, Columns]:
+    """Return the columns of each row that --map gets, by the row's location. Return {} without --map."""
+    rows = (row for source in selection.sources if source.row_map for row in source.rows_before_map(set()))
+    return {row.location: row.fields for row in rows if isinstance(row.fields, dict)}
+
+
+def _as_listed_row(split: str, example: Example, columns_before_map: dict[str, Columns]) -> ListedRow:
     """Return what a listing shows of an example: its fields, location, any problem and its prompt's hashes."""
+    source_location = location_before_map(example.location) if columns_before_map else example.location
     row = dict(example.row)
     if example.choices:
         row["choices"] = example.choices
@@ -131,6 +143,6 @@ def _as_listed_row(split: str, example: Example) -> ListedRow:
         problem=str(example.problem) if example.problem else None,
         prompt_id=example.prompt_identity.id,
         earlier_prompt_ids=example.prompt_identity.earlier_ids,
-        source_location=example.location,
-        source_columns=example.columns,
+        source_location=source_location,
+        source_columns=columns_before_map.get(source_location, example.columns),
     )

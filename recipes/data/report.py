@@ -42,7 +42,8 @@ def format_data_report(report: dict[str, Any]) -> str:
 def describe_bad_row(example: Example) -> str:
     """Return a bad row's location and problem as sentences. If its columns could be read, a function can mend them."""
     description = f"{example.location}: {example.problem}."
-    if example.columns and "--map" not in str(example.problem):
+    has_remedy = "pass --" in str(example.problem) or "--map" in str(example.problem)
+    if example.columns and not has_remedy:
         description += " To convert such rows with a function of your own, pass --map FILE.py:FUNCTION."
     return description
 

@@ -27,6 +27,7 @@ from recipes.data.copies.originals import CannotCopy, find_originals, only_sourc
 from recipes.data.copies.text_files import copy_text_files
 from recipes.data.listing import select_rows
 from recipes.data.read.readers import read_file
+from recipes.data.read.tables import knows_no_column
 from recipes.data.types import BadRow, Row
 from recipes.storage.outputs import OutputFile
 from recipes.storage.written import WrittenFiles
@@ -42,14 +43,15 @@ class DataCopy:
         selections = select_rows(**settings)
         input_files = [file for selection in selections.values() for file in selection.files()]
         self._output = OutputFile(flag, name, first_keys=(), inputs=input_files, keeps_earlier=True)
-        self._is_known_column = selections["train"].recogniser.is_known
+        recogniser = selections["train"].recogniser
+        self._is_known_column = knows_no_column if settings.get("map") else recogniser.is_known
         self.path = self._output.path
 
         with self._refusing():
             self._source = only_source(selections["train"].sources)
             for selection in selections.values():
                 _check_outside_of_data(self.path, selection.sources[0].collection.name)
-            self._originals = find_originals(self._source, self._is_known_column, self.path)
+            self._originals = find_originals(self._source, self._is_known_column, self.path, recogniser.images.finder)
             self._output.check_folder()
             if len(self._originals) > 1:  # Only a trial shows whether the files fit together.
                 with self._scratch_folder() as folder:

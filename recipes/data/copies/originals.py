@@ -2,15 +2,16 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from recipes.config.data_files import file_format
 from recipes.config.values import PythonValue
 from recipes.data.read import hub
-from recipes.data.read.images import has_image_extension, is_file
+from recipes.data.read.images import ImageFinder, has_image_extension
 from recipes.data.read.sources import Source
 from recipes.data.read.tables import IsKnownColumn
 from recipes.data.read.text import TextFile
@@ -47,7 +48,7 @@ class Original:
 
 
 def only_source(sources: list[Source]) -> Source:
-    """Return the source of the train rows. Raise `CannotCopy` unless it stands for whole files."""
+    """Return the source of the train rows, without any --map. Raise `CannotCopy` unless it stands for whole files."""
     source = sources[0]
     takes_a_part = source.keep_columns or source.weight is not None or source.fraction is not None
     if len(sources) > 1 or takes_a_part:
@@ -56,10 +57,10 @@ def only_source(sources: list[Source]) -> Source:
         raise CannotCopy("its rows were passed from Python. Save them in a file, and pass that as --dataset_name.")
     if "[" in source.split:
         raise CannotCopy(f"{source.split} is only a slice. Name a whole split with --dataset_train_split.")
-    return source
+    return replace(source, row_map=None)
 
 
-def find_originals(source: Source, is_known_column: IsKnownColumn, copy: Path) -> list[Original]:
+def find_originals(source: Source, is_known_column: IsKnownColumn, copy: Path, images: ImageFinder) -> list[Original]:
     """Read the source, and return those of its files that have rows. `copy` is the file that will be written."""
     _check_formats(source.labels(), copy)
     originals = {}
@@ -82,7 +83,7 @@ def find_originals(source: Source, is_known_column: IsKnownColumn, copy: Path) -
                 "each row of a Batch job is spread over a file of requests and a file of results. Remove the requests "
                 "that audit.csv lists, and their results, by their custom_id."
             )
-        _check_image_paths(row, copy_folder)
+        _check_image_paths(row, copy_folder, images)
         item = int(match["item"]) if match["item"] else None
         inner_rows = tuple(map(int, re.findall(r"\d+", match["inner_rows"])))
         originals[match["file"]].places[row.location] = Place(int(match["line"]), item, inner_rows)
@@ -102,19 +103,19 @@ def _check_formats(names: list[str], copy: Path) -> None:
         raise CannotCopy(f"the copy keeps the data's format, but is named {copy.name}. End its name in {formats[0]}.")
 
 
-def _check_image_paths(row: Row, copy_folder: str) -> None:
+def _check_image_paths(row: Row, copy_folder: str, images: ImageFinder) -> None:
     """Raise `CannotCopy` if the row has an image's path that would lead elsewhere from the copy's folder."""
-    if row.folder is None:
+    if row.folder is None or images.image_dir:
         return
     for name in _possible_image_paths(row.fields):
-        if not is_file(name, row.folder):
+        if not images.exists(name, row.folder):
             continue
         path = os.path.expanduser(name.strip().removeprefix("file://"))
         if Path(row.folder, path).resolve() != Path(copy_folder, path).resolve():
             raise Refusal(
                 f"{row.location} has the image {name}, whose path starts at the folder of the data file. A copy in "
-                f"another folder would lose its images. Pass that one file as --dataset_name, and put the copy in "
-                f"{os.path.abspath(row.folder)}."
+                f"another folder would lose its images. Pass --image_dir {shlex.quote(os.path.abspath(row.folder))} "
+                "here, and to each command that reads the copy."
             )
 
 

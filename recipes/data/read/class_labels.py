@@ -20,6 +20,10 @@ class ClassNumber(int):
         return numbered
 
 
+def is_unlabelled(value: object) -> bool:
+    return isinstance(value, ClassNumber) and not value.name
+
+
 def columns_with_classes(features: Mapping[str, Any]) -> dict[str, Any]:
     """Return those of a data set's features that are a `ClassLabel`, or have one inside."""
     return {name: feature for name, feature in features.items() if "ClassLabel(" in repr(feature)}

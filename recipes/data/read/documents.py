@@ -72,6 +72,7 @@ def read_document(file: TextFile) -> Row:
     try:
         document = _converted.get(key) or _convert(content, file_format(file.path))
     except BadRow as problem:
+        file.add_note(f"{file.name}: {problem}")  # With --skip_bad_rows, the report would not show the cause otherwise.
         return Row(file.name, BadRow(str(problem)))
     if len(_converted) < _MAX_DOCUMENTS_KEPT:
         _converted[key] = document

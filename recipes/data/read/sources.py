@@ -33,7 +33,7 @@ from recipes.data.read.folders import (
 from recipes.data.read.mapping import RowMap, is_left_out_by_map
 from recipes.data.read.options import TOO_LARGE, ReadOptions
 from recipes.data.read.readers import read_file
-from recipes.data.read.tables import IsKnownColumn
+from recipes.data.read.tables import IsKnownColumn, knows_no_column
 from recipes.data.types import BadRow, Columns, Row
 from trainers.runtime.errors import Refusal
 from trainers.runtime.files import digest_files
@@ -145,8 +145,7 @@ class Source:
 
     def rows_before_map(self, notes: set[str]) -> Iterator[Row]:
         """Return the rows as --map gets them. Remarks for the data report are added to `notes`."""
-        # The function may use columns of any name, so a table's header can't be found by its names.
-        return self._rows_of_files(notes, lambda column: False)
+        return self._rows_of_files(notes, knows_no_column)
 
     def first_row_before_map(self) -> Columns | None:
         """Return the columns of the first row that can be read, or None if there is none."""
@@ -163,7 +162,7 @@ class Source:
         if not self.can_read_in_advance:
             return self.row_map.source_hash
         digest = xxhash.xxh3_128()
-        for row in self.rows(set(), lambda column: False, lists_left_out=True):
+        for row in self.rows(set(), knows_no_column, lists_left_out=True):
             digest.update(ascii(row.fields).encode())
         return digest.hexdigest()
 

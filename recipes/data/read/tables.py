@@ -34,6 +34,11 @@ class HeaderMatch(NamedTuple):
     filled_cells: int  # The number of its cells that aren't blank.
 
 
+def knows_no_column(name: str) -> bool:
+    """The `IsKnownColumn` for the rows that go to --map, whose function may use columns of any name."""
+    return False
+
+
 def find_header(rows: list[list[str]], is_known_column: IsKnownColumn) -> HeaderMatch:
     """Return the header among a table's first rows, which is the first row with a known column name.
 

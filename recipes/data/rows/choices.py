@@ -6,7 +6,7 @@
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from recipes.data.read.class_labels import ClassNumber
+from recipes.data.read.class_labels import is_unlabelled
 from recipes.data.rows.values import as_bare_text, as_text, parsed_if_structure
 from recipes.data.types import BadRow, Example
 
@@ -25,10 +25,8 @@ class Choices(NamedTuple):
 
     def picked_by(self, answer: Any, column: str) -> str:
         """Return the text of the choice that an answer picks, or "" for an empty answer."""
-        if isinstance(answer, ClassNumber) and not answer.name:
-            return ""
         text = as_bare_text(answer, column)
-        if not text:
+        if not text or is_unlabelled(answer):
             return ""
 
         by_text = next((choice for choice in self.texts if choice.strip() == text), None)

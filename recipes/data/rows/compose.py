@@ -7,7 +7,7 @@ row                                   {"Subject": "Refund", "Body": "Charged twi
 
 import re
 
-from recipes.data.read.class_labels import ClassNumber
+from recipes.data.read.class_labels import is_unlabelled
 from recipes.data.reasons import UNLABELLED
 from recipes.data.rows.columns import cell
 from recipes.data.rows.messages import are_messages
@@ -84,7 +84,7 @@ class Composer:
         """Return the answer's text, which for several columns is a JSON object. Messages are returned as they are."""
         flag = "label_column" if self.answer_is_label else ANSWER_COLUMN
         values = {name: cell(row, name, flag, self._names_in_use) for name in self.answer_columns}
-        if any(isinstance(value, ClassNumber) and not value.name for value in values.values()):
+        if any(map(is_unlabelled, values.values())):
             raise Dropped(UNLABELLED)
         if len(values) > 1 and any(as_text_or_json(value, name).strip() for name, value in values.items()):
             return as_text_or_json(values, ANSWER_COLUMN)

@@ -145,6 +145,9 @@ class RowImageReader:
             self._refuse_if_text_only(example.location)
         elif self.format.why_no_images or not (columns or self._template_has_image):
             return  # A typed <image> is then text.
+        elif self._template_has_image:
+            flag = columns_flag(self._named.given, images="COLUMN")
+            raise BadRow(f"--prompt_template has an {IMAGE_PLACEHOLDER}, and the row has none. To name it, pass {flag}")
 
         unplaced = [self.finder.file(image, folder) for image in images]
         if any(isinstance(image, bytes) for image in images):  # Many rows are held at once, so the bytes are let go.
@@ -162,11 +165,6 @@ class RowImageReader:
             self._give_files(turn, unplaced, folder)
         if unplaced:
             raise BadRow(_NUMBERS_DIFFER)
-        if self._template_has_image and not example.images:
-            raise BadRow(
-                f"--prompt_template has an {IMAGE_PLACEHOLDER}, and the row has none. Name its column with --columns "
-                "images=COLUMN"
-            )
 
     def _give_files(self, turn: Message, unplaced: list[ImageFile], folder: str | None) -> None:
         """Set a turn's `image_files` from its own images. For a place that has none, take the next of `unplaced`."""

@@ -61,7 +61,7 @@ def refuse_unanswered_chat(example: Example, fields: Fields, named: NamedColumns
         return
 
     unused = {name: value for name, value in fields.unused.items() if not is_blank(value)}
-    named_as_answers = [name for name in unused if _ANSWER_WORDS.intersection(_words(name))]
+    named_as_answers = [name for name in unused if is_named_like_answer(name)]
     candidates = named_as_answers or [name for name, value in unused.items() if _looks_like_answer(value)]
     if candidates:
         column = candidates[0]
@@ -70,6 +70,10 @@ def refuse_unanswered_chat(example: Example, fields: Fields, named: NamedColumns
             f"To train on that answer, pass {columns_flag(named.given, completion=column)}. If no column holds one, "
             f"pass {columns_flag(named.given, completion='')}"
         )
+
+
+def is_named_like_answer(column: str) -> bool:
+    return not _ANSWER_WORDS.isdisjoint(_words(column))
 
 
 def _looks_like_answer(value: object) -> bool:

@@ -6,8 +6,10 @@ from typing import Any
 from recipes.config.arguments import RowArguments
 from recipes.data.formats.base import Format
 from recipes.data.formats.verdicts import read_verdict
+from recipes.data.read.class_labels import is_unlabelled
 from recipes.data.read.hub import cache_folder
 from recipes.data.read.images import ImageFinder
+from recipes.data.reasons import UNLABELLED
 from recipes.data.rows import meaning
 from recipes.data.rows.choices import CountsFromOne, as_choices, with_choices
 from recipes.data.rows.columns import key_to_replace, python_lookup
@@ -95,6 +97,8 @@ class Recogniser:
             example, fields = self._recognise(example, row, notes)
             if not self.format.model_writes_answers:
                 meaning.refuse_unanswered_chat(example, fields, self.named)
+                if is_unlabelled(fields.value("completion")):
+                    raise Dropped(UNLABELLED)
 
             example = self.format.parse(example, notes)
             if not self.format.model_writes_answers:
@@ -247,7 +251,7 @@ class Recogniser:
         advice = map_advice(
             f"row | {{{key_to_replace(example.columns, name)!r}: int({lookup.code}) - 1}}", lookup.module
         )
-        message = beside_own_map(f"{example.location}: {problem}. If it does, {advice}", self._has_own_map)
+        message = beside_own_map(f"{example.location}: {problem}. To count from 1, {advice}", self._has_own_map)
         return Refusal(f"{message}.")
 
     def _add_notes(self, example: Example, fields: Fields, reference_column: str | None, notes: set[str]) -> None:

@@ -107,7 +107,7 @@ class SideReader:
         except BadRow as problem:
             if field == "completion" and self._answer_is_optional:
                 flag = columns_flag(self._fields.given, completion="")
-                raise BadRow(f"{problem}, or leave the column to your scorers with {flag}") from None
+                raise BadRow(f"{problem}. To leave the column to your scorers, pass {flag}") from None
             raise
 
     def _offers_tools_for(self, calls: list[dict[str, Any]]) -> bool:

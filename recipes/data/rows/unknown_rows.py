@@ -6,6 +6,7 @@ import shlex
 from recipes.data.formats.base import Format
 from recipes.data.rows.columns import listed
 from recipes.data.rows.compose import ANSWER_COLUMN, PROMPT_COLUMN
+from recipes.data.rows.meaning import is_named_like_answer
 from recipes.data.rows.messages import ROLES
 from recipes.data.rows.named_columns import NamedColumns
 from recipes.data.rows.remedies import columns_flag
@@ -22,22 +23,40 @@ def unknown_shape(location: str, row: Columns, format: Format, named: NamedColum
     columns = [name for name in row if name not in (PROMPT_COLUMN, ANSWER_COLUMN)]
     present = set(map(normalised_column_name, row))
     renamed_winner_columns = [column for field, column in named.winner_fields.items() if column != field]
-    missing = [
-        column for column in (*named.fields.values(), *renamed_winner_columns) if column and column not in present
-    ]
+    missing = [name for name in (*named.fields.values(), *renamed_winner_columns) if name and name not in present]
 
     if missing:
         message = f"field {missing[0]}, which --columns names, is missing. The columns are: {listed(columns)}"
     elif _is_one_message(row):
-        return BadRow(_one_message_a_row(row))
+        message = _one_message_a_row(row)
     else:
         message = (
-            f"the columns are: {listed(columns)}. This recipe needs {format.required_fields}: add what is missing, or "
-            f"pass --columns {format.columns_hint}"
+            f"the columns are: {listed(columns)}. This recipe needs {format.required_fields}. "
+            f"{_how_to_name_columns(row, format, named)}. To build them with a function of your own, pass --map "
+            "FILE.py:FUNCTION"
         )
     if _LOCATION_IN_TABLE.search(location) and not any(map(field_named, present)):
-        message += f". If the table has no header, name its {len(columns)} columns with --column_names NAME NAME ..."
+        message += ". If the table has no header, pass --column_names NAMES, with a name for each of its columns"
     return BadRow(message)
+
+
+def _how_to_name_columns(row: Columns, format: Format, named: NamedColumns) -> str:
+    """Return the sentence that says which flag is missing. It names a column where one suggests itself."""
+    fields_present = {field_named(normalised_column_name(name)) for name in row} | set(named.fields)
+    has_prompt = bool(fields_present & {"prompt", "messages"})
+    has_answer = "completion" in fields_present
+    takes_one_answer = format.has_prompts and not (format.is_pair or format.label_is_verdict)
+    answer_columns = [name for name in row if is_named_like_answer(name)]
+
+    if takes_one_answer and has_answer and not has_prompt:
+        texts = [name for name, value in row.items() if isinstance(value, str) and name not in answer_columns]
+        prompt_columns = ["text"] if "text" in texts else texts[:_MAX_COLUMNS_NAMED]
+        template = "\\n".join(f"{{{column}}}" for column in prompt_columns or ["COLUMN"])
+        return f"Name the columns of the prompt: for example, pass --prompt_template {shlex.quote(template)}"
+    if takes_one_answer and has_prompt and not has_answer:
+        column = answer_columns[0] if answer_columns else "COLUMN"
+        return f"Name the answer's column: for example, pass {columns_flag(named.given, answer=column)}"
+    return f"To name their columns, pass --columns {format.columns_hint}"
 
 
 def image_without_prompt(row: Columns, fields: Fields | None) -> BadRow:
@@ -59,7 +78,7 @@ def refuse_doubtful_document(location: str, fields: Fields, format: Format, name
     column = fields.columns["text"]
     as_document = columns_flag(named.given, text=column)
     if _is_one_message(fields.row):
-        raise BadRow(f"{_one_message_a_row(fields.row)}, or train on each text alone with {as_document}")
+        raise BadRow(f"{_one_message_a_row(fields.row)}. To train on each text alone, pass {as_document}")
 
     others = [name for name, value in fields.unused.items() if value not in (None, "")]
     if others and format.text_may_be_prompt and not format.text_field_is_given:

@@ -187,3 +187,11 @@ def test_a_handbook_config_loads_and_a_flag_replaces_its_data(train, data, tmp_p
         (config := tmp_path / "config.yaml").write_text(json.dumps(shared | own | {"hub_strategy": "every_save"}))
         printed = train(recipe, config=config, dataset_name=data[recipe] / "train.jsonl", output_dir=tmp_path / recipe)
         assert "dataset_mixture" in printed and "5 read" in printed
+
+
+def test_a_replaced_mixture_takes_its_held_out_size_along_unless_the_run_evaluates(train, data, tmp_path):
+    mixture = {"datasets": [{"id": "me/not-there"}], "test_split_size": 100}
+    (config := tmp_path / "config.yaml").write_text(json.dumps({"dataset_mixture": mixture}))
+    options = {"config": config, "dataset_name": data["dpo"] / "train.jsonl", "dry_run": True}
+    assert "22 read, 22 kept" in train("dpo", **options)
+    assert "test_split_size" in train("dpo", status=2, do_eval=True, **options)

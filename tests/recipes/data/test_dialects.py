@@ -191,8 +191,8 @@ def test_messages_that_pandas_printed_into_cells(tokens, tmp_path):
 
 
 @pytest.mark.parametrize("answer", [repr(GOOD), repr([ASK, GOOD]), json.dumps([ASK, GOOD], indent=2)])
-def test_an_answer_about_messages_is_text(answer, tokens):
-    (record,) = tokens([{"question": "why", "answer": answer}], max_length=400)
+def test_an_answer_about_messages_is_text_if_the_user_says_so(answer, tokens):
+    (record,) = tokens([{"question": "why", "answer": answer}], max_length=400, columns="verbatim=answer")
     assert tiny.trained_texts(record, MADE) == [answer + "<|im_end|>"]
 
 

@@ -110,8 +110,8 @@ def test_a_folder_of_documents_is_read_whole_and_the_rest_is_named(tokens, train
     (shared / "d.txt").write_text("three\nfour\n")
     for name, target in {"linked": shared, "loop": docs, "again": docs / "b", "gone": tmp_path / "gone"}.items():
         (docs / name).symlink_to(target)
-    assert texts(tokens(docs)) == ["# One\n\ntwo", "b/c.md", "three", "four"]
-    assert texts(tokens(docs, txt_rows="files"))[2:] == ["three\nfour"]
+    assert texts(tokens(docs)) == ["# One\n\ntwo", "b/c.md", "three\nfour"]
+    assert texts(tokens(docs, txt_rows="lines"))[2:] == ["three", "four"]
     options = {"dataset_name": docs, "output_dir": docs / "out", "cache_dir": docs, "max_steps": 1}
     train("clm", **options)
     named = tiny.read_json(docs, "out/data_report.json")["unused_files"].values()

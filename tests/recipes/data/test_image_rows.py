@@ -132,7 +132,7 @@ def test_a_column_that_may_hold_images_is_asked_about(image, refused, seen):
 def test_captions_need_a_prompt(image, refused, seen):
     rows = [{"file_name": "img/0.png", "text": "red"}]
     printed = refused(rows)
-    assert '--prompt_template "<image>' in printed and "--answer_columns text" in printed
+    assert "--prompt_template '<image>" in printed and "--answer_columns text" in printed
     composed = seen(rows, prompt_template=f"<image>{ASKED}", answer_columns="text")
     assert composed == seen([chat(ASKED) | {"image": "img/0.png"}])
 

@@ -205,10 +205,10 @@ def test_an_output_file_never_replaces_data(train, cli, models, tmp_path):
 
 def test_no_file_of_a_folder_or_an_archive_goes_unnoticed(tokens, train, tmp_path):
     (folder := tmp_path / "set").mkdir()
-    for name in ("blood-test.txt", "license_plates.txt", "LICENSE.txt", "notes.pdf"):
+    for name in ("blood-test.txt", "license_plates.txt", "LICENSE.txt", "notes.odt"):
         (folder / name).write_text(name)
     assert texts(tokens(folder)) == ["blood-test.txt", "license_plates.txt"]
-    assert "notes.pdf" in train("sft", dataset_name=folder, dry_run=True)
+    assert "notes.odt" in train("sft", dataset_name=folder, dry_run=True)
     archive = shutil.make_archive(tmp_path / "a.txt", "zip", folder)
     printed = train("sft", status=2, dataset_name=archive)
     assert archive in printed and "4" in printed.split()

@@ -106,7 +106,7 @@ def test_another_script_is_read_only_with_its_encoding(encoding, text, train, to
 def test_a_text_beside_another_column_is_refused_with_both_readings(train, tokens, tmp_path):
     (path := tmp_path / "a.csv").write_text("text,category\nwhy,cat\n")
     printed = train("sft", status=2, dataset_name=path)
-    for flag in ('--prompt_template "{text}"', "--answer_columns category", "--columns text=text"):
+    for flag in ("--prompt_template '{text}'", "--answer_columns category", "--columns text=text"):
         assert flag in printed
     [answered], [whole] = (
         tokens(path, prompt_template="{text}", answer_columns="category"),
