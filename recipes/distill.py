@@ -1,4 +1,7 @@
-"""On-policy distillation: the model answers your prompts, and learns a teacher's probabilities for each token."""
+"""On-policy distillation: the model answers your prompts, and learns a teacher's probabilities for each token.
+
+To replace a model behind an API, train on its logged answers with `recipes sft` instead. See docs/guides/logs.md.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +46,10 @@ class DistillArguments(OnPolicyArguments):
         """Refuse a run without a teacher, and separate loading arguments for the teacher."""
         super().check(settings)
         if not self.teacher_model_name_or_path:
-            raise Refusal("No teacher was given. Name one with --teacher_model_name_or_path.")
+            raise Refusal(
+                "No teacher was given. Name one with --teacher_model_name_or_path. To learn from the logs of a model "
+                "behind an API, pass them to `recipes sft` instead, as docs/guides/logs.md shows."
+            )
         if settings.training.teacher_model_init_kwargs:
             raise Refusal(
                 "--teacher_model_init_kwargs is not supported, because the teacher is loaded in the same way as the "
@@ -114,7 +120,7 @@ def make_trainer(job: Job) -> DistillationTrainer:
 
 RECIPE = Recipe(
     name="distill",
-    summary=__doc__,
+    summary=__doc__.strip(),
     config="trl:DistillationConfig",
     arguments=DistillArguments,
     format=Rollouts,

@@ -3,6 +3,7 @@
 import shlex
 from typing import Any
 
+from recipes.config.values import PythonValue
 from recipes.core.job import Job
 from recipes.core.metrics import objective_of
 from trainers.models.heads import LM_HEAD
@@ -40,16 +41,20 @@ def _next_commands(job: Job) -> dict[str, str]:
     folder = shlex.quote(str(job.settings.training.output_dir))
     is_language_model = job.models.head is LM_HEAD
 
+    # These commands read rows, and run the user's function only if they are given it again.
+    row_map = job.settings.data.map
+    reading = f"{folder} --map {shlex.quote(row_map)}" if row_map and not isinstance(row_map, PythonValue) else folder
+
     commands = {}
     has_rows_from_python = job.data.eval_rows and job.data.eval_rows.is_from_python
     if job.data.eval_rows and not has_rows_from_python:
         purpose = "compare it with the model before training" if is_language_model else "measure it, with intervals"
-        commands[f"recipes evaluate {folder}"] = purpose
+        commands[f"recipes evaluate {reading}"] = purpose
     else:
-        commands[f"recipes evaluate {folder} --dataset_name FILE"] = "measure it on rows that it wasn't trained on"
+        commands[f"recipes evaluate {reading} --dataset_name FILE"] = "measure it on rows that it wasn't trained on"
 
     task = job.task()
     if is_language_model and task.prompt_format == "chat" and not (task.is_classifier or task.uses_images):
         commands[f"recipes chat {folder}"] = "talk to it"
-    commands[f"recipes serve {folder}"] = "answer HTTP requests with it"
+    commands[f"recipes serve {reading}"] = "answer HTTP requests with it"
     return commands

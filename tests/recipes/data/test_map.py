@@ -52,7 +52,8 @@ def tickets(tmp_path):
 @pytest.fixture
 def run(train, function, tickets, tmp_path):
     """A run that was trained with --map. Its function has not run since."""
-    train("sft", dataset_name=tickets, map=function(), eval_fraction=0.25, save_steps=2)
+    printed = train("sft", dataset_name=tickets, map=function(), eval_fraction=0.25, save_steps=2)
+    assert f"recipes evaluate {tmp_path}/run --map {function()}" in printed
     (tmp_path / "has_run").unlink()
     function(CONVERT + "\n")  # A file runs once in a process, for each content.
     return tmp_path / "run"

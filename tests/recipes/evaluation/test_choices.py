@@ -82,7 +82,7 @@ def test_sft_trains_on_the_right_choice(choices, answer, tokens):
 @pytest.mark.parametrize(
     ("choices", "answer", "problem"),
     [
-        (["a", "b"], 2, "'2'"),
+        (["a", "b"], 3, "'3'"),
         ("a or b", "a", "--columns choices="),
         ('["1", "2"]', "1", "index"),
         ([1, 2, 3], 2, "index"),
