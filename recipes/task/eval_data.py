@@ -61,7 +61,7 @@ class EvalData:
             raise Refusal(f"The rows of the run in {run.folder} were converted by a function. {map_remedy(self.map)}")
         if not given_map:
             return
-        digests = [source.mapped_rows_digest() for source in _eval_sources({**self.settings, "map": given_map})]
+        digests = [source.mapped_rows_digest for source in _eval_sources({**self.settings, "map": given_map})]
         if digests != self.mapped_digests:
             as_then = f"Pass --map {shlex.quote(self.map)} as it was then" if self.map else "Remove --map"
             raise Refusal(
@@ -107,7 +107,7 @@ def store_eval_data(run_folder: Path, settings: Settings, source: ModelSource, d
     started_from = None if settings.loading.from_scratch else {"name": source.name, "revision": source.commit()}
     record = EvalData(_locating_settings(vars(settings.data)), rows.file_digests(), held_out_rows, started_from)
     if settings.data.map:
-        mapped_digests = [source.mapped_rows_digest() for source in rows.sources]
+        mapped_digests = [source.mapped_rows_digest for source in rows.sources]
         record = replace(record, map=stored_map_name(settings.data.map), mapped_digests=mapped_digests)
     path.parent.mkdir(exist_ok=True)
     write_json(path, {"format_version": FORMAT_VERSION} | asdict(record))

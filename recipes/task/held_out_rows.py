@@ -119,7 +119,7 @@ def held_out_file(run_folder: Path) -> Path:
 def split_key(rows: Selection, share: HeldOutShare) -> str:
     """Return a digest of the data, and of the size and fold that are held out of it. It doesn't include the seed."""
     source_identities = [source.identity() for source in rows.sources]
-    mapped_digests = [source.mapped_rows_digest() for source in rows.sources if source.row_map]
+    mapped_digests = [source.mapped_rows_digest for source in rows.sources if source.row_map]
     return json_digest([source_identities, share.size, share.fold or 1, *mapped_digests])
 
 

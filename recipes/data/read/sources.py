@@ -11,6 +11,7 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -151,8 +152,9 @@ class Source:
         """Return the columns of the first row that can be read, or None if there is none."""
         return next((row.fields for row in self.rows_before_map(set()) if isinstance(row.fields, dict)), None)
 
+    @cached_property
     def mapped_rows_digest(self) -> str | None:
-        """Return a digest of all rows that --map returns, or None without --map.
+        """A digest of all rows that --map returns, or None without --map.
 
         Unlike a hash of the function's source, it also covers any other file that the function reads. For a stream
         that can't be read in advance, that hash is all there is.

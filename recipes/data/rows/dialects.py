@@ -20,7 +20,7 @@ class Dialect(NamedTuple):
 def translated(row: Columns, shapes: ShapeFinder) -> Columns:
     """Return the row with the columns of every dialect that it fits replaced by TRL's."""
     for dialect in _DIALECTS:
-        if not _applies(dialect, row, shapes):
+        if dialect.columns[0] not in row or not _applies(dialect, row, shapes):
             continue
         try:
             new_columns = dialect.translate(*(_structure_or_text(row[name], name) for name in dialect.columns))

@@ -22,6 +22,7 @@ FILTERED = "content_filter"
 
 _REQUEST_COLUMNS = ("request", "body", "input")
 _RESPONSE_COLUMNS = ("response", "output")
+_COLUMNS_OF_ANY_LOG = (*_REQUEST_COLUMNS, *_RESPONSE_COLUMNS, "choices", "error")  # Each log has at least one.
 # A row with one of these has a prompt or an answer of its own, and keeps a request or a response only as its source.
 _OWN_PROMPT_COLUMNS = ("prompt", "question", "instruction")
 _OWN_ANSWER_COLUMNS = ("completion", "chosen")
@@ -44,6 +45,8 @@ def without_log_format(row: Columns, reads_answer: bool, needs_answer: bool, not
     has named another column for the answer. With `needs_answer`, a chat with an empty `response` is a failed call.
     """
     spellings = {normalised_column_name(name): name for name in row}
+    if spellings.keys().isdisjoint(_COLUMNS_OF_ANY_LOG):
+        return row
     cells = {name: row[column] for name, column in spellings.items()}
     request = _wrapped_request(cells)
     response = _find_response(cells, request is not None, needs_answer) if reads_answer else None

@@ -200,7 +200,8 @@ def _is_clip(value: object) -> bool:
 def refuse_messages_as_text(source: Columns, fields: Fields, sides: Sides, named: NamedColumns) -> None:
     """Raise `BadRow` if a prompt or an answer that would be trained as text is the JSON of messages or tool calls."""
     for field in sides.fields_read_as_text:
-        found = _find_messages_or_calls(parsed_if_structure(fields.value(field)))
+        structure = parsed_if_structure(fields.value(field))
+        found = _find_messages_or_calls(structure) if isinstance(structure, list | dict) else None
         if found is None or (field in ("prompt", "input") and calls_in(found[1])):
             continue
 

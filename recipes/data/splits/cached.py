@@ -183,7 +183,7 @@ class CachedSplit(Split):
             selection.split.cache_key() if selection.split else None,
             getattr(format, "is_retokenised_by_trl", False),  # Only some formats have this field.
             [source.options for source in selection.sources],
-            [source.mapped_rows_digest() for source in selection.sources],
+            [source.mapped_rows_digest for source in selection.sources],
         ]
         return json_digest([selection.identity(), file_names, settings, self._images_digest, bool(format.processor)])
 
