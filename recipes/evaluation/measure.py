@@ -14,7 +14,6 @@ from recipes.data.read.sources import unused_files
 from recipes.data.report import RowCounts
 from recipes.data.rows import expected_calls
 from recipes.data.selection import EVAL_SAMPLE_SEED, Selection, select_train_and_eval_rows
-from recipes.data.source_settings import find_eval_sources, find_train_sources
 from recipes.data.tools import load_tools
 from recipes.evaluation.choice_evaluators import ChoiceEvaluator, LabelEvaluator
 from recipes.evaluation.evaluators import Evaluator, Result, Scores, column, mean
@@ -47,10 +46,6 @@ class Measurement:
         """Read the model's rows for the first of `evaluators` that suits them, or else for the last."""
         self.model = model
         self.seed = model.args.seed
-        if model.task.map:
-            train_sources = find_train_sources(model.data)
-            for source in find_eval_sources(model.data, train_sources, finds_eval_split=True) or train_sources:
-                model.refuse_if_map_is_missing(source.first_row_before_map())
         self.evaluator = next((one for one in evaluators[:-1] if self._suits_rows(one)), evaluators[-1])
         self.format = model.format(self.evaluator.format)
         self.selection = self._select_rows(self.format)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from recipes.config.commands import RECIPES
 from recipes.data.report import format_data_report
+from recipes.data.source_settings import find_eval_sources, find_train_sources
 from recipes.evaluation.choice_evaluators import CHOICE_ACCURACY, ChoiceEvaluator, LabelEvaluator
 from recipes.evaluation.evaluators import (
     DocumentEvaluator,
@@ -47,6 +48,8 @@ class EvaluationPlan(NamedTuple):
 
 def plan_evaluation(models: list[Model], options: EvaluateArguments, judge: JudgeArguments) -> EvaluationPlan:
     """Give the models comparable settings, read each one's rows, and set up its scorers and its reference model."""
+    for model in models:
+        _refuse_missing_map(model)
     _share_task(models)
     _warn_of_different_system_prompts(models)
     local_models = [model for model in models if isinstance(model, LocalModel)]
@@ -111,6 +114,15 @@ def _use_same_block_length(models: list[LocalModel]) -> None:
 
 
 # Choosing the evaluator and the rows.
+
+
+def _refuse_missing_map(model: Model) -> None:
+    """Raise `Refusal` if the rows to evaluate need the --map function of the model's training, and none is given."""
+    if not model.task.map:
+        return
+    train_sources = find_train_sources(model.data)
+    for source in find_eval_sources(model.data, train_sources, finds_eval_split=True) or train_sources:
+        model.refuse_if_map_is_missing(source.first_row_before_map())
 
 
 def _candidate_evaluators(model: Model, all_models: list[Model], has_scorers: bool) -> list[Evaluator]:

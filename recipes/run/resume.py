@@ -198,7 +198,8 @@ def _stored_description(given: Mapping[str, Any]) -> dict[str, Any]:
 def _refuse_missing_map(folder: RunFolder) -> NoReturn:
     """Refuse to resume a run that has a --map function without that flag, and name it if the folder's run.yaml does."""
     run_yaml = folder.settings_file()
-    name = read_yaml(run_yaml).get("map") if run_yaml.is_file() else None
+    stored_settings = read_yaml(run_yaml) if run_yaml.is_file() else None
+    name = (stored_settings or {}).get("map")
     raise Refusal(
         f"The run to resume was trained on rows that a function had converted. "
         f"{map_remedy(name or 'FILE.py:FUNCTION')} To start another run, choose a new --output_dir."

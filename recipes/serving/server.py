@@ -25,7 +25,8 @@ from recipes.serving.app import create_app
 from recipes.serving.reading import Deployment
 from recipes.serving.settings import Limits, ListenArguments
 from recipes.serving.workers import Batcher, Forwarder, Worker
-from trainers.runtime.console import say
+from recipes.task.run_map import map_remedy
+from trainers.runtime.console import notice, say
 from trainers.runtime.errors import Refusal, Stopped
 
 _EXIT_STATUS_AFTER_SIGNAL = {128 + number for number in (signal.SIGINT, signal.SIGTERM)}
@@ -55,6 +56,7 @@ def serve(
         # uvicorn's own log would show each request's path and query, in which a client may have put a key.
         config = uvicorn.Config(app, access_log=False, log_level="error", server_header=False, ws="none")
         listener.listen(config.backlog)
+        _notice_missing_maps(deployments)
         _say_how_to_ask(deployments, listener)
         try:
             answer_requests(uvicorn.Server(config), listener, worker)
@@ -141,6 +143,17 @@ def _load_and_warm_up(model: LocalModel) -> None:
     with suppress(Refusal):  # The model's template may need an image.
         question = model.read_chat(Row("", {"messages": [new_turn("user", text)]}))
         model.answer([Query(question, replace(model.decoding(), max_new_tokens=1))])
+
+
+def _notice_missing_maps(deployments: Sequence[Deployment]) -> None:
+    """Tell the user about each model whose training's rows /predict can't take, because --map isn't given."""
+    for deployment in deployments:
+        model = deployment.reader
+        if model.task.map and model.data.map is None:
+            notice(
+                f"{model.name} was trained on rows that a function had converted, so /predict will refuse such rows. "
+                f"{map_remedy(model.task.map)}"
+            )
 
 
 def _say_how_to_ask(deployments: Sequence[Deployment], listener: socket.socket) -> None:

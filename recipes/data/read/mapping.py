@@ -12,7 +12,7 @@ import inspect
 import json
 import shlex
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -35,19 +35,17 @@ _HASH_LENGTH = 12
 
 
 class RowMap:
-    """The function that --map names. Its file is run only when the first row is mapped."""
+    """The function that --map names."""
 
     def __init__(self, name: str) -> None:
+        """Run the function's file. So `name` must come from the user, and never from what a model's folder holds."""
         self.name = name
+        self.function = load_function(name, "--map")
 
     @classmethod
     def named(cls, name: str | None) -> "RowMap | None":
         """Return the function for a value of --map, or None if that is unset or ""."""
         return cls(name) if name else None
-
-    @cached_property
-    def function(self) -> Callable[[Columns], Any]:
-        return load_function(self.name, "--map")
 
     @cached_property
     def source_hash(self) -> str:
@@ -80,16 +78,17 @@ class RowMap:
 
     def apply_one_to_one(self, row: Row) -> Row:
         """Return the function's row for one row, for a caller that must give exactly one result for each."""
-        first, *others = self.apply([row])
-        if not others:
-            return first
-        return row._replace(fields=BadRow(f"--map made {len(others) + 1} rows of it, but only one can be answered"))
+        if not isinstance(row.fields, dict):
+            return row
+        results = self._results(row.fields)
+        if len(results) > 1:
+            return row._replace(fields=BadRow(f"--map made {len(results)} rows of it, but only one can be answered"))
+        return row._replace(fields=results[0] if results else Dropped(LEFT_OUT_BY_MAP))
 
     def _results(self, columns: Columns) -> list[Columns | BadRow]:
         """Return the rows that the function makes of a copy of this one. If it fails, return one `BadRow`."""
-        function = self.function
         try:
-            returned = function(_as_plain_data(columns))
+            returned = self.function(_as_plain_data(columns))
             if inspect.isgenerator(returned):
                 returned = list(returned)
         except Stopped:  # a signal

@@ -26,9 +26,10 @@ _COLUMNS_OF_ANY_LOG = (*_REQUEST_COLUMNS, *_RESPONSE_COLUMNS, "choices", "error"
 # A row with one of these has a prompt or an answer of its own, and keeps a request or a response only as its source.
 _OWN_PROMPT_COLUMNS = ("prompt", "question", "instruction")
 _OWN_ANSWER_COLUMNS = ("completion", "chosen")
-# These keys of a request or a response have the names of other fields.
-_KEYS_THAT_ARE_NO_FIELDS = ("input", "instructions", "text", "conversation", "choices", "output", "functions")
-_KEYS_OF_AN_ANSWER = ("role", "content", "reasoning_content", "reasoning", "tool_calls", "function_call", "audio")
+# Where a request's or a response's fields are the row's own columns, these must not be taken for fields of a shape.
+_KEYS_OF_A_REQUEST = ("messages", "input", "instructions", "text", "conversation", "functions")
+_KEYS_OF_A_RESPONSE = ("choices", "output", "instructions", "text", "conversation")
+_KEYS_OF_AN_ANSWER = ("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name", "audio")
 
 
 class _Found(NamedTuple):
@@ -52,19 +53,21 @@ def without_log_format(row: Columns, reads_answer: bool, needs_answer: bool, not
     response = _find_response(cells, request is not None, needs_answer) if reads_answer else None
     if request is None and response is None:
         return row
+    request = request or _request_in_own_columns(cells)
 
     try:
         answer = _logged_answer(response.body, notes) if response else None
-        new_columns = _prompt_and_completion(request.body if request else cells, response, answer)
+        new_columns = _prompt_columns(request.body, response) if request else {}
     except MALFORMED:
         raise BadRow("the row looks like a logged call to OpenAI's API, but lacks a part of one. Complete it") from None
-
-    replaced = {*_KEYS_THAT_ARE_NO_FIELDS, "messages", *new_columns}
-    replaced |= {found.column for found in (request, response) if found and found.column}
-    if "prompt" not in new_columns and "messages" not in new_columns:  # The row's own columns hold the prompt.
-        replaced -= {"input", "text"}
-    if answer is not None:
+    if response:
+        new_columns["completion"] = answer
         notes.add("the rows are logged calls, so only the logged answer counts, and earlier turns are its prompt")
+
+    replaced = set(new_columns)
+    for found, own_keys in ((request, _KEYS_OF_A_REQUEST), (response, _KEYS_OF_A_RESPONSE)):
+        if found:
+            replaced.update([found.column] if found.column else own_keys)
     return new_columns | {column: row[column] for name, column in spellings.items() if name not in replaced}
 
 
@@ -78,9 +81,27 @@ def _wrapped_request(cells: Columns) -> _Found | None:
         if not isinstance(body, dict):
             continue
         body = parsed_if_structure(body.get("body", body))  # A log of HTTP calls has the headers beside it.
-        if _is_request(body) and not _has_any(cells, (*_OWN_PROMPT_COLUMNS, "messages")):
+        if _is_request(body) and not (_has_own_prompt(cells) or _has_any(cells, ("messages",))):
             return _Found(body, column)
     return None
+
+
+def _request_in_own_columns(cells: Columns) -> _Found | None:
+    """Return the row itself as the request beside its response, or None if it has a prompt of any other kind."""
+    if _has_any(cells, ("messages",)) or ("input" in cells and not _has_own_prompt(cells)):
+        return _Found(cells, None)
+    if "custom_id" in cells and not _has_own_prompt(cells):
+        raise BadRow(
+            "the row is a result of a Batch job, and no request has its custom_id. Pass the folder that has both the "
+            "job's input file and its output file"
+        )
+    return None
+
+
+def _has_own_prompt(cells: Columns) -> bool:
+    """Return whether a row has an ordinary prompt. An object under `prompt` names one that OpenAI stores."""
+    prompts = (cells.get(column) for column in _OWN_PROMPT_COLUMNS)
+    return any(prompt and not isinstance(prompt, dict) for prompt in prompts)
 
 
 def _is_request(body: object) -> bool:
@@ -122,7 +143,7 @@ def _api_response(cells: Columns) -> _Found | None:
             is_success = body["status_code"] == 200
             return _Found(parsed_if_structure(body["body"]) if is_success else None, column)
         is_error = body.keys() == {"error"} and isinstance(body["error"], dict) and "message" in body["error"]
-        if _is_chat_completion(body) or is_response(body) or (is_error and not _has_any(cells, _OWN_PROMPT_COLUMNS)):
+        if _is_chat_completion(body) or is_response(body) or (is_error and not _has_own_prompt(cells)):
             return _Found(body, column)
 
     if cells.keys().isdisjoint(("choices", "output")):
@@ -157,7 +178,7 @@ def _logged_answer(body: Any, notes: set[str]) -> list[Message]:
         raise Dropped(LOGGED_FAILURE)
     parsed = parsed_if_structure(body)
     if are_messages(parsed):
-        return [_answer_turn(message) for message in (parsed if isinstance(parsed, list) else [parsed])]
+        return _answer_turns(parsed if isinstance(parsed, list) else [parsed])
     if isinstance(body, str) and not _is_stream(body, parsed):
         return [new_turn("assistant", body)]
 
@@ -166,7 +187,7 @@ def _logged_answer(body: Any, notes: set[str]) -> list[Message]:
     if isinstance(body, dict) and is_response(body):
         return messages_of_output(body, notes)
     if isinstance(body, dict) and _is_chat_completion(body):
-        return [_answer_of_chat_completion(body, notes)]
+        return _answer_of_chat_completion(body, notes)
     raise BadRow(
         "the logged response is not a chat completion, a Response, a message or a text. If it was streamed, join its "
         "pieces into one message"
@@ -179,7 +200,7 @@ def _is_stream(text: str, parsed: object) -> bool:
     return text.startswith(("data: {", "event: response.")) or (isinstance(first, dict) and "choices" in first)
 
 
-def _answer_of_chat_completion(completion: dict[str, Any], notes: set[str]) -> Message:
+def _answer_of_chat_completion(completion: dict[str, Any], notes: set[str]) -> list[Message]:
     if not completion["choices"]:
         raise Dropped(LOGGED_FAILURE)
     choice, *other_choices = completion["choices"]
@@ -193,37 +214,26 @@ def _answer_of_chat_completion(completion: dict[str, Any], notes: set[str]) -> M
         raise Dropped(LOGGED_REFUSAL)
     if finish_reason not in COMPLETE:
         raise Dropped(LOGGED_FAILURE)
-    return _answer_turn({"role": "assistant"} | choice["message"])
+    return _answer_turns([{"role": "assistant"} | choice["message"]])
 
 
-def _answer_turn(message: Message) -> Message:
-    """Return a logged message without what only describes it, such as its annotations."""
-    if message.get("refusal"):
+def _answer_turns(messages: list[Message]) -> list[Message]:
+    """Return logged messages without what only describes them, such as their annotations."""
+    if any(message.get("refusal") for message in messages):
         raise Dropped(LOGGED_REFUSAL)
-    [turn, *_] = as_messages(message, "response")
-    return {key: value for key, value in turn.items() if key in (*_KEYS_OF_AN_ANSWER, "tool_call_id", "name")}
+    turns = as_messages(messages, "response")
+    return [{key: value for key, value in turn.items() if key in _KEYS_OF_AN_ANSWER} for turn in turns]
 
 
-def _prompt_and_completion(request: Columns, response: _Found | None, answer: list[Message] | None) -> Columns:
-    """Return the columns for a request and its answer. Without an answer, the request is a chat that is still open."""
-    # A Response repeats these parts of its request, and a log may keep them only there.
+def _prompt_columns(request: Columns, response: _Found | None) -> Columns:
+    """Return a request's messages and tools as columns. Without a response, they are a chat that is still open."""
+    # A Response repeats its request's instructions and tools, and a log may keep them only there.
     if response and isinstance(response.body, dict) and is_response(response.body):
         request = without_nulls(response.body) | without_nulls(request)
 
-    if not is_blank(request.get("messages")):
-        messages = request["messages"]
-    elif "input" in request and not _has_any(request, ("question", "instruction")):
-        messages = messages_of_request(request)
-    elif "custom_id" in request and not _has_any(request, _OWN_PROMPT_COLUMNS):
-        raise BadRow(
-            "the row is a result of a Batch job, and no request has its custom_id. Pass the folder that has both the "
-            "job's input file and its output file"
-        )
-    else:
-        return {"completion": answer}
-
-    columns = {"messages": messages} if answer is None else {"prompt": as_messages(messages, "messages")}
-    return without_nulls(columns | {"completion": answer, "tools": _tools_of(request)})
+    messages = messages_of_request(request) if is_blank(request.get("messages")) else request["messages"]
+    field = "prompt" if response else "messages"
+    return without_nulls({field: as_messages(messages, "messages"), "tools": _tools_of(request)})
 
 
 def _tools_of(request: Columns) -> list[Any] | None:

@@ -81,7 +81,9 @@ def _items_as_messages(items: list[Item]) -> list[Message]:
     messages: list[Message] = []
     for item in items:
         kind = item.get("type") or "message"
-        if kind == "function_call_output":
+        if item.keys() & {"tool_calls", "tool_call_id"}:  # A tracing tool has put Chat Completions' messages here.
+            messages.append(item)
+        elif kind == "function_call_output":
             messages.append(new_turn("tool", _content(item["output"])) | {"tool_call_id": item.get("call_id")})
         elif kind == "message" and item["role"] != "assistant":
             messages.append(new_turn(item["role"], _content(item["content"])))

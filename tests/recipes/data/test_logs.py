@@ -115,8 +115,11 @@ def test_tools_calls_and_results_are_those_of_the_same_chat(family, tokens, mode
     assert len(expected) == 2
     for calls in logs.values():
         assert tokens([{"request": request, "response": answer} for request, answer in calls], **options) == expected
-    traced = [{"input": chat_request([SYSTEM, ASK], tools=TOOLS), "output": CALLING}]
-    assert tokens(traced, **options) == expected[:1]
+    traced = [
+        {"input": chat_request([SYSTEM, ASK], tools=TOOLS), "output": CALLING},
+        {"input": [SYSTEM, ASK, CALLING, result], "tools": TOOLS, "output": completion()},
+    ]
+    assert tokens(traced, **options) == expected
 
 
 def test_reasoning_is_trained_and_its_summary_is_not(tokens, models):
@@ -197,11 +200,17 @@ def test_a_call_whose_prompt_is_not_all_in_the_log_is_not_trained(request_fields
         ({"input": "why", "output": '[{"type": "message"}]'}, '[{"type": "message"}]'),
         ({"custom_id": "a", "question": "why", "response": "cat"}, "cat"),
         ({"question": "why", "response": completion()}, "red"),
+        ({"prompt": "why", "input": "", "response": completion()}, "red"),
     ],
 )
 def test_a_row_with_an_answer_of_its_own_keeps_it(row, answer, tokens):
     [record] = tokens([row])
     assert tiny.trained_texts(record, MADE) == [answer + "<|im_end|>"]
+
+
+def test_another_column_may_be_named_as_the_answer_to_a_logged_request(tokens):
+    rows = [{"request": chat_request([ASK]), "response": completion(finish_reason="length"), "output": "cat"}]
+    assert tokens(rows, columns="answer=output") == tokens([{"question": "why", "answer": "cat"}])
 
 
 def batch_request(custom_id, question):

@@ -168,12 +168,15 @@ def test_a_run_resumes_exactly_and_only_with_the_same_source(streaming, function
 
 
 def test_a_command_that_needs_a_runs_function_prints_the_flag_and_does_not_run_it(
-    run, cli, settings, tickets, tmp_path
+    run, cli, settings, models, tickets, tmp_path
 ):
     later_stage = settings("sft", model_name_or_path=run, output_dir=tmp_path / "later", dry_run=True)
     commands = [
         ("evaluate", {"model_name_or_path": run, "output_dir": tmp_path / "own"}),
-        ("evaluate", {"model_name_or_path": run, "output_dir": tmp_path / "named", "dataset_name": tickets}),
+        (
+            "evaluate",
+            {"model_name_or_path": [models(), run], "output_dir": tmp_path / "named", "dataset_name": tickets},
+        ),
         ("generate", {"model_name_or_path": run, "dataset_name": tickets, "max_new_tokens": 1}),
         ("sft", later_stage | {"dataset_name": tickets}),
     ]

@@ -232,9 +232,14 @@ def test_the_judge_picks_the_best_of_n_and_rewards_grpo(judging, models, train, 
 def test_the_judge_is_compared_with_the_users_grades(judging, tmp_path):
     grades = {"a": (1, 0.0), "b": (1, 0.6), "c": (3, 0.5), "d": (5, 1.0), "e": (5, None), "f": (None, 1.0)}
     judge, flags = judging(lambda text: json.dumps({"grade": grades.get(text, (0, 0))[1]}))
-    rows = [{"question": "why", "response": text, "answer": "right", "Stars": own} for text, (own, _) in grades.items()]
+    rows = [
+        {"question": "why", "response": text, "answer": "right", "Review": {"Stars": own}}
+        for text, (own, _) in grades.items()
+    ]
     path = tiny.write_rows(tmp_path / "graded.jsonl", rows)
-    found = evaluate.run(dataset_name=path, judge_grades="stars", output_dir=tmp_path, **flags)["judge_agreement"]
+    found = evaluate.run(dataset_name=path, judge_grades="review.stars", output_dir=tmp_path, **flags)[
+        "judge_agreement"
+    ]
     assert (found["rows"], found["missing"], found["same_grade"]) == (4, 1, 0.75)
     assert found["rank_correlation"] == pytest.approx(3 / 22.5**0.5)  # of the ranks 1.5 1.5 3 4 and 1 3 2 4
     assert [json.loads(body["messages"][1]["content"])["reference"] for body in judge.bodies] == ["right"] * 5
