@@ -48,6 +48,7 @@ PARTS = {
         "recipes.evaluation",
         "recipes.serving",
         "recipes.sweeps",
+        "recipes.synthesis",
         "recipes.tools",
         "recipes.toolkit",
         *(f"recipes.{name}" for name in TOOL_COMMANDS),
@@ -146,9 +147,9 @@ def test_a_tool_is_imported_only_by_tools_and_a_recipe_only_by_the_demo_and_the_
     assert all(module.startswith(("recipes.demo", "recipes.audit")) for module in importers), importers
 
 
-@pytest.mark.parametrize("command", ["audit", "sweep"])
-def test_the_composed_commands_use_only_the_public_interface(command):
-    own = {module for module in IMPORTS if module.startswith(f"recipes.{command}")}
+@pytest.mark.parametrize("stem", ["audit", "sweep", "synthesi"])  # A command's name and its package's start alike.
+def test_the_composed_commands_use_only_the_public_interface(stem):
+    own = {module for module in IMPORTS if module.startswith(f"recipes.{stem}")}
     public = {"recipes.toolkit", "recipes.run", "recipes.evaluate", "recipes.generate", "recipes.sft", "trainers"}
     assert set().union(*(IMPORTS[module] for module in own)) - own <= public
     page = (ROOT / "docs/reference/python.md").read_text()
@@ -192,7 +193,7 @@ def test_help_imports_no_heavy_library(command):
 @pytest.mark.parametrize(
     "words",
     [
-        *([name, "a-model"] for name in (*RECIPES, "evaluate", "generate")),
+        *([name, "a-model"] for name in (*RECIPES, "evaluate", "generate", "synthesize")),
         ["audit"],
         ["demo"],
         ["sweep", "sft", "a-model"],

@@ -19,6 +19,7 @@ COMMANDS = RECIPES | {
     "chat": "talk to a model in the terminal",
     "serve": "answer HTTP requests with a model, through OpenAI's API and /predict",
     "audit": "find duplicates, leaks and likely wrong labels in a data set",
+    "synthesize": "have a model write questions and answers from your documents",
     "sweep": "train with several values of some settings, and find the best run",
     "merge": "merge a LoRA adapter into its base, to get a standalone model",
     "export": "convert a model for llama.cpp or Ollama, and check its answers there",

@@ -15,6 +15,7 @@ answers.py         `Answer`
 answer_reader.py   takes a model's text apart into reasoning, content and tool calls
 labels.py          tells which label a text is
 label_files.py     reads --choices
+json_data.py       puts a text into a prompt so that it stays data
 tool_use.py        runs the tools that a model calls
 client/            sends requests to a server
 """

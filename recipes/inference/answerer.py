@@ -103,6 +103,12 @@ class Answerer:
         for index, (ids, is_cut) in progress.saved.items():
             writer.on_end(index, (ids, is_cut))
 
+        # Whole batches are saved so that a resumed job can form the same ones. A lasting journal also serves jobs with
+        # other rows, whose batches differ anyway, so it gets each answer as soon as that has ended.
+        saves_each_answer = resuming is not None and resuming.journal.is_lasting
+        if saves_each_answer:
+            writer.save = progress.save
+
         if len(progress.saved) < len(queries):
             images = self._images(queries)
             sampling = _sampling(queries)
@@ -116,7 +122,7 @@ class Answerer:
                 sampling=sampling,
                 prefixes=self.prefixes,
                 finished=progress.saved,
-                on_batch=progress.save,
+                on_batch=_save_nothing if saves_each_answer else progress.save,
                 watcher=writer,
             )
         return [writer.answers[index] for index in range(len(queries))]
@@ -171,11 +177,24 @@ class _Progress:
             self._journal.add({self._keys[index]: result for index, result in results.items()})
 
 
+def _save_nothing(answers: dict[int, GeneratedAnswer]) -> None:
+    pass
+
+
+def has_saved_text(query: Query, resuming: Resuming) -> bool:
+    """Return whether the journal has the answer to a query for free text."""
+    return _generation_key(query, resuming) in resuming.journal.entries
+
+
 def _generation_key(query: Query, resuming: Resuming) -> str:
     """Return a digest of all that decides a generated answer. Earlier releases' journals have the same keys."""
     decoding = query.decoding
-    how = json_digest([*resuming.weights, decoding.max_new_tokens, decoding.temperature, decoding.seed])
-    parts: list[object] = [how, str(query.number), query.question.prompt_ids]
+    # A greedy answer depends neither on the seed nor on its row's position, which changes when other rows are added.
+    is_for_any_job = resuming.journal.is_lasting and not decoding.temperature
+    seed = None if is_for_any_job else decoding.seed
+    position = None if is_for_any_job else str(query.number)
+    how = json_digest([*resuming.weights, decoding.max_new_tokens, decoding.temperature, seed])
+    parts: list[object] = [how, position, query.question.prompt_ids]
     images = [file["digest"] for file in images_in(query.question.prompt)]
     if images:
         parts += [images, resuming.processor_kwargs]
@@ -204,6 +223,7 @@ class _AnswerWriter(AnswerWatcher):
 
     def __init__(self, queries: Sequence[Query], reader: AnswerReader) -> None:
         self.answers: dict[int, Answer] = {}
+        self.save: Callable[[dict[int, GeneratedAnswer]], None] = _save_nothing  # This gets each answer that ends.
         self._queries = queries
         self._reader = reader
         markers = reader.markers()
@@ -228,6 +248,7 @@ class _AnswerWriter(AnswerWatcher):
         return None
 
     def on_end(self, index: int, answer: GeneratedAnswer) -> None:
+        self.save({index: answer})
         ids, is_cut = answer
         question = self._queries[index].question
         end_tokens = 0 if is_cut else 1

@@ -28,7 +28,7 @@ from recipes.data.render.template import unused_template_arguments
 from recipes.data.render.tokenise import common_prefix_length
 from recipes.data.rows.compose import Composer
 from recipes.data.types import Example, Message, Record, Row, images_in, new_turn
-from recipes.inference.answerer import Answerer, BatchSizes, Resuming
+from recipes.inference.answerer import Answerer, BatchSizes, Resuming, has_saved_text
 from recipes.inference.answers import Answer
 from recipes.inference.model import Model, Result
 from recipes.inference.names import best_run_if_sweep
@@ -211,6 +211,10 @@ class LocalModel(Model):
             answerer.prefixes.expect(self._openings(queries))
         return answerer.answer(queries, self._resuming())
 
+    def _has_saved_text(self, query: Query) -> bool:
+        resuming = self._resuming()
+        return resuming is not None and has_saved_text(query, resuming)
+
     @cached_property
     def _answerer(self) -> Answerer:
         return self._new_answerer()
@@ -224,7 +228,9 @@ class LocalModel(Model):
     def _resuming(self) -> Resuming | None:
         if not self.journal.path:
             return None
-        return Resuming(self.journal, [self.identity(), self.options.dtype], self.data.processor_kwargs)
+        # A precision that was chosen automatically follows the free memory, which must not void a lasting journal.
+        dtype = self.args.dtype if self.journal.is_lasting else self.options.dtype
+        return Resuming(self.journal, [self.identity(), dtype], self.data.processor_kwargs)
 
     def _openings(self, queries: Sequence[Query]) -> list[list[int]]:
         """Return the tokens that the queries' prompts have before their own text: the system prompt and the tools."""

@@ -48,7 +48,7 @@ class RowGuard(Protocol):
 
 
 class Model:
-    """What a local and a served model have in common. `predict`, `chat`, `task` and `labels` are public."""
+    """What a local and a served model have in common. docs/reference/python.md lists the public members."""
 
     tokenizer: Any = None  # A served model has none.
     writes_text = True  # False for a reward model.
@@ -108,6 +108,15 @@ class Model:
         if answer.missing:
             raise RunFailure(f"{self.name} gave no answer: {answer.missing}.")
         return answer.openai_message(count_tool_calls(question))
+
+    def are_saved(self, rows: Any) -> list[bool]:
+        """Return, for each row, whether `predict` would take its greedy answer from `journal`. Labels don't count."""
+        examples = self.read_rows(self._rows_from_python(rows))
+        decoding = self.decoding()
+        return [
+            not example.problem and self._has_saved_text(Query(question_from_prompt(example), decoding, number))
+            for number, example in enumerate(examples)
+        ]
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -331,6 +340,9 @@ class Model:
 
     def answer(self, queries: Sequence[Query]) -> list[Answer]:
         """Return an answer to each query, from the journal if a stopped attempt has left one there."""
+        raise NotImplementedError
+
+    def _has_saved_text(self, query: Query) -> bool:
         raise NotImplementedError
 
     def reward_results(self, examples: Sequence[Example]) -> list[Result]:

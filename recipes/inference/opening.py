@@ -28,12 +28,18 @@ _SETTINGS_OF_LOAD = (InferenceArguments, PromptArguments, LabelArguments, Server
 
 
 def load(
-    model: str | os.PathLike | torch.nn.Module, /, tokenizer: PreTrainedTokenizerBase | None = None, **settings: Any
+    model: str | os.PathLike | torch.nn.Module,
+    /,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    *,
+    lazy: bool = False,
+    **settings: Any,
 ) -> Model:
     """Load a model once, and return an object whose `predict` and `chat` ask it as it was trained.
 
     `model` is a folder, a hub id, a model in memory, or with `base_url` a model behind a server. `tokenizer` is for a
     model in memory whose tokenizer can't be found by its name. The settings have the names of `generate`'s flags.
+    With `lazy`, the weights are loaded only when an answer needs them.
     """
     given = given_settings(_SETTINGS_OF_LOAD, settings, "load")
     given = effective_settings(_SETTINGS_OF_LOAD, given, {})
@@ -46,8 +52,9 @@ def load(
     check_labels(opened)
     if isinstance(opened, LocalModel):
         use_same_dtype([opened])
-        opened.is_long_lived = True
-        _ = opened.model  # This loads the weights.
+        if not lazy:
+            opened.is_long_lived = True
+            _ = opened.model  # This loads the weights.
     return opened
 
 

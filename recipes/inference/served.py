@@ -131,6 +131,9 @@ class ServedModel(Model):
             finished.append(deliveries[index].finish(answer))
         return finished
 
+    def _has_saved_text(self, query: Query) -> bool:
+        return self.endpoint.has_saved_reply(self._request_as_trained(query), self.journal)
+
     def _send(
         self,
         requests: list[Request],

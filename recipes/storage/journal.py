@@ -19,9 +19,13 @@ from trainers.runtime.files import write_atomically
 class Journal:
     """Holds the answers that earlier attempts saved, and saves new ones. Without a `path`, it saves nothing."""
 
-    def __init__(self, path: Path | None = None) -> None:
-        """Load the answers that an earlier attempt saved at `path`. With no path, nothing is saved."""
+    def __init__(self, path: Path | None = None, is_lasting: bool = False) -> None:
+        """Load the answers that an earlier attempt saved at `path`. With no path, nothing is saved.
+
+        A lasting journal keeps its answers after the job has finished, for later jobs that have some of the same rows.
+        """
         self.path = path
+        self.is_lasting = is_lasting
         # Set this to keep the file although the command ends normally, because a rerun would retry missing answers.
         self.is_needed_again = False
         self.entries: dict[str, Any] = _read_entries(path) if path and path.is_file() else {}
@@ -31,7 +35,7 @@ class Journal:
         """Return the answers that an earlier attempt saved for any of these keys, and tell the user how many."""
         saved = {key: self.entries[key] for key in keys if key in self.entries}
         self._used_keys.update(saved)
-        if saved:
+        if saved and not self.is_lasting:
             notice(
                 f"{len(saved):,} answers are reused from an earlier attempt that didn't finish. Only missing answers "
                 "are requested."
@@ -70,14 +74,14 @@ def _read_entries(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def open_journal(path: Path, output: Path) -> Iterator[Journal]:
+def open_journal(path: Path, output: Path, is_lasting: bool = False) -> Iterator[Journal]:
     """Open the journal at `path` for the job that writes `output`, and lock other jobs out of it.
 
-    The answers are kept if the block fails. They are removed once the work is done, because they could go out of date:
-    a server may later serve a different model under the same name.
+    The answers are kept if the block fails. Unless the journal is lasting, they are removed once the work is done,
+    because they could go out of date: a server may later serve a different model under the same name.
     """
     with locked(path.with_suffix(".lock"), output):
-        journal = Journal(path)
+        journal = Journal(path, is_lasting)
         try:
             yield journal
         except RunFailure as error:
@@ -86,5 +90,5 @@ def open_journal(path: Path, output: Path) -> Iterator[Journal]:
             raise RunFailure(
                 f"{error} The answers so far are kept, and will be reused if you run the same command again."
             ) from error
-        if not journal.is_needed_again:
+        if not (is_lasting or journal.is_needed_again):
             journal.remove_used_answers()

@@ -65,12 +65,15 @@ class WrittenFiles:
     that the command reads. Those are never replaced, moved or removed.
     """
 
-    def __init__(self, folder: Path, inputs: Iterable[str | Path] = ()) -> None:
-        """Track the files written in `folder`. `inputs` are files that the command reads, and must never replace."""
+    def __init__(self, folder: Path, inputs: Iterable[str | Path] = (), are_data: bool = False) -> None:
+        """Track the files written in `folder`. `inputs` are files that the command reads, and must never replace.
+
+        When a folder is read as data, the files in its ledger are skipped. So files that `are_data` get another ledger.
+        """
         self.folder = folder
         self.private = folder / PRIVATE_FOLDER
         self.inputs = {Path(path).expanduser().resolve() for path in inputs}
-        self._ledger = Ledger(self.private)
+        self._ledger = Ledger(self.private / "data" if are_data else self.private)
         self._kept_folder: Path | None = None
 
     def names(self, under: str = "") -> list[str]:

@@ -147,6 +147,10 @@ class Endpoint(Connection):
 
     # The journal.
 
+    def has_saved_reply(self, request: Request, journal: Journal) -> bool:
+        saved = journal.entries.get(self._key_of(request))
+        return saved is not None and is_finished(saved)
+
     def _key_of(self, request: Request, image_as: Callable[[ImagePart], dict] = ImagePart.hashed) -> str:
         """Return the key of the request's reply in a journal. It doesn't depend on which fields were refused."""
         return json_digest([self.base_url, replace_images(request.body(), image_as), request.draw])
