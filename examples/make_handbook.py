@@ -4,11 +4,12 @@
 
 FOLDER/documents gets four Markdown files with 60 facts. FOLDER/questions.jsonl gets one question for each fact, such as
 {"question": "Who runs the kitchen at Varnholt Station?", "answer": "Ines Okafor"}, to test a model with questions that
-the writer of its train rows never saw.
+the writer of its train rows never saw. The scorer `has_answer` is for both those questions and the writer's.
 """
 
 import json
 import random
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -136,6 +137,14 @@ HANDBOOK = {
         ],
     },
 }
+
+
+def has_answer(parsed_completions: list[list[dict[str, str]]], reference: list[str]) -> list[bool]:
+    """Return, for each answer, whether the reference stands in it. Unlike `exact_match`, this accepts a sentence."""
+    return [
+        bool(re.search(rf"\b{re.escape(expected)}\b", turns[-1]["content"], re.IGNORECASE))
+        for turns, expected in zip(parsed_completions, reference, strict=True)
+    ]
 
 
 def unused_values(rng: random.Random) -> dict[str, Iterator[str]]:
