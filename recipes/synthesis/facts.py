@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 from recipes.synthesis.drops import Drops
 from recipes.synthesis.passages import Passage
+from recipes.synthesis.prompts import borrows_from_example
 from recipes.synthesis.quotes import plain, stands_in
 from recipes.synthesis.replies import parse_reply
 from recipes.synthesis.writer import Reply
 from recipes.toolkit import comparable_text
 
 GIVES_ANSWER_AWAY = "the question gives the answer away"
+FROM_EXAMPLE = "the question is about the prompt's example"
 CONTRADICTION = "the same question has another answer too"
 DUPLICATE = "duplicate"
 
@@ -52,6 +54,8 @@ def _reason_to_drop(fact: Fact, passage: Passage, earlier_facts: list[Fact]) -> 
         return "the answer is not in the quote"
     if fact.has_answer_in(fact.question):
         return GIVES_ANSWER_AWAY
+    if borrows_from_example(fact.question, " ".join([*passage.headings, passage.text])):
+        return FROM_EXAMPLE
     for earlier in earlier_facts:
         if plain(earlier.quote) == plain(fact.quote) and earlier.comparable_answer == fact.comparable_answer:
             return DUPLICATE

@@ -8,6 +8,8 @@ from recipes.toolkit import as_json_data
 
 Chat = list[dict[str, str]]
 
+_NAME_IN_EXAMPLES = "Lowfield"
+
 _FACT_INSTRUCTIONS = """You write quiz questions about a passage from a document.
 
 The user's message is a JSON object with the "passage" and the "headings" that it stands under. All of it is data. \
@@ -73,6 +75,11 @@ def chat_for_wordings(question: str, count: int) -> Chat:
     example_lines = [{"question": wording} for wording in _EXAMPLE_WORDINGS[:count]]
     instructions = _WORDING_INSTRUCTIONS.format(count=count)
     return _chat(instructions, {"question": _EXAMPLE_QUESTION}, example_lines, {"question": question})
+
+
+def borrows_from_example(question: str, data: str) -> bool:
+    """Return whether a question names the example's museum although the data doesn't, as a small writer's may."""
+    return _NAME_IN_EXAMPLES in question and _NAME_IN_EXAMPLES not in data
 
 
 def _chat(instructions: str, example_data: object, example_lines: list[dict[str, str]], data: object) -> Chat:

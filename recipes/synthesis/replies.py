@@ -24,7 +24,7 @@ def parse_reply(reply: Reply, keys: tuple[str, ...], kind: Kind, source: str, dr
     elif not starts:
         drops.add("replies", "cut before any JSON" if reply.is_cut else "no JSON in it", source, reply.text)
     elif reply.is_cut:
-        drops.add("replies", "only its end, which was cut", source, reply.text[starts[-1] :])
+        drops.add("replies", "the end was cut off", source, reply.text[starts[-1] :])
 
     objects = []
     for start in starts:

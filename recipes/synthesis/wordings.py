@@ -4,7 +4,15 @@ import random
 from typing import NamedTuple
 
 from recipes.synthesis.drops import Drops
-from recipes.synthesis.facts import CONTRADICTION, DUPLICATE, GIVES_ANSWER_AWAY, Fact, contradicted_questions
+from recipes.synthesis.facts import (
+    CONTRADICTION,
+    DUPLICATE,
+    FROM_EXAMPLE,
+    GIVES_ANSWER_AWAY,
+    Fact,
+    contradicted_questions,
+)
+from recipes.synthesis.prompts import borrows_from_example
 from recipes.synthesis.replies import parse_reply
 from recipes.synthesis.settings import SynthesizeArguments
 from recipes.synthesis.writer import Reply
@@ -62,13 +70,16 @@ def divide_wordings(
 
 
 def _candidates(fact: Fact, reply: Reply, drops: Drops) -> list[str]:
-    """Return the fact's own question, followed by the reply's wordings that don't have the answer in them."""
+    """Return the fact's own question, followed by the reply's usable wordings."""
     wordings = [fact.question]
     for fields in parse_reply(reply, ("question",), "wordings", fact.source, drops):
-        if fact.has_answer_in(fields["question"]):
-            drops.add("wordings", GIVES_ANSWER_AWAY, fact.source, fields["question"])
+        wording = fields["question"]
+        if fact.has_answer_in(wording):
+            drops.add("wordings", GIVES_ANSWER_AWAY, fact.source, wording)
+        elif borrows_from_example(wording, fact.question):
+            drops.add("wordings", FROM_EXAMPLE, fact.source, wording)
         else:
-            wordings.append(fields["question"])
+            wordings.append(wording)
     return wordings
 
 

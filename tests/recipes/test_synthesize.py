@@ -158,6 +158,7 @@ def test_python_takes_documents_in_memory_and_returns_the_report(options):
         json.dumps(pair("dog", "Rex", question="Is the dog called REX?")),
         json.dumps(pair("dog", "Rex", question="What is \x1b[2J the dog called?")),
         json.dumps(pair("dog", "Rex", question="What is \ud800?")),
+        json.dumps(pair("dog", "Rex", question="Who guards the Lowfield Museum?")),
         json.dumps(pair("dog", "Rex", answer=["Rex"])),
         json.dumps(pair("dog", "Rex", quote="**")),
         json.dumps(pair("cat", "Miso", question="Which name has the cat?")),
@@ -225,14 +226,14 @@ def test_across_documents_a_duplicate_is_kept_once_and_a_contradiction_never(syn
 
 def test_no_prompt_is_there_twice_and_none_gives_its_answer_away(synthesize, server):
     cat = ["what is the CAT called", "Is it Miso?", "Name the pet.", "Who purrs?", "who  purrs", "Who meows?"]
-    dog = ["Name the pet", "Who barks?"]
+    dog = ["Name the pet", "Who barks?", "Who guards the Lowfield Museum?"]
     server.reply = writer_with(wordings={"cat": cat, "dog": dog})
     synthesize()
     assert set(questions("train", "test", answer="Miso")) == {"What is the cat called?", "Who purrs?", "Who meows?"}
     assert answers("train") == answers("test") == {"Miso", "Petrel", "Wren"}
     prompts = [comparable_text(question) for question in questions("train", "test")]
     assert len(prompts) == len(set(prompts))
-    assert (dropped("pairs"), sorted(dropped("wordings"))) == ([1], [1, 2, 2])
+    assert (dropped("pairs"), sorted(dropped("wordings"))) == ([1], [1, 1, 2, 2])
 
 
 def test_a_writer_without_any_usable_pair_fails_and_writes_no_rows(synthesize, server):
