@@ -20,7 +20,7 @@ COMMAND = Command(
     example="synthesize qwen3:8b --base_url http://127.0.0.1:11434/v1 --dataset_name handbook --output_dir rows",
     classes=(SynthesizeArguments, DocumentArguments, WriterArguments, ServerArguments),
     work=work,
-    also_shown=("dataset_name", "columns", "skip_bad_rows", "max_new_tokens", "base_url", "api_key_env"),
+    also_shown=("dataset_name", "columns", "map", "skip_bad_rows", "max_new_tokens", "base_url", "api_key_env"),
 )
 main = COMMAND.main
 run = COMMAND.run

@@ -32,6 +32,9 @@ def read_documents(args: DocumentArguments, drops: Drops) -> tuple[list[str], li
         else:
             problem = row.problem or "this row is no document. Name the column of the text with --columns text=COLUMN"
             if not args.skip_bad_rows:
-                raise Refusal(f"{row.location}: {problem}. To skip such rows, pass --skip_bad_rows.")
+                raise Refusal(
+                    f"{row.location}: {problem}. To convert such rows yourself, pass --map FILE.py:FUNCTION. To skip "
+                    "them, pass --skip_bad_rows."
+                )
             drops.add("documents", "unreadable", row.location, problem)
     return files, documents

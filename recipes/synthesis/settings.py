@@ -30,6 +30,10 @@ class DocumentArguments:
         None, "The documents: a file, a folder, a glob pattern or a dataset id on the hub."
     )
     columns: dict | None = setting(None, "The column that has a table's documents, if it isn't `text`: text=body.")
+    map: str | None = setting(
+        None,
+        'Your own function, as FILE.py:FUNCTION, that turns each row into {"text": ...}, a list of those, or None.',
+    )
     encoding: str | None = setting(None, "The encoding of text files that aren't UTF-8, such as cp1251.")
     txt_rows: Literal["lines", "files"] = setting(
         "files", "Whether each whole .txt file is a document (files), or each of its lines is one (lines)."

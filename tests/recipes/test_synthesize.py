@@ -281,6 +281,23 @@ def test_an_unreadable_document_stops_the_command_unless_it_is_skipped(synthesiz
     assert dropped("documents") == [1, 1]
 
 
+def test_map_builds_the_documents(synthesize):
+    Path("wiki.jsonl").write_text(lines([{"pages": [PETS, BOATS]}, {"pages": []}]))
+    Path("pages.py").write_text("def pages(row):\n    return [{'text': page} for page in row['pages']]\n")
+    assert "--map" in synthesize(dataset_name="wiki.jsonl", status=2)
+    synthesize(dataset_name="wiki.jsonl", map="pages.py:pages")
+    assert answers() == set(ANSWERS.values())
+    assert {row["source"] for row in rows("train")} == {f"wiki.jsonl, line 1, part {part}" for part in (1, 2)}
+
+
+def test_html_is_a_document_and_a_damaged_pdf_is_named_with_its_cause(synthesize):
+    Path("docs/birds.html").write_text("<h1>Birds</h1><p>The owl is called Oz.</p>")
+    Path("docs/broken.pdf").write_text("%PDF-1.4")
+    assert "broken.pdf: the file can't be read as PDF" in synthesize(status=2)
+    synthesize(skip_bad_rows=True)
+    assert answers() == {"Oz", *ANSWERS.values()}
+
+
 def test_documents_named_like_splits_are_used_or_reported(synthesize):
     Path("docs/train.md").write_text("The owl is called Oz.")
     Path("docs/test.md").write_text("The hen is called Ada.")

@@ -4,12 +4,14 @@ DOCX and HTML become Markdown. A PDF becomes plain text through pdfminer, which 
 MarkItDown's own PDF converter takes two columns of prose for a table, and mixes their lines.
 """
 
+import codecs
 import importlib.util
 import io
 import logging
 import re
 import unicodedata
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import xxhash
@@ -68,6 +70,9 @@ def read_document(file: TextFile) -> Row:
     if len(content) > _MAX_FILE_BYTES:
         return Row(file.name, BadRow(f"the file is larger than {_MAX_FILE_BYTES // 1_000_000} MB. Split it"))
 
+    if file_format(file.path) in HTML:
+        content = _html_text(file, content).encode()
+
     key = xxhash.xxh3_128_hexdigest(content) + file_format(file.path)
     try:
         document = _converted.get(key) or _convert(content, file_format(file.path))
@@ -80,6 +85,22 @@ def read_document(file: TextFile) -> Row:
     for remark in document.remarks:
         file.add_note(f"{file.name}: {remark}")
     return Row(file.name, {"text": document.text})
+
+
+def _html_text(file: TextFile, content: bytes) -> str:
+    """Return the text of an HTML file, which is decoded like any text file unless it declares its encoding."""
+    from bs4.dammit import EncodingDetector
+
+    declared = EncodingDetector.find_declared_encoding(content, is_html=True)
+    try:
+        encoding = codecs.lookup(declared or "").name
+    except LookupError:
+        encoding = None
+    if encoding in ("ascii", "iso8859-1"):
+        encoding = "cp1252"  # as the HTML standard says
+    if encoding and not file.options.encoding:
+        file = replace(file, options=replace(file.options, encoding=encoding))
+    return "".join(file.line_pieces())
 
 
 def _convert(content: bytes, extension: str) -> _Document:

@@ -62,6 +62,22 @@ def test_docx_and_html_give_the_text_of_the_same_markdown(tokens, tmp_path):
         assert tokens(tmp_path / name, "clm") == expected
 
 
+@pytest.mark.parametrize(
+    ("text", "declared", "encoding"),
+    [
+        ("La crème brûlée est très sucrée.", None, "cp1252"),
+        ("It costs 5 € — “cheap”.", "iso-8859-1", "cp1252"),
+        ("Привет", "windows-1251", "cp1251"),
+        ("Привет, это длинный текст", "windows-1251", "utf-8"),
+        ("Привет", "no-such-encoding", "utf-16"),
+    ],
+)
+def test_html_is_decoded_as_it_was_saved(text, declared, encoding, tmp_path):
+    head = f"<meta charset='{declared}'>" if declared else ""
+    (tmp_path / "a.html").write_text(f"{head}<p>{text}</p>", encoding=encoding)
+    assert texts(tmp_path / "a.html") == [text]
+
+
 def test_the_columns_of_a_pdf_are_read_one_after_the_other(tmp_path):
     [text] = texts(write_pdf(tmp_path / "a.pdf", [LEFT, RIGHT], [["The \ufb01nal page."]]))
     assert [line for line in text.splitlines() if line] == [*LEFT, *RIGHT, "The final page."]
