@@ -75,6 +75,7 @@ def _unusable_on_their_own(rows: list[Row]) -> list[Row]:
 
 def _refuse_many_unusable_rows(unusable: list[Row], row_count: int, settings: dict[str, Any]) -> None:
     """Raise `Refusal` if so many rows are unusable that training would stop too. A missing flag is the usual cause."""
+    unusable = [row for row in unusable if not row.listed.is_dropped_on_purpose]
     allowed_fraction = settings.get("max_dropped_fraction", DataArguments.max_dropped_fraction)
     if len(unusable) > max(allowed_fraction * row_count, _FEW_ROWS):
         first = unusable[0].listed
@@ -101,10 +102,14 @@ def _duplicates(rows: list[Row]) -> list[Row]:
 
 
 def _removed_input_rows(rows: list[Row], reasons: dict[str, str]) -> dict[str, str]:
-    """Return the reason for removing each row of the input. One that gave several rows goes only if they all do."""
+    """Return the reason for removing each row of the input.
+
+    One from which --map has made several rows goes if any of them leaks, or if none of them is needed.
+    """
     needed = {row.listed.source_location for row in rows if row.listed.location not in reasons}
     unneeded_rows = (row.listed for row in rows if row.listed.source_location not in needed)
-    return {listed.source_location: reasons[listed.location] for listed in unneeded_rows}
+    removed = {listed.source_location: reasons[listed.location] for listed in unneeded_rows}
+    return removed | {row.listed.source_location: LEAK for row in rows if reasons.get(row.listed.location) == LEAK}
 
 
 def _summary(opening: str, removed: dict[str, list[str]], still_there: Counter) -> str:

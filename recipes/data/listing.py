@@ -20,7 +20,7 @@ from recipes.data.formats.pairs import Pairs
 from recipes.data.formats.prompts import Prompts
 from recipes.data.read.mapping import location_before_map
 from recipes.data.read.sources import unused_files
-from recipes.data.reasons import LEFT_OUT_BY_MAP
+from recipes.data.reasons import INTENDED_DROPS, LEFT_OUT_BY_MAP
 from recipes.data.rows.recogniser import Recogniser
 from recipes.data.selection import Selection, select_train_and_eval_rows
 from recipes.data.types import BadRow, Columns, Example
@@ -47,6 +47,11 @@ class ListedRow(NamedTuple):
     # A copy of the data keeps or omits that row as a whole.
     source_location: str
     source_columns: dict[str, Any]
+
+    @property
+    def is_dropped_on_purpose(self) -> bool:
+        """Whether the data itself says that the row is not to be used, as a log does of a failed call."""
+        return self.problem in INTENDED_DROPS
 
 
 def read_rows(**settings: Any) -> tuple[list[str], Iterator[ListedRow]]:
@@ -117,16 +122,12 @@ def _select_splits(
 def _listed_rows(selections: dict[str, Selection]) -> Iterator[ListedRow]:
     """Yield every row of every split that --map doesn't leave out. Remarks for the data report are discarded."""
     for split, selection in selections.items():
-        columns_before_map = _columns_before_map(selection)
+        columns_before_map: dict[str, Columns] = {}
+        for source in selection.sources:
+            columns_before_map |= source.columns_before_map()
         for example in selection.examples(set()):
             if str(example.problem) != LEFT_OUT_BY_MAP:
                 yield _as_listed_row(split, example, columns_before_map)
-
-
-def _columns_before_map(selection: Selection) -> dict[str, Columns]:
-    """Return the columns of each row that --map gets, by the row's location. Return {} without --map."""
-    rows = (row for source in selection.sources if source.row_map for row in source.rows_before_map(set()))
-    return {row.location: row.fields for row in rows if isinstance(row.fields, dict)}
 
 
 def _as_listed_row(split: str, example: Example, columns_before_map: dict[str, Columns]) -> ListedRow:

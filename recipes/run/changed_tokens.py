@@ -35,7 +35,7 @@ _DATA_SETTINGS_THAT_MAY_DIFFER = (
     "skip_bad_rows", "max_dropped_fraction", "encoding", "table_quotes", "image_dir",
 )  # fmt: skip
 # A later release may likewise demand that --columns says which column holds one of these fields.
-_FIELDS_THAT_MAY_NEED_A_COLUMN = ("label", "text", "images", "choices", "clips", "verbatim", "completion")
+_FIELDS_THAT_MAY_NEED_A_COLUMN = ("label", "text", "images", "choices", "clips", "verbatim", "unused", "completion")
 
 
 class AcceptedIdentity(NamedTuple):

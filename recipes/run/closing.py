@@ -3,9 +3,9 @@
 import shlex
 from typing import Any
 
-from recipes.config.values import PythonValue
 from recipes.core.job import Job
 from recipes.core.metrics import objective_of
+from recipes.task.run_map import with_map_flag
 from trainers.models.heads import LM_HEAD
 from trainers.runtime.console import say
 
@@ -43,7 +43,7 @@ def _next_commands(job: Job) -> dict[str, str]:
 
     # These commands read rows, and run the user's function only if they are given it again.
     row_map = job.settings.data.map
-    reading = f"{folder} --map {shlex.quote(row_map)}" if row_map and not isinstance(row_map, PythonValue) else folder
+    reading = with_map_flag(folder, row_map)
 
     commands = {}
     has_rows_from_python = job.data.eval_rows and job.data.eval_rows.is_from_python

@@ -12,6 +12,7 @@ from recipes.sweeps.curves import draw_curves
 from recipes.sweeps.grid import Grid, typed_grid
 from recipes.sweeps.processes import train_in_processes, visible_gpus
 from recipes.sweeps.trials import Trial, combinations, dry_run, have_same_eval_tokens, plan_trial, silenced
+from recipes.task.run_map import with_map_flag
 from recipes.toolkit import Recipe, WrittenFiles, given_settings, notice, say, size_to_hold_out
 from trainers import Refusal, RunFailure
 
@@ -62,7 +63,7 @@ def sweep(
     if for_best_trial.get("push_to_hub") or for_best_trial.get("merge_adapter"):
         best = next(trial for trial in trials if trial.name == summary["best"])
         best.run(**for_best_trial)
-    _say_result_and_next_commands(summary, folder)
+    _say_result_and_next_commands(summary, folder, given.get("map"))
     return summary
 
 
@@ -238,12 +239,12 @@ def _summarise(trials: list[Trial], metric: str, higher_is_better: bool, folder:
     return summary
 
 
-def _say_result_and_next_commands(summary: dict[str, Any], folder: Path) -> None:
+def _say_result_and_next_commands(summary: dict[str, Any], folder: Path, row_map: str | None) -> None:
     """Print the best trial's score, and the commands that use its model. They take the sweep's folder for it."""
     best = summary["trials"][0]
     say(f"\nResult: {summary['metric']} {best['score']:.3f}, with {best['name']}.")
 
-    name = shlex.quote(str(folder))
+    name = with_map_flag(shlex.quote(str(folder)), row_map)
     commands = {
         f"recipes evaluate {name} --dataset_name FILE": "measure the best run on rows that didn't choose it",
         f"recipes serve {name}": "answer HTTP requests with it",

@@ -38,6 +38,15 @@ def refuse_rows_that_need_map(task: Task, model_name: str, row: Mapping[str, Any
         )
 
 
+def with_map_flag(words: str, name: str | None) -> str:
+    """Return a command's words followed by a run's --map, if it has one that can be typed."""
+    if not name or isinstance(name, PythonValue):
+        return words
+    return f"{words} --map {shlex.quote(name)}"
+
+
 def map_remedy(name: str) -> str:
     """Return the sentences that tell the user to pass a run's --map, and why that isn't done for them."""
+    if ":" not in name:
+        return f"Its function {name} was passed from Python. Pass it again as map=, or as --map FILE.py:FUNCTION."
     return f"Code that a model's folder names is never run unasked. If you trust it, pass --map {shlex.quote(name)}."

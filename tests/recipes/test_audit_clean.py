@@ -461,3 +461,24 @@ def test_absolute_image_paths_can_be_copied_anywhere(cli):
     rows = [{"image": os.path.abspath("a.png"), "question": "What?", "answer": "a"}]
     cli("audit", dataset_name=write_jsonl("data/rows.jsonl", rows * 2), write_clean="clean.jsonl")
     assert tiny.read_rows("clean.jsonl") == rows
+
+
+def test_a_line_goes_if_any_of_the_rows_that_map_makes_of_it_leaks():
+    first, second, third, fourth = distinct_rows(4)
+    lines = [{"thread": [first, second]}, {"thread": [third, fourth]}]
+    audit.run(
+        dataset_name=write_jsonl("train.jsonl", lines),
+        eval_dataset_name=write_jsonl("eval.jsonl", [{"thread": [fourth]}]),
+        map=lambda row: row["thread"],
+        write_clean="clean.jsonl",
+    )
+    assert tiny.read_rows("clean.jsonl") == lines[:1]
+
+
+def test_many_cut_answers_in_a_log_are_no_sign_of_a_missing_flag():
+    lines = [
+        {"request": {"messages": [tiny.turn("user", row["question"])]}, "response": row["answer"], "finish_reason": end}
+        for row, end in zip(distinct_rows(30), ["stop", "length"] * 15, strict=True)
+    ]
+    audit.run(dataset_name=write_jsonl("log.jsonl", lines), write_clean="clean.jsonl")
+    assert tiny.read_rows("clean.jsonl") == lines[::2]

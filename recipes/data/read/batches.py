@@ -14,6 +14,7 @@ from trainers.runtime.errors import Refusal
 
 _REQUEST_KEYS = {"custom_id", "method", "url", "body"}
 _RESULT_KEYS = {"id", "custom_id", "response", "error"}
+_KEYS_OF_A_PROMPT = {"body", "request", "messages", "input", "prompt", "question", "instruction"}
 _NO_RESULT = {"response": None, "error": {"message": "The job has no result for this request."}}
 
 
@@ -28,9 +29,9 @@ def with_batch_jobs_joined(rows: Iterable[Row]) -> Iterator[Row]:
         fields = row.fields
         if not isinstance(fields, dict) or "custom_id" not in fields:
             yield row
-        elif "body" in fields and fields.keys() <= _REQUEST_KEYS:
+        elif _is_request(fields):
             _add(requests, row, fields)
-        elif fields.keys() & {"response", "error"} and fields.keys() <= _RESULT_KEYS:
+        elif _is_result(fields):
             _add(results, row, fields)
         else:
             yield row
@@ -45,6 +46,19 @@ def with_batch_jobs_joined(rows: Iterable[Row]) -> Iterator[Row]:
         yield row._replace(fields={"custom_id": request["custom_id"], "body": request["body"]} | outcome)
     for row, _ in results.values():  # These have no request, and are refused when they are recognised.
         yield row
+
+
+def _is_request(fields: Columns) -> bool:
+    if "body" not in fields or fields.keys() & {"response", "output"}:
+        return False
+    return "url" in fields or fields.keys() <= _REQUEST_KEYS
+
+
+def _is_result(fields: Columns) -> bool:
+    """Return whether a row is a result. Other providers add keys to it, but a row with a prompt needs no request."""
+    if fields.keys() >= _RESULT_KEYS:
+        return fields.keys().isdisjoint(_KEYS_OF_A_PROMPT)
+    return bool(fields.keys() & {"response", "error"}) and fields.keys() <= _RESULT_KEYS
 
 
 def _add(rows_by_id: dict[str, tuple[Row, Columns]], row: Row, fields: Columns) -> None:

@@ -148,6 +148,11 @@ class Source:
         """Return the rows as --map gets them. Remarks for the data report are added to `notes`."""
         return self._rows_of_files(notes, knows_no_column)
 
+    def columns_before_map(self) -> dict[str, Columns]:
+        """Return the columns of each row that --map gets, by the row's location. Return {} without --map."""
+        rows = self.rows_before_map(set()) if self.row_map else ()
+        return {row.location: row.fields for row in rows if isinstance(row.fields, dict)}
+
     def first_row_before_map(self) -> Columns | None:
         """Return the columns of the first row that can be read, or None if there is none."""
         return next((row.fields for row in self.rows_before_map(set()) if isinstance(row.fields, dict)), None)

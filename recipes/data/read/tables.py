@@ -57,6 +57,9 @@ def find_header(rows: list[list[str]], is_known_column: IsKnownColumn) -> Header
     else:
         wide_rows = [index for index, count in enumerate(filled_counts) if count > 1]
         index = wide_rows[0] if wide_rows else filled_counts.index(max(filled_counts))
+        is_followed_by_empty_row = len(wide_rows) > 1 and not filled_counts[index + 1]
+        if is_followed_by_empty_row and len(rows[index]) < len(rows[wide_rows[1]]):  # a title with a comma in it
+            index = wide_rows[1]
     return HeaderMatch(index, known_counts[index], filled_counts[index])
 
 

@@ -50,7 +50,7 @@ class Choices(NamedTuple):
         raise BadRow(f"field {column} is {text[:40]!r}, which is no choice. Write one, its letter, or its index from 0")
 
     def _named(self, name: str) -> str | None:
-        for spelling in (name, name.upper()):
+        for spelling in (name, name.upper(), without_brackets(name).upper()):
             if spelling in self.names:
                 return self.texts[self.names.index(spelling)]
         return None
@@ -67,6 +67,11 @@ def as_choices(cell: Any, field: str) -> Choices:
 
     numbers_are_ambiguous = isinstance(cell, str) or any(isinstance(value, int | float) for value in cell)
     return Choices(texts, names[: len(texts)], numbers_are_ambiguous)
+
+
+def without_brackets(answer: str) -> str:
+    """Return "B" for an answer such as "(B)", "B)" or "B."."""
+    return answer.strip().strip("().")
 
 
 def has_choices(cell: object) -> bool:

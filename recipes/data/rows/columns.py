@@ -9,7 +9,7 @@ A name is matched whatever its case and spacing. It may go on as a dotted path, 
 
 import difflib
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from recipes.data.rows.values import is_blank, parsed_if_structure
@@ -91,6 +91,15 @@ def key_to_replace(row: Mapping[str, Any], name: str) -> str:
     """
     column, rest = _split_path(row, name)
     return name if rest or column is None else column
+
+
+def with_inner_values(columns: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the name and the value of each column, and the path and the value of each entry of an object in one."""
+    for name, value in columns.items():
+        value = parsed_if_structure(value)
+        yield name, value
+        if isinstance(value, dict):
+            yield from ((f"{name}.{key}", inner) for key, inner in value.items())
 
 
 def listed(names: Collection[str]) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 from recipes.data.formats.base import Format
 from recipes.data.read.images import ImageFinder, has_image_extension, image_path_or_bytes, is_image_content, is_url
+from recipes.data.rows.columns import with_inner_values
 from recipes.data.rows.message_parts import IMAGE_PARTS
 from recipes.data.rows.named_columns import NamedColumns
 from recipes.data.rows.remedies import columns_flag
@@ -94,8 +95,9 @@ class RowImageReader:
         """Raise `Refusal` if a column that isn't used may hold images, unless the user has said which columns do."""
         if self._named.images is not None:
             return
-        values = {name: parsed_if_structure(value) for name, value in unused.items()}
+        values = dict(with_inner_values(unused))
         names = [name for name, value in values.items() if self._may_hold_images(source, name, value, used_columns)]
+        names = [name for name in names if name.rpartition(".")[0] not in names]  # An image may itself be an object.
         if not names:
             return
         self._refuse_if_text_only(source.location)

@@ -7,6 +7,8 @@ The request is in a column `request`, `body` or `input`, or its fields are the r
 column `response` or `output`. Both are of Chat Completions or of the Responses API, and may be JSON text.
 """
 
+import re
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from recipes.data.reasons import LOGGED_CUT, LOGGED_FAILURE, LOGGED_REFUSAL
@@ -19,10 +21,11 @@ from recipes.data.types import BadRow, Columns, Dropped, Message, new_turn, norm
 COMPLETE = ("stop", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence", "end_turn", "tool_use")
 CUT = ("length", "max_tokens", "model_length")
 FILTERED = "content_filter"
+_REFUSED = (FILTERED, "refusal")
 
 _REQUEST_COLUMNS = ("request", "body", "input")
-_RESPONSE_COLUMNS = ("response", "output")
-_COLUMNS_OF_ANY_LOG = (*_REQUEST_COLUMNS, *_RESPONSE_COLUMNS, "choices", "error")  # Each log has at least one.
+RESPONSE_COLUMNS = ("response", "output")
+_COLUMNS_OF_ANY_LOG = (*_REQUEST_COLUMNS, *RESPONSE_COLUMNS, "choices", "error")  # Each log has at least one.
 # A row with one of these has a prompt or an answer of its own, and keeps a request or a response only as its source.
 _OWN_PROMPT_COLUMNS = ("prompt", "question", "instruction")
 _OWN_ANSWER_COLUMNS = ("completion", "chosen")
@@ -30,6 +33,14 @@ _OWN_ANSWER_COLUMNS = ("completion", "chosen")
 _KEYS_OF_A_REQUEST = ("messages", "input", "instructions", "text", "conversation", "functions")
 _KEYS_OF_A_RESPONSE = ("choices", "output", "instructions", "text", "conversation")
 _KEYS_OF_AN_ANSWER = ("role", "content", "reasoning_content", "tool_calls", "tool_call_id", "name", "audio")
+_NO_ERROR = ("", "none", "null", "false", "0")  # what a column `error` may hold for a call that went well
+_STATUS_OF_A_FAILURE = re.compile(r"[345]\d\d\b|error|fail|cancel|time_?out|incomplete")
+# A whole response as Python prints it, or its JSON, which a logger may have truncated.
+_RESPONSE_AS_TEXT = re.compile(
+    r"""(ChatCompletion|ModelResponse|Response|Message)\(id="""
+    r"""|[\[{].*?["']object["']: ?["'](chat\.completion|response)""",
+    re.DOTALL,
+)
 
 
 class _Found(NamedTuple):
@@ -39,7 +50,9 @@ class _Found(NamedTuple):
     column: str | None  # None if its fields are the row's own.
 
 
-def without_log_format(row: Columns, reads_answer: bool, needs_answer: bool, notes: set[str]) -> Columns:
+def without_log_format(
+    row: Columns, reads_answer: bool, needs_answer: bool, verbatim_columns: Collection[str], notes: set[str]
+) -> Columns:
     """Return a logged call as a prompt and a completion, and any other row unchanged.
 
     Raise `Dropped` if the call failed, or if its answer was refused or truncated. `reads_answer` is False if the user
@@ -48,7 +61,7 @@ def without_log_format(row: Columns, reads_answer: bool, needs_answer: bool, not
     spellings = {normalised_column_name(name): name for name in row}
     if spellings.keys().isdisjoint(_COLUMNS_OF_ANY_LOG):
         return row
-    cells = {name: row[column] for name, column in spellings.items()}
+    cells = {name: row[column] for name, column in spellings.items() if name not in verbatim_columns}
     request = _wrapped_request(cells)
     response = _find_response(cells, request is not None, needs_answer) if reads_answer else None
     if request is None and response is None:
@@ -56,12 +69,13 @@ def without_log_format(row: Columns, reads_answer: bool, needs_answer: bool, not
     request = request or _request_in_own_columns(cells)
 
     try:
-        answer = _logged_answer(response.body, notes) if response else None
+        answer = _logged_answer(response.body, cells, notes) if response else None
         new_columns = _prompt_columns(request.body, response) if request else {}
     except MALFORMED:
-        raise BadRow("the row looks like a logged call to OpenAI's API, but lacks a part of one. Complete it") from None
+        raise _incomplete_log() from None
     if response:
         new_columns["completion"] = answer
+    if request and response:
         notes.add("the rows are logged calls, so only the logged answer counts, and earlier turns are its prompt")
 
     replaced = set(new_columns)
@@ -69,6 +83,30 @@ def without_log_format(row: Columns, reads_answer: bool, needs_answer: bool, not
         if found:
             replaced.update([found.column] if found.column else own_keys)
     return new_columns | {column: row[column] for name, column in spellings.items() if name not in replaced}
+
+
+def with_logged_answer(row: Columns, columns: Collection[str], notes: set[str]) -> Columns:
+    """Return the row with the answer in place of a whole response, if one of these normalised columns holds one.
+
+    This is for a row whose prompt or answer the user has named. Raise `Dropped` as `without_log_format` does.
+    """
+    for name, value in row.items():
+        if normalised_column_name(name) in columns and is_api_response(value):
+            try:
+                row = row | {name: _logged_answer(_unwrapped(parsed_if_structure(value)), {}, notes)}
+            except MALFORMED:
+                raise _incomplete_log() from None
+    return row
+
+
+def is_api_response(cell: object) -> bool:
+    """Return whether a cell is unmistakably a model's response, even in a row that has no request."""
+    body = _unwrapped(parsed_if_structure(cell))
+    return isinstance(body, dict) and (_is_chat_completion(body) or is_response(body) or _is_claude_message(body))
+
+
+def _incomplete_log() -> BadRow:
+    return BadRow("the row looks like a logged call to OpenAI's API, but lacks a part of one. Complete it")
 
 
 # Finding the request and the response.
@@ -81,7 +119,16 @@ def _wrapped_request(cells: Columns) -> _Found | None:
         if not isinstance(body, dict):
             continue
         body = parsed_if_structure(body.get("body", body))  # A log of HTTP calls has the headers beside it.
-        if _is_request(body) and not (_has_own_prompt(cells) or _has_any(cells, ("messages",))):
+        if not _is_request(body) or _has_any(cells, ("messages",)):
+            continue
+
+        if _has_own_prompt(cells):  # It may only name the prompt's version, or repeat the user's last turn.
+            is_log = not _has_any(cells, _OWN_ANSWER_COLUMNS) and _api_response(cells, has_request=False) is not None
+        elif column == "input" and "messages" not in body:  # Any JSON may have the keys `model` and `input`.
+            is_log = _api_response(cells, has_request=True) is not None
+        else:
+            is_log = True
+        if is_log:
             return _Found(body, column)
     return None
 
@@ -113,8 +160,8 @@ def _is_request(body: object) -> bool:
 
 def _find_response(cells: Columns, has_wrapped_request: bool, needs_answer: bool) -> _Found | None:
     """Return the row's response, or None if it has none that can be told from an ordinary row's answer."""
-    found = _api_response(cells)
-    column = next((name for name in _RESPONSE_COLUMNS if name in cells), None)
+    found = _api_response(cells, has_wrapped_request or _is_call(cells))
+    column = next((name for name in RESPONSE_COLUMNS if name in cells), None)
     has_error = isinstance(parsed_if_structure(cells.get("error")), dict)
     if found is None and column is None and not has_error:
         return None
@@ -133,18 +180,26 @@ def _find_response(cells: Columns, has_wrapped_request: bool, needs_answer: bool
     return None
 
 
-def _api_response(cells: Columns) -> _Found | None:
-    """Return the chat completion, the Response or the HTTP error that a column holds, or that the row itself is."""
-    for column in _RESPONSE_COLUMNS:
-        body = parsed_if_structure(cells.get(column))
-        if not isinstance(body, dict):
+def _is_call(cells: Columns) -> bool:
+    """Return whether a row's own columns are those of a request, or of a Batch job's result."""
+    if _has_own_prompt(cells):
+        return False
+    return _has_any(cells, ("messages", "custom_id")) or _is_request(cells) or are_messages(cells.get("input"))
+
+
+def _api_response(cells: Columns, has_request: bool) -> _Found | None:
+    """Return the model's response that a column holds, or that the row itself is. Beside a request, it may be an error.
+
+    Without a request, an error is an answer like any other, as in data that teaches a model to imitate an API.
+    """
+    for column in RESPONSE_COLUMNS:
+        value = parsed_if_structure(cells.get(column))
+        if not isinstance(value, dict):
             continue
-        if "status_code" in body and "body" in body:  # as in the result of a Batch job
-            is_success = body["status_code"] == 200
-            return _Found(parsed_if_structure(body["body"]) if is_success else None, column)
-        is_error = body.keys() == {"error"} and isinstance(body["error"], dict) and "message" in body["error"]
-        if _is_chat_completion(body) or is_response(body) or (is_error and not _has_own_prompt(cells)):
-            return _Found(body, column)
+        if has_request and (_is_error(value) or (_is_http_reply(value) and value["status_code"] != 200)):
+            return _Found(None, column)
+        if is_api_response(value) or (has_request and _is_http_reply(value)):
+            return _Found(_unwrapped(value), column)
 
     if cells.keys().isdisjoint(("choices", "output")):
         return None
@@ -152,12 +207,29 @@ def _api_response(cells: Columns) -> _Found | None:
     return _Found(body, None) if _is_chat_completion(body) or is_response(body) else None
 
 
+def _is_http_reply(value: object) -> bool:
+    """Return whether a value has a status beside its body, as the result of a Batch job does."""
+    return isinstance(value, dict) and "status_code" in value and "body" in value
+
+
+def _unwrapped(value: Any) -> Any:
+    return parsed_if_structure(value["body"]) if _is_http_reply(value) else value
+
+
+def _is_error(body: dict[str, Any]) -> bool:
+    return isinstance(body.get("error"), dict) and "message" in body["error"]
+
+
 def _is_chat_completion(body: dict[str, Any]) -> bool:
     choices = body.get("choices")
     if not isinstance(choices, list):
         return False
-    has_message = bool(choices) and isinstance(choices[0], dict) and "message" in choices[0]
+    has_message = bool(choices) and isinstance(choices[0], dict) and isinstance(choices[0].get("message"), dict)
     return has_message or body.get("object") == "chat.completion"
+
+
+def _is_claude_message(body: dict[str, Any]) -> bool:
+    return role_of(body) == "assistant" and "stop_reason" in body
 
 
 def _has_any(cells: Columns, columns: tuple[str, ...]) -> bool:
@@ -172,14 +244,16 @@ def _ends_with_answer(messages: object) -> bool:
 # Reading them.
 
 
-def _logged_answer(body: Any, notes: set[str]) -> list[Message]:
-    """Return the turns of a response's answer. Raise `Dropped` if it has no complete one."""
+def _logged_answer(body: Any, cells: Columns, notes: set[str]) -> list[Message]:
+    """Return the turns of a response's answer. Raise `Dropped` if it has no complete one. `cells` is its row."""
     if is_blank(body):
         raise Dropped(LOGGED_FAILURE)
     parsed = parsed_if_structure(body)
+    if isinstance(body, str) or are_messages(parsed):
+        _drop_if_row_reports_failure(cells)
     if are_messages(parsed):
         return _answer_turns(parsed if isinstance(parsed, list) else [parsed])
-    if isinstance(body, str) and not _is_stream(body, parsed):
+    if isinstance(body, str) and not (_is_stream(body, parsed) or _RESPONSE_AS_TEXT.match(body)):
         return [new_turn("assistant", body)]
 
     if isinstance(body, dict) and body.get("error"):
@@ -189,9 +263,31 @@ def _logged_answer(body: Any, notes: set[str]) -> list[Message]:
     if isinstance(body, dict) and _is_chat_completion(body):
         return _answer_of_chat_completion(body, notes)
     raise BadRow(
-        "the logged response is not a chat completion, a Response, a message or a text. If it was streamed, join its "
-        "pieces into one message"
+        "the logged response is not a chat completion, a Response, a message or an answer's text. Log its whole JSON. "
+        "If it was streamed, join its pieces into one message"
     )
+
+
+def _drop_if_row_reports_failure(cells: Columns) -> None:
+    """Raise `Dropped` if the columns beside a bare answer say that it is an error's text, or is not complete."""
+    has_error = _plain_word(cells.get("error")) not in _NO_ERROR
+    statuses = [_plain_word(cells.get(column)) for column in ("status", "status_code", "http_status")]
+    if has_error or any(map(_STATUS_OF_A_FAILURE.match, statuses)):
+        raise Dropped(LOGGED_FAILURE)
+    _drop_unless_complete(cells.get("finish_reason") or cells.get("stop_reason") or "stop")
+
+
+def _plain_word(cell: object) -> str:
+    return "" if is_blank(cell) else str(cell).strip().lower()
+
+
+def _drop_unless_complete(finish_reason: object) -> None:
+    if finish_reason in CUT:
+        raise Dropped(LOGGED_CUT)
+    if finish_reason in _REFUSED:
+        raise Dropped(LOGGED_REFUSAL)
+    if finish_reason not in COMPLETE:
+        raise Dropped(LOGGED_FAILURE)
 
 
 def _is_stream(text: str, parsed: object) -> bool:
@@ -207,20 +303,18 @@ def _answer_of_chat_completion(completion: dict[str, Any], notes: set[str]) -> l
     if other_choices:
         notes.add("of a logged response with several choices, only the first is used")
 
-    finish_reason = choice.get("finish_reason", "stop")  # Some logs leave it out. A null means that it broke off.
-    if finish_reason in CUT:
-        raise Dropped(LOGGED_CUT)
-    if finish_reason == FILTERED:
-        raise Dropped(LOGGED_REFUSAL)
-    if finish_reason not in COMPLETE:
-        raise Dropped(LOGGED_FAILURE)
+    _drop_unless_complete(
+        choice.get("finish_reason", "stop")
+    )  # Some logs leave it out. A null means that it broke off.
     return _answer_turns([{"role": "assistant"} | choice["message"]])
 
 
 def _answer_turns(messages: list[Message]) -> list[Message]:
     """Return logged messages without what only describes them, such as their annotations."""
-    if any(message.get("refusal") for message in messages):
-        raise Dropped(LOGGED_REFUSAL)
+    for message in messages:
+        if message.get("refusal"):
+            raise Dropped(LOGGED_REFUSAL)
+        _drop_unless_complete(message.get("stop_reason") or "stop")
     turns = as_messages(messages, "response")
     return [{key: value for key, value in turn.items() if key in _KEYS_OF_AN_ANSWER} for turn in turns]
 
@@ -233,7 +327,8 @@ def _prompt_columns(request: Columns, response: _Found | None) -> Columns:
 
     messages = messages_of_request(request) if is_blank(request.get("messages")) else request["messages"]
     field = "prompt" if response else "messages"
-    return without_nulls({field: as_messages(messages, "messages"), "tools": _tools_of(request)})
+    columns = {field: as_messages(messages, "messages"), "tools": _tools_of(request)}
+    return without_nulls(columns | {"system": request.get("system")})  # Claude's system prompt is beside the messages.
 
 
 def _tools_of(request: Columns) -> list[Any] | None:

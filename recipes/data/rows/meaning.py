@@ -15,9 +15,10 @@ from dataclasses import replace
 from functools import lru_cache
 from string import ascii_uppercase
 
-from recipes.data.rows.choices import as_choices, has_choices
-from recipes.data.rows.columns import has_column, key_to_replace, python_lookup
+from recipes.data.rows.choices import as_choices, has_choices, without_brackets
+from recipes.data.rows.columns import has_column, key_to_replace, python_lookup, with_inner_values
 from recipes.data.rows.compose import ANSWER_COLUMN
+from recipes.data.rows.logs import is_api_response
 from recipes.data.rows.messages import are_messages
 from recipes.data.rows.named_columns import NamedColumns
 from recipes.data.rows.remedies import columns_flag, map_advice
@@ -25,13 +26,21 @@ from recipes.data.rows.shapes import Fields
 from recipes.data.rows.sides import Side, Sides
 from recipes.data.rows.tool_calls import calls_in
 from recipes.data.rows.values import is_blank, parsed_if_structure
-from recipes.data.types import BadRow, Columns, Example, Message
+from recipes.data.types import IMAGE_PLACEHOLDER, BadRow, Columns, Example, Message
 
 _ANSWER_WORDS = {
     "answer", "answers", "assistant", "chosen", "completion", "generation", "output", "reply", "response", "solution",
     "target",
 }  # fmt: skip
+# A column whose name ends in one of these describes its row. Any other column may hold an answer, or its choices.
+_DESCRIBING_WORDS = {
+    "at", "category", "count", "country", "created", "dataset", "date", "domain", "hash", "id", "ids",
+    "idx", "index", "keywords", "lang", "language", "length", "license", "meta", "metadata", "model", "moderation", "ms",
+    "score", "source", "split", "subset", "tags", "time", "timestamp", "title", "tokens", "topic", "topics", "ts",
+    "turn", "turns", "url", "uuid", "weight",
+}  # fmt: skip
 _CHOICE_WORDS = {"options", "choices", "endings", "candidates"}
+_NUMBERED_CHOICE = re.compile(r"(option|opt|choice|ending|candidate|sol|answer)_?\d", re.IGNORECASE)
 _CLIP_WORDS = {"video", "videos", "audio", "audios", "clip", "clips", "speech", "sound"}
 _CLIP_KEYS_OF_A_TURN = ("video", "videos", "audio", "audios")
 _CLIP_PLACEHOLDER = re.compile(r"<(video|audio)>\n?")
@@ -40,7 +49,6 @@ _CLIP_FILE = re.compile(
     re.IGNORECASE,
 )
 _KEYS_THAT_LEAD_TO_MESSAGES = ("messages", "conversations", "conversation", "choices", "message", "tool_calls")
-_SEVERAL_WORDS = re.compile(r"[^\W\d]\S*\s+\S*[^\W\d]")
 
 
 @lru_cache(maxsize=1024)
@@ -60,15 +68,15 @@ def refuse_unanswered_chat(example: Example, fields: Fields, named: NamedColumns
     if not turns or turns[-1]["role"] == "assistant":
         return
 
-    unused = {name: value for name, value in fields.unused.items() if not is_blank(value)}
-    named_as_answers = [name for name in unused if is_named_like_answer(name)]
-    candidates = named_as_answers or [name for name, value in unused.items() if _looks_like_answer(value)]
+    texts_of_chat = [turn["content"] for turn in turns]
+    candidates = [name for name, value in fields.unused.items() if _may_hold_answer(name, value, texts_of_chat)]
     if candidates:
-        column = candidates[0]
+        column = next(filter(is_named_like_answer, candidates), candidates[0])
         raise BadRow(
             f"the chat in field {fields.columns['messages']} ends without an answer, and field {column} may hold it. "
-            f"To train on that answer, pass {columns_flag(named.given, completion=column)}. If no column holds one, "
-            f"pass {columns_flag(named.given, completion='')}"
+            "If it holds the last answer of every chat, pass "
+            f"{columns_flag(named.given, completion=path_to_answer(column, fields.row[column]))}. If no column holds "
+            f"one, pass {named.flag_for_unused(candidates)}"
         )
 
 
@@ -76,9 +84,23 @@ def is_named_like_answer(column: str) -> bool:
     return not _ANSWER_WORDS.isdisjoint(_words(column))
 
 
-def _looks_like_answer(value: object) -> bool:
-    """Return whether a cell holds a message or several words, as an id, a date or a tag doesn't."""
-    return are_messages(value) or (isinstance(value, str) and bool(_SEVERAL_WORDS.search(value)))
+def path_to_answer(name: str, value: object) -> str:
+    """Return a column's name, followed by the path to the first text inside it if it is a list or an object."""
+    if not isinstance(value, list | dict) or not value or are_messages(value) or is_api_response(value):
+        return name
+    if isinstance(value, list):
+        return name if calls_in(value) else path_to_answer(f"{name}.0", value[0])
+    key = next((key for key in value if key in ("text", "content") or is_named_like_answer(key)), next(iter(value)))
+    return path_to_answer(f"{name}.{key}", value[key])
+
+
+def _may_hold_answer(name: str, value: object, texts_of_chat: list[str]) -> bool:
+    """Return False for a column that is empty, describes its row, or repeats a turn, as UltraChat's `prompt` does."""
+    return not (is_blank(value) or isinstance(value, bool) or _describes_row(name) or value in texts_of_chat)
+
+
+def _describes_row(column: str) -> bool:
+    return not _DESCRIBING_WORDS.isdisjoint(_words(column)[-1:])
 
 
 # Choices that the model would never see.
@@ -86,30 +108,39 @@ def _looks_like_answer(value: object) -> bool:
 
 def refuse_unseen_choices(source: Columns, fields: Fields, sides: Sides, named: NamedColumns) -> None:
     """Raise `BadRow` if the answer is the letter or the index of a choice that is neither shown nor trained."""
-    if "completion" not in fields or "choices" in fields or "choices" in named.fields:
+    if "choices" in fields or "choices" in named.fields:
         return
-    answer = sides.answers[0]
-    if not isinstance(answer, str) or len(answer.strip()) != 1:
+    if "completion" in fields:
+        prompt, answer = sides.prompt, sides.answers[0]
+    elif "messages" in fields and not sides.answers:
+        prompt, answer = sides.prompt[:-1], sides.prompt[-1:]
+    else:
         return
-    answer = answer.strip().upper()
-    prompt = _text_of(sides.prompt)
+    letter = without_brackets(_text_of(answer)).upper()
+    if len(letter) != 1:
+        return
 
-    for name, texts in _possible_choices(source, fields, answer):
-        if all(text.strip() in prompt for text in texts):
-            continue
-        message = (
-            f"the answer {answer} seems to pick one of the choices in {name}, but the model would never see them. To "
-            f"train on the text of the right choice, pass {columns_flag(named.given, choices=name)}."
-        )
-        if "+" in name and "prompt" in fields and not named.composer.template:
-            template = _template_with_choices(fields.columns["prompt"], name.split("+"))
-            message += f" To list the choices in the prompt, pass --prompt_template {shlex.quote(template)}."
-        raise BadRow(f"{message} If they are no choices, pass {columns_flag(named.given, choices='')}")
-
-
-def _possible_choices(source: Columns, fields: Fields, answer: str) -> Iterator[tuple[str, list[str]]]:
-    """Yield each set of choices that the answer could pick from: its name for --columns, and the choices' texts."""
     others = {name: value for name, value in source.items() if name not in fields.columns.values()}
+    for name, texts in _possible_choices(others, letter):
+        is_shown = all(text.strip() in _text_of(prompt) for text in texts)
+        if is_shown or any(map(named.is_unused, [name.partition(".")[0], *name.split("+")])):
+            continue
+        message = f"the answer {letter} seems to pick one of the choices in {name}, but the model would never see them."
+        if isinstance(answer, str):
+            flag = columns_flag(named.given, choices=name)
+            message += f" To train on the text of the right choice, pass {flag}."
+        if "+" in name and "prompt" in fields and not named.composer.template:
+            template = _template_with_choices(fields.columns["prompt"], name.split("+"), letter.isdecimal())
+            message += f" To list the choices in the prompt, pass --prompt_template {shlex.quote(template)}."
+        raise BadRow(f"{message} If they are no choices, pass {named.flag_for_unused([name])}")
+
+
+def _possible_choices(others: Columns, answer: str) -> Iterator[tuple[str, list[str]]]:
+    """Yield each set of choices that the answer could pick from: its name for --columns, and the choices' texts."""
+    # The columns option1, option2 and so on.
+    numbered_columns = [name for name in others if _NUMBERED_CHOICE.fullmatch(name)]
+    if len(numbered_columns) > 1 and (answer.isdecimal() or answer in ascii_uppercase[: len(numbered_columns)]):
+        yield "+".join(numbered_columns), [str(others[column] or "") for column in numbered_columns]
 
     # The columns A, B, C and D, or option_a, option_b and so on.
     column_by_letter = {_words(name)[-1].upper(): name for name in others if _words(name)}
@@ -121,8 +152,8 @@ def _possible_choices(source: Columns, fields: Fields, answer: str) -> Iterator[
     if len(letter_columns) > 1 and answer in ascii_uppercase[: len(letter_columns)]:
         yield "+".join(letter_columns), [str(others[column] or "") for column in letter_columns]
 
-    for name, value in _with_inner_values(others):
-        if not has_choices(value):
+    for name, value in with_inner_values(others):
+        if _describes_row(name) or not has_choices(value):
             continue
         choices = as_choices(value, name)
         # Many rows have some list beside a small number, so an index counts only with a name such as "options".
@@ -131,17 +162,10 @@ def _possible_choices(source: Columns, fields: Fields, answer: str) -> Iterator[
             yield name, choices.texts
 
 
-def _with_inner_values(columns: Columns) -> Iterator[tuple[str, object]]:
-    """Yield the name and the value of each column, and the path and the value of each entry of an object in one."""
-    for name, value in columns.items():
-        value = parsed_if_structure(value)
-        yield name, value
-        if isinstance(value, dict):
-            yield from ((f"{name}.{key}", inner) for key, inner in value.items())
-
-
-def _template_with_choices(prompt_column: str, choice_columns: list[str]) -> str:
-    lines = [f"{letter}. {{{column}}}" for letter, column in zip(ascii_uppercase, choice_columns, strict=False)]
+def _template_with_choices(prompt_column: str, choice_columns: list[str], are_numbered: bool) -> str:
+    """Return a template that lists the choices, each after its letter or after the digit that ends its name."""
+    marks = [column[-1] for column in choice_columns] if are_numbered else list(ascii_uppercase)
+    lines = [f"{mark}. {{{column}}}" for mark, column in zip(marks, choice_columns, strict=False)]
     return "\\n".join([f"{{{prompt_column}}}", *lines])
 
 
@@ -155,13 +179,15 @@ def refuse_clips(fields: Fields, sides: Sides, named: NamedColumns) -> None:
     holders = [f"a turn's {key}" for turn in _turns_of(sides) for key in _CLIP_KEYS_OF_A_TURN if turn.get(key)]
 
     unused = fields.unused
-    marks_a_clip = bool(unused) and bool(_CLIP_PLACEHOLDER.search(_text_of(sides.prompt)))
+    prompt = _text_of(sides.prompt) if unused else ""
+    marks_a_clip = bool(_CLIP_PLACEHOLDER.search(prompt))
+    marks_a_clip_or_its_frames = marks_a_clip or (IMAGE_PLACEHOLDER in prompt and "video" in unused)
     for name, value in unused.items():
         is_named_as_clip = bool(value) and bool(_CLIP_WORDS.intersection(_words(name)))
         if not (is_named_as_clip or marks_a_clip):
             continue
         # Each of the three signs may be chance, such as an HTML tag or the name of a transcript's source. Two are not.
-        if (is_named_as_clip and marks_a_clip) or _is_clip(value):
+        if (is_named_as_clip and marks_a_clip_or_its_frames) or _is_clip(value):
             holders.append(f"field {name}")
 
     if holders:

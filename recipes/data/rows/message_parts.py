@@ -1,6 +1,6 @@
 """Read the parts of a message's content, as the APIs and the training tools write them.
 
-Each part gives a dict with some of the keys "text", "reasoning", "image", "call" and "result":
+Each part gives a dict with some of the keys "text", "reasoning", "image", "clip", "call" and "result":
 
     {"type": "tool_use", "name": "add", "input": {"a": 1}}    {"call": {"function": {"name": "add", "arguments": ...}}}
 """
@@ -83,6 +83,8 @@ def _bedrock_call(call: Part) -> Part:
 _READERS: dict[str, Callable[[Part], Part]] = {
     "text": _text,
     **dict.fromkeys(("image", "image_url", "input_image", "inlineData", "inline_data"), _image),
+    **dict.fromkeys(("video", "video_url"), lambda part: {"clip": "video"}),
+    **dict.fromkeys(("audio", "audio_url", "input_audio"), lambda part: {"clip": "audio"}),
     # LLaMA-Factory
     "reasoning": lambda part: {"reasoning": part.get("value", part.get("text"))},
     "tool_call": lambda part: {"call": part["value"]},

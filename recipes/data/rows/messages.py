@@ -174,6 +174,7 @@ def _read_message(item: Any, field: str) -> list[Message]:
         images = [part["image"] for part in parts if "image" in part]
         if images:
             message[IMAGE_PARTS] = images
+        message |= {part["clip"]: True for part in parts if "clip" in part}  # meaning.py refuses such a turn.
 
     message["role"] = role
     message["content"] = as_text(content, f"{field}.content")

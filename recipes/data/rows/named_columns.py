@@ -8,6 +8,7 @@ from recipes.data.formats.base import Format
 from recipes.data.rows.choices import has_choices
 from recipes.data.rows.columns import cell, column_of, has_column, is_path, possible_columns
 from recipes.data.rows.compose import ANSWER_COLUMN, PROMPT_COLUMN, Composer
+from recipes.data.rows.remedies import columns_flag
 from recipes.data.rows.shapes import FIELDS, SHAPELESS_FIELDS, field_named
 from recipes.data.rows.values import as_text
 from recipes.data.rows.winners import WINNER_FIELDS
@@ -39,6 +40,7 @@ class NamedColumns:
         self.images = self._several("images")
         self.clips = self._several("clips")
         self.verbatim = self._several("verbatim")
+        self.unused = self._several("unused")
         if self.clips:
             raise Refusal("Video and audio can't be trained. To train on the text alone, pass --columns clips=.")
 
@@ -85,13 +87,22 @@ class NamedColumns:
             if field == "choices" and len(parts) > 1 and all(has_column(source, part) for part in parts):
                 new_columns[name] = _joined_choices(source, parts)
                 used_names += parts
-            elif field != "verbatim":
+            elif field not in ("verbatim", "unused"):
                 paths = [part for part in parts if is_path(source, part)]
                 new_columns |= {path: cell(source, path, "columns") for path in paths}
                 used_names += paths
 
         used_columns = {column_of(source, name) for name in used_names if not self._is_still_needed(source, name)}
-        return {name: value for name, value in source.items() if name not in used_columns} | new_columns
+        other_columns = {name: value for name, value in source.items() if name not in used_columns}
+        return {name: value for name, value in other_columns.items() if not self.is_unused(name)} | new_columns
+
+    def is_unused(self, name: str) -> bool:
+        """Return whether the user has said that a column, or a path into one, holds nothing to train on."""
+        return self.unused is not None and normalised_column_name(name) in self.unused
+
+    def flag_for_unused(self, names: list[str]) -> str:
+        """Return the user's --columns flag, with these columns added to the unused ones."""
+        return columns_flag(self.given, unused="+".join([*(self.unused or ()), *names]))
 
     def _is_still_needed(self, source: Columns, name: str) -> bool:
         """Return whether a column that has gone into a template, or that holds a path, is also a field of its own."""

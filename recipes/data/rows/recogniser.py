@@ -13,10 +13,11 @@ from recipes.data.reasons import UNLABELLED
 from recipes.data.rows import meaning
 from recipes.data.rows.choices import CountsFromOne, as_choices, with_choices
 from recipes.data.rows.columns import key_to_replace, python_lookup
+from recipes.data.rows.compose import ANSWER_COLUMN
 from recipes.data.rows.dialects import DIALECT_COLUMNS, translated
 from recipes.data.rows.identify import identify
 from recipes.data.rows.images import IMAGE_COLUMNS, RowImageReader
-from recipes.data.rows.logs import without_log_format
+from recipes.data.rows.logs import RESPONSE_COLUMNS, with_logged_answer, without_log_format
 from recipes.data.rows.named_columns import NamedColumns
 from recipes.data.rows.notes import MAX_NOTES, notes_on_prompt, notes_on_unused_columns
 from recipes.data.rows.prompting import Prompting
@@ -75,7 +76,8 @@ class Recogniser:
             identity.append(wording)
         if prompting.tools:
             identity.append([prompting.tools, bool(self.format.running_tools)])
-        for field, columns in (("images", named.images), ("clips", named.clips), ("verbatim", named.verbatim)):
+        shapeless = {"images": named.images, "clips": named.clips, "verbatim": named.verbatim, "unused": named.unused}
+        for field, columns in shapeless.items():
             if columns is not None:
                 identity.append({field: columns})
         if named.composer.answer_is_label:
@@ -165,8 +167,13 @@ class Recogniser:
                 row,
                 reads_answer="completion" not in self.named.fields,
                 needs_answer=not self.format.model_writes_answers,
+                verbatim_columns=self.named.verbatim_columns,
                 notes=notes,
             )
+        if self.named.fields:
+            named_answer = self.named.fields.get("completion")
+            answer_columns = set(RESPONSE_COLUMNS) if named_answer is None else {named_answer}
+            row = with_logged_answer(row, answer_columns - self.named.verbatim_columns - {ANSWER_COLUMN}, notes)
         if self._shapes.find(row) is None:
             row = as_pair_if_it_has_winner(row, self.named.winner_fields, self.named.given)
         return row

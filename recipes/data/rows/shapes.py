@@ -35,7 +35,7 @@ FIELDS = {
     **{name: (name,) for name in ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks")},
 }
 # --columns also takes these, which are in no shape and apply to every recipe.
-SHAPELESS_FIELDS = ("images", "clips", "verbatim")
+SHAPELESS_FIELDS = ("images", "clips", "verbatim", "unused")
 TOKEN_FIELDS = ("input_ids", *ANSWER_ID_COLUMNS)
 _MAIN_FIELDS = ("prompt", "completion", "messages", "chosen", "rejected", "text", *TOKEN_FIELDS)
 

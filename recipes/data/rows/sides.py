@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from recipes.data.rows.compose import PROMPT_COLUMN
+from recipes.data.rows.compose import ANSWER_COLUMN, PROMPT_COLUMN
 from recipes.data.rows.messages import (
     as_history,
     as_messages,
@@ -85,7 +85,16 @@ class SideReader:
         return field in self._fields and normalised_column_name(self._fields.columns[field]) in self._verbatim_columns
 
     def _text_or_messages(self, field: str) -> Side:
-        return self._fields.read(field, as_text_or_json if self._is_verbatim(field) else as_text_or_messages)
+        if self._is_verbatim(field):
+            return self._fields.read(field, as_text_or_json)
+        try:
+            return self._fields.read(field, as_text_or_messages)
+        except BadRow as problem:
+            column = self._fields.columns[field]
+            if not isinstance(self._fields.value(field), str) or column in (PROMPT_COLUMN, ANSWER_COLUMN):
+                raise
+            flag = columns_flag(self._fields.given, verbatim="+".join([*sorted(self._verbatim_columns), column]))
+            raise BadRow(f"{problem}. If it is text, and only starts like messages, pass {flag}") from None
 
     def _prompt(self) -> Side:
         if "messages" in self._fields:

@@ -6,7 +6,7 @@ import shlex
 from recipes.data.formats.base import Format
 from recipes.data.rows.columns import listed
 from recipes.data.rows.compose import ANSWER_COLUMN, PROMPT_COLUMN
-from recipes.data.rows.meaning import is_named_like_answer
+from recipes.data.rows.meaning import is_named_like_answer, path_to_answer
 from recipes.data.rows.messages import ROLES
 from recipes.data.rows.named_columns import NamedColumns
 from recipes.data.rows.remedies import columns_flag
@@ -54,7 +54,7 @@ def _how_to_name_columns(row: Columns, format: Format, named: NamedColumns) -> s
         template = "\\n".join(f"{{{column}}}" for column in prompt_columns or ["COLUMN"])
         return f"Name the columns of the prompt: for example, pass --prompt_template {shlex.quote(template)}"
     if takes_one_answer and has_prompt and not has_answer:
-        column = answer_columns[0] if answer_columns else "COLUMN"
+        column = path_to_answer(answer_columns[0], row[answer_columns[0]]) if answer_columns else "COLUMN"
         return f"Name the answer's column: for example, pass {columns_flag(named.given, answer=column)}"
     return f"To name their columns, pass --columns {format.columns_hint}"
 

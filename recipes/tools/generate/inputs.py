@@ -12,7 +12,7 @@ from recipes.config.arguments import RowArguments
 from recipes.config.values import instantiate
 from recipes.data.formats.prompts import Prompts
 from recipes.data.read.images import is_image_content
-from recipes.data.read.mapping import RowMap
+from recipes.data.read.mapping import RowMap, location_before_map
 from recipes.data.read.options import ReadOptions
 from recipes.data.read.sources import Source, find_collection, unused_files
 from recipes.data.report import describe_bad_row
@@ -31,7 +31,7 @@ _MAX_UNUSED_FILES_SHOWN = 10
 
 class Input(NamedTuple):
     examples: list[Example]  # one for each row, ready for the model unless it has a `problem`
-    columns: list[Columns]  # each row as it was read, for copying to a CSV output file
+    columns: list[Columns]  # each row as its file has it, for copying to a CSV output file
 
 
 def open_data_set(data: RowArguments) -> Source | None:
@@ -60,7 +60,9 @@ def read_input(model: Model, source: Source | None, options: GenerateArguments, 
     if not rows:
         notice(f"{model.data.dataset_name} has no rows, so there are no results.")
     examples = model.read_rows(rows, needs_answers)
-    columns = [_with_image_placeholders(row.fields) if isinstance(row.fields, dict) else {} for row in rows]
+    columns_before_map = source.columns_before_map() if source else {}
+    originals = [columns_before_map.get(location_before_map(row.location), row.fields) for row in rows]
+    columns = [_with_image_placeholders(fields) if isinstance(fields, dict) else {} for fields in originals]
     _report_unusable_rows(examples, columns)
     return Input(examples, columns)
 

@@ -199,6 +199,9 @@ def test_a_call_whose_prompt_is_not_all_in_the_log_is_not_trained(request_fields
         ({"instruction": "why", "input": "", "output": '{"error": "none"}'}, '{"error": "none"}'),
         ({"input": "why", "output": '[{"type": "message"}]'}, '[{"type": "message"}]'),
         ({"custom_id": "a", "question": "why", "response": "cat"}, "cat"),
+        ({"question": "why", "response": '{"status_code": 201, "body": "ok"}'}, '{"status_code": 201, "body": "ok"}'),
+        ({"input": "why", "output": '{"error": {"message": "no"}}'}, '{"error": {"message": "no"}}'),
+        ({"input": "why", "output": '{"choices": [{"message": "a"}]}'}, '{"choices": [{"message": "a"}]}'),
         ({"question": "why", "response": completion()}, "red"),
         ({"prompt": "why", "input": "", "response": completion()}, "red"),
     ],
@@ -206,6 +209,58 @@ def test_a_call_whose_prompt_is_not_all_in_the_log_is_not_trained(request_fields
 def test_a_row_with_an_answer_of_its_own_keeps_it(row, answer, tokens):
     [record] = tokens([row])
     assert tiny.trained_texts(record, MADE) == [answer + "<|im_end|>"]
+
+
+def test_json_that_only_has_the_keys_of_a_request_is_a_prompt(tokens):
+    prompt = '{"model": "X200", "input": "220V"}'
+    assert tokens([{"input": prompt, "output": "red"}]) == tokens([{"question": prompt, "answer": "red"}])
+
+
+def test_verbatim_keeps_a_response_as_text(tokens):
+    text = json.dumps({"choices": [{"message": GOOD}]})
+    [record] = tokens([{"question": "why", "response": text}], columns="verbatim=response", max_length=None)
+    assert tiny.trained_texts(record, MADE) == [text + "<|im_end|>"]
+
+
+CLAUDE_REQUEST = {"model": "big", "system": "be", "messages": HISTORY[1:]}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"request": chat_request(), "response": completion(), "prompt": "support-v2"},
+        {"request": chat_request(), "response": completion(), "question": "why"},
+        {"request": chat_request(), "response": "red", "status": "reviewed", "status_code": 200, "error": "None"},
+        {"request": CLAUDE_REQUEST, "response": GOOD | {"stop_reason": "end_turn"}},
+        CLAUDE_REQUEST | {"response": GOOD | {"stop_reason": "end_turn"}},
+    ],
+)
+def test_the_prompt_is_the_whole_request_whatever_is_beside_it(row, tokens):
+    assert tokens([row]) == tokens([{"request": chat_request(), "response": completion()}])
+
+
+@pytest.mark.parametrize(
+    ("columns", "reason"),
+    [
+        ({"response": "Internal Server Error", "status_code": 500}, "failed call"),
+        ({"response": "Slow down.", "error": "RateLimitError"}, "failed call"),
+        ({"response": json.dumps({"error": {"message": "No."}, "request_id": "r"})}, "failed call"),
+        ({"response": "red and", "finish_reason": "length"}, "cut answer"),
+        ({"response": GOOD | {"stop_reason": "max_tokens"}}, "cut answer"),
+        ({"response": GOOD | {"stop_reason": "refusal"}}, "refused answer"),
+        ({"response": json.dumps({"object": "chat.completion"} | completion())[:-20]}, "bad row"),
+        ({"response": repr(ChatCompletion.model_validate(completion()))}, "bad row"),
+    ],
+)
+def test_a_text_that_is_no_complete_answer_is_not_trained(columns, reason):
+    rows = [{"request": chat_request()} | columns, *[{"request": chat_request(), "response": "red"}] * 4]
+    dropped = recipes.encode(rows, MADE, skip_bad_rows=True).report["train"]["dropped"]
+    assert {name: group["count"] for name, group in dropped.items()} == {reason: 1}
+
+
+def test_a_cut_answer_is_dropped_when_its_column_is_named_too(tokens):
+    rows = [{"ask": [ASK], "got": completion(finish_reason=reason)} for reason in ("length", "stop")]
+    assert tokens(rows, columns="messages=ask,completion=got") == tokens([{"question": "why", "answer": "red"}])
 
 
 def test_another_column_may_be_named_as_the_answer_to_a_logged_request(tokens):
@@ -241,6 +296,13 @@ def test_a_batch_job_is_joined_by_custom_id(tokens, train, tmp_path):
     assert tokens(job, streaming=True, max_steps=4) == expected
     report = recipes.encode(str(job), MADE).report["train"]
     assert report["dropped"]["failed call"]["examples"] == [f"{job}/more_input.jsonl, line {n}" for n in (1, 2)]
+
+
+def test_a_job_may_have_further_keys(tokens, tmp_path):
+    (job := tmp_path / "job").mkdir()
+    tiny.write_rows(job / "in.jsonl", [batch_request("a", "why") | {"team": "x"}])
+    tiny.write_rows(job / "out.jsonl", [batch_result("a", "red") | {"model": "big"}])
+    assert tokens(job) == tokens([{"question": "why", "answer": "red"}])
 
 
 def test_two_jobs_with_the_same_ids_are_not_mixed_up(tokens, train, tmp_path):

@@ -1,5 +1,6 @@
 """--map: the user's function converts each row, in every command, and runs only when the user names it."""
 
+import csv
 import json
 import re
 import shlex
@@ -266,3 +267,13 @@ def test_an_audits_folds_read_the_mapped_rows(function, tickets, models, tmp_pat
     options = {"folds": 2, "max_steps": 1, "use_cpu": True, "bf16": False, "output_dir": tmp_path / "audit"}
     result = recipes.audit.run(models(), dataset_name=tickets, map=function(), **options)
     assert {Path(location).name for location in result["losses"]} == {f"tickets.jsonl, line {n}" for n in range(31, 51)}
+
+
+def test_generate_writes_the_files_own_columns_and_finds_the_header_below_a_title(models, tmp_path):
+    (table := tmp_path / "tickets.csv").write_text("Tickets, 2024\n\nid,body,team\n7,why,a\n8,how,b\n")
+    output = tmp_path / "answers.csv"
+    recipes.generate.run(
+        models(), dataset_name=table, map=lambda row: {"question": row["body"]}, max_new_tokens=1, output_file=output
+    )
+    with output.open(encoding="utf-8-sig", newline="") as file:
+        assert [(row["id"], row["body"]) for row in csv.DictReader(file)] == [("7", "why"), ("8", "how")]

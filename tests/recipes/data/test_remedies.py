@@ -53,6 +53,25 @@ CASES = {
     "chat beside an answer of any name": Case(
         [chat(ASK, GREETING, ASK, id="x7", bot="red cat")], [["red cat"], ["dog"]]
     ),
+    "chat beside a one-word answer": Case([chat(ASK, GREETING, ASK, truth="red", note="x")], [["red"], ["dog"]]),
+    "chat beside a nested answer": Case([chat(ASK, GREETING, ASK, result={"n": 1, "text": "red"})], [["red"], ["dog"]]),
+    "chat beside a response": Case(
+        [{"request": chat(ASK, GREETING, ASK), "response": COMPLETION}],
+        [["red"], ["dog"]],
+        {"columns": "messages=request.messages"},
+    ),
+    "answers as in SQuAD": Case([{"question": "why", "answers": {"start": [1], "text": ["red"]}}], [["red"], ["red"]]),
+    "numbered columns": Case(
+        [{"question": "why", "option0": "brick", "option1": "plum", "answer": "1"}], [["plum"], ["1"], ["1"]]
+    ),
+    "a letter in brackets": Case([{"question": "why", "options": FRUIT, "answer": "(B)"}], [["plum"], ["(B)"]]),
+    "options beside a chat": Case([chat(ASK, turn("assistant", "B"), options=FRUIT)], [["B"]]),
+    "video as a part": Case(
+        [chat(turn("user", [{"type": "video", "video": "a.mp4"}, {"type": "text", "text": "why"}]), GOOD)], [["red"]]
+    ),
+    "frames of a video": Case([chat(turn("user", "<image>\nwhy"), GOOD, video="x7")], [["red"]]),
+    "an image inside a column": Case([PLAIN | {"meta": {"photo": "img/a.png"}}], [["red"], ["red"]], has_images=True),
+    "a text that starts like messages": Case([PLAIN | {"answer": '[{"role" red'}], [['[{"role" red']]),
     "request beside its answer": Case([{"request": chat(ASK, GREETING, ASK), "reply": "red"}], [["red"], ["dog"]]),
     "columns of letters": Case("Question,A,B,C,Answer\nwhy,brick,plum,,B\n", [["plum"], ["B"], ["B"]]),
     "columns that end in letters": Case(
@@ -146,7 +165,7 @@ BROKEN = {
     "no role": chat({"says": "why"}),
     "unknown role": chat(turn("customer", "why")),
     "no content": chat({"role": "user", "says": "why"}),
-    "unknown part": chat(turn("user", [{"type": "input_audio"}]), GOOD),
+    "unknown part": chat(turn("user", [{"type": "file"}]), GOOD),
     "incomplete part": chat(ASK, turn("assistant", [{"toolUse": 3}])),
     "call without a name": chat(ASK, GOOD | {"tool_calls": [{"arguments": {}}]}),
     "call with unknown arguments": chat(ASK, GOOD | {"tool_calls": [{"name": "count", "kwargs": {"item": "pear"}}]}),
@@ -323,6 +342,8 @@ def test_no_refusal_of_a_row_is_missing_from_these_tests(attempt, monkeypatch):
         (chat(ASK, GOOD, ASK, id="x7", source="sharegpt", at="2025-01-01 10:00"), ["red"]),
         ({"question": "why? A. brick B. plum C. nail", "options": FRUIT, "answer": "B"}, ["B"]),
         ({"question": "why", "tags": FRUIT, "answer": 1}, ["1"]),
+        (chat(ASK, GOOD, ASK, prompt="why", category="Open QA", response_time_ms=120), ["red"]),
+        ({"question": "why", "tags": FRUIT, "answer": "C"}, ["C"]),
         (PLAIN | {"source": "talk.mp3", "video_id": "x7"}, ["red"]),
         ({"question": "what is <video>", "answer": "red", "id": "x7"}, ["red"]),
         (PLAIN | {"answer": '{"name": "Ann", "role": "user"}'}, ['{"name": "Ann", "role": "user"}']),
@@ -331,3 +352,13 @@ def test_no_refusal_of_a_row_is_missing_from_these_tests(attempt, monkeypatch):
 )
 def test_a_row_that_only_resembles_a_refused_one_is_trained(row, answers, attempt):
     assert attempt(Case([row], [])) == answers
+
+
+def test_a_later_stage_inherits_an_unused_column_without_losing_its_own_choices(train, tokens, tmp_path):
+    rows = [{"question": "why", "options": FRUIT, "answer": "B"}] * 2
+    first = tmp_path / "first"
+    train("sft", dataset_name=tiny.write_rows(tmp_path / "a.jsonl", rows), columns="unused=options", output_dir=first)
+    choice_rows = [{"question": "why", "choices": FRUIT, "answer": 1}]
+    for later_rows, answer in ((rows[:1], "B"), (choice_rows, "plum")):
+        [record] = tokens(later_rows, model_name_or_path=first)
+        assert tiny.trained_texts(record, tiny.tokenizer()) == [f"{answer}<|im_end|>"]
