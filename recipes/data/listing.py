@@ -12,12 +12,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from recipes.config.arguments import DEFAULT_SEED, DataArguments
+from recipes.config.data_files import DOCUMENTS, file_format
 from recipes.config.values import instantiate, with_python_values
 from recipes.data.formats.answers import Answers
 from recipes.data.formats.base import Format, for_any_model
 from recipes.data.formats.labelled import Labelled
 from recipes.data.formats.pairs import Pairs
 from recipes.data.formats.prompts import Prompts
+from recipes.data.read.folders import BECAUSE_OF_OTHER_FILES, is_documentation
 from recipes.data.read.mapping import location_before_map
 from recipes.data.read.sources import unused_files
 from recipes.data.reasons import INTENDED_DROPS, LEFT_OUT_BY_MAP
@@ -69,6 +71,17 @@ def read_rows(**settings: Any) -> tuple[list[str], Iterator[ListedRow]]:
 
     files = [file for selection in selections.values() for file in selection.files()]
     return files, _listed_rows(selections)
+
+
+def unread_documents(**settings: Any) -> dict[str, list[str]]:
+    """Return the documents that `read_rows` passes over only because of other files in their folder, by the reason."""
+    sources = [source for selection in select_rows(**settings).values() for source in selection.sources]
+    documents_by_reason = {}
+    for reason, files in unused_files(sources).items():
+        documents = [file for file in files if file_format(file) in DOCUMENTS and not is_documentation(file)]
+        if documents and reason in BECAUSE_OF_OTHER_FILES:
+            documents_by_reason[reason] = documents
+    return documents_by_reason
 
 
 def select_rows(**settings: Any) -> dict[str, Selection]:

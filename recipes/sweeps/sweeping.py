@@ -12,8 +12,7 @@ from recipes.sweeps.curves import draw_curves
 from recipes.sweeps.grid import Grid, typed_grid
 from recipes.sweeps.processes import train_in_processes, visible_gpus
 from recipes.sweeps.trials import Trial, combinations, dry_run, have_same_eval_tokens, plan_trial, silenced
-from recipes.task.run_map import with_map_flag
-from recipes.toolkit import Recipe, WrittenFiles, given_settings, notice, say, size_to_hold_out
+from recipes.toolkit import Recipe, WrittenFiles, given_settings, notice, say, size_to_hold_out, with_map_flag
 from trainers import Refusal, RunFailure
 
 _SETTINGS_OF_THE_SWEEP = ("output_dir", "dry_run", "overwrite_output_dir")

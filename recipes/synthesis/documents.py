@@ -1,11 +1,12 @@
 """Read the documents. A document is a row with a `text`, such as a whole Markdown file."""
 
+import shlex
 from pathlib import Path
 from typing import NamedTuple
 
 from recipes.synthesis.drops import Drops
 from recipes.synthesis.settings import DocumentArguments
-from recipes.toolkit import read_rows
+from recipes.toolkit import ListedRow, gist, read_rows, unread_documents
 from trainers import Refusal
 
 
@@ -17,6 +18,7 @@ class Document(NamedTuple):
 
 def read_documents(args: DocumentArguments, drops: Drops) -> tuple[list[str], list[Document]]:
     """Return the files that were read, and the documents of both the train split and the eval split."""
+    _refuse_unread_documents(args)
     # Naming the field says that a `text` beside other columns is a document, and not a prompt.
     files, rows = read_rows(**vars(args), dataset_text_field="text")
     whole_files = set(files)
@@ -30,7 +32,7 @@ def read_documents(args: DocumentArguments, drops: Drops) -> tuple[list[str], li
             name = Path(row.location).stem if row.location in whole_files else ""
             documents.append(Document(row.location, name, text))
         else:
-            problem = row.problem or "this row is no document. Name the column of the text with --columns text=COLUMN"
+            problem = _why_no_document(row)
             if not args.skip_bad_rows:
                 raise Refusal(
                     f"{row.location}: {problem}. To convert such rows yourself, pass --map FILE.py:FUNCTION. To skip "
@@ -38,3 +40,22 @@ def read_documents(args: DocumentArguments, drops: Drops) -> tuple[list[str], li
                 )
             drops.add("documents", "unreadable", row.location, problem)
     return files, documents
+
+
+def _refuse_unread_documents(args: DocumentArguments) -> None:
+    """Refuse a folder of which only some documents would be read, before any request is paid for."""
+    for reason, files in unread_documents(**vars(args), dataset_text_field="text").items():
+        pattern = shlex.quote(f"{str(args.dataset_name).rstrip('/')}/**/*{Path(files[0]).suffix}")
+        raise Refusal(
+            f"{files[0]} would not be read ({reason}). Give the documents a folder of their own, in which no file is "
+            f"named train. Or name the files with a pattern, as in --dataset_name {pattern}."
+        )
+
+
+def _why_no_document(row: ListedRow) -> str:
+    if row.problem and (not row.columns or "text" in row.columns):
+        return row.problem
+    return (
+        f"this row is no document. Its columns are: {gist(', '.join(row.columns), 300)}. Name the one that has the "
+        "text with --columns text=COLUMN"
+    )

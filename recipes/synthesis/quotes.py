@@ -1,4 +1,4 @@
-r"""Tell whether a text stands in another, apart from whitespace, Markdown's emphasis and typography.
+r"""Tell whether a text stands in another, apart from whitespace, Markdown's marks and typography.
 
 stands_in("call 582", "If in doubt,\ncall **582**.")    True
 stands_in("call 58", "If in doubt, call 582.")          False, since that is only a part of the number
@@ -6,6 +6,7 @@ stands_in("call 58", "If in doubt, call 582.")          False, since that is onl
 
 import re
 import unicodedata
+from collections.abc import Iterator
 
 # These marks count as emphasis only at the edge of a word, so 2*3 and snake_case keep theirs.
 _EMPHASIS = re.compile(r"(?<![\w*`])[*_`]+(?=[^\s*_`])|(?<=[^\s*_`])[*_`]+(?![\w*`])")
@@ -16,18 +17,44 @@ _PLAIN_CHARACTERS = str.maketrans(
     | dict.fromkeys("\u00ad\u200b", "")  # a soft hyphen and a space without width
     | {"\u2026": "...", "\ufb00": "ff", "\ufb01": "fi", "\ufb02": "fl", "\ufb03": "ffi", "\ufb04": "ffl"}
 )
-# These don't use \w, because a language such as Chinese has no spaces between its words.
-_STARTS_WORD = r"(?:(?<![A-Za-z0-9])(?<![0-9][.,](?=[0-9]))|(?![A-Za-z0-9]))"
-_ENDS_WORD = r"(?:(?![A-Za-z0-9])(?!(?<=[0-9])[.,][0-9])|(?<![A-Za-z0-9]))"
+_LINK = re.compile(r"\[([^\[\]]*)\]\([^()]*\)")
+_MARKS_OF_A_BLOCKQUOTE = re.compile(r"^ *(> ?)+", re.MULTILINE)
+
+# Thai, Lao, Japanese and Chinese have no spaces between words, and Korean has none before a word's particle.
+_UNSPACED = "\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff\uac00-\ud7af\uff00-\uff64"
+_LETTER = rf"[^\W_{_UNSPACED}]"  # or a digit
+_SPACE_IN_UNSPACED_TEXT = re.compile(rf"(?<=[{_UNSPACED}]) (?=[{_UNSPACED}])")
+_HYPHEN_AT_LINE_END = re.compile(rf"(?<={_LETTER})- (?={_LETTER})")  # The line's end has become a space.
+_INSIDE_WORD_OR_NUMBER = "|".join(
+    [
+        rf"(?<={_LETTER})(?={_LETTER})",
+        r"(?<=\d)(?=[.,]\d)|(?<=\d[.,])(?=\d)",  # 1,500
+        r"(?<=\d)(?= \d{3}\b)|(?<=\d )(?=\d{3}\b)",  # 1 500
+        r"(?<=[.-])(?<!\w.)(?=\d)",  # .5 and -18
+    ]
+)
+_EDGE = f"(?!{_INSIDE_WORD_OR_NUMBER})"
 
 
 def stands_in(part: str, text: str) -> bool:
     """Return whether `part` is in `text`, without starting or ending in the middle of a word or a number."""
     part = plain(part)
-    return bool(part) and bool(re.search(_STARTS_WORD + re.escape(part) + _ENDS_WORD, plain(text)))
+    if not part:
+        return False
+    pattern = re.compile(_EDGE + re.escape(part) + _EDGE)
+    return any(pattern.search(reading) for reading in _readings(text))
+
+
+def _readings(text: str) -> Iterator[str]:
+    """Yield a text as it is written, and as a reader would copy it."""
+    yield plain(text)
+    readable = plain(_LINK.sub(r"\1", _MARKS_OF_A_BLOCKQUOTE.sub("", text)))
+    yield _HYPHEN_AT_LINE_END.sub("", readable)  # "main- tenance"
+    yield _HYPHEN_AT_LINE_END.sub("-", readable)  # "well- known"
 
 
 def plain(text: str) -> str:
     """Return a text without emphasis, with ASCII's quotation marks and dashes, and with single spaces."""
     text = unicodedata.normalize("NFC", text).translate(_PLAIN_CHARACTERS)
-    return " ".join(_EMPHASIS.sub("", text).split())
+    text = " ".join(_EMPHASIS.sub("", text).split())
+    return _SPACE_IN_UNSPACED_TEXT.sub("", text)

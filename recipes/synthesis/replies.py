@@ -12,7 +12,8 @@ from recipes.toolkit import printable
 
 FAILED = "the request failed"
 
-_START_OF_OBJECT = re.compile(r'\{\s*"')
+# An object such as {"items": [{...}]} only wraps the others.
+_START_OF_OBJECT = re.compile(r'\{\s*"(?!\w+"\s*:\s*\[\s*\{)')
 _DECODER = json.JSONDecoder(strict=False, parse_int=str, parse_float=str)  # An answer such as 1.50 stays as written.
 
 

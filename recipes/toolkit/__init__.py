@@ -19,10 +19,11 @@ from trainers.runtime.lazy import import_on_first_use
 
 if TYPE_CHECKING:
     from recipes.data.copies.copying import DataCopy
-    from recipes.data.listing import ListedRow, read_rows
+    from recipes.data.listing import ListedRow, read_rows, unread_documents
     from recipes.data.prompt_identity import comparable_text
     from recipes.evaluation.paired_runs import paired_interval
     from recipes.inference.model import Model
+    from recipes.task.run_map import with_map_flag
 
 __all__ = [
     "RECIPES",
@@ -53,6 +54,8 @@ __all__ = [
     "setting",
     "size_to_hold_out",
     "table",
+    "unread_documents",
+    "with_map_flag",
 ]
 
 __getattr__ = import_on_first_use(
@@ -63,5 +66,7 @@ __getattr__ = import_on_first_use(
         "comparable_text": "recipes.data.prompt_identity:comparable_text",
         "paired_interval": "recipes.evaluation.paired_runs:paired_interval",
         "read_rows": "recipes.data.listing:read_rows",
+        "unread_documents": "recipes.data.listing:unread_documents",
+        "with_map_flag": "recipes.task.run_map:with_map_flag",
     }
 )

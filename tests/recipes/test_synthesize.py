@@ -180,6 +180,16 @@ def test_a_bad_pair_is_counted_and_costs_no_other(bad_line, synthesize, server):
         ("the office", "Go to the o\ufb03ce.", True),
         ("\u4e1c\u4eac", "\u603b\u90e8\u5728\u4e1c\u4eac\u3002", True),
         ("call 582.", "Then call 582.", True),
+        ("well-known office", "The well-\nknown [office](https://example.com)", True),
+        ("for maintenance call 582", "> for main-\n> tenance call 582", True),
+        ("王伟", "经理是王\n伟。", True),
+        ("-18 degrees", "kept at \u221218 degrees", True),
+        ("20", "pages 10-20", True),
+        ("18 degrees", "kept at -18 degrees", False),
+        ("5 mg", "The dose is .5 mg", False),
+        ("10", "10\u00a0000 euros", False),
+        ("ller", "Müller", False),
+        ("ян", "постоянного", False),
         ("call 58", "call 582", False),
         ("5 kg", "2.5 kg", False),
         ("costs 1", "costs 1,500", False),
@@ -298,11 +308,37 @@ def test_html_is_a_document_and_a_damaged_pdf_is_named_with_its_cause(synthesize
     assert answers() == {"Oz", *ANSWERS.values()}
 
 
-def test_documents_named_like_splits_are_used_or_reported(synthesize):
-    Path("docs/train.md").write_text("The owl is called Oz.")
-    Path("docs/test.md").write_text("The hen is called Ada.")
-    assert "docs/pets.md" in synthesize()
-    assert answers() == {"Oz", "Ada"}
+@pytest.mark.parametrize("other_file", ["train.md", "prices.csv"])
+def test_no_document_is_passed_over_because_of_another_file(other_file, synthesize, server):
+    Path("docs", other_file).write_text("text\nThe owl is called Oz.")
+    printed = synthesize(status=2)
+    assert server.bodies == []
+    synthesize(dataset_name=re.search(r"--dataset_name '(.*?)'", printed)[1].replace(".txt", ".md"))
+    assert answers() >= {"Miso", "Rex"}
+
+
+def test_documents_that_are_named_like_splits_are_all_used(synthesize):
+    Path("docs/pets.md").rename("docs/train.md")
+    Path("docs/boats.txt").rename("docs/test.txt")
+    synthesize()
+    assert answers() == set(ANSWERS.values())
+
+
+def test_each_part_of_a_long_table_has_its_header_and_front_matter_is_no_heading(synthesize, server):
+    header = "| model | price |\n| --- | --- |\n"
+    table = header + "".join(f"| K{number} | {number}00 |\n" for number in range(30))
+    Path("docs/pets.md").write_text(f"---\ntitle: x\n---\n\n{table}\nThe end.")
+    synthesize(passage_length=100)
+    asked = [data for body in server.bodies if "passage" in (data := data_of(body["messages"]))]
+    parts = [data for data in asked if "| K" in data["passage"]]
+    assert len(parts) > 3 and all(data["passage"].count(header) == 1 for data in parts)
+    assert {tuple(data["headings"]) for data in parts} == {("pets",)}
+
+
+def test_an_object_around_the_pairs_is_not_counted_as_dropped(synthesize, server):
+    server.reply = writer_with(json.dumps({"items": [pair("cat", "Miso")]}))
+    synthesize()
+    assert "Miso" in answers() and dropped("pairs") == []
 
 
 @pytest.mark.parametrize("output_dir", ["docs", "docs/rows", "."])

@@ -31,6 +31,11 @@ _DOCUMENTATION_NAME = re.compile(r"(readme|changelog|licen[sc]es?|dataset_infos?
 _OUTPUT_FILE_NAMES = ("evaluation.json", "evaluation_rows.jsonl", STATE_FILE)
 _SET_ASIDE_FOLDER_NAME = re.compile(r"kept-\d+")  # `WrittenFiles` moves files that are in its way to such a folder.
 _WRITTEN_BY_A_COMMAND = "written by a recipes command"
+_MARKDOWN_BESIDE_ROWS = "Markdown in a folder with other data files, so taken for documentation"
+_DOCUMENT_BESIDE_ROWS = "a document in a folder with other data files, so taken for documentation"
+_BESIDE_TRAIN_FILES = "its name gives no split, while other files are named train"
+# For these reasons, a file is passed over only because of the other files in its folder.
+BECAUSE_OF_OTHER_FILES = (_MARKDOWN_BESIDE_ROWS, _DOCUMENT_BESIDE_ROWS, _BESIDE_TRAIN_FILES)
 _MANY_FILES = 20
 
 
@@ -51,7 +56,7 @@ def files_by_split(folder: Path) -> tuple[dict[str, list[str]], UnusedReasons]:
             del unused[str(folder / file)]
 
     splits: dict[str, list[str]] = {}
-    reasons = {str(folder / file): "its name gives no split, while other files are named train" for file in files}
+    reasons = {str(folder / file): _BESIDE_TRAIN_FILES for file in files}
     for split, split_files in _group_by_split(data_files).items():
         splits[split] = [str(folder / file) for file in split_files]
         reasons |= dict.fromkeys(splits[split], f"in the split {split}")
@@ -63,6 +68,11 @@ def _one_split_per_file(folder: Path, data_files: list[Path]) -> dict[str, list[
     if len(data_files) >= _MANY_FILES:
         return {}
     return {_without_extensions(file.name): [str(folder / file)] for file in data_files}
+
+
+def is_documentation(file: str | Path) -> bool:
+    """Return whether a file is named like a README or a licence."""
+    return bool(_DOCUMENTATION_NAME.match(Path(file).name))
 
 
 def is_image(file: str | Path) -> bool:
@@ -164,9 +174,9 @@ def _select_data_files(folder: Path, files: list[Path], unused: UnusedReasons) -
         if extension not in FORMATS:
             unused[str(folder / file)] = "not in a supported file format"
         elif is_markdown and has_row_files:
-            unused[str(folder / file)] = "Markdown in a folder with other data files, so taken for documentation"
+            unused[str(folder / file)] = _MARKDOWN_BESIDE_ROWS
         elif extension in CONVERTED_DOCUMENTS and has_row_files:
-            unused[str(folder / file)] = "a document in a folder with other data files, so taken for documentation"
+            unused[str(folder / file)] = _DOCUMENT_BESIDE_ROWS
         # Among other Markdown documents, README.md is one more document.
         elif _DOCUMENTATION_NAME.match(file.name) and not (is_markdown and has_markdown_data):
             unused[str(folder / file)] = "documentation about the data"

@@ -303,9 +303,8 @@ def _answer_of_chat_completion(completion: dict[str, Any], notes: set[str]) -> l
     if other_choices:
         notes.add("of a logged response with several choices, only the first is used")
 
-    _drop_unless_complete(
-        choice.get("finish_reason", "stop")
-    )  # Some logs leave it out. A null means that it broke off.
+    # Some logs leave the reason out. A null means that the answer broke off.
+    _drop_unless_complete(choice.get("finish_reason", "stop"))
     return _answer_turns([{"role": "assistant"} | choice["message"]])
 
 

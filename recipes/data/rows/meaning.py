@@ -34,10 +34,10 @@ _ANSWER_WORDS = {
 }  # fmt: skip
 # A column whose name ends in one of these describes its row. Any other column may hold an answer, or its choices.
 _DESCRIBING_WORDS = {
-    "at", "category", "count", "country", "created", "dataset", "date", "domain", "hash", "id", "ids",
-    "idx", "index", "keywords", "lang", "language", "length", "license", "meta", "metadata", "model", "moderation", "ms",
-    "score", "source", "split", "subset", "tags", "time", "timestamp", "title", "tokens", "topic", "topics", "ts",
-    "turn", "turns", "url", "uuid", "weight",
+    "at", "category", "count", "country", "created", "dataset", "date", "domain", "hash", "id", "ids", "idx", "index",
+    "keywords", "lang", "language", "length", "license", "meta", "metadata", "model", "moderation", "ms", "score",
+    "source", "split", "subset", "tags", "time", "timestamp", "title", "tokens", "topic", "topics", "ts", "turn",
+    "turns", "url", "uuid", "weight",
 }  # fmt: skip
 _CHOICE_WORDS = {"options", "choices", "endings", "candidates"}
 _NUMBERED_CHOICE = re.compile(r"(option|opt|choice|ending|candidate|sol|answer)_?\d", re.IGNORECASE)
