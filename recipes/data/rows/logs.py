@@ -70,6 +70,8 @@ def without_log_format(
 
     try:
         answer = _logged_answer(response.body, cells, notes) if response else None
+        if request and response and _has_used_all_tokens(request.body, response.body):
+            raise Dropped(LOGGED_CUT)
         new_columns = _prompt_columns(request.body, response) if request else {}
     except MALFORMED:
         raise _incomplete_log() from None
@@ -288,6 +290,14 @@ def _drop_unless_complete(finish_reason: object) -> None:
         raise Dropped(LOGGED_REFUSAL)
     if finish_reason not in COMPLETE:
         raise Dropped(LOGGED_FAILURE)
+
+
+def _has_used_all_tokens(request: Columns, response: object) -> bool:
+    """Return whether a Response is as long as its request allowed. llama-server calls even such a one complete."""
+    usage = parsed_if_structure(response.get("usage")) if isinstance(response, dict) else None
+    if not isinstance(usage, dict) or is_blank(request.get("max_output_tokens")):
+        return False
+    return (usage.get("output_tokens") or 0) >= float(request["max_output_tokens"])
 
 
 def _is_stream(text: str, parsed: object) -> bool:

@@ -258,6 +258,15 @@ def test_a_text_that_is_no_complete_answer_is_not_trained(columns, reason):
     assert {name: group["count"] for name, group in dropped.items()} == {reason: 1}
 
 
+def test_a_response_that_used_all_its_tokens_is_cut_whatever_its_status(tokens):
+    request = responses_request("why", max_output_tokens=16)
+    rows = [
+        {"request": request, "response": response(text_item(text)) | {"usage": {"output_tokens": count}}}
+        for text, count in (("cat", 16), ("red", 15))
+    ]
+    assert [tiny.trained_texts(record, MADE) for record in tokens(rows)] == [["red<|im_end|>"]]
+
+
 def test_a_cut_answer_is_dropped_when_its_column_is_named_too(tokens):
     rows = [{"ask": [ASK], "got": completion(finish_reason=reason)} for reason in ("length", "stop")]
     assert tokens(rows, columns="messages=ask,completion=got") == tokens([{"question": "why", "answer": "red"}])
