@@ -297,7 +297,8 @@ def _has_used_all_tokens(request: Columns, response: object) -> bool:
     usage = parsed_if_structure(response.get("usage")) if isinstance(response, dict) else None
     if not isinstance(usage, dict) or is_blank(request.get("max_output_tokens")):
         return False
-    return (usage.get("output_tokens") or 0) >= float(request["max_output_tokens"])
+    limit = str(request["max_output_tokens"]).removesuffix(".0")  # A table has it as text.
+    return str(usage.get("output_tokens")) == limit
 
 
 def _is_stream(text: str, parsed: object) -> bool:

@@ -69,7 +69,10 @@ def refuse_unanswered_chat(example: Example, fields: Fields, named: NamedColumns
         return
 
     texts_of_chat = [turn["content"] for turn in turns]
-    candidates = [name for name, value in fields.unused.items() if _may_hold_answer(name, value, texts_of_chat)]
+    others = fields.unused
+    if "label" in fields and example.is_labelled_good is None:  # It is no verdict, but a class.
+        others[fields.columns["label"]] = fields.value("label")
+    candidates = [name for name, value in others.items() if _may_hold_answer(name, value, texts_of_chat)]
     if candidates:
         column = next(filter(is_named_like_answer, candidates), candidates[0])
         raise BadRow(

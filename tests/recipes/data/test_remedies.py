@@ -54,6 +54,7 @@ CASES = {
         [chat(ASK, GREETING, ASK, id="x7", bot="red cat")], [["red cat"], ["dog"]]
     ),
     "chat beside a one-word answer": Case([chat(ASK, GREETING, ASK, truth="red", note="x")], [["red"], ["dog"]]),
+    "chat beside its class": Case([chat(ASK, GREETING, ASK, label="red")], [["red"], ["dog"]]),
     "chat beside a nested answer": Case([chat(ASK, GREETING, ASK, result={"n": 1, "text": "red"})], [["red"], ["dog"]]),
     "chat beside a response": Case(
         [{"request": chat(ASK, GREETING, ASK), "response": COMPLETION}],
