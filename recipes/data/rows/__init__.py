@@ -5,7 +5,8 @@ The user's --map function comes first (read/mapping.py). `Recogniser` in recogni
     1. Apply the flags      named_columns.py              --columns, whose dotted paths columns.py follows
                             compose.py                    --prompt_template and --answer_columns
     2. Translate            dialects.py                   other tools' rows
-                            logs.py, responses_api.py     logged calls to OpenAI's API
+                            logs.py, logged_answers.py    logged calls to OpenAI's API
+                            responses_api.py
                             winners.py                    two answers and a winner
     3. Find the shape       shapes.py                     which column holds which field
                             unknown_rows.py               the message for a row that has no shape

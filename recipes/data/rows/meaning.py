@@ -18,7 +18,7 @@ from string import ascii_uppercase
 from recipes.data.rows.choices import as_choices, has_choices, without_brackets
 from recipes.data.rows.columns import has_column, key_to_replace, python_lookup, with_inner_values
 from recipes.data.rows.compose import ANSWER_COLUMN
-from recipes.data.rows.logs import is_api_response
+from recipes.data.rows.logged_answers import is_api_response
 from recipes.data.rows.messages import are_messages
 from recipes.data.rows.named_columns import NamedColumns
 from recipes.data.rows.remedies import columns_flag, map_advice

@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from recipes.data.questions import Question
-from recipes.data.rows.logs import COMPLETE, CUT, FILTERED
+from recipes.data.rows.logged_answers import COMPLETE, CUT, FILTERED
 from recipes.data.types import Message
 from recipes.inference.answers import Answer, with_calls
 from recipes.inference.client.messages import sent_names
