@@ -25,6 +25,7 @@ from recipes.data.read.sources import unused_files
 from recipes.data.reasons import INTENDED_DROPS, LEFT_OUT_BY_MAP
 from recipes.data.rows.recogniser import Recogniser
 from recipes.data.selection import Selection, select_train_and_eval_rows
+from recipes.data.source_settings import find_eval_sources, find_train_sources
 from recipes.data.types import BadRow, Columns, Example
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
@@ -75,7 +76,9 @@ def read_rows(**settings: Any) -> tuple[list[str], Iterator[ListedRow]]:
 
 def unread_documents(**settings: Any) -> dict[str, list[str]]:
     """Return the documents that `read_rows` passes over only because of other files in their folder, by the reason."""
-    sources = [source for selection in select_rows(**settings).values() for source in selection.sources]
+    args = instantiate(DataArguments, with_python_values(settings))
+    sources = find_train_sources(args)
+    sources += find_eval_sources(args, sources, finds_eval_split=True)
     documents_by_reason = {}
     for reason, files in unused_files(sources).items():
         documents = [file for file in files if file_format(file) in DOCUMENTS and not is_documentation(file)]
@@ -134,10 +137,13 @@ def _select_splits(
 
 def _listed_rows(selections: dict[str, Selection]) -> Iterator[ListedRow]:
     """Yield every row of every split that --map doesn't leave out. Remarks for the data report are discarded."""
+    # Held-out rows have the same sources as the train rows.
+    distinct_sources = {id(source): source for selection in selections.values() for source in selection.sources}
+    columns_before_map: dict[str, Columns] = {}
+    for source in distinct_sources.values():
+        columns_before_map |= source.columns_before_map()
+
     for split, selection in selections.items():
-        columns_before_map: dict[str, Columns] = {}
-        for source in selection.sources:
-            columns_before_map |= source.columns_before_map()
         for example in selection.examples(set()):
             if str(example.problem) != LEFT_OUT_BY_MAP:
                 yield _as_listed_row(split, example, columns_before_map)

@@ -25,7 +25,7 @@ def stored_map_name(name: str | None) -> str | None:
 
 
 def needs_map(task: Task, row: Mapping[str, Any] | None) -> bool:
-    """Return whether a row has any column of the rows that the model's --map function was given in training."""
+    """Return whether a row looks like the model's train rows before --map converted them, by sharing any column."""
     return bool(task.map and row) and any(has_column(row or {}, column) for column in task.map_columns)
 
 

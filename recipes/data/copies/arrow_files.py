@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 
 from recipes.config.data_files import file_format
 from recipes.data.copies.originals import CannotCopy, Original
+from recipes.data.read.arrow_files import batches_of, is_feather
 from recipes.data.read.text import open_bytes
 
-_FEATHER_SIGNATURE = b"ARROW1"
 _FEATURES_KEY = b"huggingface"  # Under this key of the metadata, `datasets` stores the names of class labels.
 _PARQUET_BATCH_ROWS = 1000
 
@@ -40,11 +40,6 @@ def _features(schema: pa.Schema) -> bytes | None:
     return (schema.metadata or {}).get(_FEATURES_KEY)
 
 
-def _is_feather(path: str) -> bool:
-    with open_bytes(path) as file:
-        return file.read(len(_FEATHER_SIGNATURE)) == _FEATHER_SIGNATURE
-
-
 @contextmanager
 def _open_batches(path: str) -> Iterator[pa.RecordBatchReader]:
     """Open a Parquet file, a Feather file or an Arrow stream, and yield a reader of its record batches."""
@@ -52,18 +47,14 @@ def _open_batches(path: str) -> Iterator[pa.RecordBatchReader]:
         if file_format(path) == ".parquet":
             parquet = pq.ParquetFile(file, pre_buffer=False)
             yield pa.RecordBatchReader.from_batches(parquet.schema_arrow, parquet.iter_batches(_PARQUET_BATCH_ROWS))
-        elif _is_feather(path):
-            feather = pa.ipc.open_file(file)
-            batches = map(feather.get_batch, range(feather.num_record_batches))
-            yield pa.RecordBatchReader.from_batches(feather.schema, batches)
         else:
-            yield pa.ipc.open_stream(file)
+            yield batches_of(file, is_feather(path))
 
 
 def _new_writer(original_path: str, copy: Path, schema: pa.Schema) -> pq.ParquetWriter | pa.RecordBatchFileWriter:
     """Return a writer for a file of the same kind as the original."""
     if file_format(original_path) == ".parquet":
         return pq.ParquetWriter(copy, schema)
-    if _is_feather(original_path):
+    if is_feather(original_path):
         return pa.ipc.new_file(str(copy), schema)
     return pa.ipc.new_stream(str(copy), schema)

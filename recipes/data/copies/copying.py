@@ -123,7 +123,7 @@ class DataCopy:
 
 
 def _content(row: Row | None) -> str | None:
-    """Return a row's fields as a text to compare, in which the order of keys counts and NaN equals NaN."""
+    """Return a row as a text to compare with its copy. Comparing dicts would miss moved columns, and fail on NaN."""
     if row is None:
         return None
     return "a bad row" if isinstance(row.fields, BadRow) else repr(row.fields)

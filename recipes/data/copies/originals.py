@@ -64,11 +64,10 @@ def find_originals(source: Source, is_known_column: IsKnownColumn, copy: Path, i
     """Read the source, and return those of its files that have rows. `copy` is the file that will be written."""
     _check_formats(source.labels(), copy)
     originals = {}
-    for split in source.split.replace(" ", "").split("+"):
-        for file in source.collection.splits[split]:
-            path = hub.path_to_read(file, download=True, cache_dir=source.cache_dir)
-            name = hub.display_name(file)
-            originals[name] = Original(TextFile(path, name, set(), source.options))
+    for file in source.files():
+        path = hub.path_to_read(file, download=True, cache_dir=source.cache_dir)
+        name = hub.display_name(file)
+        originals[name] = Original(TextFile(path, name, set(), source.options))
 
     copy_folder = os.path.realpath(copy.parent)
     for row in source.rows(set(), is_known_column):

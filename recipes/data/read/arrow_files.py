@@ -39,14 +39,12 @@ def read_parquet(path: str, name: str) -> Iterator[Row]:
 
 def read_arrow(path: str, name: str) -> Iterator[Row]:
     """Yield the rows of the Arrow stream or Feather file at `path`, which messages call `name`."""
-    with open_bytes(path) as file:
-        is_feather = file.read(len(_FEATHER_SIGNATURE)) == _FEATHER_SIGNATURE
-
     # A single batch may be the entire table, so the file is memory-mapped where that is possible.
     is_local_and_uncompressed = path.lower().endswith((".arrow", ".feather")) and "://" not in path
     open_file = pa.memory_map if is_local_and_uncompressed else open_bytes
     with open_file(path) as file:
-        yield from _numbered_rows(_arrow_tables(file, is_feather), name)
+        tables = (pa.Table.from_batches([batch]) for batch in batches_of(file, is_feather(path)))
+        yield from _numbered_rows(tables, name)
 
 
 def without_media_decoding(dataset: Dataset) -> Dataset:
@@ -74,14 +72,19 @@ def _disable_decoding(feature: object) -> None:
         _disable_decoding(feature.feature)
 
 
-def _arrow_tables(file: IO[bytes], is_feather: bool) -> Iterable[pa.Table]:
-    """Return each record batch of a Feather file or an Arrow stream as a table, lazily."""
-    if is_feather:
-        reader = pa.ipc.open_file(file)
-        batches = (reader.get_batch(index) for index in range(reader.num_record_batches))
-    else:
-        batches = pa.ipc.open_stream(file)
-    return (pa.Table.from_batches([batch]) for batch in batches)
+def is_feather(path: str) -> bool:
+    """Return whether an Arrow file is in the Feather format, and not an Arrow stream. Its extension doesn't tell."""
+    with open_bytes(path) as file:
+        return file.read(len(_FEATHER_SIGNATURE)) == _FEATHER_SIGNATURE
+
+
+def batches_of(file: IO[bytes], is_in_feather_format: bool) -> pa.RecordBatchReader:
+    """Return a reader that yields the record batches of a Feather file or an Arrow stream, lazily."""
+    if not is_in_feather_format:
+        return pa.ipc.open_stream(file)
+    feather = pa.ipc.open_file(file)
+    batches = map(feather.get_batch, range(feather.num_record_batches))
+    return pa.RecordBatchReader.from_batches(feather.schema, batches)
 
 
 def _parquet_tables(parquet: pq.ParquetFile, file_size: int, name: str) -> Iterator[pa.Table]:

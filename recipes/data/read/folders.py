@@ -163,7 +163,7 @@ def _links_into_or_above(link: Path, root: Path) -> bool:
 
 def _select_data_files(folder: Path, files: list[Path], unused: UnusedReasons) -> list[Path]:
     """Return the files that are data. Add the others, such as a README, to `unused` with the reason."""
-    data_formats = {file_format(file.name) for file in files if not _DOCUMENTATION_NAME.match(file.name)}
+    data_formats = {file_format(file.name) for file in files if not is_documentation(file)}
     has_row_files = bool(data_formats & _ROW_FORMATS)
     has_markdown_data = bool(data_formats & set(MARKDOWN))
 
@@ -178,7 +178,7 @@ def _select_data_files(folder: Path, files: list[Path], unused: UnusedReasons) -
         elif extension in CONVERTED_DOCUMENTS and has_row_files:
             unused[str(folder / file)] = _DOCUMENT_BESIDE_ROWS
         # Among other Markdown documents, README.md is one more document.
-        elif _DOCUMENTATION_NAME.match(file.name) and not (is_markdown and has_markdown_data):
+        elif is_documentation(file) and not (is_markdown and has_markdown_data):
             unused[str(folder / file)] = "documentation about the data"
         else:
             data_files.append(file)

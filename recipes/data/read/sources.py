@@ -125,7 +125,7 @@ class Source:
         """
         if self.download:
             return True
-        paths = [file for file in self._files() if not isinstance(file, PythonValue)]
+        paths = [file for file in self.files() if not isinstance(file, PythonValue)]
         are_local = all(os.path.isfile(path) for path in paths)
         return are_local and sum(os.path.getsize(path) for path in paths) < _MAX_BYTES_TO_READ_IN_ADVANCE
 
@@ -137,7 +137,7 @@ class Source:
         if self.row_map is None:
             yield from self._rows_of_files(notes, is_known_column)
             return
-        is_table = any(file_format(file) in TABLES for file in self._files())
+        is_table = any(file_format(file) in TABLES for file in self.files())
         for row in self.row_map.apply(self.rows_before_map(notes), is_table):
             if lists_left_out or not is_left_out_by_map(row):
                 yield row
@@ -197,17 +197,21 @@ class Source:
             digests = [self._file_digest(file) for file in files]
             parts.append((digests, *row_slice.bounds))
         identity = [parts, self.keep_columns, self.weight, self.fraction, *self.options.identity()]
-        if self.options.txt_rows == "auto" and any(self._is_one_document(file) for file in self._files()):
+        if self.options.txt_rows == "auto" and any(self._is_one_document(file) for file in self.files()):
             identity.append("text files among documents")
         return identity
 
     def file_digests(self) -> list[str]:
         """Return a digest of each file that the split is read from."""
-        return [self._file_digest(file) for file in self._files()]
+        return [self._file_digest(file) for file in self.files()]
+
+    def files(self) -> list[str]:
+        """Return the path or the URL of each file of the split."""
+        return [file for part in self._parts for file in part.files]
 
     def labels(self) -> list[str]:
         """Return the name of each file, as messages and the data report show it."""
-        return [hub.display_name(file) for file in self._files()]
+        return [hub.display_name(file) for file in self.files()]
 
     def _parse_part(self, term: str) -> _SplitPart:
         """Return the files and the slice for one split with an optional slice, such as `train[:10%]`."""
@@ -225,9 +229,6 @@ class Source:
                 f"The split {self.split!r} is not valid. Write it like train, train[:500] or train[10%:50%]."
             ) from None
         return _SplitPart(splits[split_name], row_slice)
-
-    def _files(self) -> list[str]:
-        return [file for part in self._parts for file in part.files]
 
     def _read_files(self, files: list[str], notes: set[str], is_known_column: IsKnownColumn) -> Iterator[Row]:
         """Return all rows of the files. Remarks for the data report are added to `notes`."""

@@ -237,10 +237,9 @@ def refuse_messages_as_text(source: Columns, fields: Fields, sides: Sides, named
         path, value = found
         name = named.name_of(fields.columns[field])
         what = "messages" if are_messages(value) else "tool calls"
-        verbatim = "+".join([*(named.verbatim or ()), name])
         message = (
             f"field {name} holds {what}, which would be trained as text with their braces and quotes. If that is "
-            f"meant, pass {columns_flag(named.given, verbatim=verbatim)}"
+            f"meant, pass {named.flag_for_verbatim(name)}"
         )
         remedy = _how_to_read_as_messages(source, fields, field, name, path, what)
         raise BadRow(f"{message}. To train on them as {what}, {remedy}" if remedy else message)

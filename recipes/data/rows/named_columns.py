@@ -100,6 +100,10 @@ class NamedColumns:
         """Return whether the user has said that a column, or a path into one, holds nothing to train on."""
         return self.unused is not None and normalised_column_name(name) in self.unused
 
+    def flag_for_verbatim(self, name: str) -> str:
+        """Return the user's --columns flag, with this column added to those that stay text."""
+        return columns_flag(self.given, verbatim="+".join([*(self.verbatim or ()), name]))
+
     def flag_for_unused(self, names: list[str]) -> str:
         """Return the user's --columns flag, with these columns added to the unused ones."""
         return columns_flag(self.given, unused="+".join([*(self.unused or ()), *names]))

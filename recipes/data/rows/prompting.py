@@ -37,7 +37,7 @@ class Prompting:
         return self.templating == "always" or (is_question and self.templating == "questions")
 
     def refuse_without_chat_template(self) -> None:
-        """Raise `Refusal` unless the model takes chats."""
+        """Raise `Refusal` if there is no chat template to turn a row of messages into tokens."""
         if self.takes_chats:
             return
         cause = "--chat_template is none" if self.templating == "never" else "the model has no chat template"

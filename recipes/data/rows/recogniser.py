@@ -190,7 +190,10 @@ class Recogniser:
     def _with_trl_row(
         self, example: Example, fields: Fields, reference_column: str | None, has_images: bool
     ) -> Example:
-        """Return the example with its `row`: token ids, or a prompt and answers, and any multiple choices."""
+        """Return the example with TRL's columns in its `row`, such as `prompt` and `completion`, or `input_ids`.
+
+        In a multiple-choice row, the text of the right choice takes the place of its letter or index.
+        """
         if fields.has_token_ids:
             example.row = tokenised_row(fields)
             return example
@@ -240,7 +243,7 @@ class Recogniser:
 
     def _read_sides(self, fields: Fields, has_images: bool) -> Sides:
         """Return the row's prompt and answers. A subclass may change the prompt, even one that is only images."""
-        reader = SideReader(fields, self.prompting, self.named.verbatim_columns, self.format.model_writes_answers)
+        reader = SideReader(fields, self.prompting, self.named, self.format.model_writes_answers)
         return reader.sides()
 
     def _is_question(self, fields: Fields) -> bool:

@@ -71,7 +71,7 @@ class Fields:
 
     @property
     def unused(self) -> Columns:
-        """The columns that hold no field."""
+        """The row's other columns, such as an id, which are no part of its prompt or its answers, with their values."""
         if len(self.row) == len(self.columns):
             return {}
         return {name: value for name, value in self.row.items() if name not in self.columns.values()}

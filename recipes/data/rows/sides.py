@@ -12,6 +12,7 @@ from recipes.data.rows.messages import (
     as_text_or_messages,
     from_transcript,
 )
+from recipes.data.rows.named_columns import NamedColumns
 from recipes.data.rows.prompting import Prompting
 from recipes.data.rows.remedies import columns_flag
 from recipes.data.rows.shapes import Fields
@@ -38,15 +39,13 @@ class Sides:
 
 
 class SideReader:
-    """Reads the sides of one row."""
+    """Reads a row's prompt and its answer, or a pair's two answers, each as a text or as a list of messages."""
 
-    def __init__(
-        self, fields: Fields, prompting: Prompting, verbatim_columns: set[str], answer_is_optional: bool
-    ) -> None:
-        """`verbatim_columns` stay text, whatever they spell. An optional answer is only a reference for scorers."""
+    def __init__(self, fields: Fields, prompting: Prompting, named: NamedColumns, answer_is_optional: bool) -> None:
+        """An answer is optional if it isn't trained on, and is only the reference for scorers, as in grpo."""
         self._fields = fields
         self._prompting = prompting
-        self._verbatim_columns = verbatim_columns
+        self._named = named
         self._answer_is_optional = answer_is_optional
 
     def sides(self) -> Sides:
@@ -82,7 +81,9 @@ class SideReader:
         ]
 
     def _is_verbatim(self, field: str) -> bool:
-        return field in self._fields and normalised_column_name(self._fields.columns[field]) in self._verbatim_columns
+        if field not in self._fields:
+            return False
+        return normalised_column_name(self._fields.columns[field]) in self._named.verbatim_columns
 
     def _text_or_messages(self, field: str) -> Side:
         if self._is_verbatim(field):
@@ -93,7 +94,7 @@ class SideReader:
             column = self._fields.columns[field]
             if not isinstance(self._fields.value(field), str) or column in (PROMPT_COLUMN, ANSWER_COLUMN):
                 raise
-            flag = columns_flag(self._fields.given, verbatim="+".join([*sorted(self._verbatim_columns), column]))
+            flag = self._named.flag_for_verbatim(column)
             raise BadRow(f"{problem}. If it is text, and only starts like messages, pass {flag}") from None
 
     def _prompt(self) -> Side:

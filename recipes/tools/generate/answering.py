@@ -31,7 +31,7 @@ from recipes.storage.outputs import OutputFile
 from recipes.storage.written import WrittenFiles
 from recipes.tools.generate.best_of_n import best_of_n, sampling_temperature
 from recipes.tools.generate.checks import check_settings
-from recipes.tools.generate.inputs import open_data_set, read_input, with_earlier_turns
+from recipes.tools.generate.inputs import columns_to_copy, open_data_set, read_input, with_earlier_turns
 from recipes.tools.generate.results import open_output_file, print_results, write_results
 from recipes.tools.generate.settings import BestOfArguments
 from trainers.runtime.console import notice, say
@@ -64,7 +64,8 @@ def generate(
 
     source = open_data_set(data)
     output = open_output_file(options.output_file, source, is_best_of_n=best_of.is_requested)
-    examples, input_columns = read_input(model, source, options, needs_answers=bool(scorer_names))
+    examples, rows = read_input(model, source, options, needs_answers=bool(scorer_names))
+    input_columns = columns_to_copy(rows, source) if output and output.is_table else []
     model.notice_missing_tools(examples)
     if expected_calls.SCORER in scorer_names:
         examples = with_earlier_turns(model, examples)

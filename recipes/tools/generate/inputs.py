@@ -31,7 +31,7 @@ _MAX_UNUSED_FILES_SHOWN = 10
 
 class Input(NamedTuple):
     examples: list[Example]  # one for each row, ready for the model unless it has a `problem`
-    columns: list[Columns]  # each row as its file has it, for copying to a CSV output file
+    rows: list[Row]
 
 
 def open_data_set(data: RowArguments) -> Source | None:
@@ -60,11 +60,15 @@ def read_input(model: Model, source: Source | None, options: GenerateArguments, 
     if not rows:
         notice(f"{model.data.dataset_name} has no rows, so there are no results.")
     examples = model.read_rows(rows, needs_answers)
+    _report_unusable_rows(examples, [row.fields for row in rows if isinstance(row.fields, dict)])
+    return Input(examples, rows)
+
+
+def columns_to_copy(rows: list[Row], source: Source | None) -> list[Columns]:
+    """Return each row as its file has it, for a CSV output file. With --map, this reads the file again."""
     columns_before_map = source.columns_before_map() if source else {}
     originals = [columns_before_map.get(location_before_map(row.location), row.fields) for row in rows]
-    columns = [_with_image_placeholders(fields) if isinstance(fields, dict) else {} for fields in originals]
-    _report_unusable_rows(examples, columns)
-    return Input(examples, columns)
+    return [_with_image_placeholders(fields) if isinstance(fields, dict) else {} for fields in originals]
 
 
 def with_earlier_turns(model: Model, examples: list[Example]) -> list[Example]:
