@@ -21,6 +21,20 @@ class EvaluateArguments:
     metrics: list[str] | None = setting(
         None, f"Also generate an answer to each prompt, and score it with these scorers: {SCORER_CHOICES}"
     )
+    regression_sets: list[str] | None = setting(
+        None,
+        "Further data sets that show whether a model has forgotten what the first model knows: files, folders, hub "
+        "ids, or `general`, a bundled set of 300 short prompts. The models are asked without their task's template, "
+        "labels and system prompt.",
+    )
+    regression_metrics: list[str] | None = setting(
+        None,
+        "Scorers for the answers to your own regression sets. Without any, those are measured by the likelihood of "
+        "their answers. Rows with choices need none.",
+    )
+    regression_max_new_tokens: int | None = setting(
+        None, "The most tokens in an answer to a regression set (default: 64 for `general`, and else 256).", "positive"
+    )
     max_tool_calling_iterations: int | None = setting(
         None,
         "Run the model's calls to the functions in --tools, for up to this many rounds, and score its final answer. "
@@ -41,7 +55,8 @@ class EvaluateArguments:
         "model of its training.",
     )
     output_dir: str = setting(
-        "outputs/evaluation", "The folder for evaluation.json and evaluation_rows.jsonl (default: outputs/evaluation)."
+        "outputs/evaluation",
+        "The folder for report.html, evaluation.json and evaluation_rows.jsonl (default: outputs/evaluation).",
     )
 
 

@@ -5,6 +5,7 @@
 | `folders`    | migrates run_state.json and each checkpoint.json                                     |
 | `settings`   | migrates run.yaml                                                                    |
 | `tasks`      | completes recipe.json                                                                |
+| `headlines`  | names its main score and its curves                                                  |
 | `best_of_n`  | finds the finished part of an output file that `generate` was appending to           |
 | `data_files` | judges whether the data files have changed, although the run has no digest of them   |
 | `prompts`    | finds which rows the run held out and trained on, once its data is given again       |

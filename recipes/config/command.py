@@ -42,23 +42,28 @@ class Command:
     also_shown: tuple[str, ...] = ()  # settings that --help lists after the fields of the first dataclass
     positional: tuple[str, ...] = ("model_name_or_path",)
     in_place_of_model: str = ""  # a setting that makes the model optional
+    uses_libraries: bool = True  # False keeps it from importing the Hugging Face libraries, which takes seconds.
 
     def main(self, argv: list[str] | None = None) -> None:
         """Run the command from the command line."""
         argv = sys.argv[1:] if argv is None else argv
         reads_data = "dataset_name" in fields_of(self.classes)
         answer_without_imports(argv, self.short_help(), reads_data)
-        with command():
+        with command(self.uses_libraries):
             self.work(*self.parse(argv))
 
-    def run(self, *models: object, **settings: Any) -> Any:
-        """Run the command from Python, and return its results. The settings have the names of the flags."""
-        named = settings.pop("model_name_or_path", None)
-        if named is not None:
-            models = tuple(named) if isinstance(named, list | tuple) else (named,)
-        if models:
-            names = [as_model_name(model, position) for position, model in enumerate(models, 1)]
-            settings["model_name_or_path"] = names
+    def run(self, *arguments: object, **settings: Any) -> Any:
+        """Run the command from Python, and return its results. The settings have the names of the flags.
+
+        The positional `arguments` are those of the command line: its models, or else its folders.
+        """
+        if "model_name_or_path" in self.positional:
+            named = settings.pop("model_name_or_path", None)
+            if named is not None:
+                arguments = tuple(named) if isinstance(named, list | tuple) else (named,)
+            arguments = tuple(as_model_name(model, position) for position, model in enumerate(arguments, 1))
+        if arguments:
+            settings[self.positional[0]] = list(arguments)
         return self.work(*self._make_dataclasses(settings))
 
     def parse(self, argv: Sequence[str]) -> list[Any]:
@@ -102,13 +107,14 @@ def answer_without_imports(argv: Sequence[str], help_text: str, reads_data: bool
 
 
 @contextmanager
-def command() -> Iterator[None]:
+def command(uses_libraries: bool = True) -> Iterator[None]:
     """Run a command's work with quiet libraries, and turn its errors into a message and an exit status.
 
     The status is 2 for bad settings or data, 128 plus the signal's number after a signal, and 1 for any other failure.
     """
     with _errors_as_exit_status(), _signals_as_exceptions():
-        set_library_log_level(logging.ERROR)
+        if uses_libraries:
+            set_library_log_level(logging.ERROR)
         yield
 
 

@@ -15,6 +15,8 @@ RECIPES = {
 }
 COMMANDS = RECIPES | {
     "evaluate": "measure and compare models on a data set",
+    "report": "write one HTML page that compares runs or evaluations, and shows each model's mistakes",
+    "runs": "list the runs in a folder, with their scores and the settings that differ",
     "generate": "answer a file of prompts, or score answers with a reward model",
     "chat": "talk to a model in the terminal",
     "serve": "answer HTTP requests with a model, through OpenAI's API and /predict",

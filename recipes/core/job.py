@@ -64,6 +64,7 @@ class Job:
     data: Data
     metrics: tuple[Metric, ...]
     why_no_fast_path: str | None  # None if the run uses the fast path (--compact)
+    defining: tuple[str, ...] = ()  # the settings that change the meaning of the recipe's own metrics
     steps: int = 0  # the number of optimizer steps in the whole run
     # Chosen for this machine's memory. It changes no result, so it isn't stored among the settings.
     activation_checkpointing: bool = False

@@ -12,6 +12,7 @@ from itertools import accumulate
 from typing import Any
 
 from recipes.data.formats.base import IGNORED, Format, TruncatingFormat
+from recipes.data.label_like import MAX_LABEL_CHARACTERS, MAX_LABELS, looks_like_class_labels
 from recipes.data.reasons import BAD_ROW, INTENDED_DROPS, TOO_LONG, TOO_LONG_WITH_IMAGES
 from recipes.data.report_lines import RowsByReason, reason_lines, shared_prompts_line, split_lines, unread_files_line
 from recipes.data.types import BadRow, Example
@@ -19,11 +20,6 @@ from trainers.runtime.errors import Refusal
 
 _LOCATIONS_PER_REASON = 5
 _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
-
-# Answers count as class labels only within these limits.
-_MAX_LABELS = 500
-_MAX_NUMERIC_LABELS = 30
-_MAX_LABEL_CHARACTERS = 100
 
 
 def format_data_report(report: dict[str, Any]) -> str:
@@ -46,20 +42,6 @@ def describe_bad_row(example: Example) -> str:
     if example.columns and not has_remedy:
         description += " To convert such rows with a function of your own, pass --map FILE.py:FUNCTION."
     return description
-
-
-def looks_like_class_labels(answers: Counter[str]) -> bool:
-    """Return whether these answers, each with its number of rows, look like the labels of a classification task.
-
-    Labels are few and short, and each occurs in at least two rows on average.
-    """
-    # Many different numbers are more likely the results of calculations than the names of classes.
-    are_numbers = all(answer.strip(" -.").isdigit() for answer in answers)
-    max_labels = _MAX_NUMERIC_LABELS if are_numbers else _MAX_LABELS
-    if not 2 <= len(answers) <= max_labels:
-        return False
-    are_repeated = answers.total() >= 2 * len(answers)
-    return are_repeated and all(len(answer) <= _MAX_LABEL_CHARACTERS for answer in answers)
 
 
 @dataclass
@@ -183,8 +165,8 @@ class RowCounts:
             self.answers.update([answer] if answer else [])
             return
         self.answers[answer] += 1
-        could_be_label = 0 < len(answer) <= _MAX_LABEL_CHARACTERS
-        if not could_be_label or len(self.answers) > _MAX_LABELS:
+        could_be_label = 0 < len(answer) <= MAX_LABEL_CHARACTERS
+        if not could_be_label or len(self.answers) > MAX_LABELS:
             self.answers = None
 
     def _count_changes(self, example: Example) -> None:

@@ -7,8 +7,9 @@ import numpy as np
 from recipes.data.questions import Question
 from recipes.data.types import Example
 from recipes.evaluation import intervals
-from recipes.evaluation.evaluators import PromptEvaluator, Result, column, mean
+from recipes.evaluation.evaluators import PromptEvaluator
 from recipes.evaluation.intervals import Estimate
+from recipes.evaluation.metrics import Result, column, estimate
 from recipes.inference.answers import Answer
 from recipes.inference.labels import LabelSet
 from trainers.runtime.console import notice
@@ -42,7 +43,7 @@ class ChoiceEvaluator(PromptEvaluator):
 
     def metrics(self, results: list[Result], seed: int) -> dict[str, Estimate]:
         names = (self.accuracy_name, "choice_accuracy_norm")
-        return {name: mean(results, name, seed) for name in names if name in results[0]}
+        return {name: estimate(name, results, seed) for name in names if name in results[0]}
 
 
 class LabelEvaluator(ChoiceEvaluator):
@@ -77,7 +78,7 @@ class LabelEvaluator(ChoiceEvaluator):
         return {self.accuracy_name: is_right} | _reference_log_prob(answer)
 
     def metrics(self, results: list[Result], seed: int) -> dict[str, Estimate]:
-        metrics = {self.accuracy_name: mean(results, self.accuracy_name, seed)}
+        metrics = {self.accuracy_name: estimate(self.accuracy_name, results, seed)}
         if not self._may_abstain:
             return metrics
 

@@ -5,24 +5,34 @@ All models are planned before any is measured, so that a bad setting or a bad ro
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from recipes.config.arguments import DataArguments
 from recipes.config.given import DATA_SOURCES
 from recipes.data.tools import load_tools
-from recipes.evaluation.evaluators import Result, column, without_missing
-from recipes.evaluation.held_out import RunRows, hold_out_as_in_training
+from recipes.evaluation.held_out import RunRows, hold_out_as_in_training, model_before_training
 from recipes.evaluation.judge_check import compare_judge_with_user
 from recipes.evaluation.measure import Measurement
+from recipes.evaluation.metrics import Entry, Result, column, without_missing
 from recipes.evaluation.planning import EvaluationPlan, plan_evaluation
+from recipes.evaluation.regression import plan_regression_set
+from recipes.evaluation.remembering import MeasuredRun, find_measured_runs, remember_with_runs
 from recipes.evaluation.result_folder import ResultFolder
+from recipes.evaluation.stored import REPORT_FILE, Evaluation, comparisons_in
 from recipes.evaluation.summary import look_at_answers, tables
+from recipes.evaluation.verdict import verdict
 from recipes.inference.model import Model
+from recipes.inference.names import best_run_if_sweep
 from recipes.inference.opening import open_models
 from recipes.inference.settings import InferenceArguments, LabelArguments, ServerArguments
+from recipes.reports.gathering import contents_of_evaluation
+from recipes.reports.page import render_page
 from recipes.scoring.judge import Judge
 from recipes.scoring.settings import JudgeArguments
+from recipes.storage.evaluations import GENERAL
 from recipes.storage.journal import Journal
+from recipes.task.held_out_rows import TrainedRun
 from trainers.runtime.console import notice, say
 from trainers.runtime.errors import Refusal, RunFailure
 from trainers.runtime.files import FORMAT_VERSION
@@ -31,7 +41,20 @@ if TYPE_CHECKING:
     from recipes.evaluate import EvaluateArguments
 
 
-_SETTINGS_ABOUT_A_MODEL = ("metrics", "choices", "min_probability", "ref_model_name_or_path", "keep_train_rows")
+_SETTINGS_ABOUT_A_MODEL = (
+    "metrics",
+    "choices",
+    "min_probability",
+    "ref_model_name_or_path",
+    "keep_train_rows",
+    "regression_sets",
+)
+_SETTINGS_ABOUT_THE_MAIN_DATA = (
+    "metrics", "choices", "min_probability", "ref_model_name_or_path", "system_prompt", "system_prompt_file", "tools",
+    "map", "columns", "prompt_template", "label_column", "answer_columns",
+)  # fmt: skip
+
+_Plans = dict[str | None, EvaluationPlan]  # the main data's plan under None, and each regression set's under its name
 
 
 class _MeasuredModel(NamedTuple):
@@ -55,30 +78,56 @@ def evaluate(
     if options.judge_grades:
         return compare_judge_with_user(Judge(judge), options, inference, data)
 
+    models, main_plan = _open_and_plan(options, inference, data, labels, server, judge)
+    plans: _Plans = {None: main_plan} if main_plan else {}
+    for name in dict.fromkeys(options.regression_sets or ()):
+        plans[name] = plan_regression_set(name, models, options, data, judge)
+    if options.regression_sets and len(models) == 1:
+        notice("To see whether the model has got worse on the regression sets, name its base model before it.")
+
+    runs = find_measured_runs(models)
+    data_files = [file for plan in plans.values() for measurement in plan.measurements for file in measurement.files]
+    folder = ResultFolder(options.output_dir, data_files)
+    with folder.answers_journal() as journal:
+        evaluation = _measure_and_save(plans, runs, folder, journal)
+    _say_results(evaluation, folder)
+    return evaluation
+
+
+def _open_and_plan(
+    options: EvaluateArguments,
+    inference: InferenceArguments,
+    data: DataArguments,
+    labels: LabelArguments,
+    server: ServerArguments,
+    judge: JudgeArguments,
+) -> tuple[list[Model], EvaluationPlan | None]:
+    """Return the models to compare, and the plan for the main data. That is None if there are only regression sets."""
     names = options.model_name_or_path or []
     if _names_data(data):
         models = open_models(names, inference, data, labels, server)
         hold_out_as_in_training(models)
-        plan = plan_evaluation(models, options, judge)
-    else:
-        run_rows = RunRows.of_first_run(names, data)
+        return models, plan_evaluation(models, options, judge)
+
+    run_rows = RunRows.of_first_run(names, data)
+    if run_rows:
         models = open_models(names, inference, run_rows.with_data_settings(data), labels, server)
         plan = _plan_on_rows_of_run(models, run_rows, options, judge)
-    header = {
-        "format_version": FORMAT_VERSION,
-        "dtype": plan.dtype,
-        "rows_trained_on": plan.train_rows.count_by_model,
-        "rows_left_out": plan.train_rows.count_left_out,
-    }
+        return [measurement.model for measurement in plan.measurements], plan
 
-    data_files = [file for measurement in plan.measurements for file in measurement.files]
-    folder = ResultFolder(options.output_dir, data_files)
-    with folder.answers_journal() as journal:
-        evaluation = _measure_and_save(plan.measurements, header, folder, journal)
-
-    precision_sentence = f"Computed in {plan.dtype}. " if plan.dtype else ""
-    say(f"\n{tables(evaluation['models'])}{precision_sentence}Saved to {folder.path}")
-    return evaluation
+    if not options.regression_sets:
+        raise Refusal(
+            "No data set was given, and no model is the folder of a run that had eval rows. Name the data to evaluate "
+            "on with --dataset_name."
+        )
+    given = vars(options) | vars(labels) | vars(data)
+    for name in _SETTINGS_ABOUT_THE_MAIN_DATA:
+        if given[name]:
+            raise Refusal(f"--{name} doesn't apply to --regression_sets. Add --dataset_name, or remove --{name}.")
+    models = open_models(names, inference, data, labels, server)
+    run = TrainedRun.find(best_run_if_sweep(names[0])) if len(models) == 1 else None
+    base = model_before_training(run, models[0]) if run else None
+    return [base, *models] if base else models, None
 
 
 def _names_data(data: DataArguments) -> bool:
@@ -96,7 +145,7 @@ def _plan_on_rows_of_run(
         run_rows.check_row_count(plan.measurements[-1], chosen_models[-1].data)
         return plan
 
-    base = run_rows.model_before_training(models[0]) if len(models) == 1 else None
+    base = model_before_training(run_rows.run, models[0]) if len(models) == 1 else None
     if base is None:
         return plan_for(models)
     try:
@@ -131,38 +180,105 @@ def _check_settings(
                 "answer, in --metrics. Pass both."
             )
 
-    scorer_names = [Judge.name] if options.judge_grades else options.metrics
-    judge.check_judge(scorer_names or (), has_served_model=bool(server.base_url))
+    regression_sets = options.regression_sets or []
+    if options.regression_max_new_tokens and not regression_sets:
+        raise Refusal("--regression_max_new_tokens has no effect without --regression_sets. Add that, or remove it.")
+    if options.regression_metrics and not set(regression_sets) - {GENERAL}:
+        raise Refusal("--regression_metrics scores your own --regression_sets. Name such a set, or remove the flag.")
+
+    scorer_names = [*(options.metrics or ()), *(options.regression_metrics or ())]
+    if options.judge_grades:
+        scorer_names = [Judge.name]
+    judge.check_judge(scorer_names, has_served_model=bool(server.base_url))
 
 
 def _measure_and_save(
-    measurements: list[Measurement], header: dict[str, Any], folder: ResultFolder, journal: Journal
-) -> dict[str, Any]:
-    """Measure one model after the other, and return the content of evaluation.json, with the rows under "rows".
+    plans: _Plans, runs: dict[str, MeasuredRun], folder: ResultFolder, journal: Journal
+) -> Evaluation:
+    """Measure each model on one data set after the other. Return the content of evaluation.json, with "rows".
 
-    `header` has that file's entries other than "models". If a later model fails, the earlier results are saved.
+    If a later model fails, the earlier results are saved.
     """
-    entries_by_model: dict[str, Any] = {}
+    summary = _summary_without_results(plans, runs)
     rows: list[Result] = []
-    first_model = None
-    try:
-        for measurement in measurements:
-            name = measurement.model.name
-            measured = _measure(measurement, journal)
 
-            entry = _summarise(measured)
-            if first_model is None:
-                first_model = measured
-            else:
-                entry["difference_from_first"] = _difference_from_first(measured, first_model)
-            entries_by_model[name] = entry
-            for result in measured.results:
-                rows.append({"model": name, **result, "prompt_key": f"{result['prompt_key']:016x}"})
+    def save() -> Evaluation:
+        evaluation = folder.save(summary, rows)
+        remember_with_runs(runs, comparisons_in(evaluation), folder.path)
+        folder.save_report(render_page(contents_of_evaluation(evaluation)))
+        return evaluation
+
+    try:
+        for regression_set, plan in plans.items():
+            stored = summary["regression_sets"][regression_set] if regression_set else summary
+            for name, entry, model_rows in _measure_models(plan, regression_set, journal):
+                stored["models"][name] = entry
+                rows += model_rows
     except (Refusal, RunFailure):
-        if entries_by_model:
-            folder.save(header | {"models": entries_by_model}, rows)
+        if rows:
+            save()
         raise
-    return folder.save(header | {"models": entries_by_model}, rows)
+    return save()
+
+
+def _summary_without_results(plans: _Plans, runs: dict[str, MeasuredRun]) -> dict[str, Any]:
+    """Return the content of evaluation.json, with no entry yet under any data set's "models"."""
+    first_plan = next(iter(plans.values()))
+    summary: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "dtype": first_plan.dtype,
+        "seed": first_plan.measurements[0].seed,
+        "runs": {name: {"folder": str(run.folder), "result": run.result} for name, run in runs.items()},
+        "rows_trained_on": {},
+        "rows_left_out": 0,
+        "models": {},
+        "regression_sets": {},
+    }
+    for regression_set, plan in plans.items():
+        data_set = {
+            "rows_trained_on": plan.train_rows.count_by_model,
+            "rows_left_out": plan.train_rows.count_left_out,
+            "models": {},
+        }
+        if regression_set:
+            summary["regression_sets"][regression_set] = data_set
+        else:
+            summary |= data_set
+    return summary
+
+
+def _measure_models(
+    plan: EvaluationPlan, regression_set: str | None, journal: Journal
+) -> Iterator[tuple[str, Entry, list[Result]]]:
+    """Measure each model on one data set. Yield its name, its entry in evaluation.json, and its stored rows."""
+    marker = {"regression_set": regression_set} if regression_set else {}
+    first_model = None
+    for measurement in plan.measurements:
+        name = measurement.model.name
+        if regression_set:
+            say(f"Measuring {name} on {regression_set}")
+        measured = _measure(measurement, journal)
+
+        entry = _summarise(measured, is_regression_set=bool(regression_set))
+        if first_model is None:
+            first_model = measured
+        else:
+            entry["difference_from_first"] = _difference_from_first(measured, first_model)
+        rows = [
+            {"model": name, **marker, **result, "prompt_key": f"{result['prompt_key']:016x}"}
+            for result in measured.results
+        ]
+        yield name, entry, rows
+
+
+def _say_results(evaluation: Evaluation, folder: ResultFolder) -> None:
+    """Print the tables of metrics, the verdict, and where the results are."""
+    regression_sets = {name: stored["models"] for name, stored in evaluation["regression_sets"].items()}
+    precision_sentence = f"Computed in {evaluation['dtype']}." if evaluation["dtype"] else ""
+    say(f"\n{tables(evaluation['models'], regression_sets)}{precision_sentence}\n")
+    for finding in verdict(comparisons_in(evaluation)):
+        say(finding.text)
+    say(f"\nSaved to {folder.path}. To read each row's results, open {folder.path / REPORT_FILE}")
 
 
 def _measure(measurement: Measurement, journal: Journal) -> _MeasuredModel:
@@ -182,7 +298,7 @@ def _measure(measurement: Measurement, journal: Journal) -> _MeasuredModel:
     return _MeasuredModel(measurement, results, usable_results)
 
 
-def _summarise(measured: _MeasuredModel) -> dict[str, Any]:
+def _summarise(measured: _MeasuredModel, is_regression_set: bool) -> Entry:
     """Return one model's entry in evaluation.json. Also print its worst answers and its results by label, if any."""
     measurement = measured.measurement
     estimates = measurement.metrics(measured.usable_results)
@@ -190,7 +306,8 @@ def _summarise(measured: _MeasuredModel) -> dict[str, Any]:
         "metrics": {metric: estimate.to_json() for metric, estimate in estimates.items()},
         "prompts": len({result["prompt_key"] for result in measured.usable_results}),
         "data": measurement.summary,
-        **look_at_answers(measurement, measured.results),
+        "rows_digest": measurement.rows_digest(),
+        **look_at_answers(measurement, measured.results, is_regression_set),
     }
 
 

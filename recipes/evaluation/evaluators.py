@@ -4,7 +4,7 @@ An evaluator names the format that its rows are read in, makes a result of each 
 """
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -17,8 +17,8 @@ from recipes.data.formats.prompts import Prompts
 from recipes.data.types import BadRow, Example, Record
 from recipes.evaluation import intervals
 from recipes.evaluation.intervals import Estimate
+from recipes.evaluation.metrics import Result, column, estimate
 
-Result = dict[str, Any]  # all that was measured on one record, as a line of evaluation_rows.jsonl has it
 Scores = Sequence[dict[str, float]]  # a model's scores of each of a record's sequences
 
 
@@ -40,9 +40,8 @@ class Evaluator:
         """Return each metric with its interval. `seed` is for the intervals that are bootstrapped."""
         tokens = column(results, "tokens")
         prompts = column(results, "prompt_key")
-        losses = [-log_prob for log_prob in column(results, "log_prob")]
         return {
-            "perplexity": intervals.perplexity(losses, tokens, prompts, seed),
+            "perplexity": estimate("perplexity", results, seed),
             "token_accuracy": intervals.share(np.divide, [column(results, "correct_tokens"), tokens], prompts),
             "entropy": intervals.ratio(column(results, "entropy"), tokens, prompts, seed).within(0.0),
         }
@@ -93,9 +92,8 @@ class PairEvaluator(Evaluator):
         return result
 
     def metrics(self, results: list[Result], seed: int) -> dict[str, Estimate]:
-        is_likelier = [result["log_prob"] > result["rejected_log_prob"] for result in results]
         metrics = super().metrics(results, seed)
-        metrics["chosen_is_likelier"] = intervals.mean(is_likelier, column(results, "prompt_key"), seed)
+        metrics["chosen_is_likelier"] = estimate("chosen_is_likelier", results, seed)
         return metrics | _preference_metrics(results, seed)
 
 
@@ -140,39 +138,12 @@ class ThumbsEvaluator(Evaluator):
         metrics = super().metrics(good, seed) if good else {}
         has_reference = "gain" in results[0]
         if has_reference and good:
-            metrics[f"{DESIRABLE}_gain"] = mean(good, "gain", seed)
+            metrics[f"{DESIRABLE}_gain"] = estimate("gain", good, seed)
         if has_reference and bad:
-            metrics[f"{UNDESIRABLE}_gain"] = mean(bad, "gain", seed)
+            metrics[f"{UNDESIRABLE}_gain"] = estimate("gain", bad, seed)
         if has_reference and good and bad:
-            metrics["margin"] = _gain_of_good_minus_bad(results, seed)
+            metrics["margin"] = estimate("margin", results, seed)
         return metrics
-
-
-def column(results: Sequence[Result], name: str) -> list[Any]:
-    return [result[name] for result in results]
-
-
-def without_missing(results: list[Result]) -> list[Result]:
-    """Return the results of the rows that count. A row that got no answer is neither right nor wrong."""
-    return [result for result in results if "missing" not in result]
-
-
-def mean(results: list[Result], name: str, seed: int) -> Estimate:
-    """Return the mean of one of the results' entries, with its interval over prompts."""
-    return intervals.mean(column(results, name), column(results, "prompt_key"), seed)
-
-
-def _gain_of_good_minus_bad(results: list[Result], seed: int) -> Estimate:
-    """Return the mean gain of the good answers minus that of the bad ones."""
-    gains = np.array(column(results, "gain"))
-    is_good = np.array(column(results, "label"), float)
-    is_bad = 1 - is_good
-
-    def difference(good_gain: np.ndarray, good: np.ndarray, bad_gain: np.ndarray, bad: np.ndarray) -> np.ndarray:
-        return good_gain / good - bad_gain / bad
-
-    summands = [values.tolist() for values in (gains * is_good, is_good, gains * is_bad, is_bad)]
-    return intervals.estimate(difference, summands, column(results, "prompt_key"), seed)
 
 
 def _chosen_is_longer(record: Record) -> float:
@@ -184,8 +155,7 @@ def _preference_metrics(results: list[Result], seed: int) -> dict[str, Estimate]
     """Return how often the margin is positive, the mean margin, and how often the chosen answer is the longer one."""
     metrics = {}
     if "margin" in results[0]:
-        prefers_chosen = [margin > 0 for margin in column(results, "margin")]
-        metrics["preference_accuracy"] = intervals.mean(prefers_chosen, column(results, "prompt_key"), seed)
-        metrics["margin"] = mean(results, "margin", seed)
-    metrics["chosen_is_longer"] = mean(results, "chosen_is_longer", seed)
+        metrics["preference_accuracy"] = estimate("preference_accuracy", results, seed)
+        metrics["margin"] = estimate("margin", results, seed)
+    metrics["chosen_is_longer"] = estimate("chosen_is_longer", results, seed)
     return metrics

@@ -21,7 +21,7 @@ from recipes.inference.local import LocalModel
 from recipes.inference.model import Model
 from recipes.inference.names import best_run_if_sweep, is_folder
 from recipes.storage.files import read_fingerprints
-from recipes.task.eval_data import EvalData, changed_data_refusal, find_eval_data
+from recipes.task.eval_data import EvalData, changed_data_refusal, find_eval_data, starting_model_in_settings
 from recipes.task.held_out_rows import ListedSplit, TrainedRun, store_split
 from trainers.models.heads import LM_HEAD
 from trainers.runtime.console import notice
@@ -38,8 +38,8 @@ class RunRows(NamedTuple):
     eval_data: EvalData
 
     @classmethod
-    def of_first_run(cls, names: Sequence[str], data: DataArguments) -> "RunRows":
-        """Return the rows of the first of these models that is a run with eval rows. Refuse if there is none."""
+    def of_first_run(cls, names: Sequence[str], data: DataArguments) -> "RunRows | None":
+        """Return the rows of the first of these models that is a run with eval rows, or None if there is none."""
         for setting in _SETTINGS_THAT_SELECT_ROWS:
             if getattr(data, setting):
                 raise Refusal(f"--{setting} needs data. Name that with --dataset_name, or remove --{setting}.")
@@ -50,10 +50,7 @@ class RunRows(NamedTuple):
                 eval_data.check_unchanged(run)
                 eval_data.check_map(run, data.map)
                 return cls(run, eval_data)
-        raise Refusal(
-            "No data set was given, and no model is the folder of a run that had eval rows. Name the data to evaluate "
-            "on with --dataset_name."
-        )
+        return None
 
     def with_data_settings(self, data: DataArguments) -> DataArguments:
         """Return the user's settings together with those that lead to the run's rows. The user's own win."""
@@ -78,27 +75,29 @@ class RunRows(NamedTuple):
         if expected is not None and has_same_limit and measurement.summary["rows_read"] != expected:
             raise changed_data_refusal(measurement.files, self.run)
 
-    def model_before_training(self, model: Model) -> LocalModel | None:
-        """Return the model that the run started from, or None if that can't be measured in the same way."""
-        started_from = self.eval_data.started_from
-        if not (started_from and isinstance(model, LocalModel) and model.writes_text):
-            return None
-        name = started_from["name"]
-        try:
-            base = LocalModel.open(name, replace(model.args, model_revision=started_from["revision"]), model.data)
-        except Refusal:
-            notice(f"The run started from {name}, which can't be opened any more. Continuing without that model.")
-            return None
-        if base.source.head is not LM_HEAD or base.source.name == model.source.name:
-            return None
 
-        weights_at_start = (self.run.settings.get("expected_weights") or {}).get("model")
-        if weights_at_start not in (None, base.identity()):
-            notice(f"The run started from {name}, whose weights have changed since. Continuing without that model.")
-            return None
-        base.given_labels = model.given_labels
-        base.min_probability = model.min_probability
-        return base
+def model_before_training(run: TrainedRun, model: Model) -> LocalModel | None:
+    """Return the model that a run started from, or None if that can't be measured in the same way as its `model`."""
+    eval_data = find_eval_data(run)
+    started_from = eval_data.started_from if eval_data else starting_model_in_settings(run)
+    if not (started_from and isinstance(model, LocalModel) and model.writes_text):
+        return None
+    name = started_from["name"]
+    try:
+        base = LocalModel.open(name, replace(model.args, model_revision=started_from["revision"]), model.data)
+    except Refusal:
+        notice(f"The run started from {name}, which can't be opened any more. Continuing without that model.")
+        return None
+    if base.source.head is not LM_HEAD or base.source.name == model.source.name:
+        return None
+
+    weights_at_start = (run.settings.get("expected_weights") or {}).get("model")
+    if weights_at_start not in (None, base.identity()):
+        notice(f"The run started from {name}, whose weights have changed since. Continuing without that model.")
+        return None
+    base.given_labels = model.given_labels
+    base.min_probability = model.min_probability
+    return base
 
 
 def hold_out_as_in_training(models: Sequence[Model]) -> None:

@@ -14,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from recipes.data.report import looks_like_class_labels
+from recipes.data.label_like import looks_like_class_labels
 from recipes.evaluation.intervals import Estimate, share_from_jackknife
+from recipes.evaluation.metrics import Result
 from recipes.inference.answers import Answer
 from recipes.inference.labels import LabelSet
-from recipes.scoring.matching import json_fields
+from recipes.scoring.json_values import json_fields
 from trainers.runtime.console import table
 
 Pair = tuple[str, str]  # a row's right label, and the one that the model gave
@@ -27,12 +28,33 @@ Report = dict[str, Any]  # as evaluation.json stores it
 _MOST_LABELS_SHOWN = 30  # With more labels than this, only the worst are shown.
 _WORST_LABELS_SHOWN = 10
 _CONFUSIONS_SHOWN = 5
-_WHOLE_ANSWER = "answer"  # the name of the report, unless there is one for each JSON field
-_NO_LABEL = "(no label)"  # stands for any answer that is not one of the labels
+WHOLE_ANSWER = "answer"  # the name of the report, unless there is one for each JSON field
+NO_LABEL = "(no label)"  # stands for any answer that is not one of the labels
 _MOST_CONFIDENT_SHARES = {"half": 0.5, "nine tenths": 0.9}  # by their keys in evaluation.json
 
 
 # From answers to labels.
+
+
+def may_have_labels(results: list[Result]) -> list[Result]:
+    """Return the results that have an answer, and a reference which could be its right label."""
+    return [result for result in results if "missing" not in result and result.get("reference", "").strip()]
+
+
+def pairs_by_report(
+    answers: Sequence[str], references: Sequence[str], known: Sequence[str] = ()
+) -> dict[str, dict[int, Pair]]:
+    """Return the right and the given label by each row's index: for the whole answer, or for each field of JSON."""
+    json_references = [json_fields(Answer.from_text(reference).content) for reference in references]
+    if not known and all(json_references):
+        return _pairs_by_field(answers, json_references)
+    pairs = labelled(answers, references, known)
+    return {WHOLE_ANSWER: dict(enumerate(pairs))} if pairs else {}
+
+
+def likeliest_label(result: Result) -> str:
+    """Return the label that a result's probability is for, even if --min_probability has left its answer empty."""
+    return result.get("unsure_label") or result["answer"]
 
 
 def labelled(answers: Sequence[str], references: Sequence[str], known: Sequence[str] = ()) -> list[Pair]:
@@ -57,24 +79,26 @@ def labelled(answers: Sequence[str], references: Sequence[str], known: Sequence[
     pairs = []
     for right, answer in zip(right_labels, answers, strict=True):
         given = all_labels.find(answer)
-        pairs.append((right, _NO_LABEL if given is None else given))
+        pairs.append((right, NO_LABEL if given is None else given))
     return pairs
 
 
-def _pairs_by_field(answers: Sequence[str], references: Sequence[dict[str, Any]]) -> dict[str, list[Pair]]:
+def _pairs_by_field(answers: Sequence[str], references: Sequence[dict[str, Any]]) -> dict[str, dict[int, Pair]]:
     """Return the right and given labels for each field of the JSON references whose values look like labels."""
-    values_by_field: dict[str, list[Pair]] = defaultdict(list)
-    for answer, right_fields in zip(answers, references, strict=True):
+    values_by_field: dict[str, dict[int, Pair]] = defaultdict(dict)
+    for index, (answer, right_fields) in enumerate(zip(answers, references, strict=True)):
         given_fields = json_fields(answer)
         for field, value in right_fields.items():
-            given = _as_label(given_fields[field]) if field in given_fields else _NO_LABEL
-            values_by_field[field].append((_as_label(value), given))
+            given = _as_label(given_fields[field]) if field in given_fields else NO_LABEL
+            values_by_field[field][index] = (_as_label(value), given)
 
     pairs_by_field = {}
     for field, values in values_by_field.items():
-        labels = Counter(right for right, _ in values)
+        labels = Counter(right for right, _ in values.values())
         if looks_like_class_labels(labels):
-            pairs_by_field[field] = [(right, given if given in labels else _NO_LABEL) for right, given in values]
+            pairs_by_field[field] = {
+                index: (right, given if given in labels else NO_LABEL) for index, (right, given) in values.items()
+            }
     return pairs_by_field
 
 
@@ -107,7 +131,7 @@ def _tally_by_label(pairs: Sequence[Pair]) -> dict[str, _Tally]:
         tallies[given].uses += 1
         if right == given:
             tallies[right].hits += 1
-    tallies.pop(_NO_LABEL, None)
+    tallies.pop(NO_LABEL, None)
     return tallies
 
 
@@ -155,15 +179,12 @@ def label_reports(
     `probabilities` has the model's confidence in each answer. It is used only if every row has one.
     `likeliest_labels` are what that confidence is in, if --min_probability has left some answers empty.
     """
-    json_references = [json_fields(Answer.from_text(reference).content) for reference in references]
-    if not known and all(json_references):
-        return {field: _report(pairs) for field, pairs in _pairs_by_field(answers, json_references).items()}
-
-    pairs = labelled(answers, references, known)
-    if not pairs:
-        return {}
-    likeliest_pairs = labelled(likeliest_labels, references, known) if likeliest_labels else pairs
-    return {_WHOLE_ANSWER: _report(pairs) | _report_on_confidence(likeliest_pairs or pairs, probabilities)}
+    pairs = pairs_by_report(answers, references, known)
+    reports = {name: _report(list(by_index.values())) for name, by_index in pairs.items()}
+    if WHOLE_ANSWER in reports:
+        likeliest_pairs = labelled(likeliest_labels or answers, references, known)
+        reports[WHOLE_ANSWER] |= _report_on_confidence(likeliest_pairs, probabilities)
+    return reports
 
 
 def _report(pairs: list[Pair]) -> Report:
@@ -188,7 +209,7 @@ def _report(pairs: list[Pair]) -> Report:
         "accuracy": float(is_right.mean()),
         "macro_f1": macro_f1(pairs, range(len(pairs))).value,
         "commonest_label": {"label": commonest_label, "accuracy": commonest_rows / len(pairs)},
-        "no_label": given_counts[_NO_LABEL],
+        "no_label": given_counts[NO_LABEL],
         "surest": {},
     }
 
@@ -241,7 +262,7 @@ def _describe_report(name: str, report: Report) -> str:
 def _table_of_labels(name: str, labels: dict[str, dict[str, float]]) -> str:
     """Return a table of each label's figures, or of the labels with the lowest F1 if there are many."""
     shown = list(labels)
-    title = "label" if name == _WHOLE_ANSWER else name
+    title = "label" if name == WHOLE_ANSWER else name
     if len(labels) > _MOST_LABELS_SHOWN:
         shown = sorted(labels, key=lambda label: labels[label]["f1"])[:_WORST_LABELS_SHOWN]
         title = f"the worst {_WORST_LABELS_SHOWN} of {len(labels):,}"

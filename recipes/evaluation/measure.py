@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from recipes.data.encode import json_digest
 from recipes.data.formats.base import Format
 from recipes.data.formats.prompts import Prompts
 from recipes.data.questions import Question, last_target_record, question_from_prompt, question_from_record
@@ -16,25 +17,37 @@ from recipes.data.rows import expected_calls
 from recipes.data.selection import EVAL_SAMPLE_SEED, Selection, select_train_and_eval_rows
 from recipes.data.tools import load_tools
 from recipes.evaluation.choice_evaluators import ChoiceEvaluator, LabelEvaluator
-from recipes.evaluation.evaluators import Evaluator, Result, Scores, column, mean
+from recipes.evaluation.evaluators import Evaluator, Scores
 from recipes.evaluation.intervals import Estimate
-from recipes.evaluation.labels import labelled, macro_f1
+from recipes.evaluation.labels import labelled, macro_f1, may_have_labels
+from recipes.evaluation.metrics import (
+    OWN_METRICS,
+    Result,
+    column,
+    estimate,
+    last_turns,
+    on_common_rows,
+    paired_difference,
+    scored,
+)
+from recipes.evaluation.row_texts import texts_of_record
 from recipes.inference.answers import Answer
 from recipes.inference.local import LocalModel
 from recipes.inference.model import Model
 from recipes.inference.tool_use import answers_with_tools
+from recipes.scoring.base import Scorer
 from recipes.scoring.scorers import Scoring
 from recipes.scoring.settings import JudgeArguments
 from recipes.task.train_rows import trained_locations
 from trainers.runtime.errors import Refusal
 
-# No scorer may have one of these names, since a result's other entries and the evaluators' metrics have them.
+# No scorer may have one of these names, since a result's other entries and the evaluators' metrics have them. A scorer
+# may be called "accuracy", unless the model is a classifier.
 _RESERVED_NAMES = (
     "model", "row", "prompt_key", "prompt", "reference", "answer", "reasoning", "tool_calls", "cut", "tokens",
-    "log_prob", "correct_tokens", "entropy", "perplexity", "token_accuracy", "margin", "label", "gain",
-    "chosen_is_longer", "chosen_is_likelier", "preference_accuracy", "probability", "choice_accuracy",
-    "choice_accuracy_norm", "macro_f1", "turns", "unreadable_call", "is_earlier_turn", "expects_call", "missing",
-    "reference_log_prob", "unsure_label", "labelled", "accuracy_if_labelled",
+    "log_prob", "correct_tokens", "label", "gain", "probability", "turns", "unreadable_call", "is_earlier_turn",
+    "expects_call", "missing", "reference_log_prob", "unsure_label", "texts", "offered", "regression_set",
+    *(name for name in OWN_METRICS if name != "accuracy"),
 )  # fmt: skip
 _ROWS_TO_CHOOSE_AN_EVALUATOR = 100
 
@@ -79,6 +92,15 @@ class Measurement:
     def locations(self) -> set[str]:
         """The file and line of each row."""
         return {example.location for example, _ in self.rows}
+
+    def rows_digest(self) -> str:
+        """Return a hash of the rows and their right answers, by which evaluations on the same rows are recognised."""
+        examples = {example.location: example for example, _ in self.rows}
+        rows = []
+        for example in examples.values():
+            right_answers = example.replies() if example.answers else [example.reference]
+            rows.append([example.columns, right_answers])
+        return json_digest(rows)
 
     def trained_locations(self, fingerprints: np.ndarray) -> set[str]:
         """Return the file and line of each row that this model was trained on.
@@ -139,8 +161,10 @@ class Measurement:
             if record is last_target_record(example, self.format)
         }
 
-    def plan_scoring(self, names: Sequence[str], judge: JudgeArguments) -> None:
-        """Load the scorers that --metrics names, and check them against the rows."""
+    def plan_scoring(
+        self, names: Sequence[str], judge: JudgeArguments, flag: str = "--metrics", first_scorer: Scorer | None = None
+    ) -> None:
+        """Load the scorers that `flag` names, and check them against the rows. `first_scorer` comes before them."""
         model = self.model
         questions = self.questions()
         if expected_calls.SCORER in names:  # It also scores the tool calls before a chat's last turn.
@@ -152,8 +176,10 @@ class Measurement:
             model.tokenizer,
             replace(model.args, model_revision=None, max_length=None),  # These two are not meant for a reward model.
             model.data.cache_dir,
+            flag=flag,
             judge=judge,
             has_tool_functions=bool(load_tools(model.data.tools).functions),
+            first_scorer=first_scorer,
         )
         accuracy_names = [self.evaluator.accuracy_name] if isinstance(self.evaluator, ChoiceEvaluator) else []
         self.scoring.check([*_RESERVED_NAMES, *accuracy_names])
@@ -168,15 +194,17 @@ class Measurement:
         reference_scores = self._likelihoods(self.reference)
 
         results = []
-        for (example, record), own, reference in zip(self.rows, scores, reference_scores, strict=True):
-            measured = self.evaluator.measure(record, own, reference)
+        for index, (example, record) in enumerate(self.rows):
+            measured = self.evaluator.measure(record, scores[index], reference_scores[index])
+            if index not in questions:  # The other results get their prompt and reference with their answer.
+                measured = measured | {"texts": texts_of_record(example, record, self.format)}
             results.append({"row": example.location, "prompt_key": example.prompt_identity.id} | measured)
         for question in self._earlier_turns:
             results.append({"row": question.location, "prompt_key": question.prompt_key, "is_earlier_turn": True})
 
         answer_scores = self._score(answers)
-        for (index, question), answer, scored in zip(questions.items(), answers, answer_scores, strict=True):
-            results[index] |= self._result_of_answer(question, answer) | scored
+        for (index, question), answer, by_scorer in zip(questions.items(), answers, answer_scores, strict=True):
+            results[index] |= self._result_of_answer(question, answer) | by_scorer
         return results
 
     def _questions_of_earlier_turns(self, questions: dict[int, Question]) -> list[Question]:
@@ -229,6 +257,9 @@ class Measurement:
         result: Result = {"prompt": question.prompt, "reference": question.right_answer}
         if question.calls:
             result["expects_call"] = True
+        if question.choices or question.tools:
+            tool_names = [tool.get("function", tool).get("name") for tool in question.tools or ()]
+            result["offered"] = {"choices": list(question.choices), "tools": tool_names}
         result |= answer.to_json()
         if isinstance(self.evaluator, ChoiceEvaluator) and not answer.missing:
             result |= self.evaluator.judge(question, answer)
@@ -240,9 +271,8 @@ class Measurement:
         """Return the evaluator's metrics, the macro-F1 if the answers are labels, and each scorer's mean."""
         metrics = self._own_metrics(last_turns(results))
         for name in self._scorer_metrics:
-            scored = _with_entry(results, name)
-            if scored:
-                metrics[name] = mean(scored, name, self.seed)
+            if scored(name, results):
+                metrics[name] = estimate(name, results, self.seed)
         return metrics
 
     def differences(
@@ -250,17 +280,17 @@ class Measurement:
     ) -> dict[str, Estimate]:
         """Return each metric minus another model's, on the rows that both have results for."""
         differences = {}
-        ours, theirs = _on_common_rows(last_turns(results), last_turns(other_results))
+        ours, theirs = on_common_rows(last_turns(results), last_turns(other_results))
         if ours:
             their_metrics = other._own_metrics(theirs)
-            for name, estimate in self._own_metrics(ours).items():
-                if name in their_metrics and len(estimate.pulls) == len(their_metrics[name].pulls):
-                    differences[name] = estimate.minus(their_metrics[name], self.seed)
+            for name, own in self._own_metrics(ours).items():
+                if name in their_metrics and len(own.pulls) == len(their_metrics[name].pulls):
+                    differences[name] = own.minus(their_metrics[name], self.seed)
 
         for name in self._scorer_metrics:  # A scorer may not apply to every answer.
-            ours, theirs = _on_common_rows(_with_entry(results, name), _with_entry(other_results, name))
-            if ours:
-                differences[name] = mean(ours, name, self.seed).minus(mean(theirs, name, self.seed), self.seed)
+            difference = paired_difference(name, results, other_results, self.seed)
+            if difference:
+                differences[name] = difference
         return differences
 
     def with_labels(self, results: list[Result]) -> list[Result]:
@@ -269,7 +299,7 @@ class Measurement:
         has_tool_calls = any("expects_call" in result or expected_calls.SCORER in result for result in results)
         if has_own_choices or has_tool_calls:
             return []
-        return [result for result in results if result.get("reference", "").strip()]
+        return may_have_labels(results)
 
     @property
     def _scorer_metrics(self) -> list[str]:
@@ -283,26 +313,3 @@ class Measurement:
         if label_pairs:
             metrics["macro_f1"] = macro_f1(label_pairs, column(answered, "prompt_key"))
         return metrics
-
-
-def last_turns(results: list[Result]) -> list[Result]:
-    """Return the results of the rows themselves, without those of their chats' earlier turns."""
-    return [result for result in results if "is_earlier_turn" not in result]
-
-
-def _with_entry(results: list[Result], name: str) -> list[Result]:
-    return [result for result in results if name in result]
-
-
-def _on_common_rows(first: list[Result], second: list[Result]) -> tuple[list[Result], list[Result]]:
-    """Return both models' results for the rows that both have.
-
-    Both get the second's prompt keys, since a row has another key in another model's prompt format.
-    """
-    first_rows = set(column(first, "row"))
-    key_by_row = {result["row"]: result["prompt_key"] for result in second if result["row"] in first_rows}
-
-    def rekeyed(results: list[Result]) -> list[Result]:
-        return [result | {"prompt_key": key_by_row[result["row"]]} for result in results if result["row"] in key_by_row]
-
-    return rekeyed(first), rekeyed(second)

@@ -52,22 +52,20 @@ def plan_evaluation(models: list[Model], options: EvaluateArguments, judge: Judg
         _refuse_missing_map(model)
     _share_task(models)
     _warn_of_different_system_prompts(models)
-    local_models = [model for model in models if isinstance(model, LocalModel)]
-    _use_same_block_length(local_models)
-    dtype = use_same_dtype(local_models)
+    dtype = make_local_models_comparable(models)
 
     measurements = []
     for model in models:
-        candidates = _candidate_evaluators(model, models, has_scorers=bool(options.metrics))
+        candidates = candidate_evaluators(model, models, has_scorers=bool(options.metrics))
         measurement = read_and_describe_rows(model, candidates)
         _settle_labels(measurement)
         measurements.append(measurement)
-    train_rows = _leave_out_train_rows(measurements, options.keep_train_rows)
+    train_rows = leave_out_train_rows(measurements, options.keep_train_rows)
 
     for measurement in measurements:
         _check_rows_can_be_scored(measurement, options)
         _set_up_scorers(measurement, options, judge)
-        _set_up_reference_model(measurement, options.ref_model_name_or_path)
+        set_up_reference_model(measurement, options.ref_model_name_or_path)
     return EvaluationPlan(measurements, dtype, train_rows)
 
 
@@ -106,11 +104,16 @@ def _warn_of_different_system_prompts(models: list[Model]) -> None:
         )
 
 
-def _use_same_block_length(models: list[LocalModel]) -> None:
-    """Split documents into blocks of the longest length that any model uses, as far as each one's context allows."""
-    longest = max((model.block_length for model in models), default=0)
-    for model in models:
+def make_local_models_comparable(models: list[Model]) -> str | None:
+    """Give the local models one precision and one length for documents' blocks. Return that precision, if any.
+
+    The length is the longest that any model uses, as far as each one's context allows.
+    """
+    local_models = [model for model in models if isinstance(model, LocalModel)]
+    longest = max((model.block_length for model in local_models), default=0)
+    for model in local_models:
         model.block_length = min(longest, model.positions)
+    return use_same_dtype(local_models)
 
 
 # Choosing the evaluator and the rows.
@@ -125,7 +128,7 @@ def _refuse_missing_map(model: Model) -> None:
         model.refuse_if_map_is_missing(source.first_row_before_map())
 
 
-def _candidate_evaluators(model: Model, all_models: list[Model], has_scorers: bool) -> list[Evaluator]:
+def candidate_evaluators(model: Model, all_models: list[Model], has_scorers: bool) -> list[Evaluator]:
     """Return the evaluators that could measure `model`, in order of preference. The first that fits the rows is used.
 
     `has_scorers` says whether --metrics was given.
@@ -168,7 +171,7 @@ def _settle_labels(measurement: Measurement) -> None:
         measurement.evaluator.labels = LabelSet(model.labels)
 
 
-def _leave_out_train_rows(measurements: list[Measurement], keep_train_rows: bool) -> TrainRows:
+def leave_out_train_rows(measurements: list[Measurement], keep_train_rows: bool) -> TrainRows:
     """Remove from every measurement the rows that any model was trained on, unless `keep_train_rows`. Count them."""
     all_rows = set().union(*(measurement.locations for measurement in measurements))
     train_rows_by_model = _find_train_rows(measurements, all_rows)
@@ -244,7 +247,7 @@ def _set_up_scorers(measurement: Measurement, options: EvaluateArguments, judge:
     measurement.model.notice_missing_tools(example for example, _ in measurement.rows)
 
 
-def _set_up_reference_model(measurement: Measurement, ref_model_name: str | None) -> None:
+def set_up_reference_model(measurement: Measurement, ref_model_name: str | None) -> None:
     """Give a local model its reference, if it is measured on preferences: `ref_model_name`, or else its run's own."""
     model = measurement.model
     if not isinstance(model, LocalModel):

@@ -1,17 +1,25 @@
 """What `evaluate` prints: a look at each model's answers, and at the end the tables that compare the models."""
 
+from functools import partial
 from typing import Any
 
 from recipes.data.rows import expected_calls
 from recipes.data.tools import load_tools
 from recipes.evaluation.choice_evaluators import ChoiceEvaluator
-from recipes.evaluation.evaluators import Result, column, without_missing
 from recipes.evaluation.intervals import LEAST_PROMPTS
-from recipes.evaluation.labels import describe_labels, label_reports
-from recipes.evaluation.measure import Measurement, last_turns
-from trainers.runtime.console import gist, notice, say, table
-
-Entry = dict[str, Any]  # what evaluation.json stores about one model
+from recipes.evaluation.labels import describe_labels, label_reports, likeliest_label
+from recipes.evaluation.measure import Measurement
+from recipes.evaluation.metrics import (
+    Entry,
+    Result,
+    column,
+    last_turns,
+    one_means_right,
+    scored,
+    without_missing,
+    worst_first,
+)
+from trainers.runtime.console import format_estimate, gist, notice, say, table
 
 _WORST_ROWS_SHOWN = 3
 # The counts under the table of metrics, by their keys in an entry.
@@ -26,8 +34,11 @@ _COUNT_TITLES = {
 # One model's answers.
 
 
-def look_at_answers(measurement: Measurement, results: list[Result]) -> Entry:
-    """Print a model's worst rows and its results by label. Return the counts and reports for its entry."""
+def look_at_answers(measurement: Measurement, results: list[Result], is_regression_set: bool) -> Entry:
+    """Print a model's worst rows and its results by label. Return the counts and reports for its entry.
+
+    A regression set's worst rows are left to the report, so that they don't bury those of the main data.
+    """
     name = measurement.model.name
     missing_count = sum("missing" in result for result in results)
     results = without_missing(results)
@@ -36,7 +47,9 @@ def look_at_answers(measurement: Measurement, results: list[Result]) -> Entry:
         return {}
 
     metrics = measurement.scoring.metrics if measurement.scoring else []
-    if metrics:
+    if is_regression_set:
+        _warn_of_unfinished_reasoning(name, answered)
+    elif metrics:
         _show_worst_rows(name, answered, metrics[0])
     elif isinstance(measurement.evaluator, ChoiceEvaluator):
         _show_worst_rows(name, answered, measurement.evaluator.accuracy_name)
@@ -56,6 +69,7 @@ def look_at_answers(measurement: Measurement, results: list[Result]) -> Entry:
     reports = _show_labels(measurement, results)
     if reports:
         entry["labels"] = reports
+        entry["known_labels"] = list(measurement.labels)
     return entry
 
 
@@ -76,19 +90,30 @@ def _count_unscored(answered: list[Result], metrics: list[str]) -> dict[str, int
     return counts
 
 
+def _warn_of_unfinished_reasoning(name: str, answered: list[Result]) -> None:
+    count = sum("cut" in result and _is_empty(result) for result in answered)
+    if count:
+        notice(
+            f"{name} reached the length limit before it began {count:,} answers, which count as wrong. A model that "
+            "reasons first needs a higher --regression_max_new_tokens, such as 2048."
+        )
+
+
 def _show_worst_rows(name: str, answered: list[Result], metric: str) -> None:
-    scored = [result for result in answered if metric in result]
-    scored.sort(key=lambda result: result[metric])
-    worst = scored[:_WORST_ROWS_SHOWN]
-    one_means_right = all(result[metric] <= 1 for result in scored)
-    if one_means_right:
+    """Print the rows with the worst scores, and among those the ones where the model was most confident."""
+    worst = sorted(scored(metric, answered), key=partial(worst_first, metric))[:_WORST_ROWS_SHOWN]
+    if one_means_right(metric, answered):
         worst = [result for result in worst if result[metric] != 1]
     if not worst:
         return
 
-    say(f"\n{name}: the worst rows by {metric}")
+    has_probability = worst[0].get("probability") is not None
+    say(f"\n{name}: the worst rows by {metric}{', the most confident first' if has_probability else ''}")
     for result in worst:
-        say(f"  {result['row']} ({result[metric]:.3g})")
+        details = f"{result[metric]:.3g}"
+        if result.get("probability") is not None:
+            details += f", probability {result['probability']:.3f}"
+        say(f"  {result['row']} ({details})")
         for part in ("prompt", "reference", "answer"):
             say(f"    {part:10} {gist(result[part])}")
         for call in result.get("tool_calls", ()):
@@ -96,10 +121,10 @@ def _show_worst_rows(name: str, answered: list[Result], metric: str) -> None:
             say(f"    {'call':10} {gist(call_text)}")
 
 
-def _show_score_of_never_calling(name: str, scored: list[Result]) -> float:
+def _show_score_of_never_calling(name: str, turns: list[Result]) -> float:
     """Print and return the score of a model that never calls a tool, which is the baseline to beat."""
-    score = sum("expects_call" not in result for result in scored) / len(scored)
-    say(f"\n{name}: {expected_calls.SCORER} is over {len(scored):,} turns. Never calling a tool gets {score:.3f}.")
+    score = sum("expects_call" not in result for result in turns) / len(turns)
+    say(f"\n{name}: {expected_calls.SCORER} is over {len(turns):,} turns. Never calling a tool gets {score:.3f}.")
     return score
 
 
@@ -114,7 +139,7 @@ def _show_labels(measurement: Measurement, results: list[Result]) -> dict[str, A
     """Print and return the reports by label. There are none unless the task is a classification."""
     rows = measurement.with_labels(results)
     probabilities = [result.get("probability") for result in rows]
-    likeliest_labels = [result.get("unsure_label") or result["answer"] for result in rows]
+    likeliest_labels = [likeliest_label(result) for result in rows]
     reports = label_reports(
         column(rows, "answer"), column(rows, "reference"), measurement.labels, probabilities, likeliest_labels
     )
@@ -126,46 +151,55 @@ def _show_labels(measurement: Measurement, results: list[Result]) -> dict[str, A
 # The closing tables.
 
 
-def tables(models: dict[str, Entry]) -> str:
-    """Return a table of the models' metrics, a table of their differences from the first model, and a legend."""
-    first, *others = models
-    parts = [table([*_metric_rows(models, "metrics"), *_count_rows(list(models.values()))])]
-    if any(models[name]["difference_from_first"] for name in others):
-        differences = differences_table({name: models[name]["difference_from_first"] for name in others})
-        parts.append(f"The difference from {first}, on the same rows:\n{differences}")
-    parts.append(_legend(list(models.values())))
+def tables(models: dict[str, Entry], regression_sets: dict[str, dict[str, Entry]] | None = None) -> str:
+    """Return a table of the models' metrics, a table of their differences from the first model, and a legend.
+
+    `models` has the entries for the main data, if there is any. The rows of each regression set start with its name.
+    """
+    entries_by_prefix = {"": models} if models else {}
+    for name, entries in (regression_sets or {}).items():
+        entries_by_prefix[f"{name}: "] = entries
+    first, *others = next(iter(entries_by_prefix.values()))
+
+    metric_rows = []
+    difference_rows = []
+    all_entries: list[Entry] = []
+    for prefix, by_model in entries_by_prefix.items():
+        first_entry, *other_entries = by_model.values()
+        all_entries += [first_entry, *other_entries]
+        metrics = _metric_rows([entry["metrics"] for entry in by_model.values()])
+        counts = _count_rows(list(by_model.values()), is_regression_set=bool(prefix))
+        differences = _metric_rows([entry["difference_from_first"] for entry in other_entries], sign="+")
+        metric_rows += [[prefix + title, *cells] for title, *cells in metrics + counts]
+        difference_rows += [[prefix + title, *cells] for title, *cells in differences]
+
+    parts = [table([["", first, *others], *metric_rows])]
+    if difference_rows:
+        parts.append(f"The difference from {first}, on the same rows:\n{table([['', *others], *difference_rows])}")
+    parts.append(_legend(all_entries))
     return "\n\n".join(parts)
 
 
 def differences_table(differences_by_model: dict[str, dict[str, Any]]) -> str:
     """Return a table with a column for each model, of its metrics' signed differences from some other model."""
-    entries = {name: {"differences": differences} for name, differences in differences_by_model.items()}
-    return table(_metric_rows(entries, "differences", sign="+"))
+    return table([["", *differences_by_model], *_metric_rows(list(differences_by_model.values()), sign="+")])
 
 
-def _metric_rows(models: dict[str, Entry], key: str, sign: str = "") -> list[list[str]]:
-    """Return a header, and a row for each metric under `key` in the entries. `sign` is "+" to show every sign."""
-    metrics = dict.fromkeys(metric for entry in models.values() for metric in entry[key])
-    rows = [["", *models]]
-    for metric in metrics:
-        cells = [_format_estimate(entry[key].get(metric), sign) for entry in models.values()]
-        rows.append([metric, *cells])
-    return rows
+def _metric_rows(estimates_by_column: list[dict[str, Any]], sign: str = "") -> list[list[str]]:
+    """Return a row for each metric that any column has an estimate of. `sign` is "+" to show every sign."""
+    metrics = dict.fromkeys(metric for estimates in estimates_by_column for metric in estimates)
+    return [
+        [metric, *(format_estimate(estimates.get(metric), sign) for estimates in estimates_by_column)]
+        for metric in metrics
+    ]
 
 
-def _format_estimate(estimate: dict[str, float | None] | None, sign: str) -> str:
-    if not estimate:
-        return "-"
-    value = f"{estimate['value']:{sign}.3f}"
-    if estimate["low"] is None:
-        return value
-    return f"{value} [{estimate['low']:{sign}.3f}, {estimate['high']:{sign}.3f}]"
-
-
-def _count_rows(entries: list[Entry]) -> list[list[str]]:
+def _count_rows(entries: list[Entry], is_regression_set: bool) -> list[list[str]]:
     """Return a row for each count, unless it is 0 for every model."""
     counts_by_title = {}
     for key, title in _COUNT_TITLES.items():
+        if is_regression_set:
+            title = title.replace("--max_new_tokens", "the length limit")
         counts_by_title[title] = [entry.get(key, 0) for entry in entries]
     for metric in entries[0].get("unscored", ()):
         counts_by_title[f"answers without a {metric} score"] = [entry["unscored"][metric] for entry in entries]

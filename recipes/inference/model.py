@@ -5,9 +5,10 @@ model.predict([{"Subject": "Refund", "Body": "Charged twice."}])    # [{"answer"
 model.chat([{"role": "user", "content": "Hi"}])                     # {"role": "assistant", "content": "Hello!"}
 """
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from recipes.config.arguments import AskArguments, DataArguments
 from recipes.config.values import FROM_PYTHON, PythonValue, instantiate
@@ -18,6 +19,7 @@ from recipes.data.questions import Question, question_from_prompt
 from recipes.data.read.images import ImageFinder
 from recipes.data.read.mapping import RowMap
 from recipes.data.read.objects import read_python_data
+from recipes.data.render.reasoning import THINKING_OFF
 from recipes.data.report import RowCounts
 from recipes.data.rows.columns import has_column
 from recipes.data.rows.compose import Composer
@@ -37,6 +39,12 @@ from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal, RunFailure
 
 Result = dict[str, Any]  # what `predict` returns for one row
+
+# These say how a model is loaded and measured, and nothing about its prompts.
+_TASK_ENTRIES_ABOUT_WEIGHTS = (
+    "release", "recipe", "end_tokens", "base", "base_weights", "reference", "reference_revision", "reference_weights",
+    "processor_kwargs",
+)  # fmt: skip
 
 
 class RowGuard(Protocol):
@@ -161,6 +169,26 @@ class Model:
         if not self.task.recipe:
             self.task = replace(self.task, system_prompt=other.system_prompt, tools=other.tools)
         self._formats.clear()
+
+    def without_task(self, args: InferenceArguments, data: DataArguments) -> Self:
+        """Return the same weights with these settings, prompted as if they had never been trained for a task.
+
+        The copy has no template, labels, system prompt or tools, and its thinking is off if its chat template has a
+        switch for that. So a fine-tuned model and its base get the same prompts.
+        """
+        task = self.task
+        plain = copy.copy(self)
+        plain.task = replace(
+            Task(thinking_kwargs=THINKING_OFF),
+            **{name: getattr(task, name) for name in _TASK_ENTRIES_ABOUT_WEIGHTS},
+        )
+        plain.args = args
+        plain.data = data
+        plain.row_map = None
+        plain.given_labels = ()
+        plain.min_probability = None
+        plain._formats = {}
+        return plain
 
     def task_for_clients(self) -> dict[str, Any]:
         """Return what a client of `recipes serve` needs to know of the task, with the server's own settings applied."""

@@ -10,10 +10,11 @@ A model whose task is unknown is asked in the first way, and in the second only 
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
-from recipes.config.arguments import AskArguments
+from recipes.config.arguments import AskArguments, DataArguments
 from recipes.config.values import instantiate
 from recipes.data.formats.base import Format
 from recipes.data.questions import Question
@@ -30,6 +31,7 @@ from recipes.inference.queries import Delivery, Query
 from recipes.inference.settings import InferenceArguments
 from recipes.task.record import Task
 from trainers.models.image_files import UnreadableImage, open_image
+from trainers.runtime.errors import Refusal
 
 TASK_FIELD = "finetune_recipes_task"  # `recipes serve` lists each model's task under this name.
 
@@ -75,6 +77,19 @@ class ServedModel(Model):
     def _can_be_held_to_labels(self) -> bool:
         """Whether the prompt need not list the labels: the model was trained on them, or its server scores them."""
         return self._has_own_labels or self.gives_probabilities
+
+    def without_task(self, args: InferenceArguments, data: DataArguments) -> Self:
+        """Raise `Refusal` if the server itself puts each prompt into the model's task."""
+        listed = (self.endpoint.models() or {}).get(self.name_at_server, {})
+        if any((listed.get(TASK_FIELD) or {}).get(name) for name in ("prompt_template", "labels")):
+            raise Refusal(
+                f"`recipes serve` applies the template and the labels of {self.name} to every prompt, so that model "
+                "can't be asked anything else there. Name its folder instead, without --base_url."
+            )
+        plain = super().without_task(args, data)
+        plain._has_own_labels = False
+        plain.task = replace(plain.task, thinking_kwargs={})  # Many servers refuse arguments for a chat template.
+        return plain
 
     def has_broken_off_answers(self) -> bool:
         return any(missing.is_server_failure for missing in self.endpoint.missing)

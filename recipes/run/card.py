@@ -18,10 +18,11 @@ from transformers import TrainerState
 
 from recipes.core.job import Job
 from recipes.run.best import describe_kept_model, step_of_kept_model
-from recipes.run.card_parts import backtick_fence, inline_code, is_hub_id, labels_section, usage_section
+from recipes.run.card_parts import backtick_fence, code_cell, inline_code, is_hub_id, labels_section, usage_section
+from recipes.run.headline import curve_names
 from recipes.run.progress import comparison_rows
-from recipes.run.public import with_paths_shortened
 from recipes.storage.files import RECORD_FILE
+from recipes.storage.local_paths import shortened_data_name, with_paths_shortened
 from trainers.runtime.console import printable
 
 _TEMPLATE = Path(__file__).with_name("card_template.md")
@@ -127,11 +128,9 @@ def _hub_metadata(job: Job) -> ModelCardData:
 
 def _data_table_row(split: str, split_report: dict[str, Any]) -> list[str]:
     """Return the cells for one split in the card's data table: its source, and its counts of rows."""
-    source_names = [with_paths_shortened(name) for name in split_report["source"].split(" + ")]
-    source_cell = inline_code(" + ".join(source_names)).replace("|", "\\|")  # A bare | would end the cell.
     return [
         split,
-        source_cell,
+        code_cell(shortened_data_name(split_report["source"])),
         f"{split_report['rows_read']:,}",
         f"{split_report['rows_kept']:,}",
         _counts_by_reason(split_report["cut"]),
@@ -198,9 +197,8 @@ def _draw_curves(job: Job, log_history: list[dict[str, Any]], saved_step: int, p
     `saved_step` is the step whose weights the run saves. It is marked if it isn't the last step.
     """
     objective = job.objective.name
-    eval_metrics = [f"eval_{metric.name}" for metric in job.metrics if metric.shown == "curve"]
     curves = {}
-    for name in (objective, *eval_metrics):
+    for name in curve_names(job):
         value_by_step = {entry["step"]: entry[name] for entry in log_history if name in entry}
         if value_by_step:
             curves[name] = value_by_step

@@ -10,7 +10,9 @@ from huggingface_hub import ModelCard, ModelCardData
 
 from recipes.config.model_arguments import ModelArguments
 from recipes.run.card_parts import inline_code, is_hub_id, labels_section, usage_section
-from recipes.run.public import with_paths_shortened
+from recipes.run.card_scores import scores_section
+from recipes.storage.evaluations import read_evaluation_record
+from recipes.storage.local_paths import with_paths_shortened
 from recipes.task.record import Task
 from trainers.models.source import ModelSource
 from trainers.runtime.console import printable
@@ -43,6 +45,7 @@ def write_merged_card(folder: Path, adapter: ModelSource, title: str, name: str)
         base_model=inline_code(with_paths_shortened(base_model)),
         labels=labels_section(task),
         results=_results_table(adapter),
+        test_scores=scores_section(read_evaluation_record(Path(adapter.name)).newest_scores()).strip(),
         usage=usage_section(task, name, adapter, adapter.head, ModelArguments(), task.uses_images),
     )
     (folder / "README.md").write_text(printable(str(card)), encoding="utf-8")

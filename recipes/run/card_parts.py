@@ -113,3 +113,8 @@ def inline_code(text: str) -> str:
     fence = backtick_fence(text, shortest=1)
     padding = " " if "`" in text else ""  # A backtick at either end of the text would otherwise join the fence.
     return f"{fence}{padding}{text}{padding}{fence}"
+
+
+def code_cell(text: str) -> str:
+    """Return the text as a code span for a cell of a Markdown table, which a bare | would end."""
+    return inline_code(text).replace("|", "\\|")

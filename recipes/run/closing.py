@@ -4,7 +4,7 @@ import shlex
 from typing import Any
 
 from recipes.core.job import Job
-from recipes.core.metrics import objective_of
+from recipes.run.headline import headline_metrics
 from recipes.task.run_map import with_map_flag
 from trainers.models.heads import LM_HEAD
 from trainers.runtime.console import say
@@ -24,13 +24,11 @@ def say_result_and_next_commands(job: Job, metrics: dict[str, Any]) -> None:
 
 def _describe_result(job: Job, metrics: dict[str, Any]) -> str | None:
     """Return the main metric in words, such as "accuracy 0.910 on 24 held-out rows.", or None if there is none."""
-    scorers = [metric.name for metric in job.metrics if metric.is_scorer]
-    with_curves = [metric.name for metric in job.metrics if metric.shown == "curve"]
-    for name in (*scorers, *with_curves, objective_of(job.metrics).name):
-        value = metrics.get(f"eval_{name}")
+    for metric in headline_metrics(job):
+        value = metrics.get(f"eval_{metric.name}")
         if value is not None and job.data.eval:
             rows = "held-out rows" if job.data.prompt_split else "eval rows"
-            return f"{name} {value:.3f} on {job.data.eval.counts.kept:,} {rows}."
+            return f"{metric.name} {value:.3f} on {job.data.eval.counts.kept:,} {rows}."
     if "train_loss" in metrics:
         return f"a mean training loss of {metrics['train_loss']:.3f}. The run had no eval data."
     return None

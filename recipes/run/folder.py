@@ -78,6 +78,7 @@ class RunState:
     release: str = __version__  # the last release that trained the run
     data_digest: str | None = None  # a digest of the files that the train rows are made from
     split_key: str | None = None  # a digest of the data and the share by which rows were last held out
+    headline: dict[str, Any] | None = None  # the names of its main score and its curves; see headline.py
     format_version: int = FORMAT_VERSION
 
 

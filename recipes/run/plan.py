@@ -116,6 +116,7 @@ def plan_job(recipe: Recipe, settings: Settings, callbacks: Sequence[TrainerCall
         data=data,
         metrics=metrics,
         why_no_fast_path=_why_no_fast_path(settings, skeleton, data),
+        defining=recipe.defining,
         callbacks=callbacks,
     )
     if data.train:

@@ -4,10 +4,10 @@ from itertools import islice
 from typing import Any
 
 from recipes.core.job import Job
-from recipes.data.encode import json_digest
 from recipes.data.report import format_data_report
 from recipes.data.show import LEGEND, record_as_marked_text, records_as_json_lines
 from recipes.run.capacity import saving_by_grouping
+from recipes.run.headline import digest_of_scored_rows
 from recipes.run.progress import header
 from recipes.run.push_size import describe_hub_storage
 from recipes.storage.outputs import OutputFile
@@ -39,17 +39,9 @@ def dry_run_result(job: Job) -> dict[str, Any]:
         "settings": settings,
         "steps": job.steps,
         "eval_digest": job.data.eval.digest if job.data.eval else None,
-        "eval_rows_digest": _digest_of_scored_rows(job),
+        "eval_rows_digest": digest_of_scored_rows(job),
         "metrics": {metric.name: metric._asdict() for metric in job.metrics if metric.is_evaluated},
     }
-
-
-def _digest_of_scored_rows(job: Job) -> str | None:
-    """Return a digest of the eval rows and their right answers, whatever the tokenizer. None if there is no scorer."""
-    if not (job.data.eval and any(metric.is_scorer for metric in job.metrics)):
-        return None
-    questions = job.data.eval.questions
-    return json_digest([[question.location, question.columns, question.right_answer] for question in questions])
 
 
 def _dump_tokens(job: Job, path: str) -> None:

@@ -14,13 +14,13 @@ By default, a repository gets:
 import hashlib
 import json
 import pickle
-import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from callbacks.checkpoints import MANIFEST
 from recipes.run.public_card import redact_card
 from recipes.storage.files import FINGERPRINTS_FILE, RECORD_FILE
+from recipes.storage.local_paths import with_paths_shortened
 from trainers.models.source import LOCAL_BASE_PLACEHOLDER
 from trainers.runtime.files import checksum
 
@@ -80,29 +80,8 @@ def hashed_if_text(value: object) -> object:
     return "hidden:" + hashlib.sha256(serialized).hexdigest()[:16]
 
 
-def with_paths_shortened(value: Any) -> Any:
-    """Return a copy of a JSON value in which each path outside the working directory is reduced to its last part."""
-    if isinstance(value, dict):
-        return {key: with_paths_shortened(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [with_paths_shortened(item) for item in value]
-    if isinstance(value, str) and _is_path_outside_working_directory(value):
-        return Path(value).name
-    return value
-
-
 def _may_hold_text(value: object) -> bool:
     return isinstance(value, str | list | dict)
-
-
-def _is_path_outside_working_directory(text: str) -> bool:
-    """Return whether the text is an absolute path, or a path from the home folder or the parent folder."""
-    # These are ~/, ../, a Windows drive and a Windows network share.
-    if re.match(r"~/|\.\./|[A-Za-z]:\\|\\\\", text):
-        return True
-    # Text such as "/no_think" also starts with a slash, so a path must start with a folder that exists.
-    top_folder = re.match(r"/[\w.@ -]{1,100}/", text)
-    return top_folder is not None and Path(top_folder[0]).is_dir()
 
 
 def _redacted_content(name: str, uploads: dict[str, Path], policy: SharingPolicy, repo_id: str) -> bytes | None:

@@ -24,9 +24,10 @@ _CHAT_TEMPLATE_KWARGS = re.compile(r", \*\*\{.*\}(?=\)\.to)")
 # The title may be the output folder's name. Earlier releases put the prompt template into a comment in the snippet.
 _TITLE_OR_PROMPT_TEMPLATE_LINE = re.compile(r"(?m)^# (`.*`|Its prompts were written as: .*)\n")
 
-# The base model in the opening sentence, and the data in a row of the data table.
+# The base model in the opening sentence, and the data in a row of the data table or of the test scores.
 _BASE_MODEL_NAME = re.compile(r"(?P<before>starting from [a-z ]+ )(?P<name>`.*`)")
 _DATA_SOURCE_NAME = re.compile(r"(?m)^(?P<before>\| (?:train|eval) \| )(?P<name>`.*`)")
+_TEST_DATA_NAME = re.compile(r"(?m)^(?P<before>\| )(?P<name>`.*?`)(?= +\| +[\d,]+ +\|)")
 
 # The command that reproduces the run. It has one flag a line, and the paragraph after it starts with "Local files".
 _COMMAND_BLOCK = re.compile(
@@ -56,6 +57,7 @@ def redact_card(card: str, repo_id: str, shares_private_text: bool, shares_syste
     card = _MODEL_NAME_ASSIGNMENT.sub(f'name = "{repo_id}"', card)
     card = _BASE_MODEL_NAME.sub(lambda match: _redact_local_name(match, hub_ids), card)
     card = _DATA_SOURCE_NAME.sub(lambda match: _redact_local_name(match, hub_ids), card)
+    card = _TEST_DATA_NAME.sub(lambda match: _redact_local_name(match, hub_ids), card)
     return _CHAT_TEMPLATE_KWARGS.sub(_redact_chat_template_kwargs, card)
 
 

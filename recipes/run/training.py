@@ -7,6 +7,7 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from recipes.run.card import write_card
 from recipes.run.checkpoints import RunCheckpoints, read_run_manifest, restore_file_record
 from recipes.run.final_metrics import final_evaluation, logged_evaluation
 from recipes.run.folder import MERGED_FOLDER, RunFolder
+from recipes.run.headline import headline_record
 from recipes.run.hub import Publisher
 from recipes.run.identity import starting_weights
 from recipes.run.outputs import GrowingFiles
@@ -156,7 +158,7 @@ class Attempt:
             held_out_file(folder.path).unlink(missing_ok=True)
         store_split(folder.path, job.data.prompt_split)
         store_eval_data(folder.path, job.settings, job.models.source, job.data)
-        folder.write_state(self.start.state)
+        folder.write_state(replace(self.start.state, headline=headline_record(job)))
 
         run_yaml = job.settings.to_yaml(starting_weights(self.start.state.identity))
         folder.files.write("run.yaml", run_yaml)

@@ -10,7 +10,8 @@ from recipes.data.rows import expected_calls
 from recipes.inference.answers import Answer
 from recipes.inference.labels import LabelSet
 from recipes.scoring.base import Context, Scorer, Scores, without_reasoning
-from recipes.scoring.matching import is_exact_match, is_valid_json, json_fields, right_fields
+from recipes.scoring.json_values import is_valid_json, json_fields, right_fields
+from recipes.scoring.matching import is_exact_match
 from recipes.scoring.settings import LABEL_ACCURACY
 from recipes.scoring.tool_calls import ERRORS, call_error
 from trainers.runtime.errors import Refusal

@@ -8,13 +8,12 @@ SELECT ... LIMIT 10                    as text, ignoring case and outer spaces
 math-verify finds Mary equal to Army, 10:30 to 5:15 and 5 kg to 5 g, so it is asked only about mathematics.
 """
 
-import json
 import re
-from typing import Any, NoReturn
 
 from trl.rewards import accuracy_reward
 
 from recipes.scoring.final_answers import WORD, marked_answer
+from recipes.scoring.json_values import is_same_json, parse_json
 from recipes.scoring.numbers import (
     DECORATION,
     LATEX_TEXT,
@@ -39,7 +38,6 @@ _BEFORE_PART_OF_EXPRESSION = re.compile(
 # One number in LaTeX, such as 2\frac{1}{2} or 3 \times 10^8.
 _ONE_LATEX_NUMBER = re.compile(r"-?[\d.]* ?(\\[dt]?frac\{-?\d+\}\{-?\d+\}|(\\times|\\cdot) ?10\^\{?-?\d+\}?)")
 _CODE = re.compile(r"\d+(-\d+)+|\d+([./]\d+){2,}|0\d+")  # a date, a version or a phone number
-_NOT_JSON = object()
 
 
 def is_exact_match(answer: str, reference: str) -> bool:
@@ -47,56 +45,19 @@ def is_exact_match(answer: str, reference: str) -> bool:
     answer = answer.strip()
     reference = reference.strip()
 
-    expected = _parse_json(reference)
+    expected = parse_json(reference)
     is_list_of_one_text = isinstance(expected, list) and len(expected) == 1 and isinstance(expected[0], str)
     if is_list_of_one_text and not answer.startswith("["):  # Some data sets store a single right answer that way.
         return is_exact_match(answer, expected[0])
     # If the answer is in a box, a reference such as [1, 2] is an interval, and not JSON.
     if isinstance(expected, dict) or (isinstance(expected, list) and "\\boxed" not in answer):
-        return _is_same_json(_parse_json(answer), expected)
+        return is_same_json(parse_json(answer), expected)
 
     if answer.casefold() == reference.casefold():
         return True
-    if _parse_json(answer) == [reference]:  # A reference that was a list of one label has lost its brackets.
+    if parse_json(answer) == [reference]:  # A reference that was a list of one label has lost its brackets.
         return True
     return _has_same_final_value(answer, reference)
-
-
-def is_valid_json(answer: str) -> bool:
-    return _parse_json(answer) is not _NOT_JSON
-
-
-def json_fields(text: str) -> dict[str, Any]:
-    """Return the fields of the JSON object that a text is, or {} if it is anything else."""
-    value = _parse_json(text)
-    return value if isinstance(value, dict) else {}
-
-
-def right_fields(answer: str, reference: str) -> dict[str, bool]:
-    """Return, for each field of a JSON reference, whether the JSON answer has the same value."""
-    given = json_fields(answer)
-    return {name: _is_same_json(given.get(name, _NOT_JSON), value) for name, value in json_fields(reference).items()}
-
-
-def _parse_json(text: str) -> Any:
-    """Return the JSON value that a text is, or `_NOT_JSON`. NaN and Infinity are not JSON, though Python takes them."""
-
-    def refuse(constant: str) -> NoReturn:
-        raise ValueError(constant)
-
-    try:
-        return json.loads(text, parse_constant=refuse)
-    except (ValueError, RecursionError):
-        return _NOT_JSON
-
-
-def _is_same_json(one: object, other: object) -> bool:
-    """Compare two JSON values. Unlike with Python's ==, true doesn't equal 1."""
-    if isinstance(one, dict) and isinstance(other, dict):
-        return one.keys() == other.keys() and all(_is_same_json(one[key], other[key]) for key in one)
-    if isinstance(one, list) and isinstance(other, list):
-        return len(one) == len(other) and all(map(_is_same_json, one, other))
-    return one == other and isinstance(one, bool) == isinstance(other, bool)
 
 
 def _has_same_final_value(answer: str, reference: str) -> bool:

@@ -118,6 +118,17 @@ def locked(lock_file: Path, output: Path) -> Iterator[None]:
         lock.release()
 
 
+def is_locked(lock_file: Path) -> bool:
+    """Return whether a job holds `lock_file`. If this user may not open that file, the answer is False."""
+    if not lock_file.is_file():
+        return False
+    try:
+        with FileLock(lock_file, timeout=0):
+            return False
+    except OSError as error:
+        return isinstance(error, Timeout)
+
+
 @contextmanager
 def scratch(folder: Path) -> Iterator[Path]:
     """Create `folder` as an empty temporary folder, and remove it after the block, with its parent if that is new.

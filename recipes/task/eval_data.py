@@ -128,14 +128,21 @@ def find_eval_data(run: TrainedRun) -> EvalData | None:
     if not (eval_report or size_to_hold_out(run.settings)):
         return None
     settings = run.settings.get("defaults", {}) | run.settings
-    started_from = {"name": settings.get("model_name_or_path"), "revision": settings.get("model_revision")}
     return EvalData(
         settings=_locating_settings(settings),
         digests=None,
         held_out_rows=None,
-        started_from=None if settings.get("from_scratch") else started_from,
+        started_from=starting_model_in_settings(run),
         row_count=eval_report["rows_read"] if eval_report else None,
     )
+
+
+def starting_model_in_settings(run: TrainedRun) -> dict[str, Any] | None:
+    """Return the name and revision of the model that a run's run.yaml starts from, or None if it had random weights."""
+    settings = run.settings.get("defaults", {}) | run.settings
+    if settings.get("from_scratch"):
+        return None
+    return {"name": settings.get("model_name_or_path"), "revision": settings.get("model_revision")}
 
 
 def _eval_data_file(run_folder: Path) -> Path:

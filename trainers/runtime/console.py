@@ -7,8 +7,8 @@ that text from a data file or a model can't send commands to the terminal.
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
@@ -73,12 +73,23 @@ def progress(items: Iterable[T], description: str, total: int | None = None) -> 
     return tqdm(items, description, total, leave=False, delay=1, disable=not shows_bars())
 
 
-def table(rows: Sequence[Sequence[str]]) -> str:
-    """Return rows of cells as an indented table, with the first column aligned left and the others right."""
+def format_estimate(estimate: Mapping[str, Any] | None, sign: str = "") -> str:
+    """Return a "value" with its "low" and "high" as text, such as "0.812 [0.790, 0.833]". `sign` may be "+"."""
+    if not estimate:
+        return "-"
+    value = f"{estimate['value']:{sign}.3f}"
+    if estimate["low"] is None:
+        return value
+    return f"{value} [{estimate['low']:{sign}.3f}, {estimate['high']:{sign}.3f}]"
+
+
+def table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
+    """Return rows of cells as an indented table. The first `text_columns` are aligned left, and the others right."""
     widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
     lines = []
-    for label, *values in rows:
-        cells = [label.ljust(widths[0])]
-        cells += [value.rjust(width) for value, width in zip(values, widths[1:], strict=True)]
-        lines.append("  " + "   ".join(cells))
+    for row in rows:
+        cells = []
+        for index, (cell, width) in enumerate(zip(row, widths, strict=True)):
+            cells.append(cell.ljust(width) if index < text_columns else cell.rjust(width))
+        lines.append(("  " + "   ".join(cells)).rstrip())
     return "\n".join(lines)

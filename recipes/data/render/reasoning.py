@@ -20,6 +20,7 @@ _OPENING_TAG_AT_END = re.compile(r"<([\w:]*(?:think|thought)\w*)>\s*$")
 _CHARACTERS_SEARCHED_FOR_OPENING_TAG = 100
 
 _SWITCH_NAMES = ("enable_thinking", "thinking")  # The template arguments that models use to turn thinking on or off.
+THINKING_OFF = dict.fromkeys(_SWITCH_NAMES, False)  # A template ignores the argument that it doesn't know.
 _PROBE_REASONING = "ZQXthought"  # No template writes this text by itself.
 _PROBE_REASONING_FIELD = {"reasoning_content": _PROBE_REASONING}
 

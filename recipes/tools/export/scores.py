@@ -19,10 +19,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from recipes.config.arguments import DataArguments
 from recipes.data.questions import Question
 from recipes.evaluation.choice_evaluators import ChoiceEvaluator, LabelEvaluator
-from recipes.evaluation.evaluators import Evaluator, PromptEvaluator, Result, mean, without_missing
+from recipes.evaluation.evaluators import Evaluator, PromptEvaluator
 from recipes.evaluation.held_out import RunRows, train_fingerprints
-from recipes.evaluation.measure import Measurement, last_turns
-from recipes.evaluation.summary import Entry, differences_table, tables
+from recipes.evaluation.measure import Measurement
+from recipes.evaluation.metrics import Entry, Result, estimate, last_turns, without_missing
+from recipes.evaluation.summary import differences_table, tables
 from recipes.inference.answers import Answer
 from recipes.inference.client.connection import RequestFailure
 from recipes.inference.client.endpoint import Endpoint
@@ -306,7 +307,7 @@ def _agreement(scored: _Scored, original: _Scored) -> dict[str, Any]:
     compared = _compare_answers(scored, original)
     is_free_text = not isinstance(scored.measurement.evaluator, ChoiceEvaluator)
     metrics = [_SAME_ANSWER, _SAME_START] if is_free_text else [_SAME_ANSWER]
-    return {metric: mean(compared, metric, scored.measurement.seed).to_json() for metric in metrics if compared}
+    return {metric: estimate(metric, compared, scored.measurement.seed).to_json() for metric in metrics if compared}
 
 
 def _compare_answers(first: _Scored, second: _Scored) -> list[Result]:
