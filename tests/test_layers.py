@@ -46,6 +46,7 @@ PARTS = {
         "recipes.__main__",
         "recipes.audits",
         "recipes.evaluation",
+        "recipes.reports",
         "recipes.serving",
         "recipes.sweeps",
         "recipes.synthesis",
@@ -211,6 +212,14 @@ def test_an_audit_without_a_model_imports_no_torch(data, tmp_path):
     loaded, _ = modules_loaded_by("audit", "--dataset_name", data["dpo"], "--output_dir", tmp_path)
     assert (tmp_path / "audit.csv").is_file()
     assert "torch" not in loaded
+
+
+def test_runs_and_report_import_no_heavy_library(trained, cli, tmp_path):
+    run = trained("sft")
+    cli("evaluate", run, metrics="exact_match", max_new_tokens=2, output_dir=tmp_path / "evaluation")
+    for words in (["runs", tmp_path], ["report", run, "--output_file", tmp_path / "page.html"]):
+        loaded, result = modules_loaded_by(*words)
+        assert "exact_match" in result.stdout and loaded & HEAVY_LIBRARIES == set()
 
 
 @pytest.mark.slow

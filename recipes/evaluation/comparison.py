@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from recipes.config.arguments import DataArguments
+from recipes.config.data_files import refuse_missing_data
 from recipes.config.given import DATA_SOURCES
 from recipes.data.tools import load_tools
 from recipes.evaluation.held_out import RunRows, hold_out_as_in_training, model_before_training
@@ -181,6 +182,8 @@ def _check_settings(
             )
 
     regression_sets = options.regression_sets or []
+    for name in set(regression_sets) - {GENERAL}:
+        refuse_missing_data(name)
     if options.regression_max_new_tokens and not regression_sets:
         raise Refusal("--regression_max_new_tokens has no effect without --regression_sets. Add that, or remove it.")
     if options.regression_metrics and not set(regression_sets) - {GENERAL}:

@@ -93,7 +93,7 @@ def describe_test_score(run: StoredRun) -> str:
     score = run.test_score
     if score is None:
         return ""
-    return f"{score.metric} {score.estimate['value']:.3f} on {score.prompts:,} of {public_name(score.data)}"
+    return f"{score.metric} {score.estimate['value']:.3f} ({score.prompts:,} prompts of {public_name(score.data)})"
 
 
 def describe_regression_scores(run: StoredRun) -> str:

@@ -46,7 +46,7 @@ def rows_as_json(
 
     rows: list[dict[str, Any]] = []
     size_before = turns.size
-    for key in _worst_of_each_model_in_turn(ranks):
+    for key in sorted(_worst_of_each_model_in_turn(ranks), key=partial(_is_right_for_all, metric, results)):
         size = turns.size - size_before + len(rows) * len(models) * _BYTES_OF_A_CELL
         if _is_full(len(rows), size, max_rows):
             break
@@ -98,6 +98,10 @@ def _worst_of_each_model_in_turn(ranks: dict[str, dict[_RowKey, int]]) -> Iterat
     """Yield every row once: each model's worst, then each model's second worst, and so on."""
     keys = (key for keys_of_rank in zip_longest(*reversed(ranks.values())) for key in keys_of_rank if key)
     yield from dict.fromkeys(keys)
+
+
+def _is_right_for_all(metric: str, results: dict[str, dict[_RowKey, Result]], key: _RowKey) -> bool:
+    return all(key in by_key and row_score(metric, by_key[key]) == 1 for by_key in results.values())
 
 
 def _is_full(row_count: int, size: int, max_rows: int | None) -> bool:
