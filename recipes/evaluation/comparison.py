@@ -12,6 +12,7 @@ from recipes.config.arguments import DataArguments
 from recipes.config.data_files import refuse_missing_data
 from recipes.config.given import DATA_SOURCES
 from recipes.data.tools import load_tools
+from recipes.evaluation.conditions import conditions_of
 from recipes.evaluation.held_out import RunRows, hold_out_as_in_training, model_before_training
 from recipes.evaluation.judge_check import compare_judge_with_user
 from recipes.evaluation.measure import Measurement
@@ -91,7 +92,9 @@ def evaluate(
     folder = ResultFolder(options.output_dir, data_files)
     with folder.answers_journal() as journal:
         evaluation = _measure_and_save(plans, runs, folder, journal)
-    _say_results(evaluation, folder)
+        _say_results(evaluation)
+        _remember_and_report(evaluation, runs, folder)
+    say(f"\nSaved to {folder.path}. To read each row's results, open {folder.path / REPORT_FILE}")
     return evaluation
 
 
@@ -125,6 +128,8 @@ def _open_and_plan(
     for name in _SETTINGS_ABOUT_THE_MAIN_DATA:
         if given[name]:
             raise Refusal(f"--{name} doesn't apply to --regression_sets. Add --dataset_name, or remove --{name}.")
+    if inference.max_new_tokens != InferenceArguments.max_new_tokens:
+        raise Refusal("--max_new_tokens doesn't apply to --regression_sets. Pass --regression_max_new_tokens instead.")
     models = open_models(names, inference, data, labels, server)
     run = TrainedRun.find(best_run_if_sweep(names[0])) if len(models) == 1 else None
     base = model_before_training(run, models[0]) if run else None
@@ -204,13 +209,6 @@ def _measure_and_save(
     """
     summary = _summary_without_results(plans, runs)
     rows: list[Result] = []
-
-    def save() -> Evaluation:
-        evaluation = folder.save(summary, rows)
-        remember_with_runs(runs, comparisons_in(evaluation), folder.path)
-        folder.save_report(render_page(contents_of_evaluation(evaluation)))
-        return evaluation
-
     try:
         for regression_set, plan in plans.items():
             stored = summary["regression_sets"][regression_set] if regression_set else summary
@@ -219,9 +217,14 @@ def _measure_and_save(
                 rows += model_rows
     except (Refusal, RunFailure):
         if rows:
-            save()
+            _remember_and_report(folder.save(summary, rows), runs, folder)
         raise
-    return save()
+    return folder.save(summary, rows)
+
+
+def _remember_and_report(evaluation: Evaluation, runs: dict[str, MeasuredRun], folder: ResultFolder) -> None:
+    remember_with_runs(runs, comparisons_in(evaluation), folder.path)
+    folder.save_report(render_page(contents_of_evaluation(evaluation)))
 
 
 def _summary_without_results(plans: _Plans, runs: dict[str, MeasuredRun]) -> dict[str, Any]:
@@ -274,14 +277,13 @@ def _measure_models(
         yield name, entry, rows
 
 
-def _say_results(evaluation: Evaluation, folder: ResultFolder) -> None:
-    """Print the tables of metrics, the verdict, and where the results are."""
+def _say_results(evaluation: Evaluation) -> None:
+    """Print the tables of metrics, and the verdict."""
     regression_sets = {name: stored["models"] for name, stored in evaluation["regression_sets"].items()}
     precision_sentence = f"Computed in {evaluation['dtype']}." if evaluation["dtype"] else ""
     say(f"\n{tables(evaluation['models'], regression_sets)}{precision_sentence}\n")
     for finding in verdict(comparisons_in(evaluation)):
         say(finding.text)
-    say(f"\nSaved to {folder.path}. To read each row's results, open {folder.path / REPORT_FILE}")
 
 
 def _measure(measurement: Measurement, journal: Journal) -> _MeasuredModel:
@@ -297,7 +299,8 @@ def _measure(measurement: Measurement, journal: Journal) -> _MeasuredModel:
             f"{model.name} gave no answer to any row, so there is nothing to score. For the first row "
             f"({first_result['row']}), the reason was: {first_result['missing']}."
         )
-    measurement.reference = None  # This frees the reference model's memory for the next model.
+    if measurement.reference:
+        measurement.reference.release()  # The next model needs the memory.
     return _MeasuredModel(measurement, results, usable_results)
 
 
@@ -309,7 +312,7 @@ def _summarise(measured: _MeasuredModel, is_regression_set: bool) -> Entry:
         "metrics": {metric: estimate.to_json() for metric, estimate in estimates.items()},
         "prompts": len({result["prompt_key"] for result in measured.usable_results}),
         "data": measurement.summary,
-        "rows_digest": measurement.rows_digest(),
+        **conditions_of(measurement),
         **look_at_answers(measurement, measured.results, is_regression_set),
     }
 

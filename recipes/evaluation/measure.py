@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from recipes.data.encode import json_digest
 from recipes.data.formats.base import Format
 from recipes.data.formats.prompts import Prompts
 from recipes.data.questions import Question, last_target_record, question_from_prompt, question_from_record
@@ -92,15 +91,6 @@ class Measurement:
     def locations(self) -> set[str]:
         """The file and line of each row."""
         return {example.location for example, _ in self.rows}
-
-    def rows_digest(self) -> str:
-        """Return a hash of the rows and their right answers, by which evaluations on the same rows are recognised."""
-        examples = {example.location: example for example, _ in self.rows}
-        rows = []
-        for example in examples.values():
-            right_answers = example.replies() if example.answers else [example.reference]
-            rows.append([example.columns, right_answers])
-        return json_digest(rows)
 
     def trained_locations(self, fingerprints: np.ndarray) -> set[str]:
         """Return the file and line of each row that this model was trained on.

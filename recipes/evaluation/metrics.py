@@ -35,11 +35,24 @@ def main_metric(entries: Iterable[Entry]) -> str | None:
 
     Return None if the models have no such metric in common.
     """
-    first, *others = [entry["metrics"] for entry in entries]
-    shared = [name for name in first if all(name in metrics for metrics in others)]
-    scorers = [name for name in shared if name not in OWN_METRICS]
+    first, *others = entries
+    shared = [name for name in first["metrics"] if all(name in entry["metrics"] for entry in others)]
+    scorers = [name for name in scorer_metrics(first) if name in shared]
     own = [name for name in _MAIN_METRICS if name in shared]
     return next(iter(scorers + own), None)
+
+
+def scorer_metrics(entry: Entry) -> list[str]:
+    """Return the names of a model's metrics that are a scorer's, in the order of --metrics."""
+    named_scorers = entry.get("scorers", ())  # A user's scorer may be called "accuracy".
+    return [name for name in entry["metrics"] if name not in OWN_METRICS or name in named_scorers]
+
+
+def definition_of(metric: str, entry: Entry) -> str | None:
+    """Return a hash of the scorer or the reference model that gives a metric its meaning, or None if it has neither."""
+    if metric in ("preference_accuracy", "margin"):
+        return entry.get("reference_digest")
+    return entry.get("scorers", {}).get(metric)
 
 
 def direction(metric: str) -> int:

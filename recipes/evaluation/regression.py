@@ -29,6 +29,7 @@ from recipes.inference.served import ServedModel
 from recipes.inference.settings import InferenceArguments
 from recipes.scoring.settings import JudgeArguments
 from recipes.storage.evaluations import GENERAL
+from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ def plan_regression_set(
         measurements = [_read_general_set(model) for model in plain_models]
     else:
         measurements = [_read_own_set(name, model, plain_models, options) for model in plain_models]
+    _warn_of_different_prompt_formats(name, measurements)
     train_rows = leave_out_train_rows(measurements, options.keep_train_rows)
 
     for measurement in measurements:
@@ -108,6 +110,15 @@ def _read_own_set(name: str, model: Model, all_models: list[Model], options: Eva
             "question and answer. Rows without an answer need --regression_metrics."
         ) from None
     return measurement
+
+
+def _warn_of_different_prompt_formats(name: str, measurements: list[Measurement]) -> None:
+    are_chats = {measurement.summary["prompt_format"] == "chat" for measurement in measurements}
+    if len(are_chats) > 1:
+        notice(
+            f"On {name}, some models are prompted through a chat template and others are not, so a difference between "
+            "them may come from that. To prompt them all in the same way, pass --chat_template."
+        )
 
 
 def _set_up_scorers(name: str, measurement: Measurement, options: EvaluateArguments, judge: JudgeArguments) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from recipes.data.encode import json_digest
-from recipes.evaluation.metrics import main_metric
+from recipes.evaluation.metrics import column, definition_of, main_metric, scored
 from recipes.evaluation.stored import SUMMARY_FILE, Comparison
 from recipes.inference.in_memory import ModelInMemory
 from recipes.inference.local import LocalModel
@@ -81,7 +81,8 @@ def _score(name: str, run: MeasuredRun, comparison: Comparison) -> Score | None:
     metric = main_metric([entry])
     if metric is None:
         return None
-    tokens = entry["data"]["tokens"] if metric == "perplexity" else None  # Another tokenizer gives another scale.
+    # With another tokenizer, a perplexity is on another scale.
+    tokens = column(scored(metric, comparison.results[name]), "tokens") if metric == "perplexity" else None
     change = entry.get("difference_from_first", {}).get(metric)
     is_change_from_base = run.started_from_baseline and comparison.can_compare(name, comparison.baseline)
     return Score(
@@ -90,9 +91,13 @@ def _score(name: str, run: MeasuredRun, comparison: Comparison) -> Score | None:
         metric=metric,
         estimate=entry["metrics"][metric],
         change_from_base=change if is_change_from_base else None,
-        key=json_digest([entry["rows_digest"], metric, tokens]),
+        key=json_digest([entry["rows_digest"], metric, definition_of(metric, entry), tokens]),
         is_regression_set=comparison.is_regression_set,
         is_quotable=not (comparison.train_rows_scored.get(name) or "labelled" in entry["metrics"]),
+        is_sample=entry["is_sample"],
+        has_other_prompt=entry["has_other_prompt"],
+        answers_cut=entry.get("answers_cut", 0),
+        answers_missing=entry.get("answers_missing", 0),
     )
 
 

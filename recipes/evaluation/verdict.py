@@ -4,17 +4,27 @@ The console and the report print the same sentences. A difference is *beyond cha
 out 0.
 """
 
+import math
 from typing import Literal, NamedTuple
 
 from recipes.evaluation.intervals import LEAST_PROMPTS
-from recipes.evaluation.metrics import StoredEstimate, direction, is_beyond_chance, is_clearly_worse
-from recipes.evaluation.stored import Comparison
+from recipes.evaluation.metrics import (
+    StoredEstimate,
+    direction,
+    is_beyond_chance,
+    is_clearly_worse,
+    main_metric,
+    without_missing,
+)
+from recipes.evaluation.stored import Comparison, negated
 from trainers.runtime.console import format_estimate
+
+Tone = Literal["good", "bad", "neutral"]  # from the side of whoever hopes to beat the baseline
 
 
 class Finding(NamedTuple):
     text: str
-    tone: Literal["good", "bad", "neutral"] = "neutral"  # from the side of whoever hopes to beat the baseline
+    tone: Tone = "neutral"
 
 
 def verdict(comparisons: list[Comparison]) -> list[Finding]:
@@ -38,10 +48,34 @@ def _ranking(comparison: Comparison) -> list[Finding]:
     if len(comparison.entries) == 1:
         return [_score_of_only_model(comparison)]
 
-    ranked = sorted(comparison.entries, key=lambda model: -direction(metric) * comparison.score(model)["value"])
-    best, runner_up, *_ = ranked
-    rivals = [model for model in dict.fromkeys([comparison.baseline, runner_up]) if model != best]
-    return [_compare(comparison, best, rival) for rival in rivals]
+    broken = [model for model in comparison.entries if not _is_finite(comparison.score(model))]
+    findings = [_without_a_score(comparison, model) for model in broken]
+    models = [model for model in comparison.entries if model not in broken]
+    if len(models) >= 2:
+        best, runner_up, *_ = sorted(models, key=lambda model: -direction(metric) * comparison.score(model)["value"])
+        rivals = [model for model in dict.fromkeys([models[0], runner_up]) if model != best]
+        findings += [_compare(comparison, best, rival) for rival in rivals]
+    return findings + _scores_that_others_lack(comparison)
+
+
+def _is_finite(estimate: StoredEstimate) -> bool:
+    return math.isfinite(estimate["value"])
+
+
+def _without_a_score(comparison: Comparison, model: str) -> Finding:
+    score = f"{comparison.metric} {comparison.score(model)['value']}"
+    return Finding(f"{model} has {score} on {comparison.name}. Its training has probably diverged.", "bad")
+
+
+def _scores_that_others_lack(comparison: Comparison) -> list[Finding]:
+    """Give a model's own main metric, if it isn't the shared one. A DPO model has one that its base can't have."""
+    findings = []
+    for model, entry in comparison.entries.items():
+        own_metric = main_metric([entry])
+        if own_metric and own_metric != comparison.metric:
+            score = format_estimate(entry["metrics"][own_metric])
+            findings.append(Finding(f"{model} also has {own_metric} {score}, which not all of the models have."))
+    return findings
 
 
 def _score_of_only_model(comparison: Comparison) -> Finding:
@@ -53,28 +87,38 @@ def _score_of_only_model(comparison: Comparison) -> Finding:
 def _compare(comparison: Comparison, model: str, other: str) -> Finding:
     """Return a sentence about `model`, which has the better score, and `other`."""
     metric = str(comparison.metric)
-    scores = f"{metric} {comparison.score(model)['value']:.3f} against {comparison.score(other)['value']:.3f}"
+
+    def scores(first: str, second: str) -> str:
+        return f"{metric} {comparison.score(first)['value']:.3f} against {comparison.score(second)['value']:.3f}"
+
     if not comparison.can_compare(model, other):
         return Finding(
-            f"{model} and {other} split the texts into different tokens, so their {scores} doesn't show which is "
-            "better. Compare their answers with --metrics."
+            f"{model} and {other} split the texts into different tokens, so their {scores(model, other)} doesn't show "
+            "which is better. Compare their answers with --metrics."
         )
     difference = comparison.difference(model, other)
     if difference is None:
-        return Finding(f"{model} and {other} have no rows in common, so their {scores} doesn't show which is better.")
+        return Finding(
+            f"{model} and {other} have no rows in common, so their {scores(model, other)} doesn't show which is better."
+        )
+    # The scores are over each model's own rows. If those differ, the rows in common may favour the other model.
+    if direction(metric) * difference["value"] < 0:
+        model, other = other, model
+        difference = negated(difference)
 
-    figures = f"{scores} {_on_prompts(comparison, model)}, a difference of {format_estimate(difference, '+')}"
-    if not _have_same_rows(comparison, model, other):
-        figures = f"{scores} on {comparison.name}, a difference of {format_estimate(difference, '+')} on common rows"
+    lead = format_estimate(difference, "+")
+    own_rows = _answered_rows(comparison, model)
+    other_rows = _answered_rows(comparison, other)
+    if own_rows == other_rows:
+        figures = f"{scores(model, other)} {_on_prompts(comparison, model)}, a difference of {lead}"
+    else:
+        common = f"the {len(own_rows & other_rows):,} rows that both were scored on ({comparison.name})"
+        figures = f"on {common}, the difference in {metric} is {lead}"
+
     if not is_beyond_chance(difference):
         return Finding(f"Neither {model} nor {other} is clearly better: {figures}, which {why_unsure(difference)}.")
-
-    # The scores are over each model's own rows. If those differ, the rows in common may favour the other model.
-    winner, loser = (model, other) if direction(metric) * difference["value"] > 0 else (other, model)
-    return Finding(
-        f"{winner} is better than {loser}: {figures}, which is beyond chance.",
-        "bad" if winner == comparison.baseline else "good",
-    )
+    tone: Tone = "bad" if model == comparison.baseline else "good"
+    return Finding(f"{model} is better than {other}: {figures}, which is beyond chance.", tone)
 
 
 def _on_prompts(comparison: Comparison, model: str) -> str:
@@ -82,11 +126,8 @@ def _on_prompts(comparison: Comparison, model: str) -> str:
     return f"on {count:,} {'prompt' if count == 1 else 'prompts'} ({comparison.name})"
 
 
-def _have_same_rows(comparison: Comparison, model: str, other: str) -> bool:
-    def answered_rows(name: str) -> set[str]:
-        return {result["row"] for result in comparison.results.get(name, ()) if "missing" not in result}
-
-    return answered_rows(model) == answered_rows(other)
+def _answered_rows(comparison: Comparison, model: str) -> set[str]:
+    return {result["row"] for result in without_missing(comparison.results.get(model, []))}
 
 
 def why_unsure(difference: StoredEstimate) -> str:
@@ -126,8 +167,10 @@ def _forgetting_of_model(model: str, baseline: str, regression_sets: list[Compar
         description = f"{comparison.name} ({metric} {format_estimate(difference, '+')})"
         if is_clearly_worse(metric, difference):
             worse.append(description)
+        elif not _is_finite(difference):
+            undecided.append(f"{description}, where a model's training has probably diverged")
         elif difference["low"] is None and difference["value"] != 0:
-            undecided.append(f"{description}, as that {why_unsure(difference)}")
+            undecided.append(f"{description}, whose difference {why_unsure(difference)}")
         else:
             not_worse.append(description)
 

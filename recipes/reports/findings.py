@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from recipes.evaluation.metrics import is_beyond_chance
 from recipes.evaluation.stored import negated
 from recipes.evaluation.verdict import Finding, why_unsure
-from recipes.reports.privacy import public_message
+from recipes.reports.privacy import public_message, public_name
 from recipes.reports.stored_runs import StoredRun
 from trainers.runtime.console import format_estimate
 from trainers.runtime.errors import Refusal
@@ -29,7 +29,7 @@ def read_sweep(folder: Path) -> Sweep | None:
         return None
     try:
         stored = read_versioned(path)
-        trials = [trial for trial in stored["trials"] if "score" in trial]
+        trials = [trial | {"name": public_name(trial["name"])} for trial in stored["trials"] if "score" in trial]
         unscored = [trial for trial in stored["trials"] if "score" not in trial]
         cautions = [f"The trial {trial['name']} has no score, as it {trial['status']}." for trial in unscored]
         cautions += stored.get("cautions", [])

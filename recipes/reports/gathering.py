@@ -132,10 +132,10 @@ def _add_remembered_evaluations(runs: dict[Path, StoredRun], sources: dict[Path,
     """Add each run's newest evaluation on each data set to `sources`. Return the runs of which one can't be found."""
     runs_with_lost_rows = set()
     for run_folder, run in runs.items():
-        seen_keys: set[str] = set()
+        seen: set[tuple[str, bool]] = set()
         for remembered in reversed(run.record.evaluations):
-            data_names = {score.data for score in remembered.scores if score.key not in seen_keys}
-            seen_keys |= {score.key for score in remembered.scores}
+            data_names = {score.data for score in remembered.scores if score.subject not in seen}
+            seen |= {score.subject for score in remembered.scores}
             if not data_names:
                 continue
             folder = _find_evaluation(run_folder, remembered)
@@ -145,7 +145,8 @@ def _add_remembered_evaluations(runs: dict[Path, StoredRun], sources: dict[Path,
 
             if folder not in sources:
                 evaluation = read_evaluation(folder)
-                sources[folder] = _Source(folder.name, evaluation, _runs_of_evaluation(evaluation), wanted={})
+                label = f"evaluated on {remembered.date}"
+                sources[folder] = _Source(label, evaluation, _runs_of_evaluation(evaluation), wanted={})
             source = sources[folder]
             source.runs[remembered.model] = run_folder  # The run may have been renamed since.
             if source.wanted is not None:
@@ -183,7 +184,7 @@ def _with_public_names(runs: dict[Path, StoredRun], sources: list[_Source]) -> C
         renamed.append((label, _renamed(comparison, {model: public_names[name] for model, name in names.items()})))
     return Contents(
         runs=[replace(run, name=public_names[run.name]) for run in runs.values()],
-        comparisons=join_comparisons(renamed),
+        comparisons=join_comparisons(renamed, [public_names[run.name] for run in runs.values()]),
     )
 
 

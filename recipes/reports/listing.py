@@ -93,7 +93,10 @@ def describe_test_score(run: StoredRun) -> str:
     score = run.test_score
     if score is None:
         return ""
-    return f"{score.metric} {score.estimate['value']:.3f} ({score.prompts:,} prompts of {public_name(score.data)})"
+    details = f"{score.prompts:,} prompts of {public_name(score.data)}"
+    if score.remarks:
+        details += f"; {score.remarks}"
+    return f"{score.metric} {score.estimate['value']:.3f} ({details})"
 
 
 def describe_regression_scores(run: StoredRun) -> str:
@@ -118,6 +121,7 @@ def _describe_score(score: Score) -> dict[str, Any]:
         "metric": score.metric,
         **estimate,
         "change_from_base": change,
+        "remarks": score.remarks,
     }
 
 

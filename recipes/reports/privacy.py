@@ -18,17 +18,20 @@ _TOKENS_OF_THE_TOKENIZER = ("eos_token", "pad_token")
 _URL = re.compile(r"(?P<scheme>\b[a-z][a-z0-9+]{1,15}://)(?:[^\s/]*@)?(?P<place>[^\s?#]*)(?:[?#][^\s,]*)?")
 # The folders of an absolute path inside a sentence. Their names may have spaces.
 _FOLDERS_IN_MESSAGE = re.compile(r"(?<![\w:/.])(?:~?/|[A-Za-z]:\\)(?:[^\s/\\][^\n/\\]{0,100}[/\\])+")
+# A sweep names a trial's folder after its values, with _ for each / and with a hash: model=_home_me_base-68c3baff.
+_FOLDERS_IN_NAME_OF_TRIAL = re.compile(r"=(?:_|[A-Z]__|\.\._)[^,/\s]*_(?=\S*-[0-9a-f]{8}\b)")
 _HASH_LENGTH = 8
 
 
 def public_name(name: str) -> str:
     """Return the name of a model, of some data or of a row, such as "/data/a.csv, line 2", without its folders."""
-    return shortened_data_name(_without_credentials(name))
+    return _FOLDERS_IN_NAME_OF_TRIAL.sub("=", shortened_data_name(_without_credentials(name)))
 
 
 def public_message(message: str) -> str:
     """Return a message, such as why a row got no answer, without the folders of its paths."""
-    return _FOLDERS_IN_MESSAGE.sub("", _without_credentials(message))
+    message = _FOLDERS_IN_NAME_OF_TRIAL.sub("=", _without_credentials(message))
+    return _FOLDERS_IN_MESSAGE.sub("", message)
 
 
 def public_setting(name: str, value: Any) -> Any:

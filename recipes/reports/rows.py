@@ -15,7 +15,7 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
-from recipes.evaluation.metrics import OWN_METRICS, Result, direction, one_means_right, row_score, worst_first
+from recipes.evaluation.metrics import Result, direction, one_means_right, row_score, scorer_metrics, worst_first
 from recipes.evaluation.stored import Comparison
 from recipes.reports.classifier import Classified
 from recipes.reports.privacy import public_message, public_name
@@ -42,7 +42,7 @@ def rows_as_json(
     ranks = {model: _ranks(metric, by_key) for model, by_key in results.items()}
     positions = dict.fromkeys(key for by_key in results.values() for key in by_key)
     positions = {key: position for position, key in enumerate(positions)}
-    scorers = {model: _scorer_metrics(comparison, model) for model in models}
+    scorers = {model: scorer_metrics(entry) for model, entry in comparison.entries.items()}
 
     rows: list[dict[str, Any]] = []
     size_before = turns.size
@@ -108,10 +108,6 @@ def _is_full(row_count: int, size: int, max_rows: int | None) -> bool:
     if max_rows is not None:
         return row_count >= max_rows
     return row_count >= DEFAULT_MAX_ROWS or size >= DEFAULT_MAX_MEGABYTES * 1e6
-
-
-def _scorer_metrics(comparison: Comparison, model: str) -> list[str]:
-    return [name for name in comparison.entries[model]["metrics"] if name not in OWN_METRICS]
 
 
 def _row(result: Result, turns: Turns) -> dict[str, Any]:

@@ -86,9 +86,12 @@ class StoredRun:
 
     @property
     def test_score(self) -> Score | None:
-        """The score from the newest `recipes evaluate`, other than on a regression set."""
-        scores = [score for score in self.record.newest_scores() if not score.is_regression_set]
-        return scores[-1] if scores else None
+        """The score from the newest `recipes evaluate`, other than on a regression set.
+
+        A score on all rows with the model's own prompt is preferred to a newer one that isn't.
+        """
+        scores = [score for score in reversed(self.record.newest_scores()) if not score.is_regression_set]
+        return min(scores, key=lambda score: score.is_sample or score.has_other_prompt, default=None)
 
     @property
     def regression_scores(self) -> list[Score]:

@@ -57,8 +57,10 @@ class Turns:
         if "answer" not in result or "missing" in result:
             return []
         answer = new_turn("assistant", result["answer"])
-        if "reasoning" in result or "tool_calls" in result:
-            answer |= {"reasoning_content": result.get("reasoning"), "tool_calls": result.get("tool_calls")}
+        if "reasoning" in result:
+            answer["reasoning_content"] = result["reasoning"]
+        if "tool_calls" in result:
+            answer["tool_calls"] = result["tool_calls"]
         return self.of_prompt([*result.get("turns", ()), answer])
 
     def _add(self, message: Message) -> int:

@@ -21,13 +21,15 @@ def scores_section(scores: list[Score]) -> str:
     """
     if not scores:
         return ""
-    rows = [["data", "prompts", "metric", "score", "change from the base model"], ["---"] * 5]
+    rows = [["data", "prompts", "metric", "score", "change from the base model", "remarks"], ["---"] * 6]
     for score in scores:
         is_bundled = score.is_regression_set and score.data == GENERAL
         name = "general (model-written)" if is_bundled else code_cell(shortened_data_name(score.data))
         estimate = format_estimate(score.estimate)
         change = format_estimate(score.change_from_base, "+")
-        rows.append([name, f"{score.prompts:,}", code_cell(score.metric), estimate, change])
+        rows.append([name, f"{score.prompts:,}", code_cell(score.metric), estimate, change, score.remarks])
+    if not any(score.remarks for score in scores):
+        rows = [row[:-1] for row in rows]
 
     table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
     introduction = "`recipes evaluate` measured these on prompts that the model wasn't trained on, with 95% intervals."

@@ -3,14 +3,18 @@
 from typing import Any
 
 from recipes.core.job import Job
-from recipes.core.metrics import Metric, objective_of
+from recipes.core.metrics import PERPLEXITY, Metric, objective_of
 from recipes.data.encode import json_digest
+
+_DEFINING_A_SCORER = ("metrics", "judge_model", "judge_rubric", "judge_rubric_file")
 
 
 def headline_metrics(job: Job) -> list[Metric]:
     """Return the eval metrics that could be the run's main score. The first that was measured is that score."""
     scorers = [metric for metric in job.metrics if metric.is_scorer]
     with_curves = [metric for metric in job.metrics if metric.shown == "curve"]
+    # A recipe such as DPO plots perplexity to show what its training costs. Its other metrics show what it achieves.
+    with_curves.sort(key=lambda metric: metric == PERPLEXITY)
     return list(dict.fromkeys([*scorers, *with_curves, objective_of(job.metrics)]))
 
 
@@ -43,7 +47,7 @@ def _score_key(job: Job, metric: Metric) -> str | None:
     """Return a digest of all that the metric's value depends on besides the model, or None without eval data."""
     if not job.data.eval:
         return None
-    if metric.is_scorer:
-        return json_digest([metric.name, digest_of_scored_rows(job)])
     values = job.settings.all_values()
+    if metric.is_scorer:
+        return json_digest([metric.name, digest_of_scored_rows(job), [values.get(name) for name in _DEFINING_A_SCORER]])
     return json_digest([metric.name, job.data.eval.digest, [values.get(name) for name in job.defining]])

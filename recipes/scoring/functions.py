@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
@@ -60,6 +61,14 @@ class Function(Scorer):
         """Return the function's name with a hash of its code."""
         hashes = code_hashes(self.function, self.name, self.is_from_python)
         return f"{self.name} ({json_digest(hashes)[:_HASH_LENGTH]})"
+
+    def source_hashes(self) -> list[str]:
+        """Return a hash of the function's file. For one from a notebook or the main script, return its own source."""
+        hashes = code_hashes(self.function, self.name, is_from_python=False)
+        if not hashes:
+            with suppress(OSError, TypeError):  # Python has no source for it.
+                hashes = [inspect.getsource(self._unwrapped)]
+        return hashes
 
     def check(self, questions: Sequence[Question]) -> None:
         """Call the function on the first row, so that a mistake in it shows before any answer is generated."""

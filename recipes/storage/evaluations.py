@@ -33,6 +33,26 @@ class Score:
     is_regression_set: bool
     # False if the score isn't one to quote: it includes train rows, or --min_probability left rows unlabelled.
     is_quotable: bool
+    is_sample: bool  # It is on a sample of the rows, as with --max_eval_samples.
+    has_other_prompt: bool  # The model wasn't prompted as it was trained.
+    answers_cut: int  # the answers that were truncated at the length limit
+    answers_missing: int  # the rows that are left out, because they got no answer
+
+    @property
+    def subject(self) -> tuple[str, bool]:
+        """What was measured. A newer score on the same subject replaces this one."""
+        return self.key, self.has_other_prompt
+
+    @property
+    def remarks(self) -> str:
+        """What a reader must know about the score, such as "a sample, 3 answers truncated", or ""."""
+        remarks = {
+            "a sample": self.is_sample,
+            "another prompt than in training": self.has_other_prompt,
+            f"{self.answers_cut:,} answers truncated": self.answers_cut,
+            f"{self.answers_missing:,} rows got no answer": self.answers_missing,
+        }
+        return ", ".join(remark for remark, applies in remarks.items() if applies)
 
 
 @dataclass(frozen=True)
@@ -54,14 +74,17 @@ class EvaluationRecord:
     card_section: str = ""  # the text that was last written into the model card, to tell whether it has been edited
 
     def newest_scores(self) -> list[Score]:
-        """Return the newest quotable score for each data set and metric, oldest first."""
-        by_key: dict[str, Score] = {}
+        """Return the newest quotable score on each subject, oldest first. One on all rows hides any on a sample."""
+        by_subject: dict[tuple[str, bool], Score] = {}
         for evaluation in self.evaluations:
             for score in evaluation.scores:
                 if score.is_quotable:
-                    by_key.pop(score.key, None)
-                    by_key[score.key] = score
-        return list(by_key.values())
+                    by_subject.pop(score.subject, None)
+                    by_subject[score.subject] = score
+
+        scores = list(by_subject.values())
+        complete = {(score.data, score.metric) for score in scores if not (score.is_sample or score.has_other_prompt)}
+        return [score for score in scores if not (score.is_sample and (score.data, score.metric) in complete)]
 
 
 def result_digest(run: Path) -> str | None:

@@ -89,6 +89,12 @@ function turnPage(step) {
   goToRows();
 }
 
+/** Return a data set's name. If another has that name too, its metric and its models tell them apart. */
+function titleOf(dataSet) {
+  const isAmbiguous = report.dataSets.some((other) => other !== dataSet && other.name === dataSet.name);
+  return isAmbiguous ? `${dataSet.name}: ${dataSet.metric} of ${dataSet.models.join(", ")}` : dataSet.name;
+}
+
 function start() {
   const on = (id, event, listener) => byId(id).addEventListener(event, listener);
   on("data-set", "change", (event) => chooseDataSet(Number(event.target.value)));
@@ -137,7 +143,7 @@ function start() {
 
   byId("explorer").hidden = false;
   byId("order").value = view.order; // A browser may restore an earlier choice when the page is reloaded.
-  fillSelect(byId("data-set"), report.dataSets.map((dataSet, index) => [index, dataSet.name]), 0);
+  fillSelect(byId("data-set"), report.dataSets.map((dataSet, index) => [index, titleOf(dataSet)]), 0);
   chooseDataSet(0);
 }
 

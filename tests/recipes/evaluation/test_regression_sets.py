@@ -136,6 +136,7 @@ def test_bad_settings_are_refused_before_anything_is_measured(models, trained, d
         "odd.jsonl": {"dataset_name": data["sft"], "regression_sets": odd},
         "--metrics": {"regression_sets": "general", "metrics": "exact_match"},
         "--regression_metrics": {"regression_sets": "general", "regression_metrics": "exact_match"},
+        "--max_new_tokens": {"regression_sets": "general", "max_new_tokens": 5},
         "--regression_max_new_tokens": {"dataset_name": data["sft"], "regression_max_new_tokens": 5},
     }
     for named, options in cases.items():

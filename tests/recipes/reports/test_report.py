@@ -5,13 +5,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+from transformers import AutoModelForCausalLM
 
 from recipes import evaluate, report, sweep
 from recipes.reports.privacy import public_message, public_setting
 
-from support import tiny
+from support import tiny, tools
 from support.pages import page_data, page_text
-from support.stand_in_server import error
+from support.stand_in_server import completion, error
 
 ROWS = [{"question": f"why {number}", "answer": f"word{number}"} for number in range(40)]
 
@@ -81,6 +82,76 @@ def test_other_rows_are_not_joined_and_other_prompts_are_told_apart(answer_up_to
     answer_up_to("m30", output_dir="changed", rows=[*ROWS[:-1], ROWS[-1] | {"answer": "other"}])
     cli("report", "plain", "told", "changed")
     assert [one["models"] for one in page_data("report.html")["dataSets"]] == [["m10", "m10 (told)"], ["m30"]]
+
+
+def test_scorers_of_one_name_are_not_taken_for_one_and_the_first_scorer_decides(serve, cli):
+    server = serve(lambda body: body["model"], models=("a", "b"))
+    options = {"base_url": server.url, "dataset_name": tiny.write_rows(Path("rows.jsonl"), ROWS)}
+    for name in "ab":
+        Path(f"{name}.py").write_text(f"def accuracy(completions, **_): return [{name == 'b'} for _ in completions]")
+        printed = cli("evaluate", name, metrics=[f"{name}.py:accuracy", "exact_match"], output_dir=name, **options)
+        assert f"{name} has accuracy" in printed
+    assert "better" not in cli("report", "a", "b")
+
+
+def test_the_verdict_goes_by_the_common_rows_if_a_model_lacks_some(serve, cli):
+    def reply(body):
+        number = int(body["messages"][-1]["content"].split()[1])
+        if body["model"] == "picky" and number >= 24:
+            return error(400, "too long", code="context_length_exceeded")
+        return ROWS[number]["answer"] if number < (16 if body["model"] == "picky" else 24) else "no idea"
+
+    options = {"dataset_name": tiny.write_rows(Path("rows.jsonl"), ROWS), "metrics": "exact_match"}
+    printed = cli("evaluate", "picky", "steady", base_url=serve(reply, models=("picky", "steady")).url, **options)
+    assert re.search(r"steady is better than picky: on the 24 rows .* is \+0\.333 \[", printed)
+
+
+def test_forgetting_stays_with_each_evaluations_own_baseline(serve, cli):
+    def reply(body):
+        number = int(body["messages"][-1]["content"].split()[1])
+        return ROWS[number]["answer"] if number < int(body["model"][1:]) else "no idea"
+
+    server = serve(reply, models=("m5", "m6", "m40", "m20"))
+    options = {"regression_sets": tiny.write_rows(Path("own.jsonl"), ROWS), "regression_metrics": "exact_match"}
+    cli("evaluate", "m5", "m6", base_url=server.url, output_dir="small", **options)
+    cli("evaluate", "m40", "m20", base_url=server.url, output_dir="large", **options)
+    printed = cli("report", "small", "large")
+    assert "m20 is worse than m40" in printed and "m6 is not clearly worse than m5" in printed
+
+
+def test_a_tool_call_without_reasoning_is_shown(serve, cli):
+    call = {"id": "1", "type": "function", "function": {"name": "look", "arguments": '{"word": "cat"}'}}
+    server = serve(lambda body: completion(None, "tool_calls", tool_calls=[call]))
+    data = tiny.write_rows(Path("rows.jsonl"), [tools.log("what", tools.call("look", word="cat"))])
+    cli("evaluate", "big", base_url=server.url, dataset_name=data, metrics="tool_call_match", output_dir="e")
+    shown = page_data("e/report.html")
+    [row] = shown["dataSets"][0]["rows"]
+    assert shown["turns"][row["cells"][0]["answer"][0]] == shown["turns"][row["reference"][0]]
+
+
+def test_a_model_whose_score_is_no_number_is_named(models, data, cli):
+    broken = AutoModelForCausalLM.from_pretrained(shutil.copytree(models(), "broken"))
+    broken.model.norm.weight.data.fill_(float("nan"))
+    broken.save_pretrained("broken")
+    printed = cli("evaluate", models(), "broken", dataset_name=data["sft"], output_dir="e")
+    assert verdict_of("e/report.html").startswith("broken has perplexity nan") and "Neither" not in printed
+
+
+def test_the_base_stays_the_baseline_after_a_run_is_evaluated_alone(trained, models, data, cli):
+    trained("sft")
+    cli("evaluate", models(), "run", dataset_name=data["sft"])
+    cli("evaluate", "run", dataset_name=data["sft"], system_prompt="Be brief.")
+    cli("report", "run")
+    assert page_data("report.html")["dataSets"][0]["models"] == [Path(models()).name, "run", "run (another prompt)"]
+
+
+@pytest.mark.slow
+def test_the_names_of_a_sweeps_trials_lose_their_paths(settings, models, cli):
+    options = settings("sft", model_name_or_path=None, output_dir="s")
+    sweep.run("sft", {"model_name_or_path": [models(), models(seed=1)]}, **options)
+    cli("report", "s")
+    text = page_text("report.html")
+    assert Path(models()).parent.name not in text and f"model_name_or_path={Path(models()).name}-" in text
 
 
 def test_perplexities_of_two_tokenizers_are_not_ranked(models, data, cli):

@@ -118,6 +118,23 @@ def test_a_test_score_reaches_the_list_the_card_and_the_merged_card(trained, mod
     assert [row.endswith("| - |") for row in card_rows(run)] == [True, False]
 
 
+def test_the_card_says_how_a_score_was_taken_and_prefers_all_rows(trained, test_file):
+    run = trained("sft")
+    evaluate.run(run, dataset_name=test_file, max_eval_samples=3)
+    assert "a sample" in card_rows(run)[0]
+    evaluate.run(run, dataset_name=test_file)
+    evaluate.run(run, dataset_name=test_file, system_prompt="Be brief.")
+    evaluate.run(run, dataset_name=test_file, max_eval_samples=2)
+    evaluate.run(run, dataset_name=test_file, metrics="exact_match", max_new_tokens=1)
+    remarks = [row.split("|")[-2].strip() for row in card_rows(run)]
+    assert remarks == ["", "another prompt than in training", "24 answers truncated"]
+
+
+def test_preference_runs_are_ranked_by_their_preferences(trained):
+    trained("dpo")
+    assert runs.run()[0]["score"]["metric"] == "rewards/accuracies"
+
+
 def test_neither_the_report_nor_the_test_datas_name_is_pushed(trained, test_file, cli, hub):
     run = trained("sft")
     evaluate.run(run, dataset_name=test_file, output_dir=run)
