@@ -20,7 +20,7 @@ INTENDED_DROPS = {
     UNLABELLED: "Choose a split that has labels",
     LOGGED_FAILURE: "Check that the logs have the responses too",
     LOGGED_REFUSAL: "Use logs of calls that were answered",
-    LOGGED_CUT: "Use logs of calls that had a higher limit of tokens",
+    LOGGED_CUT: "Use answers that were written with a higher limit of tokens",
 }
 
 _EXPLANATIONS = {
@@ -41,7 +41,7 @@ _EXPLANATIONS = {
     UNLABELLED: "the row is unlabelled, as its class is -1",
     LOGGED_FAILURE: "the log has a failed call, which got an error or no complete response",
     LOGGED_REFUSAL: "the log has a refused answer, or one that a content filter stopped",
-    LOGGED_CUT: "the log has a cut answer, which stopped before its end, as at the limit of tokens",
+    LOGGED_CUT: "the row has a cut answer, which stopped before its end, as at the limit of tokens",
     # How a row was truncated.
     "end cut": "the end of the row was truncated to fit --max_length (end cut)",
     "start cut": "the start of the row was truncated to fit --max_length (start cut)",

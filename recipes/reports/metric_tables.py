@@ -14,9 +14,9 @@ _NOT_SHARES = ("perplexity", "entropy", "margin", "desirable_gain", "undesirable
 _DIRECTIONS = {1: "higher is better", -1: "lower is better", 0: ""}
 # What a reader must know to interpret a model's scores, by the keys that count it in evaluation.json.
 _CAVEATS = {
-    "answers_missing": "rows got no answer, and are left out",
-    "answers_cut": "answers were truncated at the length limit",
-    "answers_empty": "answers are empty",
+    "answers_missing": "rows that got no answer, and are left out",
+    "answers_cut": "answers that were truncated at the length limit",
+    "answers_empty": "empty answers",
 }
 
 
@@ -101,9 +101,9 @@ def caveats(comparison: Comparison) -> list[str]:
     """Return a sentence for each model that has missing, truncated or empty answers."""
     sentences = []
     for model, entry in comparison.entries.items():
-        counts = [f"{entry[key]:,} {text}" for key, text in _CAVEATS.items() if entry.get(key)]
+        counts = [f"{text}: {entry[key]:,}" for key, text in _CAVEATS.items() if entry.get(key)]
         if counts:
-            sentences.append(f"{model} on {comparison.name}: {'; '.join(counts)}.")
+            sentences.append(f"{model} on {comparison.name}, {'; '.join(counts)}.")
     return sentences
 
 

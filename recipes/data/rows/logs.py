@@ -80,6 +80,12 @@ def without_log_format(
     return new_columns | {column: row[column] for name, column in spellings.items() if name not in replaced}
 
 
+def drop_if_generated_and_cut(row: Columns) -> None:
+    """Raise `Dropped` for a line of `recipes generate`'s output whose answer was truncated at --max_new_tokens."""
+    if row.get("cut") is True and row.keys() >= {"row", "prompt", "answer"}:
+        raise Dropped(LOGGED_CUT)
+
+
 def with_logged_answer(row: Columns, columns: Collection[str], notes: set[str]) -> Columns:
     """Return the row with the answer in place of a whole response, if one of these normalised columns holds one.
 

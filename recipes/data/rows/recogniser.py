@@ -17,7 +17,7 @@ from recipes.data.rows.compose import ANSWER_COLUMN
 from recipes.data.rows.dialects import DIALECT_COLUMNS, translated
 from recipes.data.rows.identify import identify
 from recipes.data.rows.images import IMAGE_COLUMNS, RowImageReader
-from recipes.data.rows.logs import RESPONSE_COLUMNS, with_logged_answer, without_log_format
+from recipes.data.rows.logs import RESPONSE_COLUMNS, drop_if_generated_and_cut, with_logged_answer, without_log_format
 from recipes.data.rows.named_columns import NamedColumns
 from recipes.data.rows.notes import MAX_NOTES, notes_on_prompt, notes_on_unused_columns
 from recipes.data.rows.prompting import Prompting
@@ -101,6 +101,7 @@ class Recogniser:
                 meaning.refuse_unanswered_chat(example, fields, self.named)
                 if is_unlabelled(fields.value("completion")):
                     raise Dropped(UNLABELLED)
+                drop_if_generated_and_cut(row.fields)
 
             example = self.format.parse(example, notes)
             if not self.format.model_writes_answers:

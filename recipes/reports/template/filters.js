@@ -75,7 +75,9 @@ function hasChosenLabels(row) {
     return true;
   }
   const [right, given] = row.cells[view.model]?.labels?.[view.field] ?? [];
-  return (view.rightLabel === null || right === view.rightLabel) && (view.givenLabel === null || given === view.givenLabel);
+  return (
+    (view.rightLabel === null || right === view.rightLabel) && (view.givenLabel === null || given === view.givenLabel)
+  );
 }
 
 // Searching.

@@ -33,7 +33,11 @@ function showModel() {
   if (!fields.includes(view.field)) {
     Object.assign(view, { field: fields[0] ?? null, rightLabel: null, givenLabel: null });
   }
-  fillSelect(byId("field"), fields.map((field) => [field, field]), view.field);
+  fillSelect(
+    byId("field"),
+    fields.map((field) => [field, field]),
+    view.field,
+  );
   byId("classifier").hidden = view.field === null;
   if (view.field !== null) {
     showConfusions();
@@ -57,14 +61,22 @@ function showFilters() {
   byId("outcomes").replaceChildren(...buttons);
 
   fillLabelSelect(byId("right-label"), view.rightLabel, allLabels());
-  fillLabelSelect(byId("given-label"), view.givenLabel, view.field === null ? [] : [...allLabels(), report.names.noLabel]);
+  fillLabelSelect(
+    byId("given-label"),
+    view.givenLabel,
+    view.field === null ? [] : [...allLabels(), report.names.noLabel],
+  );
   changeView({});
 }
 
 /** An option's value is its label as JSON, so that null can stand for "any" whatever the labels are. */
 function fillLabelSelect(select, chosen, labels) {
   const offered = new Set([null, ...labels, chosen]);
-  fillSelect(select, [...offered].map((label) => [JSON.stringify(label), label ?? "Any"]), JSON.stringify(chosen));
+  fillSelect(
+    select,
+    [...offered].map((label) => [JSON.stringify(label), label ?? "Any"]),
+    JSON.stringify(chosen),
+  );
 }
 
 function changeView(changes) {
@@ -143,7 +155,11 @@ function start() {
 
   byId("explorer").hidden = false;
   byId("order").value = view.order; // A browser may restore an earlier choice when the page is reloaded.
-  fillSelect(byId("data-set"), report.dataSets.map((dataSet, index) => [index, titleOf(dataSet)]), 0);
+  fillSelect(
+    byId("data-set"),
+    report.dataSets.map((dataSet, index) => [index, titleOf(dataSet)]),
+    0,
+  );
   chooseDataSet(0);
 }
 

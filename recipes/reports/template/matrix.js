@@ -45,21 +45,35 @@ function showConfusions() {
   const items = mistakesByCount()
     .slice(0, CONFUSIONS_LISTED)
     .map(([right, given, count]) => {
-      const names = element("span", {}, element("bdi", {}, right), element("span", { class: "muted" }, " as "), element("bdi", {}, given));
+      const names = element(
+        "span",
+        {},
+        element("bdi", {}, right),
+        element("span", { class: "muted" }, " as "),
+        element("bdi", {}, given),
+      );
       const button = element("button", { type: "button" }, names, element("strong", {}, formatCount(count)));
       button.addEventListener("click", () => showRowsWithLabels(right, given));
       return element("li", {}, button);
     });
-  byId("confusions").replaceChildren(...(items.length ? items : [element("li", { class: "muted" }, "No row is wrong.")]));
+  byId("confusions").replaceChildren(
+    ...(items.length ? items : [element("li", { class: "muted" }, "No row is wrong.")]),
+  );
 }
 
 function showMatrix() {
   const labelCount = allLabels().length;
   const hasManyLabels = labelCount > MOST_LABELS_AT_FIRST;
-  const labels = hasManyLabels ? labelsByConfusion(view.showsAllLabels ? MOST_LABELS : MOST_LABELS_AT_FIRST) : allLabels();
+  const labels = hasManyLabels
+    ? labelsByConfusion(view.showsAllLabels ? MOST_LABELS : MOST_LABELS_AT_FIRST)
+    : allLabels();
 
-  const part = labels.length < labelCount ? `These are the ${labels.length} most confused of ${formatCount(labelCount)} labels. ` : "";
-  byId("matrix-help").textContent = `${part}Each row is a right label, and each column a given one. Choose a cell to see its rows.`;
+  const part =
+    labels.length < labelCount
+      ? `These are the ${labels.length} most confused of ${formatCount(labelCount)} labels. `
+      : "";
+  byId("matrix-help").textContent =
+    `${part}Each row is a right label, and each column a given one. Choose a cell to see its rows.`;
   const more = labelCount > MOST_LABELS ? `Show ${MOST_LABELS} labels` : `Show all ${labelCount} labels`;
   byId("matrix-size").textContent = view.showsAllLabels ? "Show fewer labels" : more;
   byId("matrix-size").hidden = !hasManyLabels;
@@ -84,7 +98,11 @@ function matrixTable(labels, hasOtherLabels) {
   const titles = hasOtherLabels ? [...columns, "(other labels)"] : columns;
   const headers = titles.map((title) => element("th", { scope: "col", title }, element("span", {}, title)));
   const corner = element("td", { class: "corner" }, "right label ↓", element("br"), "given label →");
-  const head = element("thead", {}, element("tr", {}, corner, element("th", { scope: "col", class: "recall" }, "right"), ...headers));
+  const head = element(
+    "thead",
+    {},
+    element("tr", {}, corner, element("th", { scope: "col", class: "recall" }, "right"), ...headers),
+  );
 
   const rows = labels.map((right) => {
     const counts = countsByRightLabel.get(right);

@@ -33,7 +33,8 @@ function rowElement(row) {
   columns.push(...row.cells.map((_, model) => answerColumn(row, model)));
 
   const location = element("h4", {}, element("bdi", {}, ...marked(row.location)));
-  return element("article", { class: "row" }, location, element("div", { class: "columns" }, ...columns));
+  const sideBySide = element("div", { class: "columns" }, ...columns);
+  return element("article", { class: "row" }, location, sideBySide, unfoldButton());
 }
 
 function referenceTitle(row) {
@@ -111,7 +112,16 @@ function turnElement(turn, showsRole) {
   parts.push(...textAndImages(turn));
   for (const call of turn.calls ?? []) {
     const name = element("strong", {}, ...marked(call.name));
-    parts.push(element("div", { class: "call" }, element("span", { class: "role" }, "tool call"), name, " ", ...marked(call.arguments)));
+    parts.push(
+      element(
+        "div",
+        { class: "call" },
+        element("span", { class: "role" }, "tool call"),
+        name,
+        " ",
+        ...marked(call.arguments),
+      ),
+    );
   }
   if (!parts.length) {
     parts.push(element("p", { class: "muted" }, "(empty)"));
@@ -173,18 +183,20 @@ function marked(text) {
 
 // Long rows.
 
-/** Add a button to each row whose text is taller than its columns. Images count once they have been decoded. */
+function unfoldButton() {
+  const button = element("button", { type: "button", class: "link unfold", hidden: "" }, "Show the whole row");
+  button.addEventListener("click", () => {
+    const isUnfolded = button.closest(".row").classList.toggle("unfolded");
+    button.textContent = isUnfolded ? "Show less" : "Show the whole row";
+  });
+  return button;
+}
+
+/** Show that button in each row whose text is taller than its columns, and hide it in the others. */
 function offerToUnfoldLongRows() {
   const isClipped = (content) => content.scrollHeight > content.clientHeight + 1;
-  const rows = [...byId("rows").querySelectorAll(".row:not(.long)")];
-  const longRows = rows.filter((row) => [...row.querySelectorAll(".content")].some(isClipped));
-  for (const row of longRows) {
-    const button = element("button", { type: "button", class: "link unfold" }, "Show the whole row");
-    button.addEventListener("click", () => {
-      const isUnfolded = row.classList.toggle("unfolded");
-      button.textContent = isUnfolded ? "Show less" : "Show the whole row";
-    });
-    row.classList.add("long");
-    row.append(button);
-  }
+  const rows = [...byId("rows").querySelectorAll(".row:not(.unfolded)")];
+  // All rows are measured before any is changed, so that the browser lays the page out only once.
+  const areLong = rows.map((row) => [...row.querySelectorAll(".content")].some(isClipped));
+  rows.forEach((row, index) => (row.querySelector(".unfold").hidden = !areLong[index]));
 }

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 import recipes
 
-from support import templates, tiny
+from support import stand_in_server, templates, tiny
 from support.tiny import turn
 
 MADE = tiny.tokenizer()
@@ -332,3 +332,13 @@ def test_the_requests_of_a_job_are_prompts_and_the_logged_answers_are_references
         models(), dataset_name=job, metrics="exact_match", max_new_tokens=1, output_dir=tmp_path / "evaluation"
     )
     assert [row["reference"] for row in evaluation["rows"]] == ["red", "cat"]
+
+
+def test_answers_that_generate_truncated_are_not_trained_on(serve, cli, tokens, tmp_path):
+    def reply(body):
+        return stand_in_server.completion("cat", "length" if body["messages"][-1]["content"] == "why" else "stop")
+
+    output = tmp_path / "answers.jsonl"
+    cli("generate", "big", base_url=serve(reply).url, prompt=["why", "how"], output_file=output)
+    [record] = tokens(output)
+    assert "how" in tiny.tokenizer().decode(record["input_ids"])
