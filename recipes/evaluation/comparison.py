@@ -9,32 +9,25 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from recipes.config.arguments import DataArguments
-from recipes.config.data_files import refuse_missing_data
-from recipes.config.given import DATA_SOURCES
-from recipes.data.tools import load_tools
+from recipes.evaluation.checks import check_settings
 from recipes.evaluation.conditions import conditions_of
-from recipes.evaluation.held_out import RunRows, hold_out_as_in_training, model_before_training
 from recipes.evaluation.judge_check import compare_judge_with_user
+from recipes.evaluation.main_data import open_and_plan
 from recipes.evaluation.measure import Measurement
 from recipes.evaluation.metrics import Entry, Result, column, without_missing
-from recipes.evaluation.planning import EvaluationPlan, plan_evaluation
+from recipes.evaluation.planning import EvaluationPlan
 from recipes.evaluation.regression import plan_regression_set
 from recipes.evaluation.remembering import MeasuredRun, find_measured_runs, remember_with_runs
 from recipes.evaluation.result_folder import ResultFolder
 from recipes.evaluation.stored import REPORT_FILE, Evaluation, comparisons_in
 from recipes.evaluation.summary import look_at_answers, tables
 from recipes.evaluation.verdict import verdict
-from recipes.inference.model import Model
-from recipes.inference.names import best_run_if_sweep
-from recipes.inference.opening import open_models
 from recipes.inference.settings import InferenceArguments, LabelArguments, ServerArguments
 from recipes.reports.gathering import contents_of_evaluation
 from recipes.reports.page import render_page
 from recipes.scoring.judge import Judge
 from recipes.scoring.settings import JudgeArguments
-from recipes.storage.evaluations import GENERAL
 from recipes.storage.journal import Journal
-from recipes.task.held_out_rows import TrainedRun
 from trainers.runtime.console import notice, say
 from trainers.runtime.errors import Refusal, RunFailure
 from trainers.runtime.files import FORMAT_VERSION
@@ -42,19 +35,6 @@ from trainers.runtime.files import FORMAT_VERSION
 if TYPE_CHECKING:
     from recipes.evaluate import EvaluateArguments
 
-
-_SETTINGS_ABOUT_A_MODEL = (
-    "metrics",
-    "choices",
-    "min_probability",
-    "ref_model_name_or_path",
-    "keep_train_rows",
-    "regression_sets",
-)
-_SETTINGS_ABOUT_THE_MAIN_DATA = (
-    "metrics", "choices", "min_probability", "ref_model_name_or_path", "system_prompt", "system_prompt_file", "tools",
-    "map", "columns", "prompt_template", "label_column", "answer_columns",
-)  # fmt: skip
 
 _Plans = dict[str | None, EvaluationPlan]  # the main data's plan under None, and each regression set's under its name
 
@@ -74,13 +54,13 @@ def evaluate(
     judge: JudgeArguments,
 ) -> dict[str, Any]:
     """Evaluate the models, or with --judge_grades the judge. Print the results, save them, and return them."""
-    _check_settings(options, data, labels, server, judge)
+    check_settings(options, data, labels, server, judge)
     if server.base_url:
         judge = judge.beside_served_model()
     if options.judge_grades:
         return compare_judge_with_user(Judge(judge), options, inference, data)
 
-    models, main_plan = _open_and_plan(options, inference, data, labels, server, judge)
+    models, main_plan = open_and_plan(options, inference, data, labels, server, judge)
     plans: _Plans = {None: main_plan} if main_plan else {}
     for name in dict.fromkeys(options.regression_sets or ()):
         plans[name] = plan_regression_set(name, models, options, data, judge)
@@ -96,108 +76,6 @@ def evaluate(
         _remember_and_report(evaluation, runs, folder)
     say(f"\nSaved to {folder.path}. To read each row's results, open {folder.path / REPORT_FILE}")
     return evaluation
-
-
-def _open_and_plan(
-    options: EvaluateArguments,
-    inference: InferenceArguments,
-    data: DataArguments,
-    labels: LabelArguments,
-    server: ServerArguments,
-    judge: JudgeArguments,
-) -> tuple[list[Model], EvaluationPlan | None]:
-    """Return the models to compare, and the plan for the main data. That is None if there are only regression sets."""
-    names = options.model_name_or_path or []
-    if _names_data(data):
-        models = open_models(names, inference, data, labels, server)
-        hold_out_as_in_training(models)
-        return models, plan_evaluation(models, options, judge)
-
-    run_rows = RunRows.of_first_run(names, data)
-    if run_rows:
-        models = open_models(names, inference, run_rows.with_data_settings(data), labels, server)
-        plan = _plan_on_rows_of_run(models, run_rows, options, judge)
-        return [measurement.model for measurement in plan.measurements], plan
-
-    if not options.regression_sets:
-        raise Refusal(
-            "No data set was given, and no model is the folder of a run that had eval rows. Name the data to evaluate "
-            "on with --dataset_name."
-        )
-    given = vars(options) | vars(labels) | vars(data)
-    for name in _SETTINGS_ABOUT_THE_MAIN_DATA:
-        if given[name]:
-            raise Refusal(f"--{name} doesn't apply to --regression_sets. Add --dataset_name, or remove --{name}.")
-    if inference.max_new_tokens != InferenceArguments.max_new_tokens:
-        raise Refusal("--max_new_tokens doesn't apply to --regression_sets. Pass --regression_max_new_tokens instead.")
-    models = open_models(names, inference, data, labels, server)
-    run = TrainedRun.find(best_run_if_sweep(names[0])) if len(models) == 1 else None
-    base = model_before_training(run, models[0]) if run else None
-    return [base, *models] if base else models, None
-
-
-def _names_data(data: DataArguments) -> bool:
-    return any(getattr(data, name) for name in (*DATA_SOURCES, "eval_dataset_name"))
-
-
-def _plan_on_rows_of_run(
-    models: list[Model], run_rows: RunRows, options: EvaluateArguments, judge: JudgeArguments
-) -> EvaluationPlan:
-    """Plan to evaluate the models on a run's own eval rows. A single model is compared with the one it started from."""
-
-    def plan_for(chosen_models: list[Model]) -> EvaluationPlan:
-        run_rows.hold_out_for(chosen_models)
-        plan = plan_evaluation(chosen_models, options, judge)
-        run_rows.check_row_count(plan.measurements[-1], chosen_models[-1].data)
-        return plan
-
-    base = model_before_training(run_rows.run, models[0]) if len(models) == 1 else None
-    if base is None:
-        return plan_for(models)
-    try:
-        return plan_for([base, *models])
-    except Refusal as refusal_with_base:
-        # The base may be unable to read the rows, as when it has no chat template. Any other fault shows again here.
-        plan = plan_for(models)
-        notice(f"Continuing without {base.name}, which the run started from. {refusal_with_base}")
-        return plan
-
-
-def _check_settings(
-    options: EvaluateArguments,
-    data: DataArguments,
-    labels: LabelArguments,
-    server: ServerArguments,
-    judge: JudgeArguments,
-) -> None:
-    """Refuse missing or conflicting flags, as far as that is possible without opening a model or reading the data."""
-    if options.judge_grades:
-        if not _names_data(data):
-            raise Refusal("--judge_grades needs the answers that you graded. Name their file with --dataset_name.")
-        for name in _SETTINGS_ABOUT_A_MODEL:
-            if (vars(options) | vars(labels))[name]:
-                raise Refusal(f"--{name} has no effect with --judge_grades, which evaluates no model. Remove it.")
-
-    if options.max_tool_calling_iterations:
-        has_functions = bool(load_tools(data.tools).functions)
-        if not (has_functions and options.metrics):
-            raise Refusal(
-                "--max_tool_calling_iterations needs Python functions to run, in --tools, and a scorer for the final "
-                "answer, in --metrics. Pass both."
-            )
-
-    regression_sets = options.regression_sets or []
-    for name in set(regression_sets) - {GENERAL}:
-        refuse_missing_data(name)
-    if options.regression_max_new_tokens and not regression_sets:
-        raise Refusal("--regression_max_new_tokens has no effect without --regression_sets. Add that, or remove it.")
-    if options.regression_metrics and not set(regression_sets) - {GENERAL}:
-        raise Refusal("--regression_metrics scores your own --regression_sets. Name such a set, or remove the flag.")
-
-    scorer_names = [*(options.metrics or ()), *(options.regression_metrics or ())]
-    if options.judge_grades:
-        scorer_names = [Judge.name]
-    judge.check_judge(scorer_names, has_served_model=bool(server.base_url))
 
 
 def _measure_and_save(
