@@ -152,8 +152,9 @@ def _forgetting(regression_sets: list[Comparison]) -> list[Finding]:
 
 
 def _forgetting_of_model(model: str, baseline: str, regression_sets: list[Comparison]) -> list[Finding]:
-    """Return a sentence for the sets on which a model is worse, one for those where it isn't, and one for the rest."""
+    """Return a sentence for each outcome that a model has on any of the sets, with the losses first."""
     worse = []
+    better = []
     not_worse = []
     undecided = []
     for comparison in regression_sets:
@@ -167,6 +168,8 @@ def _forgetting_of_model(model: str, baseline: str, regression_sets: list[Compar
         description = f"{comparison.name} ({metric} {format_estimate(difference, '+')})"
         if is_clearly_worse(metric, difference):
             worse.append(description)
+        elif is_beyond_chance(difference):
+            better.append(description)
         elif not _is_finite(difference):
             undecided.append(f"{description}, where a model's training has probably diverged")
         elif difference["low"] is None and difference["value"] != 0:
@@ -177,6 +180,8 @@ def _forgetting_of_model(model: str, baseline: str, regression_sets: list[Compar
     findings = []
     if worse:
         findings.append(Finding(f"{model} is worse than {baseline} beyond chance on {' and '.join(worse)}.", "bad"))
+    if better:
+        findings.append(Finding(f"{model} is better than {baseline} beyond chance on {' and '.join(better)}.", "good"))
     if not_worse:
         findings.append(Finding(f"{model} is not clearly worse than {baseline} on {' or '.join(not_worse)}."))
     if undecided:

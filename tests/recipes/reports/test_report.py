@@ -115,6 +115,7 @@ def test_forgetting_stays_with_each_evaluations_own_baseline(serve, cli):
     options = {"regression_sets": tiny.write_rows(Path("own.jsonl"), ROWS), "regression_metrics": "exact_match"}
     cli("evaluate", "m5", "m6", base_url=server.url, output_dir="small", **options)
     cli("evaluate", "m40", "m20", base_url=server.url, output_dir="large", **options)
+    assert "m40 is better than m5" in cli("evaluate", "m5", "m40", base_url=server.url, **options)
     printed = cli("report", "small", "large")
     assert "m20 is worse than m40" in printed and "m6 is not clearly worse than m5" in printed
 
