@@ -27,6 +27,7 @@ from recipes.reports.gathering import contents_of_evaluation
 from recipes.reports.page import render_page
 from recipes.scoring.judge import Judge
 from recipes.scoring.settings import JudgeArguments
+from recipes.storage.evaluations import paths_to
 from recipes.storage.journal import Journal
 from trainers.runtime.console import notice, say
 from trainers.runtime.errors import Refusal, RunFailure
@@ -85,7 +86,7 @@ def _measure_and_save(
 
     If a later model fails, the earlier results are saved.
     """
-    summary = _summary_without_results(plans, runs)
+    summary = _summary_without_results(plans, runs, folder)
     rows: list[Result] = []
     try:
         for regression_set, plan in plans.items():
@@ -102,17 +103,19 @@ def _measure_and_save(
 
 def _remember_and_report(evaluation: Evaluation, runs: dict[str, MeasuredRun], folder: ResultFolder) -> None:
     remember_with_runs(runs, comparisons_in(evaluation), folder.path)
-    folder.save_report(render_page(contents_of_evaluation(evaluation)))
+    folder.save_report(render_page(contents_of_evaluation(evaluation, folder.path)))
 
 
-def _summary_without_results(plans: _Plans, runs: dict[str, MeasuredRun]) -> dict[str, Any]:
+def _summary_without_results(plans: _Plans, runs: dict[str, MeasuredRun], folder: ResultFolder) -> dict[str, Any]:
     """Return the content of evaluation.json, with no entry yet under any data set's "models"."""
     first_plan = next(iter(plans.values()))
     summary: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "dtype": first_plan.dtype,
         "seed": first_plan.measurements[0].seed,
-        "runs": {name: {"folder": str(run.folder), "result": run.result} for name, run in runs.items()},
+        "runs": {
+            name: {"folders": paths_to(run.folder, folder.path), "result": run.result} for name, run in runs.items()
+        },
         "rows_trained_on": {},
         "rows_left_out": 0,
         "models": {},

@@ -6,6 +6,7 @@ These entries go into each model's entry in evaluation.json.
 from typing import Any
 
 from recipes.data.encode import json_digest
+from recipes.data.selection import PromptSplit
 from recipes.evaluation.measure import Measurement
 from recipes.inference.model import Model
 from recipes.scoring.functions import Function
@@ -18,6 +19,8 @@ def conditions_of(measurement: Measurement) -> dict[str, Any]:
     return {
         "rows_digest": _digest_of_rows(measurement),
         "is_sample": limit is not None and measurement.summary["rows_read"] >= limit,
+        # Another rule than the usual one is set when a model is given the rows that a run was evaluated on.
+        "is_eval_rows_of_run": measurement.model.split_rule is not PromptSplit,
         "scorers": _digests_of_scorers(measurement),
         "reference_digest": json_digest(reference.identity()) if reference else None,
         "has_other_prompt": _has_other_prompt(measurement.model),

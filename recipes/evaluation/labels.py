@@ -246,9 +246,10 @@ def _describe_report(name: str, report: Report) -> str:
         f"  accuracy of always giving the most common label ({commonest['label']}): {commonest['accuracy']:.3f}",
     ]
     for key, accuracy in report["surest"].items():
+        least = math.floor(report["surest_from"][key] * 100) / 100  # Rounded up, it would leave some of the rows out.
         lines.append(
             f"  accuracy on the {_MOST_CONFIDENT_SHARES[key]:.0%} most confident rows "
-            f"(probability {report['surest_from'][key]:.2f} or more): {accuracy:.3f}"
+            f"(probability {least:.2f} or more): {accuracy:.3f}"
         )
     if not report["surest"]:  # Answers that have probabilities were chosen from the labels.
         lines.append(f"  answers that are not one of the labels: {report['no_label']:,}")

@@ -1,6 +1,5 @@
 """Note an evaluation's scores in the folders and on the model cards of the runs that it measured."""
 
-import os
 from datetime import date
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from recipes.run.card_scores import scores_section, update_card
 from recipes.storage.evaluations import (
     RememberedEvaluation,
     Score,
+    paths_to,
     read_evaluation_record,
     record_file,
     result_digest,
@@ -59,7 +59,7 @@ def remember_with_runs(runs: dict[str, MeasuredRun], comparisons: list[Compariso
             date=date.today().isoformat(),
             result=run.result,
             model=name,
-            folders=[str(folder.resolve()), os.path.relpath(folder.resolve(), run.folder)],
+            folders=paths_to(folder, run.folder),
             checksum=checksum(folder / SUMMARY_FILE),
             scores=[score for score in scores if score],
         )
@@ -95,6 +95,7 @@ def _score(name: str, run: MeasuredRun, comparison: Comparison) -> Score | None:
         is_regression_set=comparison.is_regression_set,
         is_quotable=not (comparison.train_rows_scored.get(name) or "labelled" in entry["metrics"]),
         is_sample=entry["is_sample"],
+        is_eval_rows_of_run=entry["is_eval_rows_of_run"],
         has_other_prompt=entry["has_other_prompt"],
         answers_cut=entry.get("answers_cut", 0),
         answers_missing=entry.get("answers_missing", 0),

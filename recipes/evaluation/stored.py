@@ -17,6 +17,7 @@ from recipes.evaluation.metrics import (
     Entry,
     Result,
     StoredEstimate,
+    direction,
     have_same_tokens,
     main_metric,
     paired_difference,
@@ -56,6 +57,11 @@ class Comparison:
     def score(self, model: str) -> StoredEstimate:
         """Return a model's main metric."""
         return self.entries[model]["metrics"][self.metric]
+
+    def ranked(self, models: list[str]) -> list[str]:
+        """Return these models with the best first, by the main metric."""
+        better_direction = direction(str(self.metric))
+        return sorted(models, key=lambda model: -better_direction * self.score(model)["value"])
 
     def difference(self, model: str, other: str) -> StoredEstimate | None:
         """Return one model's main metric minus another's, on the rows that both have. None if there are none."""

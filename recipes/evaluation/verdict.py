@@ -19,6 +19,8 @@ from recipes.evaluation.metrics import (
 from recipes.evaluation.stored import Comparison, negated
 from trainers.runtime.console import format_estimate
 
+_WHY_NO_INTERVAL = f"an interval needs at least {LEAST_PROMPTS} prompts whose scores vary"
+
 Tone = Literal["good", "bad", "neutral"]  # from the side of whoever hopes to beat the baseline
 
 
@@ -41,7 +43,7 @@ def verdict(comparisons: list[Comparison]) -> list[Finding]:
 
 
 def _ranking(comparison: Comparison) -> list[Finding]:
-    """Compare the best model with the baseline, and with the runner-up if that is a third model."""
+    """Compare the best model with the baseline, and with the best of the other models."""
     metric = comparison.metric
     if metric is None:
         return [Finding(f"The models have no metric in common on {comparison.name}, so they can't be ranked.")]
@@ -52,8 +54,10 @@ def _ranking(comparison: Comparison) -> list[Finding]:
     findings = [_without_a_score(comparison, model) for model in broken]
     models = [model for model in comparison.entries if model not in broken]
     if len(models) >= 2:
-        best, runner_up, *_ = sorted(models, key=lambda model: -direction(metric) * comparison.score(model)["value"])
-        rivals = [model for model in dict.fromkeys([models[0], runner_up]) if model != best]
+        best, *rest = comparison.ranked(models)
+        first = models[0]
+        runner_up = next((model for model in rest if model != first), first)
+        rivals = [model for model in dict.fromkeys([first, runner_up]) if model != best]
         findings += [_compare(comparison, best, rival) for rival in rivals]
     return findings + _scores_that_others_lack(comparison)
 
@@ -133,7 +137,7 @@ def _answered_rows(comparison: Comparison, model: str) -> set[str]:
 def why_unsure(difference: StoredEstimate) -> str:
     """Return the end of a sentence about a difference that is not beyond chance, to follow "which"."""
     if difference["low"] is None:
-        return f"has no interval, as that needs {LEAST_PROMPTS} prompts whose scores vary"
+        return f"may be chance: {_WHY_NO_INTERVAL}"
     return "may be chance"
 
 
@@ -155,38 +159,55 @@ def _forgetting_of_model(model: str, baseline: str, regression_sets: list[Compar
     """Return a sentence for each outcome that a model has on any of the sets, with the losses first."""
     worse = []
     better = []
-    not_worse = []
+    level = []
     undecided = []
     for comparison in regression_sets:
         metric = comparison.metric
         is_comparable = metric and comparison.can_compare(model, baseline)
         difference = comparison.difference(model, baseline) if is_comparable else None
         if metric is None or difference is None:
-            undecided.append(f"{comparison.name} (their scores can't be compared)")
+            undecided.append(f"{comparison.name}: their scores can't be compared")
             continue
 
-        description = f"{comparison.name} ({metric} {format_estimate(difference, '+')})"
+        description = f"{comparison.name} ({metric} changed by {format_estimate(difference, '+')})"
+        doubt = _why_no_loss_could_show(comparison, difference)
         if is_clearly_worse(metric, difference):
             worse.append(description)
+        elif doubt:
+            undecided.append(f"{description}: {doubt}")
         elif is_beyond_chance(difference):
             better.append(description)
-        elif not _is_finite(difference):
-            undecided.append(f"{description}, where a model's training has probably diverged")
-        elif difference["low"] is None and difference["value"] != 0:
-            undecided.append(f"{description}, whose difference {why_unsure(difference)}")
         else:
-            not_worse.append(description)
+            level.append(description)
 
     findings = []
     if worse:
         findings.append(Finding(f"{model} is worse than {baseline} beyond chance on {' and '.join(worse)}.", "bad"))
     if better:
         findings.append(Finding(f"{model} is better than {baseline} beyond chance on {' and '.join(better)}.", "good"))
-    if not_worse:
-        findings.append(Finding(f"{model} is not clearly worse than {baseline} on {' or '.join(not_worse)}."))
-    if undecided:
-        findings.append(Finding(f"It is unknown whether {model} is worse than {baseline} on {' or '.join(undecided)}."))
-    return findings
+    if level:
+        findings.append(Finding(f"{model} is not clearly worse than {baseline} on {' or '.join(level)}."))
+    return findings + [Finding(f"It is unknown whether {model} got worse on {text}.") for text in undecided]
+
+
+def _why_no_loss_could_show(comparison: Comparison, difference: StoredEstimate) -> str:
+    """Return why a regression set can't clear a model of forgetting, or "" if it can."""
+    if not _is_finite(difference):
+        return "a model's training has probably diverged"
+
+    baseline_results = comparison.results.get(comparison.baseline, [])
+    are_documents = any("text" in result.get("texts", {}) for result in baseline_results)
+    if comparison.metric == "perplexity" and not are_documents:
+        # A model that has learnt to be brief finds short answers likelier, even if it no longer knows any of them.
+        return (
+            "perplexity follows the style of the answers, and can fall while a model forgets. Score the answers with "
+            "--regression_metrics"
+        )
+    if difference["low"] is None:
+        return _WHY_NO_INTERVAL
+    if comparison.score(comparison.baseline)["value"] == 0 == difference["value"]:
+        return "both models score 0, so there was nothing to lose"
+    return ""
 
 
 def _train_row_warnings(comparison: Comparison) -> list[Finding]:

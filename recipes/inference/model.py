@@ -185,6 +185,7 @@ class Model:
         plain.args = args
         plain.data = data
         plain.row_map = None
+        plain.split_rule = PromptSplit
         plain.given_labels = ()
         plain.min_probability = None
         plain._formats = {}

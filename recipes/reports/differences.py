@@ -9,7 +9,7 @@ from recipes.reports.stored_runs import StoredRun
 # These say where results go and how often, and have no effect on the model.
 _BOOKKEEPING = re.compile(
     r"output_dir|run_name|project|report_to|cache_dir|hold_out_like|disable_tqdm|merge_adapter|do_train|do_eval"
-    r"|dataset_num_proc|save_(steps|strategy|total_limit|only_model)|(logging|log|hub|push|trackio)_\w+|\w+_api_key_env"
+    r"|greater_is_better|dataset_num_proc|save_(steps|strategy|total_limit|only_model)|(logging|log|hub|push|trackio)_\w+|\w+_api_key_env"
 )
 _DATA_CONTENT = "content of the data"  # This is listed if two runs read other rows from a file of the same name.
 _DIGEST_LENGTH = 8

@@ -58,6 +58,12 @@ def findings_on_sweep(sweep: Sweep) -> list[Finding]:
     return [Finding(f"{best['name']} ranks first of {count} trials: {figures}, which {why_unsure(lead)}.")]
 
 
+def have_comparable_scores(runs: list[StoredRun]) -> bool:
+    """Return whether all runs have a score from training, by the same metric on the same eval rows."""
+    score_keys = {run.headline["score_key"] for run in runs}
+    return len(score_keys) == 1 and None not in score_keys and all(run.score is not None for run in runs)
+
+
 def findings_on_runs(runs: list[StoredRun]) -> list[Finding]:
     """Rank runs by the scores on their own eval rows, if those are the same rows. A single run is described."""
     finished = [run for run in runs if run.state == "finished"]
@@ -66,13 +72,11 @@ def findings_on_runs(runs: list[StoredRun]) -> list[Finding]:
     if len(finished) == 1:
         return [_before_and_after(finished[0])]
 
-    score_keys = {run.headline["score_key"] for run in finished}
-    are_comparable = len(score_keys) == 1 and None not in score_keys and all(run.score is not None for run in finished)
-    if not are_comparable:
+    if not have_comparable_scores(finished):
         return [
             Finding(
-                "These runs have no scores that are known to be on the same rows, so they can't be ranked. To compare "
-                "them, name them all in one `recipes evaluate`."
+                f"The {len(finished)} finished runs can't be ranked together, since not all are known to have been "
+                "measured on the same rows. To rank them, evaluate them together."
             )
         ]
 
@@ -85,13 +89,13 @@ def findings_on_runs(runs: list[StoredRun]) -> list[Finding]:
             f"{best.name} has the best {headline['metric']} on the runs' eval rows: {best.score:.3f} against "
             f"{runner_up.score:.3f} for {runner_up.name}."
         )
-    return [Finding(f"{outcome} Training gives no interval, so this may be chance. `recipes evaluate` gives one.")]
+    return [Finding(f"{outcome} Training gives no interval, so this may be chance. Evaluating the runs gives one.")]
 
 
 def _before_and_after(run: StoredRun) -> Finding:
     if run.score is None:
-        return Finding(f"{run.name} had no eval rows, so its quality is unknown. Measure it with `recipes evaluate`.")
+        return Finding(f"{run.name} had no eval rows, so its quality is unknown. Evaluate it on some test rows.")
     metric = run.headline["metric"]
     before = run.curve(f"eval_{metric}").get(0)
     change = f"{run.score:.3f}" if before is None else f"{run.score:.3f}, against {before:.3f} before training"
-    return Finding(f"On its eval rows, {run.name} has {metric} {change}. `recipes evaluate` adds an interval.")
+    return Finding(f"On its eval rows, {run.name} has {metric} {change}. Evaluating it adds an interval.")

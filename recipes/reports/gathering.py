@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from recipes.evaluation.stored import SUMMARY_FILE, Comparison, Evaluation, comparisons_in, read_evaluation
 from recipes.evaluation.verdict import Finding, verdict
-from recipes.reports.findings import Sweep, findings_on_runs, findings_on_sweep, read_sweep
+from recipes.reports.findings import Sweep, findings_on_runs, findings_on_sweep, have_comparable_scores, read_sweep
 from recipes.reports.joining import join_comparisons
 from recipes.reports.privacy import distinct_public_names, public_name
 from recipes.reports.stored_runs import StoredRun, find_runs
@@ -37,15 +37,20 @@ class Contents:
 
     @cached_property
     def findings(self) -> list[Finding]:
-        """The verdict. Its first sentence is about everything that the user named, if that can be ranked at all."""
-        findings = [finding for sweep in self.sweeps for finding in findings_on_sweep(sweep)]
-        finished = {run.name for run in self.runs_to_rank if run.state == "finished"}
+        """The verdict. Its first sentence is about all that the user named, or else about the most that compares."""
+        of_sweeps = [finding for sweep in self.sweeps for finding in findings_on_sweep(sweep)]
+        of_evaluations = verdict(self.comparisons)
+        finished = [run for run in self.runs_to_rank if run.state == "finished"]
         were_evaluated_together = bool(finished) and any(
-            finished <= comparison.entries.keys() for comparison in self.comparisons if not comparison.is_regression_set
+            all(run.name in comparison.entries for run in finished)
+            for comparison in self.comparisons
+            if not comparison.is_regression_set
         )
-        if self.runs_to_rank and not were_evaluated_together:
-            findings += findings_on_runs(self.runs_to_rank)
-        return findings + verdict(self.comparisons)
+        if not self.runs_to_rank or were_evaluated_together:
+            return of_sweeps + of_evaluations
+        if have_comparable_scores(finished):
+            return of_sweeps + findings_on_runs(self.runs_to_rank) + of_evaluations
+        return of_sweeps + of_evaluations + findings_on_runs(self.runs_to_rank)
 
 
 class _Source(NamedTuple):
@@ -58,10 +63,10 @@ class _Source(NamedTuple):
     wanted: dict[str, set[str]] | None = None
 
 
-def contents_of_evaluation(evaluation: Evaluation) -> Contents:
-    """Return the contents of an evaluation's own report.html."""
-    source = _Source("", evaluation, _runs_of_evaluation(evaluation))
-    runs = {folder: StoredRun.read(folder, name) for name, folder in source.runs.items()}
+def contents_of_evaluation(evaluation: Evaluation, folder: Path) -> Contents:
+    """Return the contents of the report.html in an evaluation's own folder."""
+    source = _Source("", evaluation, _runs_of_evaluation(evaluation, folder))
+    runs = {run_folder: StoredRun.read(run_folder, name) for name, run_folder in source.runs.items()}
     return _with_public_names(runs, [source])
 
 
@@ -77,7 +82,9 @@ def gather_contents(folder_names: Sequence[str]) -> Contents:
         is_evaluation = (folder / SUMMARY_FILE).is_file()
         if is_evaluation:
             evaluation = read_evaluation(folder)
-            sources[folder.resolve()] = _Source(public_name(str(folder)), evaluation, _runs_of_evaluation(evaluation))
+            sources[folder.resolve()] = _Source(
+                public_name(str(folder)), evaluation, _runs_of_evaluation(evaluation, folder)
+            )
 
         runs = _runs_named_by(folder, is_evaluation)
         sweep = read_sweep(folder)
@@ -102,6 +109,13 @@ def gather_contents(folder_names: Sequence[str]) -> Contents:
             contents.runs_to_rank.append(run)
         if folder in runs_with_lost_rows:
             contents.notes.append(f"An evaluation of {run.name} has been moved or deleted, so its rows are not shown.")
+    for source in sources.values():
+        if source.wanted is None:
+            for name in sorted(source.evaluation.get("runs", {}).keys() - source.runs.keys()):
+                contents.notes.append(
+                    f"{public_name(name)} has been moved or trained again since it was evaluated, so its training is "
+                    "not shown."
+                )
     return contents
 
 
@@ -118,11 +132,12 @@ def _runs_named_by(folder: Path, is_evaluation: bool) -> list[StoredRun]:
     return [StoredRun.read(run_folder, str(run_folder))] if run_folder else find_runs(str(folder))
 
 
-def _runs_of_evaluation(evaluation: Evaluation) -> dict[str, Path]:
+def _runs_of_evaluation(evaluation: Evaluation, folder: Path) -> dict[str, Path]:
     """Return the folders of an evaluation's runs, by model name, as far as they still hold the result it measured."""
     folders: dict[str, Path] = {}
     for name, run in evaluation.get("runs", {}).items():
-        for candidate in (Path(run["folder"]), Path(name).expanduser()):  # The second is for a project that has moved.
+        # The paths start at the folder above, if the evaluation has been set aside into a kept-N folder.
+        for candidate in (start / path for start in (folder, folder / "..") for path in run["folders"]):
             if result_digest(candidate) == run["result"]:
                 folders.setdefault(name, candidate.resolve())
     return folders
@@ -146,7 +161,7 @@ def _add_remembered_evaluations(runs: dict[Path, StoredRun], sources: dict[Path,
             if folder not in sources:
                 evaluation = read_evaluation(folder)
                 label = f"evaluated on {remembered.date}"
-                sources[folder] = _Source(label, evaluation, _runs_of_evaluation(evaluation), wanted={})
+                sources[folder] = _Source(label, evaluation, _runs_of_evaluation(evaluation, folder), wanted={})
             source = sources[folder]
             source.runs[remembered.model] = run_folder  # The run may have been renamed since.
             if source.wanted is not None:

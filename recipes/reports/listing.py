@@ -103,7 +103,7 @@ def describe_regression_scores(run: StoredRun) -> str:
     """Return each regression set's score, and its change from the base model if that is a loss beyond chance."""
     parts = []
     for score in run.regression_scores:
-        text = f"{public_name(score.data)} {score.estimate['value']:.3f}"
+        text = f"{public_name(score.data)}: {score.metric} {score.estimate['value']:.3f}"
         change = score.change_from_base
         if change and is_clearly_worse(score.metric, change):
             text += f" (worse, {change['value']:+.3f})"

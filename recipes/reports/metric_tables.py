@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from recipes.evaluation.metrics import StoredEstimate, direction, is_beyond_chance
+from recipes.evaluation.labels import WHOLE_ANSWER
+from recipes.evaluation.metrics import StoredEstimate, direction, is_beyond_chance, main_metric
 from recipes.evaluation.stored import Comparison
 from recipes.reports.findings import Sweep
 from trainers.runtime.console import format_estimate
@@ -17,6 +18,19 @@ _CAVEATS = {
     "answers_missing": "rows that got no answer, and are left out",
     "answers_cut": "answers that were truncated at the length limit",
     "answers_empty": "empty answers",
+}
+# The main metrics whose names don't explain them to a reader who is sent the page.
+_MEANINGS = {
+    "perplexity": "how surprised a model is by the tokens of the right answers",
+    "chosen_is_likelier": "the share of pairs in which a model finds the chosen answer likelier than the rejected one",
+    "preference_accuracy": (
+        "the share of pairs in which a reward model scores the chosen answer higher, or in which training has moved a "
+        "model towards the chosen answer"
+    ),
+    "pass_rate": (
+        "the share of answers that pass a program's check, on the set general: short, model-written prompts about "
+        "facts, words, reading, sums and formats. A classifier that only has to classify can do without these skills"
+    ),
 }
 
 
@@ -95,6 +109,28 @@ def sweep_table(sweep: Sweep) -> MetricTable:
     better_direction = int(math.copysign(1, lead)) if lead else 0
     data = f"the sweep {sweep.folder.name}"
     return _table(data, sweep.metric, "on its eval rows", better_direction, best["name"], estimates, differences)
+
+
+def meanings(comparisons: list[Comparison]) -> list[str]:
+    """Return a sentence that explains each model's main metric, unless its name does."""
+    metrics = [comparison.metric for comparison in comparisons]
+    metrics += [main_metric([entry]) for comparison in comparisons for entry in comparison.entries.values()]
+    return [f"{metric} is {meaning}." for metric, meaning in _MEANINGS.items() if metric in metrics]
+
+
+def trivial_scores(comparison: Comparison) -> list[str]:
+    """Return a sentence for each score that needs no model, and that a useful one must beat."""
+    entry = comparison.entries[comparison.baseline]
+    sentences = []
+    if "never_calling" in entry:
+        sentences.append(f"Never calling a tool gets {entry['never_calling']:.3f} on {comparison.name}.")
+    commonest = entry.get("labels", {}).get(WHOLE_ANSWER, {}).get("commonest_label")
+    if commonest:
+        sentences.append(
+            f"Always giving the most common label ({commonest['label']}) gets {commonest['accuracy']:.3f} on "
+            f"{comparison.name}."
+        )
+    return sentences
 
 
 def caveats(comparison: Comparison) -> list[str]:

@@ -147,9 +147,10 @@ def _main_tables(contents: Contents) -> list[metric_tables.MetricTable]:
 
 def _notes(contents: Contents) -> list[str]:
     """Return what a reader must know to interpret the metrics."""
-    notes = [caution for sweep in contents.sweeps for caution in sweep.cautions]
+    notes = metric_tables.meanings(contents.comparisons)
+    notes += [caution for sweep in contents.sweeps for caution in sweep.cautions]
     for comparison in contents.comparisons:
-        notes += metric_tables.caveats(comparison)
+        notes += metric_tables.trivial_scores(comparison) + metric_tables.caveats(comparison)
         if not comparison.results:
             notes.append(f"The file with the rows of {comparison.name} has been removed, so they are not shown.")
     return notes + contents.notes

@@ -24,7 +24,13 @@ from recipes.reports.turns import Turns
 DEFAULT_MAX_ROWS = 20_000
 DEFAULT_MAX_MEGABYTES = 20
 _BYTES_OF_A_CELL = 100  # without its turns
-_PAIR_SCORES = ("margin", "chosen_score", "rejected_score", "gain")
+# A row's scores of preferences, each with the words that explain it on the page.
+_PREFERENCE_SCORES = {
+    "margin": "margin for the chosen answer",
+    "chosen_score": "chosen answer's score",
+    "rejected_score": "rejected answer's score",
+    "gain": "log-probability gained over its reference model",
+}
 
 _RowKey = tuple[str, bool, int]  # a location, whether it is a chat's earlier turn, and which of that row's results
 
@@ -70,6 +76,7 @@ def rows_as_json(
         "direction": direction(metric),
         "hasRightAndWrong": bool(metric) and one_means_right(metric, all_results),
         "models": models,
+        "modelToShow": comparison.ranked(models[1:] or models)[0] if metric else models[-1],
         "total": len(positions),
         "rows": rows,
         "confusions": [_confusions(classified.get(model)) for model in models],
@@ -153,6 +160,9 @@ def _notes(result: Result) -> list[str]:
         notes.append("truncated at the length limit")
     if "unreadable_call" in result:
         notes.append("has a tool call that can't be parsed")
+    if "rejected_log_prob" in result:
+        side = "chosen" if row_score("chosen_is_likelier", result) else "rejected"
+        notes.append(f"finds the {side} answer likelier")
     if "unsure_label" in result:
         notes.append(f"left unlabelled; the likeliest label is {result['unsure_label']}")
     return notes
@@ -161,12 +171,12 @@ def _notes(result: Result) -> list[str]:
 def _other_scores(result: Result, main_metric: str, scorers: list[str]) -> list[str]:
     """Return a row's other scores as text. A part of a score, such as one JSON field's, is listed only if it is bad."""
     texts = []
-    for name in (*scorers, *_PAIR_SCORES):
+    for name in (*scorers, *_PREFERENCE_SCORES):
         if name == main_metric or name not in result:
             continue
         is_good_part = "/" in name and result[name] == (1 if direction(name) > 0 else 0)
         if not is_good_part:
-            texts.append(f"{name} {result[name]:.3g}")
+            texts.append(f"{_PREFERENCE_SCORES.get(name, name)} {result[name]:.3g}")
     return texts
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -88,10 +89,11 @@ class StoredRun:
     def test_score(self) -> Score | None:
         """The score from the newest `recipes evaluate`, other than on a regression set.
 
-        A score on all rows with the model's own prompt is preferred to a newer one that isn't.
+        An older one is preferred if it is a better test: with the model's own prompt, on other rows than training's
+        eval rows, and on all of them.
         """
         scores = [score for score in reversed(self.record.newest_scores()) if not score.is_regression_set]
-        return min(scores, key=lambda score: score.is_sample or score.has_other_prompt, default=None)
+        return min(scores, key=attrgetter("has_other_prompt", "is_eval_rows_of_run", "is_sample"), default=None)
 
     @property
     def regression_scores(self) -> list[Score]:

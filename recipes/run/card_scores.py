@@ -32,7 +32,9 @@ def scores_section(scores: list[Score]) -> str:
         rows = [row[:-1] for row in rows]
 
     table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    introduction = "`recipes evaluate` measured these on prompts that the model wasn't trained on, with 95% intervals."
+    introduction = "`recipes evaluate` measured these on prompts that the model wasn't trained on."
+    if any(score.estimate["low"] is not None for score in scores):
+        introduction += " In brackets are 95% intervals."
     return printable(f"{_HEADING}\n\n{introduction}\n\n{table}\n")
 
 

@@ -8,6 +8,7 @@ A run may be extended or overwritten, and an evaluation then no longer says anyt
 the digest of the run's result that it measured, and counts only while the run has that result.
 """
 
+import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -34,6 +35,7 @@ class Score:
     # False if the score isn't one to quote: it includes train rows, or --min_probability left rows unlabelled.
     is_quotable: bool
     is_sample: bool  # It is on a sample of the rows, as with --max_eval_samples.
+    is_eval_rows_of_run: bool  # Training was evaluated on these rows, which may have chosen its checkpoint.
     has_other_prompt: bool  # The model wasn't prompted as it was trained.
     answers_cut: int  # the answers that were truncated at the length limit
     answers_missing: int  # the rows that are left out, because they got no answer
@@ -47,6 +49,7 @@ class Score:
     def remarks(self) -> str:
         """What a reader must know about the score, such as "a sample, 3 answers truncated", or ""."""
         remarks = {
+            "the eval rows of training": self.is_eval_rows_of_run,
             "a sample": self.is_sample,
             "another prompt than in training": self.has_other_prompt,
             f"{self.answers_cut:,} answers truncated": self.answers_cut,
@@ -62,8 +65,7 @@ class RememberedEvaluation:
     date: str
     result: str  # the run's `result_digest` at that time
     model: str  # the run's name in that evaluation
-    # The evaluation's folder, as an absolute path and as a path from the run's folder. Either survives some moves.
-    folders: list[str]
+    folders: list[str]  # the `paths_to` the evaluation's folder from the run's
     checksum: str  # that of its evaluation.json, which a later evaluation may have moved to a kept-N folder
     scores: list[Score]
 
@@ -85,6 +87,11 @@ class EvaluationRecord:
         scores = list(by_subject.values())
         complete = {(score.data, score.metric) for score in scores if not (score.is_sample or score.has_other_prompt)}
         return [score for score in scores if not (score.is_sample and (score.data, score.metric) in complete)]
+
+
+def paths_to(target: Path, start: Path) -> list[str]:
+    """Return a folder's absolute path, and its path from `start`. One still holds if `start`, or both, are moved."""
+    return [str(target.resolve()), os.path.relpath(target.resolve(), start.resolve())]
 
 
 def result_digest(run: Path) -> str | None:

@@ -2,7 +2,7 @@
 
 const view = {
   dataSetIndex: 0,
-  model: 0, // the index of the model whose rows are filtered and ordered
+  model: null, // the index of the model whose rows are filtered and ordered
   baseline: 0,
   field: null, // which labels are shown: those of the whole answer, or of one JSON field
   outcome: "all",

@@ -1,9 +1,10 @@
 // Connect the controls to the view, and show the first data set.
 
 function chooseDataSet(index) {
+  const modelSoFar = view.model === null ? null : currentDataSet().models[view.model];
   view.dataSetIndex = index;
   const dataSet = currentDataSet();
-  view.model = dataSet.models.length - 1;
+  view.model = dataSet.models.indexOf(dataSet.models.includes(modelSoFar) ? modelSoFar : dataSet.modelToShow);
   view.baseline = 0;
 
   const isPartial = dataSet.rows.length < dataSet.total;

@@ -101,7 +101,7 @@ function matrixTable(labels, hasOtherLabels) {
   const head = element(
     "thead",
     {},
-    element("tr", {}, corner, element("th", { scope: "col", class: "recall" }, "right"), ...headers),
+    element("tr", {}, corner, element("th", { scope: "col", class: "recall" }, "recall"), ...headers),
   );
 
   const rows = labels.map((right) => {

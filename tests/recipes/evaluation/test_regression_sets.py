@@ -80,7 +80,7 @@ def test_the_sets_that_got_worse_are_named_with_their_paired_difference(serve, c
     assert difference["pass_rate"]["value"] == pytest.approx(-60 / 300) and difference["pass_rate"]["high"] < 0
     assert (difference["pass_rate/sums"]["value"], difference["pass_rate/facts"]["value"]) == (-1, 0)
     for text in (printed, page_text("outputs/evaluation/report.html")):
-        assert "tuned is worse than base beyond chance on general (pass_rate -0.200 [" in text
+        assert "tuned is worse than base beyond chance on general (pass_rate changed by -0.200 [" in text
         assert "tuned is not clearly worse than base on own.jsonl" in text
     assert re.search(r"general: pass_rate +1.000 \[.*0.800 \[", printed)
     assert {body["max_tokens"] for body in server.bodies} == {64, 256}
@@ -127,6 +127,21 @@ def test_a_run_without_eval_rows_is_compared_with_its_base_and_its_train_rows_ar
     found = evaluate.run(run, regression_sets=[mixed])
     stored = found["regression_sets"]["mixed.jsonl"]
     assert (found["models"], list(stored["models"]), stored["rows_left_out"]) == ({}, [models(), str(run)], 5)
+
+
+def test_a_set_that_could_not_show_a_loss_gives_no_all_clear(trained, models, cli):
+    run = trained("sft", learning_rate=0.02)
+    answers = tiny.write_rows(Path("answers.jsonl"), tiny.rows("sft", 30, seed=4))
+    few = tiny.write_rows(Path("few.jsonl"), tiny.rows("clm", 5, seed=4))
+    printed = cli("evaluate", models(), run, regression_sets=[answers, few])
+    stored = tiny.read_json("outputs/evaluation/evaluation.json")["regression_sets"]["answers.jsonl"]["models"]
+    assert stored[str(run)]["difference_from_first"]["perplexity"]["high"] < 0
+    assert re.search(r"unknown.*answers.jsonl.*--regression_metrics", printed) and re.search("unknown.*few", printed)
+
+    options = {"regression_metrics": "exact_match", "regression_max_new_tokens": 1}
+    assert re.search(
+        r"unknown.*both models score 0", cli("evaluate", models(), run, regression_sets=answers, **options)
+    )
 
 
 def test_bad_settings_are_refused_before_anything_is_measured(models, trained, data, cli):

@@ -61,6 +61,9 @@ def test_the_console_and_the_page_give_the_same_verdict(answer_up_to, names, cou
 def test_the_best_of_three_is_also_compared_with_the_runner_up(answer_up_to):
     printed = answer_up_to("m5", "m30", "m32")
     answer_up_to("m30", "m32", output_dir="pair")
+    answer_up_to("m5", "m32", "m1", output_dir="middle")
+    assert page_data("middle/report.html")["dataSets"][0]["modelToShow"] == "m32"
+    assert "m32 is better than m1" in page_text("middle/report.html")
     assert "m32 is better than m5" in printed and verdict_of("pair/report.html") in printed
 
 
@@ -195,6 +198,22 @@ def test_an_evaluation_shows_no_curves_of_a_run_that_has_been_trained_further(tr
     assert "training loss" not in page_text("report.html")
     cli("report", "e", "run")
     assert page_data("report.html")["dataSets"][0]["models"][1] == "run (earlier weights)"
+
+
+def test_runs_and_evaluations_find_each_other_after_a_move(trained, cli):
+    trained("sft", name="outputs/run")
+    cli("evaluate", "outputs/run")
+    Path("outputs").rename("moved")
+    for folder in ("moved/run", "moved/evaluation"):
+        cli("report", folder)
+        assert "training loss" in page_text("report.html") and page_data("report.html")["dataSets"]
+
+
+def test_an_unrelated_run_does_not_take_the_headline(trained, data, cli):
+    runs = [trained("sft", name="slow"), trained("sft", name="fast", learning_rate=0.02)]
+    trained("dpo", name="other")
+    cli("evaluate", *runs, dataset_name=data["sft"])
+    assert "can't be ranked together" in cli("report", ".") and "fast nor slow" in verdict_of("report.html")
 
 
 def test_runs_on_other_eval_rows_are_not_ranked(trained, cli):
