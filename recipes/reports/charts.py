@@ -13,7 +13,7 @@ Point = tuple[float, float]
 WIDTH = 400
 HEIGHT = 240
 LEFT = 52
-RIGHT = 384
+RIGHT = 378
 TOP = 12
 BOTTOM = 200
 

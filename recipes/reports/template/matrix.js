@@ -112,7 +112,7 @@ function matrixTable(labels, hasOtherLabels) {
       const rest = total - sum(columns.map((given) => counts.get(given) ?? 0));
       cells.push(element("td", { class: "rest" }, rest ? formatCount(rest) : ""));
     }
-    const recall = total ? `${Math.floor((100 * (counts.get(right) ?? 0)) / total)}%` : "";
+    const recall = total ? `${Math.round((100 * (counts.get(right) ?? 0)) / total)}%` : "";
     const header = element("th", { scope: "row", title: right }, element("bdi", {}, right));
     return element("tr", {}, header, element("td", { class: "recall" }, recall), ...cells);
   });
