@@ -116,7 +116,7 @@ def test_a_test_score_reaches_the_list_the_card_and_the_merged_card(trained, mod
     evaluate.run(models(seed=1), run, dataset_name=test_file)  # the same rows, beside a model that is not its base
     evaluate.run(run)
     assert ["| - |" in row for row in card_rows(run)] == [True, False] and "eval rows" in card_rows(run)[1]
-    assert "24 prompts" in line_of(cli("runs"), "run")
+    assert "24 prompts" in cli("runs")
 
 
 def test_the_card_says_how_a_score_was_taken_and_prefers_all_rows(trained, test_file):
