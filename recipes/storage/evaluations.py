@@ -2,7 +2,7 @@
 
 They are in .recipes/evaluations.json, which is never pushed, merged or exported. It has scores, and no rows:
 
-    {"evaluations": [{"folder": "/work/outputs/evaluation", "scores": [{"data": "test.csv", ...}], ...}, ...]}
+    {"evaluations": [{"date": "2027-01-02", "folders": [...], "scores": [{"data": "test.csv", ...}], ...}, ...]}
 
 A run may be extended or overwritten, and an evaluation then no longer says anything about its model. So each one has
 the digest of the run's result that it measured, and counts only while the run has that result.

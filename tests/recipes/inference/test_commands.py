@@ -122,9 +122,8 @@ def test_evaluate_agrees_with_training_side_by_side(recipe, metric, logged, trai
     printed = cli("evaluate", model_name_or_path=names, dataset_name=data[recipe], output_dir=tmp_path)
     base, tuned = (tiny.read_json(tmp_path, "evaluation.json")["models"][name]["metrics"] for name in names)
     assert tuned[metric]["value"] == pytest.approx(tiny.logged(tmp_path / "run", f"eval_{logged}")[-1], rel=1e-4)
-    assert (
-        base["perplexity"]["low"] is None and "interval" in printed and str(LEAST_PROMPTS) in printed.splitlines()[-1]
-    )
+    [legend] = (line for line in printed.splitlines() if "float32" in line)
+    assert base["perplexity"]["low"] is None and "interval" in legend and str(LEAST_PROMPTS) in legend
     assert metric in printed and len(tiny.read_rows(tmp_path / "evaluation_rows.jsonl")) == 14
 
 
