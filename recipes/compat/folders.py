@@ -27,7 +27,7 @@ from recipes.compat.settings import (
 )
 from recipes.storage.files import LOCK_FILE, STATE_FILE, find_file_damage, locked
 from recipes.storage.written import WrittenFiles, settings_file
-from trainers.runtime.files import FORMAT_VERSION, checksum, read_versioned, write_json
+from trainers.runtime.files import FORMAT_VERSION, checksum, read_versioned, read_versioned_or_empty, write_json
 
 # Three releases all had the number 0.1.0. These are the names that format version 2 gives them, in `rules`.
 _FIRST_RELEASE = "first release"
@@ -91,7 +91,7 @@ def current_manifest(checkpoint: Path) -> dict[str, Any]:
 
 def stored_data_report(run: Path) -> dict[str, Any]:
     """Return the run's data_report.json, or {} if it is missing or damaged, since a run can resume without it."""
-    return _read_or_empty(run / "data_report.json")
+    return read_versioned_or_empty(run / "data_report.json")
 
 
 def eval_size(data_report: dict[str, Any]) -> list[int] | None:
@@ -112,15 +112,7 @@ def _is_outdated(stored: dict[str, Any]) -> bool:
 
 def _has_outdated_state(folder: Path) -> bool:
     """Return whether run_state.json needs migrating. A damaged file doesn't: the run itself reports that."""
-    return _is_outdated(_read_or_empty(folder / STATE_FILE))
-
-
-def _read_or_empty(path: Path) -> dict[str, Any]:
-    """Return the content of one of this package's JSON files, or {} if it is missing or damaged."""
-    try:
-        return read_versioned(path)
-    except (OSError, UnicodeError, json.JSONDecodeError):
-        return {}
+    return _is_outdated(read_versioned_or_empty(folder / STATE_FILE))
 
 
 def _upgrade_manifest(checkpoint: Path, written_files: WrittenFiles) -> None:

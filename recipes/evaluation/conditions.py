@@ -39,8 +39,10 @@ def _digest_of_rows(measurement: Measurement) -> str:
 
 def _digests_of_scorers(measurement: Measurement) -> dict[str, str]:
     """Return a hash of each scorer's code, rubric or weights by its metric's name, in the order of --metrics."""
+    if measurement.scoring is None:
+        return {}
     digests = {}
-    for scorer in measurement.scoring.scorers if measurement.scoring else ():
+    for scorer in measurement.scoring.scorers:
         # A function's own `identity` also hashes all objects that it refers to, which may include a whole model.
         identity = scorer.source_hashes() if isinstance(scorer, Function) else scorer.identity()
         digests[scorer.name] = json_digest(identity)

@@ -91,8 +91,7 @@ def model_before_training(run: TrainedRun, model: Model) -> LocalModel | None:
     if base.source.head is not LM_HEAD or base.source.name == model.source.name:
         return None
 
-    weights_at_start = (run.settings.get("expected_weights") or {}).get("model")
-    if weights_at_start not in (None, base.identity()):
+    if run.starting_weights not in (None, base.identity()):
         notice(f"The run started from {name}, whose weights have changed since. Continuing without that model.")
         return None
     base.given_labels = model.given_labels

@@ -43,7 +43,10 @@ def main_metric(entries: Iterable[Entry]) -> str | None:
 
 
 def scorer_metrics(entry: Entry) -> list[str]:
-    """Return the names of a model's metrics that are a scorer's, in the order of --metrics."""
+    """Return the names of the metrics that came from --metrics, such as exact_match, in the order of that flag.
+
+    The others, such as perplexity, are those that `evaluate` computes by itself.
+    """
     named_scorers = entry.get("scorers", ())  # A user's scorer may be called "accuracy".
     return [name for name in entry["metrics"] if name not in OWN_METRICS or name in named_scorers]
 
@@ -62,6 +65,13 @@ def direction(metric: str) -> int:
     if metric in _LOWER_IS_BETTER or metric.startswith(_START_OF_ERROR_RATES):
         return -1
     return 1
+
+
+def finite_or_none(value: object) -> float | None:
+    """Return a finite number as it is, and None for anything else. JSON and charts have no NaN or infinity."""
+    if isinstance(value, int | float) and math.isfinite(value):
+        return value
+    return None
 
 
 def is_beyond_chance(difference: StoredEstimate) -> bool:

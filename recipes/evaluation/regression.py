@@ -46,10 +46,7 @@ def plan_regression_set(
 ) -> EvaluationPlan:
     """Read one regression set for each model, and set up its scorers. `data` has the user's own data settings."""
     args, set_data = _settings_for(name, models[0].args, options, data)
-    # The model that a run started from has its own revision, so each model keeps that.
-    plain_models = [
-        model.without_task(replace(args, model_revision=model.args.model_revision), set_data) for model in models
-    ]
+    plain_models = [model.without_task(args, set_data) for model in models]
     dtype = make_local_models_comparable(plain_models)
 
     if name == GENERAL:

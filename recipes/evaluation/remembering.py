@@ -71,8 +71,7 @@ def remember_with_runs(runs: dict[str, MeasuredRun], comparisons: list[Compariso
 
 def _started_from(run_folder: Path, model: Model) -> bool:
     run = TrainedRun.find(str(run_folder))
-    starting_weights = (run.settings.get("expected_weights") or {}).get("model") if run else None
-    return starting_weights == model.identity()
+    return run is not None and run.starting_weights == model.identity()
 
 
 def _score(name: str, run: MeasuredRun, comparison: Comparison) -> Score | None:

@@ -142,7 +142,10 @@ def why_unsure(difference: StoredEstimate) -> str:
 
 
 def _forgetting(regression_sets: list[Comparison]) -> list[Finding]:
-    """Return, for each model after the baseline, the regression sets on which it is worse beyond chance."""
+    """Return sentences that say whether each model got worse than its baseline on the regression sets.
+
+    A model that was measured alone has no baseline, so only its scores are given.
+    """
     findings = [_score_of_only_model(one) for one in regression_sets if len(one.entries) == 1 and one.metric]
 
     sets_by_pair: dict[tuple[str, str], list[Comparison]] = {}

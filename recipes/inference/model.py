@@ -174,14 +174,11 @@ class Model:
         """Return the same weights with these settings, prompted as if they had never been trained for a task.
 
         The copy has no template, labels, system prompt or tools, and its thinking is off if its chat template has a
-        switch for that. So a fine-tuned model and its base get the same prompts.
+        switch for that. So a fine-tuned model gets the same prompts as a base with the same chat template.
         """
-        task = self.task
+        kept_entries = {name: getattr(self.task, name) for name in _TASK_ENTRIES_ABOUT_WEIGHTS}
         plain = copy.copy(self)
-        plain.task = replace(
-            Task(thinking_kwargs=THINKING_OFF),
-            **{name: getattr(task, name) for name in _TASK_ENTRIES_ABOUT_WEIGHTS},
-        )
+        plain.task = Task(thinking_kwargs=THINKING_OFF, **kept_entries)
         plain.args = args
         plain.data = data
         plain.row_map = None

@@ -3,16 +3,16 @@
 import os
 from pathlib import Path
 
+from recipes.storage.files import SWEEP_FILE
 from trainers.runtime.errors import Refusal
 
-_SWEEP_FILE = "sweep.json"
 _BEST_RUN_LINK = "best"
 
 
 def best_run_if_sweep(name: str) -> str:
     """Return the path of a sweep's best run if `name` is the sweep's folder, and otherwise `name` itself."""
     folder = os.path.expanduser(name)
-    if not os.path.isfile(os.path.join(folder, _SWEEP_FILE)):
+    if not os.path.isfile(os.path.join(folder, SWEEP_FILE)):
         return name
     if not os.path.isdir(os.path.join(folder, _BEST_RUN_LINK)):
         raise Refusal(f"The sweep in {name} has no best run yet. Finish it, or name the folder of one of its runs.")

@@ -90,7 +90,11 @@ def training_curves(runs: Sequence[StoredRun]) -> list[Chart]:
 
 
 def coverage_chart(curves: dict[str, list[Point]]) -> Chart:
-    """Return the chart of each model's accuracy against the share of rows that it labels."""
+    """Return the chart that shows how a higher --min_probability trades labelled rows for accuracy.
+
+    For each classifier, `curves` has a point for each threshold: the share of rows that still get a label, and the
+    accuracy on those rows.
+    """
     lowest_accuracy = min(accuracy for points in curves.values() for _, accuracy in points)
     x = _linear_axis(0, 1, LEFT, RIGHT)._replace(in_percent=True)
     y = _linear_axis(min(lowest_accuracy, 0.9), 1, BOTTOM, TOP)._replace(in_percent=True)

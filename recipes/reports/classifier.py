@@ -32,7 +32,10 @@ class Classified(NamedTuple):
 
 
 def classify(entry: Entry, results: list[Result]) -> Classified | None:
-    """Return a model's labels as `evaluate` has counted them, or None if it found the answers to be no labels."""
+    """Return the right and the predicted label of each of a model's results, with their counts and thresholds.
+
+    `entry` is the model's part of evaluation.json. Return None if `evaluate` didn't treat the task as a classification.
+    """
     rows = may_have_labels(results)
     if not (entry.get("labels") and rows):
         return None

@@ -8,6 +8,7 @@ from recipes.evaluation.stored import negated
 from recipes.evaluation.verdict import Finding, why_unsure
 from recipes.reports.privacy import public_message, public_name
 from recipes.reports.stored_runs import StoredRun
+from recipes.storage.files import SWEEP_FILE
 from trainers.runtime.console import format_estimate
 from trainers.runtime.errors import Refusal
 from trainers.runtime.files import read_versioned
@@ -24,7 +25,7 @@ class Sweep(NamedTuple):
 
 def read_sweep(folder: Path) -> Sweep | None:
     """Return the ranking of the sweep in a folder, or None if there is none."""
-    path = folder / "sweep.json"
+    path = folder / SWEEP_FILE
     if not path.is_file():
         return None
     try:

@@ -54,9 +54,9 @@ class Contents:
 
 
 class _Source(NamedTuple):
-    """An evaluation that goes on the page."""
+    """The stored results of one `recipes evaluate`, and which of them the report shows."""
 
-    label: str  # It tells a model's results here from other results of the same model.
+    label: str  # It is added to a model's name if another evaluation has other results of that model.
     evaluation: Evaluation
     runs: dict[str, Path]  # the folders of those of its models that are runs, by the models' names
     # For an evaluation that was found through runs, the data sets to show for each of them. None shows everything.
@@ -98,7 +98,8 @@ def gather_contents(folder_names: Sequence[str]) -> Contents:
     runs_by_folder = dict(named_runs)
     for source in sources.values():
         for name, folder in source.runs.items():
-            runs_by_folder.setdefault(folder, StoredRun.read(folder, name))
+            if folder not in runs_by_folder:
+                runs_by_folder[folder] = StoredRun.read(folder, name)
     runs_with_lost_rows = _add_remembered_evaluations(named_runs, sources)
 
     contents = _with_public_names(runs_by_folder, list(sources.values()))
@@ -110,13 +111,19 @@ def gather_contents(folder_names: Sequence[str]) -> Contents:
         if folder in runs_with_lost_rows:
             contents.notes.append(f"An evaluation of {run.name} has been moved or deleted, so its rows are not shown.")
     for source in sources.values():
-        if source.wanted is None:
-            for name in sorted(source.evaluation.get("runs", {}).keys() - source.runs.keys()):
-                contents.notes.append(
-                    f"{public_name(name)} has been moved or trained again since it was evaluated, so its training is "
-                    "not shown."
-                )
+        contents.notes += _notes_on_lost_runs(source)
     return contents
+
+
+def _notes_on_lost_runs(source: _Source) -> list[str]:
+    """Return a sentence for each run that an evaluation measured and that can't be found, if the user named it."""
+    if source.wanted is not None:
+        return []
+    lost_runs = source.evaluation.get("runs", {}).keys() - source.runs.keys()
+    return [
+        f"{public_name(name)} has been moved or trained again since it was evaluated, so its training is not shown."
+        for name in sorted(lost_runs)
+    ]
 
 
 def _runs_named_by(folder: Path, is_evaluation: bool) -> list[StoredRun]:

@@ -1,11 +1,10 @@
 """The output of `recipes runs`: a table for people, or JSON for programs."""
 
-import math
 import textwrap
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
-from recipes.evaluation.metrics import direction, is_clearly_worse
+from recipes.evaluation.metrics import direction, finite_or_none, is_clearly_worse
 from recipes.reports.differences import differing_settings, setting_as_text
 from recipes.reports.privacy import public_name
 from recipes.reports.stored_runs import StoredRun
@@ -112,8 +111,8 @@ def describe_regression_scores(run: StoredRun) -> str:
 
 
 def _describe_score(score: Score) -> dict[str, Any]:
-    estimate = {name: _finite_or_none(value) for name, value in score.estimate.items()}
-    change = score.change_from_base and {name: _finite_or_none(value) for name, value in score.change_from_base.items()}
+    estimate = {name: finite_or_none(value) for name, value in score.estimate.items()}
+    change = score.change_from_base and {name: finite_or_none(value) for name, value in score.change_from_base.items()}
     return {
         "data": score.data,
         "is_regression_set": score.is_regression_set,
@@ -123,10 +122,6 @@ def _describe_score(score: Score) -> dict[str, Any]:
         "change_from_base": change,
         "remarks": score.remarks,
     }
-
-
-def _finite_or_none(value: float | None) -> float | None:
-    return value if value is not None and math.isfinite(value) else None  # JSON has no infinity.
 
 
 def _rankable_score(run: StoredRun) -> _Rankable | None:

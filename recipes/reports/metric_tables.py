@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from recipes.evaluation.labels import WHOLE_ANSWER
-from recipes.evaluation.metrics import StoredEstimate, direction, is_beyond_chance, main_metric
+from recipes.evaluation.metrics import StoredEstimate, direction, finite_or_none, is_beyond_chance, main_metric
 from recipes.evaluation.stored import Comparison
 from recipes.reports.findings import Sweep
 from trainers.runtime.console import format_estimate
@@ -87,14 +87,15 @@ def main_table(comparison: Comparison) -> MetricTable | None:
 def other_tables(comparison: Comparison) -> list[MetricTable]:
     """Return a table for each of a comparison's other metrics, with the differences that `evaluate` has stored."""
     metrics = dict.fromkeys(metric for entry in comparison.entries.values() for metric in entry["metrics"])
+    baseline, *others = comparison.entries
     tables = []
     for metric in metrics:
         if metric == comparison.metric:
             continue
         differences = {
-            model: entry.get("difference_from_first", {}).get(metric)
-            for model, entry in comparison.entries.items()
-            if comparison.can_compare(model, comparison.baseline, metric)
+            model: comparison.entries[model].get("difference_from_first", {}).get(metric)
+            for model in others
+            if comparison.can_compare(model, baseline, metric)
         }
         tables.append(_table_of_comparison(comparison, metric, differences))
     return tables
@@ -186,7 +187,7 @@ def _table(
 
 def _finite_numbers(estimates: list[StoredEstimate]) -> list[float]:
     numbers = [number for estimate in estimates for number in estimate.values()]
-    return [number for number in numbers if number is not None and math.isfinite(number)]
+    return [number for number in numbers if finite_or_none(number) is not None]
 
 
 def _scale_around(values: list[float]) -> Scale:
@@ -195,7 +196,7 @@ def _scale_around(values: list[float]) -> Scale:
 
 def _bar(estimate: StoredEstimate, scale: Scale, sign: str = "") -> Bar:
     def position(name: str) -> float | None:
-        value = estimate[name]
-        return scale.percent(value) if value is not None and math.isfinite(value) else None
+        value = finite_or_none(estimate[name])
+        return None if value is None else scale.percent(value)
 
     return Bar(format_estimate(estimate, sign), position("value"), position("low"), position("high"))

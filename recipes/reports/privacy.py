@@ -24,7 +24,10 @@ _HASH_LENGTH = 8
 
 
 def public_name(name: str) -> str:
-    """Return the name of a model, of some data or of a row, such as "/data/a.csv, line 2", without its folders."""
+    """Return a model's, a file's or a row's name without absolute paths or the credentials in a URL.
+
+    For example, "/data/a.csv, line 2" becomes "a.csv, line 2". A path inside the working directory stays as it is.
+    """
     return _FOLDERS_IN_NAME_OF_TRIAL.sub("=", shortened_data_name(_without_credentials(name)))
 
 

@@ -8,14 +8,21 @@ The lists of numbers refer to `Turns`. A row has a cell for each model, which is
 script only filters and shows: every score, and every row's rank among a model's worst, is worked out here.
 """
 
-import math
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from itertools import zip_longest
 from typing import Any
 
-from recipes.evaluation.metrics import Result, direction, one_means_right, row_score, scorer_metrics, worst_first
+from recipes.evaluation.metrics import (
+    Result,
+    direction,
+    finite_or_none,
+    one_means_right,
+    row_score,
+    scorer_metrics,
+    worst_first,
+)
 from recipes.evaluation.stored import Comparison
 from recipes.reports.classifier import Classified
 from recipes.reports.privacy import public_message, public_name
@@ -46,8 +53,8 @@ def rows_as_json(
     models = list(comparison.entries)
     results = {model: _by_row_key(comparison.results.get(model, [])) for model in models}
     ranks = {model: _ranks(metric, by_key) for model, by_key in results.items()}
-    positions = dict.fromkeys(key for by_key in results.values() for key in by_key)
-    positions = {key: position for position, key in enumerate(positions)}
+    all_keys = dict.fromkeys(key for by_key in results.values() for key in by_key)
+    positions = {key: position for position, key in enumerate(all_keys)}
     scorers = {model: scorer_metrics(entry) for model, entry in comparison.entries.items()}
 
     rows: list[dict[str, Any]] = []
@@ -188,6 +195,6 @@ def _confusions(classified: Classified | None) -> dict[str, list[list[Any]]]:
 
 def _for_json(value: float | None) -> float | None:
     """Return a number without the digits that the page never shows, or None if JSON can't hold it."""
-    if value is None or not math.isfinite(value):
+    if finite_or_none(value) is None:
         return None
     return float(f"{value:.7g}")

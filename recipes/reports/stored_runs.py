@@ -1,7 +1,5 @@
 """`StoredRun`: what a run's folder says about the run, whichever release wrote it. Nothing in the folder is changed."""
 
-import json
-import math
 import os
 from collections import deque
 from contextlib import suppress
@@ -16,11 +14,12 @@ import yaml
 
 from recipes.compat.headlines import current_headline
 from recipes.compat.settings import current_run_yaml
+from recipes.evaluation.metrics import finite_or_none
 from recipes.storage.evaluations import EvaluationRecord, Score, read_evaluation_record
 from recipes.storage.files import LOCK_FILE, STATE_FILE, is_locked
 from recipes.storage.written import settings_file
 from trainers.runtime.errors import Refusal
-from trainers.runtime.files import read_versioned
+from trainers.runtime.files import read_versioned, read_versioned_or_empty
 
 # The loader in C is ten times as fast, but PyYAML may have been built without it.
 _YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -50,8 +49,8 @@ class StoredRun:
         try:
             state = read_versioned(folder / STATE_FILE)
             settings = _read_settings(folder, state)
-            results = _read_or_empty(folder / "all_results.json") if state["finished"] else {}
-            train_report = _read_or_empty(folder / "data_report.json").get("train", {})
+            results = read_versioned_or_empty(folder / "all_results.json") if state["finished"] else {}
+            train_report = read_versioned_or_empty(folder / "data_report.json").get("train", {})
             return cls(
                 folder=folder,
                 name=name,
@@ -79,11 +78,11 @@ class StoredRun:
     @property
     def score(self) -> float | None:
         """The saved model's main metric on the run's own eval rows, or None if that is unknown."""
-        return _if_finite(self.results.get(f"eval_{self.headline.get('metric')}"))
+        return finite_or_none(self.results.get(f"eval_{self.headline.get('metric')}"))
 
     @property
     def train_loss(self) -> float | None:
-        return _if_finite(self.results.get("train_loss"))
+        return finite_or_none(self.results.get("train_loss"))
 
     @property
     def test_score(self) -> Score | None:
@@ -114,17 +113,17 @@ class StoredRun:
     def curve(self, name: str) -> dict[int, float]:
         """Return the finite values that training has logged under a name, by step."""
         history = self._trainer_state.get("log_history", ())
-        return {entry["step"]: entry[name] for entry in history if _if_finite(entry.get(name)) is not None}
+        return {entry["step"]: entry[name] for entry in history if finite_or_none(entry.get(name)) is not None}
 
     @cached_property
     def _trainer_state(self) -> dict[str, Any]:
         """The trainer_state.json of the run's result, or else that of its newest checkpoint."""
         if self.state == "finished":
-            return _read_or_empty(self.folder / "trainer_state.json")
+            return read_versioned_or_empty(self.folder / "trainer_state.json")
         # A checkpoint's manifest is written last. While a run is extended, its result is older than its checkpoints.
         checkpoints = [manifest.parent for manifest in self.folder.glob("checkpoint-*/checkpoint.json")]
         newest = max(checkpoints, key=lambda path: (len(path.name), path.name), default=None)
-        return _read_or_empty(newest / "trainer_state.json") if newest else {}
+        return read_versioned_or_empty(newest / "trainer_state.json") if newest else {}
 
 
 def find_runs(folder_name: str) -> list[StoredRun]:
@@ -188,21 +187,9 @@ def _read_settings(folder: Path, state: dict[str, Any]) -> dict[str, Any]:
 def _state_of_unfinished_run(folder: Path) -> str:
     if is_locked(folder / LOCK_FILE):
         return "running"
-    status_in_sweep = _read_or_empty(folder / "trial.json").get("status")
+    status_in_sweep = read_versioned_or_empty(folder / "trial.json").get("status")
     return status_in_sweep if status_in_sweep in ("diverged", "failed") else "stopped"
-
-
-def _read_or_empty(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return content if isinstance(content, dict) else {}
 
 
 def _date_of(path: Path) -> str:
     return date.fromtimestamp(path.stat().st_mtime).isoformat()
-
-
-def _if_finite(value: object) -> float | None:
-    return value if isinstance(value, int | float) and math.isfinite(value) else None

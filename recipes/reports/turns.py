@@ -18,7 +18,7 @@ from recipes.data.types import Message, new_turn
 from recipes.evaluation.metrics import Result
 from trainers.models.image_files import ImageFile, UnreadableImage, open_image
 
-MOST_IMAGES = 500  # Each takes about 20 KB of the page, and a photo takes a tenth of a second to scale down.
+MOST_IMAGES = 500  # More would make the page too large to mail, and slow to write.
 _LONGEST_IMAGE_SIDE = 512  # pixels
 _JPEG_QUALITY = 70
 
@@ -64,7 +64,7 @@ class Turns:
         return self.of_prompt([*result.get("turns", ()), answer])
 
     def _add(self, message: Message) -> int:
-        """Return the number of a message's turn, after adding that if it is new."""
+        """Add a chat message to `self.turns`, unless an equal one is there already, and return its index there."""
         is_only_text = len(message) == 2 and isinstance(message.get("content"), str)
         key = (message["role"], message["content"]) if is_only_text else json.dumps(message, default=str)
         if key not in self._number_by_content:

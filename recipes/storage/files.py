@@ -17,6 +17,7 @@ from trainers.runtime.files import read_versioned
 
 RECORD_FILE = "recipe.json"  # It describes what a saved model was trained to do.
 STATE_FILE = "run_state.json"
+SWEEP_FILE = "sweep.json"  # It has the ranking of a sweep's trials.
 LOCK_FILE = ".lock"
 FINGERPRINTS_FILE = "train_rows.fingerprints"  # It holds an eight-byte hash of each prompt that was trained on.
 RECORD_FILES = (RECORD_FILE, FINGERPRINTS_FILE)

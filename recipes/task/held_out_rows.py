@@ -207,6 +207,11 @@ class TrainedRun:
         return cls(task.release, settings, task.prompt_format, fingerprints=fingerprints)
 
     @property
+    def starting_weights(self) -> str | None:
+        """The `identity` of the model that the run started from, or None if the run didn't store it."""
+        return (self.settings.get("expected_weights") or {}).get("model")
+
+    @property
     def seed(self) -> int:
         """The seed that chose the run's held-out rows: the mixture's, or else --data_seed, --seed or the default."""
         mixture = self.settings.get("dataset_mixture") or {}

@@ -37,6 +37,14 @@ def read_versioned(path: Path) -> dict[str, Any]:
     return stored
 
 
+def read_versioned_or_empty(path: Path) -> dict[str, Any]:
+    """Return what `read_versioned` does, or {} if the file is missing or damaged."""
+    try:
+        return read_versioned(path)
+    except (OSError, UnicodeError, json.JSONDecodeError):
+        return {}
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Write a file atomically, so that an interruption leaves either the old content or the new.
 

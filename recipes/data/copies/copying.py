@@ -123,7 +123,11 @@ class DataCopy:
 
 
 def _content(row: Row | None) -> str | None:
-    """Return a row as a text to compare with its copy. Comparing dicts would miss moved columns, and fail on NaN."""
+    """Return a row's columns as text, by which a row in the written file is checked against the original row.
+
+    The dicts themselves won't do: they are equal even if their columns are in another order, and unequal if both
+    hold NaN.
+    """
     if row is None:
         return None
     return "a bad row" if isinstance(row.fields, BadRow) else repr(row.fields)
