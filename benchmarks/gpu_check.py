@@ -159,7 +159,14 @@ class GpuCheck:
         """Run the CUDA tests that match the filter, and return whether they passed."""
         workers = 0 if self.options.tiny else self.options.workers
         flags = ["-q", "--tb=short", "-n", str(workers), "-k", test_filter]
-        command = [sys.executable, "-m", "pytest", *flags, "tests/trainers/test_cuda.py"]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            *flags,
+            "tests/trainers/test_cuda.py",
+            "tests/trainers/test_plans.py",
+        ]
         process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
         passed = process.returncode == 0

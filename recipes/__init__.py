@@ -3,7 +3,7 @@
 import importlib.util
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 __version__ = "0.2.0"
 
@@ -32,17 +32,11 @@ def _make_sibling_importable(name: str) -> None:
         return
 
     # Taking the name over would break a script that imports the user's file. The `recipes` command imports none.
-    is_recipes_command = Path(sys.argv[0]).stem == "recipes"
-    if found_file and not is_recipes_command:
-        message = (
+    if found_file and not _is_recipes_command():
+        _refuse_to_start(
             f"{found_file} hides the `{name}` package of finetune-recipes. "
             "Rename your file, or use the `recipes` command, which doesn't import it."
         )
-        is_run_as_module = sys.argv[0] == "-m"
-        if not is_run_as_module:
-            raise ImportError(message)
-        print(f"error: {message}", file=sys.stderr)
-        raise SystemExit(2)
 
     spec = importlib.util.spec_from_file_location(name, own_file)
     assert spec is not None and spec.loader is not None
@@ -51,5 +45,33 @@ def _make_sibling_importable(name: str) -> None:
     spec.loader.exec_module(module)
 
 
-_make_sibling_importable("trainers")
-_make_sibling_importable("callbacks")
+def _is_recipes_command() -> bool:
+    return Path(sys.argv[0]).stem == "recipes"
+
+
+def _refuse_to_start(message: str) -> NoReturn:
+    """End a command with this message, or raise it as an `ImportError` in a program that imports the package."""
+    is_run_as_module = sys.argv[0] == "-m"
+    if not (is_run_as_module or _is_recipes_command()):
+        raise ImportError(message)
+    print(f"error: {message}", file=sys.stderr)
+    raise SystemExit(2)
+
+
+def _prepare_process() -> None:
+    """Refuse a system that isn't supported, and do what has to come before the libraries are imported."""
+    # Stopping with a checkpoint needs Unix's signals, and so does math-verify, which would mark right answers as wrong.
+    if sys.platform == "win32":
+        _refuse_to_start(
+            "On Windows, finetune-recipes runs only inside WSL, the Windows Subsystem for Linux. Set that up with "
+            "`wsl --install`, and install finetune-recipes there."
+        )
+    _make_sibling_importable("trainers")
+    _make_sibling_importable("callbacks")
+
+    from trainers.runtime.threads import choose_thread_defaults  # Only now is `trainers` sure to be this package's.
+
+    choose_thread_defaults()
+
+
+_prepare_process()

@@ -60,29 +60,31 @@ During a call of `generate` only. Patch 8 applies 18 and 19, and `trainers/gener
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakSet
 
 import torch
-from transformers import PreTrainedModel, Trainer, TrainingArguments
+from transformers import PreTrainedModel, Trainer, TrainerCallback
+from transformers.integrations.liger import apply_liger_kernel
 from trl.trainer.utils import add_fused_lm_head
 
+from trainers.compact.compiling import decoder_layers
 from trainers.compact.decoding import can_share_keys, shared_prompts
 from trainers.compact.groups import speed_up_answer_groups
 from trainers.compact.inputs import IGNORED_LABEL, is_plain_text_batch
 from trainers.compact.path import ModelFastPath, unwrap_peft_model
-from trainers.compact.support import (
-    report_unsupported,
-    slowdown_reason,
-    unsupported_reason,
-    unsupported_training_reason,
-)
+from trainers.compact.positions import Positions, skipped_share
+from trainers.compact.rule import why_no_fast_path
+from trainers.compact.support import report_unsupported, unsupported_reason, unsupported_training_reason
+from trainers.compact.trainer_batches import sample_trainer_positions
 from trainers.compact.trial import mismatch_reason
 from trainers.compact.unmodified import has_plain_head, has_transformers_forward, has_transformers_loss
 from trainers.models.loading import expose_head_bias
-from trainers.runtime.console import notice
+from trainers.runtime.console import notice, say
 from trainers.runtime.memory import keep_freed_memory
+from trainers.runtime.processes import sum_across_processes
 from trainers.runtime.sharding import is_sharded
 from trainers.runtime.wrapping import Batch, wrap_method
 
@@ -90,35 +92,53 @@ T = TypeVar("T")
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 
 
-def speed_up(trainer: AnyTrainer) -> AnyTrainer:
+def speed_up(trainer: AnyTrainer, force: bool = False) -> AnyTrainer:
     """Patch a TRL or transformers trainer to take the same steps while running fewer tokens, and return the trainer.
 
-    Where the fast path can't be exact, or would be slower, a notice says why and the trainer stays unmodified.
+    Where the fast path can't be exact, or isn't expected to be faster, a notice says why and the trainer stays
+    unmodified. With `force`, only the first of these counts. When training ends, a line says what was saved.
     """
+    if getattr(trainer, "compact", None):  # The fast path is on already.
+        return trainer
+
     reason = _unsuitable_setup_reason(trainer)
+    if reason is None:
+        sample_batches = partial(sample_trainer_positions, trainer)
+        weight_dtype = unwrap_peft_model(trainer.model).dtype
+        reason = why_no_fast_path(trainer.model, trainer.args, weight_dtype, sample_batches, must_be_faster=not force)
     if reason:
         report_unsupported(reason, is_required=False)
-    elif not getattr(trainer, "compact", None):  # Otherwise the fast path is on already.
-        TrainerFastPath(trainer).start()
+        return trainer
+
+    fast_path = TrainerFastPath(trainer)
+    if fast_path.start():
+        trainer.add_callback(_SayWhatWasSaved(fast_path))
     return trainer
 
 
 def _unsuitable_setup_reason(trainer: Trainer) -> str | None:
-    """Return why the fast path doesn't suit the trainer's kind of model, devices or precision, or None if it does."""
-    model = unwrap_peft_model(trainer.model)
-    args = trainer.args
-    if not isinstance(model, PreTrainedModel) or trainer.model_init:
+    """Return why the fast path doesn't suit the way that the trainer was given its model, or None if it does."""
+    if not isinstance(unwrap_peft_model(trainer.model), PreTrainedModel) or trainer.model_init:
         return "speed_up needs a trainer that was given a transformers model as `model`, and no `model_init`"
-    if args.n_gpu > 1 or trainer.is_model_parallel:
+    if trainer.args.n_gpu > 1 or trainer.is_model_parallel:
         return "this process uses several GPUs. Start one process for each GPU with `accelerate launch`"
+    return None
 
-    if args.bf16:
-        dtype = torch.bfloat16
-    elif args.fp16:
-        dtype = torch.float16
-    else:
-        dtype = model.dtype
-    return slowdown_reason(model, args.device, dtype)
+
+class _SayWhatWasSaved(TrainerCallback):
+    """Prints, when training ends, how many token positions the fast path has spared the trainer's models."""
+
+    def __init__(self, fast_path: "TrainerFastPath") -> None:
+        self.fast_path = fast_path
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.fast_path.reset_positions()
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        run, given = sum_across_processes(torch.tensor(self.fast_path.positions())).tolist()
+        if given:
+            share = skipped_share([Positions(run, given)])
+            say(f"speed_up ran {run:,} token positions in place of {given:,}, which saved {share:.0%} of them.")
 
 
 class TrainerFastPath:
@@ -127,8 +147,16 @@ class TrainerFastPath:
     Call `start`. Once the trained model has passed its trial, this object is stored as `trainer.compact`.
     """
 
-    def __init__(self, trainer: Trainer, is_required: bool = False, corrects_positions: bool = False) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        is_required: bool = False,
+        corrects_positions: bool = False,
+        on_fallback: Callable[[], None] | None = None,
+    ) -> None:
         """With `is_required`, a model that can't use the fast path is refused, where otherwise there is a notice.
+
+        `on_fallback` is called after that notice, which for a sharded model comes only in the first step.
 
         TRL counts the positions of a left-padded row from its padding, and the fast path from its first real token.
         That changes the results only of a model with absolute positions, such as GPT-2. In a trainer that samples, such
@@ -138,6 +166,7 @@ class TrainerFastPath:
         self.is_required = is_required
         self.shares_keys = False  # Whether a prompt's sampled answers share one copy of its keys and values.
 
+        self._on_fallback = on_fallback
         self._samples_answers = hasattr(trainer, "_generate_single_turn")
         self._trial_pads_left = self._samples_answers and not corrects_positions
         self._adds_fused_head = False
@@ -145,18 +174,17 @@ class TrainerFastPath:
         # Each model holds its own path. This set is weak, so that a reference model can be freed.
         self._paths: WeakSet[ModelFastPath] = WeakSet()
 
-    def start(self) -> None:
-        """Patch the trainer to use the fast path, or report why it can't."""
+    def start(self) -> bool:
+        """Patch the trainer to use the fast path, or report why it can't. Return whether the trainer was patched."""
         trainer = self.trainer
-        reason = unsupported_training_reason(trainer.model, trainer.args, trainer.accelerator.parallelism_config)
-        if reason:
-            report_unsupported(reason, self.is_required)
-            return
         model = unwrap_peft_model(trainer.model)
         uses_models_loss = _uses_models_loss(trainer)
-        if uses_models_loss and not has_transformers_loss(model):
-            report_unsupported("the model has a custom loss_function", self.is_required)
-            return
+        reason = unsupported_training_reason(trainer.model, trainer.args, trainer.accelerator.parallelism_config)
+        if reason is None and uses_models_loss and not has_transformers_loss(model):
+            reason = "the model has a custom loss_function"
+        if reason:
+            self._fall_back(reason)
+            return False
 
         # TRL's fused head gives the model's loss without the logits of all positions, but it calls neither the model's
         # forward nor its head, so both must be unmodified. This is checked before FSDP or DeepSpeed adds its own hooks.
@@ -164,15 +192,25 @@ class TrainerFastPath:
         self._adds_fused_head = uses_models_loss and is_unmodified and model.can_generate()
         given_liger_config = trainer.args.liger_kernel_config
         if trainer.args.use_liger_kernel:
-            _disable_liger_fused_loss(trainer.args)
+            _apply_liger_without_fused_loss(trainer)
 
         if is_sharded(trainer.args):  # A sharded model can't run before its first step.
             self._starts_at_first_step = True
-            self._wrap_steps()
-        elif self._add_to_all_models(trainer.model):
-            self._wrap_steps()
-        else:  # The trainer must stay as it was.
+        elif not self._add_to_all_models(trainer.model):
             trainer.args.liger_kernel_config = given_liger_config
+            return False
+        self._wrap_steps()
+        return True
+
+    def positions(self) -> Positions:
+        """Return the positions that all models have run on the fast path, and that they would have run without it."""
+        run = sum(path.positions_run for path in self._paths)
+        given = sum(path.positions_given for path in self._paths)
+        return Positions(fast_path=run, unmodified=given)
+
+    def reset_positions(self) -> None:
+        for path in self._paths:
+            path.reset_positions()
 
     @contextmanager
     def active(self, is_active: bool = True, log_probs_only: bool = False) -> Iterator[None]:
@@ -187,15 +225,20 @@ class TrainerFastPath:
 
     # Adding the fast path to the models.
 
+    def _fall_back(self, reason: str) -> None:
+        report_unsupported(reason, self.is_required)
+        if self._on_fallback:
+            self._on_fallback()
+
     def _add_to_all_models(self, wrapped_model: torch.nn.Module) -> bool:
         """Add the fast path to the trained model and to the frozen models. Return False if the trained model fails.
 
         `wrapped_model` is the trained model as the trainer calls it, for example inside FSDP's or DeepSpeed's wrapper.
         """
         trainer = self.trainer
-        reason = self._add_to_model(trainer.model, wrapped_model, self._adds_fused_head)
+        reason = self._add_to_model(trainer.model, wrapped_model, is_trained=True)
         if reason:
-            report_unsupported(reason, self.is_required)
+            self._fall_back(reason)
             return False
 
         teachers = getattr(trainer, "teacher_models", {}).values()
@@ -224,15 +267,18 @@ class TrainerFastPath:
             )
 
     def _add_to_model(
-        self, model: PreTrainedModel, wrapped_model: torch.nn.Module, adds_fused_head: bool = False
+        self, model: PreTrainedModel, wrapped_model: torch.nn.Module, is_trained: bool = False
     ) -> str | None:
-        """Add the fast path to `model`, and test it with a trial batch that is run through `wrapped_model`.
+        """Add the fast path to `model`, with all of its rewrites, and then run the trial through `wrapped_model`.
 
         Return None on success. If the trial fails, restore the model's forwards and return the reason.
         """
         trainer = self.trainer
+        args = trainer.args
         model = unwrap_peft_model(model)
-        instance_forwards = {module: vars(module).get("forward") for module in (model, model.base_model)}
+        patched_modules = (model, model.base_model, *decoder_layers(model.base_model))
+        instance_forwards = {module: vars(module).get("forward") for module in patched_modules}
+        adds_fused_head = is_trained and self._adds_fused_head
         if adds_fused_head:
             add_fused_lm_head(model, outputs=("log_probs", "is_top1"))
             expose_head_bias(model)
@@ -240,17 +286,20 @@ class TrainerFastPath:
         path = ModelFastPath(model, trainer.accelerator)
         path.allows_left_padding = self._samples_answers
         path.temperature = getattr(trainer, "temperature", 1.0)
-        reason = mismatch_reason(path, wrapped_model, self._trial_pads_left, checks_loss=adds_fused_head)
+        path.keeps_own_head = getattr(args, "cast_lm_head_to_fp32", False)  # Only TRL's own fused head does this.
+        if args.torch_compile:
+            path.compile_layers(**trainer.accelerator.state.dynamo_plugin.to_kwargs())
+        elif not is_sharded(args):
+            path.use_fast_lora_forwards()
+
+        # FSDP and DeepSpeed allow no backward pass outside their own step. Of all the rewrites, a sharded model gets
+        # only the attention kernel, whose gradients `kernel_trial.py` has checked.
+        checks_gradients = is_trained and not is_sharded(args)
+        reason = mismatch_reason(path, wrapped_model, self._trial_pads_left, adds_fused_head, checks_gradients)
         if reason is not None:
             _restore_forwards(instance_forwards)
             return reason
-
-        if getattr(trainer.args, "cast_lm_head_to_fp32", False):  # Only TRL's own fused head does this.
-            path.head_statistics = None
-        if trainer.args.torch_compile:
-            path.compile_layers(**trainer.accelerator.state.dynamo_plugin.to_kwargs())
-        elif not is_sharded(trainer.args):
-            path.use_fast_lora_forwards()
+        path.reset_positions()
         self._paths.add(path)
         return None
 
@@ -329,16 +378,19 @@ class TrainerFastPath:
         return has_plain_head(model) and has_transformers_loss(model) and _uses_models_loss(self.trainer)
 
 
-def _disable_liger_fused_loss(args: TrainingArguments) -> None:
-    """Keep Liger's layers but switch off its fused loss, as TRL's trainers do. The LM head is fused without it."""
+def _apply_liger_without_fused_loss(trainer: Trainer) -> None:
+    """Switch off Liger's fused loss, as TRL's trainers do, and apply its layers now, for the trial to run them."""
+    args = trainer.args
     given_config = args.liger_kernel_config or {}
     args.liger_kernel_config = given_config | {"fused_linear_cross_entropy": False}
+    with suppress(ImportError):  # Trainer applies them again when training starts, and then reports a missing Liger.
+        apply_liger_kernel(trainer.model, args.liger_kernel_config)
 
 
 def _restore_forwards(instance_forwards: Mapping[torch.nn.Module, Callable | None]) -> None:
     """Give each module the `forward` attribute that it had before. With None, it uses its class's method again."""
     for module, forward in instance_forwards.items():
-        del module.forward
+        vars(module).pop("forward", None)
         if forward:
             module.forward = forward
 

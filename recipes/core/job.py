@@ -54,6 +54,20 @@ HalfPrecision = Literal["bfloat16", "float16"]
 
 
 @dataclass(frozen=True)
+class MemoryPlan:
+    """The memory that one process is expected to need, and whether it checkpoints activations to stay within it."""
+
+    positions: int = 0  # the token positions of the largest batch
+    peak_bytes: float = 0
+    activation_checkpointing: bool = False
+
+    def apply_to(self, args: TrainingArguments) -> None:
+        """Turn a trainer's activation checkpointing on or off. It stays off if FSDP does that work instead."""
+        args.activation_checkpointing = self.activation_checkpointing and not fsdp_checkpoints_activations(args)
+        args.gradient_checkpointing = args.activation_checkpointing
+
+
+@dataclass(frozen=True)
 class Job:
     """A run that is planned and checked. No weights are loaded until the factory asks for them."""
 
@@ -66,9 +80,9 @@ class Job:
     why_no_fast_path: str | None  # None if the run uses the fast path (--compact)
     defining: tuple[str, ...] = ()  # the settings that change the meaning of the recipe's own metrics
     steps: int = 0  # the number of optimizer steps in the whole run
-    # Chosen for this machine's memory. It changes no result, so it isn't stored among the settings.
-    activation_checkpointing: bool = False
-    peak_bytes: float = 0  # the estimated memory of one process
+    # These are made for this machine. They change no result, so they aren't stored among the settings.
+    memory: MemoryPlan = MemoryPlan()
+    memory_without_fast_path: MemoryPlan = MemoryPlan()  # It applies if the loaded model fails the fast path's trial.
     callbacks: Sequence[TrainerCallback] = ()  # those that the user passed from Python
     part_of: Path | None = None  # the folder of the sweep or audit that this run belongs to
     # The values of a saved adapter's parameters, as they were loaded. TRL may round them to half precision.
@@ -118,8 +132,7 @@ class Job:
         args.hub_private_repo = args.hub_private_repo is not False
         args.trackio_static_space_id = args.trackio_static_space_id or False
 
-        args.activation_checkpointing = self.activation_checkpointing and not fsdp_checkpoints_activations(args)
-        args.gradient_checkpointing = args.activation_checkpointing
+        self.memory.apply_to(args)
 
         # Trainer doesn't know this strategy. `Batching` gives it the sampler.
         if args.train_sampling_strategy == "group_by_prompt":

@@ -1,125 +1,63 @@
 """Fit a job to its hardware: decide whether it uses the fast path, and whether it needs activation checkpointing.
 
 The fast path (--compact) skips padding, and computes a prefix that several sequences of a batch share only once. Both
-decisions therefore depend on the token counts of typical batches, which are estimated from a sample of the data.
+decisions therefore depend on the token positions of typical batches, which are counted in a sample of the data.
 """
 
 import random
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel, TrainingArguments
-from trl.trainer.utils import pad
 
 from recipes.config.settings import Settings
-from recipes.core.batching import sequences_in_batch
+from recipes.core.job import MemoryPlan
+from recipes.data.formats.answers import Answers
 from recipes.data.formats.base import Format
+from recipes.data.formats.rollouts import Rollouts
 from recipes.data.splits.base import Split
 from recipes.data.splits.cached import CachedSplit
 from recipes.data.types import Record
 from recipes.run.vllm import vllm_reserved_bytes
 from trainers.batching.samplers import PromptGroupSampler
-from trainers.compact.layout import find_layout
-from trainers.compact.support import report_unsupported, slowdown_reason, unsupported_training_reason
+from trainers.compact import positions
+from trainers.compact.positions import Positions
+from trainers.compact.rule import why_no_fast_path
+from trainers.compact.support import report_unsupported
 from trainers.runtime.memory import available_bytes, estimate_peak_bytes
 from trainers.runtime.processes import on_any_process
 from trainers.runtime.sharding import fsdp_checkpoints_activations, sharding_of
 
-_SAMPLED_BATCHES = 40
 _BATCHES_TO_COMPARE_ORDERS = 200
 _SAMPLING_SEED = 0
 _ASSUMED_LENGTH = 1024  # the tokens in a sequence, if there is neither a sample of rows nor a --max_length
-# The share of a batch's tokens that the fast path must skip to be used on a GPU. In the one measurement on a GPU, it
-# was slower when it skipped 37%, and faster from 50% up.
-_LEAST_SKIPPED_SHARE = 0.5
 # Activations are checkpointed if the estimated peak would otherwise exceed this share of the available memory.
 _USABLE_MEMORY_SHARE = 0.8
 
 
-class BatchTokenCounts(NamedTuple):
-    """The number of tokens that the model processes for each of several batches."""
-
-    distinct: np.ndarray  # on the fast path: without padding, and with each shared prefix counted once
-    padded: np.ndarray  # without the fast path: all sequences, padded to the longest
-
-
-def sample_batch_token_counts(split: Split, args: TrainingArguments) -> BatchTokenCounts:
-    """Return the token counts of a sample of batches, which are put together like those of training."""
-    format = split.format
-    batch_size = args.per_device_train_batch_size
-    records = split.sample()
-    if not records:  # Packed rows have no sample, and each is assumed to have the full length.
-        sequences = batch_size * format.sequences_per_record
-        full_batch = np.array([sequences * (format.max_length or _ASSUMED_LENGTH)])
-        return BatchTokenCounts(distinct=full_batch, padded=full_batch)
-
-    if args.train_sampling_strategy == "group_by_prompt" and isinstance(split, CachedSplit):
-        index_batches = _batches_grouped_by_prompt(split, batch_size)[:_SAMPLED_BATCHES]
-        batches = [split.records_at(indices) for indices in index_batches]
-    else:
-        generator = random.Random(_SAMPLING_SEED)
-        batches = [generator.sample(records, min(batch_size, len(records))) for _ in range(_SAMPLED_BATCHES)]
-    return _count_tokens(format, batches)
-
-
-def tokens_in_longest_batch(split: Split, args: TrainingArguments, is_padded: bool) -> int:
-    """Estimate the tokens in the batch that holds the data's longest row, which a sample of batches is likely to miss.
-
-    Without padding, only that row is counted. The result is 0 for documents, and where the model writes the answers.
-    """
-    format = split.format
-    if not format.has_prompts or format.model_writes_answers:
-        return 0
-    longest_row = min(max(split.counts.lengths, default=0), format.token_limit)
-    rows_of_that_length = args.per_device_train_batch_size if is_padded else 1
-    return longest_row * format.sequences_per_record * rows_of_that_length
-
-
-def saving_by_grouping(split: Split, batch_size: int) -> float:
-    """Return how many times fewer tokens the fast path would process if rows with the same prompt shared a batch."""
-    if not isinstance(split, CachedSplit) or split.batch_keys() is None:
-        return 1.0
-    grouped_batches = _batches_grouped_by_prompt(split, batch_size)
-    order = np.random.default_rng(_SAMPLING_SEED).permutation(len(split.record_batch_keys)).tolist()
-    shuffled_batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
-
-    def distinct_tokens(index_batches: list[list[int]]) -> int:
-        batches = [split.records_at(indices) for indices in index_batches[:_BATCHES_TO_COMPARE_ORDERS]]
-        return _count_tokens(split.format, batches).distinct.sum()
-
-    return distinct_tokens(shuffled_batches) / distinct_tokens(grouped_batches)
-
-
-def why_no_fast_path(settings: Settings, skeleton: PreTrainedModel, split: Split, device: torch.device) -> str | None:
+def why_run_has_no_fast_path(settings: Settings, skeleton: PreTrainedModel, split: Split) -> str | None:
     """Return why the run won't use the fast path, or None if it will. Refuse --compact on where that can't work."""
-    args = settings.training
     mode = settings.run.compact
     if mode == "off":
         return "--compact is off"
-
-    why_unsupported = unsupported_training_reason(skeleton, args, args.parallelism_config)
-    if why_unsupported:
-        if mode == "on":
-            report_unsupported(why_unsupported, is_required=True)
-        return why_unsupported
-    if mode == "on":
-        return None
-
     # The fast path brings its own attention, which must not silently replace one that the user chose.
-    model_init_kwargs = settings.loading.model_init_kwargs or {}
-    if settings.model.attn_implementation or "attn_implementation" in model_init_kwargs:
+    if mode == "auto" and _given_attention(settings):
         return "--attn_implementation is given"
-    return _why_fast_path_would_not_pay(settings, skeleton, split, device)
+
+    weight_dtype = getattr(torch, settings.model.dtype or "float32")
+    sample_batches = partial(sample_positions, settings, skeleton, split)
+    reason = why_no_fast_path(skeleton, settings.training, weight_dtype, sample_batches, must_be_faster=mode == "auto")
+    if reason and mode == "on":
+        report_unsupported(reason, is_required=True)
+    return reason
 
 
-def choose_activation_checkpointing(
-    settings: Settings, skeleton: PreTrainedModel, tokens: int, model_copies: float
-) -> tuple[bool, float]:
-    """Return whether to use activation checkpointing, and the estimated peak bytes of one process with that choice.
+def plan_memory(settings: Settings, skeleton: PreTrainedModel, largest_batch: int, model_copies: float) -> MemoryPlan:
+    """Decide on activation checkpointing, and estimate the peak memory of one process with that choice.
 
-    `tokens` is the size of the largest batch. `model_copies` is the size of all models in memory, frozen ones included,
-    as a multiple of the trained model's size.
+    `largest_batch` is a number of token positions. `model_copies` is the size of all models in memory, frozen ones
+    included, as a multiple of the trained model's size.
     """
     args = settings.training
 
@@ -129,7 +67,7 @@ def choose_activation_checkpointing(
             settings.model,
             sharding_of(args),
             is_mixed_precision=args.bf16 or args.fp16,
-            tokens=tokens,
+            tokens=largest_batch,
             model_copies=model_copies,
             checkpointing=checkpointing,
         )
@@ -138,52 +76,99 @@ def choose_activation_checkpointing(
     if checkpointing is None:  # Neither FSDP's config nor the user has decided.
         exceeds_memory = peak_bytes(checkpointing=False) > _USABLE_MEMORY_SHARE * available_bytes(args.device)
         checkpointing = on_any_process(exceeds_memory) and skeleton.supports_gradient_checkpointing
-    return checkpointing, peak_bytes(checkpointing)
+    return MemoryPlan(largest_batch, peak_bytes(checkpointing), checkpointing)
 
 
-def _why_fast_path_would_not_pay(
-    settings: Settings, skeleton: PreTrainedModel, split: Split, device: torch.device
-) -> str | None:
-    """Return why the fast path isn't expected to be faster for this model, device and data, or None if it is."""
-    why_slower = slowdown_reason(skeleton, device, _compute_dtype(settings))
-    if why_slower:
-        return f"the fast path would be slower: {why_slower}"
-    if device.type == "cpu":
-        return None
+# Counting token positions.
 
-    counts = sample_batch_token_counts(split, settings.training)
-    skipped_share = 1 - counts.distinct.sum() / counts.padded.sum()
-    if skipped_share >= _LEAST_SKIPPED_SHARE:
-        return None
-    return (
-        f"only {skipped_share:.0%} of a batch's tokens are padding or shared prefixes, and on a GPU the fast path is "
-        f"known to save time only from {_LEAST_SKIPPED_SHARE:.0%}"
+
+def sample_positions(settings: Settings, skeleton: PreTrainedModel, split: Split) -> list[Positions]:
+    """Return the positions of a sample of batches, which are put together and padded like those of training."""
+    return _count_in_batches(_sample_batches(split, settings.training), settings, skeleton, split.format)
+
+
+def positions_in_largest_batch(settings: Settings, skeleton: PreTrainedModel, split: Split) -> Positions:
+    """Return the most positions that a batch is expected to have, on each of the two paths."""
+    batches = _sample_batches(split, settings.training)
+    # A sample is likely to miss the data's longest row, so one more batch is made that has it.
+    if batches and isinstance(split, CachedSplit):
+        longest = split.longest_record()
+        if not any(longest in batch for batch in batches):
+            batches.append([longest, *batches[0][1:]])
+
+    counts = _count_in_batches(batches, settings, skeleton, split.format)
+    return Positions(
+        fast_path=max(count.fast_path for count in counts),
+        unmodified=max(count.unmodified for count in counts),
     )
 
 
-def _compute_dtype(settings: Settings) -> torch.dtype:
-    """Return the dtype in which the model computes: that of mixed precision if it is on, or else the weights' own."""
-    if settings.training.bf16:
-        return torch.bfloat16
-    if settings.training.fp16:
-        return torch.float16
-    return getattr(torch, settings.model.dtype or "float32")
+def saving_by_grouping(split: Split, args: TrainingArguments) -> float:
+    """Return how many times fewer tokens the fast path would process if rows with the same prompt shared a batch."""
+    if not isinstance(split, CachedSplit) or split.batch_keys() is None:
+        return 1.0
+    batch_size = args.per_device_train_batch_size
+    order = np.random.default_rng(_SAMPLING_SEED).permutation(len(split.record_batch_keys)).tolist()
+    shuffled_batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+
+    def positions_on_fast_path(index_batches: list[list[int]]) -> int:
+        batches = [split.records_at(indices) for indices in index_batches[:_BATCHES_TO_COMPARE_ORDERS]]
+        return sum(_count_positions(batch, split.format, args).fast_path for batch in batches)
+
+    return positions_on_fast_path(shuffled_batches) / positions_on_fast_path(_batches_grouped_by_prompt(split, args))
 
 
-def _batches_grouped_by_prompt(split: CachedSplit, batch_size: int) -> list[list[int]]:
+def _sample_batches(split: Split, args: TrainingArguments) -> list[list[Record]]:
+    """Return the records of some typical batches, or none if the split has no sample, as with packed rows."""
+    records = split.sample()
+    if not records:
+        return []
+    if args.train_sampling_strategy == "group_by_prompt" and isinstance(split, CachedSplit):
+        index_batches = _batches_grouped_by_prompt(split, args)[: positions.SAMPLED_BATCHES]
+        return [split.records_at(indices) for indices in index_batches]
+
+    batch_size = args.per_device_train_batch_size
+    if isinstance(split.format, Rollouts):
+        batch_size = positions.count_prompts_sampled_together(args)
+    generator = random.Random(_SAMPLING_SEED)
+    return [generator.sample(records, min(batch_size, len(records))) for _ in range(positions.SAMPLED_BATCHES)]
+
+
+def _count_in_batches(
+    batches: list[list[Record]], settings: Settings, skeleton: PreTrainedModel, format: Format
+) -> list[Positions]:
+    """Return the positions of each batch. Without any batches, return those of one whose rows have the full length."""
+    args = settings.training
+    attention = _given_attention(settings) or skeleton.config.get_text_config()._attn_implementation
+    multiple = positions.padding_multiple(args, attention)
+    if batches:
+        return [_count_positions(batch, format, args, multiple) for batch in batches]
+
+    row_count = args.per_device_train_batch_size * format.sequences_per_record
+    distinct_rows = [[number] * (format.max_length or _ASSUMED_LENGTH) for number in range(row_count)]
+    return [positions.count_in_sequences(distinct_rows, args.device, multiple, _is_padding_free(format))]
+
+
+def _count_positions(records: list[Record], format: Format, args: TrainingArguments, multiple: int = 1) -> Positions:
+    """Count the positions of one batch of records, whose length TRL would round up to a multiple of `multiple`."""
+    sequences = [sequence.ids for record in records for sequence in format.sequences(record)]
+    if isinstance(format, Rollouts):
+        return positions.count_in_sampled_answers(sequences, args, args.device, multiple)
+    return positions.count_in_sequences(sequences, args.device, multiple, _is_padding_free(format))
+
+
+def _is_padding_free(format: Format) -> bool:
+    """Return whether TRL joins a batch's rows into one. Its trainers for other formats ignore --padding_free."""
+    return isinstance(format, Answers) and format.padding_free
+
+
+def _given_attention(settings: Settings) -> str | None:
+    """Return the attention implementation that the user chose, with either of the two flags that can name one."""
+    model_init_kwargs = settings.loading.model_init_kwargs or {}
+    return settings.model.attn_implementation or model_init_kwargs.get("attn_implementation")
+
+
+def _batches_grouped_by_prompt(split: CachedSplit, args: TrainingArguments) -> list[list[int]]:
     """Return the record indices of each batch, as --train_sampling_strategy group_by_prompt would arrange them."""
-    return PromptGroupSampler(np.asarray(split.record_batch_keys), batch_size, _SAMPLING_SEED).batches()
-
-
-def _count_tokens(format: Format, batches: list[list[Record]]) -> BatchTokenCounts:
-    """Count the tokens that the model processes for each batch, with and without the fast path."""
-    distinct = []
-    padded = []
-    for batch in batches:
-        sequences = [torch.tensor(ids) for ids in sequences_in_batch(format, batch)]
-        input_ids = pad(sequences, padding_value=-1)
-        attention_mask = input_ids >= 0
-        layout = find_layout(input_ids, attention_mask)  # None for a batch that the fast path can't take
-        distinct.append(layout.input_ids.numel() if layout else input_ids.numel())
-        padded.append(input_ids.numel())
-    return BatchTokenCounts(np.array(distinct), np.array(padded))
+    keys = np.asarray(split.record_batch_keys)
+    return PromptGroupSampler(keys, args.per_device_train_batch_size, _SAMPLING_SEED).batches()

@@ -24,7 +24,7 @@ from recipes.core.recipe import Recipe
 from recipes.data.render.tools import with_tool_support
 from recipes.run.evaluations import EvaluationDump
 from recipes.run.folder import CHECKPOINT_FILES, RunFolder
-from recipes.run.progress import Progress
+from recipes.run.progress import Progress, describe_memory
 from recipes.run.trackers import Trackers
 from recipes.run.vllm import loading_into_vllm
 from recipes.task.in_memory import BuiltModel, remember_built_model
@@ -37,6 +37,7 @@ from trainers.models.source import ModelSource
 from trainers.models.towers import copy_processor
 from trainers.patches import loading, saving, training_loop
 from trainers.patches.precision import keep_adapter_in_float32
+from trainers.runtime.console import say
 from trainers.runtime.processes import on_main_process
 from trainers.runtime.sharding import gather_head_after_backbone
 from trainers.speed import TrainerFastPath
@@ -132,7 +133,26 @@ def _start_fast_path(trainer: Trainer, job: Job) -> None:
     """Skip the computation that padding and repeated prompts would take."""
     trainer.compact = getattr(trainer, "compact", None)  # It is set already if the factory called `speed_up`.
     if not job.why_no_fast_path and not trainer.compact:
-        TrainerFastPath(trainer, is_required=job.settings.run.compact == "on", corrects_positions=True).start()
+        TrainerFastPath(
+            trainer,
+            is_required=job.settings.run.compact == "on",
+            corrects_positions=True,
+            on_fallback=partial(_use_memory_plan_without_fast_path, trainer, job),
+        ).start()
+
+
+def _use_memory_plan_without_fast_path(trainer: Trainer, job: Job) -> None:
+    """Switch to the plan for padded batches, which need more memory than the header has announced."""
+    if not job.settings.training.do_train:
+        return
+    plan = job.memory_without_fast_path
+    say(f"Without the fast path, training needs {describe_memory(plan, job.settings)}.")
+
+    had_checkpointing = trainer.args.activation_checkpointing
+    plan.apply_to(trainer.args)
+    # Trainer reads that setting when training starts, but a sharded model's trial comes in its first step.
+    if trainer.is_in_train and trainer.args.activation_checkpointing and not had_checkpointing:
+        trainer.model.activation_checkpointing_enable()
 
 
 def _patch_training_loop(trainer: Trainer) -> None:

@@ -21,12 +21,7 @@ from recipes.data.formats.base import Format
 from recipes.data.load import Data, load_data
 from recipes.data.splits.base import Split
 from recipes.run.best import with_greater_is_better
-from recipes.run.capacity import (
-    choose_activation_checkpointing,
-    sample_batch_token_counts,
-    tokens_in_longest_batch,
-    why_no_fast_path,
-)
+from recipes.run.capacity import plan_memory, positions_in_largest_batch, why_run_has_no_fast_path
 from recipes.run.chaining import notice_other_system_prompts, notice_other_task
 from recipes.run.model_checks import (
     refuse_unexpected_weights,
@@ -233,7 +228,7 @@ def _why_no_fast_path(settings: Settings, skeleton: PreTrainedModel, data: Data)
     """Return why this run can't use the fast path (--compact), or None. `skeleton` is the model without weights."""
     if data.has_images:
         return "rows have images"
-    return why_no_fast_path(settings, skeleton, data.main, settings.training.device)
+    return why_run_has_no_fast_path(settings, skeleton, data.main)
 
 
 def _with_schedule(job: Job, train: Split) -> Job:
@@ -259,15 +254,14 @@ def _with_schedule(job: Job, train: Split) -> Job:
 
 def _with_memory_plan(job: Job, train: Split, skeleton: PreTrainedModel) -> Job:
     """Return the job with its estimated memory, and with activation checkpointing if it wouldn't fit otherwise."""
-    args = job.settings.training
-    runs_padding = bool(job.why_no_fast_path)
-    distinct_tokens, padded_tokens = sample_batch_token_counts(train, args)
-    sampled_batches = padded_tokens if runs_padding else distinct_tokens
-    largest_batch = max(int(sampled_batches.max()), tokens_in_longest_batch(train, args, is_padded=runs_padding))
-
     kept_sources = [job.frozen_sources[role] for role, frozen in job.frozen_models.items() if frozen.is_kept]
     frozen_parameters = sum(source.skeleton(source.head).num_parameters() for source in kept_sources)
     model_copies = 1 + frozen_parameters / skeleton.num_parameters()
 
-    checkpointing, peak_bytes = choose_activation_checkpointing(job.settings, skeleton, largest_batch, model_copies)
-    return replace(job, activation_checkpointing=checkpointing, peak_bytes=peak_bytes)
+    # Both paths are planned now, since the free memory can only be measured before the weights take their part of it.
+    largest_batch = positions_in_largest_batch(job.settings, skeleton, train)
+    without_fast_path = plan_memory(job.settings, skeleton, largest_batch.unmodified, model_copies)
+    if job.why_no_fast_path:
+        return replace(job, memory=without_fast_path, memory_without_fast_path=without_fast_path)
+    with_fast_path = plan_memory(job.settings, skeleton, largest_batch.fast_path, model_copies)
+    return replace(job, memory=with_fast_path, memory_without_fast_path=without_fast_path)

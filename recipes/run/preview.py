@@ -59,7 +59,7 @@ def _suggest_grouping_by_prompt(job: Job) -> None:
     split = job.data.train
     if not split or job.why_no_fast_path or split.format.train_sampling_strategy == "group_by_prompt":
         return
-    saving = saving_by_grouping(split, job.settings.training.per_device_train_batch_size)
+    saving = saving_by_grouping(split, job.settings.training)
     if saving >= _SAVING_WORTH_MENTIONING:
         notice(
             "Many rows have the same prompt. With --train_sampling_strategy group_by_prompt, training would process "

@@ -19,7 +19,7 @@ from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCont
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 
 from recipes.config.settings import Settings
-from recipes.core.job import Job
+from recipes.core.job import Job, MemoryPlan
 from trainers.runtime.console import say, shows_bars, table
 from trainers.runtime.processes import sum_across_processes
 from trainers.runtime.sharding import sharding_of
@@ -42,7 +42,7 @@ def header(job: Job) -> str:
         lines["new tokens"] = " ".join(job.models.tokenizer.convert_ids_to_tokens(shown_ids))
     if settings.training.do_train:
         lines["schedule"] = _describe_schedule(job)
-        lines["memory"] = _describe_memory(job)
+        lines["memory"] = describe_memory(job.memory, settings)
         lines["output"] = _describe_output(settings)
     indented_lines = [f"  {label:10} {text}" for label, text in lines.items()]
     return "\n".join([f"recipes {settings.recipe}", *indented_lines])
@@ -108,10 +108,14 @@ def _describe_schedule(job: Job) -> str:
     )
 
 
-def _describe_memory(job: Job) -> str:
-    on_or_off = "on" if job.activation_checkpointing else "off"
-    checkpointing = _mark_if_automatic(on_or_off, "activation_checkpointing", job.settings)
-    return f"about {job.peak_bytes / 1e9:.1f} GB per process, activation checkpointing {checkpointing}"
+def describe_memory(plan: MemoryPlan, settings: Settings) -> str:
+    """Return the header's line about memory."""
+    on_or_off = "on" if plan.activation_checkpointing else "off"
+    checkpointing = _mark_if_automatic(on_or_off, "activation_checkpointing", settings)
+    return (
+        f"about {plan.peak_bytes / 1e9:.1f} GB per process for batches of up to {plan.positions:,} positions, "
+        f"activation checkpointing {checkpointing}"
+    )
 
 
 def _describe_output(settings: Settings) -> str:

@@ -79,19 +79,22 @@ def test_a_compiled_run_has_the_same_losses_and_weights(recipe, options, train, 
 @pytest.mark.slow
 @pytest.mark.parametrize("module", [sft, clm])
 def test_liger_is_asked_for_its_layers_and_not_for_its_forward(module, settings, monkeypatch):
-    """Its kernels need a GPU. The stand-in replaces a layer's forward as Liger does, once training starts."""
+    """Its kernels need a GPU. The stand-in replaces a layer's forward as Liger does."""
     rows = []
 
     def patch(model, fused_linear_cross_entropy=True):
         assert not fused_linear_cross_entropy
-        norm, stock = model.model.norm, model.model.norm.forward
-        norm.forward = lambda states: rows.append(len(states)) or stock(states)
+        norm = model.model.norm
+        norm.forward = lambda states: rows.append(len(states)) or type(norm).forward(norm, states)
 
     monkeypatch.setitem(
         sys.modules, "liger_kernel.transformers", SimpleNamespace(_apply_liger_kernel_to_instance=patch)
     )
     monkeypatch.setattr("transformers.integrations.liger.is_liger_kernel_available", lambda: True)
-    module.build(settings(module.RECIPE.name, use_liger_kernel=True, compact="on")).train()
+    trainer = module.build(settings(module.RECIPE.name, use_liger_kernel=True, compact="on"))
+    assert 1 in rows  # The trial has run its layers on a flat row.
+    rows.clear()
+    trainer.train()
     assert rows == [1] * 4
 
 

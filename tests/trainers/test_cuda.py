@@ -1,5 +1,7 @@
 """What only a GPU can show. These skip without one."""
 
+import math
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -66,7 +68,10 @@ def test_a_run_learns_and_its_result_can_be_used(recipe, options, train, cli, da
     printed = train(recipe, **ON_GPU | options, max_steps=12, learning_rate=5e-3, compact="on")
     assert torch.cuda.get_device_name() in printed
     if recipe in tiny.REWARDED:  # so few samples promise no gain
-        assert all(norm > 0 for norm in tiny.logged(run, "grad_norm"))
+        norms = tiny.logged(run, "grad_norm")
+        if options.get("fp16"):  # The scaler skips the first steps that overflow, while it finds its scale.
+            norms = [norm for norm in norms if math.isfinite(norm)]
+        assert len(norms) >= 6 and all(norm > 0 for norm in norms)
     else:
         before, after = tiny.logged(run, "eval_loss")
         assert after < before

@@ -23,6 +23,7 @@ METHODS = [
     ("_get_train_sampler", (Trainer,), ["train_dataset"]),
     ("_get_eval_sampler", (Trainer,), ["eval_dataset"]),
     ("_get_dataloader", (Trainer,), ["dataset", "description", "batch_size", "sampler_fn"]),
+    ("_get_collator_with_removed_columns", (Trainer,), ["data_collator"]),
     ("_precompute_ref_logps", (DPOTrainer, KTOTrainer), ["dataset"]),
     ("_generate_single_turn", SAMPLING, []),
     ("_prepare_inputs", SAMPLING, ["generation_batch"]),

@@ -11,8 +11,10 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trainers import speed_up
+from trainers.compact import rule
 
 from support import tiny
+from support.printed_lines import has_line
 from support.stock import trained_weights
 
 NAMES = ("SFT", "DPO", "KTO", "Reward", "GRPO", "Trainer")
@@ -98,6 +100,28 @@ def test_where_it_cant_apply_it_says_why_and_changes_nothing(name, options, reas
     speed_up(other)
     assert reason in capsys.readouterr().err and state(other) == before
     torch.testing.assert_close(*trained_weights(plain, other), rtol=0, atol=0)
+
+
+def test_it_says_how_many_positions_it_saved(stock, capsys):
+    plain = stock("DPO", activation_checkpointing=False)
+    fast = speed_up(stock("DPO", activation_checkpointing=False))
+    plain_counts, fast_counts = count_tokens(plain), count_tokens(fast)
+    trained_weights(plain, fast)
+    assert has_line(capsys.readouterr().out, "speed_up", f"{sum(fast_counts):,}", f"{sum(plain_counts):,}")
+
+
+@pytest.mark.parametrize(
+    ("options", "force", "is_on"), [({}, False, False), ({}, True, True), ({"pad_to_multiple_of": 128}, False, True)]
+)
+def test_on_a_gpu_it_needs_half_of_the_positions_to_be_skipped(options, force, is_on, stock, monkeypatch, capsys):
+    why_not_faster = rule._why_not_faster
+    monkeypatch.setattr(rule, "slowdown_reason", lambda *_: None)
+    monkeypatch.setattr(
+        rule, "_why_not_faster", lambda model, _, *args: why_not_faster(model, torch.device("cuda"), *args)
+    )
+    trainer = speed_up(stock("SFT", **options), force=force)
+    assert hasattr(trainer, "compact") == is_on
+    assert ("50%" in capsys.readouterr().err) != is_on
 
 
 def test_labels_on_padding_and_predictions_take_the_stock_forward(stock):

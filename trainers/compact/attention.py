@@ -76,20 +76,30 @@ def flat_row_attention(
     query = query.squeeze(0).to(dtype)
     key = key.squeeze(0).to(dtype)
     value = value.squeeze(0).to(dtype)
-    head_dim = query.shape[-1]
-    scale = head_dim**-0.5 if scaling is None else scaling
-    window = kwargs.get("sliding_window")
-
-    if dtype in compact_layout.flash_dtypes and not dropout and head_dim == value.shape[-1] <= MAX_FLASH_HEAD_DIM:
-        output = varlen_attention(query, key, value, compact_layout, scale, window)
-    elif device_type == "cpu" and not dropout:
-        output = block_attention(query, key, value, compact_layout, scale, window)
-    else:
-        output = attention_by_branch(query, key, value, compact_layout, scale, window, dropout)
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    output = attend_over_flat_row(query, key, value, compact_layout, scale, kwargs.get("sliding_window"), dropout)
     return output.unsqueeze(0), None
 
 
 AttentionInterface.register(FLAT_ROW_ATTENTION, flat_row_attention)
+
+
+def attend_over_flat_row(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    layout: Layout,
+    scale: float,
+    window: int | None,
+    dropout: float = 0.0,
+) -> torch.Tensor:
+    """Compute attention over a flat row with the kernel that suits the inputs' device, dtype and head size."""
+    suits_flash_kernel = query.dtype in layout.flash_dtypes and query.shape[-1] == value.shape[-1] <= MAX_FLASH_HEAD_DIM
+    if suits_flash_kernel and not dropout:
+        return varlen_attention(query, key, value, layout, scale, window)
+    if query.device.type == "cpu" and not dropout:
+        return block_attention(query, key, value, layout, scale, window)
+    return attention_by_branch(query, key, value, layout, scale, window, dropout)
 
 
 def varlen_attention(
@@ -162,7 +172,8 @@ def attention_by_branch(
 def _branch_mask(branch: Branch, window: int | None, query: torch.Tensor) -> torch.Tensor:
     """Return SDPA's causal mask for a branch, whose queries are the last tokens of its sequence, within `window`."""
     num_keys = branch.prefix_length + branch.length
-    if window and num_keys > window:
-        causal = query.new_ones(branch.length, num_keys, dtype=torch.bool).tril(branch.prefix_length)
-        return causal.triu(branch.prefix_length - window + 1)
-    return causal_lower_right(branch.length, num_keys)
+    is_within_window = not window or num_keys <= window
+    if is_within_window and query.device.type == "cuda":  # CUDA's kernels apply this mask without building it.
+        return causal_lower_right(branch.length, num_keys)
+    causal = query.new_ones(branch.length, num_keys, dtype=torch.bool).tril(branch.prefix_length)
+    return causal.triu(branch.prefix_length - window + 1) if window else causal

@@ -18,10 +18,14 @@ _MIN_RECOMPILE_LIMIT = 64
 def compile_decoder_layers(backbone: PreTrainedModel, **compile_options: Any) -> None:
     """Replace each decoder layer's forward with one that runs compiled on a flat row, and as before on other inputs."""
     torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, _MIN_RECOMPILE_LIMIT)
-    for layer in backbone.modules():
-        if isinstance(layer, GradientCheckpointingLayer):  # This is the base class of transformers' decoder layers.
-            compiled = torch.compile(layer.forward, **compile_options)
-            layer.forward = partial(_layer_forward, layer.forward, compiled)
+    for layer in decoder_layers(backbone):
+        compiled = torch.compile(layer.forward, **compile_options)
+        layer.forward = partial(_layer_forward, layer.forward, compiled)
+
+
+def decoder_layers(backbone: PreTrainedModel) -> list[torch.nn.Module]:
+    """Return the model's decoder layers, which in transformers all have one base class."""
+    return [layer for layer in backbone.modules() if isinstance(layer, GradientCheckpointingLayer)]
 
 
 def _layer_forward(original: Callable[..., T], compiled: Callable[..., T], *args: Any, **kwargs: Any) -> T:

@@ -22,6 +22,7 @@ from transformers.utils import ModelOutput
 from trainers.compact import lora
 from trainers.compact.attention import AttentionLayer
 from trainers.compact.inputs import find_cache
+from trainers.compact.shared_keys import KeysAndValues, attend_with_shared_keys
 from trainers.compact.support import stateful_layer_types
 from trainers.compact.trial import logits_agree
 from trainers.models.generation_config import only_generation_fields
@@ -97,9 +98,8 @@ class _Prefill(NamedTuple):
 class _PromptStates(NamedTuple):
     """One layer's keys and values for the distinct prompts, without each prompt's last token."""
 
-    keys: torch.Tensor  # (prompts, key heads, tokens, head_dim), in fp32
-    values: torch.Tensor
-    is_padding: torch.Tensor  # (prompts, tokens)
+    states: KeysAndValues  # (prompts, key heads, tokens, head_dim), in fp32
+    is_padding: torch.Tensor  # (rows, tokens)
 
 
 class _SharedPromptHooks:
@@ -179,10 +179,10 @@ class _SharedPromptHooks:
         """
         self.cache_without_prompts = prefill.cache
         self.prompts_by_layer = []
+        is_padding = prefill.is_padding[:, :-1].repeat_interleave(prefill.rows_per_prompt, 0)
         for layer in prefill.cache.layers:
-            keys = layer.keys[:, :, :-1].float()
-            values = layer.values[:, :, :-1].float()
-            self.prompts_by_layer.append(_PromptStates(keys, values, prefill.is_padding[:, :-1]))
+            states = KeysAndValues(layer.keys[:, :, :-1].float(), layer.values[:, :, :-1].float())
+            self.prompts_by_layer.append(_PromptStates(states, is_padding))
             layer.keys = layer.keys[:, :, -1:]
             layer.values = layer.values[:, :, -1:]
 
@@ -198,26 +198,10 @@ def _shared_prompt_attention(
     scaling: float | None = None,
     **_: object,
 ) -> tuple[torch.Tensor, None]:
-    """Compute attention for one new token in each row, over its prompt's shared keys and the row's own cached keys.
-
-    The einsum letters are: p for prompts, r for a prompt's rows, h for key heads, g for the query heads of a key head,
-    t for tokens and d for head_dim.
-    """
+    """Compute attention for one new token in each row, over its prompt's shared keys and the row's own cached keys."""
     prompts = shared_prompts[module.layer_idx]
-    num_rows, num_heads, _num_queries, head_dim = query.shape
-    # This runs in fp32, because on a CPU a bf16 product would first make a transposed copy of the keys.
-    key = key.float().unflatten(0, (len(prompts.keys), -1))
-    value = value.float().unflatten(0, (len(prompts.keys), -1))
-    grouped_query = query.float().reshape(*key.shape[:3], -1, head_dim) * (scaling or head_dim**-0.5)
-
-    prompt_scores = torch.einsum("prhgd,phtd->prhgt", grouped_query, prompts.keys)
-    prompt_scores.masked_fill_(prompts.is_padding[:, None, None, None], -torch.inf)
-    scores = torch.cat([prompt_scores, grouped_query @ key.mT], -1)
-    weights = F.dropout(scores.softmax(-1), dropout)
-
-    prompt_weights, own_weights = weights.split([prompt_scores.shape[-1], key.shape[-2]], -1)
-    output = torch.einsum("prhgt,phtd->prhgd", prompt_weights, prompts.values) + own_weights @ value
-    return output.reshape(num_rows, 1, num_heads, -1).to(query.dtype), None
+    own = KeysAndValues(key, value)
+    return attend_with_shared_keys(query, own, prompts.states, prompts.is_padding, scaling, dropout), None
 
 
 AttentionInterface.register(_SHARED_PROMPT_ATTENTION, _shared_prompt_attention)

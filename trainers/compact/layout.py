@@ -80,7 +80,7 @@ class Layout:
         self.max_key_length = max(self.key_lengths)
 
         self._flat_indices = on_device(row.flat_indices)
-        self._batch_shape = input_ids.shape
+        self.batch_shape = input_ids.shape
 
     def to_batch_shape(self, flat_states: torch.Tensor) -> torch.Tensor:
         """Copy the flat row's states, (1, tokens, width), into the original batch's shape, (batch, length, width).
@@ -88,7 +88,7 @@ class Layout:
         Padding positions get the states of the flat row's first token. No loss may read them.
         """
         states = flat_states.squeeze(0).index_select(0, self._flat_indices.to(flat_states.device))
-        return states.view(*self._batch_shape, -1)
+        return states.view(*self.batch_shape, -1)
 
 
 def find_layout(
@@ -103,23 +103,36 @@ def find_layout(
     With `left_padded`, a row may also start with padding. Its positions then count from its first real token, as in
     `generate`. With `labels`, the sequences that have no token to predict are left out.
     """
+    spans = find_spans(input_ids, attention_mask, position_ids, left_padded)
+    if not spans:
+        return None
+    if labels is not None:
+        spans = _spans_with_labels(spans, labels)
+    return Layout(input_ids, spans)
+
+
+def flat_row_length(tokens: np.ndarray, spans: list[Span], device: torch.device) -> int:
+    """Return how many positions a `Layout` on `device` would have for the sequences at `spans` in `tokens`."""
+    return _build_flat_row(tokens, spans, has_flash_kernel=bool(flash_kernel_dtypes(device))).length
+
+
+def find_spans(
+    input_ids: torch.Tensor,
+    attention_mask: torch.Tensor | None = None,
+    position_ids: torch.Tensor | None = None,
+    left_padded: bool = False,
+) -> list[Span] | None:
+    """Return where each sequence of a padded or packed batch is, or None for any other kind of batch."""
     columns = np.broadcast_to(np.arange(input_ids.shape[1]), input_ids.shape)
     positions = columns
     if position_ids is not None:
         positions = np.broadcast_to(position_ids.cpu().numpy(), input_ids.shape)
 
     if attention_mask is None:
-        spans = _packed_spans(positions)
-    elif attention_mask.shape == input_ids.shape:
-        spans = _padded_spans(attention_mask, positions, columns, left_padded)
-    else:
-        return None
-    if spans is None:
-        return None
-
-    if labels is not None:
-        spans = _spans_with_labels(spans, labels)
-    return Layout(input_ids, spans) if spans else None
+        return _packed_spans(positions)
+    if attention_mask.shape == input_ids.shape:
+        return _padded_spans(attention_mask, positions, columns, left_padded)
+    return None
 
 
 def _padded_spans(

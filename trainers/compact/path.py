@@ -66,6 +66,11 @@ class ModelFastPath:
         # The creator of this object may change these three.
         self.allows_left_padding = False
         self.temperature = 1.0
+        self.keeps_own_head = False  # Whether the trial must leave `head_statistics` at None.
+
+        # The positions of all batches that took the fast path: as they were given, and as they were run.
+        self.positions_given = 0
+        self.positions_run = 0
         # What the CPU's LM head reports besides log-probabilities. With None, the model's own fused head is used.
         self.head_statistics: tuple[str, ...] | None = None
 
@@ -97,6 +102,10 @@ class ModelFastPath:
             yield
         finally:
             self._switch(was_active, was_log_probs_only)
+
+    def reset_positions(self) -> None:
+        self.positions_given = 0
+        self.positions_run = 0
 
     def compile_layers(self, **compile_options: Any) -> None:
         """Compile each decoder layer, and make any torch.compile around the model skip the rest of the fast path."""
@@ -188,6 +197,8 @@ class ModelFastPath:
                 self._add_attention_hooks()
             return original(input_ids, **kwargs)
 
+        self.positions_given += layout.batch_shape.numel()
+        self.positions_run += layout.input_ids.numel()
         self._select_attention(FLAT_ROW_ATTENTION)
         kwargs.update(attention_mask=None, position_ids=layout.position_ids, use_cache=False, compact_layout=layout)
         output = original(layout.input_ids, **kwargs)

@@ -21,6 +21,7 @@ from transformers import AttentionInterface, PreTrainedModel
 from trainers.compact.attention import AttentionLayer, UnsupportedAttention, check_attention_is_supported
 from trainers.compact.inputs import find_cache
 from trainers.compact.path import unwrap_peft_model
+from trainers.compact.shared_keys import KeysAndValues, attend_with_shared_keys
 from trainers.compact.support import unsupported_reason
 from trainers.compact.trial import logits_agree
 from trainers.models.generation_config import only_generation_fields
@@ -32,13 +33,6 @@ _UNLIMITED_WINDOW = 1 << 30
 
 # A function of a forward's input ids and keyword arguments, which returns further keyword arguments for that forward.
 _ExtraInputs = Callable[[torch.Tensor, dict[str, Any]], dict[str, object]]
-
-
-class KeysAndValues(NamedTuple):
-    """Some tokens' keys and values in one layer. Both are (key heads, tokens, head_dim)."""
-
-    keys: torch.Tensor
-    values: torch.Tensor
 
 
 class _PrefixInputs(NamedTuple):
@@ -205,7 +199,8 @@ def _prefix_attention(
 
     if num_queries > 1:
         return _attend_with_copies_of_prefix(query, key, value, states, mask, scale), None
-    return _attend_without_copying_prefix(query, key, value, states, mask, scale), None
+    shared = KeysAndValues(states.keys[None], states.values[None])
+    return attend_with_shared_keys(query, KeysAndValues(key, value), shared, ~mask[:, 0, 0], scale), None
 
 
 AttentionInterface.register(_PREFIX_ATTENTION, _prefix_attention)
@@ -245,29 +240,3 @@ def _attend_with_copies_of_prefix(
         value = value.repeat_interleave(query_heads_per_key_head, 1)
     output = F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=key.shape[1] < num_heads)
     return output.transpose(1, 2).contiguous()
-
-
-def _attend_without_copying_prefix(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    prefix: KeysAndValues,
-    mask: torch.Tensor,
-    scale: float,
-) -> torch.Tensor:
-    """Return the attention output for one new token a row, with all rows reading the one copy of the prefix's keys.
-
-    The einsum letters are: r for rows, h for key heads, g for the query heads of a key head, t for tokens and d for
-    head_dim.
-    """
-    num_rows, num_heads, _, head_dim = query.shape
-    num_key_heads, prefix_length, _ = prefix.keys.shape
-    grouped_query = query.float().reshape(num_rows, num_key_heads, -1, head_dim) * scale
-
-    prefix_scores = torch.einsum("rhgd,htd->rhgt", grouped_query, prefix.keys.float())
-    scores = torch.cat([prefix_scores, grouped_query @ key.float().mT], -1)
-    weights = scores.masked_fill_(~mask, -torch.inf).softmax(-1)
-
-    prefix_weights, own_weights = weights.split([prefix_length, key.shape[2]], -1)
-    output = torch.einsum("rhgt,htd->rhgd", prefix_weights, prefix.values.float()) + own_weights @ value.float()
-    return output.reshape(num_rows, 1, num_heads, -1).to(query.dtype)

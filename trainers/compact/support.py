@@ -8,13 +8,14 @@ import torch
 from accelerate import ParallelismConfig
 from peft import PeftModel, PeftType
 from peft.tuners.tuners_utils import BaseTunerLayer
-from transformers import PreTrainedModel, TrainingArguments
+from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
 
 from trainers.compact.attention import MAX_FLASH_HEAD_DIM
 from trainers.compact.layout import flash_kernel_dtypes
 from trainers.compact.unmodified import has_transformers_attention
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
+from trainers.runtime.processes import on_any_process
 from trainers.runtime.sharding import is_sharded
 
 # These adapters treat each token by itself, wherever it is in the batch. A trial can't tell whether another kind does,
@@ -108,10 +109,24 @@ def slowdown_reason(model: PreTrainedModel | PeftModel, device: torch.device, dt
     config = model.config.get_text_config()
     if any(getattr(config, name, 0) for name in ("attention_dropout", "attn_pdrop")):
         return "the model uses attention dropout, and the fast path's attention kernel has no dropout"
-    key_head_dim = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or 0
-    value_head_dim = getattr(config, "v_head_dim", key_head_dim)
+    key_head_dim, value_head_dim = head_sizes(config)
     if key_head_dim > MAX_FLASH_HEAD_DIM or key_head_dim != value_head_dim:
         return f"the fast path's attention kernel needs equal key and value head sizes of at most {MAX_FLASH_HEAD_DIM}"
+    return None
+
+
+def head_sizes(config: PreTrainedConfig) -> tuple[int, int]:
+    """Return the size of a key head and of a value head. They differ in DeepSeek's attention."""
+    key_head_dim = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
+    if not key_head_dim:
+        key_head_dim = config.hidden_size // config.num_attention_heads
+    return key_head_dim, getattr(config, "v_head_dim", None) or key_head_dim
+
+
+def agreed_reason(reason: str | None) -> str | None:
+    """Return a reason on every process if any process has one, so that all of them take the same path."""
+    if on_any_process(reason is not None):
+        return reason or "it was ruled out on another process"
     return None
 
 

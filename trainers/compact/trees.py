@@ -20,7 +20,8 @@ from transformers import AttentionInterface, PreTrainedModel
 from trainers.compact.attention import AttentionLayer, check_attention_is_supported
 from trainers.compact.cpu_linear import faster_linear_layers
 from trainers.compact.path import unwrap_peft_model
-from trainers.compact.prefixes import KeysAndValues, Prefix, replaced_attention
+from trainers.compact.prefixes import Prefix, replaced_attention
+from trainers.compact.shared_keys import KeysAndValues
 
 _TREE_ATTENTION = "recipes_tree"
 # Attention is computed for tiles of this many tokens of one prompt. Each tile reads only the keys that it can see.

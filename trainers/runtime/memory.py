@@ -3,15 +3,13 @@
 import ctypes
 import os
 import platform
-from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 from trl import ModelConfig
 
+from trainers.runtime.cgroups import memory_limits
 from trainers.runtime.sharding import Sharding
 
 _FIXED_OVERHEAD_BYTES = 0.9e9  # The libraries themselves or a CUDA context, and one chunk of logits.
@@ -199,34 +197,8 @@ def available_bytes(device: torch.device) -> float:
         cached_by_pytorch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         free, _ = torch.cuda.mem_get_info(device)
         return free + cached_by_pytorch
-    available = min([psutil.virtual_memory().available, *cgroup_limits()])
+    available = min([psutil.virtual_memory().available, *memory_limits()])
     return available / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
-def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
-    """Yield the memory limits, in bytes, of this process's Linux control group and of each group above it.
-
-    Containers and Slurm set their limits there. `root` is the folder that holds `proc/` and `sys/`.
-    """
-    listing = root / "proc/self/cgroup"
-    if not listing.exists():
-        return
-    for line in listing.read_text().splitlines():
-        _, controllers, group = line.split(":", 2)
-        if not controllers:  # cgroup v2
-            hierarchy = root / "sys/fs/cgroup"
-            filename = "memory.max"
-        elif "memory" in controllers.split(","):  # cgroup v1
-            hierarchy = root / "sys/fs/cgroup/memory"
-            filename = "memory.limit_in_bytes"
-        else:
-            continue
-
-        for level in (Path(group), *Path(group).parents):
-            limit_file = Path(hierarchy, *level.parts[1:], filename)
-            # A container may not see the group's folder, and the file says "max" if the group has no limit.
-            with suppress(OSError, ValueError):
-                yield int(limit_file.read_text())
 
 
 def keep_freed_memory() -> None:

@@ -11,10 +11,10 @@ An upgrade changes CODE. So writing an entry also removes the entries that other
 entries of other code that are more than 30 days old.
 """
 
+import fcntl
 import json
 import re
 import shutil
-import sys
 import time
 import weakref
 from collections.abc import Callable
@@ -127,10 +127,6 @@ def _try_to_lock(file: BinaryIO, is_exclusive: bool) -> bool:
 
     Any number of processes may hold the shared lock at once, but none while another holds the exclusive lock.
     """
-    if sys.platform == "win32":  # Windows needs no lock, as it refuses to remove a file that is open.
-        return True
-    import fcntl
-
     lock_type = fcntl.LOCK_EX if is_exclusive else fcntl.LOCK_SH
     try:
         fcntl.flock(file, lock_type | fcntl.LOCK_NB)

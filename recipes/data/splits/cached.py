@@ -27,6 +27,7 @@ from pathlib import Path
 import datasets
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
 import recipes
@@ -104,6 +105,13 @@ class CachedSplit(Split):
         record_count = len(self.examples)
         step = record_count // _MAX_SAMPLE_RECORDS + 1
         return list(self.examples.select(range(0, record_count, step)))
+
+    def longest_record(self) -> Record:
+        """Return the record that has the most token ids."""
+        table = self.examples.data
+        id_columns = [name for name in table.column_names if name.endswith("_ids")]
+        lengths = sum(pc.list_value_length(table[name]).to_numpy() for name in id_columns)
+        return self.examples[int(np.argmax(lengths))]
 
     def content_digest(self) -> str:
         """Return a digest of the content of the data files, and of the images that their rows refer to."""

@@ -8,10 +8,12 @@ from recipes import dpo, sft
 from recipes.core.resolve import resolve_settings
 from recipes.run import capacity
 from recipes.run.plan import plan_job
+from trainers.compact import rule
 from trainers.models.heads import LM_HEAD
 from trainers.models.source import find_model
 from trainers.runtime import memory
-from trainers.runtime.memory import cgroup_limits, estimate_peak_bytes
+from trainers.runtime.cgroups import memory_limits
+from trainers.runtime.memory import estimate_peak_bytes
 from trainers.runtime.sharding import Sharding
 
 from support import tiny
@@ -26,6 +28,7 @@ EVEN_ROWS = [{"text": f"{word} " + "cat " * 40} for word in tiny.WORDS]
     [
         (9, {"system_prompt": "cat " * 60}, None),
         (9, {}, "50%"),
+        (9, {"pad_to_multiple_of": 128}, None),
         (9, {"packing": True}, "50%"),
         (7, {}, "Ampere"),
         (9, {"bf16": False}, "precision"),
@@ -46,7 +49,9 @@ def test_a_gpu_takes_the_compact_path_only_where_it_pays(
         options["dataset_name"] = tiny.write_rows(tmp_path / "even.jsonl", rows)
     job = plan_job(sft.RECIPE, resolve_settings(sft.RECIPE, settings("sft", **options)))
     skeleton = job.models.source.skeleton(LM_HEAD)
-    found = capacity.why_no_fast_path(job.settings, skeleton, job.data.train, torch.device("cuda"))
+    monkeypatch.setattr(type(job.settings.training), "device", torch.device("cuda"))
+    monkeypatch.setattr(rule, "kernel_mismatch_reason", lambda *_: None)  # It would need a real GPU.
+    found = capacity.why_run_has_no_fast_path(job.settings, skeleton, job.data.train)
     assert found is None if reason is None else reason in found
 
 
@@ -65,7 +70,8 @@ def test_a_prefix_that_rows_share_is_counted_once(settings, tmp_path):
     job = plan_job(dpo.RECIPE, resolve_settings(dpo.RECIPE, values))
     split = job.data.train
     sequences = [row["prompt_ids"] + row[side] for row in split.dataset for side in ("chosen_ids", "rejected_ids")]
-    distinct, padded = capacity.sample_batch_token_counts(split, job.settings.training)
+    batches = capacity.sample_positions(job.settings, job.models.source.skeleton(LM_HEAD), split)
+    distinct, padded = zip(*batches, strict=True)
     assert set(distinct) == {len({tuple(ids[: end + 1]) for ids in sequences for end in range(len(ids))})}
     assert set(padded) == {8 * max(map(len, sequences))}
 
@@ -106,6 +112,6 @@ def test_a_jobs_or_containers_limit_is_shared_among_its_processes(listing, limit
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
-    monkeypatch.setattr(memory, "cgroup_limits", lambda: cgroup_limits(tmp_path))
+    monkeypatch.setattr(memory, "memory_limits", lambda: memory_limits(tmp_path))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     assert memory.available_bytes(torch.device("cpu")) == 2000

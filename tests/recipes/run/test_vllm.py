@@ -37,7 +37,7 @@ def test_a_servers_address_selects_the_server(plan):
 def test_it_has_its_share_of_the_memory_and_room_for_the_longest_row(plan, monkeypatch):
     monkeypatch.setattr("recipes.run.vllm.available_bytes", lambda _: 1e10)
     job = plan()
-    assert job.peak_bytes - plan(use_vllm=None).peak_bytes == pytest.approx(3e9, rel=0.01)
+    assert job.memory.peak_bytes - plan(use_vllm=None).memory.peak_bytes == pytest.approx(3e9, rel=0.01)
     longest = max(len(record["prompt_ids"]) for split in (job.data.train, job.data.eval) for record in split.records())
     assert job.settings.training.vllm_max_model_length == longest + 6 + 1
     assert plan(vllm_max_model_length=99).settings.training.vllm_max_model_length == 99
