@@ -69,9 +69,9 @@ def _prepare_process() -> None:
     _make_sibling_importable("trainers")
     _make_sibling_importable("callbacks")
 
-    from trainers.runtime.threads import choose_thread_defaults  # Only now is `trainers` sure to be this package's.
+    from trainers.runtime.threads import limit_threads_to_quota  # Only now is `trainers` sure to be this package's.
 
-    choose_thread_defaults()
+    limit_threads_to_quota()
 
 
 _prepare_process()

@@ -14,6 +14,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, StoppingCriteria, StopStringCriteria
 from trl.trainer.utils import pad
 
+from trainers.compact.cpu_linear import faster_linear_layers
 from trainers.compact.decoding import shared_prompts
 from trainers.compact.ended_rows import ended_rows_dropped
 from trainers.compact.path import unwrap_peft_model
@@ -198,6 +199,7 @@ def _generate_batch(
     collector = _AnswerCollector(list(prompts), max_new_tokens, end_token_ids, stop_strings, watcher)
 
     with ExitStack() as stack:
+        stack.enter_context(faster_linear_layers(model))
         head = model.get_output_embeddings()
         if head is not None:
             stack.enter_context(head.register_forward_pre_hook(_with_contiguous_input))

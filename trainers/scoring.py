@@ -144,6 +144,7 @@ def _add_fast_path_if_exact(model: PreTrainedModel | PeftModel) -> ModelFastPath
     if unsupported_reason(model):
         return None
     path = ModelFastPath(model)
+    path.use_fast_layer_forwards()
     return None if mismatch_reason(path, model) else path
 
 

@@ -86,6 +86,7 @@ from trainers.runtime.console import notice, say
 from trainers.runtime.memory import keep_freed_memory
 from trainers.runtime.processes import sum_across_processes
 from trainers.runtime.sharding import is_sharded
+from trainers.runtime.spinning import stop_spinning_when_busy
 from trainers.runtime.wrapping import Batch, wrap_method
 
 T = TypeVar("T")
@@ -251,6 +252,7 @@ class TrainerFastPath:
             speed_up_answer_groups(trainer)
         if trainer.args.device.type == "cpu":
             keep_freed_memory()
+            stop_spinning_when_busy()
         trainer.compact = self
         return True
 
@@ -290,7 +292,7 @@ class TrainerFastPath:
         if args.torch_compile:
             path.compile_layers(**trainer.accelerator.state.dynamo_plugin.to_kwargs())
         elif not is_sharded(args):
-            path.use_fast_lora_forwards()
+            path.use_fast_layer_forwards()
 
         # FSDP and DeepSpeed allow no backward pass outside their own step. Of all the rewrites, a sharded model gets
         # only the attention kernel, whose gradients `kernel_trial.py` has checked.

@@ -12,7 +12,6 @@ from transformers import AutoModelForCausalLM
 from trainers.choosing.batches import Choosing, choice_log_probs
 from trainers.choosing.tree import ChoiceTree, TreeSearch
 from trainers.compact import trees
-from trainers.compact.cpu_linear import faster_linear_layers
 from trainers.prefix_cache import PrefixCache
 
 from support import tiny
@@ -111,14 +110,3 @@ def test_a_search_skips_no_more_than_its_tolerance(choices, sharpness, takes_who
     found = torch.tensor(search.choice_log_probs())
     assert found.max() == pytest.approx(expected.max())
     assert expected.softmax(0)[found.isinf()].sum() <= 1e-3
-
-
-@pytest.mark.parametrize(("tokens", "has_bias"), [(3, True), (16, False), (37, True)])
-def test_the_faster_linear_layers_give_the_same_outputs(tokens, has_bias):
-    torch.manual_seed(0)
-    layer = torch.nn.Linear(256, 300, bias=has_bias)
-    inputs = torch.randn(1, tokens, 512)[..., ::2]
-    with torch.no_grad():
-        with faster_linear_layers(inputs.device, inputs.dtype):
-            outputs = layer(inputs)
-        torch.testing.assert_close(outputs, layer(inputs))

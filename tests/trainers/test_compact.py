@@ -58,8 +58,8 @@ def test_a_gpus_branches_agree_to_rounding(module, options, settings, monkeypatc
     """A stream's reference is the model with its adapter switched off, inside the step."""
     for place in ("layout", "path"):
         monkeypatch.setattr(f"trainers.compact.{place}.flash_kernel_dtypes", lambda _: (torch.bfloat16,))
-    calls, short = [], lora._training_forward
-    monkeypatch.setattr(lora, "_training_forward", lambda *args: calls.append(1) or short(*args))
+    calls, short = [], lora._add_adapter
+    monkeypatch.setattr(lora, "_add_adapter", lambda *args: calls.append(1) or short(*args))
     compare(module, settings, tmp_path, 0.1, use_peft=True, bf16=True, **options)
     assert bool(calls) != ("use_dora" in options)
 

@@ -4,11 +4,12 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
 
-from trainers.runtime import cgroups, threads
+from trainers.runtime import cgroups, spinning, threads
 
 VARIABLES = ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -18,14 +19,52 @@ def run_python(code, **variables):
     return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="PyTorch uses GNU OpenMP only on Linux")
-@pytest.mark.parametrize(
-    ("variables", "spins"),
-    [({}, threads._SPINS_BEFORE_SLEEPING), ({"GOMP_SPINCOUNT": "7"}, 7), ({"OMP_WAIT_POLICY": "PASSIVE"}, 0)],
-)
-def test_openmp_gets_the_shorter_wait_unless_the_user_chose_one(variables, spins):
-    result = run_python("import recipes.sft, torch", OMP_DISPLAY_ENV="VERBOSE", **variables)
-    assert f"GOMP_SPINCOUNT = '{spins}'" in result.stderr
+# This program says that the machine is busy and then quiet, and prints after each how many threads it has gained.
+WATCHED = """
+import os, time, torch
+from trainers.runtime import spinning
+
+def gained_after_waiting_for(is_expected):
+    deadline = time.monotonic() + (30 if "spinning" in str(spinning.threading.enumerate()) else 0)
+    while not is_expected(len(os.listdir("/proc/self/task")) - before) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return len(os.listdir("/proc/self/task")) - before
+
+def cpu_time(total=[0, 0]):
+    total[:] = total[0] + 100, total[1] + waiting
+    return spinning._CpuTime(*total)
+
+waiting = 0
+spinning._cpu_time = cpu_time
+torch.set_num_threads(2)
+values = torch.randn(300, 300)
+result = (values @ values).sum()
+spinning.stop_spinning_when_busy()
+before = len(os.listdir("/proc/self/task"))
+waiting = 50
+print(gained_after_waiting_for(lambda gained: gained >= len(os.sched_getaffinity(0))))
+assert torch.get_num_threads() == 2 and (values @ values).sum() == result
+waiting = 1
+print(gained_after_waiting_for(lambda gained: gained == 0))
+"""
+on_linux = pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="needs Linux's scheduler counters")
+
+
+@on_linux
+@pytest.mark.parametrize("variables", [{}, {"GOMP_SPINCOUNT": "7"}, {"OMP_WAIT_POLICY": "ACTIVE"}])
+def test_a_sleeping_team_exists_only_while_the_machine_is_busy_and_the_user_chose_nothing(variables):
+    result = run_python(WATCHED, **variables)
+    team_size = 0 if variables else len(os.sched_getaffinity(0))
+    assert result.stdout.split() == [str(team_size), "0"], result.stderr
+
+
+@on_linux
+def test_the_cpu_time_is_that_of_the_whole_process():
+    running_before = spinning._cpu_time().running
+    start = time.process_time()
+    while time.process_time() < start + 0.2:
+        pass
+    assert spinning._cpu_time().running - running_before > 0.1e9
 
 
 @pytest.mark.parametrize(
@@ -54,7 +93,7 @@ def test_the_threads_stay_within_a_containers_quota(files, variables, expected, 
         before_importing_torch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
         before_importing_torch.setattr(os, "environ", dict(variables))
         before_importing_torch.delitem(sys.modules, "torch")
-        threads.choose_thread_defaults()
+        threads.limit_threads_to_quota()
         chosen = os.environ.get("OMP_NUM_THREADS")
     assert chosen == expected
 

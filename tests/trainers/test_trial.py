@@ -9,7 +9,7 @@ import torch
 
 from recipes import clm, dpo, reward, sft
 from recipes.run import capacity
-from trainers.compact import attention, head, layout, lora, path
+from trainers.compact import attention, head, lora, path
 
 from support import tiny
 from support.printed_lines import has_line
@@ -92,16 +92,15 @@ def test_after_a_failed_trial_the_memory_is_planned_for_padded_batches(settings,
     assert trainer.compact is None and trainer.model.is_activation_checkpointing
 
 
-def test_a_wrong_lora_rewrite_is_found_although_a_new_adapter_changes_no_output(settings, monkeypatch):
-    def without_gradient_for_a(layer, adapter, down, up, inputs):
-        low_rank = with_gradient_scaled(down(inputs), 0)
-        return layer.base_layer(inputs) + layer.scaling[adapter] * up(low_rank)
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_wrong_lora_rewrite_is_found_although_a_new_adapter_changes_no_output(bf16, settings, monkeypatch):
+    def without_gradient_for_a(base_layer, down, up, scaling, inputs):
+        low_rank = with_gradient_scaled(inputs @ down.T, 0)
+        return base_layer(inputs) + scaling * low_rank @ up.T
 
-    for module in (layout, path):
-        monkeypatch.setattr(module, "flash_kernel_dtypes", lambda _: (torch.float16,))
-    options = settings("sft", use_peft=True, bf16=True)
+    options = settings("sft", use_peft=True, bf16=bf16)
     assert sft.build(options).compact
-    monkeypatch.setattr(lora, "_training_forward", without_gradient_for_a)
+    monkeypatch.setattr(lora, "_add_adapter_in_place", without_gradient_for_a)
     assert sft.build(options).compact is None
 
 

@@ -11,16 +11,21 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
+from trainers.compact.cpu_linear import bmm
 from trainers.compact.layout import Branch, Layout
 
 _BLOCK_SIZE = 128  # The number of queries in a block.
+# A block's keys are padded to a multiple of this. That halves the time of a bf16 softmax, and oneDNN has to compile
+# kernels for fewer shapes. The padding lies in the future of all the block's queries, so the causal mask hides it.
+_KEY_MULTIPLE = 32
 _NO_WINDOW = 0
 
 # Adding this to a block's scores for its own tokens hides each query's future. It broadcasts over the query heads.
-_CAUSAL_BIAS = torch.full((_BLOCK_SIZE, _BLOCK_SIZE), -torch.inf).triu(1)
+_CAUSAL_BIAS = torch.full((_BLOCK_SIZE, _BLOCK_SIZE + _KEY_MULTIPLE), -torch.inf).triu(1)
 _CAUSAL_BIAS_BY_DTYPE = {
     dtype: _CAUSAL_BIAS.to(dtype)[:, None] for dtype in (torch.float32, torch.bfloat16, torch.float16)
 }
@@ -57,7 +62,7 @@ def _attention_forward(
         keys = key.index_select(1, indices)
         values = value.index_select(1, indices)
         for block, visible, weights in _query_blocks(query, keys, branch, window):
-            output[:, block] = torch.bmm(weights, values[:, visible]).view_as(output[:, block])
+            output[:, block] = bmm(weights, values[:, visible]).view_as(output[:, block])
     return output
 
 
@@ -86,12 +91,12 @@ def _attention_backward(
         branch_value_grad = torch.zeros(values.shape)
         for block, visible, weights in _query_blocks(query, keys, branch, window):
             block_grad = output_grad[:, block].flatten(1, 2)
-            weights_grad = torch.bmm(block_grad, values[:, visible].mT)
+            weights_grad = bmm(block_grad, values[:, visible].mT)
             # Softmax's own backward kernel takes a single pass, and sums in fp32.
             scores_grad = torch.ops.aten._softmax_backward_data(weights_grad, weights, -1, weights.dtype)
-            query_grad[:, block] = torch.bmm(scores_grad, keys[:, visible]).view_as(query_grad[:, block])
-            branch_key_grad[:, visible] += torch.bmm(scores_grad.mT, query[:, block].flatten(1, 2))
-            branch_value_grad[:, visible] += torch.bmm(weights.mT, block_grad)
+            query_grad[:, block] = bmm(scores_grad, keys[:, visible]).view_as(query_grad[:, block])
+            branch_key_grad[:, visible] += bmm(scores_grad.mT, query[:, block].flatten(1, 2))
+            branch_value_grad[:, visible] += bmm(weights.mT, block_grad)
         key_grad.index_add_(1, indices, branch_key_grad)
         value_grad.index_add_(1, indices, branch_value_grad)
     return query_grad, key_grad.to(key.dtype), value_grad.to(value.dtype)
@@ -135,7 +140,7 @@ def _fake_backward(output_grad: Tensor, query: Tensor, key: Tensor, value: Tenso
 def _branches_with_key_indices(
     key_indices: Tensor, query_offsets: Tensor, key_offsets: Tensor
 ) -> Iterator[tuple[Branch, Tensor]]:
-    """Yield each branch of a flat row, with the flat indices of the tokens that the branch attends to.
+    """Yield each branch of a flat row, with the flat indices of the tokens that it attends to, and some padding.
 
     The branches are rebuilt from these tensors because a custom operator can't take a `Layout` as an argument.
     """
@@ -143,7 +148,8 @@ def _branches_with_key_indices(
     key_lengths = key_offsets.diff().tolist()
     starts = query_offsets[:-1].tolist()
     for start, length, indices in zip(starts, lengths, key_indices.split(key_lengths), strict=True):
-        yield Branch(start, length, prefix_length=len(indices) - length), indices
+        padded_indices = F.pad(indices, (0, -len(indices) % _KEY_MULTIPLE))
+        yield Branch(start, length, prefix_length=len(indices) - length), padded_indices
 
 
 class _QueryBlock(NamedTuple):
@@ -157,18 +163,21 @@ def _query_blocks(query: Tensor, keys: Tensor, branch: Branch, window: int) -> I
 
     `query` holds the whole flat row, and `keys` only the branch's own sequence. A `window` of 0 means no window.
     """
-    for offset in range(0, branch.length, _BLOCK_SIZE):
-        size = min(_BLOCK_SIZE, branch.length - offset)
-        block = slice(branch.start + offset, branch.start + offset + size)
-        first_position = branch.prefix_length + offset
+    sequence_length = branch.prefix_length + branch.length
+    for start in range(0, branch.length, _BLOCK_SIZE):
+        first_position = branch.prefix_length + start
+        end_position = min(first_position + _BLOCK_SIZE, sequence_length)
+        size = end_position - first_position
+        block = slice(branch.start + start, branch.start + start + size)
         first_visible = max(0, first_position - window + 1) if window else 0
-        visible = slice(first_visible, first_position + size)
+        visible = slice(first_visible, end_position + -end_position % _KEY_MULTIPLE)
 
-        scores = torch.bmm(query[:, block].flatten(1, 2), keys[:, visible].mT)
+        scores = bmm(query[:, block].flatten(1, 2), keys[:, visible].mT)
         scores_by_query = scores.unflatten(1, (size, -1))  # This is a view, so masking it masks `scores`.
-        scores_by_query[..., -size:] += _CAUSAL_BIAS_BY_DTYPE[scores.dtype][:size, :, :size]
-        if window and visible.stop > window:
-            query_positions = torch.arange(first_position, visible.stop)[:, None, None]
+        masked_keys = visible.stop - first_position
+        scores_by_query[..., -masked_keys:] += _CAUSAL_BIAS_BY_DTYPE[scores.dtype][:size, :, :masked_keys]
+        if window and end_position > window:
+            query_positions = torch.arange(first_position, end_position)[:, None, None]
             distance = query_positions - torch.arange(visible.start, visible.stop)
             scores_by_query.masked_fill_(distance >= window, -torch.inf)
         yield _QueryBlock(block, visible, scores.softmax(-1))

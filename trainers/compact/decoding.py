@@ -8,19 +8,18 @@ Afterwards each row gets a copy of its prompt's keys and values. With `shares_ke
 token, a row attends to the one copy of "a b c", and to its own new tokens.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from transformers import AttentionInterface, DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 from transformers.utils import ModelOutput
 
 from trainers.compact import lora
 from trainers.compact.attention import AttentionLayer
+from trainers.compact.cpu_linear import faster_linear_layers
 from trainers.compact.inputs import find_cache
 from trainers.compact.shared_keys import KeysAndValues, attend_with_shared_keys
 from trainers.compact.support import stateful_layer_types
@@ -29,7 +28,6 @@ from trainers.models.generation_config import only_generation_fields
 from trainers.runtime.eval_mode import eval_mode
 
 _SHARED_PROMPT_ATTENTION = "recipes_shared_prompt"
-_MAX_ROWS_FOR_TRANSPOSED_PRODUCT = 16
 _PADDING = -1  # This stands for padding when prompts are compared, since no token has a negative id.
 
 
@@ -47,8 +45,9 @@ def shared_prompts(model: PreTrainedModel, shares_keys: bool = False) -> Iterato
             stack.enter_context(backbone.register_forward_pre_hook(hooks.before_forward, with_kwargs=True))
             stack.enter_context(backbone.register_forward_hook(hooks.after_forward, always_call=True))
         if shares_keys:
+            stack.enter_context(faster_linear_layers(model))
             for layer in model.modules():
-                forward = _faster_decoding_forward(layer)
+                forward = lora.fast_decoding_forward(layer)
                 if forward:
                     vars(layer)["forward"] = forward
                     stack.callback(delattr, layer, "forward")
@@ -205,21 +204,3 @@ def _shared_prompt_attention(
 
 
 AttentionInterface.register(_SHARED_PROMPT_ATTENTION, _shared_prompt_attention)
-
-
-def _faster_decoding_forward(layer: torch.nn.Module) -> Callable[[torch.Tensor], torch.Tensor] | None:
-    """Return a faster forward for decoding on a CPU if `layer` is an fp32 linear or a plain LoRA layer, else None."""
-    if "forward" in vars(layer):  # Another library has replaced the layer's forward.
-        return None
-    if type(layer) is torch.nn.Linear and layer.weight.dtype == torch.float32:
-        return partial(_linear_for_few_rows, layer)
-    return lora.fast_decoding_forward(layer)
-
-
-def _linear_for_few_rows(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
-    """Apply a linear layer. For a few rows, compute `weight @ inputs.T`, which the CPU's matrix library does faster."""
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    if len(rows) > _MAX_ROWS_FOR_TRANSPOSED_PRODUCT:
-        return F.linear(inputs, layer.weight, layer.bias)
-    output = (layer.weight @ rows.T).T.contiguous().view(*inputs.shape[:-1], -1)
-    return output if layer.bias is None else output + layer.bias

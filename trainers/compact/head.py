@@ -7,13 +7,14 @@ whole batch are never in memory.
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch.autograd.function import FunctionCtx
 from trl.trainer.utils import FusedCausalLMOutput
 
+from trainers.compact.cpu_linear import linear
 from trainers.compact.inputs import IGNORED_LABEL
 
 _FORWARD_CHUNK_SIZE = 128
+_SOFTMAX_CHUNK_SIZE = 16  # The logits of so few positions stay in the CPU's cache during the several passes over them.
 # The backward pass takes larger chunks, since each chunk costs it a pass over the whole gradient of the weight.
 _BACKWARD_CHUNK_SIZE = 512
 
@@ -59,7 +60,11 @@ class _Projection(NamedTuple):
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """Return the logits in fp32, divided by the temperature."""
-        logits = F.linear(hidden, self.weight, self.bias).float()
+        return self.scaled(linear(hidden, self.weight, self.bias))
+
+    def scaled(self, raw_logits: torch.Tensor) -> torch.Tensor:
+        """Convert the head's output to fp32 and divide it by the temperature. This may overwrite `raw_logits`."""
+        logits = raw_logits.float()
         return logits if self.temperature == 1 else logits.div_(self.temperature)
 
 
@@ -146,28 +151,41 @@ def _fill_outputs(
     If `nll_grad` is given, fill it with the gradient of each token's negative log-likelihood with respect to its hidden
     state, not yet divided by the temperature.
     """
-    needs_probs = nll_grad is not None or "entropy" in outputs or "log_sum_sq_probs" in outputs
     for chunk in _chunks(len(hidden), _FORWARD_CHUNK_SIZE):
-        logits = projection.logits(hidden[chunk])
-        targets = labels[chunk]
-        log_probs = logits.log_softmax(-1)
-        outputs["log_probs"][chunk] = log_probs.gather(1, targets[:, None])[:, 0]
-        if "is_top1" in outputs:
-            predictions = logits.numpy().argmax(-1)  # NumPy's argmax is vectorised.
-            outputs["is_top1"][chunk] = torch.from_numpy(predictions) == targets
-        if "mean_logits" in outputs:
-            outputs["mean_logits"][chunk] = logits.mean(-1)
-        if not needs_probs:
-            continue
-
-        # The order matters from here on, since these steps overwrite `logits`, `log_probs` and `probs` in turn.
-        probs = torch.exp(log_probs, out=logits)
-        if "entropy" in outputs:
-            outputs["entropy"][chunk] = -log_probs.mul_(probs).sum(-1)
-        if "log_sum_sq_probs" in outputs:
-            outputs["log_sum_sq_probs"][chunk] = probs.square().sum(-1).log()
+        logits = linear(hidden[chunk], projection.weight, projection.bias)
+        for rows in _chunks(len(logits), _SOFTMAX_CHUNK_SIZE):
+            outputs_of_rows = {name: values[chunk][rows] for name, values in outputs.items()}
+            targets = labels[chunk][rows]
+            probs = _fill_from_logits(outputs_of_rows, projection.scaled(logits[rows]), targets, nll_grad is not None)
+            if nll_grad is not None and probs is not None:
+                logits[rows] = _subtract_one_hot(probs, targets)  # The logits' memory now holds their gradient.
         if nll_grad is not None:
-            nll_grad[chunk] = _subtract_one_hot(probs, targets).to(projection.weight.dtype) @ projection.weight
+            nll_grad[chunk] = linear(logits, projection.weight.T)
+
+
+def _fill_from_logits(
+    outputs: dict[str, torch.Tensor], logits: torch.Tensor, targets: torch.Tensor, needs_probs: bool
+) -> torch.Tensor | None:
+    """Write some tokens' results into `outputs`, and return their probabilities if those were computed.
+
+    They always are with `needs_probs`. They overwrite `logits`.
+    """
+    log_probs = logits.log_softmax(-1)
+    outputs["log_probs"].copy_(log_probs.gather(1, targets[:, None])[:, 0])
+    if "is_top1" in outputs:
+        predictions = logits.numpy().argmax(-1)  # NumPy's argmax is vectorised.
+        outputs["is_top1"].copy_(torch.from_numpy(predictions) == targets)
+    if "mean_logits" in outputs:
+        outputs["mean_logits"].copy_(logits.mean(-1))
+    if not (needs_probs or "entropy" in outputs or "log_sum_sq_probs" in outputs):
+        return None
+
+    probs = torch.exp(log_probs, out=logits)
+    if "entropy" in outputs:
+        outputs["entropy"].copy_(-log_probs.mul_(probs).sum(-1))
+    if "log_sum_sq_probs" in outputs:
+        outputs["log_sum_sq_probs"].copy_(probs.square().sum(-1).log())
+    return probs
 
 
 def _gradients_from_logits(
@@ -197,9 +215,9 @@ def _gradients_from_logits(
             logits_grad += grad_from_entropy
         logits_grad = logits_grad.to(weight.dtype)
 
-        hidden_grad[chunk] = logits_grad @ weight
+        hidden_grad[chunk] = linear(logits_grad, weight.T)
         if weight_grad is not None:
-            weight_grad += logits_grad.T @ hidden[chunk]
+            weight_grad += linear(logits_grad.T, hidden[chunk].T)
         if bias_grad is not None:
             bias_grad += logits_grad.sum(0)
     return hidden_grad, weight_grad, bias_grad

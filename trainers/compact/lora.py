@@ -1,7 +1,7 @@
-"""Forwards for a LoRA layer that compute the same sum as PEFT's, `base(x) + scaling * B(A(x))`, in fewer calls.
+"""Forwards for a LoRA layer that compute the same sum as PEFT's, `base(x) + scaling * B(A(x))`, with less work.
 
-They help where making a call costs more than its matrix product: in a training step on a GPU, and in decoding, which
-runs one token for each row.
+In a training step on a GPU, and in decoding, which runs one token for each row, making a call costs more than its
+matrix product, so these make fewer calls. In a training step on a CPU, they make fewer passes over the layer's output.
 """
 
 from collections.abc import Callable
@@ -35,17 +35,21 @@ def use_fast_decoding_forwards(model: torch.nn.Module) -> None:
             vars(layer)["forward"] = forward
 
 
-def fast_training_forward(layer: lora.LoraLayer) -> Callable[..., torch.Tensor] | None:
+def fast_training_forward(layer: lora.LoraLayer, adds_in_place: bool = False) -> Callable[..., torch.Tensor] | None:
     """Return a faster forward for `layer` during training, or None if it isn't a plain LoRA layer.
 
-    The forward must run under autocast, which gives the inputs and the adapter's matrices the same dtype.
+    The inputs and the adapter's matrices must have the same dtype, as they do under autocast. With `adds_in_place`, the
+    adapter's product is added to the base layer's output as it is computed, which takes more calls but less memory.
     """
     if not _is_unwrapped_lora_linear(layer):
         return None
     adapter = _plain_adapter_name(layer)
     if not adapter:
         return None
-    return partial(_training_forward, layer, adapter, layer.lora_A[adapter], layer.lora_B[adapter])
+    if adds_in_place and not is_plain_linear(layer.base_layer):  # Something else might hold on to its output.
+        return None
+    add_adapter = _add_adapter_in_place if adds_in_place else _add_adapter
+    return partial(_training_forward, add_adapter, layer, adapter, layer.lora_A[adapter], layer.lora_B[adapter])
 
 
 def _is_unwrapped_lora_linear(layer: object) -> TypeGuard[lora.Linear]:
@@ -83,12 +87,33 @@ def _decoding_forward(
 
 
 def _training_forward(
-    layer: lora.Linear, adapter: str, down: torch.nn.Linear, up: torch.nn.Linear, inputs: torch.Tensor, **kwargs: Any
+    add_adapter: Callable[..., torch.Tensor],
+    layer: lora.Linear,
+    adapter: str,
+    down: torch.nn.Linear,
+    up: torch.nn.Linear,
+    inputs: torch.Tensor,
+    **kwargs: Any,
 ) -> torch.Tensor:
     """Return the LoRA layer's output, using the weights of `down` and `up` directly in place of calling the modules."""
     # PEFT's own forward handles all other cases, such as a reference pass, which disables or switches the adapter.
     if kwargs or layer.disable_adapters or layer.merged or layer.active_adapters != [adapter]:
         return lora.Linear.forward(layer, inputs, **kwargs)
-    output = layer.base_layer(inputs)
-    update = F.linear(F.linear(inputs, down.weight), up.weight)
-    return output.add(update, alpha=layer.scaling[adapter])
+    return add_adapter(layer.base_layer, down.weight, up.weight, layer.scaling[adapter], inputs)
+
+
+def _add_adapter(
+    base_layer: torch.nn.Module, down: torch.Tensor, up: torch.Tensor, scaling: float, inputs: torch.Tensor
+) -> torch.Tensor:
+    update = F.linear(F.linear(inputs, down), up)
+    return base_layer(inputs).add(update, alpha=scaling)
+
+
+def _add_adapter_in_place(
+    base_layer: torch.nn.Module, down: torch.Tensor, up: torch.Tensor, scaling: float, inputs: torch.Tensor
+) -> torch.Tensor:
+    tokens = inputs.reshape(-1, inputs.shape[-1])  # Changing a view in place would make the backward pass copy it.
+    output = base_layer(tokens)
+    low_rank = F.linear(tokens, down) * scaling
+    output.addmm_(low_rank, up.to(output.dtype).T)
+    return output.view(*inputs.shape[:-1], -1)

@@ -20,7 +20,7 @@ from peft.tuners.lora import LoraLayer
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from trainers.compact import lora
+from trainers.compact import cpu_linear, lora
 from trainers.compact.attention import FLAT_ROW_ATTENTION
 from trainers.compact.compiling import compile_decoder_layers
 from trainers.compact.head import score_tokens
@@ -77,7 +77,7 @@ class ModelFastPath:
         self._config = self.backbone.config.get_text_config()
         self._original_attention = self._config._attn_implementation
         self._lora_layers = [layer for layer in self.model.modules() if isinstance(layer, LoraLayer)]
-        self._fast_lora_forwards: dict[torch.nn.Module, Callable] = {}
+        self._fast_layer_forwards: dict[torch.nn.Module, Callable] = {}
         self._is_active = False
         self._log_probs_only = False
         self._has_attention_hooks = False
@@ -112,19 +112,27 @@ class ModelFastPath:
         self._call_fast_forward = torch.compiler.disable(_call)
         compile_decoder_layers(self.backbone, **compile_options)
 
-    def use_fast_lora_forwards(self) -> None:
-        """On a GPU in mixed precision, give plain LoRA layers a forward with fewer calls while the fast path is on.
+    def use_fast_layer_forwards(self) -> None:
+        """Give plain LoRA layers, and on a CPU in float32 plain linear layers, faster forwards while the path is on.
 
-        PEFT makes half of all calls in a step there. Don't use this on a sharded model: these forwards never call the
-        adapter's own modules, and sharding relies on those calls.
+        Don't use this on a sharded model: these forwards never call an adapter's own modules, and sharding relies on
+        those calls.
         """
-        if not (self.is_mixed_precision and flash_kernel_dtypes(self.model.device)):
-            return
-        forwards = {layer: lora.fast_training_forward(layer) for layer in self._lora_layers}
-        self._fast_lora_forwards = {layer: forward for layer, forward in forwards.items() if forward}
+        is_float32 = all(weight.dtype == torch.float32 for weight in self.model.parameters())
+        has_flash_kernel = bool(flash_kernel_dtypes(self.model.device))
+        is_on_cpu = self.model.device.type == "cpu" and not has_flash_kernel
+        if is_on_cpu and not self.is_mixed_precision:
+            self._fast_layer_forwards = cpu_linear.faster_forwards(self.backbone)
+
+        adapters_have_inputs_dtype = self.is_mixed_precision or is_float32
+        if adapters_have_inputs_dtype and (is_on_cpu or has_flash_kernel):
+            for layer in self._lora_layers:
+                forward = lora.fast_training_forward(layer, adds_in_place=is_on_cpu)
+                if forward:
+                    self._fast_layer_forwards[layer] = forward
 
     def _switch(self, is_active: bool, log_probs_only: bool) -> None:
-        """Switch the fast path on or off, with its changes to LoRA layers. Each forward then selects its attention."""
+        """Switch the fast path on or off, with its changes to layers. Each forward then selects its attention."""
         self._is_active = is_active
         self._log_probs_only = log_probs_only
         self._select_attention(self._original_attention)
@@ -135,7 +143,7 @@ class ModelFastPath:
             for layer in self._lora_layers:
                 vars(layer)["cast_input_dtype_enabled"] = not is_active  # `Module.__setattr__` would be slow.
 
-        for layer, forward in self._fast_lora_forwards.items():
+        for layer, forward in self._fast_layer_forwards.items():
             if is_active:
                 vars(layer)["forward"] = forward
             else:

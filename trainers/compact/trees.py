@@ -124,7 +124,7 @@ class TokenTrees:
         backbone = unwrap_peft_model(self._model).base_model
         with (
             replaced_attention(backbone, _TREE_ATTENTION, lambda *_: {"tree_pass": inputs}),
-            faster_linear_layers(device, self._model.dtype),
+            faster_linear_layers(self._model),
         ):
             output = self._model(
                 input_ids=input_ids, position_ids=inputs.positions[None], use_cache=False, logits_to_keep=kept

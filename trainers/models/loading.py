@@ -28,6 +28,7 @@ from trainers.models.tokenizer import count_saved_tokens
 from trainers.models.towers import tower_names
 from trainers.runtime.console import notice
 from trainers.runtime.errors import Refusal
+from trainers.runtime.spinning import stop_spinning_when_busy
 
 
 def load_model(
@@ -58,6 +59,7 @@ def load_model(
         bases: Where the base model's weights are kept, to share them with other adapters that are not trained further.
         init_kwargs: Passed on to `from_pretrained`, or with `fresh_weights` to `from_config`.
     """
+    stop_spinning_when_busy()  # Every command that computes with a model comes by here.
     init_kwargs |= {"dtype": options.dtype, "trust_remote_code": source.trust_remote_code}
     if options.attn_implementation:
         init_kwargs["attn_implementation"] = options.attn_implementation

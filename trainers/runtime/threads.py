@@ -1,6 +1,6 @@
-"""Choose how PyTorch's CPU threads behave on a machine that they share with other programs.
+"""Keep the number of PyTorch's CPU threads within a container's CPU quota.
 
-OpenMP reads its settings from the environment once, as PyTorch is imported, so this must run before that.
+OpenMP reads that number from the environment as PyTorch is imported, so this must run before that.
 """
 
 import math
@@ -9,25 +9,14 @@ import sys
 
 from trainers.runtime.cgroups import cpu_limits
 
-# How often a thread that has no work checks for more before it sleeps. With GNU OpenMP's default of 300,000, it keeps
-# its core busy while the thread that it waits for has none. With 0, every small operation has to wake it.
-_SPINS_BEFORE_SLEEPING = 1000
 
-
-def choose_thread_defaults() -> None:
-    """Set OpenMP's waiting and its number of threads, each unless the user has set it or PyTorch is imported."""
-    if "torch" in sys.modules:
+def limit_threads_to_quota() -> None:
+    """Set OMP_NUM_THREADS if a quota calls for that, unless the user has chosen a number or PyTorch is imported."""
+    if "torch" in sys.modules or os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS"):
         return
-    if not _is_any_set("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"):
-        os.environ["GOMP_SPINCOUNT"] = str(_SPINS_BEFORE_SLEEPING)
-    if not _is_any_set("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
-        threads = _threads_within_quota()
-        if threads:
-            os.environ["OMP_NUM_THREADS"] = str(threads)
-
-
-def _is_any_set(*variables: str) -> bool:
-    return any(os.environ.get(name) for name in variables)
+    threads = _threads_within_quota()
+    if threads:
+        os.environ["OMP_NUM_THREADS"] = str(threads)
 
 
 def _threads_within_quota() -> int | None:
