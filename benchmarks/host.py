@@ -53,7 +53,8 @@ def gpu_code_on_cpu() -> Iterator[None]:
         patch("trainers.compact.path.flash_kernel_dtypes", flash_kernel_dtypes),
         # A model whose config sets one of these fields gets TRL's head, and every config sets `vocab_size`.
         patch("trainers.compact.path._LOGIT_TRANSFORMS", ("vocab_size",)),
-        # The stand-in's zeros would fail the fast path's trial at start-up.
+        # The stand-in's zeros would fail the fast path's trials at start-up.
+        patch("trainers.compact.rule.kernel_mismatch_reason", lambda *_: None),
         patch("trainers.speed.mismatch_reason", lambda *_, **__: None),
     ):
         yield

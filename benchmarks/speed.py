@@ -19,11 +19,12 @@ import multiprocessing
 import random
 import resource
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -42,6 +43,8 @@ from trainers import speed_up
 from trainers.models.tokenizer import TEMPLATES
 from trainers.runtime.console import table
 from trainers.runtime.wrapping import wrap_method
+
+import peak
 
 T = TypeVar("T")
 Row = dict[str, Any]
@@ -68,6 +71,7 @@ class Measurement(NamedTuple):
     peak_bytes: int
     mean_loss: float
     used_fast_path: bool
+    share_of_peak: str  # how near the recipe's steps come to a CPU's best rate, as a sentence. It is empty otherwise.
 
 
 # Measuring.
@@ -140,15 +144,44 @@ def measure(contender: str, args: Namespace, folder: Path, callbacks: Sequence[T
     if contender.endswith("speed_up"):
         speed_up(trainer)
     mean_loss = trainer.train().training_loss
+    total_seconds = now() - start
     peak_bytes = torch.cuda.max_memory_allocated() if DEVICE == "cuda" else peak_resident_bytes()
     return Measurement(
         step_seconds=timer.seconds,
         reference_seconds=sum(reference_passes),
-        total_seconds=now() - start,
+        total_seconds=total_seconds,
         peak_bytes=peak_bytes,
         mean_loss=mean_loss,
         used_fast_path=bool(getattr(trainer, "compact", None)),
+        share_of_peak=describe_share_of_peak(trainer, args, folder, timer.seconds) if contender == "ours" else "",
     )
+
+
+def describe_share_of_peak(trainer: Trainer, args: Namespace, folder: Path, step_seconds: list[float]) -> str:
+    """Return a sentence that compares the steps after the first with their matrix products at the CPU's best rate."""
+    has_known_batches = args.recipe in ("sft", "clm") and not args.prompts and args.epochs == 1
+    if DEVICE != "cpu" or not has_known_batches or len(step_seconds) < 2:
+        return ""
+    records = read_jsonl(folder / "tokens.jsonl")
+    batches = [records[start : start + args.batch_size] for start in range(0, len(records), args.batch_size)]
+    operations = statistics.mean(peak.operations_in_step(trainer.model, batch) for batch in batches[1:])
+    rate = peak.peak_operations_per_second(torch.bfloat16 if PRECISION["bf16"] else torch.float32)
+    mean_seconds = statistics.mean(step_seconds[1:])
+    return (
+        f"A step takes {mean_seconds:.2f} s, and its matrix products would take {operations / rate:.2f} s at this "
+        f"CPU's {rate / 1e9:.0f} GFLOPS: {operations / rate / mean_seconds:.0%} of the peak."
+    )
+
+
+@contextlib.contextmanager
+def busy_process() -> Iterator[None]:
+    """Keep one core busy inside the block, as another program on a laptop would."""
+    process = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+    try:
+        yield
+    finally:
+        process.kill()
+        process.wait()
 
 
 # The contenders' trainers.
@@ -407,26 +440,34 @@ def parse_args(argv: Sequence[str] | None = None) -> Namespace:
     )
     parser.add_argument("--beta", type=float, default=0.04, help="grpo's KL weight. With 0, no reference model runs.")
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=1, help="Train each contender so many times, in turns.")
+    parser.add_argument("--busy", action="store_true", help="Run one busy process beside each contender.")
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--max_length", type=int, default=1536)
     return parser.parse_args(argv)
 
 
-def results_table(results: dict[str, Measurement]) -> str:
-    """Return a table with a row for each contender. The last two columns compare the recipe with that contender."""
-    rows = [["", "s/step (range)", "reference pass", "whole run", "peak GB", "mean loss", "ours: speed", "memory"]]
-    for contender, result in results.items():
-        steps = result.step_seconds[1:] or result.step_seconds  # The first step is a warm-up.
-        recipe_result = results.get("ours", result)
+def span(values: Iterable[float], digits: int) -> str:
+    """Return the smallest and the largest value, or one number if they are the same to so many digits."""
+    ordered = sorted(values)
+    smallest = f"{ordered[0]:.{digits}f}"
+    largest = f"{ordered[-1]:.{digits}f}"
+    return smallest if smallest == largest else f"{smallest} to {largest}"
+
+
+def results_table(results: dict[str, list[Measurement]]) -> str:
+    """Return a table with the range over each contender's runs. The last column compares the runs of the same turn."""
+    rows = [["", "s a step", "reference pass", "whole run", "peak GB", "mean loss", "speed-up of ours"]]
+    for contender, runs in results.items():
+        turns = zip(runs, results.get("ours", runs), strict=True)
         rows.append([
             contender,
-            f"{statistics.median(steps):.2f} ({min(steps):.2f}-{max(steps):.2f})",
-            f"{result.reference_seconds:.1f}",
-            f"{result.total_seconds:.1f}",
-            f"{result.peak_bytes / 1e9:.2f}",
-            f"{result.mean_loss:.4f}",
-            f"{result.total_seconds / recipe_result.total_seconds:.2f} x",
-            f"{recipe_result.peak_bytes / result.peak_bytes:.2f}",
+            span((statistics.median(run.step_seconds[1:] or run.step_seconds) for run in runs), 2),  # without warm-up
+            span((run.reference_seconds for run in runs), 1),
+            span((run.total_seconds for run in runs), 1),
+            span((run.peak_bytes / 1e9 for run in runs), 1),
+            span((run.mean_loss for run in runs), 4),
+            span((run.total_seconds / recipe_run.total_seconds for run, recipe_run in turns), 2),
         ])  # fmt: skip
     return table(rows)
 
@@ -438,13 +479,20 @@ def main() -> None:
         if args.random_1b:
             args.model = save_random_model(folder / "model")
         records = write_rows(args, folder)
-        results = {contender: in_new_process(measure, contender, args, folder) for contender in args.contenders}
+        results: dict[str, list[Measurement]] = {contender: [] for contender in args.contenders}
+        with busy_process() if args.busy else contextlib.nullcontext():
+            for _ in range(args.repeats):
+                for contender in args.contenders:
+                    results[contender].append(in_new_process(measure, contender, args, folder))
 
     heading = f"{args.recipe} on {DEVICE} in {PRECISION['dtype']}: {len(records)} rows"
     mean_prompt_tokens = statistics.mean(len(record.get("prompt_ids", ())) for record in records)
     if mean_prompt_tokens:
         heading += f", with {mean_prompt_tokens:.0f} tokens in a prompt"
     print(f"\n{heading}\n{results_table(results)}")
+    for recipe_run in results.get("ours", []):
+        if recipe_run.share_of_peak:
+            print(recipe_run.share_of_peak)
 
 
 if __name__ == "__main__":

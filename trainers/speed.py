@@ -16,12 +16,14 @@ On import. These only register new names, and change no model:
 When the fast path starts. Patches 4 to 7 are made on the trained model, and then 5 to 7 on each reference or teacher
 model. A model that fails its trial gets its forwards back. If that is the trained model, 3 is undone and none follow.
 
-3.  `args.liger_kernel_config`, by `_disable_liger_fused_loss`. Liger's fused loss would replace the model's forward.
+3.  `args.liger_kernel_config`, by `_apply_liger_without_fused_loss`. Liger's fused loss would replace the model's
+    forward. Liger's layers are applied now, and not only when training starts, so that the trial includes them.
 4.  The model's `forward` and its head's `bias`, by `_add_to_model`, which calls TRL's `add_fused_lm_head` and then
     `expose_head_bias`. A plain `Trainer` would compute the logits of all positions. TRL's trainers have this already.
 5.  The `forward` of the backbone and of the model, by `ModelFastPath._wrap_forward` (path.py). These run the batch as a
     flat row, and on a CPU replace the fused head.
-6.  A forward hook on the backbone during the trial only, by `_run_trial_batch` (trial.py), to read the hidden states.
+6.  During the trial only (trial.py), which comes after 7: a forward hook on the backbone, to read the hidden states,
+    and random values in a new LoRA adapter's B matrices, without which its A matrices would have no gradient.
 7.  With --torch_compile, each decoder layer's `forward` and torch's `recompile_limit`, by `compile_decoder_layers`
     (compiling.py). A layer is compiled by itself, for flat rows of any length, and needs several graphs.
 8.  `trainer._generate_single_turn`, by `_share_prompts_in_generation`. It switches the fast path off while the trainer
@@ -30,14 +32,16 @@ model. A model that fails its trial gets its forwards back. If that is the train
     shuffles a prompt's answers into different micro-batches, each of which would run the prompt again.
 10. `trainer.compute_loss`, by `_skip_answers_without_advantage` (groups.py). Such answers have no gradient.
 11. On a CPU, glibc's allocator, by `keep_freed_memory`. Freed activations would be zeroed by the kernel in each step.
+    Also OpenMP's waiting, by `stop_spinning_when_busy`. Spinning threads would hold cores that other programs need.
 12. `trainer.compact`, by `_add_to_all_models`. It holds the `TrainerFastPath`, and so shows that the fast path is on.
+    `speed_up` also adds the callback `_SayWhatWasSaved`.
 13. `trainer.training_step` and `prediction_step`, by `_wrap_steps`, to switch the fast path on for each step. A sharded
     model can't run before its first step, so there this patch comes before 4, and the first step makes 4 to 12.
 
 During a step, all in path.py:
 
-14. Each LoRA layer's `cast_input_dtype_enabled`, and on a GPU its `forward`, by `ModelFastPath._switch`. In mixed
-    precision PEFT makes a needless fp32 copy of each input, and on a GPU its calls cost more than their products.
+14. Each LoRA layer's `cast_input_dtype_enabled` and `forward`, and on a CPU in fp32 each linear layer's `forward`, by
+    `ModelFastPath._switch`. PEFT makes needless copies and calls, and oneDNN is faster than PyTorch's usual library.
 15. `config._attn_implementation`, by `ModelFastPath._select_attention`. A flat row needs `flat_row_attention`.
 16. A hook on each attention layer, by `ModelFastPath._add_attention_hooks`, once a pass with gradients has taken the
     original forward. It stays, so that activation checkpointing repeats each pass with that pass's own attention.
@@ -48,7 +52,7 @@ During a call of `generate` only. Patch 8 applies 18 and 19, and `trainers/gener
 
 18. Two hooks on the backbone, by `shared_prompts` (decoding.py), so that a prompt runs once for all of its answers.
 19. On a CPU, the `forward` of linear and LoRA layers, `config._attn_implementation` and the cache's keys and values,
-    also by `shared_prompts`. These speed up products with few rows, and keep one copy of a prompt's keys.
+    also by `shared_prompts`. These speed up the products, and keep one copy of a prompt's keys.
 20. Two hooks on the backbone and `config._attn_implementation`, by `Prefix._replaced_attention` (prefixes.py), so that
     a prefix of many prompts runs once.
 21. Two hooks on the model, by `ended_rows_dropped` (ended_rows.py). They remove the rows that have ended from the

@@ -25,15 +25,13 @@ _UNSPACED = "\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff\uac00-\ud7af\uff00-\uff64"
 _LETTER = rf"[^\W_{_UNSPACED}]"  # or a digit
 _SPACE_IN_UNSPACED_TEXT = re.compile(rf"(?<=[{_UNSPACED}]) (?=[{_UNSPACED}])")
 _HYPHEN_AT_LINE_END = re.compile(rf"(?<={_LETTER})- (?={_LETTER})")  # The line's end has become a space.
-_INSIDE_WORD_OR_NUMBER = "|".join(
-    [
-        rf"(?<={_LETTER})(?={_LETTER})",
-        r"(?<=\d)(?=[.,]\d)|(?<=\d[.,])(?=\d)",  # 1,500
-        r"(?<=\d)(?= \d{3}\b)|(?<=\d )(?=\d{3}\b)",  # 1 500
-        r"(?<=[.-])(?<!\w.)(?=\d)",  # .5 and -18
-    ]
-)
-_EDGE = f"(?!{_INSIDE_WORD_OR_NUMBER})"
+_PLACES_INSIDE_WORD_OR_NUMBER = [
+    rf"(?<={_LETTER})(?={_LETTER})",
+    r"(?<=\d)(?=[.,]\d)|(?<=\d[.,])(?=\d)",  # 1,500
+    r"(?<=\d)(?= \d{3}\b)|(?<=\d )(?=\d{3}\b)",  # 1 500
+    r"(?<=[.-])(?<!\w.)(?=\d)",  # .5 and -18
+]
+_INSIDE_WORD_OR_NUMBER = re.compile("|".join(_PLACES_INSIDE_WORD_OR_NUMBER))
 
 
 def stands_in(part: str, text: str) -> bool:
@@ -41,8 +39,17 @@ def stands_in(part: str, text: str) -> bool:
     part = plain(part)
     if not part:
         return False
-    pattern = re.compile(_EDGE + re.escape(part) + _EDGE)
-    return any(pattern.search(reading) for reading in _readings(text))
+    return any(_stands_between_edges(part, reading) for reading in _readings(text))
+
+
+def _stands_between_edges(part: str, text: str) -> bool:
+    # One pattern for the part and its edges would be shorter, but compiling it takes several milliseconds each time.
+    start = text.find(part)
+    while start >= 0:
+        if not any(_INSIDE_WORD_OR_NUMBER.match(text, edge) for edge in (start, start + len(part))):
+            return True
+        start = text.find(part, start + 1)
+    return False
 
 
 def _readings(text: str) -> Iterator[str]:

@@ -191,6 +191,7 @@ def test_a_bad_pair_is_counted_and_costs_no_other(bad_line, synthesize, server):
         ("ller", "Müller", False),
         ("ян", "постоянного", False),
         ("call 58", "call 582", False),
+        ("call 58", "call 582, or call 58", True),
         ("5 kg", "2.5 kg", False),
         ("costs 1", "costs 1,500", False),
         ("23", "2*3", False),

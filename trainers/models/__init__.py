@@ -77,6 +77,7 @@ After a model has loaded:
     weight without calling the head, so FSDP wouldn't gather that weight.
 23. `keep_freed_memory` (trainers/runtime/memory.py) raises glibc's mmap and trim thresholds for the whole process when
     the fast path starts on a CPU. The kernel would otherwise zero the memory for the activations again at each step.
+    `load_model` starts the watcher of trainers/runtime/spinning.py, which also lasts for the whole process.
 
     A model that is loaded only to answer (recipes/inference/local.py) gets three more changes. Its task's end tokens
     are added to `eos_token_id`. `use_fast_decoding_forwards` (trainers/compact/lora.py) gives its LoRA layers a forward
@@ -91,8 +92,9 @@ While a model generates (`generate_ids` in trainers/generation.py, and TRL's sam
 26. `preserve_random_state` (trainers/runtime/processes.py) saves and restores the global random states around
     `generate_ids` and each evaluation, so that neither changes the course of training.
 27. `shared_prompts` (trainers/compact/decoding.py) hooks the backbone, so that rows with the same prompt run it once.
-    Where they also share its keys and values, it switches the config's `_attn_implementation`, and gives linear and
-    LoRA layers a `forward` that is faster for a few rows.
+    Where they also share its keys and values, it switches the config's `_attn_implementation`, and gives LoRA
+    layers a `forward` that is faster for a few rows. In float32 on a CPU, `faster_linear_layers`
+    (trainers/compact/cpu_linear.py) gives linear layers a `forward` that uses oneDNN.
 28. `Prefix` (trainers/compact/prefixes.py) hooks the backbone and switches `_attn_implementation`, so that a prefix
     which many prompts share runs once. `TokenTrees` (trainers/compact/trees.py) does the same to score labels. These
     modules register their attention functions with transformers' `AttentionInterface`, and those stay registered.
