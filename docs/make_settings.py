@@ -14,7 +14,7 @@ from recipes.config.arguments import AskArguments, DataArguments, PromptArgument
 from recipes.config.commands import COMMANDS, RECIPES
 from recipes.config.defaults import shared_defaults
 from recipes.config.model_arguments import ModelArguments
-from recipes.config.values import defaults_of, fields_of
+from recipes.config.values import defaults_of, description_of, fields_of
 from recipes.core.recipe import Recipe
 from recipes.inference.settings import InferenceArguments, LabelArguments
 
@@ -92,7 +92,7 @@ def settings_table(
     defaults = defaults_of(classes) | dict(default_overrides)
     rows = []
     for name, description in descriptions.items():
-        meaning = description or fields[name].metadata["help"]
+        meaning = description or description_of(fields[name])
         rows.append((f"`--{name}`", format_value(defaults[name]), meaning))
     return markdown_table(("flag", "default", "meaning"), rows)
 

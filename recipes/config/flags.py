@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 from recipes.config.given import unknown_setting
 from recipes.config.help import exit_if_help_is_asked
 from recipes.config.spellings import SPELLINGS, is_older_spelling
-from recipes.config.values import field_types, fields_of
+from recipes.config.values import description_of, field_types, fields_of
 from trainers.runtime.console import has_undecoded_bytes
 from trainers.runtime.errors import Refusal
 
@@ -103,7 +103,7 @@ def _add_flag(parser: argparse.ArgumentParser, field: dataclasses.Field, field_t
     aliases = field.metadata.get("aliases", [])
     spellings = [*flag_spellings(field.name), *([aliases] if isinstance(aliases, str) else aliases)]
     # argparse reads % as a format character. The libraries' help texts escape it already, and this package's don't.
-    help_text = (field.metadata.get("help") or "").replace("%%", "%").replace("%", "%%")
+    help_text = description_of(field).replace("%", "%%")
     options: dict[str, Any] = {"dest": field.name, "help": help_text if is_listed else argparse.SUPPRESS}
 
     accepted_types = [field_type, *typing.get_args(field_type)]

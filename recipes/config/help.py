@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Mapping, Sequence
 
-from recipes.config.values import fields_of
+from recipes.config.values import description_of, fields_of
 
 # The help text of each listed setting. None stands for the help text of its dataclass field. The libraries' settings
 # need a text here, since their dataclasses take seconds to import.
@@ -80,7 +80,7 @@ def _flag_lines(descriptions: Descriptions, classes: tuple[type, ...]) -> list[s
     for name, description in descriptions.items():
         if description is None and name not in fields:  # Not every recipe has --metrics, for example.
             continue
-        text = description or fields[name].metadata.get("help", "A setting of this recipe.")
+        text = description or description_of(fields[name]) or "A setting of this recipe."
         flag = f"  --{name}".ljust(_FLAG_COLUMN_WIDTH)
         lines.append(textwrap.fill(text, _LINE_WIDTH, initial_indent=flag, subsequent_indent=" " * _FLAG_COLUMN_WIDTH))
     return lines

@@ -25,9 +25,15 @@ SETTINGS_THAT_TAKE_FUNCTIONS = ("metrics", "reward_funcs", "tools", "environment
 
 def setting(default: Any, description: str, *rules: Rule) -> Any:
     """Return a dataclass field with this default, this text for --help, and these rules."""
-    field = dataclasses.field(default=default, metadata={"help": description})
+    # argparse, and so `HfArgumentParser`, takes a single percent sign for the start of a placeholder.
+    field = dataclasses.field(default=default, metadata={"help": description.replace("%", "%%")})
     _RULES_BY_FIELD[field] = rules
     return field
+
+
+def description_of(field: dataclasses.Field) -> str:
+    """Return the text that describes a setting, as it is to be shown. It is empty if the field has none."""
+    return (field.metadata.get("help") or "").replace("%%", "%")
 
 
 def with_rule(classes: Iterable[type], rule: Rule) -> list[str]:

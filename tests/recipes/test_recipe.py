@@ -14,6 +14,7 @@ import trl
 from transformers import HfArgumentParser, TrainerCallback
 
 from recipes import clm, dpo, grpo, kto, sft
+from recipes.config.arguments import DataArguments
 from recipes.config.checks import NEVER_USED
 from recipes.config.dependents import POSITIVE, SHARED_DEPENDENTS
 from recipes.config.settings import NOT_STORED
@@ -147,6 +148,7 @@ def test_the_losses_are_those_that_trl_offers(module):
 
 
 def test_the_dataclasses_work_with_the_stock_parser():
+    assert "train[:10%]" in HfArgumentParser(DataArguments).format_help()
     *_, own, training = HfArgumentParser(dpo.RECIPE.dataclasses).parse_args_into_dataclasses(
         "--dataset_name a.jsonl --max_prompt_length 9 --beta 0.5 --use_cpu".split()
     )

@@ -301,6 +301,7 @@ def test_map_builds_the_documents(synthesize):
     assert {row["source"] for row in rows("train")} == {f"wiki.jsonl, line 1, part {part}" for part in (1, 2)}
 
 
+@tiny.needs_markitdown
 def test_html_is_a_document_and_a_damaged_pdf_is_named_with_its_cause(synthesize):
     Path("docs/birds.html").write_text("<h1>Birds</h1><p>The owl is called Oz.</p>")
     Path("docs/broken.pdf").write_text("%PDF-1.4")

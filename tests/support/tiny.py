@@ -2,10 +2,12 @@
 
 import json
 import random
+import sys
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -13,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from recipes.config import commands
 
+needs_markitdown = pytest.mark.skipif(sys.version_info >= (3, 15), reason="markitdown needs Python 3.14 or older")
 RECIPES = tuple(commands.RECIPES)
 REWARDED = ("grpo", "rloo")
 SAMPLING = (*REWARDED, "distill")  # the recipes that train on their own answers

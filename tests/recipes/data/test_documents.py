@@ -50,6 +50,7 @@ def texts(source, **settings):
     return [row.row["text"] for row in listed(source, **settings)]
 
 
+@tiny.needs_markitdown
 def test_docx_and_html_give_the_text_of_the_same_markdown(tokens, tmp_path):
     (markdown := tmp_path / "a.md").write_text("# Café\n\nsnake_case is 5 * 3\n", encoding="utf-8")
     body = "<script>x = 1</script><h1>Café</h1><p>snake_case is 5 * 3<img src='/home/me/a.png'></p>"
@@ -72,17 +73,20 @@ def test_docx_and_html_give_the_text_of_the_same_markdown(tokens, tmp_path):
         ("Привет", "no-such-encoding", "utf-16"),
     ],
 )
+@tiny.needs_markitdown
 def test_html_is_decoded_as_it_was_saved(text, declared, encoding, tmp_path):
     head = f"<meta charset='{declared}'>" if declared else ""
     (tmp_path / "a.html").write_text(f"{head}<p>{text}</p>", encoding=encoding)
     assert texts(tmp_path / "a.html") == [text]
 
 
+@tiny.needs_markitdown
 def test_the_columns_of_a_pdf_are_read_one_after_the_other(tmp_path):
     [text] = texts(write_pdf(tmp_path / "a.pdf", [LEFT, RIGHT], [["The \ufb01nal page."]]))
     assert [line for line in text.splitlines() if line] == [*LEFT, *RIGHT, "The final page."]
 
 
+@tiny.needs_markitdown
 def test_a_scanned_locked_or_damaged_file_is_a_bad_row_with_its_cause(train, tmp_path):
     (folder := tmp_path / "docs").mkdir()
     write_pdf(folder / "figure.pdf", [LEFT], None, [RIGHT])
