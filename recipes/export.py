@@ -99,6 +99,7 @@ COMMAND = Command(
     work=work,
 )
 main = COMMAND.main
+run = COMMAND.run
 
 if __name__ == "__main__":
     main()

@@ -36,6 +36,7 @@ COMMAND = Command(
     work=work,
 )
 main = COMMAND.main
+run = COMMAND.run
 
 if __name__ == "__main__":
     main()

@@ -23,7 +23,8 @@ model. A model that fails its trial gets its forwards back. If that is the train
 5.  The `forward` of the backbone and of the model, by `ModelFastPath._wrap_forward` (path.py). These run the batch as a
     flat row, and on a CPU replace the fused head.
 6.  During the trial only (trial.py), which comes after 7: a forward hook on the backbone, to read the hidden states,
-    and random values in a new LoRA adapter's B matrices, without which its A matrices would have no gradient.
+    and random values in a new LoRA adapter's B matrices, without which its A matrices would have no gradient. Before
+    it, `disable_4bit_repacking` keeps bitsandbytes from converting the weights for a kernel without a backward pass.
 7.  With --torch_compile, each decoder layer's `forward` and torch's `recompile_limit`, by `compile_decoder_layers`
     (compiling.py). A layer is compiled by itself, for flat rows of any length, and needs several graphs.
 8.  `trainer._generate_single_turn`, by `_share_prompts_in_generation`. It switches the fast path off while the trainer
@@ -82,10 +83,10 @@ from trainers.compact.path import ModelFastPath, unwrap_peft_model
 from trainers.compact.positions import Positions, skipped_share
 from trainers.compact.rule import why_no_fast_path
 from trainers.compact.support import report_unsupported, unsupported_reason, unsupported_training_reason
-from trainers.compact.trainer_batches import sample_trainer_positions
+from trainers.compact.trainer_batches import has_own_dataloader, sample_trainer_positions
 from trainers.compact.trial import mismatch_reason
 from trainers.compact.unmodified import has_plain_head, has_transformers_forward, has_transformers_loss
-from trainers.models.loading import expose_head_bias
+from trainers.models.loading import disable_4bit_repacking, expose_head_bias
 from trainers.runtime.console import notice, say
 from trainers.runtime.memory import keep_freed_memory
 from trainers.runtime.processes import sum_across_processes
@@ -115,7 +116,7 @@ def speed_up(trainer: AnyTrainer, force: bool = False) -> AnyTrainer:
         report_unsupported(reason, is_required=False)
         return trainer
 
-    fast_path = TrainerFastPath(trainer)
+    fast_path = TrainerFastPath(trainer, trains=trainer.train_dataset is not None or has_own_dataloader(trainer))
     if fast_path.start():
         trainer.add_callback(_SayWhatWasSaved(fast_path))
     return trainer
@@ -158,10 +159,12 @@ class TrainerFastPath:
         is_required: bool = False,
         corrects_positions: bool = False,
         on_fallback: Callable[[], None] | None = None,
+        trains: bool = True,
     ) -> None:
         """With `is_required`, a model that can't use the fast path is refused, where otherwise there is a notice.
 
-        `on_fallback` is called after that notice, which for a sharded model comes only in the first step.
+        `on_fallback` is called after that notice, which for a sharded model comes only in the first step. A trainer
+        that only evaluates passes `trains=False`, which spares it the memory for checking gradients.
 
         TRL counts the positions of a left-padded row from its padding, and the fast path from its first real token.
         That changes the results only of a model with absolute positions, such as GPT-2. In a trainer that samples, such
@@ -172,6 +175,7 @@ class TrainerFastPath:
         self.shares_keys = False  # Whether a prompt's sampled answers share one copy of its keys and values.
 
         self._on_fallback = on_fallback
+        self._trains = trains
         self._samples_answers = hasattr(trainer, "_generate_single_turn")
         self._trial_pads_left = self._samples_answers and not corrects_positions
         self._adds_fused_head = False
@@ -289,6 +293,12 @@ class TrainerFastPath:
             add_fused_lm_head(model, outputs=("log_probs", "is_top1"))
             expose_head_bias(model)
 
+        # FSDP and DeepSpeed allow no backward pass outside their own step. Of all the rewrites, a sharded model gets
+        # only the attention kernel, whose gradients `kernel_trial.py` has checked.
+        checks_gradients = is_trained and self._trains and not is_sharded(args)
+        if checks_gradients:  # The trial's pass in eval mode would otherwise leave the weights unfit for training.
+            disable_4bit_repacking(model)
+
         path = ModelFastPath(model, trainer.accelerator)
         path.allows_left_padding = self._samples_answers
         path.temperature = getattr(trainer, "temperature", 1.0)
@@ -298,9 +308,6 @@ class TrainerFastPath:
         elif not is_sharded(args):
             path.use_fast_layer_forwards()
 
-        # FSDP and DeepSpeed allow no backward pass outside their own step. Of all the rewrites, a sharded model gets
-        # only the attention kernel, whose gradients `kernel_trial.py` has checked.
-        checks_gradients = is_trained and not is_sharded(args)
         reason = mismatch_reason(path, wrapped_model, self._trial_pads_left, adds_fused_head, checks_gradients)
         if reason is not None:
             _restore_forwards(instance_forwards)

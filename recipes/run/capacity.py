@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 import torch
 from transformers import PreTrainedModel, TrainingArguments
+from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from recipes.config.settings import Settings
 from recipes.core.job import MemoryPlan
@@ -90,11 +91,8 @@ def sample_positions(settings: Settings, skeleton: PreTrainedModel, split: Split
 def positions_in_largest_batch(settings: Settings, skeleton: PreTrainedModel, split: Split) -> Positions:
     """Return the most positions that a batch is expected to have, on each of the two paths."""
     batches = _sample_batches(split, settings.training)
-    # A sample is likely to miss the data's longest row, so one more batch is made that has it.
     if batches and isinstance(split, CachedSplit):
-        longest = split.longest_record()
-        if not any(longest in batch for batch in batches):
-            batches.append([longest, *batches[0][1:]])
+        batches.append(_batch_with_longest_rows(split, settings.training, batches))
 
     counts = _count_in_batches(batches, settings, skeleton, split.format)
     return Positions(
@@ -123,15 +121,38 @@ def _sample_batches(split: Split, args: TrainingArguments) -> list[list[Record]]
     records = split.sample()
     if not records:
         return []
-    if args.train_sampling_strategy == "group_by_prompt" and isinstance(split, CachedSplit):
-        index_batches = _batches_grouped_by_prompt(split, args)[: positions.SAMPLED_BATCHES]
-        return [split.records_at(indices) for indices in index_batches]
+    if args.train_sampling_strategy != "random" and isinstance(split, CachedSplit):
+        return [split.records_at(indices) for indices in _sample_ordered_batches(split, args)]
 
     batch_size = args.per_device_train_batch_size
     if isinstance(split.format, Rollouts):
         batch_size = positions.count_prompts_sampled_together(args)
     generator = random.Random(_SAMPLING_SEED)
     return [generator.sample(records, min(batch_size, len(records))) for _ in range(positions.SAMPLED_BATCHES)]
+
+
+def _sample_ordered_batches(split: CachedSplit, args: TrainingArguments) -> list[list[int]]:
+    """Return the record indices of some batches, for a --train_sampling_strategy that doesn't just shuffle."""
+    if args.train_sampling_strategy == "group_by_prompt":
+        return _batches_grouped_by_prompt(split, args)[: positions.SAMPLED_BATCHES]
+
+    lengths = split.record_lengths()[: positions.MAX_ORDERED_ROWS].tolist()
+    order = list(range(len(lengths)))
+    if args.train_sampling_strategy == "group_by_length":
+        rows_in_step = args.per_device_train_batch_size * args.gradient_accumulation_steps
+        generator = torch.Generator().manual_seed(_SAMPLING_SEED)
+        order = get_length_grouped_indices(lengths, rows_in_step, generator=generator)
+    return positions.evenly_spaced_batches(order, args.per_device_train_batch_size)
+
+
+def _batch_with_longest_rows(split: CachedSplit, args: TrainingArguments, sample: list[list[Record]]) -> list[Record]:
+    """Return a batch that has the data's longest row, which the `sample` of batches is likely to have missed."""
+    longest_first = np.argsort(-split.record_lengths())
+    if args.train_sampling_strategy not in ("random", "group_by_prompt"):  # The longest rows may all be neighbours.
+        return split.records_at(longest_first[: args.per_device_train_batch_size].tolist())
+
+    [longest] = split.records_at(longest_first[:1].tolist())
+    return next((batch for batch in sample if longest in batch), [longest, *sample[0][1:]])
 
 
 def _count_in_batches(

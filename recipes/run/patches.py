@@ -138,6 +138,7 @@ def _start_fast_path(trainer: Trainer, job: Job) -> None:
             is_required=job.settings.run.compact == "on",
             corrects_positions=True,
             on_fallback=partial(_use_memory_plan_without_fast_path, trainer, job),
+            trains=job.settings.training.do_train,
         ).start()
 
 

@@ -8,6 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 from trl.chat_template_utils import is_chat_template_prefix_preserving, supports_tool_calling
 
+import recipes
 from recipes import evaluate, generate
 from recipes.data.render.tools import template_supports_tools, with_tool_support
 
@@ -275,3 +276,10 @@ def test_a_tool_cannot_change_its_call(says, measure):
     options = {"tools": first, "max_tool_calling_iterations": 1, "metrics": ["tool_call_match", is_unchanged]}
     metrics, _ = measure([log("why", call("first", numbers=[3, 1]))], **options)
     assert metrics["tool_call_match"] == metrics["is_unchanged"] == 1
+
+
+def test_merge_from_python_writes_the_commands_weights(trained, cli, tmp_path):
+    run = trained("sft", use_peft=True)
+    cli("merge", run, output_dir=tmp_path / "from_shell")
+    recipes.merge.run(run, output_dir=tmp_path / "from_python")
+    tiny.assert_same_weights(tmp_path / "from_python", tmp_path / "from_shell")

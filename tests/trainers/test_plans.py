@@ -10,8 +10,10 @@ from datasets import Dataset
 
 from recipes import sft
 from recipes.core.resolve import resolve_settings
+from recipes.run import capacity
 from recipes.run.building import load_trainer
 from recipes.run.plan import plan_job
+from trainers.compact.positions import count_in_collated_batch, skipped_share
 from trainers.compact.trainer_batches import sample_trainer_positions
 
 from support import flash, tiny
@@ -94,6 +96,24 @@ def test_the_longest_row_is_planned_for_even_if_no_sampled_batch_has_it(settings
     job = plan_job(sft.RECIPE, resolve_settings(sft.RECIPE, values))
     assert job.memory.positions in (100, 101, 102)  # An end token may be added to each of the two distinct rows.
     assert job.memory_without_fast_path.positions in (400, 404)
+
+
+@pytest.mark.parametrize("strategy", ["group_by_length", "sequential"])
+def test_an_order_that_puts_long_rows_together_is_planned_as_it_runs(strategy, settings, tmp_path):
+    lengths = [8] * 396 + [100] * BATCH_SIZE
+    rows = [{"input_ids": [5 + number % 90] * length} for number, length in enumerate(lengths)]
+    values = settings("sft", dataset_name=tiny.write_rows(tmp_path / "rows.jsonl", rows), use_cpu=True)
+    job = plan_job(sft.RECIPE, resolve_settings(sft.RECIPE, values | {"train_sampling_strategy": strategy}))
+    trainer = load_trainer(sft.RECIPE, job)
+    real_batches = [count_in_collated_batch(batch, trainer.args.device) for batch in trainer.get_train_dataloader()]
+    assert max(batch.fast_path for batch in real_batches) <= job.memory.positions <= BATCH_SIZE * 101
+
+    skeleton = job.models.source.skeleton(job.models.head)
+    for sample in (
+        capacity.sample_positions(job.settings, skeleton, job.data.train),
+        sample_trainer_positions(trainer),
+    ):
+        assert skipped_share(sample) == pytest.approx(skipped_share(real_batches), abs=0.2)
 
 
 @pytest.mark.parametrize("name", ["SFT", "DPO", "KTO", "Reward", "GRPO", "RLOO"])

@@ -1,6 +1,7 @@
 """`speed_up` on the libraries' own trainers, built from text as their users build them."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trainers import speed_up
 from trainers.compact import rule
+from trainers.compact.trainer_batches import sample_trainer_positions
 
 from support import tiny
 from support.printed_lines import has_line
@@ -122,6 +124,51 @@ def test_on_a_gpu_it_needs_half_of_the_positions_to_be_skipped(options, force, i
     trainer = speed_up(stock("SFT", **options), force=force)
     assert hasattr(trainer, "compact") == is_on
     assert ("50%" in capsys.readouterr().err) != is_on
+
+
+def test_looking_at_the_batches_neither_fails_nor_uses_up_a_collators_own_random_numbers(stock):
+    class Collator:
+        def __init__(self):
+            self.generator = random.Random(0)
+
+        def __call__(self, rows):
+            return {"input_ids": torch.full((len(rows), 4), self.generator.randrange(5, 50))}
+
+    trainer = stock("Trainer", collator=Collator())
+    assert sample_trainer_positions(trainer)
+    assert trainer.data_collator.generator.getstate() == random.Random(0).getstate()
+
+    assert sample_trainer_positions(stock("Trainer", collator=transformers.default_data_collator)) == []
+    trainer.get_train_dataloader = lambda: None
+    assert sample_trainer_positions(trainer) == []
+
+
+def test_a_trainer_that_only_evaluates_gets_no_backward_pass(stock, monkeypatch):
+    trainer = stock("Trainer")
+    trainer.train_dataset = None
+    monkeypatch.setattr("trainers.compact.trial._gradient_summaries", None)
+    with torch.inference_mode():
+        assert speed_up(trainer).compact
+
+
+def test_a_hook_that_is_added_later_sees_the_base_layers_own_output(stock):
+    trainer = speed_up(stock("SFT", lora=True))
+    layer = trainer.model.get_base_model().model.layers[0].mlp.up_proj
+    seen = []
+    layer.base_layer.register_forward_hook(lambda _, inputs, output: seen.append((inputs[0], output)))
+    trainer.train()
+    for inputs, output in seen:
+        assert output.dim() == 3
+        torch.testing.assert_close(output, inputs @ layer.base_layer.weight.T)
+
+
+@pytest.mark.slow
+def test_4bit_weights_stay_as_they_were(stock):
+    quantization = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    trainer = stock("SFT", lora=True, model_init_kwargs={"quantization_config": quantization})
+    before = {name: weight.data.clone() for name, weight in trainer.model.named_parameters()}
+    assert speed_up(trainer).compact
+    torch.testing.assert_close({name: weight.data for name, weight in trainer.model.named_parameters()}, before)
 
 
 def test_labels_on_padding_and_predictions_take_the_stock_forward(stock):

@@ -14,6 +14,7 @@ from trainers.compact.support import head_sizes
 from trainers.compact.trial import (
     FLOAT32_TOLERANCE,
     describe_error,
+    gradient_mode,
     has_full_precision,
     relative_error,
     trial_batches,
@@ -25,6 +26,7 @@ _TRIAL_WINDOW = 4  # A sliding window must be shorter than the trial's rows to h
 _RESULTS = ("outputs", "gradients of the queries", "gradients of the keys", "gradients of the values")
 
 
+@gradient_mode(is_enabled=True)
 def kernel_mismatch_reason(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> str | None:
     """Return how the kernel differs from PyTorch's attention for this model's heads, or None if the two agree."""
     tolerance = FLOAT32_TOLERANCE if has_full_precision(device, dtype) else _HALF_PRECISION_TOLERANCE
@@ -44,7 +46,6 @@ def kernel_mismatch_reason(config: PreTrainedConfig, device: torch.device, dtype
     return None
 
 
-@torch.enable_grad()
 def _relative_errors(
     config: PreTrainedConfig, input_ids: torch.Tensor, is_real: torch.Tensor, window: int | None, dtype: torch.dtype
 ) -> list[float]:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from peft.tuners import lora
 
-from trainers.compact.unmodified import is_plain_linear
+from trainers.compact.unmodified import has_hooks, is_plain_linear
 
 
 def fast_decoding_forward(layer: lora.LoraLayer | torch.nn.Module) -> Callable[[torch.Tensor], torch.Tensor] | None:
@@ -112,6 +112,8 @@ def _add_adapter(
 def _add_adapter_in_place(
     base_layer: torch.nn.Module, down: torch.Tensor, up: torch.Tensor, scaling: float, inputs: torch.Tensor
 ) -> torch.Tensor:
+    if has_hooks(base_layer):  # A hook that was added meanwhile must see the base layer's own output.
+        return _add_adapter(base_layer, down, up, scaling, inputs)
     tokens = inputs.reshape(-1, inputs.shape[-1])  # Changing a view in place would make the backward pass copy it.
     output = base_layer(tokens)
     low_rank = F.linear(tokens, down) * scaling

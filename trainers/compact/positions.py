@@ -21,6 +21,7 @@ from trainers.compact.layout import Span, find_spans, flat_row_length
 TokenIds = Sequence[int]
 
 SAMPLED_BATCHES = 40  # An estimate for a whole run is made from this many of its batches.
+MAX_ORDERED_ROWS = 100_000  # Those batches are taken from this many of the rows that the run starts with.
 _TRL_AUTOMATIC_MULTIPLE = 128
 
 
@@ -36,6 +37,13 @@ def skipped_share(batches: Sequence[Positions]) -> float:
     fast_path = sum(batch.fast_path for batch in batches)
     unmodified = sum(batch.unmodified for batch in batches)
     return 1 - fast_path / unmodified
+
+
+def evenly_spaced_batches(order: Sequence[int], batch_size: int) -> list[list[int]]:
+    """Cut an order of row indices into batches, and return at most `SAMPLED_BATCHES` of them, from all over it."""
+    starts = range(0, len(order), batch_size)
+    step = math.ceil(len(starts) / SAMPLED_BATCHES)
+    return [list(order[start : start + batch_size]) for start in starts[::step]]
 
 
 def padding_multiple(args: TrainingArguments, attn_implementation: str | None) -> int:

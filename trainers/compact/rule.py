@@ -63,11 +63,11 @@ def _why_not_faster(
     if reason or device.type == "cpu":
         return reason
 
-    condition = f"on a GPU the fast path is known to save time only from {_LEAST_SKIPPED_SHARE:.0%}"
+    condition = f"on a GPU it is known to save time only if it skips {_LEAST_SKIPPED_SHARE:.0%} of a batch's positions"
     batches = sample_batches()
-    if not batches:
-        return f"the share of padding and shared prefixes in these batches can't be told in advance, and {condition}"
+    if not batches:  # Only a trainer that was given to `speed_up` has no sample.
+        return f"{condition}, and this trainer's batches can't be looked at in advance (force=True turns it on anyway)"
     share = skipped_share(batches)
     if share < _LEAST_SKIPPED_SHARE:
-        return f"only {max(share, 0):.0%} of a batch's positions are padding or shared prefixes, and {condition}"
+        return f"{condition}, and padding and shared prefixes are {max(share, 0):.0%} of them here"
     return None

@@ -104,7 +104,7 @@ def slowdown_reason(model: PreTrainedModel | PeftModel, device: torch.device, dt
     if device.type == "cpu":
         return None
     if dtype not in flash_kernel_dtypes(device):
-        return "the fast path's attention kernel needs half precision and an Ampere GPU or a newer one"
+        return "its attention is fast only on a CPU, or in half precision on NVIDIA's Ampere GPUs and newer ones"
 
     config = model.config.get_text_config()
     if any(getattr(config, name, 0) for name in ("attention_dropout", "attn_pdrop")):

@@ -67,17 +67,19 @@ def mismatch_reason(
         trained_weights = {name: weight for name, weight in path.model.named_parameters() if weight.requires_grad}
     adapters = _adapters_moved_from_zero(path.model) if trained_weights else nullcontext()
     try:
-        with eval_mode(path.model), preserve_random_state(), adapters, torch.set_grad_enabled(bool(trained_weights)):
-            reason = _first_mismatch(path, forward, trained_weights, pads_left, checks_loss)
+        with eval_mode(path.model), preserve_random_state(), adapters, gradient_mode(bool(trained_weights)):
+            # Every batch is run even after a mismatch, since the other processes of a sharded model wait for this one.
+            mismatches = list(_find_mismatches(path, forward, trained_weights, pads_left, checks_loss))
+        reason = mismatches[0] if mismatches else None
     except Exception as error:  # An untested kind of model may fail in any way, and can still use its original forward.
         reason = describe_error(error)
     return agreed_reason(reason)
 
 
-def _first_mismatch(
+def _find_mismatches(
     path: ModelFastPath, forward: Forward, weights: NamedWeights, pads_left: bool, checks_loss: bool
-) -> str | None:
-    """Return a description of the first result that differs by more than its tolerance, or None if none does."""
+) -> Iterator[str]:
+    """Yield a description of each result that differs by more than its tolerance."""
     device = next(path.model.parameters()).device
     vocab_size = path.model.config.get_text_config().vocab_size
     for input_ids, is_real in trial_batches(vocab_size, device, pads_left):
@@ -93,11 +95,10 @@ def _first_mismatch(
             error = relative_error(actual[name], expected[name])
             tolerance = _tolerance(path, name)
             if not error <= tolerance:  # Unlike `>`, this holds for NaN too.
-                return (
+                yield (
                     f"its {_COMPARED[name]} on a trial batch differ from the unmodified model's by {error:.1%}, and "
                     f"{tolerance:.1%} is allowed"
                 )
-    return None
 
 
 def _tolerance(path: ModelFastPath, result_name: str) -> float:
@@ -203,6 +204,13 @@ def _adapters_moved_from_zero(model: PreTrainedModel) -> Iterator[None]:
     finally:
         for matrix in zero_matrices:
             matrix.zero_()
+
+
+@contextmanager
+def gradient_mode(is_enabled: bool) -> Iterator[None]:
+    """Turn gradients on or off inside the block, even if the caller is in inference mode."""
+    with torch.inference_mode(False), torch.set_grad_enabled(is_enabled):
+        yield
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:

@@ -22,7 +22,7 @@ _TRANSPARENT_WRAPPERS = (ModulesToSaveWrapper, TrainableTokensWrapper, Trainable
 
 def is_plain_linear(layer: torch.nn.Module) -> bool:
     """Return whether calling `layer` does nothing but apply its `weight` and `bias`."""
-    if _has_hooks(layer) or not _runs_forward_of_its_class(layer):
+    if has_hooks(layer) or not _runs_forward_of_its_class(layer):
         return False
     if isinstance(layer, _TRANSPARENT_WRAPPERS):
         submodules = [module for module in layer.modules() if module is not layer]
@@ -73,7 +73,7 @@ def _runs_forward_of_its_class(module: torch.nn.Module) -> bool:
     return getattr(forward, "__func__", None) is type(module).forward
 
 
-def _has_hooks(module: torch.nn.Module) -> bool:
+def has_hooks(module: torch.nn.Module) -> bool:
     """Return whether the module has any forward or backward hook."""
     hooks = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
     return any(hooks)

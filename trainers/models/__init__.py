@@ -41,7 +41,7 @@ While a model loads (`load_model`, in loading.py):
     model with a saved adapter, a merge, and a reward model that scores answers.
  7. Such a reward model (recipes/scoring/reward_model.py) also loads with the environment variable
     FSDP_CPU_RAM_EFFICIENT_LOADING off, because only the main process would get its weights otherwise.
- 8. `_disable_4bit_repacking` sets `support_avx512bf16_for_cpu` to False on bitsandbytes' layers. On such a CPU an
+ 8. `disable_4bit_repacking` sets `support_avx512bf16_for_cpu` to False on bitsandbytes' layers. On such a CPU an
     evaluation would repack their weights for a kernel that has no backward pass.
  9. `reset_spare_rows` (new_tokens.py) overwrites the unused embedding and LM head rows that new tokens take, because
     pretraining has left those rows with very low logits. If there are too few rows, `load_model` resizes the matrices.

@@ -141,7 +141,7 @@ def _load_pretrained(
 
     mismatched = [name for name, *_ in loading_info["mismatched_keys"]]
     _refuse_missing_weights([*loading_info["missing_keys"], *mismatched], model, source, head, needs_head)
-    _disable_4bit_repacking(model)
+    disable_4bit_repacking(model)
     return model
 
 
@@ -174,7 +174,7 @@ def _refuse_missing_weights(
         )
 
 
-def _disable_4bit_repacking(model: PreTrainedModel) -> None:
+def disable_4bit_repacking(model: PreTrainedModel) -> None:
     """Keep bitsandbytes from repacking 4-bit weights in eval mode, on a CPU that has AVX512-BF16.
 
     The kernel for repacked weights has no backward pass, so the model would stop learning after its first evaluation.

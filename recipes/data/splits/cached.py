@@ -106,12 +106,11 @@ class CachedSplit(Split):
         step = record_count // _MAX_SAMPLE_RECORDS + 1
         return list(self.examples.select(range(0, record_count, step)))
 
-    def longest_record(self) -> Record:
-        """Return the record that has the most token ids."""
+    def record_lengths(self) -> np.ndarray:
+        """Return the number of token ids in each record."""
         table = self.examples.data
         id_columns = [name for name in table.column_names if name.endswith("_ids")]
-        lengths = sum(pc.list_value_length(table[name]).to_numpy() for name in id_columns)
-        return self.examples[int(np.argmax(lengths))]
+        return np.sum([pc.list_value_length(table[name]).to_numpy() for name in id_columns], axis=0)
 
     def content_digest(self) -> str:
         """Return a digest of the content of the data files, and of the images that their rows refer to."""
