@@ -102,7 +102,7 @@ def _add_flag(parser: argparse.ArgumentParser, field: dataclasses.Field, field_t
     """Add the flag for one field. `is_listed` says whether --help-all shows it."""
     aliases = field.metadata.get("aliases", [])
     spellings = [*flag_spellings(field.name), *([aliases] if isinstance(aliases, str) else aliases)]
-    # argparse reads % as a format character. The libraries' help texts escape it already, and this package's don't.
+    # argparse reads % as a format character, and a user's own dataclass may not have escaped it.
     help_text = description_of(field).replace("%", "%%")
     options: dict[str, Any] = {"dest": field.name, "help": help_text if is_listed else argparse.SUPPRESS}
 

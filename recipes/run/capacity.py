@@ -89,7 +89,7 @@ def sample_positions(settings: Settings, skeleton: PreTrainedModel, split: Split
 
 
 def positions_in_largest_batch(settings: Settings, skeleton: PreTrainedModel, split: Split) -> Positions:
-    """Return the most positions that a batch is expected to have, on each of the two paths."""
+    """Estimate the token positions of the run's largest batch, with the fast path and without it."""
     batches = _sample_batches(split, settings.training)
     if batches and isinstance(split, CachedSplit):
         batches.append(_batch_with_longest_rows(split, settings.training, batches))
@@ -132,7 +132,7 @@ def _sample_batches(split: Split, args: TrainingArguments) -> list[list[Record]]
 
 
 def _sample_ordered_batches(split: CachedSplit, args: TrainingArguments) -> list[list[int]]:
-    """Return the record indices of some batches, for a --train_sampling_strategy that doesn't just shuffle."""
+    """Return the record indices of some batches that are grouped by prompt or by length, or else in file order."""
     if args.train_sampling_strategy == "group_by_prompt":
         return _batches_grouped_by_prompt(split, args)[: positions.SAMPLED_BATCHES]
 
@@ -184,7 +184,7 @@ def _is_padding_free(format: Format) -> bool:
 
 
 def _given_attention(settings: Settings) -> str | None:
-    """Return the attention implementation that the user chose, with either of the two flags that can name one."""
+    """Return the attention implementation given in --attn_implementation or --model_init_kwargs, or None."""
     model_init_kwargs = settings.loading.model_init_kwargs or {}
     return settings.model.attn_implementation or model_init_kwargs.get("attn_implementation")
 

@@ -63,16 +63,16 @@ class ModelFastPath:
         self.is_mixed_precision = bool(accelerator and accelerator.native_amp)
         self.autocast = accelerator.autocast if accelerator else nullcontext
 
-        # The creator of this object may change these three.
+        # The creator of this object may change these four.
         self.allows_left_padding = False
         self.temperature = 1.0
         self.keeps_own_head = False  # Whether the trial must leave `head_statistics` at None.
+        # What the CPU's LM head reports besides log-probabilities. With None, the model's own fused head is used.
+        self.head_statistics: tuple[str, ...] | None = None
 
         # The positions of all batches that took the fast path: as they were given, and as they were run.
         self.positions_given = 0
         self.positions_run = 0
-        # What the CPU's LM head reports besides log-probabilities. With None, the model's own fused head is used.
-        self.head_statistics: tuple[str, ...] | None = None
 
         self._config = self.backbone.config.get_text_config()
         self._original_attention = self._config._attn_implementation

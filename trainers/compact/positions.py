@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from transformers import TrainingArguments
 
+from trainers.batching.samplers import generation_batch
 from trainers.compact.layout import Span, find_spans, flat_row_length
 
 TokenIds = Sequence[int]
@@ -33,7 +34,7 @@ class Positions(NamedTuple):
 
 
 def skipped_share(batches: Sequence[Positions]) -> float:
-    """Return the share of unmodified TRL's positions that the fast path doesn't run."""
+    """Return the fraction of these batches' token positions that the fast path skips, as padding or repeats."""
     fast_path = sum(batch.fast_path for batch in batches)
     unmodified = sum(batch.unmodified for batch in batches)
     return 1 - fast_path / unmodified
@@ -47,7 +48,7 @@ def evenly_spaced_batches(order: Sequence[int], batch_size: int) -> list[list[in
 
 
 def padding_multiple(args: TrainingArguments, attn_implementation: str | None) -> int:
-    """Return the number to a multiple of which TRL's trainers round a batch's length up."""
+    """Return the `pad_to_multiple_of` that TRL's trainer will use, with "auto" resolved, or 1 if there is none."""
     multiple = getattr(args, "pad_to_multiple_of", None)
     # TRL's config leaves "auto" only on the GPUs where SDPA uses cuDNN, such as an H100.
     if multiple == "auto":
@@ -73,10 +74,7 @@ def count_in_sequences(
 
 def count_prompts_sampled_together(args: TrainingArguments) -> int:
     """Return for how many prompts at a time one process samples answers."""
-    # The config of distillation lacks these two settings. It samples one answer per prompt, once per optimizer step.
-    micro_batches = getattr(args, "steps_per_generation", args.gradient_accumulation_steps)
-    answers_per_prompt = getattr(args, "num_generations", 1)
-    return math.ceil(args.per_device_train_batch_size * micro_batches / answers_per_prompt)
+    return math.ceil(generation_batch(args).prompts / args.world_size)
 
 
 def count_in_sampled_answers(

@@ -214,7 +214,7 @@ def gradient_mode(is_enabled: bool) -> Iterator[None]:
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """Return the length of the difference, divided by the length of `expected`. Equal tensors give 0, even zeros."""
+    """Return `norm(actual - expected) / norm(expected)`, or 0 if the tensors are equal, even if they are all zeros."""
     difference = (actual.float() - expected.float()).norm()
     return float(difference / expected.float().norm()) if difference else 0.0
 
