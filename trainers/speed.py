@@ -109,9 +109,15 @@ def speed_up(trainer: AnyTrainer, force: bool = False) -> AnyTrainer:
 
     reason = _unsuitable_setup_reason(trainer)
     if reason is None:
-        sample_batches = partial(sample_trainer_positions, trainer)
-        weight_dtype = unwrap_peft_model(trainer.model).dtype
-        reason = why_no_fast_path(trainer.model, trainer.args, weight_dtype, sample_batches, must_be_faster=not force)
+        model = unwrap_peft_model(trainer.model)
+        reason = why_no_fast_path(
+            trainer.model,
+            trainer.args,
+            weight_dtype=model.dtype,
+            sample_batches=partial(sample_trainer_positions, trainer),
+            chosen_attention=_chosen_attention(model),
+            must_be_faster=not force,
+        )
     if reason:
         report_unsupported(reason, is_required=False)
         return trainer
@@ -131,6 +137,12 @@ def _unsuitable_setup_reason(trainer: Trainer) -> str | None:
     return None
 
 
+def _chosen_attention(model: PreTrainedModel) -> str | None:
+    """Return the model's attention implementation, or None if it is the one that transformers gives it by default."""
+    attention = model.config._attn_implementation
+    return None if attention == model.get_correct_attn_implementation(None) else attention
+
+
 class _SayWhatWasSaved(TrainerCallback):
     """Prints, when training ends, how many token positions the fast path has spared the trainer's models."""
 
@@ -142,9 +154,11 @@ class _SayWhatWasSaved(TrainerCallback):
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         run, given = sum_across_processes(torch.tensor(self.fast_path.positions())).tolist()
-        if given:
-            share = skipped_share([Positions(run, given)])
-            say(f"speed_up ran {run:,} token positions in place of {given:,}, which saved {share:.0%} of them.")
+        if not given:
+            return
+        share = skipped_share([Positions(run, given)])
+        saving = f"{share:.0%} of them" if share > 0 else "nothing"  # On a GPU, the flat row's length is rounded up.
+        say(f"speed_up ran {run:,} token positions in place of {given:,} with padding, which saved {saving}.")
 
 
 class TrainerFastPath:

@@ -42,13 +42,15 @@ def why_run_has_no_fast_path(settings: Settings, skeleton: PreTrainedModel, spli
     mode = settings.run.compact
     if mode == "off":
         return "--compact is off"
-    # The fast path brings its own attention, which must not silently replace one that the user chose.
-    if mode == "auto" and _given_attention(settings):
-        return "--attn_implementation is given"
 
-    weight_dtype = getattr(torch, settings.model.dtype or "float32")
-    sample_batches = partial(sample_positions, settings, skeleton, split)
-    reason = why_no_fast_path(skeleton, settings.training, weight_dtype, sample_batches, must_be_faster=mode == "auto")
+    reason = why_no_fast_path(
+        skeleton,
+        settings.training,
+        weight_dtype=getattr(torch, settings.model.dtype or "float32"),
+        sample_batches=partial(sample_positions, settings, skeleton, split),
+        chosen_attention=_given_attention(settings),
+        must_be_faster=mode == "auto",
+    )
     if reason and mode == "on":
         report_unsupported(reason, is_required=True)
     return reason

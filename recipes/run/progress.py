@@ -3,7 +3,7 @@
 recipes sft
   model      my/model: LoRA of rank 16
   device     cpu x 1, float32 weights, computing in float32
-  fast path  on
+  fast path  on, if the model passes a check once it is loaded
   ...
 step 10: loss 1.52, grad_norm 0.81, learning_rate 0.0001, 5,120 tokens/s, 0:03:20 left
 """
@@ -25,6 +25,7 @@ from trainers.runtime.processes import sum_across_processes
 from trainers.runtime.sharding import sharding_of
 from trainers.runtime.wrapping import Batch, wrap_method
 
+_FAST_PATH_ON = "on, if the model passes a check once it is loaded"
 _NEW_TOKENS_SHOWN = 8
 _SHORTEST_INTERVAL_SECONDS = 1e-3  # This keeps the token rate from being divided by zero.
 
@@ -35,7 +36,7 @@ def header(job: Job) -> str:
     lines = {
         "model": f"{settings.model.model_name_or_path}: {_describe_method(job)}",
         "device": _describe_hardware(settings),
-        "fast path": f"off, because {job.why_no_fast_path}" if job.why_no_fast_path else "on",
+        "fast path": f"off, because {job.why_no_fast_path}" if job.why_no_fast_path else _FAST_PATH_ON,
     }
     if job.models.new_token_ids:
         shown_ids = job.models.new_token_ids[:_NEW_TOKENS_SHOWN]

@@ -126,6 +126,31 @@ def test_on_a_gpu_it_needs_half_of_the_positions_to_be_skipped(options, force, i
     assert ("50%" in capsys.readouterr().err) != is_on
 
 
+@pytest.mark.parametrize("force", [False, True])
+def test_a_chosen_attention_is_replaced_only_by_force(force, stock, capsys):
+    trainer = speed_up(stock("SFT", model_init_kwargs={"attn_implementation": "eager"}), force=force)
+    assert hasattr(trainer, "compact") == force
+    assert has_line(capsys.readouterr().err, "attn_implementation", "eager") != force
+
+
+def test_the_trial_has_the_hub_kernels_of_training_and_restores_each_modules_mode(stock, monkeypatch):
+    trainer = stock("SFT", lora=True)
+    model = trainer.model.get_base_model()
+    model.model.norm.train(not model.training)
+    modes_before = [module.training for module in model.modules()]
+
+    # transformers chooses between its kernels for training and for inference in each call of `train`.
+    requested_modes = []
+    train = model.train
+    monkeypatch.setattr(model, "train", lambda mode: requested_modes.append(mode) or train(mode))
+    passes = []
+    model.model.norm.register_forward_hook(lambda norm, *_: passes.append((requested_modes[-1], norm.training)))
+
+    assert speed_up(trainer).compact
+    assert set(passes) == {(True, False)}
+    assert [module.training for module in model.modules()] == modes_before
+
+
 def test_looking_at_the_batches_neither_fails_nor_uses_up_a_collators_own_random_numbers(stock):
     class Collator:
         def __init__(self):

@@ -24,6 +24,7 @@ def why_no_fast_path(
     args: TrainingArguments,
     weight_dtype: torch.dtype,
     sample_batches: Callable[[], Sequence[Positions]],
+    chosen_attention: str | None,
     must_be_faster: bool = True,
 ) -> str | None:
     """Return why training should not use the fast path, or None if it should. All processes get the same verdict.
@@ -32,10 +33,14 @@ def why_no_fast_path(
         model: The model to train. It may be on the meta device.
         weight_dtype: The dtype that its weights are loaded in.
         sample_batches: Returns the positions of some typical batches. It is called only if they matter.
+        chosen_attention: The `attn_implementation` that the user gave the model, if any.
         must_be_faster: Whether being slower is a reason too, and not only being inexact.
     """
     dtype = _compute_dtype(args, weight_dtype)
     reason = unsupported_training_reason(model, args, args.parallelism_config)
+    if reason is None and must_be_faster and chosen_attention:
+        # The fast path brings its own attention, which must not silently replace one that may be as fast.
+        reason = f"attn_implementation is set to {chosen_attention}, which the fast path would replace"
     if reason is None and must_be_faster:
         reason = _why_not_faster(model, args.device, dtype, sample_batches)
     if reason is None:

@@ -15,7 +15,6 @@ from trainers.compact import layout
 from trainers.compact.inputs import IGNORED_LABEL
 from trainers.compact.path import Forward, ModelFastPath
 from trainers.compact.support import agreed_reason
-from trainers.runtime.eval_mode import eval_mode
 from trainers.runtime.processes import preserve_random_state
 
 NamedWeights = Mapping[str, torch.Tensor]
@@ -65,9 +64,10 @@ def mismatch_reason(
     trained_weights = {}
     if checks_gradients:
         trained_weights = {name: weight for name, weight in path.model.named_parameters() if weight.requires_grad}
-    adapters = _adapters_moved_from_zero(path.model) if trained_weights else nullcontext()
+    trains = bool(trained_weights)
+    adapters = _adapters_moved_from_zero(path.model) if trains else nullcontext()
     try:
-        with eval_mode(path.model), preserve_random_state(), adapters, gradient_mode(bool(trained_weights)):
+        with _without_dropout(path.model, trains), preserve_random_state(), adapters, gradient_mode(trains):
             # Every batch is run even after a mismatch, since the other processes of a sharded model wait for this one.
             mismatches = list(_find_mismatches(path, forward, trained_weights, pads_left, checks_loss))
         reason = mismatches[0] if mismatches else None
@@ -95,19 +95,24 @@ def _find_mismatches(
             error = relative_error(actual[name], expected[name])
             tolerance = _tolerance(path, name)
             if not error <= tolerance:  # Unlike `>`, this holds for NaN too.
+                cause = "" if _is_in_float32(path) else " (some models magnify half precision's rounding that much)"
                 yield (
                     f"its {_COMPARED[name]} on a trial batch differ from the unmodified model's by {error:.1%}, and "
-                    f"{tolerance:.1%} is allowed"
+                    f"{tolerance:.1%} is allowed{cause}"
                 )
 
 
 def _tolerance(path: ModelFastPath, result_name: str) -> float:
     """Return the relative error that rounding may cause in one of the compared results."""
     is_gradient = result_name.endswith("gradients")
-    has_float32_weights = all(has_full_precision(weight.device, weight.dtype) for weight in path.model.parameters())
-    if has_float32_weights and not path.is_mixed_precision:
+    if _is_in_float32(path):
         return _FLOAT32_GRADIENT_TOLERANCE if is_gradient else FLOAT32_TOLERANCE
     return _HALF_PRECISION_GRADIENT_TOLERANCE if is_gradient else _HALF_PRECISION_TOLERANCE
+
+
+def _is_in_float32(path: ModelFastPath) -> bool:
+    has_float32_weights = all(has_full_precision(weight.device, weight.dtype) for weight in path.model.parameters())
+    return has_float32_weights and not path.is_mixed_precision
 
 
 def trial_batches(
@@ -185,6 +190,24 @@ def _random_projection(values: torch.Tensor) -> torch.Tensor:
     rows = values.reshape(-1, values.shape[-1] if values.dim() > 1 else 1)
     direction = torch.randn(rows.shape[1], generator=torch.Generator().manual_seed(0))
     return (rows @ direction.to(rows.device, rows.dtype)).float()
+
+
+@contextmanager
+def _without_dropout(model: PreTrainedModel, trains: bool) -> Iterator[None]:
+    """Switch every module's training flag off inside the block, and restore each one afterwards.
+
+    `model.eval()` would also replace transformers' hub kernels for training with those for inference.
+    """
+    flags = {module: module.training for module in model.modules()}
+    try:
+        model.train(trains)  # This selects the hub kernels.
+        for module in flags:
+            module.training = False
+        yield
+    finally:
+        model.train(flags[model])
+        for module, flag in flags.items():
+            module.training = flag
 
 
 @contextmanager

@@ -32,8 +32,8 @@ EVEN_ROWS = [{"text": f"{word} " + "cat " * 40} for word in tiny.WORDS]
         (9, {"packing": True}, "50%"),
         (7, {}, "Ampere"),
         (9, {"bf16": False}, "precision"),
-        (9, {"attn_implementation": "eager"}, "--attn_implementation"),
-        (9, {"model_init_kwargs": {"attn_implementation": "eager"}}, "--attn_implementation"),
+        (9, {"attn_implementation": "eager"}, "attn_implementation"),
+        (9, {"model_init_kwargs": {"attn_implementation": "eager"}}, "attn_implementation"),
         (9, {"rows": EVEN_ROWS}, "padding"),
         (9, {"model": {"attention_dropout": 0.1}}, "dropout"),
         (7, {"rows": EVEN_ROWS, "compact": "on"}, None),
@@ -58,9 +58,7 @@ def test_a_gpu_takes_the_compact_path_only_where_it_pays(
 def test_a_chosen_attention_is_kept_and_the_header_says_so(settings, train):
     trainer = sft.build(settings("sft", attn_implementation="eager"))
     assert trainer.compact is None and trainer.model.config._attn_implementation == "eager"
-    assert has_line(
-        train("sft", attn_implementation="eager", dry_run=True), "fast path", "off", "--attn_implementation"
-    )
+    assert has_line(train("sft", attn_implementation="eager", dry_run=True), "fast path", "off", "attn_implementation")
 
 
 def test_a_prefix_that_rows_share_is_counted_once(settings, tmp_path):
