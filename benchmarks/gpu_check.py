@@ -10,7 +10,6 @@ A set-up is a combination of the optional speed flags of speed.py: --flash, --li
 import argparse
 import gc
 import logging
-import shutil
 import statistics
 import subprocess
 import sys
@@ -288,7 +287,6 @@ class GpuCheck:
         if speed.DEVICE == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
-        shutil.rmtree(folder / "run", ignore_errors=True)  # It holds the reference's scores, which must be timed again.
         with patch.dict(vars(modeling_llama)):  # Liger replaces this module's classes for the whole process.
             return speed.measure(contender, args, folder, callbacks)
 

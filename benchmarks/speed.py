@@ -18,6 +18,7 @@ import logging
 import multiprocessing
 import random
 import resource
+import shutil
 import statistics
 import subprocess
 import sys
@@ -134,6 +135,7 @@ def time_reference_passes(trainer: Trainer) -> list[float]:
 def measure(contender: str, args: Namespace, folder: Path, callbacks: Sequence[TrainerCallback] = ()) -> Measurement:
     """Train one contender on the rows that `write_rows` saved in `folder`. Building the trainer isn't timed."""
     set_library_log_level(logging.ERROR)
+    shutil.rmtree(folder / "run", ignore_errors=True)  # A recipe would reuse an earlier run's reference scores.
     trainer = make_trainer(contender, args, folder)
     timer = StepTimer()
     for callback in (timer, *callbacks):
