@@ -31,6 +31,8 @@ from trainers.runtime.errors import Refusal
 _DELIMITERS = ",;\t|"
 _DELIMITER_HINT = re.compile(r'"?sep=(.)"?\s*')  # Excel accepts a first line such as `sep=;`.
 _MAX_HEADER_CHARACTERS = 100_000
+# A number such as the one in "costs $1,200". At the start of a cell, the same characters may well be two cells.
+_GROUPED_NUMBER_IN_TEXT = re.compile(r"(?<=[^\w,.:/-])\d{1,3}(,\d{3})+\b")
 
 
 class _Dialect(NamedTuple):
@@ -80,17 +82,31 @@ def _split_each_line(lines: list[str], delimiter: str) -> list[list[str]]:
 
 def _detect_delimiter(first_lines: list[str], file_name: str, is_known_column: IsKnownColumn) -> str:
     """Return the delimiter that gives the most convincing header. In a tie, the usual one for the extension wins."""
+    usual = "\t" if ".tsv" in file_name.lower() else ","
+    delimiters = [usual, *_DELIMITERS.replace(usual, "")]
+    headers = {
+        delimiter: find_header(_split_each_line(first_lines, delimiter), is_known_column) for delimiter in delimiters
+    }
 
     def score(delimiter: str) -> tuple[bool, int, int, int]:
-        header = find_header(_split_each_line(first_lines, delimiter), is_known_column)
+        header = headers[delimiter]
         is_convincing = header.known_names > 0 and header.filled_cells > 1
         # Among convincing headers the earliest wins, since cells in the rows below it may contain known names too.
         earliness = -header.row_index if is_convincing else 0
         return is_convincing, earliness, header.known_names, header.filled_cells
 
-    usual = "\t" if ".tsv" in file_name.lower() else ","
-    others = [delimiter for delimiter in _DELIMITERS if delimiter != usual]
-    return max([usual, *others], key=score)
+    best = max(delimiters, key=score)
+    if headers[best].known_names:
+        return best
+
+    # Without a known name, the widest row has won, which may be a row of data with many commas in its text. Then the
+    # real header is above it. Unlike a title, such as "Orders, by day", it has no space after its delimiter.
+    for delimiter in delimiters:
+        header = headers[delimiter]
+        is_above_best = header.filled_cells > 1 and header.row_index < headers[best].row_index
+        if is_above_best and f"{delimiter} " not in first_lines[header.row_index]:
+            best = delimiter
+    return best
 
 
 class _RowParser:
@@ -185,9 +201,10 @@ class _RowParser:
     def _looks_like_complete_row(self, line: str) -> bool:
         """Return whether a line has a first cell, and enough delimiters for all columns.
 
-        This is rarely true of a line inside a cell: prose has a space after each comma, so such commas aren't counted,
-        and indented code has nothing before its tabs.
+        This is rarely true of a line inside a cell: the commas of prose, which come before a space or within a number,
+        aren't counted, and indented code has nothing before its tabs.
         """
+        line = _GROUPED_NUMBER_IN_TEXT.sub("0", line)
         delimiter = self._dialect.delimiter
         pattern = re.escape(delimiter)
         if not self._dialect.has_space_after_delimiter and delimiter != "\t":

@@ -147,6 +147,8 @@ def test_a_commands_outputs_are_no_data(train, tokens, tmp_path):
         '"open\ta1\nq2\ta2\nIs it 5"\tno\n',
         'q0\t"two\nlines"\nq1\t"open\nq2\ta2\nq3\tsize 5"\n',
         'q1,"open\nq2,yes, sure\nq3,5"\n',
+        '11,"open\n12,500\nq13,500"\n',
+        'q1,"open\nIs $1,200 much?,yes\nq3,5"\n',
     ],
 )
 def test_a_stray_quote_is_doubted_wherever_it_stands(rows, tmp_path):
@@ -167,12 +169,41 @@ def test_quotes_in_doubt_give_a_message_whose_advice_works(delimiter, tokens, tr
     assert '"Opening quote' in texts(records := tokens(path, table_quotes="text"))[0] and len(records) == 4
 
 
-@pytest.mark.parametrize("cell", ["Hello,\nthere, you", "def f():\n\treturn 1", 'say "a"\nb,c', "one\ntwo"])
+@pytest.mark.parametrize(
+    "cell", ["Hello,\nthere, you", "def f():\n\treturn 1", 'say "a"\nb,c', "one\ntwo", "It costs $1,200.\n#### 1,200"]
+)
 @pytest.mark.parametrize("delimiter", ["\t", ","])
 def test_ordinary_cells_of_several_lines_are_not_doubted(cell, delimiter, tmp_path):
     with (path := tmp_path / "a.csv").open("w", newline="") as file:
         csv.writer(file, delimiter=delimiter).writerows([("question", "answer"), ("q", cell), (cell, "a")])
     assert read(path) == [{"question": "q", "answer": cell}, {"question": cell, "answer": "a"}]
+
+
+@pytest.mark.parametrize("title", ["", "Orders, by day\n\n"])
+@pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ";"), ("a.csv", "\t"), ("a.tsv", "\t"), ("a.csv", "|")])
+def test_commas_in_prose_do_not_hide_the_delimiter_if_no_column_is_known(name, delimiter, title, tmp_path):
+    rows = [{"order": "Tea\nand cake", "reply": "Yes"}, *[{"order": "Eggs, ham, toast, jam", "reply": "No"}] * 2]
+    with (path := tmp_path / name).open("w", newline="") as file:
+        file.write(title)
+        csv.writer(file, delimiter=delimiter).writerows([rows[0].keys(), *(row.values() for row in rows)])
+    assert read(path) == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "first_row"),
+    [
+        ("item;price\n\nTea;1,50\nCake;2,50\n", {"item": "Tea", "price": "1,50"}),
+        ("code,note\nint a = 1;,first,\nint b = 2;,second,\n", {"code": "int a = 1;", "note": "first"}),
+        ("# from: shop; 2024\n# licence: MIT; v2\n\nid,item,n\n1,Tea,2\n", {"id": "1", "item": "Tea", "n": "2"}),
+        (
+            'doc,kind\n"Report\n' + "| 1 | 2 |\n" * 40 + '",long\n',
+            {"doc": "Report\n" + "| 1 | 2 |\n" * 40, "kind": "long"},
+        ),
+    ],
+)
+def test_the_delimiter_is_that_of_the_header_whatever_is_above_or_below_it(content, first_row, tmp_path):
+    (path := tmp_path / "a.csv").write_text(content)
+    assert read(path)[0] == first_row
 
 
 @pytest.mark.parametrize(
