@@ -3,18 +3,17 @@
     python benchmarks/report.py --rows 1000 10000 100000
     python benchmarks/report.py --run outputs/sft      # also times `recipes runs` on copies of this run's small files
 
-The evaluations are seeded and synthetic, with two models each. Every figure is the median of three tries.
+The evaluations are seeded and synthetic, with two models each. Every range covers three tries.
 """
 
 import argparse
 import random
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from playwright.sync_api import Browser, sync_playwright
@@ -76,10 +75,14 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def describe_range(tries: Sequence[float]) -> str:
+    return f"{min(tries):.2f} to {max(tries):.2f} s"
+
+
 def command_seconds(*words: object) -> str:
     command = [sys.executable, "-m", "recipes", *map(str, words)]
     tries = [seconds(lambda: subprocess.run(command, check=True, capture_output=True)) for _ in range(TRIES)]
-    return f"{statistics.median(tries):.2f} s"
+    return describe_range(tries)
 
 
 def open_and_search(browser: Browser, path: Path) -> tuple[float, float]:
@@ -105,7 +108,7 @@ def time_reports(folder: Path, row_counts: list[int]) -> None:
                 page = evaluation / "report.html"
                 writing = command_seconds("report", evaluation, "--output_file", page)
                 tries = [open_and_search(browser, page) for _ in range(TRIES)]
-                in_browser = [f"{statistics.median(values):.2f} s" for values in zip(*tries, strict=True)]
+                in_browser = [describe_range(values) for values in zip(*tries, strict=True)]
                 lines.append([f"{row_count:,} {kind}", writing, f"{page.stat().st_size / 1e6:.1f} MB", *in_browser])
     print(table(lines))
 
