@@ -26,6 +26,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from ranges import span
+
 from command_inputs import CASES, Call, Inputs, answer_as_writer
 
 FACTORS = (1, 10)
@@ -146,10 +148,7 @@ def ask_when_ready(url: str, prompts: tuple[str, ...], server: subprocess.Popen)
 
 
 def describe_seconds(costs: list[Cost]) -> str:
-    seconds = [cost.seconds for cost in costs]
-    if len(seconds) == 1:
-        return f"{seconds[0]:.1f}"
-    return f"{min(seconds):.1f} to {max(seconds):.1f}"
+    return span((cost.seconds for cost in costs), 1)
 
 
 def measure_case(case: str, options: argparse.Namespace, writer_url: str) -> list[str]:

@@ -13,10 +13,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from playwright.sync_api import Browser, sync_playwright
+from ranges import span
 
 from recipes.evaluation.metrics import Result, estimate, paired_difference
 from recipes.evaluation.result_folder import ResultFolder
@@ -75,14 +76,10 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def describe_range(tries: Sequence[float]) -> str:
-    return f"{min(tries):.2f} to {max(tries):.2f} s"
-
-
 def command_seconds(*words: object) -> str:
     command = [sys.executable, "-m", "recipes", *map(str, words)]
     tries = [seconds(lambda: subprocess.run(command, check=True, capture_output=True)) for _ in range(TRIES)]
-    return describe_range(tries)
+    return f"{span(tries, 2)} s"
 
 
 def open_and_search(browser: Browser, path: Path) -> tuple[float, float]:
@@ -108,7 +105,7 @@ def time_reports(folder: Path, row_counts: list[int]) -> None:
                 page = evaluation / "report.html"
                 writing = command_seconds("report", evaluation, "--output_file", page)
                 tries = [open_and_search(browser, page) for _ in range(TRIES)]
-                in_browser = [describe_range(values) for values in zip(*tries, strict=True)]
+                in_browser = [f"{span(values, 2)} s" for values in zip(*tries, strict=True)]
                 lines.append([f"{row_count:,} {kind}", writing, f"{page.stat().st_size / 1e6:.1f} MB", *in_browser])
     print(table(lines))
 

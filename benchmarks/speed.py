@@ -25,7 +25,7 @@ import sys
 import tempfile
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -34,6 +34,7 @@ import torch
 import trl
 from datasets import Dataset
 from peft import LoraConfig
+from ranges import span
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast, Trainer, TrainerCallback
 
@@ -447,14 +448,6 @@ def parse_args(argv: Sequence[str] | None = None) -> Namespace:
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--max_length", type=int, default=1536)
     return parser.parse_args(argv)
-
-
-def span(values: Iterable[float], digits: int) -> str:
-    """Return the smallest and the largest value, or one number if they are the same to so many digits."""
-    ordered = sorted(values)
-    smallest = f"{ordered[0]:.{digits}f}"
-    largest = f"{ordered[-1]:.{digits}f}"
-    return smallest if smallest == largest else f"{smallest} to {largest}"
 
 
 def results_table(results: dict[str, list[Measurement]]) -> str:
