@@ -100,11 +100,14 @@ def _detect_delimiter(first_lines: list[str], file_name: str, is_known_column: I
         return best
 
     # Without a known name, the widest row has won, which may be a row of data with many commas in its text. Then the
-    # real header is above it. Unlike a title, such as "Orders, by day", it has no space after its delimiter.
+    # real header is above it. A title, such as "Orders, by day" or "Top 1,000 orders", is not that header.
     for delimiter in delimiters:
         header = headers[delimiter]
         is_above_best = header.filled_cells > 1 and header.row_index < headers[best].row_index
-        if is_above_best and f"{delimiter} " not in first_lines[header.row_index]:
+        if not is_above_best:
+            continue
+        line = _GROUPED_NUMBER_IN_TEXT.sub("0", first_lines[header.row_index])
+        if delimiter in line and f"{delimiter} " not in line:
             best = delimiter
     return best
 
