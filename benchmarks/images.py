@@ -24,6 +24,7 @@ from typing import Any, TypeVar
 
 import trl
 from datasets import Dataset
+from peers import use_default_kernel_caches
 from peft import LoraConfig
 from PIL import Image, ImageDraw
 from transformers import AutoProcessor, Trainer
@@ -86,6 +87,7 @@ def recipe_trainer(recipe: str, rows: list[Row], output_dir: str) -> Trainer:
 
 def trl_trainer(recipe: str, rows: list[Row], output_dir: str) -> Trainer:
     """Build the unmodified TRL trainer that corresponds to the recipe, with LoRA on the language model only."""
+    use_default_kernel_caches()
     config_class = getattr(trl, f"{recipe.upper()}Config")
     trainer_class = getattr(trl, f"{recipe.upper()}Trainer")
     rows_with_images = [row | {"images": [Image.open(path) for path in row["images"]]} for row in rows]

@@ -23,6 +23,7 @@ from unittest.mock import patch
 
 import httpx
 import pandas as pd
+from peers import use_default_kernel_caches
 
 import recipes
 from recipes.task.record import Task
@@ -99,6 +100,7 @@ def compare_servers(options: argparse.Namespace, rows: pd.DataFrame) -> None:
     with tempfile.TemporaryDirectory() as folder:
         merged = str(Path(folder, "merged"))
         subprocess.run([sys.executable, "-m", "recipes.merge", options.run, "--output_dir", merged], check=True)
+        use_default_kernel_caches()
         peer = [str(Path(sys.executable).with_name("transformers")), "serve"]
         for setting in options.peer_settings:
             flags = [*PEER_SETTINGS[setting], *options.peer_flags.split()]

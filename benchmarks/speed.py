@@ -33,6 +33,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import trl
 from datasets import Dataset
+from peers import use_default_kernel_caches
 from peft import LoraConfig
 from ranges import span
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -137,6 +138,8 @@ def measure(contender: str, args: Namespace, folder: Path, callbacks: Sequence[T
     """Train one contender on the rows that `write_rows` saved in `folder`. Building the trainer isn't timed."""
     set_library_log_level(logging.ERROR)
     shutil.rmtree(folder / "run", ignore_errors=True)  # A recipe would reuse an earlier run's reference scores.
+    if "TRL" in contender:
+        use_default_kernel_caches()
     trainer = make_trainer(contender, args, folder)
     timer = StepTimer()
     for callback in (timer, *callbacks):
