@@ -100,16 +100,26 @@ def _detect_delimiter(first_lines: list[str], file_name: str, is_known_column: I
         return best
 
     # Without a known name, the widest row has won, which may be a row of data with many commas in its text. Then the
-    # real header is above it. A title, such as "Orders, by day" or "Top 1,000 orders", is not that header.
+    # real table starts above it.
     for delimiter in delimiters:
         header = headers[delimiter]
         is_above_best = header.filled_cells > 1 and header.row_index < headers[best].row_index
-        if not is_above_best:
-            continue
-        line = _GROUPED_NUMBER_IN_TEXT.sub("0", first_lines[header.row_index])
-        if delimiter in line and f"{delimiter} " not in line:
+        if is_above_best and _starts_table(first_lines[header.row_index :], delimiter):
             best = delimiter
     return best
+
+
+def _starts_table(lines: list[str], delimiter: str) -> bool:
+    """Return whether the first line is a header with this delimiter, and not a title that happens to contain it.
+
+    The commas in "Orders, by day" and "Top 1,000 orders" are prose. The one in "Report,2024" has no cells below it.
+    """
+    header_line = _GROUPED_NUMBER_IN_TEXT.sub("0", lines[0])
+    if delimiter not in header_line or f"{delimiter} " in header_line:
+        return False
+    next_line = next((line for line in lines[1:] if line.strip()), "")
+    has_open_quote = next_line.count('"') % 2 == 1  # The row's delimiter may then be on a later line.
+    return delimiter in next_line or has_open_quote
 
 
 class _RowParser:

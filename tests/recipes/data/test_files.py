@@ -195,6 +195,10 @@ def test_commas_in_prose_do_not_hide_the_delimiter_if_no_column_is_known(name, d
         ("item;price\n\nTea;1,50\nCake;2,50\n", {"item": "Tea", "price": "1,50"}),
         ("code,note\nint a = 1;,first,\nint b = 2;,second,\n", {"code": "int a = 1;", "note": "first"}),
         ("Top 1,000 orders\n\nid;item;n\n1;Tea;2\n", {"id": "1", "item": "Tea", "n": "2"}),
+        ("Report,2024\nid;item;n\n1;Tea;2,50\n", {"id": "1", "item": "Tea", "n": "2,50"}),
+        ('Report,2024\n\n"id";"item";"n"\n1;Tea;2\n', {"id": "1", "item": "Tea", "n": "2"}),
+        ("Report,2024;;\nid;item;n\n1;Tea;2\n", {"id": "1", "item": "Tea", "n": "2"}),
+        ("Shop|March\nid,item,n\n1,Tea,2\n", {"id": "1", "item": "Tea", "n": "2"}),
         ("# from: shop; 2024\n# licence: MIT; v2\n\nid,item,n\n1,Tea,2\n", {"id": "1", "item": "Tea", "n": "2"}),
         (
             'doc,kind\n"Report\n' + "| 1 | 2 |\n" * 40 + '",long\n',
