@@ -55,7 +55,7 @@ def gpu_code_on_cpu() -> Iterator[None]:
         patch("trainers.compact.path._LOGIT_TRANSFORMS", ("vocab_size",)),
         # The stand-in's zeros would fail the fast path's trials at start-up.
         patch("trainers.compact.rule.kernel_mismatch_reason", lambda *_: None),
-        patch("trainers.speed.mismatch_reason", lambda *_, **__: None),
+        patch("trainers.compact.trainer.mismatch_reason", lambda *_, **__: None),
     ):
         yield
 

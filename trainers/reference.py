@@ -25,6 +25,7 @@ from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
 from trainers.batching.samplers import data_seed, has_repeated_prompts, order_grouped_by_prompt
+from trainers.compact.trainer import TrainerFastPath
 from trainers.exact import ItemCount, LossResult
 from trainers.images import IMAGE_KEYS
 from trainers.runtime.console import progress
@@ -33,7 +34,6 @@ from trainers.runtime.files import write_atomically
 from trainers.runtime.processes import on_any_process, preserve_random_state
 from trainers.runtime.sharding import is_sharded
 from trainers.runtime.wrapping import Batch
-from trainers.speed import TrainerFastPath
 
 _TABLE_FORMAT_VERSION = 1
 _BATCHES_BETWEEN_SAVES = 200

@@ -30,6 +30,7 @@ from recipes.run.vllm import loading_into_vllm
 from recipes.task.in_memory import BuiltModel, remember_built_model
 from recipes.task.writing import write_fingerprints, write_task
 from trainers.compact.path import unwrap_peft_model
+from trainers.compact.trainer import TrainerFastPath
 from trainers.image_features import encode_images_once
 from trainers.images import collate_images
 from trainers.models.loading import expose_head_bias
@@ -40,7 +41,6 @@ from trainers.patches.precision import keep_adapter_in_float32
 from trainers.runtime.console import say
 from trainers.runtime.processes import on_main_process
 from trainers.runtime.sharding import gather_head_after_backbone
-from trainers.speed import TrainerFastPath
 
 
 def create_trainer(recipe: Recipe, job: Job) -> Trainer:

@@ -99,7 +99,7 @@ def test_liger_is_asked_for_its_layers_and_not_for_its_forward(module, settings,
 
 
 def test_a_trainer_that_fails_the_fast_paths_trial_keeps_its_liger_config(settings, monkeypatch):
-    monkeypatch.setattr("trainers.speed.mismatch_reason", lambda *_, **__: "the outputs differ")
+    monkeypatch.setattr("trainers.compact.trainer.mismatch_reason", lambda *_, **__: "the outputs differ")
     trainer = clm.build(settings("clm", use_liger_kernel=True))
     assert trainer.compact is None
     assert trainer.args.liger_kernel_config is None

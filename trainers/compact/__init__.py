@@ -16,6 +16,7 @@ Start reading at `trainers/speed.py`, which applies the fast path to a trainer a
 
 Training and scoring:
 
+    trainer.py        adds the fast path to a trainer's models, and switches it on for each step
     path.py           wraps one model's forward, and switches the fast path on and off
     inputs.py         tells which of a forward's inputs the fast path can handle
     layout.py         builds the flat row, and maps it back to the batch (steps 1 and 3)
