@@ -69,12 +69,9 @@ def _prepare_process() -> None:
     _make_sibling_importable("trainers")
     _make_sibling_importable("callbacks")
 
-    # Only now is `trainers` sure to be this package's.
-    from trainers.runtime.kernel_caches import limit_kernel_caches
-    from trainers.runtime.threads import limit_threads_to_quota
+    from trainers.runtime.threads import limit_threads_to_quota  # Only now is `trainers` sure to be this package's.
 
     limit_threads_to_quota()
-    limit_kernel_caches()
 
 
 _prepare_process()

@@ -12,6 +12,7 @@ This could be one row or two, so the file is refused, and --table_quotes settles
 import csv
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -81,45 +82,43 @@ def _split_each_line(lines: list[str], delimiter: str) -> list[list[str]]:
 
 
 def _detect_delimiter(first_lines: list[str], file_name: str, is_known_column: IsKnownColumn) -> str:
-    """Return the delimiter that gives the most convincing header. In a tie, the usual one for the extension wins."""
+    """Return the delimiter that gives a header with known column names, or else the one that splits the most lines.
+
+    In a tie, the usual delimiter for the file's extension wins.
+    """
     usual = "\t" if ".tsv" in file_name.lower() else ","
     delimiters = [usual, *_DELIMITERS.replace(usual, "")]
     headers = {
         delimiter: find_header(_split_each_line(first_lines, delimiter), is_known_column) for delimiter in delimiters
     }
 
-    def score(delimiter: str) -> tuple[bool, int, int, int]:
+    def score_by_names(delimiter: str) -> tuple[bool, int, int, int]:
         header = headers[delimiter]
         is_convincing = header.known_names > 0 and header.filled_cells > 1
         # Among convincing headers the earliest wins, since cells in the rows below it may contain known names too.
         earliness = -header.row_index if is_convincing else 0
         return is_convincing, earliness, header.known_names, header.filled_cells
 
-    best = max(delimiters, key=score)
-    if headers[best].known_names:
-        return best
-
-    # Without a known name, the widest row has won, which may be a row of data with many commas in its text. Then the
-    # real table starts above it.
-    for delimiter in delimiters:
+    def score_by_lines(delimiter: str) -> tuple[int, int, int]:
         header = headers[delimiter]
-        is_above_best = header.filled_cells > 1 and header.row_index < headers[best].row_index
-        if is_above_best and _starts_table(first_lines[header.row_index :], delimiter):
-            best = delimiter
-    return best
+        # A title with a comma can make up for a header without one. In such a tie, the later start is the table's.
+        return _count_split_lines(first_lines, delimiter), header.row_index, header.filled_cells
+
+    has_known_name = any(header.known_names for header in headers.values())
+    return max(delimiters, key=score_by_names if has_known_name else score_by_lines)
 
 
-def _starts_table(lines: list[str], delimiter: str) -> bool:
-    """Return whether the first line is a header with this delimiter, and not a title that happens to contain it.
-
-    The commas in "Orders, by day" and "Top 1,000 orders" are prose. The one in "Report,2024" has no cells below it.
-    """
-    header_line = _GROUPED_NUMBER_IN_TEXT.sub("0", lines[0])
-    if delimiter not in header_line or f"{delimiter} " in header_line:
-        return False
-    next_line = next((line for line in lines[1:] if line.strip()), "")
-    has_open_quote = next_line.count('"') % 2 == 1  # The row's delimiter may then be on a later line.
-    return delimiter in next_line or has_open_quote
+def _count_split_lines(lines: list[str], delimiter: str) -> int:
+    """Return how many of the lines belong to a row that has several cells with this delimiter."""
+    reader = csv.reader(lines, delimiter=delimiter)
+    split_lines = 0
+    lines_before_row = 0
+    with suppress(csv.Error):  # A cell is too large. If this is the file's delimiter, `_RowParser` will say so.
+        for cells in reader:
+            if len(cells) > 1:
+                split_lines += reader.line_num - lines_before_row
+            lines_before_row = reader.line_num
+    return split_lines
 
 
 class _RowParser:

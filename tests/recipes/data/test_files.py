@@ -198,6 +198,12 @@ def test_commas_in_prose_do_not_hide_the_delimiter_if_no_column_is_known(name, d
         ("Report,2024\nid;item;n\n1;Tea;2,50\n", {"id": "1", "item": "Tea", "n": "2,50"}),
         ('Report,2024\n\n"id";"item";"n"\n1;Tea;2\n', {"id": "1", "item": "Tea", "n": "2"}),
         ("Report,2024;;\nid;item;n\n1;Tea;2\n", {"id": "1", "item": "Tea", "n": "2"}),
+        ("Report,2024\nShop,Berlin\n\nid;item;n\n1;Tea;2\n", {"id": "1", "item": "Tea", "n": "2"}),
+        ("Report,2024\nid;price, EUR\n1;2\n2;3\n", {"id": "1", "price, EUR": "2"}),
+        ("Report,2024\nitem;price\nTea;1,50\nCake;2,50\n", {"item": "Tea", "price": "1,50"}),
+        ("Orders, by day\n\nitem;note\nTea;hot\nCake;dry\n", {"item": "Tea", "note": "hot"}),
+        ('item;"free\nform\ntext"\nTea;hot, sweet, milky\n', {"item": "Tea", "free\nform\ntext": "hot, sweet, milky"}),
+        ("title, tags\nAlien, space|horror\nUp, kids|comedy\n", {"title": "Alien", "tags": "space|horror"}),
         ("Shop|March\nid,item,n\n1,Tea,2\n", {"id": "1", "item": "Tea", "n": "2"}),
         ("# from: shop; 2024\n# licence: MIT; v2\n\nid,item,n\n1,Tea,2\n", {"id": "1", "item": "Tea", "n": "2"}),
         (
@@ -209,6 +215,18 @@ def test_commas_in_prose_do_not_hide_the_delimiter_if_no_column_is_known(name, d
 def test_the_delimiter_is_that_of_the_header_whatever_is_above_or_below_it(content, first_row, tmp_path):
     (path := tmp_path / "a.csv").write_text(content)
     assert read(path)[0] == first_row
+
+
+def test_an_open_quote_before_huge_lines_is_refused_with_its_line(tmp_path):
+    huge_line = "a" * (MAX_ROW_CHARACTERS // 2) + "\n"
+    (path := tmp_path / "a.csv").write_text('item;note\nTea;"open\n' + huge_line * 3)
+    with pytest.raises(Refusal, match="line 2"):
+        read(path)
+
+
+def test_a_heading_below_the_header_does_not_hide_the_delimiter(tmp_path):
+    (path := tmp_path / "a.csv").write_text("item;price\nDrinks\nTea;1,50\nCake;2,50\n")
+    assert read(path)[-2:] == [{"item": "Tea", "price": "1,50"}, {"item": "Cake", "price": "2,50"}]
 
 
 @pytest.mark.parametrize(
