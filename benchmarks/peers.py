@@ -6,6 +6,6 @@ from trainers.runtime.kernel_caches import CAPACITY_VARIABLES
 
 
 def use_default_kernel_caches() -> None:
-    """Undo the limit that `import recipes` sets. This process must not have computed a matrix product yet."""
+    """Undo the limit that importing this package sets. This process must not have multiplied matrices yet."""
     for variable in CAPACITY_VARIABLES:
         os.environ.pop(variable, None)

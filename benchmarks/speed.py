@@ -138,7 +138,7 @@ def measure(contender: str, args: Namespace, folder: Path, callbacks: Sequence[T
     """Train one contender on the rows that `write_rows` saved in `folder`. Building the trainer isn't timed."""
     set_library_log_level(logging.ERROR)
     shutil.rmtree(folder / "run", ignore_errors=True)  # A recipe would reuse an earlier run's reference scores.
-    if "TRL" in contender:
+    if contender in ("TRL default", "TRL tuned"):
         use_default_kernel_caches()
     trainer = make_trainer(contender, args, folder)
     timer = StepTimer()

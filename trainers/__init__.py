@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from trainers.runtime.errors import Diverged, Refusal, RunFailure
+from trainers.runtime.kernel_caches import limit_kernel_caches
 from trainers.runtime.lazy import import_on_first_use
 
 if TYPE_CHECKING:
@@ -37,3 +38,6 @@ __getattr__ = import_on_first_use(
         "tokenize_prompt_and_output": "trainers.tokens:tokenize_prompt_and_output",
     }
 )
+
+# This can't wait for `speed_up`, because building a trainer may already multiply matrices, which fixes the limits.
+limit_kernel_caches()

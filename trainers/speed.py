@@ -35,7 +35,6 @@ model. A model that fails its trial gets its forwards back. If that is the train
 10. `trainer.compute_loss`, by `_skip_answers_without_advantage` (groups.py). Such answers have no gradient.
 11. On a CPU, glibc's allocator, by `keep_freed_memory`. Freed activations would be zeroed by the kernel in each step.
     Also OpenMP's waiting, by `stop_spinning_when_busy`. Spinning threads would hold cores that other programs need.
-    Before all patches, `speed_up` calls `limit_kernel_caches`, as `import recipes` does. oneDNN's would keep growing.
 12. `trainer.compact`, by `_add_to_all_models`. It holds the `TrainerFastPath`, and so shows that the fast path is on.
     `speed_up` also adds the callback `_SayWhatWasSaved`.
 13. `trainer.training_step` and `prediction_step`, by `_wrap_steps`, to switch the fast path on for each step. A sharded
@@ -79,7 +78,6 @@ from trainers.compact.support import report_unsupported
 from trainers.compact.trainer import TrainerFastPath
 from trainers.compact.trainer_batches import has_own_dataloader, sample_trainer_positions
 from trainers.runtime.console import say
-from trainers.runtime.kernel_caches import limit_kernel_caches
 from trainers.runtime.processes import sum_across_processes
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
@@ -94,7 +92,6 @@ def speed_up(trainer: AnyTrainer, force: bool = False) -> AnyTrainer:
     if getattr(trainer, "compact", None):  # The fast path is on already.
         return trainer
 
-    limit_kernel_caches()  # This must come before the checks, which compute the first products.
     reason = _unsuitable_setup_reason(trainer)
     if reason is None:
         model = unwrap_peft_model(trainer.model)

@@ -12,17 +12,11 @@ from trainers.runtime.kernel_caches import limit_kernel_caches
 pytestmark = pytest.mark.skipif(not cpu_linear._HAS_KERNELS, reason="needs a CPU with AVX-512")
 
 IMPORT_RECIPES = "import torch, recipes"
-CALL_SPEED_UP = """
-import tempfile, torch
-from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
-from trainers import speed_up
-
-config = LlamaConfig(vocab_size=4096, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
-arguments = TrainingArguments(tempfile.mkdtemp(), use_cpu=True, report_to="none")
-assert speed_up(Trainer(LlamaForCausalLM(config), arguments)).compact
-"""
+# A trainer may multiply matrices as it is built, which is after the script's imports and before its call of `speed_up`.
+IMPORT_SPEED_UP = "import torch; from trainers import speed_up"
 # This multiplies by {shapes} different numbers of rows, and then again by the first, with oneDNN's log switched on.
 REPEAT_THE_FIRST_SHAPE = """
+torch.ones(64, 64, dtype=torch.bfloat16) @ torch.ones(64, 64, dtype=torch.bfloat16)  # This makes oneDNN read its limit.
 from trainers.compact.cpu_linear import linear
 
 weight = torch.ones(256, 256)
@@ -46,7 +40,7 @@ def is_compiled_again(start, shapes, **variables):
     return "create:cache_miss" in after
 
 
-@pytest.mark.parametrize("start", [IMPORT_RECIPES, CALL_SPEED_UP], ids=["recipes", "speed_up"])
+@pytest.mark.parametrize("start", [IMPORT_RECIPES, IMPORT_SPEED_UP], ids=["recipes", "speed_up"])
 def test_old_kernels_are_dropped(start):
     assert is_compiled_again(start, shapes=300)
 

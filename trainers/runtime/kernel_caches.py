@@ -11,12 +11,12 @@ import os
 _KERNELS_TO_KEEP = 256
 
 _PYTORCH_VARIABLE = "LRU_CACHE_CAPACITY"
-# oneDNN has two names for its setting. This is the one that it reads last, so a user's value wins under either name.
+# ONEDNN_PRIMITIVE_CACHE_CAPACITY overrides this older name, so a user's own value applies under either name.
 _ONEDNN_VARIABLE = "DNNL_PRIMITIVE_CACHE_CAPACITY"
 CAPACITY_VARIABLES = (_PYTORCH_VARIABLE, _ONEDNN_VARIABLE)
 
 
 def limit_kernel_caches() -> None:
-    """Set the capacity of each cache, unless the user has. This has an effect only before oneDNN's first product."""
+    """Set the capacity of each cache, unless the user has. It is read only once, at the first matrix product."""
     for variable in CAPACITY_VARIABLES:
         os.environ.setdefault(variable, str(_KERNELS_TO_KEEP))
