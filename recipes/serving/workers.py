@@ -17,6 +17,9 @@ _MAX_BATCH_SIZE = 32
 # A batch starts once no job has arrived for the first time, and at the latest after the second.
 _SECONDS_WITHOUT_ARRIVALS = 0.01
 _MAX_SECONDS_TO_GATHER = 0.1
+# Python runs signal handlers only on the main thread, which is the worker's. A signal doesn't end its wait if it goes
+# to another thread or comes just before the wait. So an idle worker wakes up this often, or it could miss a SIGTERM.
+_SECONDS_BETWEEN_SIGNAL_CHECKS = 0.2
 
 
 class Ticket(Listener):
@@ -82,7 +85,9 @@ class Batcher:
     def _next_batch(self) -> list[Job]:
         """Wait for jobs, and return the oldest together with those that can share its batch."""
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._is_stopped)
+            while not (self._waiting or self._is_stopped):
+                self._changed.wait(_SECONDS_BETWEEN_SIGNAL_CHECKS)
+
             deadline = time.monotonic() + _MAX_SECONDS_TO_GATHER
             while len(self._waiting) < _MAX_BATCH_SIZE and time.monotonic() < deadline:
                 has_new_arrival = self._changed.wait(_SECONDS_WITHOUT_ARRIVALS)
@@ -115,7 +120,8 @@ class Forwarder:
             self._pool.submit(_run, [job])
 
     def run(self) -> None:
-        self._stopped.wait()
+        while not self._stopped.is_set():
+            self._stopped.wait(_SECONDS_BETWEEN_SIGNAL_CHECKS)
         self._pool.shutdown(cancel_futures=True)
 
     def stop(self) -> None:
