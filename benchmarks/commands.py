@@ -10,7 +10,6 @@ of llama.cpp. `command_inputs.py` has the cases.
 
 import argparse
 import json
-import multiprocessing
 import os
 import socket
 import statistics
@@ -20,15 +19,15 @@ import tempfile
 import threading
 import time
 import urllib.request
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from ranges import span
-
 from command_inputs import CASES, Call, Inputs, answer_as_writer
+from fresh_process import in_new_process
+from ranges import span
 
 FACTORS = (1, 10)
 CLIENTS = 16
@@ -158,8 +157,7 @@ def measure_case(case: str, options: argparse.Namespace, writer_url: str) -> lis
         for factor in FACTORS:
             inputs = Inputs(options.data.resolve(), Path(folder, str(factor)), factor, writer_url)
             inputs.folder.mkdir()
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                calls.append(pool.submit(prepare, case, inputs).result())
+            calls.append(in_new_process(prepare, case, inputs))
 
         from_shell: list[list[Cost]] = [[] for _ in calls]
         from_python: list[list[Cost]] = [[] for _ in calls]

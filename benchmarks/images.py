@@ -12,26 +12,25 @@ import contextlib
 import importlib
 import io
 import json
-import multiprocessing
 import resource
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import trl
 from datasets import Dataset
-from peers import use_default_kernel_caches
 from peft import LoraConfig
 from PIL import Image, ImageDraw
 from transformers import AutoProcessor, Trainer
 
 from recipes import sft
 
-T = TypeVar("T")
+from fresh_process import in_new_process
+from peers import use_default_kernel_caches
+
 Row = dict[str, Any]
 TrainerFactory = Callable[[str, list[Row], str], Trainer]
 
@@ -130,12 +129,6 @@ def peak_megabytes(folder: Path, image_count: int) -> float:
         for _ in islice(trainer.get_train_dataloader(), BATCHES_TO_LOAD):
             pass
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-
-
-def in_new_process(function: Callable[..., T], *args: object) -> T:
-    """Call `function` in a fresh process, so that earlier measurements don't affect its time or its peak memory."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
 
 
 def main() -> None:

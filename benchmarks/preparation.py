@@ -27,7 +27,8 @@ from recipes.data.load import load_data
 from trainers.runtime.console import table
 from trainers.runtime.files import checksum
 
-from speed import WORDS, in_new_process, peak_resident_bytes
+from fresh_process import in_new_process
+from speed import WORDS, peak_resident_bytes
 
 CONTENDERS = ("ours", "TRL")  # "ours" is this package.
 RECIPES = {"sft": sft.RECIPE, "clm": clm.RECIPE}

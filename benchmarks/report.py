@@ -17,11 +17,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from playwright.sync_api import Browser, sync_playwright
-from ranges import span
 
 from recipes.evaluation.metrics import Result, estimate, paired_difference
 from recipes.evaluation.result_folder import ResultFolder
 from trainers.runtime.console import table
+
+from ranges import span
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from support.pages import launch_chromium

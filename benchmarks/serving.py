@@ -23,11 +23,12 @@ from unittest.mock import patch
 
 import httpx
 import pandas as pd
-from peers import use_default_kernel_caches
 
 import recipes
 from recipes.task.record import Task
 from trainers.runtime.console import table
+
+from peers import use_default_kernel_caches
 
 CLIENTS = 16
 MAX_TOKENS = 24  # This is more than the longest label has.

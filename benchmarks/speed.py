@@ -15,7 +15,6 @@ import importlib
 import io
 import json
 import logging
-import multiprocessing
 import random
 import resource
 import shutil
@@ -26,16 +25,13 @@ import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import trl
 from datasets import Dataset
-from peers import use_default_kernel_caches
 from peft import LoraConfig
-from ranges import span
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast, Trainer, TrainerCallback
 
@@ -48,8 +44,10 @@ from trainers.runtime.console import table
 from trainers.runtime.wrapping import wrap_method
 
 import peak
+from fresh_process import in_new_process
+from peers import use_default_kernel_caches
+from ranges import span
 
-T = TypeVar("T")
 Row = dict[str, Any]
 Settings = dict[str, Any]
 
@@ -95,12 +93,6 @@ def peak_resident_bytes() -> int:
         kilobytes = status.read_text().partition("VmHWM:")[2].split()[0]
         return int(kilobytes) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
-def in_new_process(function: Callable[..., T], *args: object) -> T:
-    """Call `function` in a fresh process, so that earlier measurements don't affect its time or its peak memory."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
 
 
 class StepTimer(TrainerCallback):
