@@ -46,10 +46,11 @@ class TrainerFastPath:
         on_fallback: Callable[[], None] | None = None,
         trains: bool = True,
     ) -> None:
-        """With `is_required`, a model that can't use the fast path is refused, where otherwise there is a notice.
+        """Store the options. Nothing is patched until `start` is called.
 
-        `on_fallback` is called after that notice, which for a sharded model comes only in the first step. A trainer
-        that only evaluates passes `trains=False`, which spares it the memory for checking gradients.
+        If the model can't use the fast path, `is_required` makes that a `Refusal`. Otherwise a notice is printed, and
+        `on_fallback` is called. A sharded model gets that far only in its first step. A trainer that only evaluates
+        passes `trains=False`, which spares it the memory for checking gradients.
 
         TRL counts the positions of a left-padded row from its padding, and the fast path from its first real token.
         That changes the results only of a model with absolute positions, such as GPT-2. In a trainer that samples, such
@@ -125,8 +126,9 @@ class TrainerFastPath:
             self._on_fallback()
 
     def _add_to_all_models(self, wrapped_model: torch.nn.Module) -> bool:
-        """Add the fast path to the trained model and to the frozen models. Return False if the trained model fails.
+        """Add the fast path to the trained model, and to any reference and teacher models.
 
+        Return False if the trained model's outputs or gradients on the fast path differ from its usual ones.
         `wrapped_model` is the trained model as the trainer calls it, for example inside FSDP's or DeepSpeed's wrapper.
         """
         trainer = self.trainer
@@ -212,7 +214,10 @@ class TrainerFastPath:
 
         @wrap_method(trainer)
         def _generate_single_turn(original: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-            """Sample with each prompt run once. The training step's fast path, which has no cache, is off meanwhile."""
+            """Sample the answers, computing each prompt only once.
+
+            The forward pass that is used for training keeps no key-value cache, so it is switched off for sampling.
+            """
             # Continuous batching has a cache and an attention function of its own.
             uses_continuous_batching = getattr(trainer, "use_transformers_continuous_batching", False)
             with self.active(False), ExitStack() as stack:
@@ -277,7 +282,10 @@ class TrainerFastPath:
 
 
 def _apply_liger_without_fused_loss(trainer: Trainer) -> None:
-    """Switch off Liger's fused loss, as TRL's trainers do, and apply its layers now, for the trial to run them."""
+    """Replace the model's layers with Liger's now, so that the check before the first step includes them.
+
+    Liger's fused loss is switched off, as it is in TRL's trainers, because it would replace the model's forward.
+    """
     args = trainer.args
     given_config = args.liger_kernel_config or {}
     args.liger_kernel_config = given_config | {"fused_linear_cross_entropy": False}
@@ -286,7 +294,10 @@ def _apply_liger_without_fused_loss(trainer: Trainer) -> None:
 
 
 def _restore_forwards(instance_forwards: Mapping[torch.nn.Module, Callable | None]) -> None:
-    """Give each module the `forward` attribute that it had before. With None, it uses its class's method again."""
+    """Undo the fast path's patches of `forward`, given each module's earlier instance attribute of that name.
+
+    None stands for a module that had no such attribute, and so goes back to its class's method.
+    """
     for module, forward in instance_forwards.items():
         vars(module).pop("forward", None)
         if forward:

@@ -84,7 +84,7 @@ def _split_each_line(lines: list[str], delimiter: str) -> list[list[str]]:
 def _detect_delimiter(first_lines: list[str], file_name: str, is_known_column: IsKnownColumn) -> str:
     """Return the delimiter that gives a header with known column names, or else the one that splits the most lines.
 
-    In a tie, the usual delimiter for the file's extension wins.
+    If nothing tells two delimiters apart, the usual one for the file's extension wins.
     """
     usual = "\t" if ".tsv" in file_name.lower() else ","
     delimiters = [usual, *_DELIMITERS.replace(usual, "")]
